@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.cases import CIFAR10, MNIST, SMALL_CIFAR10, TOLERANCES, Case, Config, all_cases
 from benchmarks.measure import Result, help_seconds, measure
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.flower.stream import exit_on_sigterm
-from fedmoo_app.machine import usable_cores
-from fedmoo_app.tasks.loading import load_dataset, locate_dataset
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.data.loading import load_dataset, locate_dataset
+from fedmoo_app.launch.stream import exit_on_sigterm
+from fedmoo_app.records.settings import parse_settings
 
 FORMAT = 1
 

@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 
 from benchmarks.cases import Case, Config
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.machine import usable_cores
-from fedmoo_app.runs.isolation import offline_environment
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.launch.isolation import offline_environment
 
 Result = dict[str, Any]
 

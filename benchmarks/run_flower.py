@@ -5,9 +5,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from fedmoo_app.flower.stream import exit_on_sigterm
-from fedmoo_app.flower.superlink import kept, private_superlink, scratch_folder
-from fedmoo_app.machine import usable_cores
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.launch.stream import exit_on_sigterm
+from fedmoo_app.launch.superlink import kept, private_superlink, scratch_folder
 
 _PYPROJECT = """\
 [project]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import task
-from fedmoo_app.machine import usable_cores
+from fedmoo_app.base.machine import usable_cores
 
 
 class Classifier(nn.Module):

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.flower.local_sites import split_into_sites
-from fedmoo_app.flower.staging import stage_app
-from fedmoo_app.flower.stream import exit_on_sigterm, stream_run
-from fedmoo_app.flower.superlink import SuperLink, scratch_folder
-from fedmoo_app.flower.supernodes import local_federation
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.launch.local_sites import split_into_sites
+from fedmoo_app.launch.staging import stage_app
+from fedmoo_app.launch.stream import exit_on_sigterm, stream_run
+from fedmoo_app.launch.superlink import SuperLink, scratch_folder
+from fedmoo_app.launch.supernodes import local_federation
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.progress import silent
 
 _SITES = 2

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import Handover
 from fedmoo_app.tasks.models import build_model
 

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedmoo_app.core.federation import simulate
-from fedmoo_app.core.scalarization import Scalarization
-from fedmoo_app.core.settings import Settings, parse_settings
-from fedmoo_app.tasks.dataset import Dataset
-from fedmoo_app.tasks.loading import load_dataset
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.models import build_model
 
 MODEL_FILE = "model.safetensors"

@@ -7,12 +7,12 @@ import argparse
 from dataclasses import asdict, replace
 from itertools import product
 
-from fedmoo_app.core.federation import Federation, simulate
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
 from fedmoo_app.runs.plan_question import question_of
+from fedmoo_app.server.model import Judge
 from fedmoo_app.surrogate.complexity import measure_complexity
 from fedmoo_app.surrogate.fitting import load_surrogate
 from fedmoo_app.surrogate.plan import make_plan

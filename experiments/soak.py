@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmoo_app.core.devices import torch_threads
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.protocol import Reply, Request
-from fedmoo_app.core.settings import Settings, parse_settings
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.runs.job import execute, prepare
 from fedmoo_app.runs.local import LocalTransport
 from fedmoo_app.runs.progress import silent
-from fedmoo_app.seeds import generator
 
 CONFIG = {"n-ac": 20, "n-sc": 5, "num-server-rounds": 500, "device": "cpu"}
 FAULT_RATE = 0.3

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.progress import print_now
 from fedmoo_app.runs.sweep import run_sweep
 from fedmoo_app.surrogate.points import DesignPoint, read_points

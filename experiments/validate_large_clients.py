@@ -22,8 +22,8 @@ from validate_planner import (
     to_train,
 )
 
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.runs.sweep_file import read_sweep
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.sweep_file import read_sweep
 from fedmoo_app.surrogate.plan import make_plan
 from fedmoo_app.surrogate.points import read_points
 

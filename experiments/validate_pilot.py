@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 from training import trained
 
-from fedmoo_app.core.devices import torch_threads
-from fedmoo_app.core.federation import simulate
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import Settings, parse_settings
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.records.sweep_file import read_sweep
 from fedmoo_app.report.markdown import table
 from fedmoo_app.runs.pilot import train_pilot
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.progress import silent
-from fedmoo_app.runs.sweep_file import read_sweep
+from fedmoo_app.server.model import Judge
 from fedmoo_app.surrogate.features import from_badness
 from fedmoo_app.surrogate.fitting import Surrogate, fit, read_surrogate_file
 from fedmoo_app.surrogate.pilot import calibrated

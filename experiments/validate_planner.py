@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from training import trained
 
-from fedmoo_app.core.settings import Settings, parse_settings
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.report.markdown import spread, table
 from fedmoo_app.runs.progress import print_now
 from fedmoo_app.surrogate.evaluation import Evaluator

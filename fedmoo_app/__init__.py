@@ -6,20 +6,20 @@ The names exported here are public. Every module beneath is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedmoo_app.errors import DivergenceError, FedmooError, SettingError
+from fedmoo_app.base.errors import DivergenceError, FedmooError, SettingError
 
 # Imported on first use, so that `import fedmoo_app` loads neither torch nor Flower.
 _EXPORTS = {
     "load_model": "fedmoo_app.runs.saved",
     "SavedModel": "fedmoo_app.runs.saved",
     "plan": "fedmoo_app.runs.plan_only",
-    "run": "fedmoo_app.api",
-    "FedMooStrategy": "fedmoo_app.strategies.flower_strategy",
+    "run": "fedmoo_app.launch.api",
+    "FedMooStrategy": "fedmoo_app.flower.strategy",
     **dict.fromkeys(
         ("Cohort", "Demand", "Probe", "Selector"), "fedmoo_app.strategies.selectors.base"
     ),
-    **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.core.enrolment"),
-    **dict.fromkeys(("State", "Vector"), "fedmoo_app.core.protocol"),
+    **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
+    **dict.fromkeys(("State", "Vector"), "fedmoo_app.protocol.exchange"),
 }
 __all__ = [
     "Clients",
@@ -41,13 +41,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fedmoo_app.api import run
-    from fedmoo_app.core.enrolment import Clients, Enrolment
-    from fedmoo_app.core.protocol import State, Vector
+    from fedmoo_app.flower.strategy import FedMooStrategy
+    from fedmoo_app.launch.api import run
+    from fedmoo_app.protocol.exchange import State, Vector
     from fedmoo_app.runs.plan_only import plan
     from fedmoo_app.runs.saved import SavedModel, load_model
-    from fedmoo_app.strategies.flower_strategy import FedMooStrategy
     from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+    from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,11 +3,11 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.failure import hide_traceback
 from fedmoo_app.flower.handover import Handover
+from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.runs.progress import print_now
-from fedmoo_app.strategies.flower_strategy import FedMooStrategy
 
 app = ServerApp()
 

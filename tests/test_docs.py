@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from fedmoo_app.core.settings import DEFAULTS
+from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.criteria import CRITERIA
-from fedmoo_app.strategies.objectives import OBJECTIVES
 from fedmoo_app.strategies.selectors import SELECTORS
 from fedmoo_app.tasks.models import MODELS
+from fedmoo_app.tasks.objectives import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -11,7 +11,7 @@ import pytest
 
 import fedmoo_app
 from fedmoo_app import FedmooError, Selector, SettingError
-from fedmoo_app.flower.superlink import private_superlink, scratch_folder
+from fedmoo_app.launch.superlink import private_superlink, scratch_folder
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 
 Pairs = Annotated[
     list[str] | None,

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from fedmoo_app.base.text import plain
 from fedmoo_app.cli.arguments import AsJson
-from fedmoo_app.plain_text import plain
 
 FORMAT = 1
 
@@ -25,8 +25,8 @@ def complexity(
     as_json: AsJson = False,
 ) -> None:
     """Measure how much a dataset's classes overlap: CSG, AULS and cmsAULS."""
+    from fedmoo_app.data.loading import load_dataset
     from fedmoo_app.surrogate.complexity import ceiling, dataset_complexity
-    from fedmoo_app.tasks.loading import load_dataset
 
     with contextlib.redirect_stdout(sys.stderr):
         data = load_dataset(dataset, data_dir, label_column=label_column)

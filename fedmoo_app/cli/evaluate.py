@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.arguments import AsJson
-from fedmoo_app.errors import FedmooError
 
 _LISTED_CLASSES = 30
 
@@ -29,7 +29,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run's model on DATA's test split, or on all of DATA if it has none."""
-    from fedmoo_app.plain_text import plain
+    from fedmoo_app.base.text import plain
     from fedmoo_app.runs.folder import finite_only
     from fedmoo_app.runs.saved import load_model
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import typer
 
-from fedmoo_app.cli import complexity, evaluate, federation, plan, report, run, surrogate, sweep
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import plain_lines
+from fedmoo_app.cli import complexity, evaluate, plan, report, run, surrogate, sweep
+from fedmoo_app.cli import sites as federation
 from fedmoo_app.cli.arguments import TAKES_PAIRS
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.plain_text import plain_lines
 
 app = typer.Typer(
     add_completion=False,

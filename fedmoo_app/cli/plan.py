@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from fedmoo_app.base.text import plain_lines
 from fedmoo_app.cli.arguments import AsJson, Pairs, parse_pairs
-from fedmoo_app.plain_text import plain_lines
 
 
 def plan(
@@ -19,7 +19,7 @@ def plan(
     ] = False,
 ) -> None:
     """Choose (n_ac, n_sc) without training."""
-    from fedmoo_app.core.settings import parse_settings
+    from fedmoo_app.records.settings import parse_settings
     from fedmoo_app.runs.plan_text import plan_table
 
     settings = parse_settings({**parse_pairs(pairs), **({"pilot": True} if pilot else {})})

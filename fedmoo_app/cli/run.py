@@ -23,8 +23,8 @@ def run(
     ] = 0,
 ) -> None:
     """Plan the client counts, train, and fill a run folder."""
-    from fedmoo_app import api
-    from fedmoo_app.flower.stream import exit_on_sigterm
+    from fedmoo_app.launch import api
+    from fedmoo_app.launch.stream import exit_on_sigterm
 
     exit_on_sigterm()
     api.run(parse_pairs(pairs), engine=engine.value, nodes=nodes)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import plain_lines
 from fedmoo_app.cli.arguments import AsJson
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.plain_text import plain_lines
 
 if TYPE_CHECKING:
     from fedmoo_app.surrogate.fitting import SurrogateFile

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.arguments import Pairs, parse_pairs
-from fedmoo_app.errors import FedmooError
 
 MinAccuracy = Annotated[
     float | None,
@@ -25,9 +25,9 @@ def sweep(
     min_accuracy: MinAccuracy = None,
 ) -> None:
     """Train many runs in parallel. Run it again to resume."""
+    from fedmoo_app.records.sweep_file import read_sweep
     from fedmoo_app.runs.progress import print_now
     from fedmoo_app.runs.sweep import run_sweep
-    from fedmoo_app.runs.sweep_file import read_sweep
 
     points = read_sweep(file, parse_pairs(pairs))
     output = (output or Path("results") / f"{file.stem}.jsonl").absolute()
@@ -44,8 +44,8 @@ def table(
     min_accuracy: MinAccuracy = None,
 ) -> None:
     """Print a sweep's results over seeds, and its lambda fronts."""
+    from fedmoo_app.records.point_log import read_log
     from fedmoo_app.report.markdown import sweep_tables
-    from fedmoo_app.runs.point_log import read_log
 
     points = read_log(file)
     if not points:

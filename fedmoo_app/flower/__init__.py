@@ -1,1 +1,1 @@
-"""Flower as a carrier: messages, nodes, and a private SuperLink. It makes no decisions."""
+"""Flower as a carrier: the strategy, messages and transports. It makes no decisions."""

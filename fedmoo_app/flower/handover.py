@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.errors import DivergenceError, FedmooError
+from fedmoo_app.base.errors import DivergenceError, FedmooError
 
 FORMAT = 1
 VARIABLE = "FEDMOO_HANDOVER"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType
 
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.core.sites import SiteCard, expected_sites
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.flower.letters import Greeting, Introduction, code_fingerprint
-from fedmoo_app.flower.mailbox import OFFLINE, Mailbox, addressed, one_line, opened
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.sites import SiteCard, expected_sites
+from fedmoo_app.flower.channel import OFFLINE, Mailbox, addressed, one_line, opened
+from fedmoo_app.flower.messages import Greeting, Introduction, code_fingerprint
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.progress import Log
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.

@@ -6,19 +6,17 @@ from dataclasses import asdict, replace
 
 from flwr.app import Array, ArrayRecord, Context, Error, Message
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.flower.startup import importing_torch
-from fedmoo_app.machine import usable_cores
 
 with importing_torch():
-    from fedmoo_app.core.devices import choose_device, torch_threads
-    from fedmoo_app.core.federation import simulate
-    from fedmoo_app.core.host import ClientHost
-    from fedmoo_app.core.protocol import Reply
-    from fedmoo_app.core.settings import Settings
-    from fedmoo_app.core.sites import Site, SiteCard, is_site, parse_site_config, site_name
+    from fedmoo_app.backends.devices import choose_device, torch_threads
+    from fedmoo_app.client.host import ClientHost
+    from fedmoo_app.data.federation import simulate
+    from fedmoo_app.data.sites import Site, SiteCard, is_site, parse_site_config, site_name
     from fedmoo_app.flower import wire
-    from fedmoo_app.flower.letters import (
+    from fedmoo_app.flower.messages import (
         PACKAGE,
         Answer,
         Greeting,
@@ -26,6 +24,8 @@ with importing_torch():
         Order,
         code_fingerprint,
     )
+    from fedmoo_app.protocol.exchange import Reply
+    from fedmoo_app.records.settings import Settings
     from fedmoo_app.surrogate.complexity import dataset_complexity
 
 # Flower's code for an error that the ClientApp itself reports.

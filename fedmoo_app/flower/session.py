@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.core.sites import federate, refuse_sites
+from fedmoo_app.data.sites import federate, refuse_sites
+from fedmoo_app.flower.channel import Mailbox
 from fedmoo_app.flower.handshake import gather
-from fedmoo_app.flower.mailbox import Mailbox
-from fedmoo_app.flower.paths import resolved_by_daemon
-from fedmoo_app.flower.register import read_register
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import FlowerTransport, MessageTransport
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.sites import read_register
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.job import Job, prepare
+from fedmoo_app.runs.paths import resolved_by_daemon
 from fedmoo_app.runs.progress import Log
 from fedmoo_app.runs.resume import checkpoint_to_resume
 

@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterator
 
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.protocol import Reply, Request
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.core.stops import is_quorum
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.flower.channel import OFFLINE, Mailbox
 from fedmoo_app.flower.handshake import Attendance, Doorman, who
-from fedmoo_app.flower.letters import Introduction
-from fedmoo_app.flower.mailbox import OFFLINE, Mailbox
+from fedmoo_app.flower.messages import Introduction
 from fedmoo_app.flower.transport import MessageTransport, Parcel, failed
+from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.progress import Log
+from fedmoo_app.server.stops import is_quorum
 
 # Each greeting starts a process on the node, so one that failed is not repeated at once.
 GREET_AGAIN_SECONDS = 60.0

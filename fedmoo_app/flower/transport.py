@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from flwr.app import Message, MessageType
 
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.protocol import Reply, Request, Task
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.core.sites import Agreement
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.sites import Agreement
 from fedmoo_app.flower import wire
-from fedmoo_app.flower.letters import Answer, Order, code_fingerprint
-from fedmoo_app.flower.mailbox import Mailbox, addressed, by_request, one_line, opened
+from fedmoo_app.flower.channel import Mailbox, addressed, by_request, one_line, opened
+from fedmoo_app.flower.messages import Answer, Order, code_fingerprint
+from fedmoo_app.protocol.exchange import Reply, Request, Task
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.progress import Log
 
 WAVE_BYTES = 256 * 10**6

@@ -20,7 +20,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 
 FORMAT = 1
 

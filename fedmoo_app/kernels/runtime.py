@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.kernels.architecture import Architecture
 from fedmoo_app.kernels.loss import LABEL_OUT_OF_RANGE
 from fedmoo_app.kernels.program import Program

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from fedmoo_app.plain_text import plain
+from fedmoo_app.base.text import plain
 from fedmoo_app.report.page import Chart
 
 Floats = NDArray[np.float64]

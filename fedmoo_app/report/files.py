@@ -6,8 +6,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.plain_text import plain
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
 from fedmoo_app.report.html_page import HEAD, as_html
 from fedmoo_app.report.page import Cell, Chart, Page, Table

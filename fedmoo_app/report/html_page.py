@@ -3,7 +3,7 @@
 import base64
 import html
 
-from fedmoo_app.plain_text import plain
+from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
 from fedmoo_app.report.page import Cell, Chart, Facts, Page, Part, Table, Text
 

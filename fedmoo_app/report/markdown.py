@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedmoo_app.cost import MEGABYTE
-from fedmoo_app.plain_text import plain
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import plain
 from fedmoo_app.report.groups import SCORES, Group, Point, group_seeds, varying_keys
 from fedmoo_app.report.lambda_front import Front, lambda_fronts
 

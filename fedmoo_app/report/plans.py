@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedmoo_app.cost import MEGABYTE
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.groups import Point

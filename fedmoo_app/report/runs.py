@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedmoo_app.cost import MEGABYTE
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart
 from fedmoo_app.report.drawing import floats, label
 from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.point_log import read_log
 from fedmoo_app.report.groups import Point
-from fedmoo_app.runs.point_log import read_log
 
 Config = dict[str, bool | int | float | str]
 Interval = tuple[float, float]

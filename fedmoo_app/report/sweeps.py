@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedmoo_app.cost import MEGABYTE
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
 from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart, agents_chart
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, floats

@@ -8,17 +8,17 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from fedmoo_app.core.devices import torch_threads
-from fedmoo_app.core.protocol import Vector
-from fedmoo_app.core.records import RoundRecord
-from fedmoo_app.core.settings import DEFAULTS, Scalar, Settings
-from fedmoo_app.core.sites import refuse_sites
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.data.sites import refuse_sites
+from fedmoo_app.protocol.exchange import Vector
+from fedmoo_app.records.point_log import FORMAT
+from fedmoo_app.records.settings import DEFAULTS, Scalar, Settings
 from fedmoo_app.runs.folder import finite_only
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import LocalTransport
-from fedmoo_app.runs.point_log import FORMAT
 from fedmoo_app.runs.progress import silent
 from fedmoo_app.runs.summary import final_scores, progress_so_far
+from fedmoo_app.server.round_result import RoundRecord
 from fedmoo_app.surrogate.complexity import dataset_complexity
 
 # These say where and how fast a point runs, not what it is.

@@ -15,10 +15,10 @@ import torch
 from filelock import BaseFileLock, FileLock, Timeout
 from safetensors.torch import save
 
-from fedmoo_app import locations
-from fedmoo_app.core.protocol import State
-from fedmoo_app.errors import FedmooError, SettingError
-from fedmoo_app.runs.checkpoint import LATEST, PREVIOUS, encode
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.protocol.exchange import State
+from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, encode
 
 FORMAT = 1
 _ROUNDS, _LOCK = "rounds.jsonl", ".lock"

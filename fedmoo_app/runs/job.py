@@ -5,16 +5,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from fedmoo_app.core.coordinator import Coordinator
-from fedmoo_app.core.devices import torch_threads
-from fedmoo_app.core.enrolment import Admission
-from fedmoo_app.core.federation import Federation, simulate
-from fedmoo_app.core.held_out import held_out_loss
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.protocol import Transport
-from fedmoo_app.core.records import RoundRecord
-from fedmoo_app.core.settings import Settings, check_counts
-from fedmoo_app.errors import DivergenceError, FedmooError
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.readers.delimited import listed
+from fedmoo_app.protocol.exchange import Transport
+from fedmoo_app.records.settings import Settings, check_counts
 from fedmoo_app.runs.folder import FORMAT, RunFolder, check_output_dir, weights_sha256
 from fedmoo_app.runs.local import LocalTransport
 from fedmoo_app.runs.planning import Counts, choose_counts
@@ -23,7 +19,11 @@ from fedmoo_app.runs.resume import Checkpointer, check_same_clients, checkpoint_
 from fedmoo_app.runs.selection_text import selection_lines
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.runs.tensorboard import check_tensorboard, tensorboard_log
-from fedmoo_app.tasks.readers.delimited import listed
+from fedmoo_app.server.held_out import held_out_loss
+from fedmoo_app.server.model import Judge
+from fedmoo_app.server.round_result import RoundRecord
+from fedmoo_app.server.server import Coordinator
+from fedmoo_app.strategies.selectors.enrolment import Admission
 
 
 @dataclass(frozen=True)

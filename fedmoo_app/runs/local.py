@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.host import ClientHost
-from fedmoo_app.core.protocol import Reply, Request
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.machine import usable_cores
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.client.host import ClientHost
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.records.settings import Settings
 
 
 class LocalTransport:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fedmoo_app.core.coordinator import Coordinator
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.local import LocalTransport
 from fedmoo_app.runs.progress import Log
-from fedmoo_app.seeds import generator
+from fedmoo_app.server.model import Judge
+from fedmoo_app.server.server import Coordinator
 from fedmoo_app.surrogate.pilot import Observation, PilotRun, pilot_runs, pilot_share
 from fedmoo_app.surrogate.question import Question
 

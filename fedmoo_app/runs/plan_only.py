@@ -6,16 +6,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fedmoo_app.core.coordinator import Coordinator
-from fedmoo_app.core.devices import torch_threads
-from fedmoo_app.core.federation import simulate
-from fedmoo_app.core.held_out import held_out_loss
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import Settings, check_counts, parse_settings
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.dataset import Dataset, make_dataset
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.records.settings import Settings, check_counts, parse_settings
 from fedmoo_app.runs.planning import plan_counts
 from fedmoo_app.runs.progress import Log, silent
-from fedmoo_app.tasks.dataset import Dataset, make_dataset
+from fedmoo_app.server.held_out import held_out_loss
+from fedmoo_app.server.model import Judge
+from fedmoo_app.server.server import Coordinator
 
 
 def plan(

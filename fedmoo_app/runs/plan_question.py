@@ -5,13 +5,13 @@ from dataclasses import astuple
 
 import numpy as np
 
-from fedmoo_app.core.enrolment import Admission
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import DEFAULTS, Settings
-from fedmoo_app.cost import MEGABYTE
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.server.model import Judge
 from fedmoo_app.strategies.criteria import needs_reference
+from fedmoo_app.strategies.selectors.enrolment import Admission
 from fedmoo_app.surrogate.complexity import MEASURES, Complexity, ceiling, dataset_complexity
 from fedmoo_app.surrogate.points import DesignPoint
 from fedmoo_app.surrogate.question import REAL_SITES, Question

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.core.enrolment import Admission
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.pilot import PLAIN_SELECTORS, check_pilot, train_pilot
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.progress import Log
+from fedmoo_app.server.model import Judge
+from fedmoo_app.strategies.selectors.enrolment import Admission
 from fedmoo_app.surrogate.fitting import Surrogate, read_surrogate_file
 from fedmoo_app.surrogate.pilot import calibrated, pilot_warnings
 from fedmoo_app.surrogate.plan import make_plan

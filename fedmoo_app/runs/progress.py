@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedmoo_app.cost import MEGABYTE
-from fedmoo_app.plain_text import plain, plain_lines
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import plain, plain_lines
 
 Log = Callable[[str], None]
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.coordinator import Coordinator
-from fedmoo_app.core.federation import Federation
-from fedmoo_app.core.protocol import State
-from fedmoo_app.core.settings import DEFAULTS, Settings
-from fedmoo_app.errors import FedmooError, SettingError
-from fedmoo_app.runs.checkpoint import read_checkpoint
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.readers.delimited import listed
+from fedmoo_app.protocol.exchange import State
+from fedmoo_app.records.checkpoint import read_checkpoint
+from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds
-from fedmoo_app.tasks.readers.delimited import listed
+from fedmoo_app.server.server import Coordinator
 
 _FREE_KEYS = {"device", "threads", "wait-timeout", "round-timeout", "tensorboard"}
 _FREE_KEYS |= {"output-dir", "resume", "data-dir"}

@@ -13,18 +13,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from fedmoo_app.core.metrics import Tally
-from fedmoo_app.core.network import channels_first
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.tasks import limits
-from fedmoo_app.tasks.content import Piece
-from fedmoo_app.tasks.labels import label_names
-from fedmoo_app.tasks.loading import find_source
+from fedmoo_app.backends.autograd import channels_first
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data import limits
+from fedmoo_app.data.content import Piece
+from fedmoo_app.data.labels import label_names
+from fedmoo_app.data.loading import find_source
+from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
+from fedmoo_app.data.readers.delimited import listed
+from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.tasks.classification import Tally
 from fedmoo_app.tasks.models import MODELS, build_model
-from fedmoo_app.tasks.notes import tell_once
-from fedmoo_app.tasks.preprocessing import NewSamples, PathLike, Preprocessing
-from fedmoo_app.tasks.readers.delimited import listed
-from fedmoo_app.tasks.readers.tables import Columns
 
 _VALUES_PER_BATCH = 1 << 18
 

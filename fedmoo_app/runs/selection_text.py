@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedmoo_app.core.coordinator import Coordinator
+from fedmoo_app.data.readers.delimited import listed
+from fedmoo_app.server.server import Coordinator
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
-from fedmoo_app.tasks.readers.delimited import listed
 
 
 def selection_lines(coordinator: Coordinator, class_names: Sequence[str]) -> Iterator[str]:

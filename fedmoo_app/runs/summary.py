@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from fedmoo_app.core.coordinator import Coordinator
-from fedmoo_app.core.records import RoundRecord
-from fedmoo_app.cost import modelled_bits
+from fedmoo_app.base.cost import modelled_bits
+from fedmoo_app.server.round_result import RoundRecord
+from fedmoo_app.server.server import Coordinator
 
 
 def progress_so_far(coordinator: Coordinator, seconds: Sequence[float]) -> dict[str, Any]:

@@ -14,13 +14,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import fedmoo_app
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.machine import usable_cores
-from fedmoo_app.runs.cluster import cluster_address, require_reachable_cluster
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.launch.cluster import cluster_address, require_reachable_cluster
+from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.records.point_log import append_point, resume_log
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.design_point import point_id, point_settings, train_point
-from fedmoo_app.runs.isolation import offline_environment
-from fedmoo_app.runs.point_log import append_point, resume_log
 from fedmoo_app.runs.progress import Log
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.cost import MEGABYTE
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.records.settings import Settings
 
 _WRITER_MODULE = "torch.utils.tensorboard"
 

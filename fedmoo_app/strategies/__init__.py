@@ -1,1 +1,1 @@
-"""The parts that methods are composed of. Only `flower_strategy` imports Flower."""
+"""The parts that methods are composed of."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.protocol import State, Vector
-from fedmoo_app.core.settings import Settings
-from fedmoo_app.strategies.registry import Method, Number, look_up
+from fedmoo_app.base.registry import Method, Number, look_up
+from fedmoo_app.protocol.exchange import State, Vector
+from fedmoo_app.records.settings import Settings
 
 _BLOCK = 2**16
 

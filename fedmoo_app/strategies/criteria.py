@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedmoo_app.core.network import Network
-from fedmoo_app.core.samples import Batch
-from fedmoo_app.errors import SettingError
-from fedmoo_app.plugins import load_callable
-from fedmoo_app.strategies.objectives import cross_entropy
-from fedmoo_app.strategies.registry import Method, Number, finite_number, look_up, names_user_code
+from fedmoo_app.backends.autograd import Network
+from fedmoo_app.backends.samples import Batch
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.base.registry import Method, Number, finite_number, look_up, names_user_code
+from fedmoo_app.tasks.objectives import cross_entropy
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmoo_app import locations
-from fedmoo_app.errors import FedmooError, SettingError
-from fedmoo_app.seeds import generator
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.seeds import generator
 from fedmoo_app.surrogate.embeddings import SAMPLE_BUDGET, Floats, Integers, embed
 
 EMBEDDINGS = ("pca-tsne", "autoencoder", "none")
@@ -44,7 +44,7 @@ class Complexity:
 
 
 class LabelledData(Protocol):
-    """What is needed of `fedmoo_app.tasks.dataset.Dataset`."""
+    """What is needed of `fedmoo_app.data.dataset.Dataset`."""
 
     @property
     def x_train(self) -> NDArray[Any]: ...

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.seeds import generator, integer_seed
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.seeds import generator, integer_seed
 
 SAMPLE_BUDGET = 1500
 IMAGE_SIDE = 32

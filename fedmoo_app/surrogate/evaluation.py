@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.errors import FedmooError
-from fedmoo_app.seeds import generator
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.seeds import generator
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.features import (
     TARGETS,

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate.evaluation import Evaluation, Evaluator, Score
 from fedmoo_app.surrogate.features import TARGETS, Model, Target, examples_of
 from fedmoo_app.surrogate.points import (

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.features import TARGETS, Inputs, Model, Target, to_badness
 from fedmoo_app.surrogate.fitting import Surrogate

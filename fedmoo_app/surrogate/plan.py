@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmoo_app.cost import MEGABYTE
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.surrogate.coverage import coverage_warnings
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.evaluation import kept_scale

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmoo_app.cost import MEGABYTE, Downlink, modelled_bits
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.base.cost import MEGABYTE, Downlink, modelled_bits
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.surrogate.complexity import Complexity
 from fedmoo_app.surrogate.embeddings import Floats, Integers
 from fedmoo_app.surrogate.features import Inputs, overlap, steps_per_round

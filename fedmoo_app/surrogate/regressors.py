@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedmoo_app.errors import SettingError
-from fedmoo_app.seeds import integer_seed
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.surrogate.complexity import MEASURES
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.features import Examples, Inputs, Model, Target

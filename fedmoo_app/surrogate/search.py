@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from deap import algorithms, base, tools
 
-from fedmoo_app.seeds import integer_seed
+from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.surrogate.embeddings import Floats, Integers
 from fedmoo_app.surrogate.features import TARGETS, Model, Target, from_badness
 from fedmoo_app.surrogate.question import Question

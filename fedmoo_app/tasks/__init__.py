@@ -1,1 +1,1 @@
-"""Datasets, partitions and models."""
+"""What is learned: targets, loss, metrics and models."""

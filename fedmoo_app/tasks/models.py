@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fedmoo_app.errors import SettingError
-from fedmoo_app.plugins import load_callable
-from fedmoo_app.seeds import integer_seed
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.base.seeds import integer_seed
 
 Shape = tuple[int, ...]
 

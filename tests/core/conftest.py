@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from fedmoo_app.core.settings import parse_settings
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import LocalTransport
 

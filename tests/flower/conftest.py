@@ -9,9 +9,10 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedmoo_app.client_app import app
-from fedmoo_app.flower import handshake, mailbox, wire
-from fedmoo_app.flower.letters import Order
-from fedmoo_app.strategies.flower_strategy import FedMooStrategy
+from fedmoo_app.flower import channel as mailbox
+from fedmoo_app.flower import handshake, wire
+from fedmoo_app.flower.messages import Order
+from fedmoo_app.flower.strategy import FedMooStrategy
 
 
 class FakeGrid:

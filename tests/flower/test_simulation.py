@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 
 import fedmoo_app
 from fedmoo_app import server_app
-from fedmoo_app.core.metrics import Tally
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.flower import node, transport, wire
-from fedmoo_app.flower.letters import Answer
+from fedmoo_app.flower.messages import Answer
+from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS
-from fedmoo_app.strategies.flower_strategy import FedMooStrategy
 from fedmoo_app.strategies.selectors import SELECTORS
+from fedmoo_app.tasks.classification import Tally
 from fedmoo_app.tasks.models import build_model
 
 

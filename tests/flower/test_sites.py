@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.core.sites import Agreement, Site, federate, parse_site_config
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.sites import Agreement, Site, federate, parse_site_config
 from fedmoo_app.flower import node, wire
-from fedmoo_app.flower.letters import Answer
+from fedmoo_app.flower.messages import Answer
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.surrogate.complexity import Complexity
 
 CONFIG = {
@@ -310,10 +310,11 @@ import numpy as np
 from flwr.app import Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 from fedmoo_app.client_app import app
-from fedmoo_app.core.protocol import Request, Task
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.core.sites import Agreement, federate
-from fedmoo_app.flower import letters, wire
+from fedmoo_app.protocol.exchange import Request, Task
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.data.sites import Agreement, federate
+from fedmoo_app.flower import messages as letters
+from fedmoo_app.flower import wire
 
 TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 context = Context(1, 2, {"data-path": sys.argv[1]}, RecordDict(), {})

@@ -4,11 +4,11 @@ import math
 import numpy as np
 import pytest
 
-from fedmoo_app.core.metrics import Tally
-from fedmoo_app.core.protocol import Reply, Request, Task
-from fedmoo_app.core.settings import parse_settings
 from fedmoo_app.flower import wire
-from fedmoo_app.flower.letters import Answer, Order, code_fingerprint
+from fedmoo_app.flower.messages import Answer, Order, code_fingerprint
+from fedmoo_app.protocol.exchange import Reply, Request, Task
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.tasks.classification import Tally
 
 
 def answer():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.kernels import compile_network
 from fedmoo_app.tasks.models import cnn, lenet, mlp
 

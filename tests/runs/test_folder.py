@@ -4,11 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import DivergenceError, SettingError
+from fedmoo_app.base.errors import DivergenceError, SettingError
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import run_locally
 from fedmoo_app.strategies.aggregators import Mean
-from fedmoo_app.tasks.loading import load_dataset
 from fedmoo_app.tasks.models import build_model
 
 CONFIG = {"n-ac": 6, "n-sc": 3, "num-server-rounds": 12, "device": "cpu"}

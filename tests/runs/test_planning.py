@@ -6,13 +6,13 @@ import pytest
 from typer.testing import CliRunner
 
 import fedmoo_app
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
-from fedmoo_app.core.federation import simulate
-from fedmoo_app.core.judge import Judge
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError, SettingError
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import run_locally
 from fedmoo_app.runs.planning import choose_counts
+from fedmoo_app.server.model import Judge
 from fedmoo_app.surrogate.complexity import Complexity, ceiling
 from fedmoo_app.surrogate.fitting import read_surrogate_file
 from fedmoo_app.surrogate.points import read_points

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedmoo_app.core.federation import simulate
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError, SettingError
-from fedmoo_app.runs import checkpoint, job, resume
-from fedmoo_app.runs.checkpoint import LATEST, PREVIOUS, read_checkpoint
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.records import checkpoint
+from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, read_checkpoint
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.runs import job, resume
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.local import LocalTransport
 from fedmoo_app.runs.planning import Counts
@@ -105,7 +106,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(tmp_path, monkeypatch, confi
 
 CHILD = """
 import json, sys
-from fedmoo_app.core.settings import parse_settings
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs import job, progress, resume
 resume.pause_after = lambda seconds: float(sys.argv[2])
 job.run_locally(parse_settings(json.loads(sys.argv[1])), progress.print_now)

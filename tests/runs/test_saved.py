@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import fedmoo_app
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import run_locally
 
 COLOURS = {"blue": (20, 40, 220), "green": (30, 200, 30), "red": (230, 20, 20)}

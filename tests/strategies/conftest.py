@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedmoo_app.core.enrolment import Enrolment
-from fedmoo_app.core.federation import Roster
-from fedmoo_app.core.host import ClientHost
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.core.updates import UpdateFormat
+from fedmoo_app.client.host import ClientHost
+from fedmoo_app.data.federation import Roster
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
+from fedmoo_app.strategies.selectors.enrolment import Enrolment
+from fedmoo_app.strategies.update_path import UpdateFormat
 
 SMALL = {
     "num-partitions": 8,

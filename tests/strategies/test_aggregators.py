@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.core.settings import parse_settings
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.strategies.aggregators import AGGREGATORS, Contribution, build_aggregator
 
 

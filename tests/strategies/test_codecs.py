@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.core.settings import parse_settings
-from fedmoo_app.core.updates import UpdateFormat
+from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.codecs.base import pack_codes, unpack_codes
+from fedmoo_app.strategies.update_path import UpdateFormat
 
 
 def normal(size, seed=0):

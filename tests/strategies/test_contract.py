@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.core.protocol import Reply, Task
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.protocol.exchange import Reply, Task
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.selectors import SELECTORS

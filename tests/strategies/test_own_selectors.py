@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedmoo_app import FedmooError, Selector
-from fedmoo_app.runs.checkpoint import LATEST, encode, read_checkpoint
+from fedmoo_app.records.checkpoint import LATEST, encode, read_checkpoint
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from fedmoo_app.core.protocol import Task
-from fedmoo_app.core.updates import Update
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.protocol.exchange import Task
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.divfl import greedy_facilities
 from fedmoo_app.strategies.selectors.filfl import double_greedy
+from fedmoo_app.strategies.update_path import Update
 
 
 def probe_of(updates):

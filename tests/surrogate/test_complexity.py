@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate import complexity, embeddings
 from fedmoo_app.surrogate.complexity import ceiling, dataset_complexity, measure_complexity
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import mean_squared_error, r2_score
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate import evaluation, fitting
 from fedmoo_app.surrogate.evaluation import Evaluator, regret
 from fedmoo_app.surrogate.features import TARGETS, examples_of, from_badness, inputs_of

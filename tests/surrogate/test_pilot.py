@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate.features import TARGETS, from_badness
 from fedmoo_app.surrogate.pilot import Observation, calibrated, pilot_runs, pilot_share
 from fedmoo_app.surrogate.plan import make_plan

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from fedmoo_app.cost import modelled_bits
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.cost import modelled_bits
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.surrogate.complexity import Complexity
 from fedmoo_app.surrogate.features import TARGETS, from_badness
 from fedmoo_app.surrogate.plan import make_plan

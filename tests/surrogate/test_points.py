@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fedmoo_app.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.surrogate.points import read_points
 
 

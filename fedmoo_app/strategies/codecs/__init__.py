@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from fedmoo_app.errors import SettingError
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.registry import Method, Number, look_up
 from fedmoo_app.strategies.codecs.base import Codec, Float32
 from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
 from fedmoo_app.strategies.codecs.top_k import TopK
-from fedmoo_app.strategies.registry import Method, Number, look_up
 
 __all__ = ["CODECS", "Codec", "Float32", "build_codec", "build_downlink_codec"]
 

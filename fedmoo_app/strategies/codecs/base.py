@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.protocol import Payload, Vector
+from fedmoo_app.protocol.exchange import Payload, Vector
 
 
 class Codec(Protocol):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmoo_app.core.protocol import Payload, Vector
+from fedmoo_app.protocol.exchange import Payload, Vector
 from fedmoo_app.strategies.codecs.base import pack_codes, packed_nbytes, unpack_codes
 
 BUCKET = 128

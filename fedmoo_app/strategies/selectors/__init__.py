@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from fedmoo_app.core.enrolment import Enrolment
-from fedmoo_app.errors import SettingError
-from fedmoo_app.strategies.registry import Method, Number, look_up, names_user_code
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
 from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 from fedmoo_app.strategies.selectors.criticalfl import CriticalFL
 from fedmoo_app.strategies.selectors.custom import Custom
 from fedmoo_app.strategies.selectors.divfl import DivFL
+from fedmoo_app.strategies.selectors.enrolment import Enrolment
 from fedmoo_app.strategies.selectors.filfl import FilFL
 from fedmoo_app.strategies.selectors.oort import Oort
 from fedmoo_app.strategies.selectors.power_of_choice import PowerOfChoice

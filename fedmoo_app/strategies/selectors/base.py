@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Task, Vector
-from fedmoo_app.core.updates import Update
-from fedmoo_app.errors import SettingError
-from fedmoo_app.seeds import generator
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.protocol.exchange import State, Task, Vector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.update_path import Update
 
 # Each selected client's weight in the round's sum of updates.
 Cohort = dict[int, float]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 # A class's share of the pool's samples is at least this fraction of its share of everyone's.
 FAIR_SHARE = 0.5

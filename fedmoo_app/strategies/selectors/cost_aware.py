@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.selectors.base import Cohort, Probe, Selector
 from fedmoo_app.strategies.selectors.cheap_pool import cheap_pool
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 # No client is drawn less than this fraction as often as under uniform sampling.
 FLOOR = 0.1

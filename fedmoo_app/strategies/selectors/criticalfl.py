@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Task, Vector
+from fedmoo_app.protocol.exchange import State, Task, Vector
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _WINDOW = 10
 _WARM_UP_CHECKS = 5

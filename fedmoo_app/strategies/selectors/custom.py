@@ -6,11 +6,11 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Vector
-from fedmoo_app.errors import FedmooError, SettingError
-from fedmoo_app.plugins import load_callable
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.protocol.exchange import State, Vector
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _EXAMPLE = "my_selectors:RoundRobin"
 

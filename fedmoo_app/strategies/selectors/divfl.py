@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Vector
+from fedmoo_app.protocol.exchange import State, Vector
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _MOST_CLIENTS = 2000
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Vector
-from fedmoo_app.seeds import generator
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.protocol.exchange import State, Vector
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 # The authors' reward is 10 minus the loss, and 0 for the empty set.
 _LOSS_OF_NOBODY = 10.0

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
-from fedmoo_app.core.protocol import State, Task, Vector
+from fedmoo_app.protocol.exchange import State, Task, Vector
 from fedmoo_app.strategies.selectors.base import Cohort, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _FIRST_EXPLORATION, _DECAY, _LEAST_EXPLORATION = 0.9, 0.98, 0.2
 _CLIPPED_QUANTILE = 0.95

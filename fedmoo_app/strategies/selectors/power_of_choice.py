@@ -1,7 +1,7 @@
 """Power-of-Choice (Cho, Wang and Joshi, 2020)."""
 
-from fedmoo_app.core.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 
 class PowerOfChoice(Selector):

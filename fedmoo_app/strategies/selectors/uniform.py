@@ -1,7 +1,7 @@
 """FedAvg's sampling (McMahan et al., 2017)."""
 
-from fedmoo_app.core.enrolment import Clients
 from fedmoo_app.strategies.selectors.base import Cohort, Probe, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients
 
 
 class Uniform(Selector):

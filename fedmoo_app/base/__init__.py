@@ -1,0 +1,1 @@
+"""What every layer uses: errors, seeds, plug-ins, text and files."""

@@ -1,0 +1,64 @@
+"""Methods by name, written `name` or `name:number` in run config."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fedmoo_app.base.errors import SettingError
+
+Factory = TypeVar("Factory")
+
+
+@dataclass(frozen=True)
+class Number:
+    """The number that may follow a method's name."""
+
+    meaning: str
+    default: float
+    is_valid: Callable[[float], bool]
+
+
+@dataclass(frozen=True)
+class Method(Generic[Factory]):
+    factory: Factory
+    number: Number | None = None
+
+
+def look_up(
+    key: str, spec: str, methods: Mapping[str, Method[Factory]], alternative: str = ""
+) -> tuple[Factory, float]:
+    """The method that `spec` names and its number, which is NaN for a method that takes none."""
+    name, colon, text = (part.strip() for part in spec.partition(":"))
+    if name not in methods:
+        first = next(iter(methods))
+        problem = f"is not one of {', '.join(methods)}{alternative}"
+        raise SettingError(key, spec, problem, _example(first, methods[first].number))
+    method = methods[name]
+    if method.number is None:
+        if colon:
+            raise SettingError(key, spec, f"{name} takes no number", name)
+        return method.factory, math.nan
+    number = finite_number(text) if colon else method.number.default
+    if number is None or not method.number.is_valid(number):
+        problem = f"{name} takes {method.number.meaning}"
+        raise SettingError(key, spec, problem, _example(name, method.number))
+    return method.factory, number
+
+
+def finite_number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def names_user_code(spec: str, methods: Mapping[str, object]) -> bool:
+    """Whether `spec` reads as `module:function` rather than as a method's name."""
+    name, _, rest = spec.partition(":")
+    return name.strip() not in methods and rest.partition(":")[0].isidentifier()
+
+
+def _example(name: str, number: Number | None) -> str:
+    return f"{name}:{number.default:g}" if number else name

@@ -1,0 +1,48 @@
+"""`fedmoo federation` and `fedmoo federation-keys`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.cli.arguments import Pairs, parse_pairs
+
+
+def federation(
+    pairs: Pairs = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(help='One site: its data\'s path, or "name=north data-path=PATH ...".'),
+    ] = None,
+    sites: Annotated[
+        int, typer.Option(min=0, help="Instead, split `dataset` by `partition` into this many.")
+    ] = 0,
+) -> None:
+    """Train on real SuperNodes on this machine, with TLS and node authentication."""
+    from fedmoo_app.records.settings import parse_settings
+
+    settings = parse_settings(parse_pairs(pairs))
+    # Only now, so that a misspelt key does not wait for torch.
+    from fedmoo_app.launch.sites_engine import run_federation
+    from fedmoo_app.launch.stream import exit_on_sigterm
+    from fedmoo_app.runs.progress import print_now
+
+    exit_on_sigterm()
+    run_federation(settings, site or [], sites, print_now)
+
+
+def federation_keys(
+    folder: Annotated[Path, typer.Argument(help="Where the files go.")],
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name or address by which sites reach the server.")
+    ] = None,
+    site: Annotated[list[str] | None, typer.Option(help="A site that needs a key pair.")] = None,
+) -> None:
+    """Write a CA, a server certificate and site keys. Existing files are kept."""
+    from fedmoo_app.launch.keys import KeyFolder
+
+    if not (host or site):
+        raise FedmooError("Give --host for the server's certificate, or --site for a site's key.")
+    written = KeyFolder(folder).complete(host or [], site or [])
+    print("\n".join(f"Wrote {path}" for path in written) or "All of these exist already.")

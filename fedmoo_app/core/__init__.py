@@ -1,1 +1,0 @@
-"""Settings, local training and the round; free of Flower."""

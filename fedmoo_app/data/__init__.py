@@ -1,0 +1,1 @@
+"""Readers, partitions, preprocessing, and who holds which samples."""

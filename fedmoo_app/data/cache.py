@@ -1,0 +1,101 @@
+"""Keeps decoded datasets as memory-mapped files that all processes of a machine share."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from fedmoo_app.base import locations
+from fedmoo_app.data.assembly import assemble
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.readers import Source
+
+# Raise it whenever a reader or `assemble` would give another result for the same files.
+_VERSION = 4
+_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "mean", "std", "site_train", "site_test")
+_NAMES = ("class_names", "feature_names", "site_names", "notes")
+_MANIFEST = "manifest.json"
+
+
+def load_cached(source: Source, options: tuple[object, ...]) -> Dataset:
+    """Decode the source only if its files changed; work without the cache if it is unwritable."""
+    key = hashlib.sha256(ascii((source.name, str(source.location), options)).encode()).hexdigest()[
+        :24
+    ]
+    entry = locations.cache() / f"datasets-v{_VERSION}" / key
+    if dataset := _open(entry, source):
+        return dataset
+    with ExitStack() as stack:
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(entry.with_suffix(".lock")))
+            locked = True
+        except (OSError, NotImplementedError):
+            locked = False
+        if dataset := _open(entry, source):  # built by another process while this one waited
+            return dataset
+        source.fetch()
+        source_stamps = _stamps(source.files)
+        dataset = assemble(source.name, source.read())
+        if locked:
+            with suppress(OSError):
+                _store(entry, dataset, source_stamps)
+        return _open(entry, source) or dataset
+
+
+def _stamps(files: Iterable[Path]) -> dict[str, list[int]]:
+    statuses = {file: file.stat() for file in files if file.exists()}
+    return {str(file): [status.st_size, status.st_mtime_ns] for file, status in statuses.items()}
+
+
+def _array_stamps(folder: Path) -> list[list[int]]:
+    return list(_stamps(folder / f"{name}.npy" for name in _ARRAYS).values())
+
+
+def _open(entry: Path, source: Source) -> Dataset | None:
+    """None for an entry that is absent, stale or damaged."""
+    try:
+        manifest = json.loads((entry / _MANIFEST).read_bytes())
+        stamps = manifest["arrays"]
+        if manifest["source"] != _stamps(source.files) or stamps != _array_stamps(entry):
+            return None
+        arrays = {
+            name: np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r", allow_pickle=False))
+            for name in _ARRAYS
+        }
+        if stamps != _array_stamps(entry):  # replaced while it was being opened
+            return None
+        fields: dict[str, Any] = {name: tuple(manifest[name]) for name in _NAMES} | arrays
+        return Dataset(name=source.name, fingerprint=manifest["fingerprint"], **fields)
+    except (OSError, EOFError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -> None:
+    """Files are replaced, never rewritten, so processes that have them mapped are unharmed."""
+    draft = entry.with_suffix(".draft")
+    try:
+        draft.mkdir(exist_ok=True)
+        for name in _ARRAYS:
+            with (draft / f"{name}.npy").open("wb") as file:
+                np.save(file, getattr(dataset, name), allow_pickle=False)
+                file.flush()
+                os.fsync(file.fileno())
+        manifest = {
+            "source": source_stamps,
+            "arrays": _array_stamps(draft),
+            **{name: getattr(dataset, name) for name in _NAMES},
+            "fingerprint": dataset.fingerprint,
+        }
+        (draft / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+        shutil.rmtree(entry, ignore_errors=True)
+        draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,146 @@
+"""Who the clients are, and which samples they hold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.registry import finite_number
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.partitions import Shard, partition, site_rule
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.strategies.criteria import needs_reference
+
+
+@dataclass(frozen=True)
+class Roster:
+    """What the coordinator knows of each client; a client's number is its row."""
+
+    names: list[str]
+    label_counts: NDArray[np.int64]
+    priorities: NDArray[np.float64]
+    # What real sites say they cost, by client: price, bandwidth, speed, availability.
+    declared_costs: Sequence[Mapping[str, float]] = ()
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        sizes: NDArray[np.int64] = self.label_counts.sum(axis=1)
+        return sizes
+
+    @cached_property
+    def importance(self) -> NDArray[np.float64]:
+        """A client's weight in the mean of the objectives, before normalising."""
+        return self.sizes * self.priorities
+
+
+@dataclass(frozen=True)
+class Client:
+    shard: Shard
+    objective: str
+    label_counts: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The data that one host has: a whole simulation, or one site's own."""
+
+    dataset: Dataset
+    clients: Mapping[int, Client]
+    reference: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Federation:
+    """What the coordinator knows. With real sites it has no data, and `holding` is None."""
+
+    name: str
+    input_shape: tuple[int, ...]
+    class_names: tuple[str, ...]
+    mean: NDArray[np.float32]
+    std: NDArray[np.float32]
+    roster: Roster
+    holding: Holding | None = None
+    # Real sites' own complexity scores, by client; None where a site gave none.
+    site_complexities: Sequence[Mapping[str, float] | None] = ()
+    feature_names: tuple[str, ...] = ()
+
+
+def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
+    """Split one dataset among clients. Every process derives the same split from the settings."""
+    sites = site_rule(settings.partition)
+    dataset = dataset or load_dataset(
+        settings.dataset,
+        settings.data_dir,
+        label_column=settings.label_column,
+        site_column=sites.column if sites else "",
+        site_folders=sites is not None and not sites.column,
+    )
+    holds_out = needs_reference(settings.criteria) or settings.selector.strip().startswith("filfl")
+    reserved = settings.reference_samples if holds_out else 0
+    if reserved > len(dataset.y_train) // 2:
+        problem = f"is more than half of the {len(dataset.y_train)} training samples"
+        raise SettingError("reference-samples", reserved, problem, len(dataset.y_train) // 10 or 1)
+    split = partition(
+        dataset,
+        settings.partition,
+        settings.num_partitions,
+        samples_per_client=settings.samples_per_client,
+        validation_fraction=settings.validation_fraction,
+        seed=settings.seed,
+        reserved=reserved,
+    )
+    count = len(split.shards)
+    stops_early = settings.target_accuracy or settings.patience
+    if stops_early and not any(len(shard.validation) for shard in split.shards):
+        problem = "gives no client a validation sample, which target-accuracy and patience need"
+        raise SettingError("validation-fraction", settings.validation_fraction, problem, 0.5)
+    objectives = _per_client("objectives", settings.objectives, count, "cross-entropy/focal:2")
+    priorities = _per_client("priorities", settings.priorities, count, "2/1")
+    clients = {
+        number: client_of(dataset, shard, objectives[number])
+        for number, shard in enumerate(split.shards)
+    }
+    roster = Roster(
+        names=list(dataset.site_names) or [str(number) for number in clients],
+        label_counts=np.stack([client.label_counts for client in clients.values()]),
+        priorities=np.array([parse_priority("priorities", text) for text in priorities]),
+    )
+    holding = Holding(dataset, clients, split.reserved)
+    return Federation(
+        dataset.name,
+        dataset.input_shape,
+        dataset.class_names,
+        dataset.mean,
+        dataset.std,
+        roster,
+        holding,
+        feature_names=dataset.feature_names,
+    )
+
+
+def client_of(dataset: Dataset, shard: Shard, objective: str) -> Client:
+    label_counts = np.bincount(dataset.y_train[shard.train], minlength=dataset.num_classes)
+    return Client(shard, objective, label_counts)
+
+
+def parse_priority(key: str, text: str) -> float:
+    priority = finite_number(text)
+    if priority is None or not 1e-9 <= priority <= 1e9:
+        raise SettingError(key, text, "a priority is a number from 1e-9 to 1e9", "2")
+    return priority
+
+
+def _per_client(key: str, text: str, clients: int, example: str) -> list[str]:
+    """Entries between slashes, repeated in turn over the clients."""
+    entries = [entry.strip() for entry in text.split("/")]
+    if len(entries) > clients:
+        problem = f"has {len(entries)} entries for {clients} clients (num-partitions)"
+        raise SettingError(key, text, problem, example)
+    return [entries[client % len(entries)] for client in range(clients)]

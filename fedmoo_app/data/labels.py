@@ -1,0 +1,123 @@
+"""Turns labels of any common form into class numbers 0..K-1 and class names."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data import limits
+from fedmoo_app.data.content import Content
+
+
+def label_vector(role: str, values: ArrayLike) -> np.ndarray:
+    """One int64 or string a sample, from a vector, a column or one-hot rows."""
+    y = np.asarray(values)
+    if y.ndim == 2 and 1 in y.shape:
+        y = y.ravel()
+    elif y.ndim == 2 and _is_one_hot(y):
+        y = y.argmax(axis=1)
+    if y.ndim != 1:
+        raise FedmooError(f"{role} has shape {y.shape}, but needs one label a sample")
+    if y.dtype.kind == "O":
+        _reject(role, y, np.array([v is None or v != v for v in y], dtype=bool), "is missing")
+        y = np.array(y.tolist())
+    if y.dtype.kind in "SUT":
+        y = _text(y)
+        _reject(role, y, y == "", "is missing")
+        return y
+    if y.dtype.kind not in "buif":
+        raise FedmooError(f"{role} must hold whole numbers or names, not {y.dtype}")
+    if y.dtype.kind == "f":
+        whole = (np.abs(y.astype(np.float64)) < 2.0**63) & (y == np.floor(y))
+        _reject(role, y, ~whole, "is not a whole number; labels must be classes")
+    return y.astype(np.int64)
+
+
+def encode_labels(
+    train: np.ndarray,
+    test: np.ndarray,
+    class_names: Sequence[str] | np.ndarray | None,
+    allow_one_class: bool = False,
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """Number the classes that occur in two label vectors, in the order of their labels."""
+    values, codes = np.unique(np.concatenate([train, test]), return_inverse=True)
+    names = tuple(map(str, values)) if class_names is None else _names_of(values, class_names)
+    train_codes, test_codes = np.split(codes.astype(np.int64), [len(train)])
+    if len(names) > limits.CLASSES:
+        raise FedmooError(
+            f"the labels form {len(names):,} classes; the limit is {limits.CLASSES:,}"
+        )
+    if not allow_one_class:
+        check_two_classes(train_codes, names)
+    if len(test) and not np.isin(test_codes, train_codes).any():
+        raise FedmooError(
+            f'y_train and y_test have no class in common: they start with "{train[0]}" '
+            f'and "{test[0]}"'
+        )
+    return train_codes, test_codes, names
+
+
+def label_names(content: Content) -> list[np.ndarray]:
+    """The class name of every sample, piece by piece."""
+    vectors = [label_vector("the labels", piece.labels) for piece in content.pieces]
+    labels = np.concatenate(vectors)
+    if len(labels) == 0:
+        raise FedmooError("it holds no samples")
+    codes, _, names = encode_labels(labels, labels[:0], content.class_names, allow_one_class=True)
+    return np.split(np.array(names)[codes], np.cumsum(list(map(len, vectors)))[:-1])
+
+
+def numbered_if_possible(names: np.ndarray) -> np.ndarray:
+    """Names that all spell whole numbers become numbers, so that class 10 follows class 9."""
+    if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in set(names.tolist())):
+        return names.astype(np.int64)
+    return names
+
+
+def check_two_classes(labels: np.ndarray, class_names: Sequence[str]) -> None:
+    if labels.min() == labels.max():
+        raise FedmooError(
+            f'all training samples are of one class, "{class_names[labels[0]]}"; two are needed'
+        )
+
+
+def _names_of(values: np.ndarray, class_names: Sequence[str] | np.ndarray) -> tuple[str, ...]:
+    names = _text(np.asarray(class_names).ravel())
+    if values.dtype.kind == "U" and np.isin(values, names).all():
+        names = values
+    elif values.dtype.kind == "U" and not np.strings.isdecimal(values).all():
+        raise FedmooError(f'the label "{np.setdiff1d(values, names)[0]}" is not in class_names')
+    else:
+        numbers = values.astype(np.int64)
+        if numbers.min() >= 0 and numbers.max() < len(names):
+            names = names[numbers]
+        elif len(names) == len(numbers):
+            names = names[numbers.argsort().argsort()]
+        else:
+            raise FedmooError(
+                f"{len(names)} class names do not fit {len(numbers)} different labels "
+                f"from {numbers.min()} to {numbers.max()}"
+            )
+    distinct, counts = np.unique(names, return_counts=True)
+    if counts.max() > 1:
+        raise FedmooError(f'several classes are named "{distinct[counts.argmax()]}"; rename them')
+    return tuple(map(str, names))
+
+
+def _text(values: np.ndarray) -> np.ndarray:
+    items = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist())
+    return np.array([str(item).strip() for item in items], dtype=str)
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    if y.dtype.kind not in "buif" or y.size == 0:
+        return False
+    return bool(((y == 0) | (y == 1)).all() and (y.sum(axis=1) == 1).all())
+
+
+def _reject(role: str, y: np.ndarray, bad: np.ndarray, problem: str) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise FedmooError(f'the label "{y[row]}" in row {row} of {role} {problem}')

@@ -1,0 +1,40 @@
+"""Sizes beyond which input is refused before it is decoded. All lie well above real use."""
+
+from pathlib import Path
+
+from fedmoo_app.base.errors import FedmooError
+
+CLIENTS = 100_000
+CLASSES = 25_000
+CATEGORIES = 250
+COLUMNS = 100_000
+CELLS = 200_000_000
+IMAGE_PIXELS = 80_000_000
+TEXT_FILE_BYTES = 10**9
+FILE_BYTES = 32 * 10**9
+DECODED_BYTES = 32 * 10**9
+
+
+def check_clients(what: object, count: int) -> None:
+    if count > CLIENTS:
+        raise FedmooError(f"{what} has {count:,} sites; the limit is {CLIENTS:,}")
+
+
+def check_file_size(path: Path, limit: int) -> None:
+    _check_bytes(f"{path} has", path.stat().st_size, limit)
+
+
+def check_decoded_size(what: object, size: int) -> None:
+    _check_bytes(f"{what} would decode to", size, DECODED_BYTES)
+
+
+def check_table_size(what: object, rows: int, columns: int) -> None:
+    if columns > COLUMNS:
+        raise FedmooError(f"{what} has {columns:,} columns; the limit is {COLUMNS:,}")
+    if rows * columns > CELLS:
+        raise FedmooError(f"{what} has more than {CELLS:,} cells, the limit; save it as .npz")
+
+
+def _check_bytes(subject: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise FedmooError(f"{subject} {size / 1e9:,.1f} GB; the limit is {limit / 1e9:g} GB")

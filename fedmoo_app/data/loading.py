@@ -1,0 +1,126 @@
+"""Finds and loads the dataset that the `dataset` and `data-dir` settings name."""
+
+import os
+from pathlib import Path
+
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.text import plain
+from fedmoo_app.data.cache import load_cached
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.labels import check_two_classes
+from fedmoo_app.data.readers import (
+    Source,
+    builtin,
+    hub,
+    idx,
+    image_folder,
+    npz,
+    site_folder,
+    split_of,
+    table_files,
+    visible,
+)
+from fedmoo_app.data.readers.tables import Columns
+
+_FORMATS = (
+    "an .npz file, a CSV or parquet table, or a folder with a folder of images for each class, "
+    'with train and test tables or with IDX files. A folder of sites needs partition="site"'
+)
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_EXAMPLE = "digits"
+
+
+class _ContentError(SettingError):
+    """The data were found but cannot be used, so an example of another dataset would mislead."""
+
+    def __str__(self) -> str:
+        key, name, problem, _ = self.args
+        return f"{problem}." if plain(name) in problem else f'{key}="{name}": {problem}.'
+
+
+def locate_dataset(name: str, data_dir: str = "") -> Path | None:
+    """The absolute path that `name` stands for, or None for a built-in or Hugging Face name."""
+    if builtin.canonical_name(name) or name.startswith(hub.PREFIX):
+        return None
+    names = ", ".join(builtin.NAMES)
+    if not name.strip():
+        raise SettingError("dataset", name, f"must be a path or one of {names}", _EXAMPLE)
+    path = _expanded(name)
+    places = list(dict.fromkeys([path.absolute(), _root(data_dir) / path]))
+    for place in places:
+        if os.path.exists(place):  # noqa: PTH110 - Path.exists raises on unreadable folders
+            return place.resolve() if place.name == ".." else place
+    problem = f"is not one of {names}, and there is no {' or '.join(map(str, places))}"
+    raise SettingError("dataset", name, problem, _EXAMPLE)
+
+
+def load_dataset(
+    name: str,
+    data_dir: str = "",
+    *,
+    label_column: str = "label",
+    site_column: str = "",
+    site_folders: bool = False,
+    allow_one_class: bool = False,
+) -> Dataset:
+    """Load a built-in name or a path; after the first time it is mapped from the cache.
+
+    Samples get a site from a table's `site_column`, or with `site_folders` from the entry of the
+    folder that they lie in. Whatever was left out or resized is logged as a warning.
+    """
+    try:
+        source = find_source(name, data_dir, Columns(label_column, site_column), site_folders)
+        dataset = load_cached(source, (label_column, site_column, site_folders))
+        if not allow_one_class:
+            check_two_classes(dataset.y_train, dataset.class_names)
+        if (site_column or site_folders) and not dataset.site_names:
+            raise FedmooError("has no columns or site folders, so its samples have no site")
+    except SettingError:
+        raise
+    except (FedmooError, OSError) as error:
+        raise _ContentError("dataset", name, plain(str(error)), _EXAMPLE) from error
+    for note in dataset.notes:
+        tell_once(f"Note on {dataset.name}: {note}.")
+    return dataset
+
+
+def find_source(name: str, data_dir: str, columns: Columns, site_folders: bool = False) -> Source:
+    if known := builtin.canonical_name(name):
+        return builtin.source(known, _root(data_dir).resolve())
+    path = locate_dataset(name, data_dir)
+    if path is None:
+        return hub.source(name, columns)
+    if site_folders:
+        return site_folder.find(path, lambda entry: _source_at(entry, columns))
+    return _source_at(path, columns)
+
+
+def _source_at(path: Path, columns: Columns) -> Source:
+    if source := npz.find(path) or idx.find(path):
+        return source
+    source = table_files.find(path, columns)
+    # A train.csv beside a train folder lists the images in it; it is not the data.
+    if source is None or any(sub.is_dir() and split_of(sub.name) for sub in visible(path)):
+        source = image_folder.find(path) or source or table_files.find_lone(path, columns)
+    if source:
+        return source
+    if any(map(image_folder.is_image, visible(path))):
+        raise FedmooError(f"{path} holds images, but needs a folder of them for each class")
+    if image_folder.is_image(path):
+        raise FedmooError(f"{path} is one image; give a folder with a folder for each class")
+    if path.suffix.lower() in _WORKBOOKS:
+        raise FedmooError(f"{path} is a workbook; save the sheet as CSV")
+    if path.suffix.lower() in (".zip", ".gz", ".tar", ".tgz"):
+        raise FedmooError(f"{path} is an archive; unpack it first")
+    raise FedmooError(f"{path} is not {_FORMATS}")
+
+
+def _root(data_dir: str) -> Path:
+    return _expanded(data_dir).absolute() if data_dir else locations.home() / "data"
+
+
+def _expanded(text: str) -> Path:
+    # Path.expanduser raises on a name such as "~draft.npz".
+    return Path(os.path.expanduser(text))  # noqa: PTH111

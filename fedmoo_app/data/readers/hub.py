@@ -1,0 +1,51 @@
+"""Hugging Face datasets, named `hf:NAME` or `hf:NAME:CONFIG`."""
+
+from pathlib import Path
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.content import Content, Table
+from fedmoo_app.data.extras import import_hub_extra
+from fedmoo_app.data.readers import Source, split_of
+from fedmoo_app.data.readers.delimited import listed
+from fedmoo_app.data.readers.image_folder import files_under
+from fedmoo_app.data.readers.parquet import ArrowTable
+from fedmoo_app.data.readers.table_files import content_of
+from fedmoo_app.data.readers.tables import Columns
+
+PREFIX = "hf:"
+
+
+def source(reference: str, columns: Columns) -> Source:
+    name = reference.removeprefix(PREFIX)
+    name, _, config = (name, "", "") if Path(name).is_dir() else name.partition(":")
+    if not name.strip():
+        raise FedmooError("needs a dataset's name, as in hf:ylecun/mnist")
+    folder = Path(name).resolve()
+    is_local = folder.is_dir()
+    return Source(
+        reference,
+        folder if is_local else Path(),
+        list(files_under(folder)) if is_local else [],
+        lambda: _read(name, config, columns),
+    )
+
+
+def _read(name: str, config: str, columns: Columns) -> Content:
+    datasets = import_hub_extra("datasets")
+    try:
+        splits = datasets.load_dataset(name, config or None)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise FedmooError(f"Hugging Face could not load it ({cause})") from error
+    named = {split_of(str(split)): split for split in splits}
+    if "train" not in named:
+        raise FedmooError(f"it has no train split, only {listed(list(map(str, splits)))}")
+
+    def tables(split: str) -> list[Table]:
+        if split not in named:
+            return []
+        arrow = splits[named[split]].with_format("arrow")[:]
+        # Image folders and archives are unpacked into the library's cache, and named by path.
+        return [ArrowTable(f"the {split} split", arrow, trust_paths=True)]
+
+    return content_of(tables("train"), tables("test"), columns)

@@ -1,0 +1,1 @@
+"""Starts and ends Flower's and Ray's processes, and makes their keys."""

@@ -1,0 +1,58 @@
+"""The sites of a federation on one machine: described by the user, or cut from one dataset."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.sites import SiteConfig, parse_site_config
+from fedmoo_app.records.settings import DEFAULTS, Settings
+
+_EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
+
+
+def described_site(text: str) -> SiteConfig:
+    """From a path, or from node config as KEY=VALUE words. The path becomes absolute."""
+    config = {"data-path": text}
+    if "=" in text and not os.path.exists(text):  # noqa: PTH110 - Path's raises on long names
+        try:
+            words = [word.partition("=") for word in shlex.split(text)]
+        except ValueError as error:
+            raise FedmooError(f"--site {text!r}: {error}. {_EXAMPLE}") from None
+        if stray := [key for key, equals, _ in words if not (key and equals)]:
+            raise FedmooError(f"--site {text!r}: {stray[0]!r} is not KEY=VALUE. {_EXAMPLE}")
+        config = {key: value for key, _, value in words}
+    site = parse_site_config(config)
+    path = Path(os.path.expanduser(site.data_path)).absolute()  # noqa: PTH111
+    return site.model_copy(update={"data_path": str(path)})
+
+
+def split_into_sites(
+    settings: Settings, count: int, folder: Path
+) -> tuple[Settings, list[SiteConfig]]:
+    """A file for each simulated client. Its objective and priority move into its node config."""
+    # The sites themselves hold samples out and cap them.
+    whole = {"num-partitions": count, "validation-fraction": 0, "samples-per-client": 0}
+    federation = simulate(settings.updated(whole))
+    roster, holding = federation.roster, federation.holding
+    assert holding is not None
+    if len(roster) != count:
+        problem = f"makes {len(roster)} sites, so it needs --sites {len(roster)}"
+        raise SettingError("partition", settings.partition, problem, "iid")
+    folder.mkdir()
+    data, sites = holding.dataset, []
+    for number, client in holding.clients.items():
+        train, test, path = client.shard.train, client.shard.test, folder / f"{number}.npz"
+        arrays: dict[str, Any] = {"x_train": data.x_train[train], "y_train": data.y_train[train]}
+        if len(test):
+            arrays |= {"x_test": data.x_test[test], "y_test": data.y_test[test]}
+        np.savez(path, class_names=np.array(data.class_names), **arrays)
+        terms = {"objective": client.objective, "priority": float(roster.priorities[number])}
+        sites.append(
+            parse_site_config({"data-path": str(path), "name": roster.names[number], **terms})
+        )
+    return settings.updated({key: DEFAULTS[key] for key in ("objectives", "priorities")}), sites

@@ -1,0 +1,70 @@
+"""`fedmoo federation`: one run on real SuperNodes that last as long as it does."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.backends.devices import choose_device
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.sites import Site, SiteConfig, federate
+from fedmoo_app.launch.engine import rehearse, working_directory
+from fedmoo_app.launch.local_sites import described_site, split_into_sites
+from fedmoo_app.launch.staging import stage_app
+from fedmoo_app.launch.stream import stream_run
+from fedmoo_app.launch.superlink import scratch_folder
+from fedmoo_app.launch.supernodes import local_federation
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.paths import with_absolute_paths
+from fedmoo_app.runs.progress import Log
+
+
+def run_federation(
+    settings: Settings, descriptions: Sequence[str], count: int, log: Log
+) -> dict[str, Any]:
+    """The sites are those of `descriptions`, or `count` parts of the run's dataset."""
+    if bool(descriptions) == bool(count):
+        raise FedmooError("Give either --site for each site, or --sites N to split `dataset`.")
+    if settings.sites:
+        raise SettingError("sites", settings.sites, "--site or --sites gives the sites here", "")
+    settings = with_absolute_paths(settings)
+    choose_device(settings.device)
+    with scratch_folder() as scratch:
+        sites = [described_site(text) for text in descriptions]
+        if count:
+            settings, sites = split_into_sites(settings, count, scratch / "data")
+        settings = settings.updated({"sites": len(sites)})
+        with _cache_in(scratch / "cache" if count else None):
+            _check(settings, sites)
+            app = scratch / "app"
+            stage_app(settings, app)
+            log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
+            with local_federation(scratch, working_directory(app), sites) as superlink:
+                log(f"The SuperLink is at {superlink.address}.")
+                return stream_run(superlink, app, [], log)
+
+
+def _check(settings: Settings, sites: Sequence[SiteConfig]) -> None:
+    """Raise whatever is wrong with the settings or the data before Flower starts."""
+    cards = []
+    for site in sites:
+        try:
+            cards.append(Site(settings, site, discreet=False).card())
+        except FedmooError as error:
+            raise FedmooError(f"Site {site.name!r} cannot take part: {error}") from None
+    rehearse(settings, federate(cards))
+
+
+@contextmanager
+def _cache_in(folder: Path | None) -> Iterator[None]:
+    """Decoded copies of temporary files must not pile up in the user's cache."""
+    before = os.environ.get("XDG_CACHE_HOME")
+    if folder:
+        os.environ["XDG_CACHE_HOME"] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ.pop("XDG_CACHE_HOME", None)
+        if before is not None:
+            os.environ["XDG_CACHE_HOME"] = before

@@ -1,0 +1,83 @@
+"""`flwr run --stream` on a private SuperLink. As a program, it is what `scripts/run` calls."""
+
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.base.text import plain_lines
+from fedmoo_app.launch.superlink import SuperLink, kept, private_superlink, scratch_folder
+from fedmoo_app.runs.progress import Log, print_now
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_BANNER = re.compile(
+    r"\s*$|INFO\s*:|WARNING\s*:\s*Since flwr |Using SuperLink:"
+    r"|\W*Successfully (started run|installed)|.*Manually terminating ClientAppActor"
+)
+_FOLDER_LINE = "Run folder: "
+_SAVE_SECONDS = 10.0
+
+
+def stream_run(
+    superlink: SuperLink, app: Path, arguments: Sequence[str], log: Log
+) -> dict[str, Any]:
+    """Pass on the run's lines without Flower's banners, and return its summary."""
+    command = ["flwr", "run", ".", "--stream", *arguments]
+    folder = ""
+    superlink.handover.reset()
+    with kept(command, superlink.environment, app, subprocess.PIPE) as process:
+        assert process.stdout is not None
+        try:
+            for raw in process.stdout:
+                line = _COLOUR.sub("", raw).rstrip()
+                if line.startswith(_FOLDER_LINE):
+                    folder = line.removeprefix(_FOLDER_LINE)
+                if not _BANNER.match(line):
+                    log(line)
+        except BaseException:
+            superlink.handover.ask_to_stop()
+            if folder:
+                _wait_until(superlink.handover.has_outcome, _SAVE_SECONDS)
+                log(f"Stopped. To go on, run again with resume=true output-dir={folder}")
+            raise
+    return superlink.handover.summary()
+
+
+def exit_on_sigterm() -> None:
+    """So that a terminated run saves and cleans up like an interrupted one."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    # A second Ctrl-C ends the wait.
+    with contextlib.suppress(KeyboardInterrupt):
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def main(app: str, *arguments: str) -> int:
+    exit_on_sigterm()
+    if usable_cores() < 2 and not any("--federation-config" in each for each in arguments):
+        # Flower's default of 2 CPUs a node would fit no worker.
+        arguments = (*arguments, "--federation-config", "client-resources-num-cpus=1")
+    try:
+        with scratch_folder() as scratch, private_superlink(scratch, Path.cwd()) as superlink:
+            stream_run(superlink, Path(app), arguments, print_now)
+    except FedmooError as error:
+        print(plain_lines(f"Error: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,156 @@
+"""A SuperLink for one caller: its own port, its own home, gone when the caller is."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import ssl
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.flower.handover import VARIABLE, Handover
+from fedmoo_app.launch.cluster import require_reachable_cluster
+from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.launch.keys import KeyFolder
+
+START_SECONDS = 180.0
+# Ray adds some 70 characters for its sockets, whose paths may have 103.
+_LONGEST_RAY_FOLDER = 32
+
+
+@dataclass(frozen=True)
+class SuperLink:
+    """`flwr` finds it as the default connection of `environment`."""
+
+    environment: dict[str, str]
+    handover: Handover
+    address: str
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="fedmoo-", ignore_cleanup_errors=True) as name:
+        yield Path(name).resolve()
+
+
+@contextlib.contextmanager
+def private_superlink(
+    scratch: Path, directory: Path, keys: KeyFolder | None = None
+) -> Iterator[SuperLink]:
+    """Apps run in `directory`. The scratch folder is removed along with the SuperLink.
+
+    With `keys` it serves registered SuperNodes over TLS; without, it simulates nodes.
+    """
+    if not keys:
+        require_reachable_cluster()
+    port, environment = free_port(), _environment(scratch)
+    address, trust = f"127.0.0.1:{port}", None
+    security, flags = "insecure = true", ["--insecure", "--simulation"]
+    if keys:
+        security = f"root-certificates = {json.dumps(str(keys.authority), ensure_ascii=False)}"
+        flags = [
+            *("--enable-supernode-auth", "--ssl-ca-certfile", str(keys.authority)),
+            *("--ssl-certfile", str(keys.certificate), "--ssl-keyfile", str(keys.server_key)),
+        ]
+        trust = ssl.create_default_context(cafile=keys.authority)
+    home = Path(environment["FLWR_HOME"])
+    home.mkdir()
+    (home / "config.toml").write_text(
+        '[superlink]\ndefault = "private"\n\n'
+        f'[superlink.private]\naddress = "{address}"\n{security}\n',
+        encoding="utf-8",
+    )
+    command = [
+        *("flower-superlink", *flags),
+        *("--host", "127.0.0.1", "--port", str(port)),
+        "--disable-runtime-dependency-installation",
+    ]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        kept(command, environment, directory, output, remove=scratch) as process,
+    ):
+        deadline = time.monotonic() + START_SECONDS
+        while not _is_healthy(port, trust):
+            if process.poll() is not None or time.monotonic() > deadline:
+                output.seek(0)
+                raise FedmooError(f"Flower's SuperLink did not start.\n{output.read()[-2000:]}")
+            time.sleep(0.05)
+        yield SuperLink(environment, Handover(scratch), address)
+
+
+@contextlib.contextmanager
+def kept(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    directory: Path,
+    output: IO[str] | int,
+    remove: Path | None = None,
+) -> Iterator["subprocess.Popen[str]"]:
+    """Start a command whose descendants all end with the block, or with this process."""
+    keeper = Path(__file__).with_name("supervisor.py")
+    # Leaving the block closes the keeper's input and waits for it. In a session of its own,
+    # Ctrl-C reaches the caller alone.
+    with subprocess.Popen(
+        [sys.executable, "-P", str(keeper), str(remove or ""), *command],
+        cwd=directory,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            assert process.stdin is not None
+            process.stdin.close()
+            process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _environment(scratch: Path) -> dict[str, str]:
+    environment = {**os.environ, **offline_environment(scratch / "home")}
+    programs = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
+    environment |= {
+        "PATH": os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)]),
+        "FLWR_HOME": str(scratch / "flwr"),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8",
+        VARIABLE: str(scratch),
+    }
+    # Flower and Ray copy every message several times. For a large model, faulting in 4 KB pages
+    # costs more than the copies, so glibc is asked for huge ones.
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    if not os.environ.get("RAY_ADDRESS"):
+        # Also keeps Ray from joining a cluster that `ray start` left on this machine.
+        short = len(str(scratch)) <= _LONGEST_RAY_FOLDER
+        environment.setdefault("RAY_TMPDIR", str(scratch) if short else "/tmp")
+        environment["RAY_ADDRESS"] = "local"
+    return environment
+
+
+def _is_healthy(port: int, trust: ssl.SSLContext | None) -> bool:
+    connection = (
+        http.client.HTTPSConnection("127.0.0.1", port, timeout=2, context=trust)
+        if trust
+        else http.client.HTTPConnection("127.0.0.1", port, timeout=2)
+    )
+    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.client.OK
+    return False

@@ -1,0 +1,78 @@
+"""A secured SuperLink and one SuperNode a site on loopback, gone when the caller is."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.sites import SiteConfig
+from fedmoo_app.launch.keys import KeyFolder
+from fedmoo_app.launch.staging import toml_lines
+from fedmoo_app.launch.superlink import (
+    START_SECONDS,
+    SuperLink,
+    free_port,
+    kept,
+    private_superlink,
+)
+
+_CONNECTED = "SuperNode ID:"
+
+
+@contextlib.contextmanager
+def local_federation(
+    scratch: Path, directory: Path, sites: Sequence[SiteConfig]
+) -> Iterator[SuperLink]:
+    """Yields once every site is connected. Apps run in `directory`."""
+    keys = KeyFolder(scratch / "keys")
+    # Numbers, since a site's name need not suit a file.
+    numbered = {str(number): site for number, site in enumerate(sites)}
+    keys.complete(["127.0.0.1"], list(numbered))
+    with contextlib.ExitStack() as stack:
+        superlink = stack.enter_context(private_superlink(scratch, directory, keys))
+        started = []
+        for number, site in numbered.items():
+            _register(superlink, keys.public_key(number), scratch)
+            folder = scratch / "nodes" / number
+            node = _supernode(superlink, keys.authority, keys.site_key(number), site, folder)
+            # Nodes that shared a home would unpack the app over each other.
+            environment = {**superlink.environment, "FLWR_HOME": str(folder)}
+            output = stack.enter_context((folder / "log").open("w"))
+            process = stack.enter_context(kept(node, environment, directory, output, folder))
+            started.append((site.name, process, (folder / "log").open(errors="replace")))
+            stack.callback(started[-1][2].close)
+        deadline = time.monotonic() + START_SECONDS
+        for name, process, log in started:
+            said = ""
+            while _CONNECTED not in (said := said + log.read()):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    said += log.read()
+                    raise FedmooError(f"The SuperNode of {name!r} did not start.\n{said[-2000:]}")
+                time.sleep(0.1)
+        yield superlink
+
+
+def _register(superlink: SuperLink, public_key: Path, directory: Path) -> None:
+    command = ["flwr", "supernode", "register", str(public_key)]
+    with kept(command, superlink.environment, directory, subprocess.PIPE) as process:
+        assert process.stdout is not None
+        said = process.stdout.read()
+    if process.returncode:
+        raise FedmooError(f"Flower did not register a site's key.\n{said[-2000:]}")
+
+
+def _supernode(
+    superlink: SuperLink, authority: Path, key: Path, site: SiteConfig, folder: Path
+) -> list[str]:
+    """Write the node's config, and return its command."""
+    folder.mkdir(parents=True)
+    config = site.model_dump(by_alias=True, exclude_none=True)
+    (folder / "site.toml").write_text(toml_lines(config), encoding="utf-8")
+    return [
+        *("flower-supernode", "--superlink", superlink.address),
+        *("--host", "127.0.0.1", "--port", str(free_port())),
+        *("--root-certificates", str(authority), "--auth-supernode-private-key", str(key)),
+        *("--node-config", str(folder / "site.toml")),
+    ]

@@ -1,0 +1,1 @@
+"""Settings and every stored format, each declared once for its writer and its readers."""

@@ -1,0 +1,63 @@
+"""The JSONL file that a sweep appends to and resumes from."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.base.errors import FedmooError
+
+FORMAT = 1
+_LINE_START = b'{"format":'
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The file's points, without a last line that a kill tore."""
+    return _scan(path)[0]
+
+
+def resume_log(path: Path) -> list[dict[str, Any]]:
+    """The points already there. A torn last line is cut off, and its point runs again."""
+    if not path.exists():
+        return []
+    points, torn, ends_a_line = _scan(path)
+    if torn:
+        os.truncate(path, path.stat().st_size - torn)
+    elif not ends_a_line:
+        with path.open("ab") as file:
+            file.write(b"\n")
+    return points
+
+
+def append_point(path: Path, point: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(point, separators=(",", ":")) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
+    """The points, the length of a torn last line, and whether the file ends with a line end."""
+    try:
+        lines = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise FedmooError(f"Cannot read {path}: {error.strerror}.") from None
+    points: list[dict[str, Any]] = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            point = json.loads(line)
+        except ValueError:
+            point = None
+            if number == len(lines) and _LINE_START.startswith(line[: len(_LINE_START)]):
+                return points, len(line), False
+        if not (isinstance(point, dict) and {"format", "id", "settings"} <= point.keys()):
+            raise FedmooError(f"{path}, line {number}: not a design point.")
+        if point["format"] != FORMAT:
+            raise FedmooError(
+                f"{path}, line {number}: format {point['format']}; this fedmoo reads {FORMAT}."
+            )
+        points.append(point)
+    return points, 0, not lines[-1]

@@ -1,0 +1,1 @@
+"""The server's side of a round: every decision of a run."""

@@ -1,0 +1,51 @@
+"""Bytes, money and modelled time, as if each client were its own device."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.data.client_costs import ClientCosts
+from fedmoo_app.protocol.exchange import State
+
+_TOTALS = ("train_bytes", "total_bytes", "spend", "modelled_seconds")
+
+
+class Ledger:
+    def __init__(self, budget_mb: float, costs: ClientCosts) -> None:
+        self.budget = budget_mb * MEGABYTE or math.inf
+        self.costs = costs
+        self.train_bytes = 0
+        self.total_bytes = 0
+        self.spend = 0.0
+        self.modelled_seconds = 0.0
+
+    def charge(
+        self,
+        clients: NDArray[np.int64],
+        nbytes: int | NDArray[np.int64],
+        train_bytes: int = 0,
+        working_seconds: float | NDArray[np.float64] = 0.0,
+    ) -> None:
+        """One stage of a run, in which `clients` work side by side and the slowest sets the time.
+
+        `nbytes` is each one's traffic. What is not `train_bytes` went on probes, evaluation and
+        shared samples.
+        """
+        each = np.zeros(len(clients), np.int64) + nbytes
+        self.train_bytes += train_bytes
+        self.total_bytes += int(each.sum())
+        self.spend += float((self.costs.price[clients] * each).sum()) / MEGABYTE
+        seconds = self.costs.transfer_seconds(clients, each) + working_seconds
+        self.modelled_seconds += float(seconds.max(initial=0))
+
+    def affords(self, nbytes: int) -> bool:
+        return self.total_bytes + nbytes <= self.budget
+
+    def state(self) -> State:
+        return {name: getattr(self, name) for name in _TOTALS}
+
+    def restore(self, state: State) -> None:
+        for name in _TOTALS:
+            setattr(self, name, state[name])

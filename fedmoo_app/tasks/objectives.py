@@ -1,0 +1,56 @@
+"""Agents' objectives C_i: functions of a batch's logits (N x K) and labels (N) to a scalar."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
+
+Objective = Callable[[Tensor, Tensor], Tensor]
+LabelCounts = NDArray[np.int64]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, labels)
+
+
+def _class_weighted(label_counts: LabelCounts, _: float) -> Objective:
+    """Each class that the agent holds counts equally; the mean weight of its samples is 1."""
+    held = np.count_nonzero(label_counts)
+    weights = torch.tensor(label_counts.sum() / (held * label_counts.clip(min=1))).float()
+
+    def objective(logits: Tensor, labels: Tensor) -> Tensor:
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        return (weights.to(logits.device)[labels] * losses).mean()
+
+    return objective
+
+
+def _focal(_: LabelCounts, gamma: float) -> Objective:
+    """-(1 - p)^gamma log p (Lin et al., 2017)."""
+
+    def objective(logits: Tensor, labels: Tensor) -> Tensor:
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        # The floor keeps the gradient finite at p = 1 when gamma is below 1.
+        return ((-torch.expm1(-losses)).clamp(min=1e-12).pow(gamma) * losses).mean()
+
+    return objective
+
+
+OBJECTIVES: dict[str, Method[Callable[[LabelCounts, float], Objective]]] = {
+    "cross-entropy": Method(lambda *_: cross_entropy),
+    "class-weighted": Method(_class_weighted),
+    "focal": Method(_focal, Number("an exponent of 0 or more", 2, lambda gamma: gamma >= 0)),
+}
+
+
+def build_objective(spec: str, label_counts: LabelCounts, key: str = "objectives") -> Objective:
+    if names_user_code(spec, OBJECTIVES):
+        return load_callable(key, spec, "my_losses:hinge")
+    factory, number = look_up(key, spec, OBJECTIVES, " or module:function")
+    return factory(label_counts, number)

@@ -1,0 +1,83 @@
+"""The faster paths for models that train by autograd give plain torch's results."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parameters_to_vector
+
+from fedmoo_app.backends.autograd import Network
+from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
+from fedmoo_app.client.recycling import Recycler
+from fedmoo_app.tasks.objectives import cross_entropy
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "padding"),
+    [
+        ((1, 1), 3, 1, 1),
+        ((2, 2), 3, 1, 1),
+        ((2, 2), 3, 2, 1),
+        ((4, 4), 3, 2, 1),
+        ((2, 2), 1, 2, 0),
+        ((3, 4), (3, 2), (1, 2), 0),
+        ((1, 3), 5, 1, 2),
+        ((1, 1), 1, 3, 1),
+        ((2, 2), 3, 1, "same"),
+        ((5, 5), 3, 1, 1),
+    ],
+)
+def test_small_map_convolution_equals_torchs(size, kernel, stride, padding, layout):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(128, 128, kernel, stride, padding)
+    fast = copy.deepcopy(plain)
+    speed_up_small_maps(fast)
+    assert type(fast) is SmallMapConv2d
+    x = torch.randn(3, 128, *size).contiguous(memory_format=layout).requires_grad_()
+    results = []
+    for layer in (plain, fast):
+        y = layer(x)
+        results.append([y, *torch.autograd.grad(y.square().mean(), [x, *layer.parameters()])])
+    torch.testing.assert_close(results[1], results[0])
+    assert results[1][0].is_contiguous(memory_format=layout)
+
+
+class Normed(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.flatten = flatten
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 48, 3, padding=1), nn.BatchNorm2d(48), nn.Conv2d(48, 48, 3, 2, 1)
+        )
+        self.head = nn.Linear(48 * 4, 5)
+
+    def forward(self, x):
+        return self.head(getattr(self.features(x), self.flatten)(len(x), -1))
+
+
+@pytest.mark.parametrize("flatten", ["view", "reshape"])
+def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
+    torch.manual_seed(0)
+    plain = Normed(flatten)
+    network = Network(copy.deepcopy(plain), (3, 4, 4), torch.device("cpu"))
+    x, y = torch.randn(6, 4, 4, 3), torch.arange(6) % 5
+    gradient = torch.empty_like(network.parameters)
+    network.gradient(x, y, cross_entropy, gradient)
+    functional.cross_entropy(plain(x.permute(0, 3, 1, 2).contiguous()), y).backward()
+    expected = parameters_to_vector([parameter.grad for parameter in plain.parameters()])
+    torch.testing.assert_close(gradient, expected)
+    torch.testing.assert_close(network.state_dict(), dict(plain.state_dict()))
+
+
+def test_memory_is_reused_only_once_every_view_is_gone():
+    recycler = Recycler(2**20)
+    view = recycler.empty().view(np.uint8)[4:]
+    address = view.ctypes.data - 4
+    other = recycler.empty()
+    assert not np.shares_memory(other, view)
+    del view
+    assert recycler.empty().ctypes.data == address

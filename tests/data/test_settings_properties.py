@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.records.settings import DEFAULTS, check_counts, parse_settings
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=400)
+SCALARS = st.booleans() | st.integers() | st.floats()
+VALUES = SCALARS | SCALARS.map(str) | st.text(max_size=8) | st.sampled_from([*DEFAULTS.values()])
+COUNTS = st.integers(1, 9) | st.just("auto")
+
+
+@SEEDED
+@given(st.sampled_from(list(DEFAULTS)), VALUES)
+def test_a_value_is_refused_by_its_key_or_survives_storage(key, value):
+    try:
+        parsed = parse_settings({key: value})
+    except SettingError as error:
+        assert str(error).startswith(f"{key}=")
+        parse_settings({key: error.args[3]})
+        return
+    config = parsed.as_config()
+    assert config | {key: DEFAULTS[key]} == DEFAULTS
+    assert parse_settings(json.loads(json.dumps(config, allow_nan=False))) == parsed
+    assert parse_settings({name: str(each) for name, each in config.items()}) == parsed
+
+
+@SEEDED
+@given(st.text(max_size=12).filter(lambda key: key not in DEFAULTS), VALUES)
+def test_an_unknown_key_is_refused(key, value):
+    with pytest.raises(FedmooError, match="unknown key"):
+        parse_settings({key: value})
+
+
+@SEEDED
+@given(COUNTS, COUNTS, st.integers(1, 9))
+def test_counts_must_be_in_order(n_sc, n_ac, clients):
+    parsed = parse_settings({"n-sc": n_sc, "n-ac": n_ac})
+    counts = [count for count in (n_sc, n_ac, clients) if count != "auto"]
+    if counts == sorted(counts):
+        check_counts(parsed, clients)
+    else:
+        with pytest.raises(SettingError):
+            check_counts(parsed, clients)

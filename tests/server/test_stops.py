@@ -1,0 +1,131 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.protocol.exchange import Reply, Request, Task
+from fedmoo_app.server.replies import NOT_FINITE, in_client_order
+from fedmoo_app.tasks.classification import Tally
+
+
+@pytest.mark.parametrize("downlink_codec", ["float32", "dither:3"])
+def test_the_saved_model_is_the_first_to_meet_the_target(train, downlink_codec):
+    common = {"num_server_rounds": 20, "eval_every": 2, "downlink_codec": downlink_codec}
+    free, run = train(**common), train(**common, target_accuracy=0.5)
+    first = next(r for r in free.records if r["validation"] and r["validation"]["accuracy"] >= 0.5)
+    assert run.coordinator.stop_reason == "target"
+    assert run.coordinator.rounds == len(run.records) == first["round"] < 20
+    assert run.records[-1]["validation"] == first["validation"]
+    assert run.records[-1]["test"] == run.coordinator.judge.test_scores(run.weights)
+    assert run.ledger.train_bytes == first["bytes"]["train"]
+
+
+def test_patience_counts_evaluations_since_the_best_loss(train):
+    losses = [5, 4, 4.5, 3, 3, 3.5, 1, 1, 1]
+
+    def tamper(request, reply):
+        if tally := reply.tallies.get("validation"):
+            loss_sum = losses[request.server_round - 2] * sum(tally.actual)
+            reply.tallies["validation"] = replace(tally, loss_sum=loss_sum)
+        return reply
+
+    run = train(patience=2, eval_every=1, num_server_rounds=9, tamper=tamper)
+    assert (run.coordinator.stop_reason, run.coordinator.rounds) == ("plateau", 6)
+    assert np.array_equal(run.weights, run.models[5])
+
+
+def test_one_clients_score_does_not_meet_a_target(train):
+    def tamper(request, reply):
+        return reply if Task.TRAIN in request.tasks[reply.client] else None
+
+    assert train(target_accuracy=0.01, n_sc=1, tamper=tamper).coordinator.stop_reason == "rounds"
+
+
+def with_floats(value):
+    return lambda reply: replace(
+        reply, update=np.full(len(reply.update) // 4, value, np.float32).view(np.uint8)
+    )
+
+
+def with_tally(*fields):
+    return lambda reply: replace(reply, tallies={"validation": Tally(*fields)})
+
+
+ONES = [1] * 10
+DAMAGE = {
+    "nan": (with_floats(np.nan), NOT_FINITE),
+    "huge": (with_floats(1e30), NOT_FINITE),
+    "short": (lambda r: replace(r, update=r.update[:-1]), "has 32935 bytes"),
+    "oversized": (lambda r: replace(r, update=np.tile(r.update, 50)), "bytes, not 32936"),
+    "empty": (lambda r: Reply(r.client), "has 0 bytes"),
+    "matrix": (lambda r: replace(r, update=r.update.reshape(2, -1)), "shape (2, 16468)"),
+    "floats": (lambda r: replace(r, update=r.update.view(np.float32)), "float32"),
+    "no loss": (lambda r: replace(r, metrics={}), "no train_loss"),
+    "nan loss": (lambda r: replace(r, metrics=r.metrics | {"train_loss": np.nan}), NOT_FINITE),
+    "silent": (lambda r: None, "did not answer"),
+    "stranger": (lambda r: replace(r, client=99), "did not answer"),
+    "few classes": (with_tally(1.0, [1], [1], [1]), "impossible"),
+    "no samples": (with_tally(0.0, [0] * 10, [0] * 10, [0] * 10), "impossible"),
+    "too correct": (with_tally(1.0, [2] * 10, ONES, ONES), "impossible"),
+    "billions": (with_tally(1.0, *[[10**9] * 10] * 3), "impossible"),
+    "negative loss": (with_tally(-1.0, ONES, ONES, ONES), "impossible"),
+    "absurd loss": (with_tally(1e30, ONES, ONES, ONES), NOT_FINITE),
+}
+EVERYONE = {"n_ac": 3, "n_sc": 3, "num_partitions": 3, "num_server_rounds": 2, "eval_every": 1}
+
+
+def striking(damage, clients, rounds):
+    return lambda request, reply: (
+        damage(reply) if reply.client in clients and request.server_round in rounds else reply
+    )
+
+
+def fail(reply):
+    return Reply(reply.client, failure="gone")
+
+
+@pytest.fixture(scope="module")
+def without_client_1(train):
+    return train(**EVERYONE, tamper=striking(fail, [1], [2]))
+
+
+@pytest.mark.parametrize(("damage", "reason"), DAMAGE.values(), ids=DAMAGE)
+def test_a_bad_reply_is_dropped_with_its_reason(train, without_client_1, damage, reason):
+    budget_mb = (2 * 6 + 3) * 32936 / 1e6 + 1e-9
+    run = train(**EVERYONE, budget_mb=budget_mb, tamper=striking(damage, [1], [2]))
+    assert reason in run.records[1]["failures"]["1"]
+    assert np.array_equal(run.weights, without_client_1.weights)
+    assert run.records[0]["validation"] == without_client_1.records[0]["validation"]
+    assert run.ledger.total_bytes <= run.ledger.budget
+
+
+@pytest.mark.parametrize(("quorum", "skipped"), [(0.33, False), (0.5, True)])
+def test_a_round_short_of_its_quorum_leaves_the_model_unchanged(train, quorum, skipped):
+    changes = EVERYONE | {"num_server_rounds": 3, "aggregator": "momentum", "quorum": quorum}
+    run = train(**changes, tamper=striking(fail, [0, 1], [2]))
+    assert [record["skipped"] for record in run.records] == [False, skipped, False]
+    assert np.array_equal(run.models[0], run.models[1]) == skipped
+
+
+def test_eight_missed_quorums_in_a_row_end_the_run(train):
+    changes = EVERYONE | {"num_server_rounds": 10}
+    assert train(**changes, tamper=striking(fail, [0, 1], range(2, 9))).coordinator.rounds == 10
+    with pytest.raises(FedmooError, match=r"8 rounds in a row.*round 9 got 1 of 3.*gone"):
+        train(**changes, tamper=striking(fail, [0, 1], range(2, 10)))
+
+
+def test_a_run_without_one_good_round_is_an_error(train):
+    with pytest.raises(FedmooError, match=r"untrained.*gone"):
+        train(**EVERYONE, tamper=striking(fail, [0, 1, 2], [1, 2]))
+
+
+def test_updates_that_are_all_not_finite_stop_the_run_at_once(train):
+    with pytest.raises(DivergenceError, match="round 2"):
+        train(**EVERYONE, tamper=striking(with_floats(np.nan), [0, 1, 2], [2]))
+
+
+def test_a_reply_sent_twice_counts_once():
+    request = Request(1, np.zeros(1, np.float32), dict.fromkeys([1, 2], Task.TRAIN))
+    replies = [Reply(2), Reply(2, failure="again"), Reply(1), Reply(1, failure="again")]
+    assert list(in_client_order(request, replies)) == [Reply(1), Reply(2)]
