@@ -13,6 +13,7 @@ from benchmarks import report
 from benchmarks.cases import CIFAR10, MNIST, SMALL_CIFAR10, TOLERANCES, Case, Config, all_cases
 from benchmarks.measure import Result, help_seconds, measure
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.launch.stream import exit_on_sigterm
@@ -59,10 +60,7 @@ def _read(path: Path) -> dict[str, Result]:
 
 
 def _write(path: Path, results: dict[str, Result]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"format": FORMAT, "results": results}) + "\n")
-    partial.replace(path)
+    write_atomically(path, f"{json.dumps({'format': FORMAT, 'results': results})}\n".encode())
 
 
 def _with_dataset(config: Config, arguments: argparse.Namespace, results_folder: Path) -> Config:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.launch.stream import exit_on_sigterm
-from fedmoo_app.launch.superlink import kept, private_superlink, scratch_folder
+from fedmoo_app.launch.superlink import private_superlink, scratch_folder, supervised
 
 _PYPROJECT = """\
 [project]
@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
     with (
         scratch_folder() as scratch,
         private_superlink(scratch, app) as superlink,
-        kept(command, superlink.environment, app, sys.stdout) as process,
+        supervised(command, superlink.environment, app, sys.stdout) as process,
     ):
         process.wait()
 

@@ -18,13 +18,13 @@ from pathlib import Path
 import psutil
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.log import silent
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import exit_on_sigterm, stream_run
 from fedmoo_app.launch.superlink import SuperLink, scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.progress import silent
 
 _SITES = 2
 _POLL_SECONDS = 0.2
@@ -111,14 +111,16 @@ def _row(name: str, run: Callable[[], list[float]]) -> float:
 @contextlib.contextmanager
 def _watching_memory() -> Iterator[Peaks]:
     peaks, done = Peaks(), threading.Event()
-    keepers = [each for each in psutil.Process().children() if "flower-supernode" in each.cmdline()]
+    supervisors = [
+        each for each in psutil.Process().children() if "flower-supernode" in each.cmdline()
+    ]
 
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):
-            for keeper in keepers:
+            for supervisor in supervisors:
                 # A process may end while it is being read.
                 with contextlib.suppress(psutil.Error):
-                    sizes = {each: each.memory_info().rss for each in keeper.children(True)}
+                    sizes = {each: each.memory_info().rss for each in supervisor.children(True)}
                     apps = [size for each, size in sizes.items() if each.name() == "flwr-clientapp"]
                     peaks.app = max([peaks.app, *apps])
                     peaks.site = max(peaks.site, sum(sizes.values()))

@@ -76,6 +76,8 @@ def main(grid: Grid, context: Context) -> None:
     exchanges = [*result.train_metrics_clientapp.values()]
     exchanges += result.evaluate_metrics_clientapp.values()
     if [each["replies"] for each in exchanges] == [SITES] * 2 * rounds:
-        launcher.report({"seconds": [end - start for start, end in itertools.pairwise(ticks)]})
+        launcher.report_summary(
+            {"seconds": [end - start for start, end in itertools.pairwise(ticks)]}
+        )
     else:
-        launcher.report(FedmooError("A site failed under stock FedAvg."))
+        launcher.report_error(FedmooError("A site failed under stock FedAvg."))

@@ -16,6 +16,7 @@ from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import simulate
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.runs.setup import data_settings
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.models import build_model
 
@@ -36,15 +37,15 @@ def initial_model(settings: Settings) -> nn.Module:
 @functools.cache
 def client_tensors(settings: Settings) -> list[tuple[Tensor, Tensor]]:
     """The very samples that fedmoo's clients hold, standardised beforehand."""
-    holding = simulate(settings).holding
-    assert holding is not None
-    dataset, rows = holding.dataset, [client.shard.train for client in holding.clients.values()]
+    hosted = simulate(data_settings(settings)).data
+    assert hosted is not None
+    dataset, rows = hosted.dataset, [client.shard.train for client in hosted.clients.values()]
     return [_tensors(dataset, dataset.x_train[own], dataset.y_train[own]) for own in rows]
 
 
 def optimizer(settings: Settings, parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
     """An l2 criterion is weight decay, which is how the peers get it."""
-    scalarization = Scalarization(settings)
+    scalarization = Scalarization(settings.lambda_, settings.criteria, settings.scalarization)
     decay = 2 * scalarization.alpha * sum(term.coefficient for term in scalarization.terms)
     if settings.optimizer == "adam":
         return torch.optim.Adam(parameters, lr, weight_decay=decay, fused=True)

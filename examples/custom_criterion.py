@@ -1,4 +1,4 @@
-"""A criterion of the coordinator's own: a model whose units can be pruned."""
+"""A criterion of the server's own: a model whose units can be pruned."""
 
 import torch
 

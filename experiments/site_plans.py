@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 from itertools import product
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
 from fedmoo_app.runs.plan_question import question_of
-from fedmoo_app.server.model import Judge
+from fedmoo_app.runs.setup import set_up
 from fedmoo_app.surrogate.complexity import measure_complexity
 from fedmoo_app.surrogate.fitting import load_surrogate
 from fedmoo_app.surrogate.plan import make_plan
@@ -33,11 +33,11 @@ def main() -> None:
         case = {"dataset": dataset, "num-partitions": sites, "partition": partition}
         # Everyone is enrolled, as in a run on real sites.
         settings = parse_settings({**shared, **case, "n-ac": sites})
-        pooled = simulate(settings)
-        judge = Judge(settings, pooled)
+        setup = set_up(settings)
+        pooled = setup.federation
         row = [pooled.name, sites, partition]
         for federation in (pooled, as_sites(pooled)):
-            question = question_of(settings, federation, judge, surrogate.points)
+            question = question_of(replace(setup, federation=federation), surrogate.points)
             chosen = make_plan(question, surrogate).chosen
             row += [
                 f"{question.complexity.csg:.2f}",
@@ -50,12 +50,12 @@ def main() -> None:
 
 
 def as_sites(federation: Federation) -> Federation:
-    holding = federation.holding
-    assert holding is not None
-    x, y = holding.dataset.x_train, holding.dataset.y_train
-    shards = [client.shard.train for client in holding.clients.values()]
+    hosted = federation.data
+    assert hosted is not None
+    x, y = hosted.dataset.x_train, hosted.dataset.y_train
+    shards = [client.shard.train for client in hosted.clients.values()]
     scores = [asdict(measure_complexity(x[rows], y[rows])) for rows in shards]
-    return replace(federation, holding=None, site_complexities=scores)
+    return replace(federation, data=None, iid=False, site_complexities=scores)
 
 
 if __name__ == "__main__":

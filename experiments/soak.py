@@ -1,6 +1,6 @@
 """500 rounds on digits with 30% of replies failing or corrupt, against clean runs.
 
-Run `python experiments/soak.py`; it prints the table in docs/reliability.md.
+Run `python experiments/soak.py`; it prints the table in docs/reference/results.md.
 """
 
 import contextlib
@@ -13,13 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.log import silent
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.client.host import HostSettings
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.records.settings import Settings, parse_settings
-from fedmoo_app.runs.job import execute, prepare
+from fedmoo_app.runs.execute import execute
+from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import LocalTransport
-from fedmoo_app.runs.progress import silent
 
 CONFIG = {"n-ac": 20, "n-sc": 5, "num-server-rounds": 500, "device": "cpu"}
 FAULT_RATE = 0.3
@@ -34,14 +36,16 @@ def corruptions(reply: Reply) -> list[Reply | None]:
         for bad in (update[:-4], np.tile(update, 3), *(each.view(np.uint8) for each in filled)):
             faults.append(replace(reply, update=bad))
     for split, tally in reply.tallies.items():
-        flattering = replace(tally, correct=[count + 1 for count in tally.actual])
+        flattering = replace(
+            tally, sums=tally.sums | {"correct": [n + 1 for n in tally.sums["actual"]]}
+        )
         faults.append(replace(reply, tallies={split: flattering}))
     return faults
 
 
 class FaultyTransport(LocalTransport):
     def __init__(self, settings: Settings, federation: Federation, rate: float) -> None:
-        super().__init__(settings, federation, cores=1)
+        super().__init__(settings.pick(HostSettings), federation, cores=1)
         self._seed, self._rate = settings.seed, rate
         self.replies = self.faults = 0
 
@@ -63,7 +67,7 @@ def table_row(seed: int, rate: float) -> str:
         settings = parse_settings({**CONFIG, "seed": seed, "output-dir": folder})
         job = prepare(settings, silent)
         with contextlib.closing(FaultyTransport(settings, job.federation, rate)) as transport:
-            summary = execute(job, transport, silent)
+            summary = execute(job, transport, silent).plain()
         lines = Path(folder, "rounds.jsonl").read_text(encoding="utf-8").splitlines()
     cells = [
         seed,

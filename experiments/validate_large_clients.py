@@ -45,7 +45,7 @@ def plan_all(runs: Runs) -> Plans:
     corpus = [point for point in read_points() if point.seed == 0]
     plans: Plans = {}
     for dataset, question, surrogate in held_out(runs, corpus):
-        plan = make_plan(question, surrogate).to_json()
+        plan = make_plan(question, surrogate).plain()
         plans[dataset] = {KEEP: {**plan["chosen"], "regressors": plan["regressors"]}}
     return plans
 

@@ -19,13 +19,14 @@ import numpy as np
 from training import trained
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.log import print_now
+from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.report.markdown import spread, table
-from fedmoo_app.runs.progress import print_now
 from fedmoo_app.surrogate.evaluation import Evaluator
-from fedmoo_app.surrogate.fitting import Surrogate, fit
+from fedmoo_app.surrogate.fitting import Surrogate, fit, fitted
 from fedmoo_app.surrogate.plan import make_plan
-from fedmoo_app.surrogate.points import DesignPoint, read_points
+from fedmoo_app.surrogate.points import read_points
 from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.search import objective
 
@@ -41,7 +42,7 @@ FIXED, SINGLE = "rule (40, 5)", "best single pair"
 
 Pair = tuple[int, int]
 # One dataset's measured runs, by pair and seed.
-Grid = dict[Pair, dict[int, DesignPoint]]
+Grid = dict[Pair, dict[int, Measurement]]
 Runs = dict[str, Grid]
 # By dataset and question: n_ac, n_sc and what was predicted for them.
 Plans = dict[str, dict[str, dict[str, Any]]]
@@ -73,7 +74,7 @@ def stored_plans(file: Path, make: Callable[[], Plans]) -> Plans:
     return plans
 
 
-def by_pair(points: Iterable[DesignPoint]) -> Runs:
+def by_pair(points: Iterable[Measurement]) -> Runs:
     runs: Runs = defaultdict(lambda: defaultdict(dict))
     for point in points:
         if point.partitions == PARTITIONS:
@@ -81,7 +82,7 @@ def by_pair(points: Iterable[DesignPoint]) -> Runs:
     return runs
 
 
-def plan_all(corpus: Sequence[DesignPoint]) -> Plans:
+def plan_all(corpus: Sequence[Measurement]) -> Plans:
     runs = by_pair(corpus)
     plans: Plans = {}
     for dataset, question, surrogate in held_out(runs, corpus):
@@ -90,10 +91,10 @@ def plan_all(corpus: Sequence[DesignPoint]) -> Plans:
             name: replace(question, goal="best", budget_bytes=round(share * full))
             for name, share in BUDGETS.items()
         }
-        plan = make_plan(question, surrogate).to_json()
+        plan = make_plan(question, surrogate).plain()
         n_ac, n_sc = best_single_pair([runs[other] for other in runs if other != dataset])
         plans[dataset] = {
-            **{name: make_plan(q, surrogate).to_json()["chosen"] for name, q in questions.items()},
+            **{name: make_plan(q, surrogate).plain()["chosen"] for name, q in questions.items()},
             KEEP: {**plan["chosen"], "regressors": plan["regressors"]},
             TRADE_OFF: plan["trade_off"],
             DIMINISHING: plan["diminishing_returns"],
@@ -104,17 +105,17 @@ def plan_all(corpus: Sequence[DesignPoint]) -> Plans:
 
 
 def held_out(
-    runs: Runs, corpus: Sequence[DesignPoint]
+    runs: Runs, corpus: Sequence[Measurement]
 ) -> Iterator[tuple[str, Question, Surrogate]]:
     """Each dataset of `runs`, easiest first, with a surrogate fitted on the rest of `corpus`."""
     evaluator = Evaluator(corpus)
     for dataset in sorted(runs, key=lambda name: runs[name][EVERYONE][0].complexity.csg):
         print_now(f"Planning without {dataset}.")
-        surrogate = fit(evaluator, without=dataset).surrogate()
+        surrogate = fitted(fit(evaluator, without=dataset))
         yield dataset, question_for(runs[dataset][EVERYONE][0]), surrogate
 
 
-def question_for(run: DesignPoint) -> Question:
+def question_for(run: Measurement) -> Question:
     """From only what is known before training."""
     return Question(
         partitions=PARTITIONS,

@@ -19,7 +19,8 @@ _EXPORTS = {
         ("Cohort", "Demand", "Probe", "Selector"), "fedmoo_app.strategies.selectors.base"
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
-    **dict.fromkeys(("State", "Vector"), "fedmoo_app.protocol.exchange"),
+    "State": "fedmoo_app.records.checkpoint",
+    "Vector": "fedmoo_app.protocol.arrays",
 }
 __all__ = [
     "Clients",
@@ -43,7 +44,8 @@ __all__ = [
 if TYPE_CHECKING:
     from fedmoo_app.flower.strategy import FedMooStrategy
     from fedmoo_app.launch.api import run
-    from fedmoo_app.protocol.exchange import State, Vector
+    from fedmoo_app.protocol.arrays import Vector
+    from fedmoo_app.records.checkpoint import State
     from fedmoo_app.runs.plan_only import plan
     from fedmoo_app.runs.saved import SavedModel, load_model
     from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector

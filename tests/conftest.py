@@ -1,4 +1,10 @@
+import harness
 import pytest
+from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
+
+from fedmoo_app.records.settings import parse_settings, run_config
+
+FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 2, "device": "cpu"}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -13,4 +19,30 @@ def private_folders(tmp_path_factory):
 def reports_only_where_tested(request, monkeypatch):
     """Drawing a page takes far longer than the small runs of most tests."""
     if request.path.parent.name != "report":
-        monkeypatch.setattr("fedmoo_app.runs.job._write_report", lambda folder: "")
+        monkeypatch.setattr("fedmoo_app.runs.execute._write_report", lambda folder: "")
+
+
+@pytest.fixture(scope="session")
+def settings_of():
+    return lambda **changes: parse_settings(run_config(FOUR_CLIENTS, changes))
+
+
+@pytest.fixture(scope="session")
+def train_four(settings_of):
+    """Four clients for two rounds, without a folder; returns the server and its lines."""
+
+    def run(cores=1, **changes):
+        done = harness.run(settings_of(**changes), workers=cores)
+        return done.server, done.records
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def train():
+    return harness.train
+
+
+@pytest.fixture(scope="session")
+def enrol():
+    return harness.enrol

@@ -1,4 +1,4 @@
-"""A torch model whose whole state is one float32 vector: trainable parameters, then the rest."""
+"""A torch model whose weights are one float32 vector, as its layout orders them."""
 
 from dataclasses import dataclass
 
@@ -6,20 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedmoo_app.backends.modes import Modes
+from fedmoo_app.backends.roles import (
+    UNSHARED,
+    check_state,
+    layout_of,
+    stamp,
+    state_of,
+    trainable_of,
+)
+from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.protocol.exchange import Vector
-
-_UNSHARED = "register it with persistent=False"
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.layout import Layout, Role
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Converted:
+    """A tensor of another dtype than float32, and its place in the vector."""
+
     tensor: Tensor
     view: Tensor
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _Binding:
     """A layer's attribute, and the memory in which it must live."""
 
     layer: nn.Module
@@ -28,92 +39,121 @@ class _Seat:
     home: Tensor
 
 
-def state_problem(module: nn.Module) -> str:
-    """Why the model's state cannot be averaged, if it cannot."""
-    for name, value in module.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor):
-            return f"its state {name} is no tensor"
-        if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
-            return f"{name} is lazy; let the factory call the model on a batch first"
-        if not value.isfinite().all():
-            return f"{name} is not finite; if it is a constant buffer, {_UNSHARED}"
-    return ""
-
-
 class FlatModel:
-    """Re-seats the model's tensors as views of `vector`, so that one operation updates them all.
+    """Rebinds the model's tensors to views of `vector`, so that one operation updates them all.
 
-    Buffers and frozen parameters follow the trainable ones and are out of reach of criteria,
-    optimisers and codecs.
+    Frozen tensors stay where they are. `trial` is a batch, channels last, on the device to use.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module = module.to(device)
-        self.trainable = {
-            name: parameter
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-        }
-        seen = {id(parameter) for parameter in self.trainable.values()}
-        others = {
-            id(tensor): tensor
-            for tensor in module.state_dict(keep_vars=True).values()
-            if id(tensor) not in seen
-        }
-        tensors: list[Tensor] = [*self.trainable.values(), *others.values()]
+    def __init__(self, module: nn.Module, trial: Tensor) -> None:
+        check_state(module)
+        self.module, self.device = module.to(trial.device), trial.device
+        self.modes = Modes(module)
+        self.layout = layout = layout_of(module, channels_first(trial))
+        self.trainable, state = trainable_of(module), state_of(module)
+        tensors = [*self.trainable.values(), *(state[e.name] for e in layout.having(Role.BUFFER))]
         sizes = [tensor.numel() for tensor in tensors]
-        self.vector = torch.empty(sum(sizes), dtype=torch.float32, device=device)
-        self.parameters = self.vector[: sum(sizes[: len(self.trainable)])]
-        self._other_dtypes: list[_Slot] = []
+        self.vector = torch.empty(sum(sizes), dtype=torch.float32, device=self.device)
+        self.parameters = self.vector[: layout.parameters]
+        self._converted: list[_Converted] = []
         for tensor, part in zip(tensors, self.vector.split_with_sizes(sizes), strict=True):
             view = part.view(tensor.shape).copy_(tensor.detach())
             if tensor.dtype == torch.float32:
                 tensor.data = view
             else:
-                self._other_dtypes.append(_Slot(tensor, view))
-        shared = seen | others.keys()
-        self._seats = [
-            _Seat(layer, name, tensor, tensor.detach())
-            for layer in module.modules()
-            for named in (layer.named_parameters, layer.named_buffers)
-            for name, tensor in named(recurse=False)
-            if id(tensor) in shared
-        ]
+                self._converted.append(_Converted(tensor, view))
+        self._bindings = self._bindings_of(tensors)
+        self._frozen = [state[entry.name] for entry in layout.having(Role.FROZEN)]
+        self._frozen_bindings = self._bindings_of(self._frozen)
+        self._frozen_stamps = self._stamps()
 
-    @property
-    def has_buffers(self) -> bool:
-        return len(self.vector) > len(self.parameters)
-
-    def reseat(self, keep_values: bool = True) -> None:
+    def rebind(self, keep_values: bool = True) -> None:
         """Take back the tensors that `forward` replaced, as max-norm layers do with `.data =`."""
-        for seat in self._seats:
-            current = getattr(seat.layer, seat.name)
-            if current.data_ptr() == seat.home.data_ptr():
+        for binding in self._bindings:
+            current = getattr(binding.layer, binding.name)
+            if current.data_ptr() == binding.home.data_ptr():
                 continue
             if keep_values:
-                if current.shape != seat.home.shape:
-                    raise FedmooError(f"{seat.name} changes shape; if it is a cache, {_UNSHARED}")
-                seat.home.copy_(current.detach())
-            seat.tensor.data = seat.home
-            setattr(seat.layer, seat.name, seat.tensor)
+                if current.shape != binding.home.shape:
+                    raise FedmooError(f"{binding.name} changes shape; if it is a cache, {UNSHARED}")
+                binding.home.copy_(current.detach())
+            binding.tensor.data = binding.home
+            setattr(binding.layer, binding.name, binding.tensor)
 
     def load(self, weights: Vector) -> None:
-        self.reseat(keep_values=False)
+        self.rebind(keep_values=False)
         if self.vector.is_cpu:
             np.copyto(self.vector.numpy(), weights)
         else:
             self.vector.copy_(torch.tensor(weights))
-        for slot in self._other_dtypes:
-            slot.tensor.data.copy_(
-                slot.view if slot.tensor.is_floating_point() else slot.view.round()
+        for each in self._converted:
+            each.tensor.data.copy_(
+                each.view if each.tensor.is_floating_point() else each.view.round()
             )
 
     def weights(self) -> Vector:
-        """The current state. On the CPU it is a view, valid until the model next changes."""
-        for slot in self._other_dtypes:
-            slot.view.copy_(slot.tensor.detach())
+        """The current ones. On the CPU they are a view, valid until the model next changes."""
+        for each in self._converted:
+            each.view.copy_(each.tensor.detach())
         return self.vector.cpu().numpy()
+
+    def anchor(self, weights: Vector) -> Tensor:
+        """The trainable part of `weights`, shared rather than copied where torch allows it."""
+        trainable = weights[: self.layout.parameters]
+        tensor = torch.from_numpy(trainable) if weights.flags.writeable else torch.tensor(trainable)
+        return tensor.to(self.device)
+
+    def frozen(self) -> Payload:
+        return frozen_values(self.module, self.layout)
+
+    def load_frozen(self, values: Payload) -> None:
+        start = 0
+        for tensor in self._frozen:
+            if tensor.nbytes:
+                raw = torch.tensor(values[start : start + tensor.nbytes])
+                tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
+            start += tensor.nbytes
+
+    def load_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
+        """Take on all of it, frozen tensors too, and return the weights."""
+        self.rebind(keep_values=False)
+        self.module.load_state_dict(state, strict)
+        self._frozen_stamps = self._stamps()
+        return self.weights().copy()
 
     def state_dict(self) -> dict[str, Tensor]:
         """Separate CPU tensors in their own dtypes, as the plain model loads them."""
-        return {name: tensor.cpu().clone() for name, tensor in self.module.state_dict().items()}
+        return {
+            name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.module.state_dict().items()
+        }
+
+    def check_frozen(self) -> None:
+        """A change that the layout's trial missed would reach the next client, but no server."""
+        stamps = zip(self._frozen_bindings, self._stamps(), self._frozen_stamps, strict=True)
+        for binding, now, then in stamps:
+            if now != then:
+                raise FedmooError(
+                    f"{binding.name} is frozen, but training changed it; make it a buffer of a "
+                    "layer in training mode"
+                )
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        return [stamp(getattr(each.layer, each.name)) for each in self._frozen_bindings]
+
+    def _bindings_of(self, tensors: list[Tensor]) -> list[_Binding]:
+        wanted = set(map(id, tensors))
+        return [
+            _Binding(layer, name, tensor, tensor.detach())
+            for layer in self.module.modules()
+            for named in (layer.named_parameters, layer.named_buffers)
+            for name, tensor in named(recurse=False)
+            if id(tensor) in wanted
+        ]
+
+
+def frozen_values(module: nn.Module, layout: Layout) -> Payload:
+    state = state_of(module)
+    tensors = (state[entry.name].detach().cpu() for entry in layout.having(Role.FROZEN))
+    parts = [tensor.contiguous().reshape(-1).view(torch.uint8).numpy() for tensor in tensors]
+    return np.concatenate([np.empty(0, np.uint8), *parts])

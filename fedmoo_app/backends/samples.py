@@ -9,12 +9,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.strategies.client_steps import Batch
 
 Indices = NDArray[np.int64]
-Batch = tuple[Tensor, Tensor]
 
 # Large enough to hide the cost of a call, small enough to stay in the processor's cache.
 _VALUES_PER_FETCH = 2**18
+
+
+def channels_first(x: Tensor) -> Tensor:
+    """Samples are stored channels last; torch models take them channels first."""
+    if x.ndim != 4:
+        return x
+    permuted = x.permute(0, 3, 1, 2)
+    # With one channel, `contiguous` keeps strides that make convolutions answer channels last,
+    # on which a model's `view` fails.
+    return permuted.reshape(-1).view(permuted.shape)
 
 
 class Samples:

@@ -1,5 +1,12 @@
 """The errors that fedmoo reports to users, without a traceback."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
+# Torch reports both kinds of allocation as a RuntimeError.
+_TORCH_OUT_OF_MEMORY = ("can't allocate memory", "out of memory")
+
 
 class FedmooError(Exception):
     """Bad input or a failed run; the message names the cause."""
@@ -18,6 +25,28 @@ class SettingError(FedmooError):
     def __str__(self) -> str:
         key, value, problem, example = self.args
         return f"{key}={_spelled(value)}: {problem}. Example: {key}={_spelled(example)}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        return any(words in str(error) for words in _TORCH_OUT_OF_MEMORY)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+@contextlib.contextmanager
+def machine_limits_explained() -> Iterator[None]:
+    """Around every entry point: a lack of memory or a path that the system refuses is no bug."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            detail = f" ({error})" if str(error) else ""
+            raise FedmooError(
+                f"This machine ran out of memory{detail}. Use less data or a smaller model."
+            ) from error
+        if isinstance(error, OSError) and error.filename:
+            raise FedmooError(f"Cannot use {error.filename}: {error.strerror}.") from error
+        raise
 
 
 def _spelled(value: object) -> str:

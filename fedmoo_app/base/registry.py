@@ -1,11 +1,11 @@
 """Methods by name, written `name` or `name:number` in run config."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.text import finite_number
 
 Factory = TypeVar("Factory")
 
@@ -27,8 +27,8 @@ class Method(Generic[Factory]):
 
 def look_up(
     key: str, spec: str, methods: Mapping[str, Method[Factory]], alternative: str = ""
-) -> tuple[Factory, float]:
-    """The method that `spec` names and its number, which is NaN for a method that takes none."""
+) -> tuple[Factory, tuple[float, ...]]:
+    """The method that `spec` names, and its number if it takes one: `factory(*numbers)`."""
     name, colon, text = (part.strip() for part in spec.partition(":"))
     if name not in methods:
         first = next(iter(methods))
@@ -38,20 +38,12 @@ def look_up(
     if method.number is None:
         if colon:
             raise SettingError(key, spec, f"{name} takes no number", name)
-        return method.factory, math.nan
+        return method.factory, ()
     number = finite_number(text) if colon else method.number.default
     if number is None or not method.number.is_valid(number):
         problem = f"{name} takes {method.number.meaning}"
         raise SettingError(key, spec, problem, _example(name, method.number))
-    return method.factory, number
-
-
-def finite_number(text: str) -> float | None:
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+    return method.factory, (number,)
 
 
 def names_user_code(spec: str, methods: Mapping[str, object]) -> bool:

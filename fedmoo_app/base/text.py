@@ -1,6 +1,9 @@
-"""Names come from files and from other machines, and must not steer a terminal or a page."""
+"""Text from users, files and other machines. It must not steer a terminal or a page."""
 
+import itertools
+import math
 import unicodedata
+from collections.abc import Collection
 
 _STEERING = {"Cc", "Cf", "Cn", "Cs", "Zl", "Zp"}
 # Ordinary spelling in Persian and in Indic scripts.
@@ -21,3 +24,16 @@ def plain(text: str, keep: str = "") -> str:
 
 def plain_lines(text: str) -> str:
     return plain(text, keep="\n\t")
+
+
+def listed(names: Collection[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name[:40] for name in itertools.islice(names, most)) + rest
+
+
+def finite_number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None

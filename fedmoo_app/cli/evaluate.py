@@ -30,7 +30,7 @@ def evaluate(
 ) -> None:
     """Score a run's model on DATA's test split, or on all of DATA if it has none."""
     from fedmoo_app.base.text import plain
-    from fedmoo_app.runs.folder import finite_only
+    from fedmoo_app.records.base import finite_only
     from fedmoo_app.runs.saved import load_model
 
     _refuse_pairs(data, context.args)

@@ -1,14 +1,14 @@
 """The commands, and the one place where errors become messages and exit codes."""
 
+import io
 import sys
 from pathlib import Path
 
 import typer
 
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.text import plain_lines
-from fedmoo_app.cli import complexity, evaluate, plan, report, run, surrogate, sweep
-from fedmoo_app.cli import sites as federation
+from fedmoo_app.cli import complexity, evaluate, plan, report, run, sites, surrogate, sweep
 from fedmoo_app.cli.arguments import TAKES_PAIRS
 
 app = typer.Typer(
@@ -17,8 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(context_settings=TAKES_PAIRS)(run.run)
-app.command(context_settings=TAKES_PAIRS)(federation.federation)
-app.command()(federation.federation_keys)
+app.command(context_settings=TAKES_PAIRS)(sites.federation)
+app.command()(sites.federation_keys)
 app.command(context_settings={"allow_extra_args": True})(evaluate.evaluate)
 app.command()(sweep.sweep)
 app.command()(sweep.table)
@@ -36,8 +36,12 @@ def _fedmoo() -> None:
 def main() -> None:
     # So that `module:function` finds the user's own files. Last, so that they shadow nothing.
     sys.path.append(str(Path.cwd()))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on stderr: letters that the terminal lacks are spelled out, and end nothing.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="fedmoo")
+        with machine_limits_explained():
+            app(prog_name="fedmoo")
     except FedmooError as error:
         print(plain_lines(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)

@@ -28,4 +28,4 @@ def plan(
         from fedmoo_app.runs.plan_only import plan_settings
 
         result = plan_settings(settings, print)
-    print(json.dumps(result, indent=1) if as_json else plain_lines(plan_table(result)))
+    print(json.dumps(result.plain(), indent=1) if as_json else plain_lines(plan_table(result)))

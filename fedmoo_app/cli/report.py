@@ -29,10 +29,10 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page that works offline."""
+    from fedmoo_app.base.log import print_now
     from fedmoo_app.report.compose import compose
     from fedmoo_app.report.files import save_figures, save_html
     from fedmoo_app.report.stored import read_source
-    from fedmoo_app.runs.progress import print_now
 
     page = compose([read_source(each) for path in sources for each in _expanded(path)], _forecasts)
     save_html(page, output)
@@ -54,17 +54,18 @@ def _forecasts(sweep: "Sweep") -> "list[Forecast]":
     """
     if len({(point["n_ac"], point["n_sc"]) for point in sweep.points}) < _FEWEST_PAIRS_TO_PREDICT:
         return []
+    from fedmoo_app.records.design_point import Measurement
     from fedmoo_app.report.plans import Forecast
     from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
     from fedmoo_app.surrogate.fitting import read_surrogate_file
-    from fedmoo_app.surrogate.points import DesignPoint, read_points
+    from fedmoo_app.surrogate.points import read_points
     from fedmoo_app.surrogate.regressors import fit_model
 
-    by_dataset: dict[str, list[DesignPoint]] = {}
+    by_dataset: dict[str, list[Measurement]] = {}
     for stored in sweep.points:
         # A run whose loss is not finite has nothing to compare.
         with contextlib.suppress(ValueError):
-            point = DesignPoint.model_validate(stored)
+            point = Measurement.model_validate(stored)
             by_dataset.setdefault(point.dataset, []).append(point)
     shipped, choice = read_points(), read_surrogate_file().chosen["loss"]
     forecasts = []

@@ -24,9 +24,9 @@ def federation(
 
     settings = parse_settings(parse_pairs(pairs))
     # Only now, so that a misspelt key does not wait for torch.
+    from fedmoo_app.base.log import print_now
     from fedmoo_app.launch.sites_engine import run_federation
     from fedmoo_app.launch.stream import exit_on_sigterm
-    from fedmoo_app.runs.progress import print_now
 
     exit_on_sigterm()
     run_federation(settings, site or [], sites, print_now)

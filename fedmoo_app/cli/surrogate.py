@@ -11,7 +11,7 @@ from fedmoo_app.base.text import plain_lines
 from fedmoo_app.cli.arguments import AsJson
 
 if TYPE_CHECKING:
-    from fedmoo_app.surrogate.fitting import SurrogateFile
+    from fedmoo_app.records.surrogate_file import SurrogateFile
 
 Points = Annotated[
     list[Path] | None,

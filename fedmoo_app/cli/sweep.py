@@ -1,5 +1,6 @@
 """`fedmoo sweep` and `fedmoo table`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -25,13 +26,14 @@ def sweep(
     min_accuracy: MinAccuracy = None,
 ) -> None:
     """Train many runs in parallel. Run it again to resume."""
+    from fedmoo_app.base.log import print_now
+    from fedmoo_app.launch.ray_pool import train_on_ray
     from fedmoo_app.records.sweep_file import read_sweep
-    from fedmoo_app.runs.progress import print_now
     from fedmoo_app.runs.sweep import run_sweep
 
     points = read_sweep(file, parse_pairs(pairs))
     output = (output or Path("results") / f"{file.stem}.jsonl").absolute()
-    if failures := run_sweep(points, output, print_now, cores):
+    if failures := run_sweep(points, output, print_now, partial(train_on_ray, cores=cores)):
         raise FedmooError(f"{failures} of {len(points)} points failed; the rest are in {output}.")
     if len(points) <= _MOST_POINTS_PRINTED:
         print_now("")

@@ -1,116 +1,157 @@
-"""Local training and scoring with one reusable model."""
+"""What a client does with a request: score the model, train it, and pack the update."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import add
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from fedmoo_app.backends.autograd import Network
-from fedmoo_app.backends.flat import state_problem
-from fedmoo_app.backends.samples import Batch, Indices, Samples, batch_sizes
-from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.seeds import generator
-from fedmoo_app.protocol.exchange import Vector
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.strategies.criteria import Point
-from fedmoo_app.strategies.optimizers import OPTIMIZERS
-from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.tasks.classification import Tally
-from fedmoo_app.tasks.models import build_model
-from fedmoo_app.tasks.objectives import Objective
+from fedmoo_app.backends.base import Assignment, Backend, Start
+from fedmoo_app.backends.samples import Samples, batch_sizes
+from fedmoo_app.base.seeds import generator, integer_seed
+from fedmoo_app.data.federation import HostData
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.strategies.client_steps import Batch
+from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.tasks.base import Objective
+from fedmoo_app.tasks.objectives import build_objective
+from fedmoo_app.tasks.trial import trial_batch
 
-# Writes a batch's gradient into its last argument and returns the objective's value.
-Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
+_SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS
 
 
-class Learner:
-    """Serves any client, one at a time; nothing of a client outlasts the next `load`."""
+class Trainer:
+    """Shared by a host's threads, each of which brings its own backend.
+
+    Nothing of one client stays in a backend for the next, and scoring leaves no trace in training.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        input_shape: tuple[int, ...],
-        num_classes: int,
-        device: torch.device,
-        reference: Batch | None = None,
+        self, data: HostData, local: LocalTraining, path: UpdatePath, first: Backend, seed: int
     ) -> None:
-        self.settings = settings
-        module = build_model(settings.model, input_shape, num_classes, settings.seed)
-        if problem := state_problem(module):
-            raise SettingError("model", settings.model, problem, "cnn")
-        self.network = Network(module, input_shape, device)
-        self.scalarization = Scalarization(settings)
-        self._reference = reference
-        self._gradient = torch.empty_like(self.network.parameters)
+        self._clients, self._local, self._path, self._seed = data.clients, local, path, seed
+        self._train = Samples(data.dataset, "train", first.model.device)
+        self._test = Samples(data.dataset, "test", first.model.device)
+        self._reference = self._train.fetch(data.held_out) if len(data.held_out) else None
+        self.draws_randomly = self._uses_torch_generator(first, data.dataset.input_shape)
 
-    def point(self, anchor: Tensor, theta: Tensor | None = None) -> Point:
-        theta = self.network.parameters if theta is None else theta
-        return Point(theta, anchor, self.network, self._reference)
+    def start(self, backend: Backend, weights: Vector, server_round: int) -> Start:
+        anchor, rate = backend.model.anchor(weights), self._local.rate(server_round)
+        return Start(weights, anchor, self._reference, self._local, rate)
 
-    def anchor(self, weights: Vector) -> Tensor:
-        """The trainable part of `weights`, shared rather than copied where torch allows it."""
-        trainable = weights[: len(self.network.parameters)]
-        tensor = torch.from_numpy(trainable) if weights.flags.writeable else torch.tensor(trainable)
-        return tensor.to(self.network.parameters.device)
+    def serve(
+        self, backend: Backend, request: Request, start: Start, clients: Sequence[int]
+    ) -> list[Reply]:
+        """A client whose work raises gets a reply that says so; the others are unharmed."""
+        replies, assignments = {}, []
+        for client in clients:
+            try:
+                replies[client] = self._scored(backend, request, start, client)
+                if Work.TRAIN in request.work[client]:
+                    assignments.append(self._assignment(request, replies[client]))
+            except Exception as error:
+                replies[client] = _failed(client, error)
+        teams = backend.teams(assignments)
+        while teams:
+            team = teams.pop()
+            try:
+                self._train_team(backend, request, start, team, replies)
+            except Exception as error:
+                if len(team) == 1:
+                    replies[team[0].client] = _failed(team[0].client, error)
+                else:
+                    teams += [[each] for each in team if replies[each.client].update is None]
+        return list(replies.values())
 
-    def epochs(
-        self, samples: Samples, indices: Indices, server_round: int, client: int
-    ) -> Iterator[Batch]:
-        shuffler = generator(self.settings.seed, "batches", server_round, client)
-        sizes = batch_sizes(len(indices), self.settings.batch_size)
-        return chain.from_iterable(
-            samples.batches(shuffler.permutation(indices), sizes)
-            for _ in range(self.settings.local_epochs)
+    def _scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
+        reply, work, shard = Reply(client), request.work[client], self._clients[client].shard
+        if not work & _SCORES:
+            return reply
+        self._seed_torch(request, client)
+        backend.model.load(start.weights)
+        if Work.OBJECTIVE in work:
+            objective = self._objective(client)
+            with torch.no_grad():
+                chunks = self._train.chunks(shard.train)
+                total = sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks)
+            reply.metrics["objective"] = total / len(shard.train)
+        if Work.VALIDATE in work and len(shard.validation):
+            reply.tallies["validation"] = backend.tally(self._train.chunks(shard.validation))
+        if Work.TEST in work and len(shard.test):
+            reply.tallies["test"] = backend.tally(self._test.chunks(shard.test))
+        if Work.RMS_LOSS in work:
+            chunks = self._train.chunks(shard.train)
+            losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]
+            reply.metrics["rms_loss"] = float(
+                np.sqrt(torch.cat(losses).double().square().mean().item())
+            )
+        return reply
+
+    def _assignment(self, request: Request, reply: Reply) -> Assignment:
+        client, settings = reply.client, self._local.settings
+        rows = self._clients[client].shard.train
+
+        def batches() -> Iterator[Batch]:
+            shuffler = generator(self._seed, "batches", request.server_round, client)
+            sizes = batch_sizes(len(rows), settings.batch_size)
+            return chain.from_iterable(
+                self._train.batches(shuffler.permutation(rows), sizes)
+                for _ in range(settings.local_epochs)
+            )
+
+        reply.client_state = dict(request.client_state.get(client, {}))
+        steps = self._local.steps_for(request.work[client])
+        objective = self._objective(client)
+        return Assignment(
+            client, len(rows), batches, objective, steps, reply.client_state, reply.metrics
         )
 
-    def rate(self, server_round: int) -> float:
-        return self.settings.learning_rate * self.settings.learning_rate_decay ** (server_round - 1)
-
-    def train(
-        self, anchor: Tensor, batches: Iterable[Batch], objective: Objective, server_round: int = 1
-    ) -> float:
-        """Train the loaded model; return the objective's mean over the batches."""
-
-        def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor | float:
-            return self.network.gradient(x, y, objective, out)
-
-        return float(
-            self.descend(self.point(anchor), batches, differentiate, self._gradient, server_round)
-        )
-
-    def descend(
+    def _train_team(
         self,
-        point: Point,
-        batches: Iterable[Batch],
-        differentiate: Differentiate,
-        gradient: Tensor,
-        server_round: int,
-    ) -> Tensor | float:
-        """The local loop, for one client's vector or a cohort's matrix."""
-        step = OPTIMIZERS[self.settings.optimizer](point.theta, self.rate(server_round))
-        total: Tensor | float = 0.0
-        steps = 0
-        for x, y in batches:
-            value = differentiate(x, y, gradient)
-            self.scalarization.mix(point, value, gradient)
-            step(gradient)
-            total = total + value
-            steps += 1
-        return total / steps
+        backend: Backend,
+        request: Request,
+        start: Start,
+        team: Sequence[Assignment],
+        replies: dict[int, Reply],
+    ) -> None:
+        self._seed_torch(request, team[0].client)
+        trained = backend.train(start, team)
+        backend.model.check_frozen()
+        for each, weights in zip(team, trained, strict=True):
+            rng = generator(self._seed, "codec", request.server_round, each.client)
+            with np.errstate(all="ignore"):
+                delta = weights - start.weights
+                replies[each.client].update = self._path.upload(delta, each.state, rng)
 
-    def tally(self, samples: Samples, indices: Indices) -> Tally:
-        tallies = (
-            Tally.of(self.network.logits(x).float().cpu().numpy(), y.cpu().numpy())
-            for x, y in samples.chunks(indices)
-        )
-        return reduce(add, tallies)
+    def _objective(self, client: int) -> Objective:
+        own = self._clients[client]
+        return build_objective(own.objective, own.label_counts)
 
-    @torch.no_grad()
-    def objective_value(self, samples: Samples, indices: Indices, objective: Objective) -> float:
-        total = sum(
-            len(y) * float(objective(self.network.logits(x), y)) for x, y in samples.chunks(indices)
-        )
-        return total / len(indices)
+    def _seed_torch(self, request: Request, client: int) -> None:
+        if self.draws_randomly:
+            torch.manual_seed(integer_seed(self._seed, "dropout", request.server_round, client))
+
+    def _uses_torch_generator(self, backend: Backend, input_shape: tuple[int, ...]) -> bool:
+        device = backend.model.device
+
+        def states() -> torch.Tensor:
+            gpu = [torch.cuda.get_rng_state()] if device.type == "cuda" else []
+            return torch.cat([torch.get_rng_state(), *gpu])
+
+        def batches() -> Iterator[Batch]:
+            yield trial_batch(input_shape, backend.task, device)
+
+        before, start = states(), self.start(backend, backend.model.weights().copy(), 1)
+        steps = self._local.steps_for(Work.TRAIN)
+        for client in {own.objective: number for number, own in self._clients.items()}.values():
+            backend.train(
+                start, [Assignment(client, 0, batches, self._objective(client), steps, {}, {})]
+            )
+        backend.outputs(next(batches())[0])
+        return not torch.equal(before, states())
+
+
+def _failed(client: int, error: Exception) -> Reply:
+    return Reply(client, failure=f"{type(error).__name__}: {error}")

@@ -7,8 +7,9 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import features, limits, pictures
+from fedmoo_app.data import features, pictures
 from fedmoo_app.data.content import Content, Picture, Piece, Table
 from fedmoo_app.data.dataset import (
     Dataset,

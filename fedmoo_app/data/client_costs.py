@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.registry import finite_number
+from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.data.readers.delimited import DelimitedTable, listed, read_delimited
+from fedmoo_app.data.readers.delimited import DelimitedTable, read_delimited
 
 Values = NDArray[np.float64]
 
@@ -54,13 +54,17 @@ class ClientCosts:
         return nbytes * 8e-6 / self.bandwidth[clients]
 
 
+def names_file(spec: str) -> bool:
+    return bool(spec) and spec.partition(":")[0].strip() != "lognormal"
+
+
 def load_costs(spec: str, roster: Roster, seed: int) -> ClientCosts:
     """`spec` overrides what sites declare; what neither gives takes its default."""
     given = _declared(roster)
-    if spec.partition(":")[0].strip() == "lognormal":
-        given |= _lognormal(spec, len(roster), seed)
-    elif spec:
+    if names_file(spec):
         given |= _from_file(spec, roster.names)
+    elif spec:
+        given |= _lognormal(spec, len(roster), seed)
     defaults = {key: np.full(len(roster), value) for key, value in _DEFAULTS.items()}
     return ClientCosts(**defaults | given, priced="price" in given)
 
@@ -95,7 +99,7 @@ def _lognormal(spec: str, clients: int, seed: int) -> dict[str, Values]:
 def _from_file(spec: str, names: Sequence[str]) -> dict[str, Values]:
     try:
         known = [header for headers in _HEADERS.values() for header in headers]
-        table = read_delimited(Path(spec).expanduser(), known)
+        table = read_delimited(expanded(spec), known)
         columns = _columns(table)
         rows = _row_of_each_client(table, columns.pop("client"), names)
         return {key: _values(table, key, column)[rows] for key, column in columns.items()}

@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import limits
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.dataset import UNIT_RATIO, rows_by
-from fedmoo_app.data.readers.delimited import listed
 from fedmoo_app.data.readers.tables import (
     case_note,
     complete_text,

@@ -8,17 +8,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.registry import finite_number
+from fedmoo_app.base.text import finite_number
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.data.partitions import Shard, partition, site_rule
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.strategies.criteria import needs_reference
+from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """`held_out` is how many training samples the server keeps to itself."""
+
+    dataset: str
+    data_dir: str
+    label_column: str
+    partition: str
+    num_partitions: int
+    samples_per_client: int
+    validation_fraction: float
+    objectives: str
+    priorities: str
+    seed: int
+    held_out: int
 
 
 @dataclass(frozen=True)
 class Roster:
-    """What the coordinator knows of each client; a client's number is its row."""
+    """What the server knows of each client; a client's number is its row."""
 
     names: list[str]
     label_counts: NDArray[np.int64]
@@ -41,24 +56,24 @@ class Roster:
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientData:
     shard: Shard
     objective: str
     label_counts: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Holding:
+class HostData:
     """The data that one host has: a whole simulation, or one site's own."""
 
     dataset: Dataset
-    clients: Mapping[int, Client]
-    reference: NDArray[np.int64]
+    clients: Mapping[int, ClientData]
+    held_out: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Federation:
-    """What the coordinator knows. With real sites it has no data, and `holding` is None."""
+    """What the server knows. With real sites it has no samples, and `data` is None."""
 
     name: str
     input_shape: tuple[int, ...]
@@ -66,13 +81,15 @@ class Federation:
     mean: NDArray[np.float32]
     std: NDArray[np.float32]
     roster: Roster
-    holding: Holding | None = None
+    data: HostData | None = None
     # Real sites' own complexity scores, by client; None where a site gave none.
     site_complexities: Sequence[Mapping[str, float] | None] = ()
     feature_names: tuple[str, ...] = ()
+    # Whether the clients are known to hold the same mix of classes.
+    iid: bool = False
 
 
-def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
+def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:
     """Split one dataset among clients. Every process derives the same split from the settings."""
     sites = site_rule(settings.partition)
     dataset = dataset or load_dataset(
@@ -82,8 +99,7 @@ def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
         site_column=sites.column if sites else "",
         site_folders=sites is not None and not sites.column,
     )
-    holds_out = needs_reference(settings.criteria) or settings.selector.strip().startswith("filfl")
-    reserved = settings.reference_samples if holds_out else 0
+    reserved = settings.held_out
     if reserved > len(dataset.y_train) // 2:
         problem = f"is more than half of the {len(dataset.y_train)} training samples"
         raise SettingError("reference-samples", reserved, problem, len(dataset.y_train) // 10 or 1)
@@ -97,10 +113,6 @@ def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
         reserved=reserved,
     )
     count = len(split.shards)
-    stops_early = settings.target_accuracy or settings.patience
-    if stops_early and not any(len(shard.validation) for shard in split.shards):
-        problem = "gives no client a validation sample, which target-accuracy and patience need"
-        raise SettingError("validation-fraction", settings.validation_fraction, problem, 0.5)
     objectives = _per_client("objectives", settings.objectives, count, "cross-entropy/focal:2")
     priorities = _per_client("priorities", settings.priorities, count, "2/1")
     clients = {
@@ -112,7 +124,6 @@ def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
         label_counts=np.stack([client.label_counts for client in clients.values()]),
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
-    holding = Holding(dataset, clients, split.reserved)
     return Federation(
         dataset.name,
         dataset.input_shape,
@@ -120,14 +131,15 @@ def simulate(settings: Settings, dataset: Dataset | None = None) -> Federation:
         dataset.mean,
         dataset.std,
         roster,
-        holding,
+        HostData(dataset, clients, split.reserved),
         feature_names=dataset.feature_names,
+        iid=is_iid(settings.partition),
     )
 
 
-def client_of(dataset: Dataset, shard: Shard, objective: str) -> Client:
+def client_of(dataset: Dataset, shard: Shard, objective: str) -> ClientData:
     label_counts = np.bincount(dataset.y_train[shard.train], minlength=dataset.num_classes)
-    return Client(shard, objective, label_counts)
+    return ClientData(shard, objective, label_counts)
 
 
 def parse_priority(key: str, text: str) -> float:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import limits
 from fedmoo_app.data.content import Content
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fedmoo_app.base import locations
-from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import plain
 from fedmoo_app.data.cache import load_cached
@@ -47,7 +47,7 @@ def locate_dataset(name: str, data_dir: str = "") -> Path | None:
     names = ", ".join(builtin.NAMES)
     if not name.strip():
         raise SettingError("dataset", name, f"must be a path or one of {names}", _EXAMPLE)
-    path = _expanded(name)
+    path = locations.expanded(name)
     places = list(dict.fromkeys([path.absolute(), _root(data_dir) / path]))
     for place in places:
         if os.path.exists(place):  # noqa: PTH110 - Path.exists raises on unreadable folders
@@ -79,8 +79,11 @@ def load_dataset(
             raise FedmooError("has no columns or site folders, so its samples have no site")
     except SettingError:
         raise
-    except (FedmooError, OSError) as error:
-        raise _ContentError("dataset", name, plain(str(error)), _EXAMPLE) from error
+    except (FedmooError, OSError, MemoryError) as error:
+        problem = str(error)
+        if is_out_of_memory(error):
+            problem = f"does not fit in this machine's memory ({problem or 'none is left'})"
+        raise _ContentError("dataset", name, plain(problem), _EXAMPLE) from error
     for note in dataset.notes:
         tell_once(f"Note on {dataset.name}: {note}.")
     return dataset
@@ -118,9 +121,4 @@ def _source_at(path: Path, columns: Columns) -> Source:
 
 
 def _root(data_dir: str) -> Path:
-    return _expanded(data_dir).absolute() if data_dir else locations.home() / "data"
-
-
-def _expanded(text: str) -> Path:
-    # Path.expanduser raises on a name such as "~draft.npz".
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return locations.expanded(data_dir).absolute() if data_dir else locations.home() / "data"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data import limits
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.flower_partitioners import NOBODY, FlowerRule
 
@@ -28,7 +28,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class Partitioning:
-    """One shard a client, and the indices into x_train that only the coordinator gets."""
+    """One shard a client, and the indices into x_train that only the server gets."""
 
     shards: list[Shard]
     reserved: np.ndarray
@@ -46,9 +46,8 @@ def site_rule(kind: str) -> SiteRule | None:
     return rule if isinstance(rule, SiteRule) else None
 
 
-def check_partition(kind: str) -> None:
-    """Check the syntax alone; class names can only be checked against a dataset."""
-    _parse(kind)
+def is_iid(kind: str) -> bool:
+    return _parse(kind) is None
 
 
 def partition(
@@ -172,7 +171,7 @@ def _check_sizes(
         raise SettingError("validation-fraction", fraction, "must be at least 0 and below 1", 0.2)
     if not 0 <= reserved < total:
         raise FedmooError(
-            f"the coordinator cannot keep {reserved} of the {total} training samples "
+            f"the server cannot keep {reserved} of the {total} training samples "
             f"of {dataset.name} and leave some for the clients"
         )
     available = total - reserved
@@ -184,7 +183,7 @@ def _check_sizes(
     if clients > available:
         problem = f"is more than the {available} training samples of {dataset.name}"
         if reserved:
-            problem += f" that remain after the coordinator keeps {reserved}"
+            problem += f" that remain after the server keeps {reserved}"
         raise SettingError("num-partitions", clients, problem, min(10, available))
 
 

@@ -2,14 +2,11 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
 
 from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from fedmoo_app.flower import wire
-
-T = TypeVar("T")
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
 _RAY_PAUSE, _SUPERLINK_PAUSE = 0.003, 0.5
@@ -19,7 +16,7 @@ _NODE_UNAVAILABLE = 5
 OFFLINE = "it is offline"
 
 
-class Mailbox:
+class Channel:
     def __init__(self, grid: Grid, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = grid.run.primary_task_type == "flwr-simulation"
@@ -47,8 +44,8 @@ class Mailbox:
         time.sleep(_RAY_PAUSE if self.on_ray else _SUPERLINK_PAUSE)
 
 
-def addressed(letter: object, node: int, message_type: str, timeout: float) -> Message:
-    return Message(wire.pack(letter), node, message_type, ttl=max(DEFAULT_TTL, timeout))
+def addressed(content: wire.Content, node: int, message_type: str, timeout: float) -> Message:
+    return Message(wire.pack(content), node, message_type, ttl=max(DEFAULT_TTL, timeout))
 
 
 def by_request(replies: Iterable[Message]) -> dict[str, Message]:
@@ -56,8 +53,8 @@ def by_request(replies: Iterable[Message]) -> dict[str, Message]:
     return {reply.metadata.reply_to_message_id: reply for reply in replies}
 
 
-def opened(kind: type[T], reply: Message) -> T | str:
-    """The letter in a reply, or the reason that there is none."""
+def opened(kind: type[wire.Kind], reply: Message) -> wire.Kind | str:
+    """The content of a reply, or the reason that there is none."""
     if reply.has_error():
         if reply.error.code == _NODE_UNAVAILABLE:
             return OFFLINE

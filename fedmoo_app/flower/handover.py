@@ -5,15 +5,30 @@
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.base.files import write_atomically
+from fedmoo_app.records.base import Record
+from fedmoo_app.records.plan import Counts
 
-FORMAT = 1
 VARIABLE = "FEDMOO_HANDOVER"
+_COUNTS, _STATUS, _STOP = "counts.json", "status.json", "stop"
+
+
+class Status(Record):
+    """How far the run has come. It lives no longer than the SuperLink, so it has no format."""
+
+    folder: str = ""
+    summary: dict[str, Any] | None = None
+    error: str = ""
+    diverged: bool = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.summary is not None or bool(self.error)
 
 
 @dataclass(frozen=True)
@@ -24,34 +39,49 @@ class Handover:
     def inherited(cls) -> "Handover | None":
         return cls(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
-    def reset(self) -> None:
-        for name in ("stop", "outcome.json"):
+    def begin(self, counts: Counts | None) -> None:
+        """With `counts`, the launcher has prepared the job, and the ServerApp takes it over."""
+        for name in (_COUNTS, _STATUS, _STOP):
             (self.folder / name).unlink(missing_ok=True)
+        if counts:
+            self._write(_COUNTS, counts)
+
+    def counts(self) -> Counts | None:
+        path = self.folder / _COUNTS
+        return Counts.model_validate(json.loads(path.read_bytes())) if path.exists() else None
 
     def ask_to_stop(self) -> None:
-        (self.folder / "stop").touch()
+        (self.folder / _STOP).touch()
 
     def should_stop(self) -> bool:
-        return (self.folder / "stop").exists()
+        return (self.folder / _STOP).exists()
 
-    def report(self, outcome: Mapping[str, Any] | BaseException) -> None:
-        if isinstance(outcome, BaseException):
-            diverged = isinstance(outcome, DivergenceError)
-            content = {"error": str(outcome) or "Interrupted.", "diverged": diverged}
-        else:
-            content = {"summary": outcome}
-        partial = self.folder / "outcome.partial"
-        partial.write_text(json.dumps({"format": FORMAT, **content}), encoding="utf-8")
-        partial.replace(self.folder / "outcome.json")
+    def report_folder(self, folder: Path) -> None:
+        self._update(folder=str(folder))
 
-    def has_outcome(self) -> bool:
-        return (self.folder / "outcome.json").exists()
+    def report_summary(self, summary: dict[str, Any]) -> None:
+        self._update(summary=summary, error="")
+
+    def report_error(self, error: BaseException) -> None:
+        self._update(
+            error=str(error) or "Interrupted.", diverged=isinstance(error, DivergenceError)
+        )
+
+    def status(self) -> Status:
+        path = self.folder / _STATUS
+        return Status.model_validate(json.loads(path.read_bytes())) if path.exists() else Status()
 
     def summary(self) -> dict[str, Any]:
         """The run's summary; raises what the run raised."""
-        if not self.has_outcome():
+        status = self.status()
+        if status.error:
+            raise (DivergenceError if status.diverged else FedmooError)(status.error)
+        if status.summary is None:
             raise FedmooError("Flower ended before the run did; its messages above say why.")
-        outcome = json.loads((self.folder / "outcome.json").read_text(encoding="utf-8"))
-        if "error" in outcome:
-            raise (DivergenceError if outcome["diverged"] else FedmooError)(outcome["error"])
-        return dict(outcome["summary"])
+        return status.summary
+
+    def _update(self, **fields: object) -> None:
+        self._write(_STATUS, self.status().model_copy(update=fields))
+
+    def _write(self, name: str, record: Record) -> None:
+        write_atomically(self.folder / name, json.dumps(record.plain()).encode())

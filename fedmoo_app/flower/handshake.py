@@ -6,20 +6,28 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType
 
-from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.sites import SiteCard, expected_sites
-from fedmoo_app.flower.channel import OFFLINE, Mailbox, addressed, one_line, opened
-from fedmoo_app.flower.messages import Greeting, Introduction, code_fingerprint
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.progress import Log
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.log import Log
+from fedmoo_app.flower.channel import OFFLINE, Channel, addressed, one_line, opened
+from fedmoo_app.flower.fingerprint import code_fingerprint
+from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
+from fedmoo_app.records.sites import SiteCard
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.
 SETTLE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
+class WaitSettings:
+    sites: str
+    wait_timeout: float
+    round_timeout: float
+    quorum: float
+
+
+@dataclass(frozen=True)
 class Attendance:
-    """As `Mailbox.online`: either all nodes simulate clients, or all are sites and have a card."""
+    """As `Channel.online`: either all nodes simulate clients, or all are sites and have a card."""
 
     nodes: dict[int, str]
     cards: dict[int, SiteCard]
@@ -31,23 +39,29 @@ class Attendance:
         return [*self.cards.values(), *self.absent]
 
 
-class Doorman:
+class Greeter:
     """Greets nodes without waiting for them."""
 
-    def __init__(self, mailbox: Mailbox, settings: Settings, wants_complexity: bool) -> None:
-        self._mailbox = mailbox
-        self._greeting = Greeting(code_fingerprint(), settings, wants_complexity)
+    def __init__(
+        self, channel: Channel, for_nodes: NodeSettings, timeout: float, wants_complexity: bool
+    ) -> None:
+        self._channel, self._timeout = channel, timeout
+        self._greeting = Greeting(
+            code=code_fingerprint(), settings=for_nodes, wants_complexity=wants_complexity
+        )
         self.awaited: dict[int, Message] = {}
 
     def greet(self, nodes: list[int]) -> None:
-        timeout = self._greeting.settings.wait_timeout
-        new = {node: addressed(self._greeting, node, MessageType.QUERY, timeout) for node in nodes}
-        self._mailbox.send(new.values())
+        new = {
+            node: addressed(self._greeting, node, MessageType.QUERY, self._timeout)
+            for node in nodes
+        }
+        self._channel.send(new.values())
         self.awaited |= new
 
     def arrivals(self) -> dict[int, Introduction]:
         """Those who answered since the last call. Every fault is in `problem`."""
-        replies = self._mailbox.collect(self.awaited.values())
+        replies = self._channel.collect(self.awaited.values())
         arrived = {
             node: _checked(opened(Introduction, replies[sent.metadata.message_id]))
             for node, sent in self.awaited.items()
@@ -63,36 +77,41 @@ def who(node: int, introduction: Introduction) -> str:
 
 
 def gather(
-    mailbox: Mailbox, settings: Settings, log: Log, known: Mapping[str, SiteCard]
+    channel: Channel,
+    for_nodes: NodeSettings,
+    settings: WaitSettings,
+    log: Log,
+    known: Mapping[str, SiteCard],
+    wants_complexity: bool,
 ) -> Attendance:
     """`known` has the sites of the run to resume."""
-    count, names = expected_sites(settings)
+    count, names = _expected_sites(settings.sites)
     if known and not names and count in (0, len(known)):
         count, names = len(known), list(known)
-    doorman = Doorman(mailbox, settings, not known and "auto" in (settings.n_ac, settings.n_sc))
-    settle = 0.0 if mailbox.on_ray else min(SETTLE_SECONDS, settings.wait_timeout / 2)
+    greeter = Greeter(channel, for_nodes, settings.wait_timeout, wants_complexity)
+    settle = 0.0 if channel.on_ray else min(SETTLE_SECONDS, settings.wait_timeout / 2)
     started = changed = time.monotonic()
     online: dict[int, str] = {}
     greeted: set[int] = set()
     welcome: dict[int, Introduction] = {}
-    if not mailbox.on_ray:
+    if not channel.on_ray:
         log(f"Waiting up to {settings.wait_timeout:g} s for {_wanted(count, names)}.")
     while True:
-        before, online = online, mailbox.online()
+        before, online = online, channel.online()
         if online != before:
             changed = time.monotonic()
             # A node that comes back under its old id is greeted anew.
             greeted = {node for node in greeted if online.get(node) == before[node]}
             welcome = {node: each for node, each in welcome.items() if node in greeted}
-        doorman.greet([node for node in online if node not in greeted])
+        greeter.greet([node for node in online if node not in greeted])
         greeted.update(online)
-        for node, introduction in doorman.arrivals().items():
+        for node, introduction in greeter.arrivals().items():
             if introduction.problem == OFFLINE or node not in online:
                 continue
             if _admit(node, introduction, names, log):
                 welcome[node] = introduction
         present = {node: welcome[node] for node in online if node in welcome}
-        silent = [node for node in online if node in doorman.awaited and node not in present]
+        silent = [node for node in online if node in greeter.awaited and node not in present]
         cards = {node: each.card for node, each in present.items() if each.card}
         _refuse_mixture(present, cards)
         if count:
@@ -108,12 +127,23 @@ def gather(
                 raise _gave_up(settings, count, names, present, silent)
             absent = sorted(known.keys() - {card.name for card in cards.values()})
             return Attendance(nodes, cards, [known[name] for name in absent])
-        mailbox.pause()
+        channel.pause()
+
+
+def _expected_sites(sites: str) -> tuple[int, list[str]]:
+    """How many sites `sites` asks for, and their names if it gives them."""
+    text = sites.strip()
+    if text.lstrip("-").replace(".", "").isdecimal():
+        if not text.isdecimal() or int(text) < 1:
+            raise SettingError("sites", sites, "must be 1 or more, or names", "3")
+        return int(text), []
+    names = list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    return len(names), names
 
 
 def _checked(introduction: Introduction | str) -> Introduction:
     if isinstance(introduction, str):
-        return Introduction("", problem=introduction)
+        return Introduction(code="", problem=introduction)
     site, card, problem = introduction.site, introduction.card, one_line(introduction.problem)
     if introduction.code != code_fingerprint():
         origin = f", from {one_line(introduction.location)}" if introduction.location else ""
@@ -125,7 +155,9 @@ def _checked(introduction: Introduction | str) -> Introduction:
         )
     elif not problem and site != (card.name if card else ""):
         problem = "its card is missing or bears another name"
-    return Introduction(introduction.code, "", site, None if problem else card, problem)
+    return Introduction(
+        code=introduction.code, site=site, card=None if problem else card, problem=problem
+    )
 
 
 def _admit(node: int, introduction: Introduction, names: list[str], log: Log) -> bool:
@@ -155,7 +187,7 @@ def _wanted(count: int, names: list[str]) -> str:
 
 
 def _gave_up(
-    settings: Settings,
+    settings: WaitSettings,
     count: int,
     names: list[str],
     present: dict[int, Introduction],

@@ -1,26 +1,27 @@
-"""What the ServerApp and a node write to each other: a greeting first, then rounds."""
+"""What the ServerApp and a node send each other: a greeting first, then rounds."""
 
-import functools
-import hashlib
-from dataclasses import dataclass
-from pathlib import Path
-
-from fedmoo_app.data.sites import Agreement, SiteCard
+from fedmoo_app.client.host import HostSettings
+from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.sites import Agreement
+from fedmoo_app.flower.wire import Content
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.records.settings import Settings
-
-PACKAGE = Path(__file__).resolve().parent.parent
+from fedmoo_app.records.sites import SiteCard
 
 
-@dataclass(frozen=True)
-class Greeting:
+class NodeSettings(Content):
+    """All that a node learns of the run's settings."""
+
+    data: DataSettings
+    host: HostSettings
+
+
+class Greeting(Content):
     code: str
-    settings: Settings
+    settings: NodeSettings
     wants_complexity: bool
 
 
-@dataclass(frozen=True)
-class Introduction:
+class Introduction(Content):
     """`site` is empty on a node that simulates clients; `problem` says why it cannot take part."""
 
     code: str
@@ -30,29 +31,15 @@ class Introduction:
     problem: str = ""
 
 
-@dataclass(frozen=True)
-class Order:
+class RequestMessage(Content):
     """Complete in itself, since a SuperNode starts a new process for every message."""
 
     code: str
-    settings: Settings
+    settings: NodeSettings
     request: Request
     agreement: Agreement | None = None
 
 
-@dataclass(frozen=True)
-class Answer:
+class ReplyMessage(Content):
     server_round: int
     replies: list[Reply]
-
-
-@functools.cache
-def code_fingerprint(package: Path = PACKAGE) -> str:
-    """A hash of the package's source, the same in a checkout, a wheel and Flower's bundle."""
-    digest = hashlib.sha256()
-    sources = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
-    for name, path in sorted(sources.items()):
-        # Flower leaves files that are named like tests out of its bundle.
-        if path.is_file() and not (path.match("test_*.py") or path.match("*_test.py")):
-            digest.update(f"\0{name}\0".encode() + path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:16]

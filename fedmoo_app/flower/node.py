@@ -2,68 +2,76 @@
 
 import contextlib
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from flwr.app import Array, ArrayRecord, Context, Error, Message
 
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.flower.startup import importing_torch
 
 with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
+    from fedmoo_app.client.frozen_file import FrozenFile
     from fedmoo_app.client.host import ClientHost
+    from fedmoo_app.client.site import Site
     from fedmoo_app.data.federation import simulate
-    from fedmoo_app.data.sites import Site, SiteCard, is_site, parse_site_config, site_name
     from fedmoo_app.flower import wire
+    from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
     from fedmoo_app.flower.messages import (
-        PACKAGE,
-        Answer,
         Greeting,
         Introduction,
-        Order,
-        code_fingerprint,
+        NodeSettings,
+        ReplyMessage,
+        RequestMessage,
     )
     from fedmoo_app.protocol.exchange import Reply
-    from fedmoo_app.records.settings import Settings
-    from fedmoo_app.surrogate.complexity import dataset_complexity
+    from fedmoo_app.records.site_config import is_site, parse_site_config, site_name
+    from fedmoo_app.records.sites import SiteCard
+    from fedmoo_app.surrogate.complexity import site_complexity
 
 # Flower's code for an error that the ClientApp itself reports.
 _CLIENT_APP_ERROR = 2
 _STATE = "fedmoo-client-state"
 
 # One host a process, which all of a Ray actor's nodes share.
-_hosts: dict[Settings, ClientHost] = {}
+_hosts: dict[NodeSettings, ClientHost] = {}
 
 
 def introduce(message: Message, context: Context) -> Message:
     """Try everything that training will need, so that faults are named before it starts."""
     name = site_name(context.node_config) if is_site(context.node_config) else ""
-    introduction = Introduction(code_fingerprint(), "" if name else str(PACKAGE), name)
+    card, problem = None, ""
     try:
-        greeting = wire.unpack(Greeting, message.content)
-        _require_same_code(greeting.code)
-        if name:
-            introduction = replace(introduction, card=_card(greeting, context))
-        else:
-            _simulation_host(greeting.settings)
+        with machine_limits_explained():
+            greeting = wire.unpack(Greeting, message.content)
+            _require_same_code(greeting.code)
+            if name:
+                card = _card(greeting, context)
+            else:
+                _simulation_host(greeting.settings)
     except FedmooError as error:
-        introduction = replace(introduction, problem=str(error))
+        problem = str(error)
+    location = "" if name else str(PACKAGE)
+    introduction = Introduction(
+        code=code_fingerprint(), location=location, site=name, card=card, problem=problem
+    )
     return Message(wire.pack(introduction), reply_to=message)
 
 
 def work(message: Message, context: Context) -> Message:
     try:
-        order = wire.unpack(Order, message.content)
-        _require_same_code(order.code)
-        with torch_threads(order.settings.threads):
+        asked = wire.unpack(RequestMessage, message.content)
+        _require_same_code(asked.code)
+        with machine_limits_explained(), torch_threads(asked.settings.host.threads):
             if is_site(context.node_config):
-                replies = _as_site(order, context)
+                replies = [_as_site(asked, context)]
             else:
-                replies = list(_simulation_host(order.settings).answer(order.request))
+                replies = list(_simulation_host(asked.settings).answer(asked.request))
     except FedmooError as error:
         return Message(Error(_CLIENT_APP_ERROR, str(error)), reply_to=message)
-    return Message(wire.pack(Answer(order.request.server_round, replies)), reply_to=message)
+    answer = ReplyMessage(server_round=asked.request.server_round, replies=replies)
+    return Message(wire.pack(answer), reply_to=message)
 
 
 def granted_cores() -> int:
@@ -79,41 +87,39 @@ def _require_same_code(code: str) -> None:
         raise FedmooError("it runs other fedmoo code than the server")
 
 
-def _simulation_host(settings: Settings) -> ClientHost:
+def _simulation_host(settings: NodeSettings) -> ClientHost:
     if settings not in _hosts:
         while _hosts:
             _hosts.popitem()[1].close()
-        choose_device(settings.device)
-        with torch_threads(settings.threads):
-            holding = simulate(settings).holding
-            assert holding is not None
-            workers = max(1, granted_cores() // settings.threads)
-            _hosts[settings] = ClientHost(settings, holding, workers)
+        choose_device(settings.host.model.device)
+        with torch_threads(settings.host.threads):
+            data = simulate(settings.data).data
+            assert data is not None
+            workers = max(1, granted_cores() // settings.host.threads)
+            _hosts[settings] = ClientHost(settings.host, data, workers)
     return _hosts[settings]
 
 
 def _card(greeting: Greeting, context: Context) -> SiteCard:
-    choose_device(greeting.settings.device)
-    site = Site(greeting.settings, parse_site_config(context.node_config))
-    complexity = None
-    if greeting.wants_complexity:
-        # One class, or too few samples of each: the planner does without this site's score.
-        with contextlib.suppress(FedmooError, ValueError):
-            complexity = asdict(dataset_complexity(site.dataset))
-    return site.card(complexity)
+    choose_device(greeting.settings.host.model.device)
+    site = Site(greeting.settings.data, parse_site_config(context.node_config))
+    return site.card(site_complexity(site.dataset) if greeting.wants_complexity else None)
 
 
-def _as_site(order: Order, context: Context) -> list[Reply]:
-    if order.agreement is None:
+def _as_site(asked: RequestMessage, context: Context) -> Reply:
+    if asked.agreement is None:
         raise FedmooError("it is a real site, but was asked to simulate clients")
-    holding = Site(order.settings, parse_site_config(context.node_config)).holding(order.agreement)
-    if order.request.tasks.keys() != holding.clients.keys():
+    config, settings = parse_site_config(context.node_config), asked.settings
+    data = Site(settings.data, config).host_data(asked.agreement)
+    if asked.request.work.keys() != data.clients.keys():
         raise FedmooError("it was sent another site's work")
-    (client,) = holding.clients
-    stored = context.state.array_records.get(_STATE)
-    request = replace(order.request, client_state={client: stored["own"].numpy()} if stored else {})
-    with contextlib.closing(ClientHost(order.settings, holding)) as host:
-        (reply,) = host.answer(request)
-    if reply.client_state is not None:
-        context.state[_STATE] = ArrayRecord({"own": Array(reply.client_state)})
-    return [replace(reply, client_state=None)]
+    (client,) = data.clients
+    stored = context.state.array_records.get(_STATE, ArrayRecord())
+    state = {name: array.numpy() for name, array in stored.items()}
+    frozen_file = FrozenFile(config.name, settings.host.model.model)
+    with contextlib.closing(ClientHost(settings.host, data, frozen_file=frozen_file)) as host:
+        (reply,) = host.answer(replace(asked.request, client_state={client: state}))
+    if reply.client_state:
+        arrays = {name: Array(values) for name, values in reply.client_state.items()}
+        context.state[_STATE] = ArrayRecord(arrays)
+    return replace(reply, client_state={})

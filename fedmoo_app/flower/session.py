@@ -1,37 +1,52 @@
-"""From a grid and settings to a prepared job and the transport that suits its nodes."""
+"""From a grid and settings to a job and the transport that suits its nodes."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from fedmoo_app.data.sites import federate, refuse_sites
-from fedmoo_app.flower.channel import Mailbox
-from fedmoo_app.flower.handshake import gather
+from fedmoo_app.base.log import Log
+from fedmoo_app.client.host import HostSettings
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.sites import federate
+from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.handshake import WaitSettings, gather
+from fedmoo_app.flower.messages import NodeSettings
+from fedmoo_app.flower.simulation_transport import SimulationTransport
 from fedmoo_app.flower.site_transport import SiteTransport
-from fedmoo_app.flower.transport import FlowerTransport, MessageTransport
+from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.records.sites import read_register
-from fedmoo_app.runs.folder import check_output_dir
-from fedmoo_app.runs.job import Job, prepare
+from fedmoo_app.records.sites import read_cards
+from fedmoo_app.runs.clashes import refuse_sites
+from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.paths import resolved_by_daemon
-from fedmoo_app.runs.progress import Log
-from fedmoo_app.runs.resume import checkpoint_to_resume
+from fedmoo_app.runs.setup import data_settings
+
+# Takes the settings with their paths resolved, and the sites if there are any.
+MakeJob = Callable[[Settings, Federation | None], Job]
 
 
-def connect(mailbox: Mailbox, settings: Settings, log: Log) -> tuple[Job, MessageTransport]:
+def connect(
+    channel: Channel, settings: Settings, log: Log, make_job: MakeJob, plans: bool
+) -> tuple[Job, MessageTransport]:
+    """`plans` says whether `make_job` may need the sites' complexity scores."""
     settings = resolved_by_daemon(settings, log)
-    job = None
-    if mailbox.on_ray:
-        # There can be no sites, so the job is prepared while Ray starts.
+    job, known = None, {}
+    if channel.on_ray:
+        # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
-        job = prepare(settings, log)
-    elif not settings.resume:
-        check_output_dir(settings.output_dir)
-    resumes_sites = settings.resume and not job and checkpoint_to_resume(settings)
-    known = read_register(Path(settings.output_dir)) if resumes_sites else {}
-    attendance = gather(mailbox, settings, log, known)
+        job = make_job(settings, None)
+    elif checked_folder(settings):
+        known = read_cards(Path(settings.output_dir))
+    for_nodes = NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings))
+    waiting = settings.pick(WaitSettings)
+    wants_complexity = plans and not known and None in settings.fixed_counts
+    attendance = gather(channel, for_nodes, waiting, log, known, wants_complexity)
     if attendance.cards:
-        job = prepare(settings, log, sites=federate(attendance.sites))
-        return job, SiteTransport(mailbox, job.settings, job.federation, log, attendance)
-    job = job or prepare(settings, log)
-    nodes, model_bytes = list(attendance.nodes), job.coordinator.weights.nbytes
+        job = make_job(settings, federate(attendance.sites))
+        return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
+    job = job or make_job(settings, None)
+    nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
     log(f"Engine: Flower, {len(nodes)} node{'s' * (len(nodes) > 1)} hosting simulated clients.")
-    return job, FlowerTransport(mailbox, job.settings, job.federation, log, nodes, model_bytes)
+    transport = SimulationTransport(
+        channel, for_nodes, settings.round_timeout, job.federation, log, nodes, model_bytes
+    )
+    return job, transport

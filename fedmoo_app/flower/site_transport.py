@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator
 
+from fedmoo_app.base.log import Log
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.flower.channel import OFFLINE, Mailbox
-from fedmoo_app.flower.handshake import Attendance, Doorman, who
-from fedmoo_app.flower.messages import Introduction
-from fedmoo_app.flower.transport import MessageTransport, Parcel, failed
+from fedmoo_app.flower.channel import OFFLINE, Channel
+from fedmoo_app.flower.handshake import Attendance, Greeter, WaitSettings, who
+from fedmoo_app.flower.messages import Introduction, NodeSettings
+from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.progress import Log
 from fedmoo_app.server.stops import is_quorum
 
 # Each greeting starts a process on the node, so one that failed is not repeated at once.
@@ -21,10 +20,15 @@ class SiteDirectory:
     """Which node each site is on. A site that is away must introduce itself again."""
 
     def __init__(
-        self, mailbox: Mailbox, settings: Settings, attendance: Attendance, log: Log
+        self,
+        channel: Channel,
+        for_nodes: NodeSettings,
+        wait_timeout: float,
+        attendance: Attendance,
+        log: Log,
     ) -> None:
-        self._mailbox, self._log = mailbox, log
-        self._doorman = Doorman(mailbox, settings, wants_complexity=False)
+        self._channel, self._log = channel, log
+        self._greeter = Greeter(channel, for_nodes, wait_timeout, wants_complexity=False)
         self._cards = {card.name: card for card in attendance.sites}
         self._online = attendance.nodes
         self.nodes = {card.name: node for node, card in attendance.cards.items()}
@@ -35,19 +39,19 @@ class SiteDirectory:
 
     def refresh(self) -> None:
         """Never waits for a node."""
-        before, online = self._online, self._mailbox.online()
+        before, online = self._online, self._channel.online()
         self._online = online
         steady = {node for node, since in online.items() if before.get(node) == since}
         for name, node in list(self.nodes.items()):
             if node not in steady:
                 self.lose(name, "it restarted" if node in online else OFFLINE)
-        for node in self._doorman.awaited.keys() - steady:
-            del self._doorman.awaited[node]
+        for node in self._greeter.awaited.keys() - steady:
+            del self._greeter.awaited[node]
         self._ignored_until = {n: when for n, when in self._ignored_until.items() if n in steady}
-        for node, introduction in self._doorman.arrivals().items():
+        for node, introduction in self._greeter.arrivals().items():
             self._receive(node, introduction)
-        known, now = {*self.nodes.values(), *self._doorman.awaited}, time.monotonic()
-        self._doorman.greet(
+        known, now = {*self.nodes.values(), *self._greeter.awaited}, time.monotonic()
+        self._greeter.greet(
             [n for n in online if n not in known and self._ignored_until.get(n, now) <= now]
         )
 
@@ -78,37 +82,38 @@ class SiteDirectory:
 class SiteTransport(MessageTransport):
     def __init__(
         self,
-        mailbox: Mailbox,
-        settings: Settings,
+        channel: Channel,
+        for_nodes: NodeSettings,
+        settings: WaitSettings,
         federation: Federation,
         log: Log,
         attendance: Attendance,
     ) -> None:
-        super().__init__(mailbox, settings, federation, log)
-        self.sites = attendance.sites
-        self._directory = SiteDirectory(mailbox, settings, attendance, log)
+        super().__init__(channel, for_nodes, settings.round_timeout, federation, log)
+        self.sites, self._settings = attendance.sites, settings
+        self._directory = SiteDirectory(channel, for_nodes, settings.wait_timeout, attendance, log)
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        waiting = self.parcels(request)
+        waiting = self.dispatches(request)
         deadline = time.monotonic() + self._settings.round_timeout
-        self._mailbox.send([parcel.message for parcel in waiting])
+        self._channel.send([dispatch.message for dispatch in waiting])
         replies: dict[int, Reply] = {}
-        for client in request.tasks.keys() - {parcel.clients[0] for parcel in waiting}:
+        for client in request.work.keys() - {dispatch.clients[0] for dispatch in waiting}:
             replies |= failed([client], self._directory.why_away[self._roster.names[client]])
-        for client in sorted(request.tasks):
+        for client in sorted(request.work):
             while client not in replies:
-                self._mailbox.pause()
+                self._channel.pause()
                 replies |= self._poll(waiting, expired=time.monotonic() >= deadline)
-                waiting = [parcel for parcel in waiting if parcel.clients[0] not in replies]
+                waiting = [dispatch for dispatch in waiting if dispatch.clients[0] not in replies]
             yield replies.pop(client)
 
-    def parcels(self, request: Request) -> list[Parcel]:
-        if request.tasks:
+    def dispatches(self, request: Request) -> list[Dispatch]:
+        if request.work:
             self._await_quorum()
         nodes, names = self._directory.nodes, self._roster.names
         return [
-            self._parcel(request, [client], nodes[names[client]])
-            for client in sorted(request.tasks)
+            self._dispatch(request, [client], nodes[names[client]])
+            for client in sorted(request.work)
             if names[client] in nodes
         ]
 
@@ -125,26 +130,26 @@ class SiteTransport(MessageTransport):
         self._log(f"Too many sites are away; waiting up to {settings.wait_timeout:g} s for them.")
         deadline = time.monotonic() + settings.wait_timeout
         while time.monotonic() < deadline and not enough():
-            self._mailbox.pause()
+            self._channel.pause()
 
-    def _poll(self, waiting: list[Parcel], expired: bool) -> dict[int, Reply]:
+    def _poll(self, waiting: list[Dispatch], expired: bool) -> dict[int, Reply]:
         """The replies of the sites for which there is no more reason to wait."""
         directory = self._directory
         directory.refresh()
-        arrived = self._mailbox.collect(parcel.message for parcel in waiting)
+        arrived = self._channel.collect(dispatch.message for dispatch in waiting)
         replies: dict[int, Reply] = {}
-        for parcel in waiting:
-            name = self._roster.names[parcel.clients[0]]
-            if parcel.id in arrived:
-                result = self._read(parcel, arrived[parcel.id])
+        for dispatch in waiting:
+            name = self._roster.names[dispatch.clients[0]]
+            if dispatch.id in arrived:
+                result = self._read(dispatch, arrived[dispatch.id])
             elif name not in directory.nodes:
                 result = directory.why_away[name]
-            elif directory.nodes[name] != parcel.node:
+            elif directory.nodes[name] != dispatch.node:
                 result = "it restarted during the round"
             elif expired:
                 result = self._too_late
                 directory.lose(name, result)
             else:
                 continue
-            replies |= failed(parcel.clients, result) if isinstance(result, str) else result
+            replies |= failed(dispatch.clients, result) if isinstance(result, str) else result
         return replies

@@ -1,28 +1,28 @@
 """The whole method as one Flower strategy, for fedmoo's ServerApp or anyone else's."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from torch import Tensor
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.backends.flat import FlatModel
-from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.flower.channel import Mailbox
+from fedmoo_app.base.errors import machine_limits_explained
+from fedmoo_app.base.log import Log, print_now
+from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.site_transport import SiteTransport
-from fedmoo_app.flower.transport import MessageTransport, Parcel
-from fedmoo_app.protocol.exchange import Reply, Request, Vector
-from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.records.sites import write_register
-from fedmoo_app.runs.job import Job, execute
-from fedmoo_app.runs.progress import Log, print_now
-from fedmoo_app.tasks.models import build_model
+from fedmoo_app.flower.transport import Dispatch, MessageTransport
+from fedmoo_app.protocol.exchange import Reply
+from fedmoo_app.records.run_folder import RoundLine, read_rounds
+from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.records.sites import write_cards
+from fedmoo_app.runs.execute import Hooks, execute
+from fedmoo_app.runs.job import Job, prepare
+from fedmoo_app.server.round import Round
 
 
 class FedMooStrategy(Strategy):
@@ -43,7 +43,7 @@ class FedMooStrategy(Strategy):
         self.run_summary: dict[str, Any] = {}
         self._log, self._should_stop = log, should_stop or (lambda: False)
         self._session: tuple[Job, MessageTransport] | None = None
-        self._sent: tuple[Request, list[Parcel]] | None = None
+        self._sent: tuple[Round, list[Dispatch]] | None = None
         self._handed_out: ArrayRecord | None = None
         self._finished = False
 
@@ -66,31 +66,22 @@ class FedMooStrategy(Strategy):
             {**(train_config or {}), **(evaluate_config or {}), **overrides}
         )
         result = Result()
-        with torch_threads(settings.threads):
-            job, transport = connect(Mailbox(grid, self._should_stop), settings, self._log)
-            coordinator = job.coordinator
-            if initial_arrays and not coordinator.rounds:
-                coordinator.weights = _flattened(job, initial_arrays)
+        with machine_limits_explained(), torch_threads(settings.threads):
+            channel = Channel(grid, self._should_stop)
+            job, transport = self._connect(channel, settings, _state_dict(initial_arrays))
 
             def evaluate() -> None:
-                if evaluate_fn and (metrics := evaluate_fn(coordinator.rounds, _arrays(job))):
-                    result.evaluate_metrics_serverapp[coordinator.rounds] = metrics
-
-            def on_model(_: object) -> None:
-                # Not earlier, since a run begins only in an empty folder.
-                if isinstance(transport, SiteTransport) and job.settings.output_dir:
-                    write_register(Path(job.settings.output_dir), transport.sites)
-                evaluate()
+                if evaluate_fn and (metrics := evaluate_fn(job.server.rounds, _arrays(job))):
+                    result.evaluate_metrics_serverapp[job.server.rounds] = metrics
 
             evaluate()
-            coordinator.on_model = on_model
-            self.run_summary = execute(job, transport, self._log)
-            result.arrays = _arrays(job)
-        with Path(self.run_summary["folder"], "rounds.jsonl").open(encoding="utf-8") as lines:
-            for record in map(json.loads, lines):
-                result.train_metrics_clientapp[record["round"]] = _train_metrics(record)
-                if scores := _scores(record):
-                    result.evaluate_metrics_clientapp[record["round"]] = scores
+            hooks = Hooks(lambda folder: self._on_folder(folder, transport), evaluate)
+            summary = execute(job, transport, self._log, hooks)
+            self.run_summary, result.arrays = summary.plain(), _arrays(job)
+        for line in read_rounds(Path(summary.folder)):
+            result.train_metrics_clientapp[line.round] = _train_metrics(line)
+            if scores := _scores(line):
+                result.evaluate_metrics_clientapp[line.round] = scores
         return result
 
     def configure_train(
@@ -102,13 +93,14 @@ class FedMooStrategy(Strategy):
         `aggregate_train` all the same; it returns no arrays once the run has stopped.
         """
         with torch_threads(self.settings.threads):
+            given = None if arrays is self._handed_out else _state_dict(arrays)
             if self._session is None:
-                settings = self.settings.updated(config)
-                self._session = connect(Mailbox(grid, self._should_stop), settings, self._log)
+                channel = Channel(grid, self._should_stop)
+                self._session = self._connect(channel, self.settings.updated(config), given)
             job, transport = self._session
-            if arrays and arrays is not self._handed_out:
-                job.coordinator.weights = _flattened(job, arrays)
-            return self._messages(None if self._finished else job.coordinator.open_round(transport))
+            if given:
+                job.server.weights = job.server.model.take_state_dict(given)
+            return self._messages(None if self._finished else job.server.open_round(transport))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -117,9 +109,9 @@ class FedMooStrategy(Strategy):
             return None, None
         job, _ = self._session
         with torch_threads(self.settings.threads):
-            record = job.coordinator.close_round(self._replies(replies))
+            result = job.server.close_round(*self._answered(replies))
         self._handed_out = _arrays(job)
-        return self._handed_out, _train_metrics(record.as_json(job.federation.roster))
+        return self._handed_out, _train_metrics(job.server.line(result))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -127,12 +119,11 @@ class FedMooStrategy(Strategy):
         """Only the last round has an evaluation of its own; earlier scores ride on training."""
         if self._session is None or self._finished:
             return []
-        job, _ = self._session
-        coordinator = job.coordinator
-        if not coordinator.stop_reason and coordinator.rounds < job.settings.num_server_rounds:
+        job, transport = self._session
+        if not job.server.stop_reason and job.server.rounds < job.settings.num_server_rounds:
             return []
         self._finished = True
-        return self._messages(coordinator.final_request())
+        return self._messages(job.server.open_final(transport))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -141,8 +132,8 @@ class FedMooStrategy(Strategy):
             return None
         job, _ = self._session
         with torch_threads(self.settings.threads):
-            record = job.coordinator.finish(self._replies(replies))
-        return _scores(record.as_json(job.federation.roster))
+            result = job.server.close_final(*self._answered(replies))
+        return _scores(job.server.line(result))
 
     def summary(self) -> None:
         settings = self.settings
@@ -151,46 +142,52 @@ class FedMooStrategy(Strategy):
             f"{settings.selector}, aggregator {settings.aggregator}, codec {settings.codec}."
         )
 
-    def _messages(self, request: Request | None) -> list[Message]:
-        assert self._session is not None
-        self._sent = (request, self._session[1].parcels(request)) if request else None
-        return [parcel.message for parcel in self._sent[1]] if self._sent else []
+    def _connect(
+        self, channel: Channel, settings: Settings, initial: dict[str, Tensor] | None
+    ) -> tuple[Job, MessageTransport]:
+        log = self._log
+        return connect(
+            channel, settings, log, lambda each, sites: prepare(each, log, sites, initial), True
+        )
 
-    def _replies(self, received: Iterable[Message]) -> list[Reply]:
+    def _on_folder(self, folder: Path, transport: MessageTransport) -> None:
+        if isinstance(transport, SiteTransport):
+            write_cards(folder, transport.sites)
+
+    def _messages(self, current: Round | None) -> list[Message]:
+        assert self._session is not None
+        self._sent = (current, self._session[1].dispatches(current.request)) if current else None
+        return [dispatch.message for dispatch in self._sent[1]] if self._sent else []
+
+    def _answered(self, received: Iterable[Message]) -> tuple[Round, list[Reply]]:
         assert self._session is not None and self._sent is not None
-        sent, self._sent = self._sent, None
-        return self._session[1].replies(*sent, received)
+        (current, dispatches), self._sent = self._sent, None
+        return current, self._session[1].replies(current.request, dispatches, received)
+
+
+def _state_dict(arrays: ArrayRecord | None) -> dict[str, Tensor] | None:
+    return arrays.to_torch_state_dict() if arrays else None
 
 
 def _arrays(job: Job) -> ArrayRecord:
-    return ArrayRecord(job.coordinator.judge.state_dict(job.coordinator.weights))
+    return ArrayRecord(job.server.model.state_dict(job.server.weights))
 
 
-def _flattened(job: Job, arrays: ArrayRecord) -> Vector:
-    federation, name = job.federation, job.settings.model
-    module = build_model(name, federation.input_shape, len(federation.class_names))
-    try:
-        module.load_state_dict(arrays.to_torch_state_dict())
-    except RuntimeError as error:
-        raise FedmooError(f"The given arrays do not fit the model {name!r}: {error}") from None
-    return FlatModel(module, torch.device("cpu")).weights().copy()
-
-
-def _train_metrics(record: Mapping[str, Any]) -> MetricRecord:
+def _train_metrics(line: RoundLine) -> MetricRecord:
     metrics = {
-        "train_loss": record["train_loss"],
-        "clients": len(record["cohort"]),
-        "failures": len(record["failures"]),
+        "train_loss": line.train_loss,
+        "clients": len(line.cohort),
+        "failures": len(line.failures),
     }
     return MetricRecord({key: value for key, value in metrics.items() if value is not None})
 
 
-def _scores(record: Mapping[str, Any]) -> MetricRecord:
+def _scores(line: RoundLine) -> MetricRecord:
     return MetricRecord(
         {
             f"{split}_{name}": value
-            for split in ("validation", "test")
-            for name, value in (record[split] or {}).items()
+            for split, scores in (("validation", line.validation), ("test", line.test))
+            for name, value in (scores.plain() if scores else {}).items()
             if value is not None
         }
     )

@@ -1,12 +1,11 @@
 """`fedmoo run` as a function."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.progress import Log, print_now
+from fedmoo_app.base.errors import FedmooError, machine_limits_explained
+from fedmoo_app.base.log import Log, print_now
+from fedmoo_app.records.settings import parse_settings, run_config
 
 ENGINES = ("local", "flower")
 
@@ -29,19 +28,22 @@ def run(
         raise FedmooError(f"engine={engine!r} is not one of {', '.join(ENGINES)}.")
     if nodes < 0 or (nodes and engine != "flower"):
         raise FedmooError(f"nodes={nodes}: only the flower engine has nodes, 1 or more.")
-    keywords = {name.rstrip("_").replace("_", "-"): value for name, value in settings.items()}
-    parsed = parse_settings(
-        {
-            key: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for key, value in {**(config or {}), **keywords}.items()
-        }
-    )
+    parsed = parse_settings(run_config(config, settings))
     # Only now, so that a misspelt key does not wait for torch.
-    from fedmoo_app.data.sites import refuse_sites
+    from fedmoo_app.backends.devices import torch_threads
     from fedmoo_app.launch.engine import run_on_flower
-    from fedmoo_app.runs.job import run_locally
+    from fedmoo_app.runs.clashes import refuse_sites
+    from fedmoo_app.runs.execute import execute
+    from fedmoo_app.runs.job import prepare
+    from fedmoo_app.runs.local import local_transport
     from fedmoo_app.runs.paths import with_absolute_paths
 
     refuse_sites(parsed)
-    parsed = with_absolute_paths(parsed)
-    return run_locally(parsed, log) if engine == "local" else run_on_flower(parsed, log, nodes)
+    with machine_limits_explained(), torch_threads(parsed.threads):
+        parsed = with_absolute_paths(parsed)
+        if engine == "flower":
+            # The job's data and model are let go of, since the ServerApp has its own.
+            return run_on_flower(parsed, prepare(parsed, log).counts, log, nodes)
+        job = prepare(parsed, log)
+        with local_transport(parsed, job.federation) as transport:
+            return execute(job, transport, log).plain()

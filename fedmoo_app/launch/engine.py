@@ -5,23 +5,22 @@ from typing import Any
 
 import torch
 
-from fedmoo_app.backends.devices import choose_device, torch_threads
+from fedmoo_app.backends.devices import choose_device
+from fedmoo_app.base.log import Log
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.data.federation import Federation
-from fedmoo_app.flower.messages import PACKAGE
+from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.launch.cluster import cluster_address
 from fedmoo_app.launch.resources import Resources, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import private_superlink, scratch_folder
+from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.job import prepare
-from fedmoo_app.runs.progress import Log, silent
 
 
-def run_on_flower(settings: Settings, log: Log, nodes: int = 0) -> dict[str, Any]:
-    """The paths in `settings` must be absolute."""
-    resources = _resources(settings, rehearse(settings), nodes)
+def run_on_flower(settings: Settings, counts: Counts, log: Log, nodes: int = 0) -> dict[str, Any]:
+    """`counts` are those of the prepared job, and the paths in `settings` are absolute."""
+    resources = _resources(settings, counts.n_sc, nodes)
     with scratch_folder() as scratch:
         app = scratch / "app"
         stage_app(settings, app)
@@ -29,7 +28,7 @@ def run_on_flower(settings: Settings, log: Log, nodes: int = 0) -> dict[str, Any
         log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} a node.")
         with private_superlink(scratch, working_directory(app)) as superlink:
             arguments = ["--federation-config", resources.federation_config()]
-            return stream_run(superlink, app, arguments, log)
+            return stream_run(superlink, app, arguments, log, counts)
 
 
 def working_directory(app: Path) -> Path:
@@ -37,15 +36,6 @@ def working_directory(app: Path) -> Path:
     first, so it must not be a checkout.
     """
     return app if Path(PACKAGE.name).exists() else Path.cwd()
-
-
-def rehearse(settings: Settings, sites: Federation | None = None) -> int:
-    """Raise any bad setting before Flower starts, and return n_sc."""
-    if settings.pilot and not (settings.resume or sites):
-        # A pilot trains, which is too slow to do twice.
-        settings = settings.updated({"pilot": False})
-    with torch_threads(settings.threads):
-        return prepare(settings, silent, sites).counts.n_sc
 
 
 def _resources(settings: Settings, cohort: int, nodes: int) -> Resources:

@@ -7,8 +7,6 @@ from pathlib import Path
 from fedmoo_app.base import locations
 from fedmoo_app.launch.cluster import cluster_address
 
-REAL_HOME = "FEDMOO_REAL_HOME"
-
 
 def offline_environment(private_home: Path) -> dict[str, str]:
     """The variables to set before Flower or Ray is imported or started.
@@ -22,7 +20,7 @@ def offline_environment(private_home: Path) -> dict[str, str]:
     variables = {
         "HOME": str(private_home),
         # What lives under the real HOME stays where it is.
-        REAL_HOME: os.environ.get(REAL_HOME) or str(Path.home()),
+        locations.REAL_HOME: os.environ.get(locations.REAL_HOME) or str(Path.home()),
         "FEDMOO_HOME": str(locations.home()),
         "XDG_CACHE_HOME": str(locations.cache().parent),
         "PYTHONUSERBASE": site.getuserbase(),

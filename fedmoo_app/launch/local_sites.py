@@ -2,15 +2,18 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.locations import expanded
 from fedmoo_app.data.federation import simulate
-from fedmoo_app.data.sites import SiteConfig, parse_site_config
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.records.site_config import SiteConfig, parse_site_config
+from fedmoo_app.runs.setup import data_settings
 
 _EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
 
@@ -27,7 +30,7 @@ def described_site(text: str) -> SiteConfig:
             raise FedmooError(f"--site {text!r}: {stray[0]!r} is not KEY=VALUE. {_EXAMPLE}")
         config = {key: value for key, _, value in words}
     site = parse_site_config(config)
-    path = Path(os.path.expanduser(site.data_path)).absolute()  # noqa: PTH111
+    path = expanded(site.data_path).absolute()
     return site.model_copy(update={"data_path": str(path)})
 
 
@@ -36,16 +39,18 @@ def split_into_sites(
 ) -> tuple[Settings, list[SiteConfig]]:
     """A file for each simulated client. Its objective and priority move into its node config."""
     # The sites themselves hold samples out and cap them.
-    whole = {"num-partitions": count, "validation-fraction": 0, "samples-per-client": 0}
-    federation = simulate(settings.updated(whole))
-    roster, holding = federation.roster, federation.holding
-    assert holding is not None
+    whole = replace(
+        data_settings(settings), num_partitions=count, validation_fraction=0, samples_per_client=0
+    )
+    federation = simulate(whole)
+    roster, pooled = federation.roster, federation.data
+    assert pooled is not None
     if len(roster) != count:
         problem = f"makes {len(roster)} sites, so it needs --sites {len(roster)}"
         raise SettingError("partition", settings.partition, problem, "iid")
     folder.mkdir()
-    data, sites = holding.dataset, []
-    for number, client in holding.clients.items():
+    data, sites = pooled.dataset, []
+    for number, client in pooled.clients.items():
         train, test, path = client.shard.train, client.shard.test, folder / f"{number}.npz"
         arrays: dict[str, Any] = {"x_train": data.x_train[train], "y_train": data.y_train[train]}
         if len(test):
@@ -55,4 +60,4 @@ def split_into_sites(
         sites.append(
             parse_site_config({"data-path": str(path), "name": roster.names[number], **terms})
         )
-    return settings.updated({key: DEFAULTS[key] for key in ("objectives", "priorities")}), sites
+    return settings.replaced(**{key: DEFAULTS[key] for key in ("objectives", "priorities")}), sites

@@ -6,18 +6,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.backends.devices import choose_device
+from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.data.sites import Site, SiteConfig, federate
-from fedmoo_app.launch.engine import rehearse, working_directory
+from fedmoo_app.base.log import Log
+from fedmoo_app.client.site import Site
+from fedmoo_app.data.sites import federate
+from fedmoo_app.launch.engine import working_directory
 from fedmoo_app.launch.local_sites import described_site, split_into_sites
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
+from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.site_config import SiteConfig
+from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.paths import with_absolute_paths
-from fedmoo_app.runs.progress import Log
+from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.surrogate.complexity import site_complexity
 
 
 def run_federation(
@@ -34,26 +40,29 @@ def run_federation(
         sites = [described_site(text) for text in descriptions]
         if count:
             settings, sites = split_into_sites(settings, count, scratch / "data")
-        settings = settings.updated({"sites": len(sites)})
+        settings = settings.replaced(sites=str(len(sites)))
         with _cache_in(scratch / "cache" if count else None):
-            _check(settings, sites)
+            counts = _prepared(settings, sites, log)
             app = scratch / "app"
             stage_app(settings, app)
             log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
             with local_federation(scratch, working_directory(app), sites) as superlink:
                 log(f"The SuperLink is at {superlink.address}.")
-                return stream_run(superlink, app, [], log)
+                return stream_run(superlink, app, [], log, counts)
 
 
-def _check(settings: Settings, sites: Sequence[SiteConfig]) -> None:
-    """Raise whatever is wrong with the settings or the data before Flower starts."""
-    cards = []
-    for site in sites:
+def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
+    """The sites' data are on this machine, so the job is prepared before Flower starts."""
+    cards, for_sites = [], data_settings(settings)
+    for config in configs:
         try:
-            cards.append(Site(settings, site, discreet=False).card())
+            site = Site(for_sites, config, discreet=False)
+            plans = None in settings.fixed_counts
+            cards.append(site.card(site_complexity(site.dataset) if plans else None))
         except FedmooError as error:
-            raise FedmooError(f"Site {site.name!r} cannot take part: {error}") from None
-    rehearse(settings, federate(cards))
+            raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
+    with torch_threads(settings.threads):
+        return prepare(settings, log, federate(cards)).counts
 
 
 @contextmanager

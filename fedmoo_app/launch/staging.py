@@ -1,31 +1,14 @@
 """A Flower app made of the installed package and one run's settings."""
 
-import json
 import shutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
+import tomli_w
+
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.flower.messages import PACKAGE
+from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.records.settings import Settings
-
-_PYPROJECT = """\
-[project]
-name = "fedmoo"
-version = "0.0.0"
-description = "One run of fedmoo"
-license = "Apache-2.0"
-
-[tool.flwr.app]
-publisher = "fedmoo"
-
-[tool.flwr.app.components]
-serverapp = "staged_server_app:app"
-clientapp = "staged_client_app:app"
-
-[tool.flwr.app.config]
-"""
 
 # The caller's import path comes last: it finds the user's own modules and shadows nothing.
 # Flower hands the resulting path on to Ray's workers.
@@ -50,10 +33,16 @@ def stage_app(settings: Settings, folder: Path) -> None:
     path = [str(Path(entry).absolute()) for entry in sys.path]
     for module in ("server_app", "client_app"):
         (folder / f"staged_{module}.py").write_text(_ENTRY.format(path=path, module=module))
-    (folder / "pyproject.toml").write_text(_PYPROJECT + toml_lines(config), encoding="utf-8")
-
-
-def toml_lines(config: Mapping[str, object]) -> str:
-    # JSON's scalars are TOML's too, apart from its escapes of characters beyond 16 bits.
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in config.items()]
-    return "".join(lines)
+    app = {
+        "publisher": "fedmoo",
+        "components": {"serverapp": "staged_server_app:app", "clientapp": "staged_client_app:app"},
+        "config": config,
+    }
+    project = {
+        "name": "fedmoo",
+        "version": "0.0.0",
+        "description": "One run of fedmoo",
+        "license": "Apache-2.0",
+    }
+    document = {"project": project, "tool": {"flwr": {"app": app}}}
+    (folder / "pyproject.toml").write_text(tomli_w.dumps(document), encoding="utf-8")

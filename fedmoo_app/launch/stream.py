@@ -11,43 +11,45 @@ from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.base.text import plain_lines
-from fedmoo_app.launch.superlink import SuperLink, kept, private_superlink, scratch_folder
-from fedmoo_app.runs.progress import Log, print_now
+from fedmoo_app.launch.superlink import SuperLink, private_superlink, scratch_folder, supervised
+from fedmoo_app.records.plan import Counts
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _BANNER = re.compile(
     r"\s*$|INFO\s*:|WARNING\s*:\s*Since flwr |Using SuperLink:"
     r"|\W*Successfully (started run|installed)|.*Manually terminating ClientAppActor"
 )
-_FOLDER_LINE = "Run folder: "
 _SAVE_SECONDS = 10.0
 
 
 def stream_run(
-    superlink: SuperLink, app: Path, arguments: Sequence[str], log: Log
+    superlink: SuperLink,
+    app: Path,
+    arguments: Sequence[str],
+    log: Log,
+    counts: Counts | None = None,
 ) -> dict[str, Any]:
     """Pass on the run's lines without Flower's banners, and return its summary."""
     command = ["flwr", "run", ".", "--stream", *arguments]
-    folder = ""
-    superlink.handover.reset()
-    with kept(command, superlink.environment, app, subprocess.PIPE) as process:
+    handover = superlink.handover
+    handover.begin(counts)
+    with supervised(command, superlink.environment, app, subprocess.PIPE) as process:
         assert process.stdout is not None
         try:
             for raw in process.stdout:
                 line = _COLOUR.sub("", raw).rstrip()
-                if line.startswith(_FOLDER_LINE):
-                    folder = line.removeprefix(_FOLDER_LINE)
                 if not _BANNER.match(line):
                     log(line)
         except BaseException:
-            superlink.handover.ask_to_stop()
-            if folder:
-                _wait_until(superlink.handover.has_outcome, _SAVE_SECONDS)
+            handover.ask_to_stop()
+            if folder := handover.status().folder:
+                _wait_until(lambda: handover.status().has_ended, _SAVE_SECONDS)
                 log(f"Stopped. To go on, run again with resume=true output-dir={folder}")
             raise
-    return superlink.handover.summary()
+    return handover.summary()
 
 
 def exit_on_sigterm() -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import json
 import os
 import socket
 import ssl
@@ -15,6 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+import tomli_w
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import VARIABLE, Handover
@@ -54,9 +55,10 @@ def private_superlink(
         require_reachable_cluster()
     port, environment = free_port(), _environment(scratch)
     address, trust = f"127.0.0.1:{port}", None
-    security, flags = "insecure = true", ["--insecure", "--simulation"]
+    connection: dict[str, object] = {"address": address, "insecure": True}
+    flags = ["--insecure", "--simulation"]
     if keys:
-        security = f"root-certificates = {json.dumps(str(keys.authority), ensure_ascii=False)}"
+        connection = {"address": address, "root-certificates": str(keys.authority)}
         flags = [
             *("--enable-supernode-auth", "--ssl-ca-certfile", str(keys.authority)),
             *("--ssl-certfile", str(keys.certificate), "--ssl-keyfile", str(keys.server_key)),
@@ -64,11 +66,8 @@ def private_superlink(
         trust = ssl.create_default_context(cafile=keys.authority)
     home = Path(environment["FLWR_HOME"])
     home.mkdir()
-    (home / "config.toml").write_text(
-        '[superlink]\ndefault = "private"\n\n'
-        f'[superlink.private]\naddress = "{address}"\n{security}\n',
-        encoding="utf-8",
-    )
+    config = {"superlink": {"default": "private", "private": connection}}
+    (home / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
     command = [
         *("flower-superlink", *flags),
         *("--host", "127.0.0.1", "--port", str(port)),
@@ -76,7 +75,7 @@ def private_superlink(
     ]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as output,
-        kept(command, environment, directory, output, remove=scratch) as process,
+        supervised(command, environment, directory, output, remove=scratch) as process,
     ):
         deadline = time.monotonic() + START_SECONDS
         while not _is_healthy(port, trust):
@@ -88,7 +87,7 @@ def private_superlink(
 
 
 @contextlib.contextmanager
-def kept(
+def supervised(
     command: Sequence[str],
     environment: Mapping[str, str],
     directory: Path,
@@ -96,11 +95,11 @@ def kept(
     remove: Path | None = None,
 ) -> Iterator["subprocess.Popen[str]"]:
     """Start a command whose descendants all end with the block, or with this process."""
-    keeper = Path(__file__).with_name("supervisor.py")
-    # Leaving the block closes the keeper's input and waits for it. In a session of its own,
+    supervisor = Path(__file__).with_name("supervisor.py")
+    # Leaving the block closes the supervisor's input and waits for it. In a session of its own,
     # Ctrl-C reaches the caller alone.
     with subprocess.Popen(
-        [sys.executable, "-P", str(keeper), str(remove or ""), *command],
+        [sys.executable, "-P", str(supervisor), str(remove or ""), *command],
         cwd=directory,
         env=environment,
         stdin=subprocess.PIPE,

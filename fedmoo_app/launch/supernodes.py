@@ -6,17 +6,18 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import tomli_w
+
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.sites import SiteConfig
 from fedmoo_app.launch.keys import KeyFolder
-from fedmoo_app.launch.staging import toml_lines
 from fedmoo_app.launch.superlink import (
     START_SECONDS,
     SuperLink,
     free_port,
-    kept,
     private_superlink,
+    supervised,
 )
+from fedmoo_app.records.site_config import SiteConfig
 
 _CONNECTED = "SuperNode ID:"
 
@@ -40,7 +41,7 @@ def local_federation(
             # Nodes that shared a home would unpack the app over each other.
             environment = {**superlink.environment, "FLWR_HOME": str(folder)}
             output = stack.enter_context((folder / "log").open("w"))
-            process = stack.enter_context(kept(node, environment, directory, output, folder))
+            process = stack.enter_context(supervised(node, environment, directory, output, folder))
             started.append((site.name, process, (folder / "log").open(errors="replace")))
             stack.callback(started[-1][2].close)
         deadline = time.monotonic() + START_SECONDS
@@ -56,7 +57,7 @@ def local_federation(
 
 def _register(superlink: SuperLink, public_key: Path, directory: Path) -> None:
     command = ["flwr", "supernode", "register", str(public_key)]
-    with kept(command, superlink.environment, directory, subprocess.PIPE) as process:
+    with supervised(command, superlink.environment, directory, subprocess.PIPE) as process:
         assert process.stdout is not None
         said = process.stdout.read()
     if process.returncode:
@@ -69,7 +70,7 @@ def _supernode(
     """Write the node's config, and return its command."""
     folder.mkdir(parents=True)
     config = site.model_dump(by_alias=True, exclude_none=True)
-    (folder / "site.toml").write_text(toml_lines(config), encoding="utf-8")
+    (folder / "site.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
     return [
         *("flower-supernode", "--superlink", superlink.address),
         *("--host", "127.0.0.1", "--port", str(free_port())),

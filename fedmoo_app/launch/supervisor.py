@@ -1,6 +1,6 @@
 """Runs a command, and ends all that it started once it exits or this process's parent does.
 
-    python keeper.py FOLDER_TO_REMOVE COMMAND...
+    python supervisor.py FOLDER_TO_REMOVE COMMAND...
 
 Flower's and Ray's processes detach themselves, and a parent that is killed can clean up nothing.
 Standard input is a pipe from the parent, which the system closes however the parent ends.

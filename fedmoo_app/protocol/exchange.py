@@ -1,24 +1,20 @@
-"""What the coordinator and the clients say to each other, whatever carries it."""
+"""What the server and the clients say to each other, whatever carries it."""
 
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
+from fedmoo_app.tasks.tally import Tally
 
-from fedmoo_app.tasks.classification import Tally
-
-Vector = NDArray[np.float32]
-Payload = NDArray[np.uint8]
-# What a checkpoint holds of one part: JSON values, arrays and further states. The arrays are
-# shared, not copied, so a part replaces them and never writes into them.
-State = dict[str, Any]
+# What a client's steps keep from one of its rounds to the next: a value for each parameter, by
+# name. Checkpoints share the arrays, so a step replaces them and never writes into them.
+ClientState = dict[str, SentVector]
 
 
-class Task(enum.IntFlag):
-    """A client's work. Scores are of the model as received, so they can ride on training."""
+class Work(enum.IntFlag):
+    """What a client is asked to do. Scores are of the model as received, so they ride along."""
 
     TRAIN = enum.auto()
     OBJECTIVE = enum.auto()
@@ -31,32 +27,36 @@ class Task(enum.IntFlag):
 
 @dataclass(frozen=True)
 class Request:
-    """`weights` is float32, or uint8 where a downlink codec packed it; keep its dtype.
+    """`weights` is float32, or uint8 where a downlink codec packed it.
 
-    `client_state` is what each client's last reply left in `Reply.client_state`. The coordinator
-    keeps it for simulated clients; a real site keeps its own, and it never travels.
+    `client_state` is what each client's last reply left. The server keeps it for simulated
+    clients; a site keeps its own, which never travels. `frozen` comes only to clients that
+    answered that they lack the tensors of `frozen_digest`.
     """
 
     server_round: int
-    weights: NDArray[Any]
-    tasks: Mapping[int, Task]
-    client_state: Mapping[int, Vector] = field(default_factory=dict)
+    weights: SentEither
+    work: dict[int, Work]
+    client_state: dict[int, ClientState] = field(default_factory=dict)
+    frozen_digest: str = ""
+    frozen: SentPayload | None = None
 
     def only(self, clients: Iterable[int]) -> "Request":
-        tasks = {client: self.tasks[client] for client in clients}
+        work = {client: self.work[client] for client in clients}
         held = self.client_state
-        state = {client: held[client] for client in tasks if client in held}
-        return replace(self, tasks=tasks, client_state=state)
+        state = {client: held[client] for client in work if client in held}
+        return replace(self, work=work, client_state=state)
 
 
 @dataclass
 class Reply:
     client: int
-    update: Payload | None = None
+    update: SentPayload | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     tallies: dict[str, Tally] = field(default_factory=dict)
     failure: str = ""
-    client_state: Vector | None = None
+    client_state: ClientState = field(default_factory=dict)
+    lacks_frozen: bool = False
 
 
 class Transport(Protocol):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,56 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.protocol.exchange import State
+from fedmoo_app.records.base import Config, format_number
+from fedmoo_app.records.plan import Counts
 
-FORMAT = 1
+FORMAT = 2
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
 Arrays = dict[str, NDArray[Any]]
+# What a checkpoint holds of one part: JSON values, arrays and further states. The arrays are
+# shared, not copied, so a part replaces them and never writes into them.
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`data` and `costs` are digests, and `server` is `Server.state()`.
+
+    In format 1 the weights were the model's whole state, frozen tensors too. Only a model can
+    tell them apart, so such a checkpoint has `weights_hold_frozen` and `runs.resume` does the rest.
+    """
+
+    config: Config
+    counts: Counts
+    clients: list[str]
+    data: str
+    costs: str
+    pool: NDArray[np.int64]
+    server: State
+    weights_hold_frozen: bool = False
+
+    def encoded(self) -> bytes:
+        return encode(vars(self) | {"counts": json.dumps(self.counts.plain())})
+
+    @classmethod
+    def decoded(cls, state: State, version: int) -> "Checkpoint":
+        if version == 1:
+            state = _from_format_1(state)
+        fields: State = state | {"counts": Counts.model_validate_json(state["counts"])}
+        return cls(**fields)
+
+
+def _from_format_1(state: State) -> State:
+    server = state["coordinator"]
+    residuals = {client: {"residual": each} for client, each in server["client_state"].items()}
+    counts = {"n_ac": state["n_ac"], "n_sc": state["n_sc"], "plan": json.loads(state["plan"])}
+    return {
+        **{key: state[key] for key in ("config", "clients", "data", "costs", "pool")},
+        "counts": json.dumps(counts),
+        "server": server | {"client_state": residuals},
+        "weights_hold_frozen": True,
+    }
 
 
 def encode(state: State) -> bytes:
@@ -26,27 +71,24 @@ def encode(state: State) -> bytes:
     return save(arrays, {"format": str(FORMAT), "state": text, "crc32": _checksum(text, arrays)})
 
 
-def read_checkpoint(folder: Path) -> State | None:
+def read_checkpoint(folder: Path) -> Checkpoint | None:
     """The newest one. A run that died between two renames has left only the previous."""
     paths = [path for path in (folder / LATEST, folder / PREVIOUS) if path.exists()]
     if not paths:
         return None
     try:
-        return _read(paths[0])
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        return Checkpoint.decoded(*read_state(paths[0]))
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         remedy = f"Delete it to resume from {PREVIOUS}." if paths[1:] else "There is no other."
         raise FedmooError(f"The checkpoint {paths[0]} is damaged ({error}). {remedy}") from None
 
 
-def _read(path: Path) -> State:
+def read_state(path: Path) -> tuple[State, int]:
+    """What `encode` was given, and the file's format."""
     with safe_open(path, "np") as file:
         metadata, names = file.metadata() or {}, file.keys()
         arrays = {name: np.array(file.get_tensor(name)) for name in names}
-    if metadata["format"] != str(FORMAT):
-        raise FedmooError(
-            f"The checkpoint {path} has format {metadata['format']}, and this release of fedmoo "
-            f"reads format {FORMAT}. Resume with the release that wrote it."
-        )
+    version = format_number(metadata["format"], FORMAT, f"The checkpoint {path}")
     if metadata["crc32"] != _checksum(metadata["state"], arrays):
         raise ValueError("its checksum is wrong")
     state: State = json.loads(metadata["state"])
@@ -56,7 +98,7 @@ def _read(path: Path) -> State:
         for parent in parents:
             place = place[parent]
         place[key] = array
-    return state
+    return state, version
 
 
 def _without_arrays(state: State, prefix: str, arrays: Arrays) -> State:

@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import reading
+from fedmoo_app.records.base import format_number
+from fedmoo_app.records.design_point import DesignPoint
 
-FORMAT = 1
 _LINE_START = b'{"format":'
 
 
@@ -30,19 +31,17 @@ def resume_log(path: Path) -> list[dict[str, Any]]:
     return points
 
 
-def append_point(path: Path, point: Mapping[str, Any]) -> None:
+def append_point(path: Path, point: DesignPoint) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(point, separators=(",", ":")) + "\n")
+        file.write(json.dumps(point.plain(), separators=(",", ":")) + "\n")
         file.flush()
         os.fsync(file.fileno())
 
 
 def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
     """The points, the length of a torn last line, and whether the file ends with a line end."""
-    try:
+    with reading(path):
         lines = path.read_bytes().split(b"\n")
-    except OSError as error:
-        raise FedmooError(f"Cannot read {path}: {error.strerror}.") from None
     points: list[dict[str, Any]] = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
@@ -55,9 +54,6 @@ def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
                 return points, len(line), False
         if not (isinstance(point, dict) and {"format", "id", "settings"} <= point.keys()):
             raise FedmooError(f"{path}, line {number}: not a design point.")
-        if point["format"] != FORMAT:
-            raise FedmooError(
-                f"{path}, line {number}: format {point['format']}; this fedmoo reads {FORMAT}."
-            )
+        format_number(point["format"], 1, f"{path}, line {number},")
         points.append(point)
     return points, 0, not lines[-1]

@@ -1,17 +1,22 @@
 """Run config: every key, its default and its range, for every entry point."""
 
+import dataclasses
 import difflib
-import math
+import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.records.base import Config
 
-Scalar = bool | int | float | str
 Count = Annotated[int, Field(ge=1)] | Literal["auto"]
+Part = TypeVar("Part")
+
+# Below this likeness, a guess at a misspelt key is more often wrong than right.
+_LEAST_LIKENESS = 0.75
 
 
 def _key(field_name: str) -> str:
@@ -22,7 +27,7 @@ class Settings(BaseModel):
     """Build with `parse_settings`. `pyproject.toml` says what each key means.
 
     Values that name a method, a file or a dataset are checked where they are put to use, all
-    before training: see `runs.job.prepare`.
+    before training: see `runs.job.prepare`. Parts below `runs` get their own few, by `pick`.
     """
 
     model_config = ConfigDict(
@@ -89,11 +94,39 @@ class Settings(BaseModel):
     resume: bool = False
     tensorboard: bool = False
 
-    def as_config(self) -> dict[str, Scalar]:
+    @property
+    def goal(self) -> str:
+        """What the planner aims at: under a budget, `best` unless the user set a goal."""
+        is_unset = "plan_goal" not in self.model_fields_set
+        return "best" if self.budget_mb and is_unset else self.plan_goal
+
+    @property
+    def fixed_counts(self) -> tuple[int | None, int | None]:
+        """n_ac and n_sc, or None for one that is to be planned."""
+        n_ac, n_sc = self.n_ac, self.n_sc
+        return None if n_ac == "auto" else n_ac, None if n_sc == "auto" else n_sc
+
+    def as_config(self) -> Config:
         return self.model_dump(by_alias=True)
 
     def updated(self, config: Mapping[str, object]) -> "Settings":
-        return parse_settings({**self.as_config(), **config})
+        """With more run config from the user."""
+        given = self.model_dump(by_alias=True, exclude_unset=True)
+        return parse_settings(given | dict(config)) if config else self
+
+    def replaced(self, **values: object) -> "Settings":
+        """With values that fedmoo itself derived, and so need no second validation."""
+        assert values.keys() <= type(self).model_fields.keys()
+        return self.model_copy(update=values)
+
+    def pick(self, part: type[Part], **others: object) -> Part:
+        """Fill a dataclass whose fields are named like settings, or are such dataclasses."""
+        for field in dataclasses.fields(part):  # type: ignore[arg-type]
+            if field.name not in others:
+                kind: Any = field.type
+                is_part = dataclasses.is_dataclass(field.type)
+                others[field.name] = self.pick(kind) if is_part else getattr(self, field.name)
+        return part(**others)
 
 
 DEFAULTS = Settings.model_validate({}).as_config()
@@ -107,6 +140,8 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
         # Pydantic would take true for 1.
         if isinstance(value, bool) and not isinstance(DEFAULTS[key], bool):
             raise SettingError(key, value, "cannot be true or false", DEFAULTS[key])
+        if isinstance(value, str) and "\0" in value:
+            raise SettingError(key, value, "cannot hold a null character", DEFAULTS[key])
     try:
         settings = Settings.model_validate(dict(config))
     except ValidationError as invalid:
@@ -116,16 +151,15 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
     return settings
 
 
-def check_counts(settings: Settings, clients: int) -> None:
-    """Require n_sc <= n_ac <= P for the counts that are given."""
-    n_ac, n_sc = settings.n_ac, settings.n_sc
-    for key, count in (("n-ac", n_ac), ("n-sc", n_sc)):
-        if count != "auto" and count > clients:
-            problem = f"is more than the {clients} clients there are (num-partitions)"
-            raise SettingError(key, count, problem, clients)
-    if n_ac != "auto" and n_sc != "auto" and n_sc > n_ac:
-        problem = f"is above n-ac={n_ac}, the pool that each round selects from"
-        raise SettingError("n-sc", n_sc, problem, math.ceil(n_ac / 2))
+def run_config(
+    config: Mapping[str, object] | None, keywords: Mapping[str, object]
+) -> dict[str, object]:
+    """Keywords override `config`, with underscores for hyphens. Paths become text."""
+    given = {**(config or {}), **{_key(name): value for name, value in keywords.items()}}
+    return {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in given.items()
+    }
 
 
 def _problem(key: str, pydantic_message: str) -> str:
@@ -134,10 +168,19 @@ def _problem(key: str, pydantic_message: str) -> str:
     return pydantic_message.replace("Input should", "must").replace("String should", "must")
 
 
-def _unknown_key(key: str, value: Any) -> FedmooError:
-    closest = difflib.get_close_matches(_key(key.lower()), DEFAULTS, n=1, cutoff=0.5)
-    if closest:
-        hint = f"Did you mean {closest[0]}? Example: {closest[0]}={DEFAULTS[closest[0]] or value}"
-    else:
+def _unknown_key(key: str, value: object) -> FedmooError:
+    spelt = _key(str(key).lower())
+    alike = difflib.get_close_matches(spelt, DEFAULTS, n=1, cutoff=_LEAST_LIKENESS)
+    # Such as `rounds` or `epochs`.
+    alike += [known for known in DEFAULTS if f"-{spelt}-" in f"-{known}-"]
+    if not alike:
         hint = f"Example: num-server-rounds=100. The keys are {', '.join(DEFAULTS)}"
-    return FedmooError(f"{key}={value}: unknown key. {hint}")
+        return FedmooError(f"{key}={value}: unknown key. {hint}")
+    try:
+        parse_settings({alike[0]: value})
+        example = value
+    except FedmooError:
+        example = str(DEFAULTS[alike[0]]).lower()
+    return FedmooError(
+        f"{key}={value}: unknown key. Did you mean {alike[0]}? Example: {alike[0]}={example}"
+    )

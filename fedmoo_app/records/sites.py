@@ -1,39 +1,68 @@
-"""The sites' cards in the run folder, so that a run can resume while a site is away."""
+"""The sites' cards. A run's folder keeps them, so that it can resume while a site is away."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.sites import SiteCard
+from fedmoo_app.base.files import write_atomically
+from fedmoo_app.records.base import Record, Versioned
+from fedmoo_app.records.site_config import SITE_NAME
 
-FILE = "sites.json"
+SITES = "sites.json"
 
 
-class _Register(BaseModel):
-    format: Literal[1]
+class SiteCard(Record):
+    """All that a site discloses before training."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    name: str = Field(min_length=1, max_length=100, pattern=SITE_NAME)
+    input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1)
+    feature_names: tuple[str, ...] = ()
+    class_names: tuple[str, ...]
+    label_counts: tuple[Annotated[int, Field(ge=0, lt=2**40)], ...]
+    mean: tuple[float, ...]
+    std: tuple[Annotated[float, Field(ge=0)], ...]
+    priority: float = Field(ge=1e-9, le=1e9)
+    costs: dict[str, Annotated[float, Field(ge=0)]]
+    complexity: dict[str, float] | None = None
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        channels, classes, features = self.input_shape[0], self.class_names, self.feature_names
+        if not len(classes) == len(set(classes)) == len(self.label_counts):
+            raise ValueError("needs one count for each class")
+        if not any(self.label_counts):
+            raise ValueError("has no samples")
+        if not len(self.mean) == len(self.std) == channels:
+            raise ValueError("needs a mean and a deviation for each channel")
+        if features and not (len(features),) == (len(set(features)),) == self.input_shape:
+            raise ValueError("needs one name for each feature")
+        return self
+
+    def has_same_data(self, other: "SiteCard") -> bool:
+        terms = {"priority", "costs", "complexity"}
+        return self.model_dump(exclude=terms) == other.model_dump(exclude=terms)
+
+
+class SiteList(Versioned):
     sites: list[SiteCard]
 
 
-def write_register(folder: Path, cards: Iterable[SiteCard]) -> None:
+def write_cards(folder: Path, cards: Iterable[SiteCard]) -> None:
     """Once a run, as its sites never change."""
-    path, partial = folder / FILE, folder / f"{FILE}.partial"
-    if path.exists():
-        return
-    register = _Register(format=1, sites=sorted(cards, key=lambda card: card.name))
-    try:
-        partial.write_text(register.model_dump_json() + "\n", encoding="utf-8")
-        partial.replace(path)
-    except OSError as error:
-        raise FedmooError(f"Cannot write {path}: {error.strerror}") from None
+    if not (folder / SITES).exists():
+        stored = SiteList(format=1, sites=sorted(cards, key=lambda card: card.name))
+        write_atomically(folder / SITES, f"{stored.model_dump_json()}\n".encode())
 
 
-def read_register(folder: Path) -> dict[str, SiteCard]:
-    path = folder / FILE
+def read_cards(folder: Path) -> dict[str, SiteCard]:
+    path = folder / SITES
     try:
-        return {card.name: card for card in _Register.model_validate_json(path.read_bytes()).sites}
+        return {card.name: card for card in SiteList.model_validate_json(path.read_bytes()).sites}
     except FileNotFoundError:
         return {}
     except (OSError, ValidationError):

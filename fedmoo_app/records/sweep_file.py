@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.base import format_number
 from fedmoo_app.records.settings import Settings, parse_settings
 
 FORMAT = 1
@@ -30,7 +31,8 @@ def read_sweep(path: Path, overrides: Mapping[str, object]) -> list[Settings]:
     if size > MOST_POINTS:
         raise FedmooError(f"{path} describes {size:,} points; the limit is {MOST_POINTS:,}.")
     try:
-        points = list(dict.fromkeys(point for table in tables for point in _crossed(table)))
+        crossed = (point for table in tables for point in _crossed(table))
+        points = list({(*each.as_config().values(), each.goal): each for each in crossed}.values())
     except FedmooError as error:
         raise FedmooError(f"{path}: {error}") from None
     if not points:
@@ -50,8 +52,7 @@ def _document(path: Path) -> dict[str, Any]:
     for name in document:
         if name not in _SECTIONS:
             raise FedmooError(f"{path}: {name} must stand under [settings], [grid] or [[runs]].")
-    if document.get("format", FORMAT) != FORMAT:
-        raise FedmooError(f"{path} has format {document['format']}; this fedmoo reads {FORMAT}.")
+    format_number(document.get("format", FORMAT), FORMAT, path)
     runs = document.get("runs", [])
     tables = [document.get("settings", {}), document.get("grid", {})]
     if not isinstance(runs, list) or not all(isinstance(each, dict) for each in tables + runs):

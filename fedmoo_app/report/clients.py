@@ -12,11 +12,13 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedmoo_app.records.results import ClientScores
+from fedmoo_app.records.run_folder import ClientList
 from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, agents_chart
+from fedmoo_app.report.curves import MOST_NAMED, clients_chart
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, ORANGE, Floats
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
-from fedmoo_app.report.stored import ClientScores, Roster, Run
+from fedmoo_app.report.stored import Run
 
 _MOST_ROWS_NAMED = 30
 _MOST_ROWS_DRAWN = 1000
@@ -26,7 +28,7 @@ _MOST_CLASSES = 20
 
 def client_sections(run: Run) -> Iterator[Section]:
     if parts := [*_curves(run), *_scores(run)]:
-        yield Section("Agents", parts)
+        yield Section("Clients", parts)
     if any(record.cohort for record in run.rounds):
         yield Section("Selection", [_selection(run)])
     if run.roster:
@@ -59,7 +61,7 @@ def _curves(run: Run) -> Iterator[Part]:
         caption = f"{who}: the loss while it trained"
         if len(measures) > 1:
             caption += ", and the global model's accuracy on its own samples"
-        yield agents_chart(measures, f"{caption}.")
+        yield clients_chart(measures, f"{caption}.")
 
 
 def _scores(run: Run) -> Iterator[Part]:
@@ -127,7 +129,7 @@ def _selection(run: Run) -> Chart:
     return Chart("selection", caption, draw, _height(len(names)))
 
 
-def _label_mix(roster: Roster) -> Chart:
+def _label_mix(roster: ClientList) -> Chart:
     counts = np.array([client.label_counts for client in roster.clients], dtype=np.float64)
     sizes = counts.sum(axis=1)
     shares, classes = counts / np.maximum(1, sizes)[:, None], roster.class_names
@@ -160,7 +162,7 @@ def _label_mix(roster: Roster) -> Chart:
     return Chart("label-mix", caption, draw, _height(len(order)) + drawing.legend_height(labels))
 
 
-def _label_counts(roster: Roster) -> Table:
+def _label_counts(roster: ClientList) -> Table:
     columns = {"client": "", "enrolled": ""}
     rows: list[list[Cell]] = [[c.name, "yes" if c.enrolled else "no"] for c in roster.clients]
     for number, name in enumerate(roster.class_names):

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from fedmoo_app.records.plan import Plan
 from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
 from fedmoo_app.report.groups import Point, group_seeds
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.plans import Forecast
-from fedmoo_app.report.stored import Plan, Run, Source, Sweep
+from fedmoo_app.report.stored import Run, Source, Sweep
 
 
 def compose(

@@ -1,4 +1,4 @@
-"""Accuracy against rounds and against bytes, and each agent's curve."""
+"""Accuracy against rounds and against bytes, and each client's curve."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from fedmoo_app.report.page import Chart
 
 MOST_NAMED = len(COLOURS)
 # By client, then by round.
-ByAgent = Mapping[str, Mapping[int, float]]
+ByClient = Mapping[str, Mapping[int, float]]
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ def accuracy_chart(curves: Sequence[Curve], y_label: str, caption: str) -> Chart
     return Chart("accuracy", caption, draw, 3 + drawing.legend_height([c.name for c in named]))
 
 
-def agents_chart(measures: Mapping[str, ByAgent], caption: str) -> Chart:
-    """A panel for each measure: a line for each agent, or their spread where they are many."""
+def clients_chart(measures: Mapping[str, ByClient], caption: str) -> Chart:
+    """A panel for each measure: a line for each client, or their spread where they are many."""
     names = list(dict.fromkeys(name for values in measures.values() for name in values))
     few = len(names) <= MOST_NAMED
     labels = [drawing.legend_label("client", name) for name in names] if few else []
@@ -80,7 +80,7 @@ def agents_chart(measures: Mapping[str, ByAgent], caption: str) -> Chart:
     return Chart("agents", caption, draw, 3 + drawing.legend_height(labels or [""]))
 
 
-def _spread(axes: Axes, values: ByAgent) -> list[tuple[Any, str]]:
+def _spread(axes: Axes, values: ByClient) -> list[tuple[Any, str]]:
     by_round: dict[int, list[float]] = {}
     for own in values.values():
         for number, value in own.items():

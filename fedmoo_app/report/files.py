@@ -2,11 +2,11 @@
 
 import csv
 import io
-import os
 from collections import Counter
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
 from fedmoo_app.report.html_page import HEAD, as_html
@@ -19,7 +19,7 @@ def save_html(page: Page, path: Path) -> None:
     """Replaces an earlier report, and nothing else."""
     if path.exists() and not _is_report(path):
         raise FedmooError(f"{path} exists and is not a fedmoo report; choose another --output.")
-    _write(path, as_html(page).encode())
+    write_atomically(path, as_html(page).encode())
 
 
 def save_figures(page: Page, folder: Path) -> list[Path]:
@@ -36,7 +36,7 @@ def save_figures(page: Page, folder: Path) -> list[Path]:
         number = seen[type(part), part.name]
         for kind, content in files.items():
             written.append(folder / f"{part.name}{f'-{number}' if number > 1 else ''}.{kind}")
-            _write(written[-1], content)
+            write_atomically(written[-1], content)
     return written
 
 
@@ -64,16 +64,3 @@ def _is_report(path: Path) -> bool:
             return file.read(len(HEAD)) in (HEAD.encode(), b"")
     except OSError:
         return False
-
-
-def _write(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise FedmooError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""The measured front of the agents' loss against the coordinator's criteria, over lambda."""
+"""The measured front of the clients' loss against the server's criteria, over lambda."""
 
 import json
 import statistics

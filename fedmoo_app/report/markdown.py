@@ -20,7 +20,7 @@ def sweep_tables(points: Iterable[Point], min_accuracy: float | None = None) -> 
         sections.append("No lambda front: no runs differ in lambda alone under a fixed criterion.")
     for group in groups:
         first_seed = min(group.points, key=lambda point: point["seed"])
-        sections += _agents(first_seed, _label(group.settings, keys))
+        sections += _clients(first_seed, _label(group.settings, keys))
     return "\n\n".join(sections)
 
 
@@ -73,7 +73,7 @@ def _front(front: Front, keys: list[str], min_accuracy: float | None) -> str:
         for run in front.runs
     ]
     text = f"Lambda front{_label(front.settings, keys)}\n\n"
-    text += table(["lambda", "agents' loss", "criteria", accuracy, "status"], rows)
+    text += table(["lambda", "clients' loss", "criteria", accuracy, "status"], rows)
     if min_accuracy is None:
         return text
     if largest := front.largest_lambda(min_accuracy):
@@ -83,8 +83,8 @@ def _front(front: Front, keys: list[str], min_accuracy: float | None) -> str:
     return f"{text}\n\nNo lambda keeps {accuracy} at {min_accuracy:g}; the best is {best:.4f}."
 
 
-def _agents(point: Point, label: str) -> list[str]:
-    """Each agent's scores at rounds 1, 10, 20, ..., for runs that were evaluated from round 1."""
+def _clients(point: Point, label: str) -> list[str]:
+    """Each client's scores at rounds 1, 10, 20, ..., for runs that were evaluated from round 1."""
     entries = [
         entry
         for entry in point.get("curve", [])
@@ -92,9 +92,9 @@ def _agents(point: Point, label: str) -> list[str]:
     ]
     if not entries or entries[0]["round"] != 1:
         return []
-    header = ["agent", *(f"round {entry['round']}" for entry in entries)]
+    header = ["client", *(f"round {entry['round']}" for entry in entries)]
     return [
-        f"Validation {title} by agent{label}, seed {point['seed']}\n\n"
+        f"Validation {title} by client{label}, seed {point['seed']}\n\n"
         + table(
             header,
             [

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.records.plan import Plan, PlanPoint
 from fedmoo_app.report import drawing
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.groups import Point
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
-from fedmoo_app.report.stored import Plan, PlanPoint
 
 _MARKS: dict[str, dict[str, Any]] = {
     "trade-off": {"marker": "s", "s": 45, "color": ORANGE},

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.records.results import STOPS, Scores
+from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart
 from fedmoo_app.report.drawing import floats, label
 from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
-from fedmoo_app.report.stored import Run, Scores, Summary
-from fedmoo_app.runs.progress import STOPS
+from fedmoo_app.report.stored import Run
 
 _UNLISTED = ("output-dir", "data-dir", "resume", "tensorboard", "n-ac", "n-sc")
 
@@ -68,7 +69,7 @@ def accuracy_section(run: Run) -> Section:
             caption += " There are no validation scores."
         parts = [accuracy_chart(curves, "accuracy", caption)]
     if curves and run.roster and run.roster.sites:
-        parts.append(Text("The coordinator has no data, so scores are those of the sites pooled."))
+        parts.append(Text("The server has no data, so scores are those of the sites pooled."))
     columns = {"round": ",", "clients": ",", "failures": ",", "MB so far": ",.2f"}
     scores = ("training loss", "validation accuracy", "test accuracy", "test loss")
     rows = [

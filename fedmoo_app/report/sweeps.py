@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart, agents_chart
+from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart, clients_chart
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, floats
 from fedmoo_app.report.groups import SCORES, Group, group_seeds, varying_keys
 from fedmoo_app.report.lambda_front import Front, lambda_fronts
@@ -19,7 +19,7 @@ from fedmoo_app.report.runs import spelled
 from fedmoo_app.report.stored import Sweep
 
 _MOST_CHARTS = 12
-_MOST_AGENT_CHARTS = 4
+_MOST_CLIENT_CHARTS = 4
 
 
 def sweep_sections(sweep: Sweep, forecasts: Sequence[Forecast]) -> Iterator[Section]:
@@ -37,7 +37,7 @@ def sweep_sections(sweep: Sweep, forecasts: Sequence[Forecast]) -> Iterator[Sect
     )
     for title, parts in (
         ("Accuracy", _curves(by_dataset)),
-        ("Agents", _agents(groups, keys)),
+        ("Clients", _clients(groups, keys)),
         ("Lambda front", lambda_parts(groups)),
         ("Predicted against actual loss", forecast_parts(forecasts, caption)),
     ):
@@ -132,16 +132,16 @@ def _mean_curve(group: Group, name: str) -> Curve | None:
     return Curve(name, floats(rounds), sent.mean(axis=0) / MEGABYTE, accuracy.mean(axis=0), band)
 
 
-def _agents(groups: list[Group], keys: list[str]) -> Iterator[Part]:
+def _clients(groups: list[Group], keys: list[str]) -> Iterator[Part]:
     firsts = [(group, min(group.points, key=lambda point: point["seed"])) for group in groups]
     listed = [each for each in firsts if any(entry["clients"] for entry in each[1]["curve"])]
     listed.sort(key=lambda each: -(each[0].mean("validation", "accuracy") or 0))
-    if len(listed) > _MOST_AGENT_CHARTS:
+    if len(listed) > _MOST_CLIENT_CHARTS:
         yield Text(
-            f"The {_MOST_AGENT_CHARTS} of {len(listed)} settings with the highest final "
+            f"The {_MOST_CLIENT_CHARTS} of {len(listed)} settings with the highest final "
             "validation accuracy."
         )
-    for group, point in listed[:_MOST_AGENT_CHARTS]:
+    for group, point in listed[:_MOST_CLIENT_CHARTS]:
         measures: dict[str, dict[str, dict[int, float]]] = {}
         for title, score in (("validation accuracy", "accuracy"), ("validation F1", "f1")):
             for entry in point["curve"]:
@@ -151,7 +151,7 @@ def _agents(groups: list[Group], keys: list[str]) -> Iterator[Part]:
                         own[entry["round"]] = scores[score]
         if measures:
             setting = _name({**group.settings, "seed": point["seed"]}, [*keys, "seed"])
-            yield agents_chart(measures, f"Each agent, with {setting}.")
+            yield clients_chart(measures, f"Each client, with {setting}.")
 
 
 def lambda_parts(groups: list[Group]) -> Iterator[Part]:
@@ -160,7 +160,7 @@ def lambda_parts(groups: list[Group]) -> Iterator[Part]:
     for front in fronts[:_MOST_CHARTS]:
         setting = _name(front.settings, keys)
         yield _lambda_chart(front, f" With {setting}." if setting else "")
-        columns = {"lambda": "g", "agents' loss": ".4f", "criteria": ".4g"}
+        columns = {"lambda": "g", "clients' loss": ".4f", "criteria": ".4g"}
         columns |= {f"{front.accuracy_split} accuracy": ".4f", "status": ""}
         rows: list[list[Cell]] = [
             [run.lambda_, run.objective, run.criteria, run.accuracy, run.status]
@@ -183,7 +183,7 @@ def _lambda_chart(front: Front, setting: str) -> Chart:
         for run in front.runs:
             place = (run.criteria, run.objective)
             axes.annotate(f"λ={run.lambda_:g}", place, (5, 4), textcoords="offset points", size=8)
-        axes.set(xlabel="the coordinator's criteria", ylabel="the agents' loss")
+        axes.set(xlabel="the server's criteria", ylabel="the clients' loss")
         drawing.log_if_wide(axes, "x")
         axes.margins(0.12)
         lambdas = floats([run.lambda_ for run in front.runs])

@@ -1,24 +1,25 @@
-"""One training run, kept as one line of a sweep's results."""
+"""Train one design point."""
 
-import contextlib
 import hashlib
 import json
 import statistics
 from collections import deque
-from dataclasses import asdict
 from typing import Any
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.data.sites import refuse_sites
-from fedmoo_app.protocol.exchange import Vector
-from fedmoo_app.records.point_log import FORMAT
-from fedmoo_app.records.settings import DEFAULTS, Scalar, Settings
-from fedmoo_app.runs.folder import finite_only
+from fedmoo_app.base.log import silent
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.base import Config
+from fedmoo_app.records.design_point import CurveEntry, DesignPoint
+from fedmoo_app.records.run_folder import RoundLine
+from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import prepare
-from fedmoo_app.runs.local import LocalTransport
-from fedmoo_app.runs.progress import silent
+from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.summary import final_scores, progress_so_far
-from fedmoo_app.server.round_result import RoundRecord
+from fedmoo_app.server.round import Observer
+from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.server.server import Server
 from fedmoo_app.surrogate.complexity import dataset_complexity
 
 # These say where and how fast a point runs, not what it is.
@@ -28,81 +29,88 @@ _SCORED_ROUNDS = 5
 _MOST_CLIENTS_LISTED = 20
 
 
-def point_settings(settings: Settings) -> dict[str, Scalar]:
+def point_settings(settings: Settings) -> Config:
     return {key: value for key, value in settings.as_config().items() if key not in _MACHINE_KEYS}
 
 
-def point_id(config: dict[str, Scalar]) -> str:
+def point_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
-    changed = {key: value for key, value in config.items() if value != DEFAULTS.get(key)}
+    changed = {
+        key: value for key, value in point_settings(settings).items() if value != DEFAULTS[key]
+    }
+    if settings.budget_mb and None in settings.fixed_counts and settings.goal == settings.plan_goal:
+        # Under a budget, setting this key to its default changes the plan.
+        changed["plan-goal"] = settings.goal
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def train_point(settings: Settings) -> dict[str, Any]:
-    """Train on one core. `loss` and `accuracy` are the medians of the last five test scores."""
+def train_point(settings: Settings) -> DesignPoint:
+    """On one core."""
     refuse_sites(settings)
     with torch_threads(settings.threads):
         job = prepare(settings, silent)
-        coordinator = job.coordinator
-        recent: deque[tuple[RoundRecord, Vector]] = deque(maxlen=_SCORED_ROUNDS)
-        curve: list[dict[str, Any]] = []
-        seconds: list[float] = []
-
-        def on_model(record: RoundRecord) -> None:
-            recent.append((record, coordinator.weights))
-            if record.test is None and record.server_round % _CURVE_EVERY == 0:
-                record.test = coordinator.judge.test_scores(coordinator.weights)
-
-        def on_record(record: RoundRecord) -> None:
-            seconds.append(record.seconds)
-            if record.test:
-                curve.append(_curve_entry(record.as_json(coordinator.roster), coordinator.n_ac))
-
-        coordinator.on_model, coordinator.on_record = on_model, on_record
-        with contextlib.closing(LocalTransport(settings, job.federation, cores=1)) as transport:
-            last = coordinator.run(transport)
-        scores = [record.test or coordinator.judge.test_scores(model) for record, model in recent]
-
-    assert job.federation.holding is not None
-    dataset, config = job.federation.holding.dataset, point_settings(settings)
-    results = final_scores(coordinator, last)
-    if coordinator.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
+        server, curve = job.server, _Curve(job.server)
+        with local_transport(settings, job.federation, cores=1) as transport:
+            last = server.run(transport, curve)
+        scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
+    assert job.federation.data is not None
+    dataset, results = job.federation.data.dataset, final_scores(server, last)
+    if job.counts.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
         del results["clients"]
-    point: dict[str, Any] = finite_only(
-        {
-            "format": FORMAT,
-            "id": point_id(config),
-            "dataset": dataset.name,
-            "seed": settings.seed,
-            "settings": config,
-            "samples_per_client": float(coordinator.roster.sizes.mean()),
-            "classes": dataset.num_classes,
-            "complexity": asdict(dataset_complexity(dataset)),
-            **progress_so_far(coordinator, seconds),
-            "loss": statistics.median(score["loss"] for score in scores),
-            "accuracy": statistics.median(score["accuracy"] for score in scores),
-            **results,
-            "curve": curve,
-        }
+    return DesignPoint(
+        format=1,
+        id=point_id(settings),
+        dataset=dataset.name,
+        seed=settings.seed,
+        settings=point_settings(settings),
+        samples_per_client=float(job.federation.roster.sizes.mean()),
+        classes=dataset.num_classes,
+        complexity=dataset_complexity(dataset),
+        loss=statistics.median(score["loss"] for score in scores),
+        accuracy=statistics.median(score["accuracy"] for score in scores),
+        curve=tuple(curve.entries),
+        **progress_so_far(server, curve.seconds),
+        **results,
     )
-    return point
 
 
-def _curve_entry(record: dict[str, Any], n_ac: int) -> dict[str, Any]:
-    entry = {
-        "round": record["round"],
-        "loss": round(record["test"]["loss"], 6),
-        "accuracy": round(record["test"]["accuracy"], 6),
-        "total_bytes": record["bytes"]["total"],
-        "spend": round(record["spend"], 6),
-        "modelled_seconds": round(record["modelled_seconds"], 6),
-    }
-    if record["validation"]:
-        entry |= {key: record[key] for key in ("validation", "objective", "criteria")}
-        if n_ac <= _MOST_CLIENTS_LISTED:
-            entry["clients"] = {
-                name: scores["validation"]
-                for name, scores in record["clients"].items()
-                if "validation" in scores
-            }
-    return entry
+class _Curve(Observer):
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.recent: deque[tuple[RoundResult, Vector]] = deque(maxlen=_SCORED_ROUNDS)
+        self.entries: list[CurveEntry] = []
+        self.seconds: list[float] = []
+
+    def on_model(self, result: RoundResult) -> None:
+        self.recent.append((result, self._server.weights))
+        if result.test is None and result.server_round % _CURVE_EVERY == 0:
+            result.test = self._server.model.test_scores(self._server.weights)
+
+    def on_result(self, result: RoundResult) -> None:
+        self.seconds.append(result.seconds)
+        if result.test:
+            line = self._server.line(result)
+            self.entries.append(
+                CurveEntry(
+                    round=line.round,
+                    loss=round(result.test["loss"], 6),
+                    accuracy=round(result.test["accuracy"], 6),
+                    total_bytes=line.bytes.total,
+                    spend=round(line.spend, 6),
+                    modelled_seconds=round(line.modelled_seconds, 6),
+                    **self._clients_scores(line),
+                )
+            )
+
+    def _clients_scores(self, line: RoundLine) -> dict[str, Any]:
+        if not line.validation:
+            return {}
+        scores: dict[str, Any] = {
+            "validation": line.validation,
+            "objective": line.objective,
+            "criteria": line.criteria,
+        }
+        if self._server.enrolment.n_ac <= _MOST_CLIENTS_LISTED:
+            clients = line.clients.items()
+            scores["clients"] = {name: each.validation for name, each in clients if each.validation}
+        return scores

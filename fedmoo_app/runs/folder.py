@@ -3,13 +3,11 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
@@ -17,22 +15,44 @@ from safetensors.torch import save
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.protocol.exchange import State
-from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, encode
+from fedmoo_app.base.files import PARTIAL, write_atomically, writing
+from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, Checkpoint
+from fedmoo_app.records.run_folder import (
+    CLIENTS,
+    DESCRIPTION,
+    EARLIER_MODEL,
+    MODEL,
+    ROUNDS,
+    SUMMARY,
+    ClientList,
+    ModelDescription,
+    RoundLine,
+    Summary,
+)
 
-FORMAT = 1
-_ROUNDS, _LOCK = "rounds.jsonl", ".lock"
+_LOCK = ".lock"
+
+
+@contextlib.contextmanager
+def using(output_dir: object) -> Iterator[None]:
+    """The system may refuse even a look at a folder, or its very name."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot be used ({error.strerror})"
+        raise SettingError("output-dir", str(output_dir), problem, "results/first") from None
 
 
 def check_output_dir(output_dir: str) -> None:
-    path = Path(output_dir).expanduser()
-    if output_dir and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise _occupied(output_dir)
+    path = locations.expanded(output_dir)
+    with using(output_dir):
+        if output_dir and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise _occupied(output_dir)
 
 
 def _occupied(output_dir: str) -> SettingError:
     problem = "already exists and is not an empty folder; a run is never overwritten"
-    if Path(output_dir, LATEST).expanduser().exists():
+    if (locations.expanded(output_dir) / LATEST).exists():
         problem += " (resume=true continues it)"
     return SettingError("output-dir", output_dir, problem, f"{output_dir.rstrip('/')}-2")
 
@@ -42,8 +62,9 @@ def holds_no_rounds(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     return all(
-        entry.name in (_LOCK, f"{LATEST}.partial")
-        or (entry.name == _ROUNDS and not entry.stat().st_size)
+        entry.name == _LOCK
+        or entry.name.endswith(PARTIAL)
+        or (entry.name == ROUNDS and not entry.stat().st_size)
         for entry in path.iterdir()
     )
 
@@ -61,14 +82,7 @@ def _lock(path: Path) -> BaseFileLock:
     except Timeout:
         problem = "another run is writing to it"
         raise SettingError("output-dir", str(path), problem, f"{path}-2") from None
-    except OSError as error:
-        raise _unwritable(path, error) from None
     return lock
-
-
-def _unwritable(path: Path, error: OSError) -> SettingError:
-    problem = f"cannot be written ({error.strerror})"
-    return SettingError("output-dir", str(path), problem, "results/first")
 
 
 class RunFolder:
@@ -78,78 +92,65 @@ class RunFolder:
         if not resume:
             check_output_dir(output_dir)
         name = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        self.path = Path(output_dir or locations.home() / "runs" / name).expanduser().absolute()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            # Exclusive creation settles a race between two runs for one empty folder.
-            (self.path / _ROUNDS).touch(exist_ok=resume)
-        except FileExistsError:
-            raise _occupied(str(self.path)) from None
-        except OSError as error:
-            raise _unwritable(self.path, error) from None
-        self._lock = _lock(self.path)
+        default = locations.home() / "runs" / name
+        self.path = (locations.expanded(output_dir) if output_dir else default).absolute()
+        with using(self.path):
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                # Exclusive creation settles a race between two runs for one empty folder.
+                (self.path / ROUNDS).touch(exist_ok=resume)
+            except FileExistsError:
+                raise _occupied(str(self.path)) from None
+            self._lock = _lock(self.path)
+            for left_by_a_kill in self.path.glob(f".*{PARTIAL}"):
+                left_by_a_kill.unlink()
 
     def close(self) -> None:
         self._lock.release()
 
-    def cut_rounds(self, count: int) -> list[dict[str, Any]]:
-        """Keep the first `count` records, and return them."""
-        path = self.path / _ROUNDS
-        with _writing(path), path.open("r+b") as lines:
-            records = [_record(path, number + 1, lines.readline()) for number in range(count)]
-            lines.truncate(lines.tell())
-        return records
+    def cut_rounds(self, count: int) -> list[RoundLine]:
+        """Keep the first `count` lines, and return them."""
+        path = self.path / ROUNDS
+        with writing(path), path.open("r+b") as file:
+            lines = [_line(path, number + 1, file.readline()) for number in range(count)]
+            file.truncate(file.tell())
+        return lines
 
-    def append_round(self, record: Mapping[str, Any]) -> None:
-        path = self.path / _ROUNDS
-        with _writing(path), path.open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps(finite_only({"format": FORMAT, **record})) + "\n")
+    def append_round(self, line: RoundLine) -> None:
+        path = self.path / ROUNDS
+        with writing(path), path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line.plain()) + "\n")
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        text = json.dumps(finite_only(summary), indent=2) + "\n"
-        self._write_whole("summary.json", text.encode())
+    def write_summary(self, summary: Summary) -> None:
+        write_atomically(self.path / SUMMARY, f"{json.dumps(summary.plain(), indent=2)}\n".encode())
 
-    def write_clients(self, clients: Mapping[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **clients}, separators=(",", ":")) + "\n"
-        self._write_whole("clients.json", text.encode())
+    def write_clients(self, clients: ClientList) -> None:
+        text = json.dumps(clients.plain(), separators=(",", ":"))
+        write_atomically(self.path / CLIENTS, f"{text}\n".encode())
 
-    def write_model(self, state: dict[str, torch.Tensor], description: Mapping[str, Any]) -> None:
-        metadata = {"fedmoo": json.dumps({"format": FORMAT, **description})}
-        self._write_whole("model.safetensors", save(state, metadata))
+    def write_model(self, state: dict[str, torch.Tensor], description: ModelDescription) -> None:
+        metadata = {DESCRIPTION: json.dumps(description.plain())}
+        write_atomically(self.path / MODEL, save(state, metadata))
 
     def set_model_aside(self) -> None:
         """The model of a run that was continued and then diverged is no longer the summary's."""
-        model = self.path / "model.safetensors"
-        if model.exists():
-            with _writing(model):
-                model.replace(self.path / "model.earlier.safetensors")
+        model = self.path / MODEL
+        with writing(model):
+            if model.exists():
+                model.replace(self.path / EARLIER_MODEL)
 
-    def write_checkpoint(self, state: State) -> None:
-        # The records that a checkpoint builds on must reach the disk before it does.
-        with _writing(self.path / _ROUNDS), (self.path / _ROUNDS).open("ab") as lines:
-            os.fsync(lines.fileno())
-        self._write_whole(LATEST, encode(state), older_as=PREVIOUS)
-
-    def _write_whole(self, name: str, content: bytes, older_as: str = "") -> None:
-        path, partial = self.path / name, self.path / f"{name}.partial"
-        with _writing(path):
-            try:
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if older_as and path.exists():
-                    path.replace(self.path / older_as)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        # The lines that a checkpoint builds on must reach the disk before it does.
+        with writing(self.path / ROUNDS), (self.path / ROUNDS).open("ab") as file:
+            os.fsync(file.fileno())
+        write_atomically(self.path / LATEST, checkpoint.encoded(), older_as=self.path / PREVIOUS)
 
 
-def _record(path: Path, number: int, line: bytes) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        record: dict[str, Any] = json.loads(line)
-        if record["round"] == number and line.endswith(b"\n"):
-            return record
+def _line(path: Path, number: int, text: bytes) -> RoundLine:
+    with contextlib.suppress(FedmooError):
+        line = RoundLine.loads(text, path)
+        if line.round == number and text.endswith(b"\n"):
+            return line
     raise FedmooError(f"Cannot resume: line {number} of {path} is missing or damaged.")
 
 
@@ -160,20 +161,3 @@ def weights_sha256(state: Mapping[str, torch.Tensor]) -> str:
         digest.update(name.encode())
         digest.update(state[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def finite_only(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, Mapping):
-        return {key: finite_only(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [finite_only(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FedmooError(f"Cannot write {path}: {error.strerror}") from error

@@ -1,23 +1,26 @@
 """The local engine: requests go straight to a host in this process."""
 
+import contextlib
 from collections.abc import Iterator
 
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.client.host import ClientHost
+from fedmoo_app.client.host import ClientHost, HostSettings
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.records.settings import Settings
 
 
 class LocalTransport:
-    def __init__(self, settings: Settings, federation: Federation, cores: int = 0) -> None:
-        assert federation.holding is not None, "the local engine simulates its clients"
+    def __init__(self, settings: HostSettings, federation: Federation, cores: int = 0) -> None:
+        assert federation.data is not None, "the local engine simulates its clients"
         workers = max(1, (cores or usable_cores()) // settings.threads)
-        self.host = ClientHost(settings, federation.holding, workers)
+        self.host = ClientHost(settings, federation.data, workers)
         self.message_bytes = 0
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         self.message_bytes += request.weights.nbytes
+        if request.frozen is not None:
+            self.message_bytes += request.frozen.nbytes
         for reply in self.host.answer(request):
             if reply.update is not None:
                 self.message_bytes += reply.update.nbytes
@@ -25,3 +28,9 @@ class LocalTransport:
 
     def close(self) -> None:
         self.host.close()
+
+
+def local_transport(
+    settings: Settings, federation: Federation, cores: int = 0
+) -> "contextlib.closing[LocalTransport]":
+    return contextlib.closing(LocalTransport(settings.pick(HostSettings), federation, cores))

@@ -1,76 +1,71 @@
 """From settings to (n_ac, n_sc)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.base.locations import expanded
+from fedmoo_app.base.log import Log
+from fedmoo_app.records.plan import Counts, Plan
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.pilot import PLAIN_SELECTORS, check_pilot, train_pilot
+from fedmoo_app.runs.clashes import refuse_unmet
+from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_text import plan_lines
-from fedmoo_app.runs.progress import Log
-from fedmoo_app.server.model import Judge
-from fedmoo_app.strategies.selectors.enrolment import Admission
-from fedmoo_app.surrogate.fitting import Surrogate, read_surrogate_file
+from fedmoo_app.runs.setup import Setup
+from fedmoo_app.strategies.selectors import selector_class
+from fedmoo_app.surrogate.fitting import Surrogate, fitted, read_surrogate_file
 from fedmoo_app.surrogate.pilot import calibrated, pilot_warnings
 from fedmoo_app.surrogate.plan import make_plan
 from fedmoo_app.surrogate.question import share_to_keep
 from fedmoo_app.surrogate.regressors import check_names
 
 
-@dataclass(frozen=True)
-class Counts:
-    n_ac: int
-    n_sc: int
-    plan: dict[str, Any] | None = None
-
-
-def choose_counts(settings: Settings, federation: Federation, judge: Judge, log: Log) -> Counts:
+def choose_counts(setup: Setup, log: Log) -> Counts:
+    settings = setup.settings
     _check_names(settings)
-    if settings.n_ac != "auto" and settings.n_sc != "auto":
+    n_ac, n_sc = settings.fixed_counts
+    if n_ac and n_sc:
         unused = " There is nothing to plan, so no pilot runs." if settings.pilot else ""
-        log(f"Counts: n_ac={settings.n_ac} and n_sc={settings.n_sc}, as set.{unused}")
-        return Counts(settings.n_ac, settings.n_sc)
-    largest_pool = Admission.of(settings, federation.roster).eligible.sum()
-    if 1 in (settings.n_ac, largest_pool) and settings.n_sc in ("auto", 1):
+        log(f"Counts: n_ac={n_ac} and n_sc={n_sc}, as set.{unused}")
+        return Counts(n_ac=n_ac, n_sc=n_sc)
+    if 1 in (n_ac, setup.admission.eligible.sum()):
         log("Counts: n_ac=1 and n_sc=1; one client leaves nothing to plan.")
-        return Counts(1, 1)
-    plan = plan_counts(settings, federation, judge, log)
+        return Counts(n_ac=1, n_sc=1)
+    plan = plan_counts(setup, log)
     for line in plan_lines(plan):
         log(line)
-    return Counts(plan["chosen"]["n_ac"], plan["chosen"]["n_sc"], plan)
+    return Counts(n_ac=plan.chosen.n_ac, n_sc=plan.chosen.n_sc, plan=plan)
 
 
-def plan_counts(
-    settings: Settings, federation: Federation, judge: Judge, log: Log
-) -> dict[str, Any]:
-    """The plan as plain data, with what it was made from."""
+def plan_counts(setup: Setup, log: Log) -> Plan:
+    settings, federation = setup.settings, setup.federation
     _check_names(settings)
     if settings.pilot:
-        check_pilot(settings, federation)
+        refuse_unmet(PILOT_NEEDS, settings, federation)
     surrogate = _surrogate(settings)
-    question = question_of(settings, federation, judge, surrogate.points)
+    question = question_of(setup, surrogate.points)
     notes = []
-    unlike_clients = federation.holding is None or settings.partition != "iid"
-    if unlike_clients and not (question.n_ac or settings.budget_mb or settings.pilot):
+    if not (federation.iid or question.n_ac or settings.budget_mb or settings.pilot):
         question = replace(question, n_ac=question.partitions)
-        ways = "n-ac, budget-mb or pilot" if federation.holding else "n-ac or budget-mb"
+        ways = "n-ac, budget-mb or pilot" if federation.data else "n-ac or budget-mb"
         notes.append(
             "Every client is enrolled, because the design points are IID and these clients' data "
             f"may differ. Set {ways} for a smaller pool."
         )
     pilot, doubts = None, []
     if settings.pilot:
-        observations, pilot = train_pilot(settings, federation, question, log)
-        surrogate = calibrated(surrogate, question, observations)
-        doubts = pilot_warnings(question, observations)
-    plan = make_plan(question, surrogate).to_json()
-    plan["warnings"] = [*plan["warnings"], *_warnings(settings, federation), *doubts]
-    plan["notes"] = [*notes, *plan["notes"]]
-    return {**plan, "dataset": federation.name, "pilot": pilot}
+        pilot = train_pilot(settings, federation, question, log)
+        surrogate = calibrated(surrogate, question, pilot.observations)
+        doubts = pilot_warnings(question, pilot.observations)
+    plan = make_plan(question, surrogate)
+    additions = {
+        "warnings": (*plan.warnings, *_warnings(setup), *doubts),
+        "notes": (*notes, *plan.notes),
+        "dataset": federation.name,
+        "pilot": pilot,
+    }
+    return plan.model_copy(update=additions)
 
 
 def _check_names(settings: Settings) -> None:
@@ -81,20 +76,21 @@ def _check_names(settings: Settings) -> None:
 
 def _surrogate(settings: Settings) -> Surrogate:
     try:
-        file = read_surrogate_file(Path(settings.surrogate) if settings.surrogate else None)
+        file = read_surrogate_file(expanded(settings.surrogate) if settings.surrogate else None)
     except FedmooError as error:
         if not settings.surrogate:
             raise
         problem = str(error).rstrip(".")
         raise SettingError("surrogate", settings.surrogate, problem, "surrogate.json") from error
-    return file.surrogate(settings.regressor or None)
+    return fitted(file, settings.regressor or None)
 
 
-def _warnings(settings: Settings, federation: Federation) -> Iterator[str]:
-    if federation.holding is None and not any(federation.site_complexities):
+def _warnings(setup: Setup) -> Iterator[str]:
+    selector, federation = setup.settings.selector, setup.federation
+    if federation.data is None and not any(federation.site_complexities):
         yield "No site gave a complexity score, so the plan assumes the design points' median."
-    if settings.selector not in PLAIN_SELECTORS:
+    if not selector_class(selector).draws_plainly:
         yield (
-            f"The plan counts n_sc updates a round. If selector={settings.selector} probes clients "
+            f"The plan counts n_sc updates a round. If selector={selector} probes clients "
             "or grows its cohort, the run costs more, and a budget ends it early."
         )

@@ -1,80 +1,76 @@
 """What a run tells the person who watches it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.base.text import plain, plain_lines
-
-Log = Callable[[str], None]
-
-STOPS = {
-    "rounds": "all rounds done",
-    "budget": "another round would exceed the budget",
-    "target": "the validation accuracy reached its target",
-    "plateau": "the validation loss stopped falling",
-}
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.records.results import STOPS
+from fedmoo_app.records.run_folder import RoundLine, Summary
 
 
-def print_now(line: str) -> None:
-    print(plain_lines(line), flush=True)
-
-
-def one_plain_line(log: Log) -> Log:
-    """So that no name in a line can steer the terminal or pose as a line of its own."""
-    return lambda line: log(plain(line))
-
-
-def silent(line: str) -> None:
-    pass
-
-
-def round_line(record: Mapping[str, Any], total_rounds: int) -> str:
+def round_line(line: RoundLine, total_rounds: int) -> str:
     parts = [
-        f"round {record['round']:>{len(str(total_rounds))}}/{total_rounds}",
-        f"{len(record['cohort'])} clients",
-        _outcome(record),
-        f"{record['bytes']['total'] / MEGABYTE:,.1f} MB",
-        f"{record['seconds']:.2f} s",
+        f"round {line.round:>{len(str(total_rounds))}}/{total_rounds}",
+        f"{len(line.cohort)} clients",
+        _outcome(line),
+        f"{line.bytes.total / MEGABYTE:,.1f} MB",
+        f"{line.seconds:.2f} s",
     ]
-    parts += [
-        f"{split} accuracy {record[split]['accuracy']:.4f}"
-        for split in ("validation", "test")
-        if record[split]
-    ]
-    if failures := record["failures"]:
-        name, reason = next(iter(failures.items()))
-        parts.append(f"{len(failures)} failed (client {name}: {reason})")
+    for split, scores in (("validation", line.validation), ("test", line.test)):
+        if scores:
+            parts.append(f"{split} accuracy {scores.accuracy:.4f}")
+    if line.failures:
+        name, reason = next(iter(line.failures.items()))
+        parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
     return " | ".join(parts)
 
 
-def _outcome(record: Mapping[str, Any]) -> str:
-    if not record["skipped"]:
-        return f"train loss {record['train_loss']:.4f}"
-    return f"skipped: {'no quorum' if record['failures'] else 'nobody is available'}"
+def _outcome(line: RoundLine) -> str:
+    if not line.skipped:
+        return f"train loss {line.train_loss:.4f}"
+    return f"skipped: {'no quorum' if line.failures else 'nobody is available'}"
 
 
-def closing_lines(summary: Mapping[str, Any]) -> list[str]:
-    test, cost = summary["test"], summary["cost"]
-    lines = [f"Finished after round {summary['rounds']}: {STOPS[summary['stop_reason']]}."]
-    if summary["skipped_rounds"]:
-        lines.append(f"  skipped  {summary['skipped_rounds']} of the rounds, for want of a quorum")
-    lines.append(
-        f"  test     accuracy {test['accuracy']:.4f}, F1 {test['f1']:.4f}, loss {test['loss']:.4f}"
+def warning_lines(summary: Summary, federation: Federation) -> Iterator[str]:
+    # Adam under an overwhelming criterion collapses the model without ever overflowing.
+    class_sizes = federation.roster.label_counts.sum(axis=0)
+    guessing = class_sizes.max() / class_sizes.sum()
+    if summary.test and summary.test.accuracy <= guessing + 0.01:
+        yield (
+            f"Warning: the model is no better than always guessing one class ({guessing:.2f}). "
+            "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
+        )
+    # A simulation tests on the whole test set, but real sites only on the pool's.
+    scored, clients = sum(bool(each.test) for each in summary.clients.values()), federation.roster
+    if federation.data is None and 0 < scored < len(clients):
+        yield (
+            f"Warning: the test scores cover {scored} of the {len(clients)} sites. "
+            "The model may serve the others worse."
+        )
+
+
+def closing_lines(summary: Summary) -> Iterator[str]:
+    test, cost = summary.test, summary.cost
+    yield f"Finished after round {summary.rounds}: {STOPS[summary.stop_reason]}."
+    if summary.skipped_rounds:
+        yield f"  skipped  {summary.skipped_rounds} of the rounds, for want of a quorum"
+    yield (
+        f"  test     accuracy {test.accuracy:.4f}, F1 {test.f1:.4f}, loss {test.loss:.4f}"
         if test
         else "  test     no site sent scores"
     )
-    if summary["worst_client"] is not None:
-        lines.append(
-            f"  clients  worst accuracy {summary['worst_client_accuracy']:.4f} "
-            f"(client {summary['worst_client']}), spread {summary['client_accuracy_std']:.4f}, "
+    if summary.worst_client is not None:
+        yield (
+            f"  clients  worst accuracy {summary.worst_client_accuracy:.4f} "
+            f"(client {summary.worst_client}), spread {summary.client_accuracy_std:.4f}, "
             "each on its own test samples"
         )
-    return [
-        *lines,
-        f"  traffic  {cost['total_bytes'] / MEGABYTE:,.1f} MB, "
-        f"{cost['train_bytes'] / MEGABYTE:,.1f} MB of it for training",
-        f"  cost     spend {cost['spend']:,.2f}{'' if cost['priced'] else ' at 1 per MB'}, "
-        f"modelled time {cost['modelled_seconds']:,.1f} s",
-        f"  folder   {summary['folder']}",
-    ]
+    yield (
+        f"  traffic  {cost.total_bytes / MEGABYTE:,.1f} MB, "
+        f"{cost.train_bytes / MEGABYTE:,.1f} MB of it for training"
+    )
+    yield (
+        f"  cost     spend {cost.spend:,.2f}{'' if cost.priced else ' at 1 per MB'}, "
+        f"modelled time {cost.modelled_seconds:,.1f} s"
+    )
+    yield f"  folder   {summary.folder}"

@@ -1,23 +1,27 @@
 """What a run must have in common with the checkpoint that it continues, and when one is written."""
 
 import hashlib
-import json
 import math
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.locations import expanded
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.data.readers.delimited import listed
-from fedmoo_app.protocol.exchange import State
-from fedmoo_app.records.checkpoint import read_checkpoint
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.layout import Role
+from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
+from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import DEFAULTS, Settings
-from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds
-from fedmoo_app.server.server import Coordinator
+from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.server import Server
 
 _FREE_KEYS = {"device", "threads", "wait-timeout", "round-timeout", "tensorboard"}
 _FREE_KEYS |= {"output-dir", "resume", "data-dir"}
@@ -29,24 +33,27 @@ _LARGEST_SHARE_OF_TIME = 0.02
 _SAMPLED_BYTES = 2**23
 
 
-def checkpoint_to_resume(settings: Settings) -> State | None:
+def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     """None where no round was ever recorded, so that one command can start and restart a run."""
     if not settings.output_dir:
         problem = "must name the folder of the run to resume"
         raise SettingError("output-dir", "", problem, "results/first")
-    folder = Path(settings.output_dir).expanduser()
-    check_unlocked(folder)
-    saved = read_checkpoint(folder)
+    folder = expanded(settings.output_dir)
+    with using(settings.output_dir):
+        check_unlocked(folder)
+        saved = read_checkpoint(folder)
+        if not (saved or holds_no_rounds(folder)):
+            problem = "holds no checkpoint to resume from, and is not an empty folder"
+            raise SettingError("output-dir", settings.output_dir, problem, "results/first")
     if saved:
         _check_settings(settings, saved)
-    elif not holds_no_rounds(folder):
-        problem = "holds no checkpoint to resume from, and is not an empty folder"
-        raise SettingError("output-dir", settings.output_dir, problem, "results/first")
     return saved
 
 
-def _check_settings(settings: Settings, saved: State) -> None:
-    now, then = settings.as_config(), DEFAULTS | saved["config"]
+def _check_settings(settings: Settings, saved: Checkpoint) -> None:
+    now, then = settings.as_config(), DEFAULTS | saved.config
+    if saved.counts.plan and saved.counts.plan.goal == settings.goal:
+        then["plan-goal"] = now["plan-goal"]
     changed = [key for key in now if key not in _FREE_KEYS and now[key] != then[key]]
     if changed:
         key, *others = changed
@@ -54,47 +61,74 @@ def _check_settings(settings: Settings, saved: State) -> None:
         if others:
             problem += f", which also had {', '.join(f'{each}={then[each]}' for each in others)}"
         raise SettingError(key, now[key], problem, then[key])
-    done = saved["coordinator"]["rounds"]
+    done = saved.server["rounds"]
     if settings.num_server_rounds < done:
         problem = f"is fewer than the {done} rounds that the run to resume has done"
         raise SettingError("num-server-rounds", settings.num_server_rounds, problem, done)
-    if (settings.budget_mb or math.inf) < (then["budget-mb"] or math.inf):
+    if (settings.budget_mb or math.inf) < (float(then["budget-mb"]) or math.inf):
         problem = "is tighter than that of the run to resume; a budget may only grow"
         raise SettingError("budget-mb", settings.budget_mb, problem, then["budget-mb"])
 
 
-def check_same_clients(settings: Settings, federation: Federation, saved: State) -> None:
-    now, then = federation.roster.names, saved["clients"]
+def check_same_clients(settings: Settings, federation: Federation, saved: Checkpoint) -> None:
+    now, then = federation.roster.names, saved.clients
     if now != then:
         raise FedmooError(
             f"The sites differ from those of the run to resume. "
             f"Missing: {listed(sorted({*then} - {*now})) or 'none'}. "
             f"New: {listed(sorted({*now} - {*then})) or 'none'}."
         )
-    if _data_digest(federation) == saved["data"]:
+    if _data_digest(federation) == saved.data:
         return
-    if federation.holding is None:
+    if federation.data is None:
         raise FedmooError("The sites' data or priorities differ from those of the run to resume.")
     problem = "its samples differ from those of the run to resume"
-    raise SettingError("dataset", settings.dataset, problem, saved["config"]["dataset"])
+    raise SettingError("dataset", settings.dataset, problem, saved.config["dataset"])
 
 
-def restore(coordinator: Coordinator, saved: State) -> None:
-    settings, state = coordinator.settings, saved["coordinator"]
-    if _costs_digest(coordinator) != saved["costs"]:
+def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
+    if _costs_digest(server) != saved.costs:
         problem = "the clients' costs differ from those of the run to resume"
-        raise SettingError(
-            "client-costs", settings.client_costs, problem, saved["config"]["client-costs"]
-        )
-    if state["weights"].shape != coordinator.weights.shape:
-        problem = f"the run to resume had {len(state['weights']):,} weights, and this one differs"
-        raise SettingError("model", settings.model, problem, saved["config"]["model"])
-    if not np.array_equal(coordinator.selector.pool, saved["pool"]):
+        then = saved.config["client-costs"]
+        raise SettingError("client-costs", settings.client_costs, problem, then)
+    state, layout = saved.server, server.model.layout
+    size, due = len(state["weights"]), layout.parameters + layout.buffers
+    if saved.weights_hold_frozen:
+        fits = size == due + layout.frozen
+    else:
+        fits = size == due and state["frozen"]["values"].nbytes == layout.frozen_nbytes
+    if not fits:
+        problem = f"the run to resume had {size:,} weights, and this one has other tensors"
+        raise SettingError("model", settings.model, problem, saved.config["model"])
+    if not np.array_equal(server.selector.pool, saved.pool):
         raise FedmooError(
             "The pool comes out otherwise than in the run to resume. Resume with the releases "
             "of fedmoo, NumPy and SciPy that began it."
         )
-    coordinator.restore(state)
+    server.restore(_frozen_taken_out(state, server.model) if saved.weights_hold_frozen else state)
+
+
+def _frozen_taken_out(state: State, model: ServerModel) -> State:
+    """Format 1 kept every entry of the layout in one float32 vector, in the layout's order."""
+
+    def split(whole: Vector) -> Vector:
+        entries, own = model.layout.entries, model.state_dict(model.initial_weights)
+        parts = torch.from_numpy(whole).split_with_sizes([entry.size for entry in entries])
+        tensors = {
+            entry.name: (part if own[entry.name].is_floating_point() else part.round()).view(
+                entry.shape
+            )
+            for entry, part in zip(entries, parts, strict=True)
+        }
+        model.take_state_dict(tensors, strict=False)
+        # Cut from the vector, not read from the model, where an averaged count would be rounded.
+        is_kept = [entry.role is not Role.FROZEN for entry in entries]
+        kept: Vector = whole[np.repeat(is_kept, [entry.size for entry in entries])]
+        return kept
+
+    # The latest come last, so that their frozen tensors stay.
+    weights = {key: split(state[key]) for key in ("previous_weights", "weights")}
+    return state | weights | {"frozen": {"values": model.frozen, "paid": []}}
 
 
 def pause_after(writing_seconds: float) -> float:
@@ -108,27 +142,27 @@ class Checkpointer:
     def __init__(
         self,
         folder: RunFolder,
-        coordinator: Coordinator,
+        server: Server,
+        settings: Settings,
         federation: Federation,
-        plan: dict[str, Any] | None,
+        counts: Counts,
     ) -> None:
-        self._folder, self._coordinator = folder, coordinator
-        self._identity = {
-            "config": coordinator.settings.as_config(),
-            "n_ac": coordinator.n_ac,
-            "n_sc": coordinator.n_sc,
-            "plan": json.dumps(plan),
-            "clients": federation.roster.names,
-            "data": _data_digest(federation),
-            "costs": _costs_digest(coordinator),
-            "pool": coordinator.selector.pool,
-        }
-        self.boundary = coordinator.state()
+        self._folder, self._server = folder, server
+        self.boundary = server.state()
+        self._identity = Checkpoint(
+            config=settings.as_config(),
+            counts=counts,
+            clients=federation.roster.names,
+            data=_data_digest(federation),
+            costs=_costs_digest(server),
+            pool=server.selector.pool,
+            server={},
+        )
         self._written: State | None = None
         self._due = 0.0
 
     def note_boundary(self) -> None:
-        self.boundary = self._coordinator.state()
+        self.boundary = self._server.state()
         if time.monotonic() >= self._due:
             self.write()
 
@@ -136,7 +170,7 @@ class Checkpointer:
         if self._written is self.boundary:
             return
         start = time.monotonic()
-        self._folder.write_checkpoint({**self._identity, "coordinator": self.boundary})
+        self._folder.write_checkpoint(replace(self._identity, server=self.boundary))
         self._written, took = self.boundary, time.monotonic() - start
         self._due = time.monotonic() + pause_after(took)
 
@@ -146,15 +180,15 @@ def _data_digest(federation: Federation) -> str:
     roster = federation.roster
     arrays: list[NDArray[Any]] = [roster.label_counts, roster.priorities]
     arrays += [federation.mean, federation.std, np.array(federation.class_names, str)]
-    if federation.holding:
-        dataset = federation.holding.dataset
+    if federation.data:
+        dataset = federation.data.dataset
         arrays += [dataset.y_train, dataset.y_test]
         arrays += [x[:: 1 + x.nbytes // _SAMPLED_BYTES] for x in (dataset.x_train, dataset.x_test)]
     return _digest(arrays)
 
 
-def _costs_digest(coordinator: Coordinator) -> str:
-    costs = coordinator.enrolment.costs
+def _costs_digest(server: Server) -> str:
+    costs = server.enrolment.costs
     values = np.array([costs.price, costs.bandwidth, costs.speed, costs.availability])
     # Drawn costs may differ in their last bit from one machine to the next.
     return _digest([values.astype(np.float32)])

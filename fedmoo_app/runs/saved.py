@@ -1,49 +1,33 @@
 """A finished run's model, with the preprocessing and class names that it was trained with."""
 
-import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from fedmoo_app.backends.autograd import channels_first
+from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import reading
+from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.notes import tell_once
-from fedmoo_app.data import limits
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Piece
 from fedmoo_app.data.labels import label_names
 from fedmoo_app.data.loading import find_source
 from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
-from fedmoo_app.data.readers.delimited import listed
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.tasks.classification import Tally
+from fedmoo_app.records.run_folder import DESCRIPTION, MODEL, SUMMARY, ModelDescription, Summary
+from fedmoo_app.tasks.build import build_task
 from fedmoo_app.tasks.models import MODELS, build_model
 
 _VALUES_PER_BATCH = 1 << 18
-
-
-class _Description(BaseModel, allow_inf_nan=False):
-    format: Literal[1]
-    model: str
-    input_shape: tuple[PositiveInt] | tuple[PositiveInt, PositiveInt, PositiveInt]
-    class_names: tuple[str, ...] = Field(min_length=2, max_length=limits.CLASSES)
-    mean: list[float]
-    std: list[PositiveFloat]
-    feature_names: tuple[str, ...] = ()
-
-    @model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
-        width = self.input_shape[0]
-        if {len(self.mean), len(self.std), len(self.feature_names) or width} != {width}:
-            raise ValueError("the scaling does not fit the input shape")
-        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +50,7 @@ class SavedModel:
 
     def probabilities(self, samples: NewSamples) -> NDArray[np.float32]:
         """N x K, in the order of `class_names`."""
-        return self._logits(self._raw(samples)).softmax(dim=1).numpy()
+        return build_task(self.class_names).predictions(self._logits(self._raw(samples))).numpy()
 
     def predict(self, samples: NewSamples) -> list[str]:
         """A class name for each sample."""
@@ -97,14 +81,15 @@ class SavedModel:
                     raise FedmooError(f"{data} has {len(raw)} samples, but {len(names)} labels")
                 labels.append(self._class_numbers(names, data))
                 logits.append(self._logits(raw).numpy())
-        tally = Tally.of(np.concatenate(logits), np.concatenate(labels))
-        by_class = zip(self.class_names, tally.correct, tally.actual, strict=True)
+        task = build_task(self.class_names)
+        tally = task.tally(np.concatenate(logits), np.concatenate(labels))
+        by_class = zip(self.class_names, tally.sums["correct"], tally.sums["actual"], strict=True)
         return {
             "format": 1,
             "data": str(data),
             "scored": "test" if has_test else "all",
-            "samples": sum(tally.actual),
-            **tally.scores(),
+            "samples": tally.samples,
+            **task.scores(tally),
             "classes": {
                 name: {"samples": actual, "accuracy": correct / actual}
                 for name, correct, actual in by_class
@@ -146,9 +131,10 @@ def load_model(run_folder: PathLike, *, model: str = "") -> SavedModel:
     A run that trained a `module:factory` model needs that reference again as `model`, because
     importing it runs code, and a file must not decide which.
     """
-    path = Path(run_folder).expanduser()
-    file = path if path.is_file() else path / "model.safetensors"
-    description = _read_description(file)
+    path = expanded(os.fspath(run_folder))
+    with reading(path):
+        file = path if path.is_file() else path / MODEL
+        description = _read_description(file)
     if not model and description.model not in MODELS:
         raise FedmooError(
             f"{file} names the model {description.model!r}, and importing it runs its code. "
@@ -183,23 +169,20 @@ def _note_untested_sites(pieces: list[Piece]) -> list[str]:
 
 def _label_column(model_file: Path) -> str:
     """The label column that the run was given, as far as its summary tells."""
-    summary = model_file.with_name("summary.json")
     try:
-        return str(json.loads(summary.read_bytes())["config"]["label-column"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return str(Summary.load(model_file.with_name(SUMMARY)).config["label-column"])
+    except (FedmooError, KeyError):
         return "label"
 
 
-def _read_description(file: Path) -> _Description:
+def _read_description(file: Path) -> ModelDescription:
     if not file.is_file():
         raise FedmooError(f"there is no {file}; give the folder of a run that saved its model")
     try:
         with safe_open(file, "pt") as tensors:
-            stored = json.loads((tensors.metadata() or {})["fedmoo"])
-        if stored["format"] != 1:
-            raise FedmooError(f"{file} has format {stored['format']!r}; it needs a newer fedmoo")
-        return _Description.model_validate(stored)
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            text = (tensors.metadata() or {})[DESCRIPTION]
+        return ModelDescription.loads(text, file)
+    except (OSError, SafetensorError, KeyError) as error:
         if file.suffix != ".safetensors":
             raise FedmooError(f"{file} is neither a run's folder nor its model") from error
         raise FedmooError(f"{file} is damaged, or was not saved by fedmoo") from error

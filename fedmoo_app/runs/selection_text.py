@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedmoo_app.data.readers.delimited import listed
-from fedmoo_app.server.server import Coordinator
+from fedmoo_app.base.text import listed
+from fedmoo_app.server.server import Server
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
 
 
-def selection_lines(coordinator: Coordinator, class_names: Sequence[str]) -> Iterator[str]:
-    selector, enrolment = coordinator.settings.selector, coordinator.enrolment
-    pool, price = coordinator.selector.pool, enrolment.costs.price
+def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -> Iterator[str]:
+    enrolment, pool, price = server.enrolment, server.selector.pool, server.enrolment.costs.price
     if enrolment.costs.priced:
         yield (
             f"Selection: {selector}; the mean price per MB is {price[pool].mean():.3g} in the "

@@ -7,40 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.files import writing
+from fedmoo_app.records.run_folder import RoundLine
 
 _WRITER_MODULE = "torch.utils.tensorboard"
 
 
-def check_tensorboard(settings: Settings) -> None:
-    if settings.tensorboard:
-        try:
-            importlib.import_module("tensorboard")
-            importlib.import_module(_WRITER_MODULE)
-        except ImportError as error:
-            problem = f'needs the extra ({error}); in the checkout: pip install ".[tensorboard]"'
-            raise SettingError("tensorboard", True, problem, False) from None
+def check_tensorboard() -> None:
+    try:
+        importlib.import_module("tensorboard")
+        importlib.import_module(_WRITER_MODULE)
+    except ImportError as error:
+        problem = f'needs the extra ({error}); in the checkout: pip install ".[tensorboard]"'
+        raise SettingError("tensorboard", True, problem, False) from None
 
 
 @contextlib.contextmanager
-def tensorboard_log(
-    settings: Settings, folder: Path, first_round: int
-) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Takes lines of `rounds.jsonl`. What an earlier attempt logged from `first_round` is void."""
-    if not settings.tensorboard:
-        yield lambda line: None
-        return
+def tensorboard_log(folder: Path, first_round: int) -> Iterator[Callable[[RoundLine], None]]:
+    """What an earlier attempt logged from `first_round` on is void."""
     path = folder / "tensorboard"
-    try:
+    with writing(path):
         writer = importlib.import_module(_WRITER_MODULE).SummaryWriter(path, purge_step=first_round)
-    except OSError as error:
-        raise FedmooError(f"Cannot write {path}: {error.strerror}") from error
 
-    def add(line: Mapping[str, Any]) -> None:
-        for tag, value in _scalars(line).items():
+    def add(line: RoundLine) -> None:
+        for tag, value in _scalars(line.plain()).items():
             if value is not None:
-                writer.add_scalar(tag, value, line["round"])
+                writer.add_scalar(tag, value, line.round)
         writer.flush()
 
     with contextlib.closing(writer):

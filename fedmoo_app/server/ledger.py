@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts
-from fedmoo_app.protocol.exchange import State
+from fedmoo_app.records.checkpoint import State
 
 _TOTALS = ("train_bytes", "total_bytes", "spend", "modelled_seconds")
 
 
 class Ledger:
     def __init__(self, budget_mb: float, costs: ClientCosts) -> None:
+        self.budget_mb = budget_mb
         self.budget = budget_mb * MEGABYTE or math.inf
         self.costs = costs
         self.train_bytes = 0
@@ -42,6 +44,13 @@ class Ledger:
 
     def affords(self, nbytes: int) -> bool:
         return self.total_bytes + nbytes <= self.budget
+
+    def require(self, nbytes: int, purpose: str) -> None:
+        if not self.affords(nbytes):
+            smallest = math.floor((self.total_bytes + nbytes) / MEGABYTE * 100 + 1) / 100
+            raise SettingError(
+                "budget-mb", self.budget_mb, f"{purpose} need {smallest:g} MB", smallest
+            )
 
     def state(self) -> State:
         return {name: getattr(self, name) for name in _TOTALS}

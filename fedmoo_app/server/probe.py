@@ -1,12 +1,14 @@
-"""A selector's only way to the clients. The round meters whatever passes."""
+"""A selector's only way to the clients. The round's traffic meters whatever passes."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.protocol.exchange import Task, Transport, Vector
-from fedmoo_app.server.held_out import HeldOutLoss
-from fedmoo_app.server.replies import Answer
-from fedmoo_app.server.round import Round
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.server.replies import CheckedReply
+from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.strategies.update_path import Update
 
@@ -16,21 +18,20 @@ class MeteredProbe:
 
     def __init__(
         self,
-        current: Round,
-        transport: Transport | None,
+        traffic: RoundTraffic,
         present: Clients,
-        train: Task,
+        train: Work,
         weights: Vector,
-        held_out_loss: HeldOutLoss | None,
+        held_out_loss: Callable[[Vector], float] | None,
     ) -> None:
-        self._round, self._transport, self._train = current, transport, train
-        self._present, self._weights, self._held_out_loss = present, weights, held_out_loss
+        self._traffic, self._present, self._train = traffic, present, train
+        self._weights, self._held_out_loss = weights, held_out_loss
         # Those of them that are then selected need not train again.
-        self.trained: dict[int, Answer] = {}
+        self.trained: dict[int, CheckedReply] = {}
 
     def objectives(self, clients: Clients) -> dict[int, float]:
-        answers = self._ask(clients, Task.OBJECTIVE)
-        return {client: each.reply.metrics["objective"] for client, each in answers.items()}
+        checked = self._ask(clients, Work.OBJECTIVE)
+        return {client: each.reply.metrics["objective"] for client, each in checked.items()}
 
     def updates(self, clients: Clients) -> dict[int, Update]:
         new = np.setdiff1d(clients, list(self.trained)) if self.trained else clients
@@ -39,16 +40,27 @@ class MeteredProbe:
         return {client: update for client in known if (update := self.trained[client].update)}
 
     def loss_after(self, step: Vector) -> float:
-        assert self._held_out_loss is not None
-        return self._held_out_loss(self._weights + step)
+        if self._held_out_loss is None:
+            raise FedmooError(
+                "The selector called probe.loss_after, which needs samples of the server's own. "
+                "Set `needs_held_out = True` in its class."
+            )
+        step, weights = np.asarray(step), self._weights.copy()
+        parameters = self._traffic.enrolment.update_path.parameters
+        if step.shape not in ((parameters,), weights.shape):
+            raise FedmooError(
+                f"The selector gave probe.loss_after a step of shape {step.shape}. It takes an "
+                f"update's {parameters} `parameters`, alone or joined with its `buffers`."
+            )
+        weights[: len(step)] += step
+        return self._held_out_loss(weights)
 
-    def _ask(self, clients: Clients, task: Task) -> dict[int, Answer]:
+    def _ask(self, clients: Clients, work: Work) -> dict[int, CheckedReply]:
         if not len(clients):
             return {}
-        if self._transport is None:
-            raise FedmooError("This selector probes clients; pass a transport to open_round.")
         if len(away := np.setdiff1d(clients, self._present)):
             raise FedmooError(f"The selector probed client {away[0]}, which is not present.")
-        request = self._round.request(dict.fromkeys(sorted(map(int, clients)), task))
-        answers = self._round.answers(self._transport.exchange(request))
-        return {answer.reply.client: answer for answer in answers}
+        traffic = self._traffic
+        request = traffic.request(dict.fromkeys(sorted(map(int, clients)), work))
+        checked = traffic.checked(request, traffic.transport.exchange(request))
+        return {each.reply.client: each for each in checked}

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.protocol.exchange import Reply, Request, Task, Vector
-from fedmoo_app.strategies.update_path import Update, UpdateFormat
-from fedmoo_app.tasks.classification import Tally
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.strategies.update_path import Update, UpdatePath
+from fedmoo_app.tasks.tally import Tally
 
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Cross-entropy starts near log K; far above that the weights are on their way to overflow.
@@ -18,12 +20,12 @@ _LARGEST_STEP = 1e6
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000
 _METRICS = {
-    Task.TRAIN: "train_loss",
-    Task.OBJECTIVE: "objective",
-    Task.RMS_LOSS: "rms_loss",
-    Task.GRADIENT_NORM: "gradient_norm",
+    Work.TRAIN: "train_loss",
+    Work.OBJECTIVE: "objective",
+    Work.RMS_LOSS: "rms_loss",
+    Work.GRADIENT_NORM: "gradient_norm",
 }
-_SPLITS = {Task.VALIDATE: "validation", Task.TEST: "test"}
+_SPLITS = {Work.VALIDATE: "validation", Work.TEST: "test"}
 
 
 class BadReplyError(Exception):
@@ -31,7 +33,7 @@ class BadReplyError(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class CheckedReply:
     """A sound reply, cut down to what was asked, with its update decoded."""
 
     reply: Reply
@@ -45,10 +47,10 @@ def all_finite(vector: Vector, limit: float = math.inf) -> bool:
 
 def in_client_order(request: Request, replies: Iterable[Reply]) -> Iterator[Reply]:
     """Exactly one reply for each client asked. Only those that come early are held."""
-    due = sorted(request.tasks, reverse=True)
+    due = sorted(request.work, reverse=True)
     early: dict[int, Reply] = {}
     for reply in replies:
-        if due and reply.client in request.tasks and reply.client >= due[-1]:
+        if due and reply.client in request.work and reply.client >= due[-1]:
             early.setdefault(reply.client, reply)
         while due and due[-1] in early:
             yield early.pop(due.pop())
@@ -56,50 +58,71 @@ def in_client_order(request: Request, replies: Iterable[Reply]) -> Iterator[Repl
         yield early.get(client) or Reply(client, failure="it did not answer")
 
 
-def check(reply: Reply, task: Task, update_format: UpdateFormat, roster: Roster) -> Answer:
-    if reply.failure:
-        raise BadReplyError(reply.failure[:_LONGEST_REASON])
-    sound, update = Reply(reply.client), None
-    if Task.TRAIN in task:
-        update = _decoded(reply, update_format)
-        if update_format.codec.feeds_back:
-            sound.client_state = _residual(reply, update_format)
-    for flag, name in _METRICS.items():
-        if flag in task:
-            sound.metrics[name] = _metric(reply, name)
-    for flag, split in _SPLITS.items():
-        if split in reply.tallies and flag in task:
-            _check_tally(reply.tallies[split], split, roster, reply.client)
-            sound.tallies[split] = reply.tallies[split]
-    return Answer(sound, update)
+class ReplyChecker:
+    """For the replies to one model, whose weights are `weights`."""
 
+    def __init__(
+        self, model: ServerModel, path: UpdatePath, roster: Roster, weights: Vector
+    ) -> None:
+        self._task, self._path, self._roster = model.task, path, roster
+        self._kept = {*path.keeps, *model.local.keeps}
+        buffers, non_negative = weights[path.parameters :].astype(float), model.layout.non_negative
+        # A buffer may be a large count or sum. A variance is a square, and must not pass zero.
+        self._highest = _LARGEST_STEP * np.where(non_negative, _LARGEST_STEP, abs(buffers).clip(1))
+        self._lowest = np.where(non_negative, -buffers.clip(0), -np.inf)
 
-def _decoded(reply: Reply, update_format: UpdateFormat) -> Update:
-    payload = reply.update
-    if payload is None or payload.nbytes != update_format.nbytes:
-        found = 0 if payload is None else payload.nbytes
-        raise BadReplyError(f"its update has {found} bytes, not {update_format.nbytes}")
-    if payload.dtype != np.uint8 or payload.ndim != 1:
-        raise BadReplyError(f"its update is {payload.dtype} of shape {payload.shape}, not bytes")
-    try:
-        with np.errstate(all="ignore"):
-            update = update_format.unpack(np.ascontiguousarray(payload))
-    except ValueError as error:
-        raise BadReplyError(f"its update cannot be decoded: {error}") from None
-    if not (all_finite(update.parameters, _LARGEST_STEP) and all_finite(update.buffers)):
-        raise BadReplyError(NOT_FINITE)
-    return update
+    def checked(self, reply: Reply, work: Work) -> CheckedReply:
+        if reply.failure:
+            raise BadReplyError(reply.failure[:_LONGEST_REASON])
+        sound, update = Reply(reply.client), None
+        if Work.TRAIN in work:
+            update = self._update(reply.update)
+            sound.client_state = self._state(reply.client_state)
+        for flag, name in _METRICS.items():
+            if flag in work:
+                sound.metrics[name] = _metric(reply, name)
+        for flag, split in _SPLITS.items():
+            if split in reply.tallies and flag in work:
+                sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
+        return CheckedReply(sound, update)
 
+    def _update(self, payload: Payload | None) -> Update:
+        if payload is None:
+            raise BadReplyError("it sent no update")
+        if payload.dtype != np.uint8 or payload.ndim != 1:
+            raise BadReplyError(
+                f"its update is {payload.dtype} of shape {payload.shape}, not bytes"
+            )
+        try:
+            with np.errstate(all="ignore"):
+                update = self._path.uploaded(np.ascontiguousarray(payload))
+        except ValueError as error:
+            raise BadReplyError(f"its update cannot be decoded: {error}") from None
+        if not all_finite(update.parameters, _LARGEST_STEP):
+            raise BadReplyError(NOT_FINITE)
+        if len(update.buffers):
+            if not (abs(update.buffers) < self._highest).all():
+                raise BadReplyError(NOT_FINITE)
+            if (update.buffers < self._lowest).any():
+                raise BadReplyError("its update makes a running variance or count negative")
+        return update
 
-def _residual(reply: Reply, update_format: UpdateFormat) -> Vector | None:
-    state = reply.client_state
-    if state is not None and not (
-        state.dtype == np.float32
-        and state.shape == (update_format.parameters,)
-        and all_finite(state)
-    ):
-        raise BadReplyError("its residual is mis-shaped or not finite")
-    return state
+    def _state(self, state: ClientState) -> ClientState:
+        kept = {name: state[name] for name in state if name in self._kept}
+        for name, values in kept.items():
+            fits = values.dtype == np.float32 and values.shape == (self._path.parameters,)
+            if not (fits and all_finite(values, _LARGEST_METRIC)):
+                raise BadReplyError(f"its {name} is mis-shaped, not finite or absurdly large")
+        return kept
+
+    def _tally(self, tally: Tally, split: str, client: int) -> Tally:
+        # Generous, since a simulated client's test set is a share of the official one.
+        most_samples = 10**6 + 100 * int(self._roster.sizes[client])
+        if not (0 < tally.samples <= most_samples and self._task.is_possible(tally)):
+            raise BadReplyError(f"its {split} counts are impossible")
+        if not abs(tally.loss_sum) < DIVERGED_LOSS * tally.samples:
+            raise BadReplyError(NOT_FINITE)
+        return tally
 
 
 def _metric(reply: Reply, name: str) -> float:
@@ -109,13 +132,3 @@ def _metric(reply: Reply, name: str) -> float:
     if not abs(value) < _LARGEST_METRIC:
         raise BadReplyError(NOT_FINITE)
     return float(value)
-
-
-def _check_tally(tally: Tally, split: str, roster: Roster, client: int) -> None:
-    classes = roster.label_counts.shape[1]
-    # Generous, since a simulated client's test set is a share of the official one.
-    most_samples = 10**6 + 100 * int(roster.sizes[client])
-    if not tally.is_possible(classes) or sum(tally.actual) > most_samples or tally.loss_sum < 0:
-        raise BadReplyError(f"its {split} counts are impossible")
-    if not tally.loss_sum < DIVERGED_LOSS * sum(tally.actual):
-        raise BadReplyError(NOT_FINITE)

@@ -1,13 +1,14 @@
 """When a run has gone well enough, or too badly, to go on."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from fedmoo_app.base.errors import DivergenceError, FedmooError, SettingError
-from fedmoo_app.protocol.exchange import State
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.replies import DIVERGED_LOSS, NOT_FINITE
-from fedmoo_app.server.round_result import RoundRecord
+from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.tasks.base import Task
 
 # With 30% of replies lost, a cohort of three misses this many quorums in a row once in 200,000.
 MOST_SKIPS_IN_A_ROW = 8
@@ -17,29 +18,30 @@ def is_quorum(answered: int, asked: int, quorum: float) -> bool:
     return answered > 0 and answered / asked >= quorum
 
 
+@dataclass(frozen=True)
+class StopSettings:
+    target_accuracy: float
+    patience: int
+    quorum: float
+
+
 class EarlyStop:
     """`target-accuracy` and `patience`, both on the clients' pooled validation samples."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: StopSettings, task: Task) -> None:
+        self._settings, self._task = settings, task
         self._best_loss: float | None = None
         self._evaluations_since = 0
-        config = settings.as_config()
-        for stop in ("target-accuracy", "patience"):
-            for key, example in (("validation-fraction", 0.1), ("eval-every", 10)):
-                if config[stop] and not config[key]:
-                    problem = f"leaves {stop}={config[stop]} no validation scores to act on"
-                    raise SettingError(key, config[key], problem, example)
 
-    def verdict(self, record: RoundRecord, asked: int) -> str:
+    def verdict(self, result: RoundResult, asked: int) -> str:
         """The stop that a scored round calls for, if any. Too few scores decide nothing."""
         settings = self._settings
         if not (settings.target_accuracy or settings.patience):
             return ""
-        scores = record.pooled("validation")
-        if not scores or not is_quorum(len(record.objectives), asked, settings.quorum):
+        scores = result.pooled("validation", self._task)
+        if not scores or not is_quorum(len(result.objectives), asked, settings.quorum):
             return ""
-        if 0 < settings.target_accuracy <= scores["accuracy"]:
+        if 0 < settings.target_accuracy <= scores[self._task.main_metric]:
             return "target"
         if self._best_loss is None or scores["loss"] < self._best_loss:
             self._best_loss, self._evaluations_since = scores["loss"], 0
@@ -55,61 +57,59 @@ class EarlyStop:
 
 
 class Health:
-    """Raises when training has diverged or the clients keep failing."""
+    """Raises when training has diverged or the clients keep failing.
 
-    def __init__(self, settings: Settings, alpha: float) -> None:
-        self._settings, self._alpha = settings, alpha
+    An update that is not finite may be its client's fault alone. It takes the whole pool, or
+    several clients for as long as a run may go without a good round, to blame the settings.
+    """
+
+    def __init__(self, quorum: float, pool_size: int, suspects: str) -> None:
+        self._quorum, self._pool_size, self._suspects = quorum, pool_size, suspects
         self.skipped_rounds = 0
-        self._skips_in_a_row = 0
-        self._last_reason = "no client was available"
+        # The rounds with failures since the last good one.
+        self._skipped: list[RoundResult] = []
 
-    def admit(self, record: RoundRecord) -> bool:
+    def admit(self, result: RoundResult) -> bool:
         """Whether enough of the cohort answered for the round to count."""
-        usable, asked = len(record.train_losses), len(record.cohort)
-        if is_quorum(usable, asked, self._settings.quorum):
-            self._skips_in_a_row = 0
+        usable, asked = len(result.train_losses), len(result.cohort)
+        if is_quorum(usable, asked, self._quorum):
+            self._skipped = []
             return True
-        if not usable:
-            reasons = [record.failures[client] for client in record.cohort or record.failures]
-            self.check_reasons(record.server_round, reasons, "update")
-        self.skipped_rounds += 1
         # A round that simulated absence left empty is no one's failure.
-        if record.failures:
-            self._skips_in_a_row += 1
-            self._last_reason = Counter(record.failures.values()).most_common(1)[0][0]
-        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+        if result.failures:
+            self._skipped.append(result)
+        gives_up = len(self._skipped) >= MOST_SKIPS_IN_A_ROW
+        self._check_overflows(gives_up)
+        self.skipped_rounds += 1
+        if gives_up:
             raise FedmooError(
                 f"{MOST_SKIPS_IN_A_ROW} rounds in a row got too few usable updates for "
-                f"quorum={self._settings.quorum:g}; round {record.server_round} got {usable} of "
-                f"{asked}. The commonest reason: {self._last_reason}"
+                f"quorum={self._quorum:g}; round {result.server_round} got {usable} of "
+                f"{asked}. The commonest reason: {self._last_reason()}"
             )
         return False
 
     def check_trained(self, rounds: int) -> None:
         if self.skipped_rounds == rounds:
+            self._check_overflows(gives_up=True)
             raise FedmooError(
-                f"No round got enough usable updates for quorum={self._settings.quorum:g}, so "
-                f"the model is untrained. The commonest reason: {self._last_reason}"
+                f"No round got enough usable updates for quorum={self._quorum:g}, so "
+                f"the model is untrained. The commonest reason: {self._last_reason()}"
             )
 
-    def check_reasons(self, server_round: int, reasons: Collection[str], subject: str) -> None:
-        """`reasons` are why every client failed."""
-        if set(reasons) == {NOT_FINITE}:
-            raise self.divergence(server_round, f"no client's {subject} is finite")
+    def check_final_failures(self, server_round: int, failures: Mapping[int, str]) -> None:
+        """For a final evaluation that no client passed, where the server has no scores either."""
+        if set(failures.values()) == {NOT_FINITE}:
+            raise self.divergence(server_round, "no client's loss is finite")
 
-    def check_loss(self, record: RoundRecord) -> None:
-        scores = record.test_scores()
-        if scores and not scores["loss"] < DIVERGED_LOSS:
-            raise self.divergence(record.server_round, f"the test loss is {scores['loss']:.3g}")
+    def check_test_loss(self, server_round: int, loss: float) -> None:
+        if not loss < DIVERGED_LOSS:
+            raise self.divergence(server_round, f"the test loss is {loss:.3g}")
 
     def divergence(self, server_round: int, symptom: str) -> DivergenceError:
-        settings = self._settings
-        suspects = f"learning-rate={settings.learning_rate:g}"
-        if self._alpha:
-            suspects += f', lambda={settings.lambda_:g} or criteria="{settings.criteria}"'
         return DivergenceError(
             f"Training diverged in round {server_round}: {symptom}. The steps are too large; "
-            f"lower {suspects}. No model was saved."
+            f"lower {self._suspects}. No model was saved."
         )
 
     def state(self) -> State:
@@ -117,4 +117,22 @@ class Health:
 
     def restore(self, state: State) -> None:
         """Whoever resumes has seen to the clients, so they get a full run of chances again."""
-        self.skipped_rounds, self._skips_in_a_row = state["skipped_rounds"], 0
+        self.skipped_rounds, self._skipped = state["skipped_rounds"], []
+
+    def _check_overflows(self, gives_up: bool) -> None:
+        failed = [
+            (client, result.failures.get(client))
+            for result in self._skipped
+            for client in result.cohort or result.failures
+        ]
+        if {reason for _, reason in failed} != {NOT_FINITE}:
+            return
+        clients = len({client for client, _ in failed})
+        is_everyone = clients == self._pool_size
+        if (is_everyone and len(failed) > 1) or (gives_up and (is_everyone or clients > 1)):
+            raise self.divergence(self._skipped[0].server_round, "no client's update is finite")
+
+    def _last_reason(self) -> str:
+        if not self._skipped:
+            return "no client was available"
+        return Counter(self._skipped[-1].failures.values()).most_common(1)[0][0]

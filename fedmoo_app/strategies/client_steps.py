@@ -1,43 +1,77 @@
-"""Numbers that a client measures for a selector."""
+"""The Client step seam: what acts on a gradient between the backend and the optimiser."""
 
-import math
-from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from fedmoo_app.backends.samples import Batch
-from fedmoo_app.client.trainer import Learner
-from fedmoo_app.tasks.objectives import Objective
+from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.tasks.base import Objective
 
-
-def rms_loss(learner: Learner, chunks: Iterable[Batch]) -> float:
-    """The root mean square of the samples' cross-entropies."""
-    losses = torch.cat(
-        [
-            functional.cross_entropy(learner.network.logits(x), y, reduction="none")
-            for x, y in chunks
-        ]
-    )
-    return math.sqrt(losses.double().square().mean())
+Batch = tuple[Tensor, Tensor]
 
 
-def train_measuring_gradients(
-    learner: Learner,
-    anchor: Tensor,
-    batches: Iterable[Batch],
-    objective: Objective,
-    server_round: int,
-) -> tuple[float, float]:
-    """`Learner.train`, and learning rate * the sum of an epoch's squared gradient norms."""
-    squares: list[float] = []
+class Network(Protocol):
+    """What a step may ask of the backend, for the model as it now is."""
 
-    def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor | float:
-        value = learner.network.gradient(x, y, objective, out)
-        squares.append(float(out.square().sum()))
-        return value
+    def outputs(self, x: Tensor) -> Tensor: ...
 
-    gradient = torch.empty_like(learner.network.parameters)
-    loss = learner.descend(learner.point(anchor), batches, differentiate, gradient, server_round)
-    return float(loss), learner.rate(server_round) * sum(squares) / learner.settings.local_epochs
+    def gradient(
+        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+    ) -> Tensor | float: ...
+
+    def evaluated(self) -> nn.Module: ...
+
+    def differentiate(self, scalar: Tensor, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a step is taken: `theta` now, and `anchor`, the model that the round began at."""
+
+    theta: Tensor
+    anchor: Tensor
+    network: Network
+    # The samples that the server shares, and the task's loss for them.
+    reference: Batch | None
+    task_loss: Objective
+
+
+@dataclass(frozen=True)
+class Training:
+    """One client's training in one round. Its `metrics` go to the server."""
+
+    point: Point
+    rate: float
+    state: ClientState
+    metrics: dict[str, float]
+
+
+class ClientStep:
+    """Shared by all clients and threads, so whatever it remembers goes into the `Training`."""
+
+    # The entries of `Training.state` that it writes; they come back in the client's next round.
+    keeps: tuple[str, ...] = ()
+    # True if it needs only `theta`, `anchor` and the gradient, and so works on a cohort's matrix.
+    elementwise = False
+
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
+        """Called for each batch; changes `gradient` in place."""
+
+    def finish(self, training: Training) -> None:
+        """Called after the last batch."""
+
+
+class GradientNorm(ClientStep):
+    """Reports learning rate * the sum of an epoch's squared gradient norms."""
+
+    def __init__(self, epochs: int) -> None:
+        self._epochs = epochs
+
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
+        so_far = training.metrics.get("gradient_norm", 0.0)
+        training.metrics["gradient_norm"] = so_far + float(gradient.square().sum())
+
+    def finish(self, training: Training) -> None:
+        squares = training.metrics["gradient_norm"]
+        training.metrics["gradient_norm"] = training.rate * squares / self._epochs

@@ -1,4 +1,4 @@
-"""The coordinator's criteria S_j. They act on trainable parameters, never on buffers."""
+"""The server's criteria S_j. They act on trainable parameters, never on buffers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,28 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedmoo_app.backends.autograd import Network
-from fedmoo_app.backends.samples import Batch
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.plugins import load_callable
-from fedmoo_app.base.registry import Method, Number, finite_number, look_up, names_user_code
-from fedmoo_app.tasks.objectives import cross_entropy
-
-
-@dataclass(frozen=True)
-class Point:
-    """Where a criterion is taken: `theta` now, and `anchor`, the model that the round began at."""
-
-    theta: Tensor
-    anchor: Tensor
-    network: Network
-    reference: Batch | None
-
-    def reference_batch(self) -> Batch:
-        """A copy, since it is used at every step and a model may change its input in place."""
-        assert self.reference is not None
-        x, y = self.reference
-        return x.clone(), y
+from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
+from fedmoo_app.base.text import finite_number
+from fedmoo_app.strategies.client_steps import Batch, Point
+from fedmoo_app.tasks.trial import check_scalar
 
 
 class Criterion:
@@ -37,6 +21,11 @@ class Criterion:
     curvature = 0.0
     # True if the gradient needs theta alone, and so works on a cohort's matrix too.
     elementwise = True
+    # True if the server must keep samples of its own, and send them to the pool.
+    needs_held_out = False
+
+    def check(self, point: Point) -> None:
+        """Raise a FedmooError if it cannot be used with this model."""
 
     def value(self, point: Point) -> float:
         raise NotImplementedError
@@ -80,18 +69,25 @@ class Proximal(Criterion):
 
 
 class Reference(Criterion):
-    """Cross-entropy on the samples that the coordinator shares, in evaluation mode."""
+    """The task's loss on the samples that the server shares, in evaluation mode."""
 
     elementwise = False
+    needs_held_out = True
 
     def value(self, point: Point) -> float:
-        x, y = point.reference_batch()
-        return float(cross_entropy(point.network.logits(x), y))
+        x, y = self._batch(point)
+        return float(point.task_loss(point.network.outputs(x), y))
 
     def add_gradient(self, point: Point, scale: float, gradient: Tensor) -> None:
         own = torch.empty_like(gradient)
-        point.network.gradient(*point.reference_batch(), cross_entropy, own, training=False)
+        point.network.gradient(*self._batch(point), point.task_loss, own, training=False)
         gradient.add_(own, alpha=scale)
+
+    def _batch(self, point: Point) -> Batch:
+        """A copy, since it is used at every step and a model may change its input in place."""
+        assert point.reference is not None
+        x, y = point.reference
+        return x.clone(), y
 
 
 @dataclass
@@ -101,16 +97,17 @@ class UserCriterion(Criterion):
     function: Callable[[nn.Module], Tensor]
     elementwise = False
 
-    def scalar(self, network: Network) -> Tensor:
-        network.set_training(False)
-        return self.function(network.module)
+    def check(self, point: Point) -> None:
+        module = point.network.evaluated()
+        trainable: list[Tensor] = [each for each in module.parameters() if each.requires_grad]
+        check_scalar(self.function(module), trainable)
 
     def value(self, point: Point) -> float:
-        return float(self.scalar(point.network).detach())
+        return float(self.function(point.network.evaluated()).detach())
 
     def add_gradient(self, point: Point, scale: float, gradient: Tensor) -> None:
         own = torch.empty_like(gradient)
-        point.network.differentiate(self.scalar(point.network), own)
+        point.network.differentiate(self.function(point.network.evaluated()), own)
         gradient.add_(own, alpha=scale)
 
 
@@ -144,13 +141,9 @@ def parse_criteria(text: str) -> list[Term]:
     return [_term(spec) for spec in specs]
 
 
-def needs_reference(text: str) -> bool:
-    return any(isinstance(term.criterion, Reference) for term in parse_criteria(text))
-
-
 def _term(spec: str) -> Term:
     if not names_user_code(spec, CRITERIA):
-        factory, number = look_up("criteria", spec, CRITERIA, " or module:function")
+        factory, (number,) = look_up("criteria", spec, CRITERIA, " or module:function")
         return Term(spec, number, factory())
     example = "my_criteria:smoothness:0.1"
     module, function, *rest = spec.split(":", 2)

@@ -2,18 +2,28 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-Step = Callable[[Tensor], object]
+Move = Callable[[Tensor], object]
 
 
-def sgd(parameters: Tensor, rate: float) -> Step:
+@dataclass(frozen=True)
+class Optimizer:
+    """`start(parameters, rate)` gives the function that moves them along each gradient."""
+
+    start: Callable[[Tensor, float], Move]
+    # Along a quadratic it diverges once learning rate * curvature reaches this.
+    stable_below: float = math.inf
+
+
+def sgd(parameters: Tensor, rate: float) -> Move:
     return lambda gradient: parameters.sub_(gradient, alpha=rate)
 
 
-def adam(parameters: Tensor, rate: float) -> Step:
+def adam(parameters: Tensor, rate: float) -> Move:
     """Kingma and Ba (2015), with torch's defaults and a fresh state."""
     mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
     steps = 0
@@ -30,4 +40,5 @@ def adam(parameters: Tensor, rate: float) -> Step:
     return step
 
 
-OPTIMIZERS: dict[str, Callable[[Tensor, float], Step]] = {"sgd": sgd, "adam": adam}
+# An SGD step multiplies the error along a quadratic by 1 - rate * curvature.
+OPTIMIZERS = {"sgd": Optimizer(sgd, stable_below=2), "adam": Optimizer(adam)}

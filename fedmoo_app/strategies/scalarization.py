@@ -1,21 +1,29 @@
-"""How an agent's objective C and the coordinator's criteria S_1..S_N become one direction."""
+"""How a client's objective C and the server's criteria S_1..S_N become one direction."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
-from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import Method, Number, look_up
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.strategies.criteria import Point, parse_criteria
+from fedmoo_app.strategies.client_steps import ClientStep, Point, Training
+from fedmoo_app.strategies.criteria import parse_criteria
 
-_IS_CHEBYSHEV = {
-    "weighted-sum": Method(False),
-    "chebyshev": Method(True, Number("a smoothing above 0", 0.05, lambda value: value > 0)),
+# From b - a, the share w that the criteria get; None where the two simply add.
+_Share = Callable[[float], float] | None
+
+
+def _chebyshev(smoothing: float) -> _Share:
+    return lambda gap: 0.5 * (1 + math.tanh(gap / (2 * smoothing)))
+
+
+SCALARIZATIONS: dict[str, Method[Callable[..., _Share]]] = {
+    "weighted-sum": Method(lambda: None),
+    "chebyshev": Method(_chebyshev, Number("a smoothing above 0", 0.05, lambda value: value > 0)),
 }
 
 
-class Scalarization:
+class Scalarization(ClientStep):
     """With a = (1 - lambda) C, b = lambda/N sum S_j and alpha = lambda / ((1 - lambda) N):
 
     weighted sum, a + b:                    grad C + alpha grad sum S_j
@@ -25,50 +33,29 @@ class Scalarization:
     The second is the smooth form of max(a, b) of Lin et al. (2024), with the ideal point at 0.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.terms = parse_criteria(settings.criteria)
-        self._chebyshev, self._smoothing = look_up(
-            "scalarization", settings.scalarization, _IS_CHEBYSHEV
-        )
-        mix = settings.lambda_
-        self.alpha = mix / ((1 - mix) * len(self.terms)) if self.terms else 0.0
-
-    @property
-    def elementwise(self) -> bool:
-        return self.alpha == 0 or (
-            not self._chebyshev and all(term.criterion.elementwise for term in self.terms)
+    def __init__(self, lambda_: float, criteria: str, form: str) -> None:
+        self._lambda = lambda_
+        self.terms = terms = parse_criteria(criteria)
+        factory, numbers = look_up("scalarization", form, SCALARIZATIONS)
+        self._share = factory(*numbers)
+        self.alpha = lambda_ / ((1 - lambda_) * len(terms)) if terms else 0.0
+        self.curvature = self.alpha * sum(t.coefficient * t.criterion.curvature for t in terms)
+        self.needs_held_out = any(term.criterion.needs_held_out for term in terms)
+        self.elementwise = self.alpha == 0 or (
+            self._share is None and all(term.criterion.elementwise for term in terms)
         )
 
     def values(self, point: Point) -> dict[str, float]:
         return {term.spec: term.coefficient * term.criterion.value(point) for term in self.terms}
 
-    def mix(self, point: Point, objective: Tensor | float, gradient: Tensor) -> None:
-        """Turn `gradient`, the objective's, into the scalarized direction."""
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
         if self.alpha == 0:
             return
         scale = self.alpha
-        if self._chebyshev:
-            criteria = self.alpha * sum(self.values(point).values())
-            gap = (1 - self._settings.lambda_) * (criteria - float(objective))
-            share = 0.5 * (1 + math.tanh(gap / (2 * self._smoothing)))
+        if self._share:
+            criteria = self.alpha * sum(self.values(training.point).values())
+            share = self._share((1 - self._lambda) * (criteria - float(loss)))
             gradient.mul_(1 - share)
             scale *= share
         for term in self.terms:
-            term.criterion.add_gradient(point, scale * term.coefficient, gradient)
-
-    def check_stability(self) -> None:
-        """An SGD step multiplies the error along a quadratic by 1 - rate * curvature."""
-        settings = self._settings
-        curvature = self.alpha * sum(
-            term.coefficient * term.criterion.curvature for term in self.terms
-        )
-        product = settings.learning_rate * curvature
-        if settings.optimizer == "sgd" and product >= 2:
-            problem = (
-                f"SGD must diverge: it needs learning-rate * 2 * alpha * (sum of l2 and proximal "
-                f"coefficients) < 2, and this is {product:.4g} (learning-rate "
-                f"{settings.learning_rate:g}, alpha {self.alpha:.4g} from lambda "
-                f"{settings.lambda_:g}). Lower the coefficients, lambda or the learning rate"
-            )
-            raise SettingError("criteria", settings.criteria, problem, "l2:0.001")
+            term.criterion.add_gradient(training.point, scale * term.coefficient, gradient)

@@ -1,16 +1,21 @@
-"""Models and updates as bytes: a codec's output for the parameters, then buffers in float32."""
+"""The Update path seam, as far as bytes go.
 
-from dataclasses import dataclass, field
+Up: update steps, encode | decode; an aggregator then reduces and steps. Down: encode | decode.
+A payload is the codec's bytes for the parameters, then the buffers in float32.
+"""
+
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.protocol.exchange import Payload, Vector
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.strategies.codecs import Codec, Float32, build_codec, build_downlink_codec
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.protocol.layout import Layout
+from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
+from fedmoo_app.strategies.update_steps import update_steps
 
 
 class Update(NamedTuple):
@@ -21,30 +26,27 @@ class Update(NamedTuple):
 
 
 @dataclass(frozen=True)
-class UpdateFormat:
-    codec: Codec
-    parameters: int
-    buffers: int
-    downlink_codec: Codec = field(default_factory=Float32)
+class CodecSettings:
+    codec: str
+    downlink_codec: str
 
-    @classmethod
-    def of(cls, settings: Settings, model: FlatModel) -> "UpdateFormat":
-        parameters = len(model.parameters)
-        return cls.of_size(settings, parameters, len(model.vector) - parameters)
 
-    @classmethod
-    def of_size(cls, settings: Settings, parameters: int, buffers: int = 0) -> "UpdateFormat":
-        downlink_codec = build_downlink_codec(settings.downlink_codec)
-        return cls(build_codec(settings.codec), parameters, buffers, downlink_codec)
+class UpdatePath:
+    def __init__(self, settings: CodecSettings, layout: Layout) -> None:
+        self.codec = build_codec(settings.codec)
+        self.downlink_codec = build_downlink_codec(settings.downlink_codec)
+        self.parameters, self.buffers = layout.parameters, layout.buffers
+        self._steps = update_steps(self.codec)
+        self.keeps = tuple(name for step in self._steps for name in step.keeps)
 
     @property
     def nbytes(self) -> int:
-        """One upload."""
+        """One upload, at most."""
         return self.codec.nbytes(self.parameters) + 4 * self.buffers
 
     @property
     def download_nbytes(self) -> int:
-        """One download during training."""
+        """One download during training, at most."""
         return self.downlink_codec.nbytes(self.parameters) + 4 * self.buffers
 
     @property
@@ -52,45 +54,42 @@ class UpdateFormat:
         """One download for the final evaluation, which is always float32."""
         return 4 * (self.parameters + self.buffers)
 
-    def pack(self, delta: Vector, rng: np.random.Generator) -> Payload:
-        return self._pack(self.codec, delta, rng)
+    def upload(self, delta: Vector, state: ClientState, rng: np.random.Generator) -> Payload:
+        """A client's side. It changes `delta` and `state`."""
+        update = delta[: self.parameters]
+        for step in self._steps:
+            step.prepare(update, state)
+        payload = self._pack(self.codec, delta, rng)
+        for step in self._steps:
+            step.sent(update, lambda: self.uploaded(payload).parameters, state)
+        return payload
 
-    def unpack(self, payload: Payload) -> Update:
+    def uploaded(self, payload: Payload) -> Update:
+        """The server's side. Raises ValueError for bytes that `upload` cannot have written."""
         return self._unpack(self.codec, payload)
-
-    def pack_with_feedback(
-        self, delta: Vector, residual: Vector | None, rng: np.random.Generator
-    ) -> tuple[Payload, Vector | None]:
-        """Also send what earlier uploads left out, and return what this one leaves out."""
-        if not self.codec.feeds_back:
-            return self.pack(delta, rng), None
-        owed = delta.copy()
-        if residual is not None:
-            owed[: self.parameters] += residual
-        payload = self.pack(owed, rng)
-        left_out = owed[: self.parameters] - self.unpack(payload).parameters
-        # A site would otherwise carry one overflow into every later round.
-        return payload, left_out if np.isfinite(left_out).all() else np.zeros_like(left_out)
 
     def download(self, weights: Vector, seed: int, server_round: int) -> NDArray[Any]:
         """The whole model, so that it is right for a client that has missed any rounds."""
-        if isinstance(self.downlink_codec, Float32):
+        if self.downlink_codec.verbatim:
             return weights
         return self._pack(self.downlink_codec, weights, generator(seed, "downlink", server_round))
 
-    def received(self, download: NDArray[Any]) -> Vector:
+    def downloaded(self, download: NDArray[Any]) -> Vector:
         if download.dtype != np.uint8:
             return download
         return np.concatenate(self._unpack(self.downlink_codec, download))
 
     def _pack(self, codec: Codec, vector: Vector, rng: np.random.Generator) -> Payload:
-        if isinstance(codec, Float32):
+        if codec.verbatim:
             # Both parts are already in place; joining them would copy a large model once more.
             return vector.view(np.uint8)
         coded = codec.encode(vector[: self.parameters], rng)
         return np.concatenate([coded, vector[self.parameters :].view(np.uint8)])
 
     def _unpack(self, codec: Codec, payload: Payload) -> Update:
-        boundary = codec.nbytes(self.parameters)
+        boundary, most = len(payload) - 4 * self.buffers, codec.nbytes(self.parameters)
+        if not (most if codec.fixed_length else 0) <= boundary <= most:
+            due = f"{'' if codec.fixed_length else 'up to '}{most + 4 * self.buffers}"
+            raise ValueError(f"it has {len(payload)} bytes, not {due}")
         parameters = codec.decode(payload[:boundary], self.parameters)
         return Update(parameters, payload[boundary:].view(np.float32))

@@ -12,17 +12,18 @@ CSG is from Branchaud-Charron et al. (2019); AULS and cmsAULS are from Li et al.
 import contextlib
 import hashlib
 import json
-import os
-import uuid
-from dataclasses import asdict, astuple, dataclass
-from typing import Any, Protocol
+from dataclasses import asdict, astuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.surrogate.embeddings import SAMPLE_BUDGET, Floats, Integers, embed
 
 EMBEDDINGS = ("pca-tsne", "autoencoder", "none")
@@ -32,26 +33,6 @@ NEIGHBOURS = 3
 PROBES_PER_CLASS = 250
 SMALLEST_VOLUME = 1e-4
 MOST_EMBEDDED_CLASSES = SAMPLE_BUDGET // 15
-
-
-@dataclass(frozen=True)
-class Complexity:
-    """Zero for separated classes; comparable only under the same embedding."""
-
-    csg: float
-    auls: float
-    cmsauls: float
-
-
-class LabelledData(Protocol):
-    """What is needed of `fedmoo_app.data.dataset.Dataset`."""
-
-    @property
-    def x_train(self) -> NDArray[Any]: ...
-    @property
-    def y_train(self) -> NDArray[Any]: ...
-    @property
-    def fingerprint(self) -> str: ...
 
 
 def ceiling(classes: int) -> Complexity:
@@ -86,9 +67,7 @@ def measure_complexity(
     return Complexity(*(scale * astuple(part)).tolist())
 
 
-def dataset_complexity(
-    dataset: LabelledData, embedding: str = "pca-tsne", seed: int = 0
-) -> Complexity:
+def dataset_complexity(dataset: Dataset, embedding: str = "pca-tsne", seed: int = 0) -> Complexity:
     """`measure_complexity` of the training set, cached on disk."""
     key = hashlib.sha256(f"{dataset.fingerprint}/{embedding}/{seed}".encode()).hexdigest()[:32]
     path = locations.cache() / f"complexity-v{CACHE_FORMAT}" / f"{key}.json"
@@ -97,12 +76,17 @@ def dataset_complexity(
         return Complexity(*(float(stored[measure]) for measure in MEASURES))
     complexity = measure_complexity(dataset.x_train, dataset.y_train, embedding, seed)
     # A cache that cannot be written costs time, not the answer.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}-{uuid.uuid4().hex}.tmp")
-        partial.write_text(json.dumps(asdict(complexity)), encoding="utf-8")
-        partial.replace(path)
+    with contextlib.suppress(FedmooError):
+        write_atomically(path, json.dumps(asdict(complexity)).encode())
     return complexity
+
+
+def site_complexity(dataset: Dataset) -> dict[str, float] | None:
+    """None for one class, or too few samples of each: the planner does without that site's."""
+    try:
+        return asdict(dataset_complexity(dataset))
+    except (FedmooError, ValueError):
+        return None
 
 
 def _checked(x: NDArray[Any], y: NDArray[Any]) -> tuple[NDArray[Any], Integers]:

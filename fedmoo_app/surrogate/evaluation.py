@@ -1,26 +1,23 @@
-"""Compare regressors on datasets they were not fitted to."""
+"""Compare regressors on datasets they were not fitted to.
+
+For loss, regret is the relative excess of w cost%^2 + (100 loss)^2 for each w in COST_WEIGHTS. For
+accuracy, it is the accuracy lost within each of BUDGETS_PERCENT and net of each of PRICES.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.records.design_point import Measurement
+from fedmoo_app.records.surrogate_file import TARGETS, Evaluation, Score, Target
 from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import (
-    TARGETS,
-    Target,
-    examples_of,
-    from_badness,
-    inputs_of,
-    to_badness,
-)
-from fedmoo_app.surrogate.points import DesignPoint, Record
+from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of, to_badness
 from fedmoo_app.surrogate.regressors import MEASURE_CHOICES, REGRESSORS, check_names, fit_model
 from fedmoo_app.surrogate.search import objective
 
@@ -41,40 +38,7 @@ TRAINING_KEYS = (
 _UNSTATED = {"downlink-codec": "float32"}
 
 
-class Score(Record):
-    """How one regressor and complexity measure predict one target on held-out runs.
-
-    `regret` compares the predicted best with the measured best, among pairs of equal P and D_c.
-    For loss it is the relative excess of w cost%^2 + (100 loss)^2 for each w in COST_WEIGHTS; for
-    accuracy, the accuracy lost within each of BUDGETS_PERCENT and net of each of PRICES. It and
-    `rank_correlation` are means over datasets. A figure is None when the points cannot give it.
-    """
-
-    target: Target
-    regressor: str
-    measure: str
-    r2: float | None
-    mse: float
-    rank_correlation: float | None
-    regret: float | None
-    level_errors: tuple[float, float]  # INTERVAL quantiles of measured - predicted badness
-    kept_errors: tuple[float, float] | None  # the same for accuracy kept, over `kept_scale`
-
-
-class Evaluation(Record):
-    held_out: Literal["datasets", "points"]
-    datasets: tuple[str, ...]
-    scores: tuple[Score, ...]
-
-    def best(self, target: Target, regressor: str | None = None) -> Score:
-        """The lowest regret, then the lowest MSE."""
-        rivals = [s for s in self.scores if s.target == target and regressor in (None, s.regressor)]
-        if not rivals:
-            raise FedmooError(f"The surrogate was fitted without {regressor or target}; refit it.")
-        return min(rivals, key=lambda s: (np.inf if s.regret is None else s.regret, s.mse))
-
-
-def trained_with(point: DesignPoint, key: str) -> object:
+def trained_with(point: Measurement, key: str) -> object:
     """None where the point does not say, unless only one value is then possible."""
     return point.settings.get(key, _UNSTATED.get(key))
 
@@ -103,7 +67,7 @@ class Evaluator:
     of D datasets takes D (D - 1) / 2 fits a candidate.
     """
 
-    def __init__(self, points: Sequence[DesignPoint]) -> None:
+    def __init__(self, points: Sequence[Measurement]) -> None:
         self.points = sorted(points, key=lambda point: point.id)
         self._names = np.array([point.dataset for point in self.points], dtype=str)
         self._grids = _grids(self.points)
@@ -235,7 +199,7 @@ def _quantiles(errors: list[float]) -> tuple[float, float]:
     return min(float(low), 0.0), max(float(high), 0.0)
 
 
-def _grids(points: Sequence[DesignPoint]) -> list[_Grid]:
+def _grids(points: Sequence[Measurement]) -> list[_Grid]:
     groups: dict[tuple[str, int, str, float], dict[tuple[int, int], list[int]]] = {}
     shard_sizes: dict[tuple[str, int, str], float] = defaultdict(float)
     for row, point in sorted(enumerate(points), key=lambda entry: entry[1].samples_per_client):

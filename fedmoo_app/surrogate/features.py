@@ -3,17 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmoo_app.surrogate.complexity import MEASURES, Complexity, ceiling
+from fedmoo_app.records.design_point import Complexity, Measurement
+from fedmoo_app.records.surrogate_file import Target
+from fedmoo_app.surrogate.complexity import MEASURES, ceiling
 from fedmoo_app.surrogate.embeddings import Floats, Integers
-from fedmoo_app.surrogate.points import DesignPoint
 
-Target = Literal["loss", "accuracy"]
-TARGETS: tuple[Target, ...] = ("loss", "accuracy")
 CURVE_ROWS = 1200
 # Overlap varies about this much with the sample drawn, so ratios of smaller values mean nothing.
 OVERLAP_NOISE = 0.02
@@ -82,7 +81,7 @@ def steps_per_round(samples_per_client: float, settings: Mapping[str, Any]) -> f
     return batches * float(settings.get("local-epochs", 1))
 
 
-def inputs_of(points: Sequence[DesignPoint], rounds: Sequence[int] | None = None) -> Inputs:
+def inputs_of(points: Sequence[Measurement], rounds: Sequence[int] | None = None) -> Inputs:
     columns = [
         [p.n_ac for p in points],
         [p.n_sc for p in points],
@@ -95,14 +94,14 @@ def inputs_of(points: Sequence[DesignPoint], rounds: Sequence[int] | None = None
     return Inputs(*(np.array(column, dtype=np.float64) for column in columns))
 
 
-def examples_of(points: Sequence[DesignPoint]) -> Examples:
+def examples_of(points: Sequence[Measurement]) -> Examples:
     """Every final score, and earlier ones that together weigh as much.
 
     Scores along a curve say nearly the same, so about CURVE_ROWS are kept in all. Each run
     gives different rounds, which covers every round between them.
     """
     per_curve = max(1, round(CURVE_ROWS / len(points)))
-    rows: list[tuple[DesignPoint, int, float, float, float]] = []
+    rows: list[tuple[Measurement, int, float, float, float]] = []
     for index, point in enumerate(sorted(points, key=lambda point: point.id)):
         rows.append((point, point.rounds, point.loss, point.accuracy, 1.0))
         earlier = [score for score in point.curve if 0 < score.round < point.rounds]

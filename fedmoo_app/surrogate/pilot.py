@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.plan import Observation, PilotRun
+from fedmoo_app.records.surrogate_file import TARGETS, Target
 from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import TARGETS, Inputs, Model, Target, to_badness
+from fedmoo_app.surrogate.features import Inputs, Model, to_badness
 from fedmoo_app.surrogate.fitting import Surrogate
 from fedmoo_app.surrogate.question import Question
 
@@ -25,43 +27,25 @@ LARGEST_COHORT = 8
 POOL_RATIO = 8
 
 # (mean, spread) in badness of the corrections in `_terms`, and then of the head start.
-_PRIORS = {
-    "iid": ((0, 0.7), (0, 0.3), (0, 0.3), (0, 0.3), (0, 0.5)),
-    "non-iid": ((0, 0.7), (2, 3.0), (0.3, 1.0), (0, 0.3), (0.3, 0.5)),
-}
+_IID_PRIORS = ((0, 0.7), (0, 0.3), (0, 0.3), (0, 0.3), (0, 0.5))
+_SKEWED_PRIORS = ((0, 0.7), (2, 3.0), (0.3, 1.0), (0, 0.3), (0.3, 0.5))
 _LOWER_BOUNDS = (-np.inf, 0, 0, -0.7, -np.inf)
 _OBSERVATION_ERROR = 0.15
 
 
-@dataclass(frozen=True)
-class Observation:
-    """Validation scores after `rounds`, on the same samples for every run."""
-
-    n_ac: int
-    n_sc: int
-    rounds: int
-    loss: float
-    accuracy: float
+def averaged_rounds(run: PilotRun) -> int:
+    return max(3, run.rounds // 5)
 
 
-@dataclass(frozen=True)
-class PilotRun:
-    n_ac: int
-    n_sc: int
-    rounds: int
-
-    @property
-    def averaged_rounds(self) -> int:
-        return max(3, self.rounds // 5)
-
-    def last(self, loss: float, accuracy: float) -> Observation:
-        return Observation(self.n_ac, self.n_sc, self.rounds, loss, accuracy)
-
-    def averaged(self, loss: float, accuracy: float) -> Observation:
-        """The mean of the last `averaged_rounds` models, as the run that it stands in for."""
-        cohort = min(self.n_ac, self.n_sc * self.averaged_rounds)
-        middle = self.rounds - self.averaged_rounds // 2
-        return Observation(self.n_ac, cohort, middle, loss, accuracy)
+def averaged_observation(run: PilotRun, loss: float, accuracy: float) -> Observation:
+    """The mean of the last `averaged_rounds` models, as the run that it stands in for."""
+    return Observation(
+        n_ac=run.n_ac,
+        n_sc=min(run.n_ac, run.n_sc * averaged_rounds(run)),
+        rounds=run.rounds - averaged_rounds(run) // 2,
+        loss=loss,
+        accuracy=accuracy,
+    )
 
 
 def pilot_runs(question: Question) -> tuple[PilotRun, ...]:
@@ -75,7 +59,7 @@ def pilot_runs(question: Question) -> tuple[PilotRun, ...]:
     for rounds in lengths:
         largest = min(narrow, LARGEST_COHORT) if rounds == question.rounds else 2
         for cohort in range(largest, 1, -1):
-            runs = (PilotRun(wide, cohort, rounds), PilotRun(narrow, cohort, rounds))
+            runs = tuple(PilotRun(n_ac=pool, n_sc=cohort, rounds=rounds) for pool in (wide, narrow))
             if pilot_share(question, runs) < COST_LIMIT:
                 return runs
     raise FedmooError(
@@ -172,8 +156,7 @@ def _corrected(
     surprise = to_badness(target, [getattr(o, target) for o in observations]) - badness
     # A slow or fast start fades as training goes on, so it is fitted and then dropped.
     terms = np.column_stack([terms, np.log(question.rounds / rounds)])
-    split = "iid" if question.settings.get("partition", "iid") == "iid" else "non-iid"
-    means, spreads = np.array(_PRIORS[split]).T
+    means, spreads = np.array(_IID_PRIORS if question.iid else _SKEWED_PRIORS).T
     solution = lsq_linear(
         np.vstack([terms / _OBSERVATION_ERROR, np.diag(1 / spreads)]),
         np.concatenate([surprise / _OBSERVATION_ERROR, means / spreads]),

@@ -1,65 +1,21 @@
 """Answer a question with (n_ac, n_sc), without training."""
 
-import json
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint
+from fedmoo_app.records.surrogate_file import Choice, Target
 from fedmoo_app.surrogate.coverage import coverage_warnings
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.evaluation import kept_scale
-from fedmoo_app.surrogate.features import Target, from_badness
+from fedmoo_app.surrogate.features import from_badness
 from fedmoo_app.surrogate.fitting import Surrogate
 from fedmoo_app.surrogate.question import Question, share_to_keep
 from fedmoo_app.surrogate.search import Candidates, Landscape, Pair, Rank, bilevel_search, weighted
 
-PLAN_FORMAT = 1
 NEGLIGIBLE_GAIN = 0.001
-_INPUTS = (
-    *("partitions", "samples_per_client", "classes", "complexity", "rounds", "parameters"),
-    *("downlink", "download_bytes", "upload_bytes", "budget_bytes"),
-)
-
-Interval = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class PlanPoint:
-    """Intervals span the middle 90% of held-out errors."""
-
-    n_ac: int
-    n_sc: int
-    cost_percent: float  # training traffic, relative to full participation in float32
-    megabytes: float  # all traffic, as a budget counts it
-    predicted_loss: float
-    predicted_accuracy: float
-    accuracy_kept: float  # share of the best predicted with no budget and no fixed count
-    loss_interval: Interval
-    accuracy_interval: Interval
-    kept_interval: Interval | None  # None: no two design points were comparable
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Every point respects the question's budget and fixed counts."""
-
-    goal: str
-    chosen: PlanPoint
-    reason: str
-    trade_off: PlanPoint
-    diminishing_returns: PlanPoint
-    front: tuple[PlanPoint, ...]  # cost against predicted loss, cheapest first
-    warnings: tuple[str, ...]
-    notes: tuple[str, ...]
-    regressors: dict[str, dict[str, str]]
-    calibrated: bool
-    inputs: dict[str, Any]
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain data, as it would come back from a JSON file."""
-        return {"format": PLAN_FORMAT, **json.loads(json.dumps(asdict(self)))}
 
 
 def make_plan(question: Question, surrogate: Surrogate) -> Plan:
@@ -104,6 +60,7 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
     named = [chosen, trade_off, diminishing]
     points = _described(question, surrogate, named + landscape.front(), best_of_all)
     return Plan(
+        format=1,
         goal=question.goal,
         chosen=points[0],
         reason=f"n_ac={chosen[0]}, n_sc={chosen[1]} {reason}{_limits(question)}.",
@@ -113,11 +70,11 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
         warnings=(*warnings, *coverage_warnings(question, surrogate, *chosen)),
         notes=_notes(question, chosen[0]),
         regressors={
-            target: {"regressor": score.regressor, "measure": score.measure}
+            target: Choice(regressor=score.regressor, measure=score.measure)
             for target, score in surrogate.scores.items()
         },
         calibrated=surrogate.calibrated,
-        inputs={key: value for key, value in asdict(question).items() if key in _INPUTS},
+        inputs=PlanInputs.model_validate(question, from_attributes=True),
     )
 
 
@@ -156,7 +113,8 @@ def _described(
     kept_ends = (kept[:, None] + np.outer(kept_scale(kept), errors or (0, 0))).clip(0, 1).tolist()
     return [
         PlanPoint(
-            *pair,
+            n_ac=pair[0],
+            n_sc=pair[1],
             cost_percent=float(question.cost_percent(*pair)),
             megabytes=float(question.total_bytes(*pair)) / MEGABYTE,
             predicted_loss=losses[i],

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedmoo_app.base.cost import MEGABYTE, Downlink, modelled_bits
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.surrogate.complexity import Complexity
+from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.surrogate.embeddings import Floats, Integers
 from fedmoo_app.surrogate.features import Inputs, overlap, steps_per_round
 
@@ -43,6 +43,8 @@ class Question:
     complexity: Complexity
     rounds: int
     parameters: int
+    buffers: int = 0  # values that travel beside the parameters, in float32
+    iid: bool = True
     downlink: Downlink = "broadcast"
     download_bytes: int | None = None  # of one model; None: float32
     upload_bytes: int | None = None
@@ -98,8 +100,8 @@ class Question:
 
     def cost_percent(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         """Training traffic, relative to full participation in float32."""
-        everyone = self.partitions
-        full = modelled_bits(everyone, everyone, self.parameters, self.rounds, self.downlink) / 8
+        everyone, values = self.partitions, self.parameters + self.buffers
+        full = modelled_bits(everyone, everyone, values, self.rounds, self.downlink) / 8
         return 100 * self.training_bytes(n_ac, n_sc) / full
 
     @property
@@ -131,7 +133,7 @@ class Question:
 
     @property
     def transfer_bytes(self) -> tuple[int, int]:
-        float32 = 4 * self.parameters
+        float32 = 4 * (self.parameters + self.buffers)
         return (
             float32 if self.download_bytes is None else self.download_bytes,
             float32 if self.upload_bytes is None else self.upload_bytes,

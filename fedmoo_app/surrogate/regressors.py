@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,9 +12,10 @@ from threadpoolctl import threadpool_limits
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.records.surrogate_file import Target
 from fedmoo_app.surrogate.complexity import MEASURES
 from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import Examples, Inputs, Model, Target
+from fedmoo_app.surrogate.features import Examples, Inputs, Model
 from fedmoo_app.surrogate.scaling_law import fit_scaling_law
 
 _SEED = integer_seed(0, "regressor")
@@ -42,7 +44,6 @@ _ESTIMATORS: dict[str, Callable[[], Any]] = {
         random_state=_SEED,
     ),
 }
-REGRESSORS = ("scaling-law", *_ESTIMATORS)
 MEASURE_CHOICES = (*MEASURES, "none")
 
 
@@ -70,15 +71,19 @@ def check_names(regressor: str, measure: str = "none") -> None:
 def fit_model(examples: Examples, target: Target, regressor: str, measure: str) -> Model:
     """Deterministic: the same examples give the same model."""
     check_names(regressor, measure)
-    if regressor == "scaling-law":
-        return fit_scaling_law(examples, target, measure)
+    return _FITS[regressor](examples, target, measure)
+
+
+def _fit_estimator(
+    build: Callable[[], Any], examples: Examples, target: Target, measure: str
+) -> Model:
     from sklearn.exceptions import ConvergenceWarning
 
     columns = _columns(examples.inputs, measure)
     mean, spread = columns.mean(axis=0), columns.std(axis=0)
     # A feature that never varied has no known effect.
     spread = np.where(spread > 1e-9, spread, np.inf)
-    estimator = _ESTIMATORS[regressor]()
+    estimator = build()
     with warnings.catch_warnings(), threadpool_limits(1):
         # The MLP's iteration limit is its early stopping.
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -93,3 +98,10 @@ def _columns(inputs: Inputs, measure: str) -> Floats:
     steps = inputs.rounds * inputs.steps_per_round
     sizes = (inputs.n_ac, inputs.n_sc, inputs.samples_per_client, inputs.rounds, pool, steps)
     return np.column_stack([*np.log(sizes), np.log(inputs.classes), inputs.difficulty(measure)])
+
+
+_FITS: dict[str, Callable[[Examples, Target, str], Model]] = {
+    "scaling-law": fit_scaling_law,
+    **{name: partial(_fit_estimator, build) for name, build in _ESTIMATORS.items()},
+}
+REGRESSORS = tuple(_FITS)

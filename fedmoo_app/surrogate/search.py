@@ -11,8 +11,9 @@ import numpy as np
 from deap import algorithms, base, tools
 
 from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.records.surrogate_file import TARGETS, Target
 from fedmoo_app.surrogate.embeddings import Floats, Integers
-from fedmoo_app.surrogate.features import TARGETS, Model, Target, from_badness
+from fedmoo_app.surrogate.features import Model, from_badness
 from fedmoo_app.surrogate.question import Question
 
 HALF_DECADES = range(-6, 7)  # weights from 1e-3 to 1e3

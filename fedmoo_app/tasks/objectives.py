@@ -1,4 +1,4 @@
-"""Agents' objectives C_i: functions of a batch's logits (N x K) and labels (N) to a scalar."""
+"""Clients' objectives C_i for classification, by name."""
 
 from collections.abc import Callable
 
@@ -10,17 +10,14 @@ from torch.nn import functional
 
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
+from fedmoo_app.tasks.base import Objective
+from fedmoo_app.tasks.classification import cross_entropy
 
-Objective = Callable[[Tensor, Tensor], Tensor]
 LabelCounts = NDArray[np.int64]
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels)
-
-
-def _class_weighted(label_counts: LabelCounts, _: float) -> Objective:
-    """Each class that the agent holds counts equally; the mean weight of its samples is 1."""
+def _class_weighted(label_counts: LabelCounts) -> Objective:
+    """Each class that the client holds counts equally; the mean weight of its samples is 1."""
     held = np.count_nonzero(label_counts)
     weights = torch.tensor(label_counts.sum() / (held * label_counts.clip(min=1))).float()
 
@@ -42,8 +39,8 @@ def _focal(_: LabelCounts, gamma: float) -> Objective:
     return objective
 
 
-OBJECTIVES: dict[str, Method[Callable[[LabelCounts, float], Objective]]] = {
-    "cross-entropy": Method(lambda *_: cross_entropy),
+OBJECTIVES: dict[str, Method[Callable[..., Objective]]] = {
+    "cross-entropy": Method(lambda _: cross_entropy),
     "class-weighted": Method(_class_weighted),
     "focal": Method(_focal, Number("an exponent of 0 or more", 2, lambda gamma: gamma >= 0)),
 }
@@ -52,5 +49,5 @@ OBJECTIVES: dict[str, Method[Callable[[LabelCounts, float], Objective]]] = {
 def build_objective(spec: str, label_counts: LabelCounts, key: str = "objectives") -> Objective:
     if names_user_code(spec, OBJECTIVES):
         return load_callable(key, spec, "my_losses:hinge")
-    factory, number = look_up(key, spec, OBJECTIVES, " or module:function")
-    return factory(label_counts, number)
+    factory, numbers = look_up(key, spec, OBJECTIVES, " or module:function")
+    return factory(label_counts, *numbers)

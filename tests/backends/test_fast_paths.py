@@ -2,17 +2,16 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from fedmoo_app.backends.autograd import Network
+from fedmoo_app.backends.autograd import Autograd
+from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
-from fedmoo_app.client.recycling import Recycler
-from fedmoo_app.tasks.objectives import cross_entropy
+from fedmoo_app.tasks.classification import Classification, cross_entropy
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -63,21 +62,11 @@ class Normed(nn.Module):
 def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
     torch.manual_seed(0)
     plain = Normed(flatten)
-    network = Network(copy.deepcopy(plain), (3, 4, 4), torch.device("cpu"))
     x, y = torch.randn(6, 4, 4, 3), torch.arange(6) % 5
-    gradient = torch.empty_like(network.parameters)
-    network.gradient(x, y, cross_entropy, gradient)
+    model = FlatModel(copy.deepcopy(plain), x)
+    gradient = torch.empty_like(model.parameters)
+    Autograd(model, Classification(5), (3, 4, 4)).gradient(x, y, cross_entropy, gradient)
     functional.cross_entropy(plain(x.permute(0, 3, 1, 2).contiguous()), y).backward()
     expected = parameters_to_vector([parameter.grad for parameter in plain.parameters()])
     torch.testing.assert_close(gradient, expected)
-    torch.testing.assert_close(network.state_dict(), dict(plain.state_dict()))
-
-
-def test_memory_is_reused_only_once_every_view_is_gone():
-    recycler = Recycler(2**20)
-    view = recycler.empty().view(np.uint8)[4:]
-    address = view.ctypes.data - 4
-    other = recycler.empty()
-    assert not np.shares_memory(other, view)
-    del view
-    assert recycler.empty().ctypes.data == address
+    torch.testing.assert_close(model.state_dict(), dict(plain.state_dict()))

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from harness import OneClient, simulated
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
 from fedmoo_app.backends.samples import Samples, batch_sizes
-from fedmoo_app.client.trainer import Learner
-from fedmoo_app.data.federation import simulate
+from fedmoo_app.tasks.classification import cross_entropy
 from fedmoo_app.tasks.models import build_model
-from fedmoo_app.tasks.objectives import build_objective, cross_entropy
+from fedmoo_app.tasks.objectives import build_objective
 
 CPU = torch.device("cpu")
 
@@ -22,11 +22,10 @@ def test_two_steps_worked_by_hand(settings_of):
     settings = settings_of(
         model="user_code:location", lambda_=0.5, criteria="l2:0.1,proximal:0.5", learning_rate=0.1
     )
-    learner = Learner(settings, (2,), 2, CPU)
+    client = OneClient(settings, (2,), 2)
     batch = torch.tensor([[0.0, 4.0]]), torch.tensor([0])
     objective = build_objective("user_code:half_square", np.ones(2))
-    learner.train(torch.tensor([1.0, 2.0]), [batch, batch], objective)
-    assert learner.network.weights() == pytest.approx([0.7976, 2.3312], abs=1e-6)
+    assert client.train([batch, batch], objective) == pytest.approx([0.7976, 2.3312], abs=1e-6)
 
 
 @pytest.mark.parametrize("model", ["cnn", "user_code:Viewing"])
@@ -39,12 +38,12 @@ def test_training_equals_autograd_on_the_stated_objective(
     settings = settings_of(
         model=model, optimizer=optimizer, learning_rate=rate, lambda_=0.6, criteria=criteria
     )
-    samples = Samples(simulate(settings).holding.dataset, "train", CPU)
+    samples = Samples(simulated(settings).data.dataset, "train", CPU)
     batches = list(samples.batches(np.arange(48), [16, 16, 16]))
     reference = samples.fetch(np.arange(100, 120))
-    learner = Learner(settings, (1, 8, 8), 10, CPU, reference)
-    anchor = learner.network.parameters.clone()
-    learner.train(anchor, batches, build_objective(objective, np.ones(10)))
+    client = OneClient(settings, (1, 8, 8), 10, reference)
+    anchor = client.model.parameters.clone()
+    client.train(batches, build_objective(objective, np.ones(10)))
 
     plain = build_model(model, (1, 8, 8), 10)
     trainable = [parameter for parameter in plain.parameters() if parameter.requires_grad]
@@ -66,7 +65,7 @@ def test_training_equals_autograd_on_the_stated_objective(
         stepper.step()
     expected = parameters_to_vector(trainable).detach()
     assert (expected - anchor).abs().max() > 1e-3
-    torch.testing.assert_close(learner.network.parameters, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(client.model.parameters, expected, atol=2e-5, rtol=0)
 
 
 def test_class_weighted_counts_each_held_class_equally():

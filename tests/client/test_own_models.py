@@ -5,14 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
+from harness import OneClient
 from torch.nn import functional
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.client.trainer import Learner
 from fedmoo_app.tasks.models import build_model
-from fedmoo_app.tasks.objectives import cross_entropy
-
-CPU = torch.device("cpu")
 
 
 def batch_of(size):
@@ -34,23 +31,20 @@ def test_tensors_that_forward_replaces_train_and_do_not_reach_the_next_client(se
     batches = [batch_of(size) for size in (4, 1, 3)]
     plain = build_model(settings.model, (6,), 3, settings.seed)
     expected = plain_sgd(plain, copy.deepcopy(batches), settings.learning_rate)
-    learner = Learner(settings, (6,), 3, CPU)
-    initial = learner.network.weights().copy()
+    client = OneClient(settings, (6,), 3)
     for _ in range(2):
-        learner.network.load(initial)
-        learner.train(learner.anchor(initial), copy.deepcopy(batches), cross_entropy)
+        trained = client.train(copy.deepcopy(batches))
         flat = torch.cat([tensor.flatten().float() for tensor in expected.values()])
-        np.testing.assert_allclose(learner.network.weights(), flat, atol=1e-6)
-        assert learner.network.logits(batch_of(1)[0]).shape == (1, 3)
+        np.testing.assert_allclose(trained, flat, atol=1e-6)
+        assert client.backend.outputs(batch_of(1)[0]).shape == (1, 3)
 
 
 def test_a_model_that_changes_its_input_leaves_the_reference_samples_alone(settings_of):
     settings = settings_of(model="user_code:Constrained", criteria="reference:1")
     reference = batch_of(5)
-    learner = Learner(settings, (6,), 3, CPU, reference)
-    anchor = learner.network.parameters.clone()
-    learner.train(anchor, [batch_of(4)], cross_entropy)
-    learner.scalarization.values(learner.point(anchor))
+    client = OneClient(settings, (6,), 3, reference)
+    client.train([batch_of(4)])
+    client.local.scalarization.values(client.backend.point(client.model.parameters, reference))
     assert torch.equal(reference[0], batch_of(5)[0])
 
 
@@ -59,14 +53,14 @@ def test_batch_norm_takes_its_running_statistics_for_a_lone_sample_only(settings
     plain = build_model(settings.model, (6,), 3, settings.seed)
     plain_sgd(plain.eval(), [batch_of(1)], settings.learning_rate)
     expected = plain_sgd(plain.train(), [batch_of(4)], settings.learning_rate)
-    learner = Learner(settings, (6,), 3, CPU)
-    learner.train(learner.network.parameters.clone(), [batch_of(1), batch_of(4)], cross_entropy)
-    torch.testing.assert_close(learner.network.state_dict(), expected)
+    client = OneClient(settings, (6,), 3)
+    client.train([batch_of(1), batch_of(4)])
+    torch.testing.assert_close(client.model.state_dict(), expected)
 
 
 @pytest.mark.parametrize("model", ["user_code:normed", "user_code:Constrained"])
-def test_clients_of_one_sample_train(train, model):
-    _, records = train(model=model, samples_per_client=1)
+def test_clients_of_one_sample_train(train_four, model):
+    _, records = train_four(model=model, samples_per_client=1)
     assert [(record["failures"], record["skipped"]) for record in records] == [({}, False)] * 2
 
 
@@ -79,6 +73,6 @@ def test_clients_of_one_sample_train(train, model):
         ("Growing", "steps changes shape"),
     ],
 )
-def test_state_that_cannot_be_averaged_is_named_before_training(train, name, reason):
+def test_state_that_cannot_be_averaged_is_named_before_training(train_four, name, reason):
     with pytest.raises(SettingError, match=reason):
-        train(model=f"user_code:{name}")
+        train_four(model=f"user_code:{name}")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.data import limits
 from fedmoo_app.data.loading import load_dataset
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.data.dataset import make_dataset
-from fedmoo_app.data.partitions import check_partition, partition
+from fedmoo_app.data.partitions import is_iid, partition
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -51,7 +51,7 @@ def test_samples_are_dealt_once_and_everyone_can_train(
 @given(st.sampled_from(["", "dirichlet:", "labels:", "site:", "flwr:", "flwr:A:"]), st.text())
 def test_any_text_is_a_partition_or_a_setting_error(prefix, text):
     with suppress(SettingError):
-        check_partition(prefix + text)
+        is_iid(prefix + text)
 
 
 @SEEDED

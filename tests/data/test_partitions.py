@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.data.dataset import make_dataset
-from fedmoo_app.data.partitions import check_partition, partition
+from fedmoo_app.data.partitions import is_iid, partition
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 class_sizes = st.lists(st.integers(1, 30), min_size=2, max_size=6)
@@ -142,8 +142,8 @@ def test_separators_in_class_names_are_written_as_hyphens():
 )
 def test_malformed_kinds(kind):
     with pytest.raises(SettingError, match=r"^partition=") as caught:
-        check_partition(kind)
-    check_partition(caught.value.args[3])
+        is_iid(kind)
+    is_iid(caught.value.args[3])
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from harness import simulated
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.data import limits
-from fedmoo_app.data.federation import simulate
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import parse_settings
 
@@ -36,7 +36,7 @@ def write(name, columns):
 
 
 def federation(**config):
-    return simulate(parse_settings(config))
+    return simulated(parse_settings(config))
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,9 @@ def test_a_site_column_makes_the_clients():
     found = federation(dataset="t.csv", partition="site:ward", **{"validation-fraction": 0})
     assert found.roster.names == ["9", "10", "11"] and found.feature_names == ("x",)
     assert found.roster.sizes.tolist() == [16, 8, 1]
-    data = found.holding.dataset
+    data = found.data.dataset
     for number, tests in enumerate([4, 2, 0]):
-        shard = found.holding.clients[number].shard
+        shard = found.data.clients[number].shard
         assert set(data.x_train[shard.train, 0]) == {number + 9.5}
         assert data.x_test[shard.test, 0].tolist() == [number + 9.5] * tests
 
@@ -148,7 +148,7 @@ def test_a_folder_of_site_tables_unites_classes_and_categories():
     assert found.roster.names == ["north", "south"]
     assert found.roster.label_counts.tolist() == [[2, 2, 0], [0, 0, 4]]
     assert found.feature_names == ("size", "colour=blue", "colour=pink", "colour=red")
-    assert [len(client.shard.test) for client in found.holding.clients.values()] == [2, 1]
+    assert [len(client.shard.test) for client in found.data.clients.values()] == [2, 1]
 
 
 def test_site_archives_are_matched_by_class_name(tmp_path):

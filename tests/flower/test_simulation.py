@@ -3,6 +3,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
@@ -12,14 +13,13 @@ from safetensors.torch import load_file
 import fedmoo_app
 from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.flower import node, transport, wire
-from fedmoo_app.flower.messages import Answer
+from fedmoo_app.flower import node, simulation_transport, wire
+from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.selectors import SELECTORS
-from fedmoo_app.tasks.classification import Tally
 from fedmoo_app.tasks.models import build_model
 
 
@@ -34,8 +34,8 @@ def rounds_of(summary):
 
 
 @pytest.mark.parametrize("nodes", [1, 3, 9])
-def test_any_number_of_nodes_gives_the_local_weights(make_grid, train, small, local, nodes):
-    summary = train(make_grid(nodes), small).summary
+def test_any_number_of_nodes_gives_the_local_weights(make_grid, on_grid, small, local, nodes):
+    summary = on_grid(make_grid(nodes), small).summary
     for key in ("weights_sha256", "test", "clients"):
         assert summary[key] == local[key]
     # Three rounds of 4 updates; one model a message, with 4, 4, 6 and 6 clients to deal.
@@ -48,38 +48,45 @@ def _addressees(summary):
     return first, second, range(6), range(6)
 
 
-def test_waves_bound_each_message_and_change_nothing(make_grid, train, small, local, monkeypatch):
-    monkeypatch.setattr(transport, "WAVE_BYTES", 1)
+def test_waves_bound_each_message_and_change_nothing(make_grid, on_grid, small, local, monkeypatch):
+    monkeypatch.setattr(simulation_transport, "WAVE_BYTES", 1)
     grid = make_grid(2)
-    assert train(grid, small).summary["weights_sha256"] == local["weights_sha256"]
-    assert [len(order.request.tasks) for _, order in grid.orders[:8]] == [1] * 8
+    assert on_grid(grid, small).summary["weights_sha256"] == local["weights_sha256"]
+    assert [len(order.request.work) for _, order in grid.orders[:8]] == [1] * 8
 
 
 def test_waves_are_consecutive_and_within_the_limit():
     sizes = {0: 4, 1: 0, 2: 4, 3: 4, 4: 20, 5: 4}
-    assert list(transport.waves(sizes, limit=8, smallest=1)) == [[0, 1, 2], [3], [4], [5]]
-    assert list(transport.waves(sizes, limit=8, smallest=2)) == [[0, 1, 2], [3, 4], [5]]
+    assert list(simulation_transport.waves(sizes, limit=8, smallest=1)) == [
+        [0, 1, 2],
+        [3],
+        [4],
+        [5],
+    ]
+    assert list(simulation_transport.waves(sizes, limit=8, smallest=2)) == [[0, 1, 2], [3, 4], [5]]
 
 
 def test_clients_are_dealt_by_load():
-    assert transport.deal({0: 1, 1: 10, 2: 4, 3: 5}, [7, 8]) == {7: [1], 8: [0, 2, 3]}
-    assert transport.deal({3: 1}, [7, 8]) == {7: [3]}
+    assert simulation_transport.deal({0: 1, 1: 10, 2: 4, 3: 5}, [7, 8]) == {7: [1], 8: [0, 2, 3]}
+    assert simulation_transport.deal({3: 1}, [7, 8]) == {7: [3]}
 
 
-def test_a_dead_nodes_clients_are_retried_elsewhere_and_it_is_said(make_grid, train, small, local):
+def test_a_dead_nodes_clients_are_retried_elsewhere_and_it_is_said(
+    make_grid, on_grid, small, local
+):
     grid = make_grid(2)
     grid.interfere = lambda node, order, serve: "actor died" if node == 100 else serve()
-    run = train(grid, small)
+    run = on_grid(grid, small)
     assert run.summary["weights_sha256"] == local["weights_sha256"]
     assert "node 100 failed in round 1" in run.log and "actor died" in run.log
 
 
-def test_a_dead_ray_actor_is_outlasted_and_then_avoided(make_grid, train, small, local):
+def test_a_dead_ray_actor_is_outlasted_and_then_avoided(make_grid, on_grid, small, local):
     grid = make_grid(2)
     grid.interfere = lambda _, order, serve: (
         "ActorDiedError" if 2 <= len(grid.orders) <= 20 else serve()
     )
-    assert train(grid, small).summary["weights_sha256"] == local["weights_sha256"]
+    assert on_grid(grid, small).summary["weights_sha256"] == local["weights_sha256"]
     later = [order.request.server_round for _, order in grid.orders]
     assert later[later.index(2) :] == [2, 3, 4]
 
@@ -93,12 +100,12 @@ def test_a_dead_ray_actor_is_outlasted_and_then_avoided(make_grid, train, small,
     ],
 )
 def test_every_method_travels_with_probes_state_and_packed_models(
-    make_grid, train, small, key, name
+    make_grid, on_grid, small, key, name
 ):
     hardest = {"selector": "divfl", "codec": "topk:0.1", "downlink-codec": "dither:8"}
     config = {**small, **hardest, "reference-samples": 30, key: name}
     expected = fedmoo_app.run(config, log=lambda line: None)
-    summary = train(make_grid(3), config).summary
+    summary = on_grid(make_grid(3), config).summary
     assert summary["weights_sha256"] == expected["weights_sha256"]
     assert summary["cost"]["total_bytes"] == expected["cost"]["total_bytes"]
 
@@ -113,23 +120,25 @@ def test_a_round_without_tasks_needs_no_messages(make_grid, small):
     assert weights_sha256(arrays.to_torch_state_dict()) == expected["weights_sha256"]
 
 
-def test_with_every_node_dead_the_run_fails_with_the_cause(make_grid, train, small):
+def test_with_every_node_dead_the_run_fails_with_the_cause(make_grid, on_grid, small):
     grid = make_grid(2)
     grid.interfere = lambda node, order, serve: "actor died"
     with pytest.raises(FedmooError, match="actor died"):
-        train(grid, small)
+        on_grid(grid, small)
 
 
 def rewritten(change):
     def spoil(reply):
-        reply.content = wire.pack(change(wire.unpack(Answer, reply.content)))
+        reply.content = wire.pack(change(wire.unpack(ReplyMessage, reply.content)))
         return reply
 
     return spoil
 
 
 def with_each_reply(**fields):
-    return rewritten(lambda a: replace(a, replies=[replace(each, **fields) for each in a.replies]))
+    return rewritten(
+        lambda a: a.model_copy(update={"replies": [replace(each, **fields) for each in a.replies]})
+    )
 
 
 def emptied(reply):
@@ -143,66 +152,70 @@ def emptied(reply):
         (lambda reply: None, "no reply within 2 s (round-timeout)"),
         (lambda reply: "out of\nmemory", "out of memory"),
         (emptied, "malformed message"),
-        (rewritten(lambda answer: replace(answer, server_round=9)), "is for round 9"),
-        (rewritten(lambda answer: replace(answer, replies=[])), "is empty"),
+        (rewritten(lambda answer: answer.model_copy(update={"server_round": 9})), "is for round 9"),
+        (rewritten(lambda answer: answer.model_copy(update={"replies": []})), "is empty"),
         (with_each_reply(client=99), "is for other clients"),
-        (with_each_reply(tallies={"test": Tally(1.0, [0] * 3, [0] * 3, [0] * 3)}), "do not add up"),
+        (with_each_reply(update=np.zeros(3, np.uint8)), "it has 3 bytes"),
     ],
 )
-def test_a_bad_reply_fails_only_its_own_clients(make_grid, train, small, spoil, reason):
+def test_a_bad_reply_fails_only_its_own_clients(make_grid, on_grid, small, spoil, reason):
     grid = make_grid(8)
 
     def interfere(node, order, serve):
-        is_target = order.request.server_round == 1 and 3 in order.request.tasks
+        is_target = order.request.server_round == 1 and 3 in order.request.work
         return spoil(serve()) if is_target else serve()
 
     grid.interfere = interfere
-    summary = train(grid, {**small, "n-ac": 8, "n-sc": 8, "round-timeout": 2}).summary
+    summary = on_grid(grid, {**small, "n-ac": 8, "n-sc": 8, "round-timeout": 2}).summary
     first, second, _ = rounds_of(summary)
     assert list(first["failures"]) == ["3"] and reason in first["failures"]["3"]
     assert second["failures"] == {}
 
 
-def test_a_node_with_other_code_is_refused_with_the_remedy(make_grid, train, small, monkeypatch):
+def test_a_node_with_other_code_is_refused_with_the_remedy(make_grid, on_grid, small, monkeypatch):
     monkeypatch.setattr(node, "code_fingerprint", lambda: "another checkout")
     grid = make_grid(2)
     with pytest.raises(FedmooError, match=r"other fedmoo code.*End the `flower-superlink`"):
-        train(grid, small)
+        on_grid(grid, small)
     assert grid.orders == []
 
 
 def test_a_node_without_a_gpu_says_so_before_training(
-    make_grid, train, small, monkeypatch, tmp_path
+    make_grid, on_grid, small, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(FedmooError, match='device="cuda": torch sees no GPU'):
-        train(make_grid(2), {**small, "device": "cuda", "output-dir": str(tmp_path / "run")})
+        on_grid(make_grid(2), {**small, "device": "cuda", "output-dir": str(tmp_path / "run")})
     assert not (tmp_path / "run").exists()
 
 
-def test_waiting_for_nodes_has_a_limit(make_grid, train, small):
+def test_waiting_for_nodes_has_a_limit(make_grid, on_grid, small):
     with pytest.raises(FedmooError, match=r"after 2 s \(wait-timeout\). None connected"):
-        train(make_grid(0), {**small, "wait-timeout": 2})
+        on_grid(make_grid(0), {**small, "wait-timeout": 2})
 
 
 @pytest.mark.parametrize("key", ["dataset", "data-dir", "client-costs", "surrogate"])
-def test_a_missing_relative_path_is_explained(make_grid, train, small, monkeypatch, tmp_path, key):
+def test_a_missing_relative_path_is_explained(
+    make_grid, on_grid, small, monkeypatch, tmp_path, key
+):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SettingError) as raised:
-        train(make_grid(1), {**small, key: "nowhere"})
+        on_grid(make_grid(1), {**small, key: "nowhere"})
     assert f'{key}="nowhere"' in str(raised.value)
     assert f"daemon resolves relative paths against {tmp_path}" in str(raised.value)
 
 
-def test_a_relative_path_is_logged_and_reaches_nodes_absolute(make_grid, train, small, monkeypatch):
+def test_a_relative_path_is_logged_and_reaches_nodes_absolute(
+    make_grid, on_grid, small, monkeypatch
+):
     monkeypatch.chdir(Path(small["dataset"]).parent)
     grid = make_grid(1)
-    log = train(grid, {**small, "dataset": "blobs.npz"}).log
+    log = on_grid(grid, {**small, "dataset": "blobs.npz"}).log
     assert f'dataset="blobs.npz" is {small["dataset"]}' in log
-    assert grid.orders[0][1].settings.dataset == small["dataset"]
+    assert grid.orders[0][1].settings.data.dataset == small["dataset"]
 
 
-def test_start_honours_flowers_arguments(make_grid, train, small):
+def test_start_honours_flowers_arguments(make_grid, on_grid, small):
     initial = build_model("mlp", (5,), 3, seed=99).state_dict()
     seen = {}
 
@@ -210,7 +223,7 @@ def test_start_honours_flowers_arguments(make_grid, train, small):
         seen[server_round] = weights_sha256(arrays.to_torch_state_dict())
         return MetricRecord({"twice": 2 * server_round})
 
-    run = train(
+    run = on_grid(
         make_grid(2), small, initial_arrays=ArrayRecord(initial), num_rounds=2, evaluate_fn=evaluate
     )
     result, summary = run.result, run.summary
@@ -221,12 +234,12 @@ def test_start_honours_flowers_arguments(make_grid, train, small):
     assert result.evaluate_metrics_serverapp[2]["twice"] == 4
     assert list(result.train_metrics_clientapp) == [1, 2]
     assert result.evaluate_metrics_clientapp[2]["test_accuracy"] == summary["test"]["accuracy"]
-    assert train(make_grid(2), small, num_rounds=2).summary["weights_sha256"] != seen[2]
+    assert on_grid(make_grid(2), small, num_rounds=2).summary["weights_sha256"] != seen[2]
 
 
-def test_arrays_of_another_model_are_refused(make_grid, train, small):
+def test_arrays_of_another_model_are_refused(make_grid, on_grid, small):
     with pytest.raises(FedmooError, match="do not fit the model 'mlp'"):
-        train(make_grid(1), small, initial_arrays=ArrayRecord({"w": torch.zeros(2)}))
+        on_grid(make_grid(1), small, initial_arrays=ArrayRecord({"w": torch.zeros(2)}))
 
 
 def test_flowers_own_loop_over_the_hooks_trains_the_same_model(make_grid, small, local):

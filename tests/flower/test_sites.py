@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.sites import Agreement, Site, federate, parse_site_config
-from fedmoo_app.flower import node, wire
-from fedmoo_app.flower.messages import Answer
+from fedmoo_app.client.site import Site
+from fedmoo_app.data.sites import Agreement, federate
+from fedmoo_app.flower import wire
+from fedmoo_app.flower.messages import ReplyMessage
+from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.surrogate.complexity import Complexity
+from fedmoo_app.records.site_config import parse_site_config
+from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.surrogate import complexity
 
 CONFIG = {
     "model": "mlp",
@@ -41,9 +45,9 @@ def failures(summary):
     return [json.loads(line)["failures"] for line in lines]
 
 
-def test_sites_with_different_classes_train_one_model(make_grid, train, sites):
+def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):
     grid = make_grid(sites)
-    summary = train(grid, {**CONFIG, "num-server-rounds": 10}).summary
+    summary = on_grid(grid, {**CONFIG, "num-server-rounds": 10}).summary
     assert grid.orders[0][1].agreement.class_names == ("cat", "dog", "emu")
     assert list(summary["clients"]) == ["east", "north", "west"]
     assert summary["test"]["accuracy"] > 0.95
@@ -51,16 +55,16 @@ def test_sites_with_different_classes_train_one_model(make_grid, train, sites):
     assert len(grid.orders) == 3 * 11
 
 
-def test_the_order_of_node_ids_does_not_matter(make_grid, train, sites):
-    one, other = (train(make_grid(each), CONFIG).summary for each in (sites, sites[::-1]))
+def test_the_order_of_node_ids_does_not_matter(make_grid, on_grid, sites):
+    one, other = (on_grid(make_grid(each), CONFIG).summary for each in (sites, sites[::-1]))
     assert one["weights_sha256"] == other["weights_sha256"]
 
 
-def test_a_sites_objective_and_priority_take_effect(make_grid, train, sites):
+def test_a_sites_objective_and_priority_take_effect(make_grid, on_grid, sites):
     def first_round(**east):
         grid = make_grid([{**sites[0], **east}, *sites[1:]])
-        train(grid, {**CONFIG, "num-server-rounds": 1})
-        answers = [wire.unpack(Answer, reply.content) for reply in grid.received[3:6]]
+        on_grid(grid, {**CONFIG, "num-server-rounds": 1})
+        answers = [wire.unpack(ReplyMessage, reply.content) for reply in grid.received[3:6]]
         updates = np.array([answer.replies[0].update.view(np.float32) for answer in answers])
         return updates, grid.orders[-1][1].request.weights - grid.orders[0][1].request.weights
 
@@ -72,7 +76,7 @@ def test_a_sites_objective_and_priority_take_effect(make_grid, train, sites):
     assert (focal != plain).any(axis=1).tolist() == [True, False, False]
 
 
-def test_complexity_is_measured_only_for_a_plan(make_grid, train, sites, monkeypatch):
+def test_complexity_is_measured_only_for_a_plan(make_grid, on_grid, sites, monkeypatch):
     measured = []
 
     def measure(dataset):
@@ -81,15 +85,15 @@ def test_complexity_is_measured_only_for_a_plan(make_grid, train, sites, monkeyp
             raise FedmooError("one class")
         return Complexity(0.1, 0.1, 0.05)
 
-    monkeypatch.setattr(node, "dataset_complexity", measure)
-    train(make_grid(sites), CONFIG)
+    monkeypatch.setattr(complexity, "dataset_complexity", measure)
+    on_grid(make_grid(sites), CONFIG)
     assert measured == []
-    summary = train(make_grid(sites), {**CONFIG, "n-ac": "auto", "n-sc": "auto"}).summary
+    summary = on_grid(make_grid(sites), {**CONFIG, "n-ac": "auto", "n-sc": "auto"}).summary
     assert len(measured) == 3 and summary["planned"] and summary["n_ac"] == 3
 
 
 def test_a_site_that_dies_fails_fast_and_trains_again_after_a_restart(
-    make_grid, train, sites, clock
+    make_grid, on_grid, sites, clock
 ):
     grid = make_grid(sites)
 
@@ -104,14 +108,14 @@ def test_a_site_that_dies_fails_fast_and_trains_again_after_a_restart(
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, {**CONFIG, "sites": 3})
+    run = on_grid(grid, {**CONFIG, "sites": 3})
     assert failures(run.summary) == [{}, {"north": "it is offline"}, {"north": "it is offline"}, {}]
     assert "Site 'north' is away: it is offline" in run.log and "Site 'north' is back" in run.log
     assert run.log.count("Site 'late' was not among the sites when the run began") == 1
     assert clock.now < 10
 
 
-def test_an_outage_of_most_sites_is_waited_out(make_grid, train, sites, clock, monkeypatch):
+def test_an_outage_of_most_sites_is_waited_out(make_grid, on_grid, sites, clock, monkeypatch):
     grid = make_grid(sites)
     return_at = []
 
@@ -131,13 +135,13 @@ def test_an_outage_of_most_sites_is_waited_out(make_grid, train, sites, clock, m
 
     monkeypatch.setattr(clock, "sleep", sleep)
     grid.interfere = interfere
-    run = train(grid, {**CONFIG, "sites": 3})
+    run = on_grid(grid, {**CONFIG, "sites": 3})
     assert "Too many sites are away" in run.log
     assert run.summary["skipped_rounds"] == 1
     assert failures(run.summary)[-1] == {}
 
 
-def test_a_restart_ends_the_wait_for_the_old_node(make_grid, train, sites, clock):
+def test_a_restart_ends_the_wait_for_the_old_node(make_grid, on_grid, sites, clock):
     grid = make_grid(sites)
 
     def interfere(node, order, serve):
@@ -147,12 +151,12 @@ def test_a_restart_ends_the_wait_for_the_old_node(make_grid, train, sites, clock
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, {**CONFIG, "sites": 3})
+    run = on_grid(grid, {**CONFIG, "sites": 3})
     assert failures(run.summary) == [{"north": "it restarted during the round"}, {}, {}, {}]
     assert clock.now < 10
 
 
-def test_a_restart_under_the_same_id_is_noticed_between_two_polls(make_grid, train, sites, clock):
+def test_a_restart_under_the_same_id_is_noticed_between_two_polls(make_grid, on_grid, sites, clock):
     grid = make_grid(sites)
 
     def interfere(node, order, serve):
@@ -162,16 +166,16 @@ def test_a_restart_under_the_same_id_is_noticed_between_two_polls(make_grid, tra
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, {**CONFIG, "sites": 3})
+    run = on_grid(grid, {**CONFIG, "sites": 3})
     assert failures(run.summary) == [{"north": "it restarted"}, {}, {}, {}]
     assert "Site 'north' is back" in run.log and clock.now < 10
 
 
-def test_a_site_that_is_absent_at_a_resume_joins_later(make_grid, train, sites, tmp_path):
+def test_a_site_that_is_absent_at_a_resume_joins_later(make_grid, on_grid, sites, tmp_path):
     config = {**CONFIG, "output-dir": str(tmp_path), "resume": True, "wait-timeout": 20}
-    train(make_grid(sites), {**config, "num-server-rounds": 1})
+    on_grid(make_grid(sites), {**config, "num-server-rounds": 1})
     with pytest.raises(FedmooError, match=r"Missing: north, west\. Here: east"):
-        train(make_grid(sites[:1]), config)
+        on_grid(make_grid(sites[:1]), config)
 
     grid = make_grid([*sites[:2], {**sites[0], "name": "new"}])
 
@@ -181,17 +185,17 @@ def test_a_site_that_is_absent_at_a_resume_joins_later(make_grid, train, sites, 
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, config)
+    run = on_grid(grid, config)
     absent = {"west": "it was missing when the run resumed"}
     assert failures(run.summary) == [{}, absent, absent, {}]
     assert "Site 'new' is left out" in run.log and "Site 'west' is back" in run.log
 
     (tmp_path / "sites.json").write_text("{")
     with pytest.raises(FedmooError, match="Delete it to resume with every site present"):
-        train(make_grid(sites), config)
+        on_grid(make_grid(sites), config)
 
 
-def test_a_site_that_hangs_costs_one_timeout(make_grid, train, sites, clock):
+def test_a_site_that_hangs_costs_one_timeout(make_grid, on_grid, sites, clock):
     grid = make_grid(sites)
 
     def interfere(node, order, serve):
@@ -199,12 +203,12 @@ def test_a_site_that_hangs_costs_one_timeout(make_grid, train, sites, clock):
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, {**CONFIG, "sites": 3, "round-timeout": 100})
+    run = on_grid(grid, {**CONFIG, "sites": 3, "round-timeout": 100})
     assert failures(run.summary) == [{"west": "no reply within 100 s (round-timeout)"}] * 4
     assert 100 < clock.now < 110
 
 
-def test_a_site_that_returns_with_other_data_is_left_out(make_grid, train, sites):
+def test_a_site_that_returns_with_other_data_is_left_out(make_grid, on_grid, sites):
     grid = make_grid(sites)
 
     def interfere(node, order, serve):
@@ -215,7 +219,7 @@ def test_a_site_that_returns_with_other_data_is_left_out(make_grid, train, sites
         return serve()
 
     grid.interfere = interfere
-    run = train(grid, CONFIG)
+    run = on_grid(grid, CONFIG)
     assert "Site 'north' is back with other data" in run.log
     assert all("north" in each for each in failures(run.summary))
 
@@ -224,14 +228,14 @@ def test_a_site_that_returns_with_other_data_is_left_out(make_grid, train, sites
     ("wanted", "message"),
     [("east, south,west", "Missing: south. Here: east, west"), (5, "Missing: 2. Here: east, n")],
 )
-def test_the_wait_has_a_limit_and_says_who_is_missing(make_grid, train, sites, wanted, message):
+def test_the_wait_has_a_limit_and_says_who_is_missing(make_grid, on_grid, sites, wanted, message):
     with pytest.raises(FedmooError, match=message):
-        train(make_grid(sites), {**CONFIG, "sites": wanted, "wait-timeout": 20})
+        on_grid(make_grid(sites), {**CONFIG, "sites": wanted, "wait-timeout": 20})
 
 
-def test_only_the_named_sites_take_part(make_grid, train, sites):
+def test_only_the_named_sites_take_part(make_grid, on_grid, sites):
     config = {**CONFIG, "sites": "east,north", "n-ac": 2, "n-sc": 2}
-    run = train(make_grid([*sites, {"data-path": "nowhere.csv"}]), config)
+    run = on_grid(make_grid([*sites, {"data-path": "nowhere.csv"}]), config)
     assert list(run.summary["clients"]) == ["east", "north"]
     assert "Site 'west' is left out" in run.log
 
@@ -245,35 +249,35 @@ def test_only_the_named_sites_take_part(make_grid, train, sites):
         ({"data-path": "x.csv", "priority": 0}, "Site 'x'.*priority=0"),
     ],
 )
-def test_a_misconfigured_node_is_named(make_grid, train, sites, extra, message):
+def test_a_misconfigured_node_is_named(make_grid, on_grid, sites, extra, message):
     with pytest.raises(FedmooError, match=message):
-        train(make_grid([*sites, extra]), CONFIG)
+        on_grid(make_grid([*sites, extra]), CONFIG)
 
 
-def test_two_sites_cannot_share_a_name(make_grid, train, sites):
+def test_two_sites_cannot_share_a_name(make_grid, on_grid, sites):
     with pytest.raises(FedmooError, match="2 sites are named 'east'"):
-        train(make_grid([*sites, sites[0]]), CONFIG)
+        on_grid(make_grid([*sites, sites[0]]), CONFIG)
 
 
-def test_a_residual_stays_on_its_site_and_is_used(make_grid, train, sites):
+def test_a_residual_stays_on_its_site_and_is_used(make_grid, on_grid, sites):
     config = {**CONFIG, "codec": "topk:0.1"}
     grid = make_grid(sites)
-    remembering = train(grid, config).summary
+    remembering = on_grid(grid, config).summary
     assert all(context.state.array_records for context in grid.contexts.values())
     assert not any(order.request.client_state for _, order in grid.orders)
-    answers = [wire.unpack(Answer, reply.content) for reply in grid.received[3:]]
-    assert all(answer.replies[0].client_state is None for answer in answers)
+    answers = [wire.unpack(ReplyMessage, reply.content) for reply in grid.received[3:]]
+    assert all(answer.replies[0].client_state == {} for answer in answers)
 
     forgetful = make_grid(sites)
     forgetful.interfere = lambda n, order, serve: forgetful.contexts[n].state.clear() or serve()
-    assert train(forgetful, config).summary["weights_sha256"] != remembering["weights_sha256"]
+    assert on_grid(forgetful, config).summary["weights_sha256"] != remembering["weights_sha256"]
 
 
 def table_site(folder, name, header, row):
     path = folder / f"{name}.csv"
     path.write_text("\n".join([header, *(row(n) for n in range(20))]))
     settings = parse_settings({"validation-fraction": 0})
-    return Site(settings, parse_site_config({"data-path": str(path)}))
+    return Site(data_settings(settings), parse_site_config({"data-path": str(path)}))
 
 
 def test_tables_are_aligned_by_name_and_pooled_exactly(tmp_path):
@@ -283,7 +287,7 @@ def test_tables_are_aligned_by_name_and_pooled_exactly(tmp_path):
     other = table_site(tmp_path, "b", "label,unit,ward,dose", lambda n: f"{n % 2},0.1,z,{n / 7}")
     federation = federate([other.card(), one.card()])
     assert federation.feature_names == ("dose", "ward=x", "ward=y", "ward=z", "unit")
-    a, b = (site.holding(Agreement.of(federation)).dataset.x_train for site in (one, other))
+    a, b = (site.host_data(Agreement.of(federation)).dataset.x_train for site in (one, other))
     assert (a[:, 0] == 0.5).all() and not a[:, 3].any()
     assert (b[:, 1:4] == [0, 0, 1]).all()
     pooled = np.concatenate([a, b])
@@ -310,20 +314,25 @@ import numpy as np
 from flwr.app import Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 from fedmoo_app.client_app import app
-from fedmoo_app.protocol.exchange import Request, Task
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.client.host import HostSettings
+from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.sites import Agreement, federate
-from fedmoo_app.flower import messages as letters
-from fedmoo_app.flower import wire
+from fedmoo_app.flower import messages, wire
+from fedmoo_app.flower.fingerprint import code_fingerprint
+from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.records.settings import parse_settings
 
 TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 context = Context(1, 2, {"data-path": sys.argv[1]}, RecordDict(), {})
-ask = lambda letter, kind: app(Message(wire.pack(letter), 2, kind), context).content
-code, settings = letters.code_fingerprint(), parse_settings({"model": "mlp", "device": "cpu"})
-card = wire.unpack(letters.Introduction, ask(letters.Greeting(code, settings, False), "query")).card
-request = Request(1, np.zeros(int(sys.argv[2]), np.float32), {0: Task.TRAIN})
-order = letters.Order(code, settings, request, Agreement.of(federate([card])))
-(reply,) = wire.unpack(letters.Answer, ask(order, "train")).replies
+ask = lambda content, kind: app(Message(wire.pack(content), 2, kind), context).content
+settings = parse_settings({"model": "mlp", "device": "cpu"})
+data, host = settings.pick(DataSettings, held_out=0), settings.pick(HostSettings)
+head = {"code": code_fingerprint(), "settings": messages.NodeSettings(data=data, host=host)}
+greeting = messages.Greeting(**head, wants_complexity=False)
+card = wire.unpack(messages.Introduction, ask(greeting, "query")).card
+request = Request(1, np.zeros(int(sys.argv[2]), np.float32), {0: Work.TRAIN})
+asked = messages.RequestMessage(**head, request=request, agreement=Agreement.of(federate([card])))
+(reply,) = wire.unpack(messages.ReplyMessage, ask(asked, "train")).replies
 print(reply.update.nbytes, *{"ray", "xgboost", "deap", "matplotlib"} & set(sys.modules))
 """
 
@@ -342,11 +351,11 @@ def test_sites_with_pixels_in_different_units_are_refused(tmp_path):
     np.savez(tmp_path / "shares.npz", x=x / 255, y=y)
     configs = [parse_site_config({"data-path": str(path)}) for path in tmp_path.glob("*.npz")]
     with pytest.raises(FedmooError, match=r"pixels of site 'shares' .* 'bytes' .* same unit"):
-        federate([Site(parse_settings({}), config).card() for config in configs])
+        federate([Site(data_settings(parse_settings({})), config).card() for config in configs])
 
 
 @pytest.mark.parametrize("pool", [2, 3])
-def test_a_run_says_when_its_test_scores_leave_sites_out(make_grid, train, sites, pool):
-    run = train(make_grid(sites), {**CONFIG, "n-ac": pool, "n-sc": 2})
+def test_a_run_says_when_its_test_scores_leave_sites_out(make_grid, on_grid, sites, pool):
+    run = on_grid(make_grid(sites), {**CONFIG, "n-ac": pool, "n-sc": 2})
     assert ("the test scores cover 2 of the 3 sites" in run.log) == (pool == 2)
     assert "cover 3" not in run.log

@@ -5,6 +5,7 @@ import pytest
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.launch.cluster import require_reachable_cluster
+from fedmoo_app.launch.ray_pool import train_on_ray
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.sweep import run_sweep
 
@@ -32,7 +33,7 @@ def test_a_run_and_a_sweep_refuse_a_dead_cluster(head, monkeypatch, tmp_path):
     with pytest.raises(FedmooError, match="Cannot reach RAY_ADDRESS"):
         fedmoo_app.run(engine="flower", n_ac=4, n_sc=2, output_dir=tmp_path / "run")
     with pytest.raises(FedmooError, match="Cannot reach RAY_ADDRESS"):
-        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print)
+        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print, train_on_ray)
 
 
 def test_a_mistyped_port_is_named(monkeypatch):

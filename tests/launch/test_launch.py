@@ -9,8 +9,8 @@ import pytest
 
 import fedmoo_app
 from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.handover import Handover
-from fedmoo_app.flower.messages import code_fingerprint
 from fedmoo_app.launch import engine
 from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.resources import Resources, size_engine
@@ -89,14 +89,14 @@ def test_the_launcher_learns_how_the_run_ended(tmp_path):
     handover = Handover(tmp_path)
     with pytest.raises(FedmooError, match="Flower ended before the run did"):
         handover.summary()
-    handover.report(DivergenceError("too large"))
+    handover.report_error(DivergenceError("too large"))
     with pytest.raises(DivergenceError, match="too large"):
         handover.summary()
 
 
 KILLED_PARENT = """
 import os, pathlib, subprocess, sys
-from fedmoo_app.launch.superlink import kept
+from fedmoo_app.launch.superlink import supervised
 daemon = '''
 import subprocess, sys, time
 sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
@@ -104,8 +104,9 @@ print(subprocess.Popen(sleeper, start_new_session=True).pid, flush=True)
 time.sleep(600)
 '''
 folder = pathlib.Path(sys.argv[1])
-with kept([sys.executable, "-c", daemon], os.environ, folder, subprocess.PIPE, folder) as keeper:
-    print(keeper.pid, keeper.stdout.readline(), end="", flush=True)
+command = [sys.executable, "-c", daemon]
+with supervised(command, os.environ, folder, subprocess.PIPE, folder) as supervisor:
+    print(supervisor.pid, supervisor.stdout.readline(), end="", flush=True)
     sys.stdin.read()
 """
 

@@ -20,13 +20,17 @@ import psutil
 import pytest
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.data.sites import Agreement, Site, federate, parse_site_config
+from fedmoo_app.base.log import silent
+from fedmoo_app.client.site import Site
+from fedmoo_app.data.sites import Agreement, federate
 from fedmoo_app.launch.keys import KeyFolder
-from fedmoo_app.launch.superlink import free_port, kept
+from fedmoo_app.launch.superlink import free_port, supervised
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.job import execute, prepare
-from fedmoo_app.runs.local import LocalTransport
-from fedmoo_app.runs.progress import silent
+from fedmoo_app.records.site_config import parse_site_config
+from fedmoo_app.runs.execute import execute
+from fedmoo_app.runs.job import prepare
+from fedmoo_app.runs.local import local_transport
+from fedmoo_app.runs.setup import data_settings
 
 PATIENCE = 1200
 CONFIG = {"model": "mlp", "device": "cpu", "batch-size": 8, "wait-timeout": PATIENCE}
@@ -55,8 +59,8 @@ class Launch:
                 return line
         pytest.fail(f"No {text!r} in:\n{''.join(self.lines)}")
 
-    def keepers(self):
-        """The SuperNodes' keepers, in the order of the sites."""
+    def supervisors(self):
+        """The SuperNodes' supervisors, in the order of the sites."""
         children = psutil.Process(self.process.pid).children()
         nodes = [each for each in children if "flower-supernode" in each.cmdline()]
         return sorted(nodes, key=lambda each: option(each.cmdline(), "--node-config"))
@@ -99,9 +103,9 @@ def option(command, name):
     return command[command.index(name) + 1]
 
 
-def node_command(keeper, key=None):
-    """The command of the keeper's SuperNode, for another process."""
-    command = keeper.cmdline()
+def node_command(supervisor, key=None):
+    """The command of the supervisor's SuperNode, for another process."""
+    command = supervisor.cmdline()
     command = command[command.index("flower-supernode") :]
     command[command.index("--port") + 1] = str(free_port())
     if key:
@@ -116,26 +120,27 @@ def records(folder):
 def on_the_local_engine(config, node_configs):
     """The sites' shards as the clients of one dataset in this process."""
     settings = parse_settings(config)
-    sites = [Site(settings, parse_site_config(each)) for each in node_configs]
+    sites = [Site(data_settings(settings), parse_site_config(each)) for each in node_configs]
     sites_only = federate([site.card() for site in sites])
-    holdings = [site.holding(Agreement.of(sites_only)) for site in sites]
+    hosted_sets = [site.host_data(Agreement.of(sites_only)) for site in sites]
     clients, train, test = {}, 0, 0
-    for holding in holdings:
-        ((number, client),) = holding.clients.items()
+    for hosted in hosted_sets:
+        ((number, client),) = hosted.clients.items()
         own = client.shard
         shard = replace(
             own, train=own.train + train, validation=own.validation + train, test=own.test + test
         )
         clients[number] = replace(client, shard=shard)
-        train, test = train + len(holding.dataset.y_train), test + len(holding.dataset.y_test)
+        train, test = train + len(hosted.dataset.y_train), test + len(hosted.dataset.y_test)
     arrays = {
-        name: np.concatenate([getattr(holding.dataset, name) for holding in holdings])
+        name: np.concatenate([getattr(hosted.dataset, name) for hosted in hosted_sets])
         for name in ("x_train", "y_train", "x_test", "y_test")
     }
-    pooled = replace(holdings[0], dataset=replace(holdings[0].dataset, **arrays), clients=clients)
-    transport = LocalTransport(settings, replace(sites_only, holding=pooled))
-    with torch_threads(1), contextlib.closing(transport):
-        return execute(prepare(settings, silent, sites_only), transport, silent)
+    pooled = replace(
+        hosted_sets[0], dataset=replace(hosted_sets[0].dataset, **arrays), clients=clients
+    )
+    with torch_threads(1), local_transport(settings, replace(sites_only, data=pooled)) as transport:
+        return execute(prepare(settings, silent, sites_only), transport, silent).plain()
 
 
 def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
@@ -155,8 +160,8 @@ def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
     ]
     with federation(folder, config, sites) as launch:
         launch.until("The SuperLink is at 127.0.0.1:")
-        keeper = launch.keepers()[0]
-        keys = Path(option(keeper.cmdline(), "--root-certificates")).parent
+        supervisor = launch.supervisors()[0]
+        keys = Path(option(supervisor.cmdline(), "--root-certificates")).parent
         assert [stat.S_IMODE(key.stat().st_mode) for key in keys.rglob("*.key")] == [0o600] * 5
         listening = set()
         for process in launch.seen:
@@ -166,8 +171,8 @@ def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
 
         strange = KeyFolder(folder / "stranger")
         strange.complete([], ["stranger"])
-        command = node_command(keeper, strange.site_key("stranger"))
-        with kept(command, keeper.environ(), folder, subprocess.PIPE) as stranger:
+        command = node_command(supervisor, strange.site_key("stranger"))
+        with supervised(command, supervisor.environ(), folder, subprocess.PIPE) as stranger:
             refusal = stranger.stdout.read()
         assert stranger.returncode and "SuperNode ID" not in refusal
         assert "activat" in refusal.lower(), refusal
@@ -188,19 +193,19 @@ def test_a_killed_site_is_named_and_trains_again_and_ctrl_c_saves(folder):
     config = {**CONFIG, "n-ac": 2, "n-sc": 2, "num-server-rounds": 1000, "eval-every": 0}
     with federation(folder, config, ["east.npz", "north.npz"]) as launch:
         launch.until("Run folder")
-        keeper = launch.keepers()[1]
-        command, environment = node_command(keeper), keeper.environ()
+        supervisor = launch.supervisors()[1]
+        command, environment = node_command(supervisor), supervisor.environ()
         environment["FLWR_HOME"] = str(folder / "north")
         own_config = Path(option(command, "--node-config"))
         command[command.index("--node-config") + 1] = str(folder / "north.toml")
         (folder / "north.toml").write_text(own_config.read_text())
         while "Receiving: train" not in own_config.with_name("log").read_text():
             time.sleep(0.05)
-        # The keeper ends its processes with SIGKILL, so the SuperLink is not told.
-        keeper.terminate()
+        # The supervisor ends its processes with SIGKILL, so the SuperLink is not told.
+        supervisor.terminate()
         launch.until("Site 'north' is away: it is offline")
 
-        with kept(command, environment, folder, subprocess.DEVNULL):
+        with supervised(command, environment, folder, subprocess.DEVNULL):
             launch.until("Site 'north' is back")
             while "failed" in launch.until("round "):
                 pass

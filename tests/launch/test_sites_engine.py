@@ -16,12 +16,13 @@ from typer.testing import CliRunner
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
+from fedmoo_app.client.site import Site
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.data.sites import Site
-from fedmoo_app.launch import sites_engine as federation
+from fedmoo_app.launch import sites_engine
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.launch.local_sites import described_site, split_into_sites
 from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.runs.setup import data_settings
 
 
 def contents(folder):
@@ -96,7 +97,10 @@ def test_a_split_gives_each_sample_to_one_site(tmp_path):
         ("cross-entropy", 3),
         ("focal:2", 1),
     ]
-    parts, whole = [Site(settings, site).dataset for site in sites], load_dataset("digits")
+    parts, whole = (
+        [Site(data_settings(settings), site).dataset for site in sites],
+        load_dataset("digits"),
+    )
     assert ["".join(part.class_names) for part in parts] == ["01", "234", "56789"]
     assert {part.input_shape for part in parts} == {whole.input_shape}
     for split in ("x_train", "x_test"):
@@ -125,32 +129,32 @@ def test_bad_input_stops_before_flower_starts(
     tmp_path, monkeypatch, config, descriptions, count, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(federation, "local_federation")
+    monkeypatch.delattr(sites_engine, "local_federation")
     rows = [f"{n / 3 or 'Smith'},{n % 2}" for n in range(20)]
     Path("bad.csv").write_text("\n".join(["dose,label", *rows]))
     np.savez("digits.npz", x_train=np.eye(20), y_train=np.arange(20) % 2)
     with pytest.raises(FedmooError, match=message):
-        federation.run_federation(parse_settings(config), descriptions, count, print)
+        sites_engine.run_federation(parse_settings(config), descriptions, count, print)
 
 
 def test_a_split_federation_resumes_and_leaves_no_copies(
-    make_grid, train, small, tmp_path, monkeypatch
+    make_grid, on_grid, small, tmp_path, monkeypatch
 ):
     @contextlib.contextmanager
     def fake_federation(scratch, directory, sites):
         configs = [site.model_dump(by_alias=True, exclude_none=True) for site in sites]
         yield SimpleNamespace(address="", grid=make_grid(configs))
 
-    def fake_run(superlink, app, arguments, log):
+    def fake_run(superlink, app, arguments, log, counts):
         project = tomllib.loads((app / "pyproject.toml").read_text())
-        return train(superlink.grid, project["tool"]["flwr"]["app"]["config"]).summary
+        return on_grid(superlink.grid, project["tool"]["flwr"]["app"]["config"]).summary
 
-    monkeypatch.setattr(federation, "local_federation", fake_federation)
-    monkeypatch.setattr(federation, "stream_run", fake_run)
+    monkeypatch.setattr(sites_engine, "local_federation", fake_federation)
+    monkeypatch.setattr(sites_engine, "stream_run", fake_run)
 
     def run(**config):
         settings = parse_settings({**small, "n-ac": 3, "n-sc": 2, **config})
-        return federation.run_federation(settings, [], 3, print)["weights_sha256"]
+        return sites_engine.run_federation(settings, [], 3, print)["weights_sha256"]
 
     unbroken, cached = run(), contents(locations.cache())
     folder = {"output-dir": str(tmp_path), "resume": True}

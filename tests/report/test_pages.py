@@ -13,12 +13,12 @@ import pytest
 
 import fedmoo_app
 from fedmoo_app import DivergenceError, FedmooError, SettingError
+from fedmoo_app.base.log import one_plain_line, silent
 from fedmoo_app.cli import main as cli
 from fedmoo_app.cli.report import _forecasts, report
 from fedmoo_app.report.compose import compose
 from fedmoo_app.report.page import Chart, Table
 from fedmoo_app.report.stored import Sweep, read_source
-from fedmoo_app.runs.progress import one_plain_line, silent
 from fedmoo_app.surrogate.points import CORPUS
 
 SMALL = {"model": "mlp", "n-ac": 4, "n-sc": 2, "num-server-rounds": 4, "device": "cpu"}
@@ -63,8 +63,8 @@ def test_a_run_gets_a_page_in_which_names_are_plain_text(named):
     assert f"<dd>{stored(named, 'summary.json')['test']['accuracy']:.4f}</dd>" in page
     assert "&lt;b&gt;R&amp;D" in page and "Run &lt;i&gt;run" in page
     assert not re.search(r"<b>|<i>|<script|https?:", page)
-    _, agents, selection, mix, front = chart_texts(page)
-    assert set(NAMES) <= agents & selection & mix
+    _, clients, selection, mix, front = chart_texts(page)
+    assert set(NAMES) <= clients & selection & mix
     assert {"measured", "predicted front"} <= front
 
 

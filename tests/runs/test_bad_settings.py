@@ -3,10 +3,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from harness import run_locally
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.records.settings import DEFAULTS, parse_settings
-from fedmoo_app.runs.job import prepare, run_locally
+from fedmoo_app.runs.job import prepare
 
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 import torch
+from harness import run_locally
 from safetensors.torch import load_file
 
 from fedmoo_app.base.errors import DivergenceError, SettingError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.job import run_locally
-from fedmoo_app.strategies.aggregators import Mean
+from fedmoo_app.strategies.aggregators.reducers import Mean
 from fedmoo_app.tasks.models import build_model
 
 CONFIG = {"n-ac": 6, "n-sc": 3, "num-server-rounds": 12, "device": "cpu"}
@@ -53,7 +53,7 @@ def test_a_continuation_that_diverges_sets_the_earlier_model_aside(tmp_path, mon
     config = CONFIG | {"output-dir": str(tmp_path)}
     run_locally(parse_settings(config), print)
     finished = (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(Mean, "step", lambda self, rescale: float("nan"))
+    monkeypatch.setattr(Mean, "result", lambda self, rescale: float("nan"))
     with pytest.raises(DivergenceError):
         run_locally(parse_settings(config | {"resume": True, "num-server-rounds": 13}), print)
     assert not (tmp_path / "model.safetensors").exists()

@@ -3,18 +3,18 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+from harness import run_locally, simulated
 from typer.testing import CliRunner
 
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
-from fedmoo_app.data.federation import simulate
+from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.job import run_locally
 from fedmoo_app.runs.planning import choose_counts
-from fedmoo_app.server.model import Judge
-from fedmoo_app.surrogate.complexity import Complexity, ceiling
-from fedmoo_app.surrogate.fitting import read_surrogate_file
+from fedmoo_app.runs.setup import set_up
+from fedmoo_app.surrogate.complexity import ceiling
+from fedmoo_app.surrogate.fitting import load_surrogate
 from fedmoo_app.surrogate.points import read_points
 
 
@@ -34,13 +34,15 @@ def small(tmp_path_factory):
 
 def counts_of(config, change=lambda federation: federation):
     settings, lines = parse_settings(config), []
-    federation = change(simulate(settings))
-    counts = choose_counts(settings, federation, Judge(settings, federation), lines.append)
+    federation = change(simulated(settings))
+    counts = choose_counts(set_up(settings, federation), lines.append)
     return counts, "\n".join(lines)
 
 
 def as_sites(complexities):
-    return lambda federation: replace(federation, holding=None, site_complexities=complexities)
+    return lambda federation: replace(
+        federation, data=None, iid=False, site_complexities=complexities
+    )
 
 
 def invoke(*arguments):
@@ -143,7 +145,7 @@ def test_sites_scores_are_combined_by_samples(small):
 
     counts, _ = counts_of(small, unequal)
     assert counts.n_ac == 10
-    assert counts.plan["inputs"]["complexity"]["csg"] == pytest.approx(0.2 * 3)
+    assert counts.plan.inputs.complexity.csg == pytest.approx(0.2 * 3)
 
 
 def test_sites_without_scores(small):
@@ -226,7 +228,7 @@ def test_a_surrogate_of_ones_own(small, tmp_path):
 
 
 def test_the_shipped_surrogate_belongs_to_the_shipped_points(caplog):
-    read_surrogate_file().surrogate()
+    load_surrogate()
     assert not caplog.records
 
 

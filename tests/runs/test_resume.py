@@ -8,16 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import run_locally, simulated
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.data.federation import simulate
 from fedmoo_app.records import checkpoint
 from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, read_checkpoint
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs import job, resume
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.local import LocalTransport
-from fedmoo_app.runs.planning import Counts
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.selectors import SELECTORS
@@ -54,7 +53,7 @@ def settings_of(folder, config):
 
 def run(folder, config=None, log=lambda line: None, **changes):
     renamed = {key.replace("_", "-"): value for key, value in changes.items()}
-    return job.run_locally(settings_of(folder, (config or {}) | renamed), log)
+    return run_locally(settings_of(folder, (config or {}) | renamed), log)
 
 
 def outcome(folder):
@@ -98,7 +97,7 @@ def test_an_interrupted_run_resumes_to_the_same_end(tmp_path, monkeypatch, confi
         interrupted(monkeypatch, tmp_path / "broken", config, server_round)
         summary = json.loads((tmp_path / "broken" / "summary.json").read_text())
         assert summary["stop_reason"] == "interrupted"
-        assert summary["rounds"] == read_checkpoint(tmp_path / "broken")["coordinator"]["rounds"]
+        assert summary["rounds"] == read_checkpoint(tmp_path / "broken").server["rounds"]
         assert summary["rounds"] >= min(server_round, rounds) - 1
     run(tmp_path / "broken", config, resume=True)
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
@@ -106,10 +105,10 @@ def test_an_interrupted_run_resumes_to_the_same_end(tmp_path, monkeypatch, confi
 
 CHILD = """
 import json, sys
-from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs import job, progress, resume
+import fedmoo_app
+from fedmoo_app.runs import resume
 resume.pause_after = lambda seconds: float(sys.argv[2])
-job.run_locally(parse_settings(json.loads(sys.argv[1])), progress.print_now)
+fedmoo_app.run(json.loads(sys.argv[1]))
 """
 
 
@@ -135,7 +134,7 @@ def test_a_killed_process_resumes_to_the_same_end(tmp_path):
                 next(rounds)
             child.send_signal(stop)
             child.stdout.read()
-        assert read_checkpoint(folder)["coordinator"]["rounds"] >= 8
+        assert read_checkpoint(folder).server["rounds"] >= 8
     run(folder, config, resume=True)
     run(tmp_path / "whole", config)
     assert outcome(folder) == outcome(tmp_path / "whole")
@@ -158,11 +157,11 @@ def test_records_past_the_checkpoint_are_cut(tmp_path, unbroken):
 
 def test_planned_counts_are_reused(tmp_path, monkeypatch):
     auto = {"n-ac": "auto", "n-sc": "auto"}
-    monkeypatch.setattr(job, "choose_counts", lambda *_: Counts(5, 3, {"goal": "best"}))
-    run(tmp_path, auto, num_server_rounds=2)
+    first = run(tmp_path, auto, num_server_rounds=2)
     monkeypatch.delattr(job, "choose_counts")
     summary = run(tmp_path, auto, resume=True)
-    assert (summary["n_ac"], summary["n_sc"], summary["plan"]) == (5, 3, {"goal": "best"})
+    assert summary["rounds"] == 8 and summary["plan"]["inputs"]["rounds"] == 2
+    assert all(summary[key] == first[key] for key in ("n_ac", "n_sc", "plan"))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +199,7 @@ def test_a_dataset_may_move_but_not_change(tmp_path):
 def test_another_set_of_sites_is_refused_by_name(tmp_path):
     run(tmp_path, num_server_rounds=2)
     settings = settings_of(tmp_path, {"resume": True})
-    sites = simulate(settings)
+    sites = simulated(settings)
     sites.roster.names[3] = "north"
     with pytest.raises(FedmooError, match=r"Missing: 3\. New: north"):
         job.prepare(settings, lambda line: None, sites)
@@ -249,9 +248,10 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(
 
 
 def test_a_checkpoint_of_another_format_is_refused(tmp_path, monkeypatch):
-    run(tmp_path, num_server_rounds=1)
-    monkeypatch.setattr(checkpoint, "FORMAT", 2)
-    with pytest.raises(FedmooError, match="has format 1"):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "FORMAT", 99)
+        run(tmp_path, num_server_rounds=1)
+    with pytest.raises(FedmooError, match=r"has format 99.*upgrade"):
         run(tmp_path, resume=True)
 
 
@@ -263,7 +263,7 @@ def test_lost_records_are_reported(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
-@pytest.mark.parametrize("first_victim", ["rounds.jsonl", f"{LATEST}.partial"])
+@pytest.mark.parametrize("first_victim", ["rounds.jsonl", ".partial"])
 def test_a_disk_that_refuses_writes_leaves_the_last_checkpoint_usable(
     tmp_path, monkeypatch, unbroken, code, first_victim
 ):
@@ -271,7 +271,7 @@ def test_a_disk_that_refuses_writes_leaves_the_last_checkpoint_usable(
     real_open, log, refused = Path.open, [], []
 
     def refusing(path, mode="r", **options):
-        due = path.name == first_victim and any(line.startswith("round 4") for line in log)
+        due = path.name.endswith(first_victim) and any(line.startswith("round 4") for line in log)
         if mode[0] in "wa" and (due or refused):
             refused.append(path)
             with real_open(path, mode[0] + "b") as file:
@@ -284,7 +284,7 @@ def test_a_disk_that_refuses_writes_leaves_the_last_checkpoint_usable(
         with pytest.raises(FedmooError, match=f"Cannot write {tmp_path}.*{os.strerror(code)}"):
             run(tmp_path, log=log.append)
     assert not list(tmp_path.glob("*.partial"))
-    assert read_checkpoint(tmp_path)["coordinator"]["rounds"] >= 4
+    assert read_checkpoint(tmp_path).server["rounds"] >= 4
     run(tmp_path, resume=True)
     assert outcome(tmp_path) == unbroken
 

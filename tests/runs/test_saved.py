@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from harness import run_locally
 from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
@@ -14,7 +15,6 @@ import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.job import run_locally
 
 COLOURS = {"blue": (20, 40, 220), "green": (30, 200, 30), "red": (230, 20, 20)}
 

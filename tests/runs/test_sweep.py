@@ -10,6 +10,7 @@ import pytest
 from filelock import FileLock
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.launch.ray_pool import train_on_ray
 from fedmoo_app.records.point_log import read_log, resume_log
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.sweep_file import read_sweep
@@ -92,7 +93,7 @@ def test_another_kind_of_file_is_left_untouched(tmp_path, text):
 
 def test_two_sweeps_cannot_share_a_file(tmp_path):
     with FileLock(tmp_path / "out.jsonl.lock"), pytest.raises(FedmooError, match="Another sweep"):
-        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print)
+        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print, train_on_ray)
 
 
 @pytest.mark.parametrize(
@@ -108,15 +109,15 @@ def test_a_ray_that_does_not_start_is_named(tmp_path, monkeypatch, address, erro
     monkeypatch.setenv("RAY_ADDRESS", address)
     before = dict(os.environ)
     with pytest.raises(FedmooError) as raised:
-        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print)
+        run_sweep([parse_settings({})], tmp_path / "out.jsonl", print, train_on_ray)
     assert str(raised.value) == message
     assert os.environ == before
 
 
 def test_a_points_score_is_the_median_of_its_last_five_rounds():
     config = {"n-ac": 4, "n-sc": 2, "num-server-rounds": 23, "device": "cpu", "data-dir": "/here"}
-    point = train_point(parse_settings(config | {"eval-every": 0}))
-    every_round = train_point(parse_settings(config | {"eval-every": 1}))["curve"]
+    point = train_point(parse_settings(config | {"eval-every": 0})).plain()
+    every_round = train_point(parse_settings(config | {"eval-every": 1})).plain()["curve"]
     assert [entry["round"] for entry in point["curve"]] == [10, 20, 23]
     for score in ("loss", "accuracy"):
         expected = statistics.median(entry[score] for entry in every_round[-5:])
@@ -132,7 +133,7 @@ def test_a_sweep_on_ray_survives_a_failed_point_and_resumes(tmp_path):
     output = tmp_path / "results" / "small.jsonl"
     output.parent.mkdir()
     finished = train_point(read_sweep(tmp_path / "small.toml", {})[1])
-    output.write_text(json.dumps(finished) + '\n{"format":1,"id":"torn')
+    output.write_text(json.dumps(finished.plain()) + '\n{"format":1,"id":"torn')
     command = [sys.executable, "-m", "fedmoo_app", "sweep", "small.toml", "--cores", "1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 1

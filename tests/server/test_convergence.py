@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-
-from fedmoo_app.data.federation import simulate
+from harness import simulated
 
 QUADRATIC = {
     "model": "user_code:location",
@@ -18,32 +17,32 @@ QUADRATIC = {
 
 @pytest.fixture
 def clusters(tmp_path):
-    """One class an agent, each around a centre of its own."""
+    """One class a client, each around a centre of its own."""
 
-    def write(agents):
-        rng = np.random.default_rng(agents)
-        y = np.repeat(np.arange(agents), 6)
-        x = rng.normal(size=(agents, agents))[y] + 0.1 * rng.normal(size=(len(y), agents))
+    def write(clients):
+        rng = np.random.default_rng(clients)
+        y = np.repeat(np.arange(clients), 6)
+        x = rng.normal(size=(clients, clients))[y] + 0.1 * rng.normal(size=(len(y), clients))
         path = tmp_path / "clusters.npz"
-        # A class that no agent holds moves the scaling, so the agents' mean is not simply 0.
+        # A class that no client holds moves the scaling, so the clients' mean is not simply 0.
         x[-6:] += 5
         np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y)
         return {
             "dataset": str(path),
-            "partition": "labels:" + "/".join(map(str, range(agents - 1))),
-            **dict.fromkeys(["num_partitions", "n_ac", "n_sc"], agents - 1),
+            "partition": "labels:" + "/".join(map(str, range(clients - 1))),
+            **dict.fromkeys(["num_partitions", "n_ac", "n_sc"], clients - 1),
         }
 
     return write
 
 
-def agents_centres(settings):
-    holding = simulate(settings).holding
-    x = holding.dataset.standardised(holding.dataset.x_train)
-    return np.array([x[client.shard.train].mean(axis=0) for client in holding.clients.values()])
+def clients_centres(settings):
+    hosted = simulated(settings).data
+    x = hosted.dataset.standardised(hosted.dataset.x_train)
+    return np.array([x[client.shard.train].mean(axis=0) for client in hosted.clients.values()])
 
 
-@pytest.mark.parametrize("agents", [2, 5])
+@pytest.mark.parametrize("clients", [2, 5])
 @pytest.mark.parametrize("mix", [0.0, 0.3, 0.8])
 @pytest.mark.parametrize(
     ("criteria", "to_zero", "to_three"),
@@ -54,34 +53,34 @@ def agents_centres(settings):
     ],
 )
 def test_converges_to_the_scalarized_minimiser(
-    train, settings_of, clusters, agents, mix, criteria, to_zero, to_three
+    train_four, settings_of, clusters, clients, mix, criteria, to_zero, to_three
 ):
-    config = QUADRATIC | clusters(agents + 1) | {"lambda_": mix, "criteria": criteria}
-    coordinator, _ = train(**config)
-    centre = agents_centres(settings_of(**config)).mean(axis=0)
+    config = QUADRATIC | clusters(clients + 1) | {"lambda_": mix, "criteria": criteria}
+    server, _ = train_four(**config)
+    centre = clients_centres(settings_of(**config)).mean(axis=0)
     # Zero gradient of (1 - lambda)/M sum |theta - c_i|^2 / 2 + lambda/N sum S_j.
     share = 2 * mix / len(criteria.split(","))
     expected = ((1 - mix) * centre + share * to_three * 3) / (
         1 - mix + share * (to_zero + to_three)
     )
-    assert coordinator.weights == pytest.approx(expected, abs=1e-4)
+    assert server.weights == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_criterion_falls_and_the_agents_loss_rises_with_lambda(train, clusters):
+def test_the_criterion_falls_and_the_clients_loss_rises_with_lambda(train_four, clusters):
     config = QUADRATIC | clusters(4) | {"criteria": "l2:0.2"}
-    lasts = [train(**config, lambda_=mix)[1][-1] for mix in (0, 0.25, 0.5, 0.75, 0.9)]
+    lasts = [train_four(**config, lambda_=mix)[1][-1] for mix in (0, 0.25, 0.5, 0.75, 0.9)]
     assert (np.diff([last["criteria"]["l2:0.2"] for last in lasts]) < 0).all()
     assert (np.diff([last["objective"] for last in lasts]) > 0).all()
 
 
 @pytest.mark.parametrize("selector", ["uniform", "cost-aware"])
-def test_priorities_weight_the_objectives(train, settings_of, clusters, selector):
+def test_priorities_weight_the_objectives(train_four, settings_of, clusters, selector):
     config = QUADRATIC | clusters(4) | {"lambda_": 0, "priorities": "1/1/6", "selector": selector}
-    expected = np.average(agents_centres(settings_of(**config)), axis=0, weights=[1, 1, 6])
-    assert train(**config)[0].weights == pytest.approx(expected, abs=1e-4)
+    expected = np.average(clients_centres(settings_of(**config)), axis=0, weights=[1, 1, 6])
+    assert train_four(**config)[0].weights == pytest.approx(expected, abs=1e-4)
 
 
-def test_chebyshev_reaches_the_concave_middle_that_weighted_sums_miss(train, tmp_path):
+def test_chebyshev_reaches_the_concave_middle_that_weighted_sums_miss(train_four, tmp_path):
     x, y = np.zeros((8, 2)), np.arange(8) % 2
     np.savez(tmp_path / "origin.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     config = QUADRATIC | {
@@ -95,7 +94,7 @@ def test_chebyshev_reaches_the_concave_middle_that_weighted_sums_miss(train, tmp
     }
 
     def place(**changes):
-        last = train(**config, **changes)[1][-1]
+        last = train_four(**config, **changes)[1][-1]
         return last["objective"], last["criteria"]["user_code:well_at_one"]
 
     for mix in (0.1, 0.3, 0.5, 0.7):
@@ -107,12 +106,12 @@ def test_chebyshev_reaches_the_concave_middle_that_weighted_sums_miss(train, tmp
     )
 
 
-def test_nesterov_with_a_decaying_rate_worked_by_hand(train, settings_of, clusters):
+def test_nesterov_with_a_decaying_rate_worked_by_hand(train_four, settings_of, clusters):
     config = QUADRATIC | clusters(3) | {"lambda_": 0, "num_server_rounds": 2}
-    coordinator, _ = train(**config, aggregator="nesterov:0.5", learning_rate_decay=0.25)
-    centre = agents_centres(settings_of(**config)).mean(axis=0)
+    server, _ = train_four(**config, aggregator="nesterov:0.5", learning_rate_decay=0.25)
+    centre = clients_centres(settings_of(**config)).mean(axis=0)
     start = np.array([1, 1.5, 2])
     first = -0.2 * (start - centre)
     middle = start + 1.5 * first
     second = -0.05 * (middle - centre)
-    assert coordinator.weights == pytest.approx(middle + 0.25 * first + 1.5 * second, abs=1e-5)
+    assert server.weights == pytest.approx(middle + 0.25 * first + 1.5 * second, abs=1e-5)

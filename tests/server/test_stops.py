@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
-from fedmoo_app.protocol.exchange import Reply, Request, Task
+from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.server.replies import NOT_FINITE, in_client_order
-from fedmoo_app.tasks.classification import Tally
+from fedmoo_app.tasks.tally import Tally
 
 
 @pytest.mark.parametrize("downlink_codec", ["float32", "dither:3"])
@@ -14,10 +14,10 @@ def test_the_saved_model_is_the_first_to_meet_the_target(train, downlink_codec):
     common = {"num_server_rounds": 20, "eval_every": 2, "downlink_codec": downlink_codec}
     free, run = train(**common), train(**common, target_accuracy=0.5)
     first = next(r for r in free.records if r["validation"] and r["validation"]["accuracy"] >= 0.5)
-    assert run.coordinator.stop_reason == "target"
-    assert run.coordinator.rounds == len(run.records) == first["round"] < 20
+    assert run.server.stop_reason == "target"
+    assert run.server.rounds == len(run.records) == first["round"] < 20
     assert run.records[-1]["validation"] == first["validation"]
-    assert run.records[-1]["test"] == run.coordinator.judge.test_scores(run.weights)
+    assert run.records[-1]["test"] == run.server.model.test_scores(run.weights)
     assert run.ledger.train_bytes == first["bytes"]["train"]
 
 
@@ -26,20 +26,20 @@ def test_patience_counts_evaluations_since_the_best_loss(train):
 
     def tamper(request, reply):
         if tally := reply.tallies.get("validation"):
-            loss_sum = losses[request.server_round - 2] * sum(tally.actual)
+            loss_sum = losses[request.server_round - 2] * tally.samples
             reply.tallies["validation"] = replace(tally, loss_sum=loss_sum)
         return reply
 
     run = train(patience=2, eval_every=1, num_server_rounds=9, tamper=tamper)
-    assert (run.coordinator.stop_reason, run.coordinator.rounds) == ("plateau", 6)
+    assert (run.server.stop_reason, run.server.rounds) == ("plateau", 6)
     assert np.array_equal(run.weights, run.models[5])
 
 
 def test_one_clients_score_does_not_meet_a_target(train):
     def tamper(request, reply):
-        return reply if Task.TRAIN in request.tasks[reply.client] else None
+        return reply if Work.TRAIN in request.work[reply.client] else None
 
-    assert train(target_accuracy=0.01, n_sc=1, tamper=tamper).coordinator.stop_reason == "rounds"
+    assert train(target_accuracy=0.01, n_sc=1, tamper=tamper).server.stop_reason == "rounds"
 
 
 def with_floats(value):
@@ -48,8 +48,9 @@ def with_floats(value):
     )
 
 
-def with_tally(*fields):
-    return lambda reply: replace(reply, tallies={"validation": Tally(*fields)})
+def with_tally(loss_sum, correct, predicted, actual):
+    sums = {"correct": correct, "predicted": predicted, "actual": actual}
+    return lambda reply: replace(reply, tallies={"validation": Tally(sum(actual), loss_sum, sums)})
 
 
 ONES = [1] * 10
@@ -58,7 +59,7 @@ DAMAGE = {
     "huge": (with_floats(1e30), NOT_FINITE),
     "short": (lambda r: replace(r, update=r.update[:-1]), "has 32935 bytes"),
     "oversized": (lambda r: replace(r, update=np.tile(r.update, 50)), "bytes, not 32936"),
-    "empty": (lambda r: Reply(r.client), "has 0 bytes"),
+    "empty": (lambda r: Reply(r.client), "sent no update"),
     "matrix": (lambda r: replace(r, update=r.update.reshape(2, -1)), "shape (2, 16468)"),
     "floats": (lambda r: replace(r, update=r.update.view(np.float32)), "float32"),
     "no loss": (lambda r: replace(r, metrics={}), "no train_loss"),
@@ -69,6 +70,8 @@ DAMAGE = {
     "no samples": (with_tally(0.0, [0] * 10, [0] * 10, [0] * 10), "impossible"),
     "too correct": (with_tally(1.0, [2] * 10, ONES, ONES), "impossible"),
     "billions": (with_tally(1.0, *[[10**9] * 10] * 3), "impossible"),
+    "halves": (with_tally(1.0, [0.5] * 10, ONES, ONES), "impossible"),
+    "other sums": (lambda r: replace(r, tallies={"validation": Tally(1, 1.0, {})}), "impossible"),
     "negative loss": (with_tally(-1.0, ONES, ONES, ONES), "impossible"),
     "absurd loss": (with_tally(1e30, ONES, ONES, ONES), NOT_FINITE),
 }
@@ -110,7 +113,7 @@ def test_a_round_short_of_its_quorum_leaves_the_model_unchanged(train, quorum, s
 
 def test_eight_missed_quorums_in_a_row_end_the_run(train):
     changes = EVERYONE | {"num_server_rounds": 10}
-    assert train(**changes, tamper=striking(fail, [0, 1], range(2, 9))).coordinator.rounds == 10
+    assert train(**changes, tamper=striking(fail, [0, 1], range(2, 9))).server.rounds == 10
     with pytest.raises(FedmooError, match=r"8 rounds in a row.*round 9 got 1 of 3.*gone"):
         train(**changes, tamper=striking(fail, [0, 1], range(2, 10)))
 
@@ -126,6 +129,6 @@ def test_updates_that_are_all_not_finite_stop_the_run_at_once(train):
 
 
 def test_a_reply_sent_twice_counts_once():
-    request = Request(1, np.zeros(1, np.float32), dict.fromkeys([1, 2], Task.TRAIN))
+    request = Request(1, np.zeros(1, np.float32), dict.fromkeys([1, 2], Work.TRAIN))
     replies = [Reply(2), Reply(2, failure="again"), Reply(1), Reply(1, failure="again")]
     assert list(in_client_order(request, replies)) == [Reply(1), Reply(2)]

@@ -1,19 +1,20 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.strategies.aggregators import AGGREGATORS, Contribution, build_aggregator
+from fedmoo_app.strategies.aggregators import AGGREGATORS, build_aggregator
+from fedmoo_app.strategies.aggregators.reducers import Contribution
 
 
 def aggregator_of(spec, size=2):
-    return build_aggregator(parse_settings({"aggregator": spec, "learning-rate": 0.1}), size)
+    return build_aggregator(spec, size, learning_rate=0.1)
 
 
 def step(aggregator, deltas, weights=None, losses=None):
+    reducer = aggregator.new_reducer()
     for client, delta in enumerate(np.array(deltas, np.float32)):
         weight = weights[client] if weights else 1 / len(deltas)
-        aggregator.add(Contribution(client, weight, delta, losses[client] if losses else 1.0))
-    return aggregator.step()
+        reducer.add(Contribution(client, weight, delta, losses[client] if losses else 1.0))
+    return aggregator.optimizer.step(reducer.result(1.0))
 
 
 def test_mean_is_the_weighted_sum():
@@ -55,6 +56,12 @@ def test_mgda_finds_the_shortest_allowed_combination(epsilon):
 @pytest.mark.parametrize("name", AGGREGATORS)
 def test_a_discarded_round_leaves_no_trace(name):
     disturbed, fresh = aggregator_of(name), aggregator_of(name)
-    disturbed.add(Contribution(0, 1.0, np.array([9, 9], np.float32), 7.0))
-    disturbed.discard()
+    disturbed.new_reducer().add(Contribution(0, 1.0, np.array([9, 9], np.float32), 7.0))
     assert np.array_equal(step(disturbed, [[1, 2], [3, 1]]), step(fresh, [[1, 2], [3, 1]]))
+
+
+@pytest.mark.parametrize("name", AGGREGATORS)
+def test_a_reducer_says_truly_whether_it_needs_only_the_sum(name):
+    apart = step(aggregator_of(name), [[4, 0], [0, 8]], [0.75, 0.25], [0.5, 2.0])
+    summed = step(aggregator_of(name), [[3, 2]], [1.0])
+    assert np.allclose(apart, summed) == aggregator_of(name).new_reducer().needs_only_sum

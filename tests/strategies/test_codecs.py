@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
+from harness import path_of
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.codecs.base import pack_codes, unpack_codes
-from fedmoo_app.strategies.update_path import UpdateFormat
 
 
 def normal(size, seed=0):
@@ -86,32 +85,32 @@ def test_topk_refuses_positions_out_of_range():
 
 
 def test_error_feedback_loses_nothing_and_spares_buffers():
-    sizes = UpdateFormat.of_size(parse_settings({"codec": "topk:0.1"}), 50, 3)
-    residual, delivered, owed = None, np.zeros(50), np.zeros(50)
+    path = path_of(50, 3, "topk:0.1")
+    state, delivered, owed = {}, np.zeros(50), np.zeros(50)
     for seed in range(20):
         delta = normal(53, seed)
-        payload, residual = sizes.pack_with_feedback(delta, residual, None)
-        update = sizes.unpack(payload)
+        update = path.uploaded(path.upload(delta.copy(), state, None))
         assert np.array_equal(update.buffers, delta[50:])
         delivered, owed = delivered + update.parameters, owed + delta[:50]
-    np.testing.assert_allclose(delivered + residual, owed, atol=1e-5)
+    np.testing.assert_allclose(delivered + state["residual"], owed, atol=1e-5)
 
 
 def test_a_client_gets_back_the_residual_of_its_last_round(train):
     left, checked = {}, 0
     for request, replies in train(codec="topk:0.05").exchanges:
         for reply in (reply for reply in replies if reply.update is not None):
-            assert np.array_equal(request.client_state.get(reply.client), left.get(reply.client))
+            given = request.client_state.get(reply.client, {}).get("residual")
+            assert np.array_equal(given, left.get(reply.client))
             checked += reply.client in left
-            left[reply.client] = reply.client_state
+            left[reply.client] = reply.client_state["residual"]
     assert checked >= 8
 
 
 def test_each_download_is_the_whole_current_model(train):
     run = train(downlink="selected", downlink_codec="dither:8")
-    sizes = run.coordinator.judge.update_format
+    sizes = run.server.enrolment.update_path
     assert sizes.download_nbytes < 0.27 * sizes.exact_nbytes
     for (request, _), model in zip(run.exchanges[1:-1], run.models, strict=False):
-        assert np.abs(sizes.received(request.weights) - model).max() <= np.ptp(model) / 255 / 2
+        assert np.abs(sizes.downloaded(request.weights) - model).max() <= np.ptp(model) / 255 / 2
     exact = train(downlink="selected")
     assert run.records[-1]["test"]["loss"] == pytest.approx(exact.records[-1]["test"]["loss"], 0.01)

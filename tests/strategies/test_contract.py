@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.protocol.exchange import Reply, Task
+from fedmoo_app.protocol.exchange import Reply, Work
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.selectors import SELECTORS
@@ -33,7 +33,7 @@ def plain(train, method):
 
 
 def test_it_learns_and_the_seed_matters(train, method, plain):
-    start = plain.coordinator.judge.test_scores(plain.coordinator.judge.initial_weights)
+    start = plain.server.model.test_scores(plain.server.model.initial_weights)
     assert plain.records[-1]["test"]["loss"] < start["loss"]
     assert not np.array_equal(train(**method, seed=1).weights, plain.weights)
 
@@ -47,15 +47,15 @@ def test_hosts_workers_and_reply_order_change_nothing(train, method, plain):
 def test_the_ledger_holds_every_byte_that_travelled_and_its_price(plain):
     downloads, traffic = {}, np.zeros(8)
     for request, replies in plain.exchanges:
-        for client, task in request.tasks.items():
-            downloads[client, request.server_round, Task.TEST in task] = request.weights.nbytes
+        for client, task in request.work.items():
+            downloads[client, request.server_round, Work.TEST in task] = request.weights.nbytes
         for reply in replies:
             traffic[reply.client] += 0 if reply.update is None else reply.update.nbytes
     for (client, *_), nbytes in downloads.items():
         traffic[client] += nbytes
     assert plain.ledger.total_bytes == traffic.sum()
     assert plain.ledger.spend == pytest.approx(traffic @ plain.ledger.costs.price / 1e6)
-    sizes = plain.coordinator.judge.update_format
+    sizes = plain.server.enrolment.update_path
     places = sum(len(record["cohort"]) for record in plain.records)
     assert plain.ledger.train_bytes == places * (sizes.download_nbytes + sizes.nbytes)
 
@@ -64,8 +64,8 @@ def test_no_client_trains_twice_in_a_round(plain):
     trainings = [
         (request.server_round, client)
         for request, _ in plain.exchanges
-        for client, task in request.tasks.items()
-        if Task.TRAIN in task
+        for client, task in request.work.items()
+        if Work.TRAIN in task
     ]
     assert len(trainings) == len(set(trainings))
 
@@ -79,9 +79,9 @@ def test_the_final_scores_are_of_the_saved_model(plain):
 def test_a_budget_is_never_exceeded(train, method, plain, share):
     budget = share * plain.ledger.total_bytes
     run = train(**method, budget_mb=budget / 1e6)
-    assert run.coordinator.stop_reason == "budget"
+    assert run.server.stop_reason == "budget"
     assert run.ledger.total_bytes <= budget
-    assert np.array_equal(run.weights, plain.models[run.coordinator.rounds - 1])
+    assert np.array_equal(run.weights, plain.models[run.server.rounds - 1])
 
 
 def test_it_goes_on_when_a_client_dies(train, method, plain):
@@ -92,7 +92,7 @@ def test_it_goes_on_when_a_client_dies(train, method, plain):
         return Reply(dead, failure="gone") if gone else reply
 
     run = train(**method, tamper=tamper)
-    assert run.coordinator.rounds == 7
+    assert run.server.rounds == 7
     assert not any(record["skipped"] for record in run.records)
 
 
@@ -104,11 +104,11 @@ def test_selectors_respect_admission_and_absence(train, selector, tmp_path):
     )
     named = {"required_clients": "7, 6", "excluded_clients": "0,1", "n_ac": 3}
     run = train(selector=selector, client_costs=str(costs), num_server_rounds=14, **named)
-    pool = run.coordinator.selector.pool
+    pool = run.server.selector.pool
     assert len(pool) == 3 and {6, 7} <= set(pool) and not {0, 1} & set(pool)
-    present = {n: set(run.coordinator.enrolment.present(pool, n)) for n in range(1, 15)}
+    present = {n: set(run.server.enrolment.present(pool, n)) for n in range(1, 15)}
     for request, _ in run.exchanges[:-1]:
-        assert set(request.tasks) <= present[request.server_round]
+        assert set(request.work) <= present[request.server_round]
     empty = [not clients for clients in present.values()]
     assert any(empty) and [record["skipped"] for record in run.records] == empty
 

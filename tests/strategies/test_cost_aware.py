@@ -90,7 +90,7 @@ def test_spend_and_modelled_time_by_hand(train, tmp_path):
     run = train(client_costs=str(costs), num_partitions=2, n_ac=2, num_server_rounds=3)
     model_mb = run.weights.nbytes / 1e6
     assert run.ledger.spend == pytest.approx((2 + 5) * (3 * 2 + 1) * model_mb)
-    size = run.coordinator.roster.sizes[0]
+    size = run.server.enrolment.roster.sizes[0]
     slowest = max(2 * model_mb + size / 10, 200 * model_mb + size / 1000)
     assert run.records[0]["modelled_seconds"] == pytest.approx(slowest)
     assert run.ledger.modelled_seconds == pytest.approx(3 * slowest + 100 * model_mb)

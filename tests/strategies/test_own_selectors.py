@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedmoo_app import FedmooError, Selector
-from fedmoo_app.records.checkpoint import LATEST, encode, read_checkpoint
+from fedmoo_app.records.checkpoint import LATEST, encode, read_state
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_client_outside_the_pool_cannot_be_probed(probing):
 
 def test_numpy_numbers_in_a_state_come_back_as_numbers(tmp_path):
     (tmp_path / LATEST).write_bytes(encode({"last": np.int64(3), "losses": [np.float32(0.5)]}))
-    assert read_checkpoint(tmp_path) == {"last": 3, "losses": [0.5]}
+    assert read_state(tmp_path / LATEST)[0] == {"last": 3, "losses": [0.5]}
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from harness import simulated
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.protocol.exchange import Task
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.divfl import greedy_facilities
 from fedmoo_app.strategies.selectors.filfl import double_greedy
@@ -61,7 +64,7 @@ def test_filfl_filters_out_harmful_updates():
 
 
 def test_filfl_samples_from_the_kept_set_until_the_next_filter(enrol):
-    selector = build_selector("filfl:4", enrol([10] * 6, 6, 2), has_held_out=True)
+    selector = build_selector("filfl:4", enrol([10] * 6, 6, 2))
     probe = probe_of([[-50], [1], [1], [-50], [1], [1]])
     cohorts = [set(selector.select(number, selector.pool, probe)) for number in range(1, 5)]
     assert set().union(*cohorts) <= set(selector.kept) <= {1, 2, 4, 5}
@@ -69,15 +72,16 @@ def test_filfl_samples_from_the_kept_set_until_the_next_filter(enrol):
 
 
 def test_filfls_samples_are_training_samples_that_no_client_holds(train):
-    holding = train(selector="filfl", num_server_rounds=1).job.federation.holding
-    held = [np.r_[each.shard.train, each.shard.validation] for each in holding.clients.values()]
-    assert len(holding.reference) == 100
-    assert not np.isin(holding.reference, np.concatenate(held)).any()
+    hosted = train(selector="filfl", num_server_rounds=1).job.federation.data
+    held = [np.r_[each.shard.train, each.shard.validation] for each in hosted.clients.values()]
+    assert len(hosted.held_out) == 100
+    assert not np.isin(hosted.held_out, np.concatenate(held)).any()
 
 
-def test_filfl_is_refused_where_the_coordinator_has_no_data(enrol):
-    with pytest.raises(SettingError, match="with sites it has none"):
-        build_selector("filfl", enrol([10] * 4, 4, 2))
+def test_filfl_is_refused_where_the_server_has_no_data(settings_of):
+    sites = replace(simulated(settings_of()), data=None)
+    with pytest.raises(SettingError, match=r"^selector=.*with sites it has none"):
+        set_up(settings_of(selector="filfl"), sites)
 
 
 def test_criticalfl_doubles_to_its_cap_and_halves_once_the_norms_level_off(enrol):
@@ -145,9 +149,9 @@ def test_oorts_signal_is_the_root_mean_square_of_the_sample_losses(train):
     from fedmoo_app.tasks.models import build_model
 
     run = train(selector="oort", num_server_rounds=1)
-    (request, (reply, _)), holding = run.exchanges[0], run.job.federation.holding
-    assert Task.RMS_LOSS in request.tasks[reply.client]
-    dataset, rows = holding.dataset, holding.clients[reply.client].shard.train
+    (request, (reply, _)), hosted = run.exchanges[0], run.job.federation.data
+    assert Work.RMS_LOSS in request.work[reply.client]
+    dataset, rows = hosted.dataset, hosted.clients[reply.client].shard.train
     model = build_model("cnn", dataset.input_shape, 10, 0)
     x = torch.tensor(dataset.standardised(dataset.x_train[rows])).permute(0, 3, 1, 2)
     losses = -model(x).log_softmax(1).detach().numpy()[np.arange(len(rows)), dataset.y_train[rows]]

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.surrogate.complexity import Complexity
-from fedmoo_app.surrogate.fitting import fit
-from fedmoo_app.surrogate.points import DesignPoint
+from fedmoo_app.records.design_point import Complexity, Measurement
+from fedmoo_app.surrogate.fitting import fit, fitted
 from fedmoo_app.surrogate.question import Question
 
 PAIRS = [(2, 2), (5, 2), (5, 5), (12, 3), (20, 2), (20, 10), (40, 5), (56, 6), (80, 3), (80, 80)]
@@ -26,7 +25,7 @@ def make_points(csgs, shards=(100, 30)):
         return {key: min(v * rng.normal(1, 0.001), 2.3) for key, v in scores.items()}
 
     return [
-        DesignPoint(
+        Measurement(
             format=1,
             id=f"{csg}-{n_ac}-{n_sc}-{samples}",
             dataset=f"set-{csg}",
@@ -65,12 +64,12 @@ def surrogate_file(points):
 
 @pytest.fixture(scope="session")
 def smooth(surrogate_file):
-    return surrogate_file.surrogate("scaling-law")
+    return fitted(surrogate_file, "scaling-law")
 
 
 @pytest.fixture(scope="session")
 def stepwise(surrogate_file):
-    return surrogate_file.surrogate("tree")
+    return fitted(surrogate_file, "tree")
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,11 @@ import pytest
 from sklearn.metrics import mean_squared_error, r2_score
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.surrogate import evaluation, fitting
 from fedmoo_app.surrogate.evaluation import Evaluator, regret
-from fedmoo_app.surrogate.features import TARGETS, examples_of, from_badness, inputs_of
-from fedmoo_app.surrogate.fitting import fit, load_surrogate
+from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
+from fedmoo_app.surrogate.fitting import fit, fitted, load_surrogate
 from fedmoo_app.surrogate.plan import make_plan
 from fedmoo_app.surrogate.regressors import fit_model
 
@@ -56,7 +57,7 @@ def test_seeds_are_averaged_and_shard_sizes_kept_apart(points):
 def test_the_lowest_regret_is_chosen(surrogate_file):
     for target in TARGETS:
         scores = [s for s in surrogate_file.evaluation.scores if s.target == target]
-        loaded = surrogate_file.surrogate().scores[target]
+        loaded = fitted(surrogate_file).scores[target]
         assert loaded.regret == min(score.regret for score in scores)
         assert loaded.measure == surrogate_file.chosen[target].measure
 
@@ -74,7 +75,7 @@ def test_one_dataset_holds_out_points_and_says_so(points, ask):
     file = fit(points[:20], regressors=["scaling-law"], measures=["csg"])
     assert file.evaluation.held_out == "points"
     assert file.evaluation.best("accuracy").r2 > 0.9
-    assert "held-out points" in make_plan(ask(), file.surrogate()).warnings[0]
+    assert "held-out points" in make_plan(ask(), fitted(file)).warnings[0]
 
 
 def test_too_few_points(points):
@@ -107,7 +108,8 @@ def test_the_default_refers_to_the_corpus(points, tmp_path, monkeypatch, caplog)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "newer"), ("{", "not a surrogate"), ("{}", "chosen")]
+    ("text", "message"),
+    [('{"format": 2}', "has format 2.*upgrade"), ("{", "not a surrogate"), ("{}", "chosen")],
 )
 def test_a_bad_file(tmp_path, text, message):
     (tmp_path / "s.json").write_text(text)

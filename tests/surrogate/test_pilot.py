@@ -1,11 +1,11 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.surrogate.features import TARGETS, from_badness
-from fedmoo_app.surrogate.pilot import Observation, calibrated, pilot_runs, pilot_share
+from fedmoo_app.records.plan import Observation
+from fedmoo_app.records.surrogate_file import TARGETS
+from fedmoo_app.surrogate.features import from_badness
+from fedmoo_app.surrogate.pilot import averaged_observation, calibrated, pilot_runs, pilot_share
 from fedmoo_app.surrogate.plan import make_plan
 
 
@@ -13,10 +13,12 @@ def observed(surrogate, question, worse_by):
     def seen(run):
         inputs = question.inputs([run.n_ac], [run.n_sc], [run.rounds])
         badness = {t: surrogate.models[t].predict(inputs) + worse_by(run) for t in TARGETS}
-        return replace(run, **{t: from_badness(t, value)[0] for t, value in badness.items()})
+        return Observation(
+            **run.plain() | {t: from_badness(t, value)[0] for t, value in badness.items()}
+        )
 
     runs = pilot_runs(question)
-    return [seen(each) for run in runs for each in (run.last(0, 0), run.averaged(0, 0))]
+    return [seen(each) for run in runs for each in (run, averaged_observation(run, 0, 0))]
 
 
 @pytest.mark.parametrize("downlink", ["broadcast", "selected"])
@@ -53,7 +55,7 @@ def test_the_level_follows_the_pilot(ask, smooth):
 
 
 def test_unlike_clients_call_for_a_larger_cohort(ask, smooth):
-    question = ask(goal="keep:0.99", settings={"partition": "dirichlet:0.1"})
+    question = ask(goal="keep:0.99", iid=False)
     adjusted = calibrated(smooth, question, observed(smooth, question, lambda run: 2 / run.n_sc))
     before, after = make_plan(question, smooth), make_plan(question, adjusted)
     assert after.chosen.n_sc > 2 * before.chosen.n_sc
@@ -62,4 +64,6 @@ def test_unlike_clients_call_for_a_larger_cohort(ask, smooth):
 
 def test_a_diverged_pilot(ask, smooth):
     with pytest.raises(FedmooError, match="diverged"):
-        calibrated(smooth, ask(), [Observation(4, 2, 10, float("nan"), 0.1)])
+        calibrated(
+            smooth, ask(), [Observation(n_ac=4, n_sc=2, rounds=10, loss=np.nan, accuracy=0.1)]
+        )

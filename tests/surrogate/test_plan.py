@@ -6,8 +6,9 @@ import pytest
 
 from fedmoo_app.base.cost import modelled_bits
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.surrogate.complexity import Complexity
-from fedmoo_app.surrogate.features import TARGETS, from_badness
+from fedmoo_app.records.design_point import Complexity
+from fedmoo_app.records.surrogate_file import TARGETS
+from fedmoo_app.surrogate.features import from_badness
 from fedmoo_app.surrogate.plan import make_plan
 from fedmoo_app.surrogate.search import Landscape, bilevel_search
 
@@ -123,7 +124,7 @@ def test_a_plan_is_repeatable_json_and_leaves_random_alone(ask, smooth, truth):
     assert random.getstate() == state
     random.random()
     assert plan == make_plan(ask(), smooth)
-    assert json.loads(json.dumps(plan.to_json(), allow_nan=False))["trade_off"]["n_ac"] > 2
+    assert json.loads(json.dumps(plan.plain(), allow_nan=False))["trade_off"]["n_ac"] > 2
     assert not plan.warnings
     chosen = plan.chosen
     assert f"{80 - chosen.n_ac} of 80 clients unused" in plan.notes[0]

@@ -38,7 +38,7 @@ def test_a_torn_line_elsewhere_is_an_error(tmp_path, points):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "format 2 is newer"),
+        ({"format": 2}, "has format 2.*upgrade"),
         ({"accuracy": 97}, "accuracy"),
         ({"n_sc": 70}, "n_sc <= n_ac"),
         ({"settings": {}}, "num-partitions"),
@@ -46,7 +46,7 @@ def test_a_torn_line_elsewhere_is_an_error(tmp_path, points):
 )
 def test_a_bad_point_names_its_line(tmp_path, points, changes, message):
     (tmp_path / "a.jsonl").write_text(line(points[0]) + line(points[1], **changes))
-    with pytest.raises(FedmooError, match=rf"a\.jsonl, line 2: .*{message}"):
+    with pytest.raises(FedmooError, match=rf"a\.jsonl, line 2, .*{message}"):
         read_points(tmp_path)
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from fedmoo_app.surrogate.features import TARGETS, examples_of, from_badness, inputs_of
+from fedmoo_app.records.surrogate_file import TARGETS
+from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
 from fedmoo_app.surrogate.regressors import REGRESSORS, fit_model
 from fedmoo_app.surrogate.scaling_law import PRIOR, _law, _sizes
 

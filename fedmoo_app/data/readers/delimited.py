@@ -16,11 +16,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import limits
+from fedmoo_app.base.text import listed
+from fedmoo_app.data.readers.cells import TEXT, normalise_name
 from fedmoo_app.data.readers.numerals import parse_numeral
 
-TEXT = np.dtypes.StringDType()
 _SEPARATORS = ",;\t|"
 _PROBED_ROWS = 100
 _CELLS_PER_BLOCK = 1 << 16
@@ -35,11 +36,6 @@ _BYTE_ORDER_MARKS = {
 }
 
 _Record = tuple[int, list[str]]
-
-
-def normalise_name(text: str) -> str:
-    """Header names match whatever their case, spaces, hyphens and underscores: "unit_price"."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", text).casefold()).strip("_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,11 +152,6 @@ def read_delimited(path: Path, expected: Collection[str] = ()) -> DelimitedTable
     if len(kept) < len(header):
         cells = cells[:, kept]
     return DelimitedTable(path, separator, names, cells, lines)
-
-
-def listed(names: Collection[str], most: int = 12) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(name[:40] for name in itertools.islice(names, most)) + rest
 
 
 def _as_utf8(path: Path, raw: bytes) -> bytes:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Table
 from fedmoo_app.data.extras import import_hub_extra
 from fedmoo_app.data.readers import Source, split_of
-from fedmoo_app.data.readers.delimited import listed
 from fedmoo_app.data.readers.image_folder import files_under
 from fedmoo_app.data.readers.parquet import ArrowTable
 from fedmoo_app.data.readers.table_files import content_of

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Picture, Piece
 from fedmoo_app.data.labels import numbered_if_possible
 from fedmoo_app.data.readers import Source, is_visible, split_among_words, split_of, visible
-from fedmoo_app.data.readers.delimited import listed
 
 ENDINGS = frozenset(
     f".{ending}"

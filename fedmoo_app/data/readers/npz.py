@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import limits
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.readers import Source, reading
 

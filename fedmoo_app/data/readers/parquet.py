@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import limits
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Picture, Table
 from fedmoo_app.data.readers import reading
-from fedmoo_app.data.readers.delimited import TEXT, listed, normalise_name
+from fedmoo_app.data.readers.cells import TEXT, normalise_name
 from fedmoo_app.data.readers.numerals import parse_numeral
 from fedmoo_app.data.readers.tables import Columns
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash
-from fedmoo_app.data import limits
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.readers import Source, split_of, visible

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Table
 from fedmoo_app.data.readers import Source, parquet, split_among_words, visible
-from fedmoo_app.data.readers.delimited import listed, read_delimited
+from fedmoo_app.data.readers.delimited import read_delimited
 from fedmoo_app.data.readers.tables import Columns, case_note, table_labels
 
 _ENDINGS = (".csv", ".tsv", ".parquet")

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Inputs, Piece, Table
-from fedmoo_app.data.readers.delimited import TEXT, listed, normalise_name
+from fedmoo_app.data.readers.cells import TEXT, normalise_name
 from fedmoo_app.data.readers.numerals import parse_numeral
 
 _MISSING = (

@@ -8,12 +8,12 @@ from fedmoo_app.strategies.codecs.base import Codec, Float32
 from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
 from fedmoo_app.strategies.codecs.top_k import TopK
 
-__all__ = ["CODECS", "Codec", "Float32", "build_codec", "build_downlink_codec"]
+__all__ = ["CODECS", "Codec", "build_codec", "build_downlink_codec"]
 
 _BITS = Number("a whole number of bits from 2 to 16", 4, lambda bits: bits in range(2, 17))
 
-CODECS: dict[str, Method[Callable[[float], Codec]]] = {
-    "float32": Method(lambda _: Float32()),
+CODECS: dict[str, Method[Callable[..., Codec]]] = {
+    "float32": Method(Float32),
     "fedpaq": Method(lambda bits: FedPAQ(int(bits)), _BITS),
     "dither": Method(lambda bits: Dither(int(bits)), _BITS),
     "topk": Method(TopK, Number("a share above 0 and up to 1", 0.05, lambda share: 0 < share <= 1)),
@@ -21,8 +21,8 @@ CODECS: dict[str, Method[Callable[[float], Codec]]] = {
 
 
 def build_codec(spec: str, key: str = "codec") -> Codec:
-    factory, number = look_up(key, spec, CODECS)
-    return factory(number)
+    factory, numbers = look_up(key, spec, CODECS)
+    return factory(*numbers)
 
 
 def build_downlink_codec(spec: str) -> Codec:

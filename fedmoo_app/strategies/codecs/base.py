@@ -1,29 +1,36 @@
 """What a codec is, and how whole numbers are packed."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.exchange import Payload, Vector
+from fedmoo_app.protocol.arrays import Payload, Vector
 
 
-class Codec(Protocol):
+class Codec(ABC):
     # True for a biased codec, whose sender adds what it left out to its next vector.
-    feeds_back: bool
+    feeds_back = False
+    # False if a payload may be shorter than `nbytes`. The ledger counts what was sent.
+    fixed_length = True
+    # True if the payload is the vector's own bytes, so that packing need copy nothing.
+    verbatim = False
 
+    @abstractmethod
     def nbytes(self, size: int) -> int:
-        """The exact length of an encoded vector, so that a budget can be kept in advance."""
+        """The most that an encoded vector takes, so that a budget can be kept in advance."""
 
+    @abstractmethod
     def encode(self, vector: Vector, rng: np.random.Generator) -> Payload:
         """A vector that is not finite must decode to one that is not finite."""
 
+    @abstractmethod
     def decode(self, payload: Payload, size: int) -> Vector:
         """Raises ValueError for bytes that `encode` cannot have written."""
 
 
-class Float32:
-    feeds_back = False
+class Float32(Codec):
+    verbatim = True
 
     def nbytes(self, size: int) -> int:
         return 4 * size

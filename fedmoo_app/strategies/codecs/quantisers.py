@@ -2,20 +2,18 @@
 
 import numpy as np
 
-from fedmoo_app.protocol.exchange import Payload, Vector
-from fedmoo_app.strategies.codecs.base import pack_codes, packed_nbytes, unpack_codes
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.strategies.codecs.base import Codec, pack_codes, packed_nbytes, unpack_codes
 
 BUCKET = 128
 _SEED_BYTES = 8
 
 
-class FedPAQ:
+class FedPAQ(Codec):
     """A norm, signs, and magnitudes rounded at random to s = 2^(bits - 1) - 1 levels (Reisizadeh
     et al., 2020). The norm is the bucket's largest magnitude m; an entry's variance is at most
     (m / s)^2 / 4.
     """
-
-    feeds_back = False
 
     def __init__(self, bits: int) -> None:
         self._bits, self._levels = bits, 2 ** (bits - 1) - 1
@@ -39,13 +37,11 @@ class FedPAQ:
         return vector
 
 
-class Dither:
+class Dither(Codec):
     """2^bits levels between the bucket's extremes. The receiver draws the sender's rounding noise
     from a seed and subtracts it, which leaves every entry a variance of step^2 / 12: half of what
     rounding at random leaves on average.
     """
-
-    feeds_back = False
 
     def __init__(self, bits: int) -> None:
         self._bits, self._top = bits, 2**bits - 1

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fedmoo_app.protocol.exchange import Payload, Vector
-from fedmoo_app.strategies.codecs.base import pack_codes, packed_nbytes, unpack_codes
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.strategies.codecs.base import Codec, pack_codes, packed_nbytes, unpack_codes
 
 
-class TopK:
+class TopK(Codec):
     """The largest entries in float32, then their positions in as few bits as the size allows."""
 
     feeds_back = True

@@ -1,13 +1,10 @@
 """Selectors by name."""
 
-from collections.abc import Callable
-
-from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
 from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 from fedmoo_app.strategies.selectors.criticalfl import CriticalFL
-from fedmoo_app.strategies.selectors.custom import Custom
+from fedmoo_app.strategies.selectors.custom import Custom, load_selector
 from fedmoo_app.strategies.selectors.divfl import DivFL
 from fedmoo_app.strategies.selectors.enrolment import Enrolment
 from fedmoo_app.strategies.selectors.filfl import FilFL
@@ -15,13 +12,13 @@ from fedmoo_app.strategies.selectors.oort import Oort
 from fedmoo_app.strategies.selectors.power_of_choice import PowerOfChoice
 from fedmoo_app.strategies.selectors.uniform import Uniform
 
-SELECTORS: dict[str, Method[Callable[[Enrolment, float], Selector]]] = {
-    "cost-aware": Method(lambda enrolment, _: CostAware(enrolment)),
-    "uniform": Method(lambda enrolment, _: Uniform(enrolment)),
-    "divfl": Method(lambda enrolment, _: DivFL(enrolment)),
+# Each is built from the enrolment and its own number.
+SELECTORS: dict[str, Method[type[Selector]]] = {
+    "cost-aware": Method(CostAware),
+    "uniform": Method(Uniform),
+    "divfl": Method(DivFL),
     "filfl": Method(
-        lambda enrolment, period: FilFL(enrolment, int(period)),
-        Number("the rounds between filters, from 1", 5, lambda n: n >= 1 and n == int(n)),
+        FilFL, Number("the rounds between filters, from 1", 5, lambda n: n >= 1 and n == int(n))
     ),
     "criticalfl": Method(
         CriticalFL, Number("a threshold of 0 or more", 0.01, lambda threshold: threshold >= 0)
@@ -35,12 +32,17 @@ SELECTORS: dict[str, Method[Callable[[Enrolment, float], Selector]]] = {
 }
 
 
-def build_selector(spec: str, enrolment: Enrolment, has_held_out: bool = False) -> Selector:
+def selector_class(spec: str) -> type[Selector]:
+    """For what it declares, which decides how the data are split and how a run is planned."""
+    return load_selector(spec) if names_user_code(spec, SELECTORS) else _built_in(spec)[0]
+
+
+def build_selector(spec: str, enrolment: Enrolment) -> Selector:
     if names_user_code(spec, SELECTORS):
-        return Custom(spec.strip(), enrolment)
-    factory, number = look_up("selector", spec, SELECTORS, " or module:Class")
-    selector = factory(enrolment, number)
-    if selector.needs_held_out and not has_held_out:
-        problem = "needs samples of the coordinator's own, and with sites it has none"
-        raise SettingError("selector", spec, problem, "cost-aware")
-    return selector
+        return Custom(spec, enrolment)
+    kind, numbers = _built_in(spec)
+    return kind(enrolment, *numbers)
+
+
+def _built_in(spec: str) -> tuple[type[Selector], tuple[float, ...]]:
+    return look_up("selector", spec, SELECTORS, " or module:Class")

@@ -7,7 +7,9 @@ import numpy as np
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.protocol.exchange import State, Task, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.update_path import Update
 
@@ -27,7 +29,10 @@ class Probe(Protocol):
         """Costs a download and an upload each; a client that is then selected pays no more."""
 
     def loss_after(self, step: Vector) -> float:
-        """The loss of the model plus `step` on the coordinator's own samples. Free."""
+        """The loss of the model plus `step` on the server's own samples. Free.
+
+        Only for a selector whose class sets `needs_held_out`.
+        """
 
 
 class Demand(NamedTuple):
@@ -41,8 +46,11 @@ class Selector:
     """Chooses the pool once and a cohort each round."""
 
     # What each training client measures besides, for `observe`.
-    signals = Task(0)
+    signals = Work(0)
+    # True if the server must keep samples of its own, for `Probe.loss_after`.
     needs_held_out = False
+    # True if it only draws n_sc clients a round, as a plan assumes: no probes, no feedback.
+    draws_plainly = False
 
     def __init__(self, enrolment: Enrolment) -> None:
         self.enrolment = enrolment
@@ -91,7 +99,7 @@ class Selector:
 
     def check_pool_fits(self, name: str, most_clients: int) -> None:
         """For selectors that hold an update from everyone."""
-        update_bytes = self.enrolment.update_format.exact_nbytes
+        update_bytes = self.enrolment.update_path.exact_nbytes
         most = max(1, min(most_clients, _MOST_BYTES_HELD // update_bytes))
         if self.enrolment.n_ac > most:
             problem = f"is too many for selector={name}, which holds every client's update"

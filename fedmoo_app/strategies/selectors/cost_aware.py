@@ -18,6 +18,8 @@ class CostAware(Selector):
     A client that is present with chance a_i takes share_i / a_i for its share whenever it is.
     """
 
+    draws_plainly = True
+
     def __init__(self, enrolment: Enrolment) -> None:
         super().__init__(enrolment)
         importance = enrolment.roster.importance

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from fedmoo_app.protocol.exchange import State, Task, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
@@ -17,7 +19,7 @@ class CriticalFL(Selector):
     never below n_sc. Once it has reached its cap it does not grow again.
     """
 
-    signals = Task.GRADIENT_NORM
+    signals = Work.GRADIENT_NORM
 
     def __init__(self, enrolment: Enrolment, threshold: float) -> None:
         super().__init__(enrolment)

@@ -8,23 +8,28 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.plugins import load_callable
-from fedmoo_app.protocol.exchange import State, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _EXAMPLE = "my_selectors:RoundRobin"
 
 
+def load_selector(spec: str) -> type[Selector]:
+    found = load_callable("selector", spec.strip(), _EXAMPLE)
+    if not (isinstance(found, type) and issubclass(found, Selector)):
+        raise SettingError("selector", spec, "is no subclass of fedmoo_app.Selector", _EXAMPLE)
+    if found.select is Selector.select:
+        raise SettingError("selector", spec, "has no select method of its own", _EXAMPLE)
+    return found
+
+
 class Custom(Selector):
     """Passes every call on, and checks the answers that the ledger and the average rely on."""
 
     def __init__(self, spec: str, enrolment: Enrolment) -> None:
-        found = load_callable("selector", spec, _EXAMPLE)
-        if not (isinstance(found, type) and issubclass(found, Selector)):
-            raise SettingError("selector", spec, "is no subclass of fedmoo_app.Selector", _EXAMPLE)
-        if found.select is Selector.select:
-            raise SettingError("selector", spec, "has no select method of its own", _EXAMPLE)
-        self._spec, self._own = spec, found(enrolment)
+        self._spec, self._own = spec, load_selector(spec)(enrolment)
         if not hasattr(self._own, "pool"):
             problem = "its __init__ must call super().__init__(enrolment)"
             raise SettingError("selector", spec, problem, _EXAMPLE)
@@ -51,7 +56,14 @@ class Custom(Selector):
         return {int(client): float(weight) for client, weight in cohort.items()}
 
     def demand(self, server_round: int) -> Demand:
-        return self._own.demand(server_round)
+        demand = self._own.demand(server_round)
+        is_pair = isinstance(demand, Sequence) and len(demand) == 2
+        if not (is_pair and all(isinstance(count, Real) and count >= 0 for count in demand)):
+            raise FedmooError(
+                f"selector={self._spec}, round {server_round}: demand returned {demand!r}, not "
+                "Demand(downloads, uploads) with two counts of 0 or more."
+            )
+        return Demand(*demand)
 
     def observe(self, client: int, delta: Vector, metrics: Mapping[str, float]) -> None:
         self._own.observe(client, delta, metrics)

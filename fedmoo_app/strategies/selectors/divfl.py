@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.exchange import State, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 

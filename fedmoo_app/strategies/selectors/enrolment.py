@@ -1,5 +1,6 @@
 """Who may join the pool, who must, and who is there in a round."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +8,10 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.client_costs import ClientCosts, Values, load_costs
+from fedmoo_app.base.text import listed
+from fedmoo_app.data.client_costs import ClientCosts, Values
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.data.readers.delimited import listed
-from fedmoo_app.records.settings import Settings
-from fedmoo_app.strategies.update_path import UpdateFormat
+from fedmoo_app.strategies.update_path import UpdatePath
 
 Clients = NDArray[np.int64]
 
@@ -24,29 +24,33 @@ class Admission:
     eligible: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, settings: Settings, roster: Roster) -> "Admission":
-        required = _named("required-clients", settings.required_clients, roster)
-        excluded = _named("excluded-clients", settings.excluded_clients, roster)
+    def of(cls, roster: Roster, required_clients: str, excluded_clients: str) -> "Admission":
+        required = _named("required-clients", required_clients, roster)
+        excluded = _named("excluded-clients", excluded_clients, roster)
         if (both := required & excluded).any():
             problem = f"client {roster.names[both.argmax()]} is in required-clients too"
-            raise SettingError("excluded-clients", settings.excluded_clients, problem, "")
+            raise SettingError("excluded-clients", excluded_clients, problem, "")
         if excluded.all():
-            problem = "leaves no client"
-            raise SettingError("excluded-clients", settings.excluded_clients, problem, "")
-        left = len(roster) - int(excluded.sum())
-        if excluded.any() and settings.n_sc != "auto" and settings.n_sc > left:
-            problem = f"is more than the {left} that excluded-clients leaves"
-            raise SettingError("n-sc", settings.n_sc, problem, left)
+            raise SettingError("excluded-clients", excluded_clients, "leaves no client", "")
         return cls(required, ~excluded)
 
-    def check_pool_size(self, n_ac: int) -> None:
-        nearest = int(np.clip(n_ac, self.required.sum(), self.eligible.sum()))
-        if n_ac < nearest:
-            problem = f"is fewer than the {nearest} in required-clients"
-            raise SettingError("n-ac", n_ac, problem, nearest)
-        if n_ac > nearest:
-            problem = f"is more than the {nearest} clients that excluded-clients leaves"
-            raise SettingError("n-ac", n_ac, problem, nearest)
+    def check_counts(self, n_ac: int | None, n_sc: int | None) -> None:
+        """Require n_sc <= n_ac <= P, and room for who must join, of the counts that are given."""
+        clients, left = len(self.eligible), int(self.eligible.sum())
+        for key, count in (("n-ac", n_ac), ("n-sc", n_sc)):
+            if count and count > clients:
+                problem = f"is more than the {clients} clients there are (num-partitions)"
+                raise SettingError(key, count, problem, clients)
+        if n_ac and n_sc and n_sc > n_ac:
+            problem = f"is above n-ac={n_ac}, the pool that each round selects from"
+            raise SettingError("n-sc", n_sc, problem, math.ceil(n_ac / 2))
+        for key, count in (("n-sc", n_sc), ("n-ac", n_ac)):
+            if count and count > left:
+                problem = f"is more than the {left} that excluded-clients leaves"
+                raise SettingError(key, count, problem, left)
+        if n_ac and n_ac < (least := int(self.required.sum())):
+            problem = f"is fewer than the {least} in required-clients"
+            raise SettingError("n-ac", n_ac, problem, least)
 
 
 def _named(key: str, text: str, roster: Roster) -> NDArray[np.bool_]:
@@ -72,31 +76,12 @@ class Enrolment:
     # The chance that a round finds a client there. Real sites show absence by not answering.
     presence: Values
     training_seconds: Values
-    update_format: UpdateFormat
+    update_path: UpdatePath
 
-    @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        roster: Roster,
-        update_format: UpdateFormat,
-        counts: tuple[int, int],
-        simulated: bool = True,
-    ) -> "Enrolment":
-        admission = Admission.of(settings, roster)
-        admission.check_pool_size(counts[0])
-        costs = load_costs(settings.client_costs, roster, settings.seed)
-        return cls(
-            roster,
-            costs,
-            admission,
-            *counts,
-            settings.seed,
-            iid=simulated and settings.partition.strip() == "iid",
-            presence=costs.availability if simulated else np.ones(len(roster)),
-            training_seconds=settings.local_epochs * roster.sizes / costs.speed,
-            update_format=update_format,
-        )
+    @property
+    def update_format(self) -> UpdatePath:
+        """The released name of `update_path`, which users' selectors may read."""
+        return self.update_path
 
     def present(self, pool: Clients, server_round: int) -> Clients:
         """The draws do not depend on the pool, so every selector meets the same absences."""
@@ -107,6 +92,6 @@ class Enrolment:
 
     def round_seconds(self) -> Values:
         """The modelled time that each client needs to download, train and upload."""
-        nbytes = self.update_format.download_nbytes + self.update_format.nbytes
+        nbytes = self.update_path.download_nbytes + self.update_path.nbytes
         everyone = np.arange(len(self.roster))
         return self.training_seconds + self.costs.transfer_seconds(everyone, nbytes)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.protocol.exchange import State, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
@@ -20,10 +21,10 @@ class FilFL(Selector):
 
     needs_held_out = True
 
-    def __init__(self, enrolment: Enrolment, period: int) -> None:
+    def __init__(self, enrolment: Enrolment, period: float) -> None:
         super().__init__(enrolment)
         self.check_pool_fits("filfl", _MOST_CLIENTS)
-        self._period = period
+        self._period = int(period)
         self.kept = self.pool
 
     def demand(self, server_round: int) -> Demand:

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.exchange import State, Task, Vector
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
@@ -23,7 +25,7 @@ class Oort(Selector):
     down where slower than a preferred duration, which a pacer relaxes when utility levels off.
     """
 
-    signals = Task.RMS_LOSS
+    signals = Work.RMS_LOSS
 
     def __init__(self, enrolment: Enrolment, penalty: float) -> None:
         super().__init__(enrolment)

@@ -5,5 +5,7 @@ from fedmoo_app.strategies.selectors.enrolment import Clients
 
 
 class Uniform(Selector):
+    draws_plainly = True
+
     def select(self, server_round: int, present: Clients, probe: Probe) -> Cohort:
         return self.drawn_uniformly(present, self.enrolment.n_sc, server_round)

@@ -1,14 +1,11 @@
-"""Aggregators turn a round's updates, in client order, into one step of the global parameters."""
+"""Reducers turn a round's updates, in client order, into one. Each serves a single round."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.base.registry import Method, Number, look_up
-from fedmoo_app.protocol.exchange import State, Vector
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.protocol.arrays import Vector
 
 _BLOCK = 2**16
 
@@ -30,64 +27,38 @@ def add_scaled(total: Vector, scale: float, vector: Vector) -> None:
         total[start : start + _BLOCK] += factor * vector[start : start + _BLOCK]
 
 
-class Mean:
-    """The sum of weight * delta: FedAvg (McMahan et al., 2017)."""
-
+class Reducer:
+    # True if the weighted sum is all that it uses: then it may be taken anywhere, or under masks.
+    needs_only_sum = False
+    # True if clients must report their objective before they train.
     needs_objective = False
 
     def __init__(self, size: int) -> None:
         self._total = np.zeros(size, np.float32)
 
     def add(self, contribution: Contribution) -> None:
+        raise NotImplementedError
+
+    def result(self, rescale: float) -> Vector:
+        """Called once. `rescale` multiplies every weight, to make up for failed clients."""
+        raise NotImplementedError
+
+
+class Mean(Reducer):
+    """The sum of weight * delta: FedAvg (McMahan et al., 2017)."""
+
+    needs_only_sum = True
+
+    def add(self, contribution: Contribution) -> None:
         add_scaled(self._total, contribution.weight, contribution.delta)
 
-    def step(self, rescale: float = 1.0) -> Vector:
-        """End the round. `rescale` multiplies every weight, to make up for failed clients."""
-        total, self._total = self._total, np.zeros(len(self._total), np.float32)
+    def result(self, rescale: float) -> Vector:
         if rescale != 1:
-            total *= np.float32(rescale)
-        return total
-
-    def discard(self) -> None:
-        """End the round as if it had never been."""
-        self._total = np.zeros(len(self._total), np.float32)
-
-    def state(self) -> State:
-        return {}
-
-    def restore(self, state: State) -> None:
-        self.discard()
+            self._total *= np.float32(rescale)
+        return self._total
 
 
-class Momentum(Mean):
-    """v = beta v + mean delta; the step is v. FedAvgM (Hsu et al., 2019)."""
-
-    def __init__(self, size: int, beta: float) -> None:
-        super().__init__(size)
-        self._beta = np.float32(beta)
-        self.velocity = np.zeros(size, np.float32)
-
-    def step(self, rescale: float = 1.0) -> Vector:
-        self.velocity = self._beta * self.velocity + super().step(rescale)
-        return self.velocity
-
-    def state(self) -> State:
-        return {"velocity": self.velocity}
-
-    def restore(self, state: State) -> None:
-        super().restore(state)
-        self.velocity = state["velocity"]
-
-
-class Nesterov(Momentum):
-    """The step is beta v + mean delta, which damps the swings of plain momentum."""
-
-    def step(self, rescale: float = 1.0) -> Vector:
-        before = self.velocity
-        return (1 + self._beta) * super().step(rescale) - self._beta * before
-
-
-class QFFL(Mean):
+class QFFL(Reducer):
     """q-FedAvg (Li et al., 2020), with L = 1 / learning rate and F_k the client's objective:
 
     step = sum w_k F_k^q delta_k / sum w_k (F_k^q + q F_k^(q-1) L |delta_k|^2)
@@ -114,16 +85,11 @@ class QFFL(Mean):
         curvature = self._q * self._lipschitz * _squared_norm(contribution.delta) / loss
         self._denominator += weight * (1 + curvature)
 
-    def step(self, rescale: float = 1.0) -> Vector:
-        denominator, self._denominator, self._largest = self._denominator, 0.0, 0.0
-        return super().step(1 / denominator)
-
-    def discard(self) -> None:
-        super().discard()
-        self._denominator = self._largest = 0.0
+    def result(self, rescale: float) -> Vector:
+        return self._total * np.float32(1 / self._denominator)
 
 
-class MGDA(Mean):
+class MGDA(Reducer):
     """FedMGDA+ (Hu et al., 2022): the shortest convex combination of the normalised updates whose
     weights lie within epsilon of the data shares.
 
@@ -139,8 +105,8 @@ class MGDA(Mean):
     def add(self, contribution: Contribution) -> None:
         self._held.append(contribution)
 
-    def step(self, rescale: float = 1.0) -> Vector:
-        held, self._held = self._held, []
+    def result(self, rescale: float) -> Vector:
+        held = self._held
         shares = np.array([each.weight for each in held]) / sum(each.weight for each in held)
         products = np.zeros((len(held), len(held)))
         for start in range(0, len(self._total), _BLOCK):
@@ -151,11 +117,7 @@ class MGDA(Mean):
         mean_length = (shares * lengths).sum()
         for each, weight, length in zip(held, weights, lengths, strict=True):
             add_scaled(self._total, weight * mean_length / length, each.delta)
-        return super().step()
-
-    def discard(self) -> None:
-        self._held = []
-        super().discard()
+        return self._total
 
 
 def minimum_norm_weights(
@@ -183,31 +145,3 @@ def minimum_norm_weights(
 
 def _squared_norm(vector: Vector) -> float:
     return float(np.einsum("k,k->", vector, vector, dtype=np.float64))
-
-
-Aggregator = Mean
-
-AGGREGATORS: dict[str, Method[Callable[[int, float, Settings], Aggregator]]] = {
-    "mean": Method(lambda size, _, __: Mean(size)),
-    "momentum": Method(
-        lambda size, beta, _: Momentum(size, beta),
-        Number("a momentum in [0, 1)", 0.8, lambda beta: 0 <= beta < 1),
-    ),
-    "nesterov": Method(
-        lambda size, beta, _: Nesterov(size, beta),
-        Number("a momentum in [0, 1)", 0.9, lambda beta: 0 <= beta < 1),
-    ),
-    "mgda": Method(
-        lambda size, epsilon, _: MGDA(size, epsilon),
-        Number("an epsilon in [0, 1]", 0.1, lambda epsilon: 0 <= epsilon <= 1),
-    ),
-    "qffl": Method(
-        lambda size, q, settings: QFFL(size, q, settings.learning_rate),
-        Number("a q of 0 or more", 1, lambda q: q >= 0),
-    ),
-}
-
-
-def build_aggregator(settings: Settings, size: int) -> Aggregator:
-    factory, number = look_up("aggregator", settings.aggregator, AGGREGATORS)
-    return factory(size, number, settings)

@@ -1,3 +1,5 @@
+"""A Flower grid in this process, and the fixtures that use it."""
+
 import collections
 import itertools
 import time
@@ -9,9 +11,8 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedmoo_app.client_app import app
-from fedmoo_app.flower import channel as mailbox
-from fedmoo_app.flower import handshake, wire
-from fedmoo_app.flower.messages import Order
+from fedmoo_app.flower import channel, handshake, wire
+from fedmoo_app.flower.messages import RequestMessage
 from fedmoo_app.flower.strategy import FedMooStrategy
 
 
@@ -23,7 +24,9 @@ class FakeGrid:
     """
 
     def __init__(self, node_configs, on_ray):
-        self.run = SimpleNamespace(primary_task_type="flwr-simulation" if on_ray else "other")
+        self.run = SimpleNamespace(
+            primary_task_type="flwr-simulation" if on_ray else "other", override_config={}
+        )
         self.contexts, self.orders, self.received, self.mute = {}, [], [], set()
         self.restarts = collections.Counter()
         self.interfere = lambda node, order, serve: serve()
@@ -68,7 +71,7 @@ class FakeGrid:
             return None
         if message.metadata.message_type == "query":
             return app(message, self.contexts[node])
-        order = wire.unpack(Order, message.content)
+        order = wire.unpack(RequestMessage, message.content)
         self.orders.append((node, order))
         return self.interfere(node, order, lambda: app(message, self.contexts[node]))
 
@@ -76,12 +79,12 @@ class FakeGrid:
 @pytest.fixture
 def clock(monkeypatch):
     """Time that passes only while the server waits, so that no test depends on the machine."""
-    from fedmoo_app.flower import site_transport, transport
+    from fedmoo_app.flower import simulation_transport, site_transport
 
     fake = SimpleNamespace(now=0.0, perf_counter=time.perf_counter)
     fake.monotonic = lambda: fake.now
     fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
-    for module in (handshake, mailbox, transport, site_transport):
+    for module in (handshake, channel, simulation_transport, site_transport):
         monkeypatch.setattr(module, "time", fake)
     return fake
 
@@ -122,7 +125,7 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture
-def train():
+def on_grid():
     def run(grid, config, **arguments):
         lines = []
         strategy = FedMooStrategy(config, log=lines.append)

@@ -1,11 +1,13 @@
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.records.settings import DEFAULTS, check_counts, parse_settings
+from fedmoo_app.records.settings import DEFAULTS, parse_settings
+from fedmoo_app.strategies.selectors.enrolment import Admission
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 SCALARS = st.booleans() | st.integers() | st.floats()
@@ -24,8 +26,8 @@ def test_a_value_is_refused_by_its_key_or_survives_storage(key, value):
         return
     config = parsed.as_config()
     assert config | {key: DEFAULTS[key]} == DEFAULTS
-    assert parse_settings(json.loads(json.dumps(config, allow_nan=False))) == parsed
-    assert parse_settings({name: str(each) for name, each in config.items()}) == parsed
+    assert parse_settings(json.loads(json.dumps(config, allow_nan=False))).as_config() == config
+    assert parse_settings({name: str(each) for name, each in config.items()}).as_config() == config
 
 
 @SEEDED
@@ -39,9 +41,10 @@ def test_an_unknown_key_is_refused(key, value):
 @given(COUNTS, COUNTS, st.integers(1, 9))
 def test_counts_must_be_in_order(n_sc, n_ac, clients):
     parsed = parse_settings({"n-sc": n_sc, "n-ac": n_ac})
+    admission = Admission(np.zeros(clients, bool), np.ones(clients, bool))
     counts = [count for count in (n_sc, n_ac, clients) if count != "auto"]
     if counts == sorted(counts):
-        check_counts(parsed, clients)
+        admission.check_counts(*parsed.fixed_counts)
     else:
         with pytest.raises(SettingError):
-            check_counts(parsed, clients)
+            admission.check_counts(*parsed.fixed_counts)

@@ -1,0 +1,39 @@
+"""Small networks on the CPU, through the generated kernels."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.kernels import CompiledNetwork, compile_network
+from fedmoo_app.tasks.base import Objective, Task
+from fedmoo_app.tasks.classification import cross_entropy
+
+
+class Compiled(Backend):
+    def __init__(self, model: FlatModel, task: Task, kernels: CompiledNetwork) -> None:
+        super().__init__(model, task)
+        self._kernels, self._weights = kernels, model.parameters.numpy()
+
+    @classmethod
+    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | None:
+        kernels = compile_network(model.module, input_shape) if model.vector.is_cpu else None
+        return cls(model, task, kernels) if kernels else None
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self._kernels.logits(self._weights, x.numpy()))
+
+    def gradient(
+        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+    ) -> Tensor | float:
+        if objective is cross_entropy:
+            # The kernels compute this one in the same pass.
+            fused = self._kernels.cross_entropy_gradient
+            return fused(self._weights, x.numpy(), y.numpy(), out.numpy())
+        outputs = self.outputs(x).requires_grad_()
+        loss = objective(outputs, y)
+        (given,) = torch.autograd.grad(loss, outputs)
+        self._kernels.gradient(self._weights, x.numpy(), given.contiguous().numpy(), out.numpy())
+        return loss.detach()

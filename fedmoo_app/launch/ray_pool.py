@@ -1,0 +1,93 @@
+"""A sweep's points in parallel on Ray: one machine, or the cluster at RAY_ADDRESS."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.base.errors import FedmooError, machine_limits_explained
+from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.launch.cluster import cluster_address, require_reachable_cluster
+from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.records.design_point import DesignPoint
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.design_point import train_point
+
+
+def _attempt(settings: Settings, directory: str) -> DesignPoint | str:
+    # Relative paths mean what they mean to the caller, wherever that folder is visible.
+    with contextlib.suppress(OSError):
+        os.chdir(directory)
+    try:
+        with machine_limits_explained():
+            return train_point(settings)
+    except FedmooError as error:
+        return str(error)
+    except Exception as error:
+        return repr(error)
+
+
+def train_on_ray(
+    points: list[Settings], cores: int = 0
+) -> Generator[tuple[Settings, DesignPoint | str], None, None]:
+    """Each point with its result or the reason that it failed, as they finish."""
+    with _ray_session(cores) as ray:
+        resources = ray.cluster_resources()
+        gpu_share = min(1.0, resources.get("GPU", 0) / resources["CPU"])
+        task = ray.remote(_attempt)
+        waiting = iter(points)
+        running: dict[object, Settings] = {}
+        while True:
+            while len(running) < 2 * resources["CPU"] and (settings := next(waiting, None)):
+                options = {
+                    "num_cpus": min(settings.threads, cores or usable_cores()),
+                    "num_gpus": 0 if settings.device == "cpu" else gpu_share,
+                    "max_retries": 1,
+                }
+                running[task.options(**options).remote(settings, str(Path.cwd()))] = settings
+            if not running:
+                return
+            (finished,), _ = ray.wait(list(running))
+            try:
+                result = ray.get(finished)
+            except ray.exceptions.RayError as error:
+                result = f"its worker died ({type(error).__name__})"
+            yield running.pop(finished), result
+
+
+@contextlib.contextmanager
+def _ray_session(cores: int) -> Iterator[Any]:
+    require_reachable_cluster()
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="fedmoo-") as home:
+        os.environ.update(offline_environment(Path(home)))
+        import ray
+
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+
+        try:
+            _start(ray, cores)
+            yield ray
+        finally:
+            ray.shutdown()
+            os.environ.clear()
+            os.environ.update(before)
+
+
+def _start(ray: Any, cores: int) -> None:
+    address = cluster_address()
+    options: dict[str, object] = (
+        {"runtime_env": {"py_modules": [sys.modules["fedmoo_app"]]}}
+        if address
+        else {"address": "local", "num_cpus": cores or usable_cores(), "include_dashboard": False}
+    )
+    try:
+        ray.init(**options, logging_level=logging.WARNING)
+    except Exception as error:  # Ray raises a bare Exception when its node times out.
+        failure = f"Cannot join RAY_ADDRESS={address}" if address else "Ray did not start"
+        raise FedmooError(f"{failure}: {error}") from error

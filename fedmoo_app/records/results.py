@@ -1,0 +1,66 @@
+"""How a run went: what its summary and a design point have in common."""
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from fedmoo_app.records.base import Record, Versioned
+
+STOPS = {
+    "rounds": "all rounds done",
+    "budget": "another round would exceed the budget",
+    "target": "the validation accuracy reached its target",
+    "plateau": "the validation loss stopped falling",
+}
+
+
+class Scores(Record):
+    """None stands for a score that was not finite. A task may add scores of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    loss: float | None = None
+    accuracy: float | None = None
+    f1: float | None = None
+
+
+class ClientScores(Record):
+    train_loss: float | None = None
+    objective: float | None = None
+    validation: Scores | None = None
+    test: Scores | None = None
+
+
+class Cost(Record):
+    """`modelled_bits` is the cost formula; `message_bytes` is what the engine really carried."""
+
+    modelled_bits: NonNegativeInt
+    train_bytes: NonNegativeInt
+    total_bytes: NonNegativeInt
+    spend: float | None = None
+    priced: bool = False
+    modelled_seconds: float | None = None
+    message_bytes: NonNegativeInt | None = None
+
+
+class RunSize(Versioned):
+    n_ac: PositiveInt
+    n_sc: PositiveInt
+    parameters: PositiveInt
+    rounds: NonNegativeInt
+
+
+class Results(RunSize):
+    """A run that failed has none of the scores."""
+
+    skipped_rounds: int = 0
+    stop_reason: str
+    seconds_per_round: float | None = None
+    cost: Cost
+    test: Scores | None = None
+    validation: Scores | None = None
+    objective: float | None = None
+    criteria: dict[str, float | None] | None = None
+    worst_client: str | None = None
+    worst_client_accuracy: float | None = None
+    client_accuracy_std: float | None = None
+    worst_validation_accuracy: float | None = None
+    clients: dict[str, ClientScores] = Field(default_factory=dict)

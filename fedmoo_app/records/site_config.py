@@ -1,0 +1,59 @@
+"""A site's own settings: its SuperNode's `--node-config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+
+# Settings list sites between commas, and the log prints their names.
+SITE_NAME = r"^[^,\x00-\x1f\x7f-\x9f]*$"
+
+
+class SiteConfig(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        extra="forbid",
+    )
+
+    data_path: str = Field(min_length=1, examples=["/data/ward.csv"])
+    name: str = Field("", max_length=100, pattern=SITE_NAME, examples=["north"])
+    label_column: str = Field("", examples=["label"])
+    objective: str = Field("", examples=["focal:2"])
+    priority: float = Field(1.0, ge=1e-9, le=1e9, examples=[2])
+    price: float | None = Field(None, ge=0, examples=[0.02])
+    bandwidth: float | None = Field(None, gt=0, examples=[20])
+    speed: float | None = Field(None, gt=0, examples=[500])
+    availability: float | None = Field(None, gt=0, le=1, examples=[0.9])
+
+
+def is_site(node_config: Mapping[str, object]) -> bool:
+    """Any key but Flower's own marks a site, so that a misspelt `data-path` is an error."""
+    return bool(_own_keys(node_config))
+
+
+def parse_site_config(node_config: Mapping[str, object]) -> SiteConfig:
+    examples = {field.alias: field.examples or [] for field in SiteConfig.model_fields.values()}
+    try:
+        return SiteConfig.model_validate({**_own_keys(node_config), "name": site_name(node_config)})
+    except ValidationError as invalid:
+        worst = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        key = str(worst["loc"][0])
+        if key not in examples:
+            known = ", ".join(map(str, examples))
+            raise FedmooError(f"{key} is no node-config key. The keys are {known}.") from None
+        raise SettingError(key, node_config.get(key, ""), worst["msg"], examples[key][0]) from None
+
+
+def site_name(node_config: Mapping[str, object]) -> str:
+    """Known even if the config is invalid, so that the error can name its site."""
+    name = str(node_config.get("name", "")).strip()
+    return name or Path(str(node_config.get("data-path", ""))).stem or "unnamed"
+
+
+def _own_keys(node_config: Mapping[str, object]) -> dict[str, object]:
+    flower_keys = ("partition-id", "num-partitions")
+    return {key: value for key, value in node_config.items() if key not in flower_keys}

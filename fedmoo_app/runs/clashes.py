@@ -1,0 +1,63 @@
+"""Each setting says what it needs, and here alone is a need that cannot be met refused."""
+
+import enum
+from collections.abc import Mapping
+
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.data.federation import Federation
+from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.strategies.criteria import parse_criteria
+from fedmoo_app.strategies.selectors import selector_class
+
+
+class Need(enum.Flag):
+    # Training samples that the server keeps to itself.
+    HELD_OUT = enum.auto()
+    # Every client's data in one place.
+    SIMULATION = enum.auto()
+    VALIDATION_SAMPLES = enum.auto()
+    # Scores during the run, and not only at its end.
+    EVALUATIONS = enum.auto()
+
+
+def needs_of(settings: Settings) -> dict[str, Need]:
+    """By the key that has them."""
+    criteria = (term.criterion for term in parse_criteria(settings.criteria))
+    scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS
+    declared = (
+        ("criteria", any(criterion.needs_held_out for criterion in criteria), Need.HELD_OUT),
+        ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
+        ("target-accuracy", settings.target_accuracy > 0, scores),
+        ("patience", settings.patience > 0, scores),
+    )
+    return {key: need for key, applies, need in declared if applies}
+
+
+def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:
+    config, data = settings.as_config(), federation.data
+    for key, need in needs.items():
+        asker = f"{key}={str(config[key]).lower()}"
+        if Need.HELD_OUT in need and data is None:
+            problem = "needs samples of the server's own, and with sites it has none"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.SIMULATION in need and data is None:
+            problem = "needs simulated clients, and with real sites the server has no data"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.VALIDATION_SAMPLES in need and not _has_validation_samples(settings, federation):
+            problem = f"gives no client a validation sample, which {asker} needs"
+            raise SettingError("validation-fraction", settings.validation_fraction, problem, 0.5)
+        if Need.EVALUATIONS in need and not settings.eval_every:
+            problem = f"leaves {asker} no validation scores to act on"
+            raise SettingError("eval-every", 0, problem, DEFAULTS["eval-every"])
+
+
+def refuse_sites(settings: Settings) -> None:
+    if settings.sites.strip():
+        problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
+        raise SettingError("sites", settings.sites, problem, "")
+
+
+def _has_validation_samples(settings: Settings, federation: Federation) -> bool:
+    if federation.data is None:
+        return settings.validation_fraction > 0
+    return any(len(client.shard.validation) for client in federation.data.clients.values())

@@ -1,0 +1,177 @@
+"""Train a prepared job on any transport, and fill its folder."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.base.log import Log, one_plain_line
+from fedmoo_app.protocol.exchange import Transport
+from fedmoo_app.records.run_folder import (
+    REPORT,
+    ClientEntry,
+    ClientList,
+    ModelDescription,
+    RoundLine,
+    Summary,
+)
+from fedmoo_app.runs.folder import RunFolder, weights_sha256
+from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.progress import closing_lines, round_line, warning_lines
+from fedmoo_app.runs.resume import Checkpointer
+from fedmoo_app.runs.summary import final_scores, progress_so_far
+from fedmoo_app.runs.tensorboard import tensorboard_log
+from fedmoo_app.server.round import Observer
+from fedmoo_app.server.round_result import RoundResult
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """For whoever runs the job: the folder holds its first checkpoint; a round made a model."""
+
+    on_folder: Callable[[Path], None] = lambda folder: None
+    on_model: Callable[[], None] = lambda: None
+
+
+def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None) -> Summary:
+    """A failed run gets a summary too, before its error is raised."""
+    log = one_plain_line(log)
+    with contextlib.closing(RunFolder(job.settings.output_dir, job.settings.resume)) as folder:
+        log(f"Run folder: {folder.path}")
+        summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
+        for line in (*warning_lines(summary, job.federation), *closing_lines(summary)):
+            log(line)
+        log(_write_report(folder))
+    return summary
+
+
+class _Recorder(Observer):
+    def __init__(
+        self, job: Job, transport: Transport, folder: RunFolder, log: Log, hooks: Hooks
+    ) -> None:
+        self._job, self._server, self._transport = job, job.server, transport
+        self._folder, self._log, self._hooks = folder, log, hooks
+        # The latest round's line is in the checkpoint, since it may await the clients' scores.
+        self._seconds = [line.seconds for line in folder.cut_rounds(max(0, job.server.rounds - 1))]
+        self._checkpoints = Checkpointer(
+            folder, job.server, job.settings, job.federation, job.counts
+        )
+        self._to_tensorboard: Callable[[RoundLine], None] = lambda line: None
+
+    def train(self) -> Summary:
+        self._checkpoints.write()
+        try:
+            self._folder.write_clients(_client_list(self._job))
+            self._hooks.on_folder(self._folder.path)
+            with contextlib.ExitStack() as stack:
+                if self._job.settings.tensorboard:
+                    logger = tensorboard_log(self._folder.path, len(self._seconds) + 1)
+                    self._to_tensorboard = stack.enter_context(logger)
+                last = self._server.run(self._transport, self)
+            self._checkpoints.write()
+        except BaseException as error:
+            self._salvage(error)
+            raise
+        return self._write_summary(**self._save_model(), **final_scores(self._server, last))
+
+    def on_model(self, result: RoundResult) -> None:
+        self._hooks.on_model()
+        self._checkpoints.note_boundary()
+
+    def on_result(self, result: RoundResult) -> None:
+        line = self._server.line(result)
+        self._seconds.append(line.seconds)
+        self._folder.append_round(line)
+        self._to_tensorboard(line)
+        self._log(round_line(line, self._job.settings.num_server_rounds))
+
+    def _salvage(self, error: BaseException) -> None:
+        server, boundary = self._server, self._checkpoints.boundary
+        usable = boundary["rounds"] > 0 and not isinstance(error, DivergenceError)
+        if usable:
+            # The error may have struck halfway through a round.
+            server.restore(boundary)
+        server.stop_reason = _failure_kind(error)
+        # The first error matters more than one met while recording it.
+        with contextlib.suppress(FedmooError):
+            if usable:
+                self._checkpoints.write()
+                self._log(
+                    f"Stopped after round {server.rounds}. To go on, run again with "
+                    f"resume=true output-dir={self._folder.path}"
+                )
+            trained = usable and server.rounds > server.health.skipped_rounds
+            if not trained:
+                self._folder.set_model_aside()
+            self._write_summary(error=str(error), **(self._save_model() if trained else {}))
+            self._log(_write_report(self._folder))
+
+    def _write_summary(self, **results: Any) -> Summary:
+        config, plan = self._job.settings.as_config(), self._job.counts.plan
+        progress = progress_so_far(self._server, self._seconds)
+        progress["cost"]["message_bytes"] = self._transport.message_bytes
+        summary = Summary(
+            format=1,
+            # With the goal that was used, so that the config gives this run again.
+            config=config | {"plan-goal": plan.goal} if plan else config,
+            folder=str(self._folder.path),
+            planned=plan is not None,
+            plan=plan,
+            **progress,
+            **results,
+        )
+        self._folder.write_summary(summary)
+        return summary
+
+    def _save_model(self) -> dict[str, str]:
+        federation = self._job.federation
+        state = self._server.model.state_dict(self._server.weights)
+        description = ModelDescription(
+            format=1,
+            model=self._job.settings.model,
+            input_shape=federation.input_shape,
+            class_names=federation.class_names,
+            mean=federation.mean.tolist(),
+            std=federation.std.tolist(),
+            feature_names=federation.feature_names,
+        )
+        self._folder.write_model(state, description)
+        return {"weights_sha256": weights_sha256(state)}
+
+
+def _client_list(job: Job) -> ClientList:
+    federation, pool = job.federation, set(job.server.selector.pool.tolist())
+    rows = zip(federation.roster.names, federation.roster.label_counts.tolist(), strict=True)
+    return ClientList(
+        format=1,
+        dataset=federation.name,
+        sites=federation.data is None,
+        class_names=list(federation.class_names),
+        clients=[
+            ClientEntry(name=name, enrolled=number in pool, label_counts=counts)
+            for number, (name, counts) in enumerate(rows)
+        ],
+    )
+
+
+def _write_report(folder: RunFolder) -> str:
+    """The line to log. The run is safe on disk by now, and no failure here may fail it."""
+    path = folder.path / REPORT
+    try:
+        # Imported only here, since sweeps and plans have no use for matplotlib.
+        from fedmoo_app.report.compose import compose
+        from fedmoo_app.report.files import save_html
+        from fedmoo_app.report.stored import read_run
+
+        save_html(compose([read_run(folder.path)]), path)
+    except Exception as error:
+        return f"Warning: the run is saved, but its report is not ({error!r})."
+    return f"  report   {path}"
+
+
+def _failure_kind(error: BaseException) -> str:
+    if isinstance(error, DivergenceError):
+        return "diverged"
+    return "failed" if isinstance(error, Exception) else "interrupted"

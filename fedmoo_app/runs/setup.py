@@ -1,0 +1,80 @@
+"""Where the settings are dealt out: each part of a run gets its own few values here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmoo_app.backends.build import ModelSettings
+from fedmoo_app.data.client_costs import ClientCosts, load_costs
+from fedmoo_app.data.federation import DataSettings, Federation, simulate
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.clashes import Need, needs_of, refuse_unmet
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.schedule import Schedule
+from fedmoo_app.server.server import Server
+from fedmoo_app.server.stops import StopSettings
+from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
+from fedmoo_app.strategies.selectors import build_selector
+from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
+from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+
+
+def data_settings(settings: Settings) -> DataSettings:
+    holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
+    return settings.pick(DataSettings, held_out=settings.reference_samples if holds_out else 0)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All of a run that does not depend on n_ac and n_sc, and that the planner works from."""
+
+    settings: Settings
+    federation: Federation
+    admission: Admission
+    costs: ClientCosts
+    model: ServerModel
+    path: UpdatePath
+    schedule: Schedule
+
+    def server(self, n_ac: int, n_sc: int) -> Server:
+        settings, roster, costs = self.settings, self.federation.roster, self.costs
+        enrolment = Enrolment(
+            roster,
+            costs,
+            self.admission,
+            n_ac,
+            n_sc,
+            settings.seed,
+            iid=self.federation.iid,
+            presence=costs.availability if self.federation.data else np.ones(len(roster)),
+            training_seconds=settings.local_epochs * roster.sizes / costs.speed,
+            update_path=self.path,
+        )
+        self.admission.check_counts(n_ac, n_sc)
+        server = Server(
+            self.model,
+            build_selector(settings.selector, enrolment),
+            build_aggregator(settings.aggregator, self.path.parameters, settings.learning_rate),
+            self.schedule,
+            settings.pick(StopSettings),
+            settings.budget_mb,
+        )
+        server.check_budget()
+        return server
+
+
+def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
+    """Without a federation, the clients are simulated from the settings' dataset."""
+    federation = federation or simulate(data_settings(settings))
+    roster = federation.roster
+    refuse_unmet(needs_of(settings), settings, federation)
+    admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
+    admission.check_counts(*settings.fixed_counts)
+    costs = load_costs(settings.client_costs, roster, settings.seed)
+    local = LocalTraining(settings.pick(LocalSettings))
+    model = ServerModel(settings.pick(ModelSettings), local, federation)
+    path = UpdatePath(settings.pick(CodecSettings), model.layout)
+    clients_score = settings.validation_fraction > 0 or not model.has_data
+    schedule = settings.pick(Schedule, clients_score=clients_score)
+    return Setup(settings, federation, admission, costs, model, path, schedule)

@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from fedmoo_app.tasks.models import build_model
+
+
+def test_lenet_has_62006_parameters_on_cifar10():
+    assert sum(each.numel() for each in build_model("lenet", (3, 32, 32), 10).parameters()) == 62006
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28), (3, 96, 96), (3, 17, 40), (7,)])
+def test_the_default_model_adapts_to_the_input_and_stays_small(shape):
+    model = build_model("cnn", shape, 3)
+    assert model(torch.zeros(2, *shape)).shape == (2, 3)
+    assert sum(each.numel() for each in model.parameters()) < 100_000
