@@ -14,7 +14,7 @@ from fedmoo_app.tasks.objectives import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-REFERENCE = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+REFERENCE = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 ROWS = re.findall(r"^\| `([a-z-]+)` \| `(.+?)` \| (.+) \|$", REFERENCE, re.MULTILINE)
 
 

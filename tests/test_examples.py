@@ -33,7 +33,7 @@ def cohorts(folder):
 
 
 def test_every_export_exists_is_documented_and_is_lazy():
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "api.md").read_text()
     assert set(fedmoo_app._EXPORTS) < set(fedmoo_app.__all__)
     for name in fedmoo_app.__all__:
         assert getattr(fedmoo_app, name) and f"`{name}" in manual
