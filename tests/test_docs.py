@@ -13,7 +13,7 @@ from fedmoo_app.tasks.models import MODELS
 from fedmoo_app.tasks.objectives import OBJECTIVES
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 REFERENCE = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 ROWS = re.findall(r"^\| `([a-z-]+)` \| `(.+?)` \| (.+) \|$", REFERENCE, re.MULTILINE)
 
@@ -38,7 +38,7 @@ def test_the_reference_names_every_method(key, methods):
     assert set(re.findall(r"`([a-z][\w-]*)", values)) - {"module"} == set(methods)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text(encoding="utf-8")):
         name, _, anchor = link.partition("#")
@@ -48,3 +48,9 @@ def test_links_lead_to_files_and_headings(page):
             headings = re.findall(r"^#+ (.+)$", target.read_text(encoding="utf-8"), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert anchor in slugs, link
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    listed = re.findall(r"\]\((.+?\.md)", index.read_text(encoding="utf-8"))
+    assert {index, *(index.parent / name for name in listed)} == set(index.parent.rglob("*.md"))
