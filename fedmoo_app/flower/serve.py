@@ -14,18 +14,14 @@ from fedmoo_app.flower.handover import Handover
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.flower.transport import MessageTransport
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.records.settings import Settings, as_chosen
 from fedmoo_app.runs.job import Job, take_over
 
 
 def serve(grid: Grid, run_config: Mapping[str, object]) -> None:
     launcher = Handover.inherited()
-    # The app declares every key, so one at its default is set only if `--run-config` names it.
-    config = {
-        key: value
-        for key, value in run_config.items()
-        if key in grid.run.override_config or repr(value) != repr(DEFAULTS.get(key))
-    }
+    named = {key: run_config[key] for key in grid.run.override_config if key in run_config}
+    config = {**run_config, **as_chosen(named)}
     try:
         strategy = _LaunchedStrategy(config, launcher) if launcher else FedMooStrategy(config)
         strategy.start(grid)

@@ -1,5 +1,8 @@
 """How a run went: what its summary and a design point have in common."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from fedmoo_app.records.base import Record, Versioned
@@ -59,8 +62,18 @@ class Results(RunSize):
     validation: Scores | None = None
     objective: float | None = None
     criteria: dict[str, float | None] | None = None
+    moving_criteria: list[str] | None = None  # read it with `fixed_criteria`
     worst_client: str | None = None
     worst_client_accuracy: float | None = None
     client_accuracy_std: float | None = None
     worst_validation_accuracy: float | None = None
     clients: dict[str, ClientScores] = Field(default_factory=dict)
+
+
+def fixed_criteria(results: Mapping[str, Any]) -> list[str]:
+    """Those of stored `Results` whose anchor does not move from round to round."""
+    specs, moving = results.get("criteria") or {}, results.get("moving_criteria")
+    if moving is None:
+        # Files without the key were written when only this one moved.
+        moving = [spec for spec in specs if spec.partition(":")[0].strip() == "proximal"]
+    return [spec for spec in specs if spec not in moving]

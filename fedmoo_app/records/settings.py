@@ -17,6 +17,11 @@ Part = TypeVar("Part")
 
 # Below this likeness, a guess at a misspelt key is more often wrong than right.
 _LEAST_LIKENESS = 0.75
+# Under a budget the default goal means `best`. One who chose that very goal gets its second
+# spelling, which survives wherever the config is stored.
+_DEFAULT_GOAL, _CHOSEN_GOAL = "keep:0.99", "keep:0.990"
+# A config with more keys is a stored one or an app's declarations: it lists defaults unchosen.
+_MOST_KEYS_TYPED = 30
 
 
 def _key(field_name: str) -> str:
@@ -49,7 +54,7 @@ class Settings(BaseModel):
 
     n_ac: Count = "auto"
     n_sc: Count = "auto"
-    plan_goal: str = "keep:0.99"
+    plan_goal: str = _DEFAULT_GOAL
     surrogate: str = ""
     regressor: str = ""
     pilot: bool = False
@@ -96,9 +101,9 @@ class Settings(BaseModel):
 
     @property
     def goal(self) -> str:
-        """What the planner aims at: under a budget, `best` unless the user set a goal."""
-        is_unset = "plan_goal" not in self.model_fields_set
-        return "best" if self.budget_mb and is_unset else self.plan_goal
+        """What the planner aims at."""
+        is_unset = self.plan_goal == _DEFAULT_GOAL
+        return "best" if self.budget_mb and is_unset else usual_spelling(self.plan_goal)
 
     @property
     def fixed_counts(self) -> tuple[int | None, int | None]:
@@ -112,7 +117,7 @@ class Settings(BaseModel):
     def updated(self, config: Mapping[str, object]) -> "Settings":
         """With more run config from the user."""
         given = self.model_dump(by_alias=True, exclude_unset=True)
-        return parse_settings(given | dict(config)) if config else self
+        return parse_settings(given | as_chosen(config)) if config else self
 
     def replaced(self, **values: object) -> "Settings":
         """With values that fedmoo itself derived, and so need no second validation."""
@@ -148,14 +153,28 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
         first = invalid.errors()[0]
         key = str(first["loc"][0])
         raise SettingError(key, config[key], _problem(key, first["msg"]), DEFAULTS[key]) from None
-    return settings
+    goal = usual_spelling(settings.plan_goal)
+    if settings.budget_mb:
+        typed = as_chosen(config) if len(config) <= _MOST_KEYS_TYPED else config
+        goal = _CHOSEN_GOAL if typed.get("plan-goal") == _CHOSEN_GOAL else goal
+    return settings if goal == settings.plan_goal else settings.replaced(plan_goal=goal)
+
+
+def as_chosen(config: Mapping[str, object]) -> dict[str, object]:
+    """Keys that the user set one by one, fit to lay over a config that lists its defaults."""
+    chose_default = config.get("plan-goal") == _DEFAULT_GOAL
+    return {**config, "plan-goal": _CHOSEN_GOAL} if chose_default else dict(config)
+
+
+def usual_spelling(goal: str) -> str:
+    return _DEFAULT_GOAL if goal == _CHOSEN_GOAL else goal
 
 
 def run_config(
     config: Mapping[str, object] | None, keywords: Mapping[str, object]
 ) -> dict[str, object]:
     """Keywords override `config`, with underscores for hyphens. Paths become text."""
-    given = {**(config or {}), **{_key(name): value for name, value in keywords.items()}}
+    given = {**(config or {}), **as_chosen({_key(name): each for name, each in keywords.items()})}
     return {
         key: os.fspath(value) if isinstance(value, os.PathLike) else value
         for key, value in given.items()

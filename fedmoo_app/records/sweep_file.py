@@ -32,7 +32,7 @@ def read_sweep(path: Path, overrides: Mapping[str, object]) -> list[Settings]:
         raise FedmooError(f"{path} describes {size:,} points; the limit is {MOST_POINTS:,}.")
     try:
         crossed = (point for table in tables for point in _crossed(table))
-        points = list({(*each.as_config().values(), each.goal): each for each in crossed}.values())
+        points = list({tuple(each.as_config().values()): each for each in crossed}.values())
     except FedmooError as error:
         raise FedmooError(f"{path}: {error}") from None
     if not points:

@@ -77,6 +77,7 @@ def clients_chart(measures: Mapping[str, ByClient], caption: str) -> Chart:
                 drawing.log_if_wide(axes, "y")
         drawing.legend(figure, list(entries.values()))
 
+    # The name of its exported files, as released.
     return Chart("agents", caption, draw, 3 + drawing.legend_height(labels or [""]))
 
 

@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+from fedmoo_app.records.results import fixed_criteria
 from fedmoo_app.report.groups import Group
 
 
@@ -38,17 +39,11 @@ def lambda_fronts(groups: list[Group]) -> list[Front]:
     """One front for each set of groups that differ in lambda alone."""
     families: dict[str, list[Group]] = {}
     for group in groups:
-        finite = any(group.values("criteria", spec) for spec in _fixed_criteria(group))
+        finite = any(group.values("criteria", spec) for spec in fixed_criteria(group.points[0]))
         if finite and group.values("objective"):
             rest = {key: value for key, value in group.settings.items() if key != "lambda"}
             families.setdefault(json.dumps(rest), []).append(group)
     return [_front(json.loads(rest), family) for rest, family in families.items() if family[1:]]
-
-
-def _fixed_criteria(group: Group) -> list[str]:
-    """A proximal criterion's anchor moves every round, so it has no front."""
-    specs = group.points[0].get("criteria") or {}
-    return [spec for spec in specs if spec.partition(":")[0].strip() != "proximal"]
 
 
 def _front(settings: dict[str, Any], family: list[Group]) -> Front:
@@ -58,7 +53,9 @@ def _front(settings: dict[str, Any], family: list[Group]) -> Front:
         (
             statistics.fmean(group.values("objective")),
             statistics.fmean(
-                value for spec in _fixed_criteria(group) for value in group.values("criteria", spec)
+                value
+                for spec in fixed_criteria(group.points[0])
+                for value in group.values("criteria", spec)
             ),
         )
         for group in family

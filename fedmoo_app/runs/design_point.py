@@ -12,7 +12,7 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.design_point import CurveEntry, DesignPoint
 from fedmoo_app.records.run_folder import RoundLine
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
@@ -35,12 +35,11 @@ def point_settings(settings: Settings) -> Config:
 
 def point_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
-    changed = {
-        key: value for key, value in point_settings(settings).items() if value != DEFAULTS[key]
-    }
-    if settings.budget_mb and None in settings.fixed_counts and settings.goal == settings.plan_goal:
-        # Under a budget, setting this key to its default changes the plan.
-        changed["plan-goal"] = settings.goal
+    if None not in settings.fixed_counts:
+        # Nothing is planned, so whether the goal was chosen makes no other point.
+        settings = settings.replaced(plan_goal=usual_spelling(settings.plan_goal))
+    config = point_settings(settings)
+    changed = {key: value for key, value in config.items() if value != DEFAULTS[key]}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -109,13 +109,12 @@ class _Recorder(Observer):
             self._log(_write_report(self._folder))
 
     def _write_summary(self, **results: Any) -> Summary:
-        config, plan = self._job.settings.as_config(), self._job.counts.plan
+        plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
         progress["cost"]["message_bytes"] = self._transport.message_bytes
         summary = Summary(
             format=1,
-            # With the goal that was used, so that the config gives this run again.
-            config=config | {"plan-goal": plan.goal} if plan else config,
+            config=self._job.settings.as_config(),
             folder=str(self._folder.path),
             planned=plan is not None,
             plan=plan,

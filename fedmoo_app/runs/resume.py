@@ -18,7 +18,7 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
@@ -52,7 +52,7 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
     now, then = settings.as_config(), DEFAULTS | saved.config
-    if saved.counts.plan and saved.counts.plan.goal == settings.goal:
+    if usual_spelling(str(then["plan-goal"])) == usual_spelling(settings.plan_goal):
         then["plan-goal"] = now["plan-goal"]
     changed = [key for key in now if key not in _FREE_KEYS and now[key] != then[key]]
     if changed:

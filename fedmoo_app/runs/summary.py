@@ -33,7 +33,7 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
 
 
 def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
-    line = server.line(last)
+    line, terms = server.line(last), server.model.local.scalarization.terms
     test, validation = (last.main_scores(s, server.model.task) for s in ("test", "validation"))
     worst = min(test, key=test.__getitem__, default=None)
     return {
@@ -41,6 +41,7 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         "validation": line.validation,
         "objective": line.objective,
         "criteria": line.criteria,
+        "moving_criteria": [term.spec for term in terms if term.criterion.is_moving],
         "worst_client": None if worst is None else server.enrolment.roster.names[worst],
         "worst_client_accuracy": min(test.values(), default=None),
         "client_accuracy_std": statistics.pstdev(test.values()) if test else None,

@@ -23,6 +23,8 @@ class Criterion:
     elementwise = True
     # True if the server must keep samples of its own, and send them to the pool.
     needs_held_out = False
+    # True if it is measured from the round's start, and so has no front over lambda.
+    is_moving = False
 
     def check(self, point: Point) -> None:
         """Raise a FedmooError if it cannot be used with this model."""
@@ -60,6 +62,7 @@ class Proximal(Criterion):
     """|theta - anchor|^2, as in FedProx (Li et al., 2020)."""
 
     curvature = 2.0
+    is_moving = True
 
     def value(self, point: Point) -> float:
         return float((point.theta - point.anchor).square().sum())

@@ -1,21 +1,26 @@
 """What `fedmoo run` does before and around Flower, without starting it."""
 
+import contextlib
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from flwr.app import Context, RecordDict
 
 import fedmoo_app
+from fedmoo_app import server_app
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.flower.fingerprint import code_fingerprint
-from fedmoo_app.flower.handover import Handover
-from fedmoo_app.launch import engine
+from fedmoo_app.flower.handover import VARIABLE, Handover
+from fedmoo_app.launch import engine, stream
 from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.resources import Resources, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.runs import planning
 from fedmoo_app.runs.paths import with_absolute_paths
 
 
@@ -47,10 +52,12 @@ def test_a_cluster_is_not_told_its_size():
 
 
 def test_the_staged_app_holds_the_same_code_and_settings(tmp_path):
-    settings = parse_settings({"output-dir": '/a b/"it\'s"\\é🌼', "learning-rate": 1e-7})
+    settings = parse_settings({"output-dir": '/a b/"it\'s"\\é🌼\x7f', "learning-rate": 1e-7})
     stage_app(settings, tmp_path)
     project = tomllib.loads((tmp_path / "pyproject.toml").read_text(encoding="utf-8"))
-    assert parse_settings(project["tool"]["flwr"]["app"]["config"]) == settings
+    assert (
+        parse_settings(project["tool"]["flwr"]["app"]["config"]).as_config() == settings.as_config()
+    )
     assert code_fingerprint(tmp_path / "fedmoo_app") == code_fingerprint()
 
 
@@ -92,6 +99,56 @@ def test_the_launcher_learns_how_the_run_ended(tmp_path):
     handover.report_error(DivergenceError("too large"))
     with pytest.raises(DivergenceError, match="too large"):
         handover.summary()
+
+
+@pytest.fixture
+def in_process(make_grid, monkeypatch):
+    """The flower engine, with the staged app's ServerApp run here on a fake grid."""
+
+    @contextlib.contextmanager
+    def superlink(scratch, directory):
+        monkeypatch.setenv(VARIABLE, str(scratch))
+        yield SimpleNamespace(handover=Handover(scratch), environment={})
+
+    @contextlib.contextmanager
+    def flwr_run(command, environment, app, output):
+        project = tomllib.loads((app / "pyproject.toml").read_text())
+        context = Context(1, 0, {}, RecordDict(), project["tool"]["flwr"]["app"]["config"])
+        server_app.app(make_grid(2), context)
+        yield SimpleNamespace(stdout=[])
+
+    monkeypatch.setattr(engine, "private_superlink", superlink)
+    monkeypatch.setattr(stream, "supervised", flwr_run)
+
+
+def test_a_run_on_flower_is_planned_once(in_process, small, monkeypatch):
+    plans, make_plan = [], planning.make_plan
+    monkeypatch.setattr(planning, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+    config = {**small, "n-sc": "auto", "budget-mb": 100, "plan-goal": "keep:0.99"}
+    log = []
+    summary = fedmoo_app.run(config, engine="flower", log=log.append)
+    assert len(plans) == sum(line.startswith("Plan: ") for line in log) == 1
+    local = fedmoo_app.run(config)
+    assert summary["plan"] == local["plan"] and summary["plan"]["goal"] == "keep:0.99"
+    assert summary["weights_sha256"] == local["weights_sha256"]
+
+
+def test_the_folder_to_resume_comes_from_the_record_and_not_from_the_text(tmp_path, monkeypatch):
+    handover, log = Handover(tmp_path), []
+
+    def printed():
+        handover.report_folder(tmp_path / "real")
+        handover.report_error(KeyboardInterrupt())
+        yield "Run folder: /printed/by/a/model"
+        raise KeyboardInterrupt
+
+    process = contextlib.nullcontext(SimpleNamespace(stdout=printed()))
+    monkeypatch.setattr(stream, "supervised", lambda *_: process)
+    with pytest.raises(KeyboardInterrupt):
+        stream.stream_run(
+            SimpleNamespace(handover=handover, environment={}), tmp_path, [], log.append
+        )
+    assert log[-1].endswith(f"output-dir={tmp_path / 'real'}") and handover.should_stop()
 
 
 KILLED_PARENT = """

@@ -48,3 +48,22 @@ def test_counts_must_be_in_order(n_sc, n_ac, clients):
     else:
         with pytest.raises(SettingError):
             admission.check_counts(*parsed.fixed_counts)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "hint"),
+    [
+        ("lamda", 0.5, "Did you mean lambda? Example: lambda=0.5"),
+        ("Learning_Rate", "fast", "Did you mean learning-rate? Example: learning-rate=0.05"),
+        ("rounds", 7, "Did you mean num-server-rounds? Example: num-server-rounds=7"),
+        ("pilots", 3, "Did you mean pilot? Example: pilot=false"),
+        *((key, 3, "The keys are dataset") for key in ("dp-epsilon", "momentum", "alpha", "gpu")),
+    ],
+)
+def test_an_unknown_key_gets_a_guess_only_if_it_is_close_and_an_example_that_works(
+    key, value, hint
+):
+    with pytest.raises(FedmooError) as raised:
+        parse_settings({key: value})
+    assert hint in str(raised.value)
+    assert ("Did you mean" in str(raised.value)) == ("Did you mean" in hint)

@@ -3,14 +3,17 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+from flwr.app import Context, RecordDict
 from harness import run_locally, simulated
 from typer.testing import CliRunner
 
 import fedmoo_app
+from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.records.settings import DEFAULTS, parse_settings
+from fedmoo_app.runs.design_point import point_id
 from fedmoo_app.runs.planning import choose_counts
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.surrogate.complexity import ceiling
@@ -69,6 +72,9 @@ def test_the_default_run_is_planned_and_accurate(tmp_path):
         {},
         {"downlink": "selected", "eval-every": 3},
         {"downlink": "selected", "codec": "fedpaq:4", "downlink-codec": "fedpaq:8"},
+        {"model": "user_code:Adapted", "codec": "dither:4"},
+        {"model": "user_code:unrepeatable"},
+        {"model": "user_code:frozen_backbone_in_training", "downlink": "selected"},
         {"criteria": "reference:0.1", "reference-samples": 20, "validation-fraction": 0},
     ],
 )
@@ -89,6 +95,54 @@ def test_the_smallest_budget_named_is_enough(small, tmp_path):
     enough = {"budget-mb": refusal.value.args[3], "output-dir": str(tmp_path / "run")}
     summary = run_locally(parse_settings(config | enough), lambda line: None)
     assert (summary["n_ac"], summary["n_sc"], summary["rounds"]) == (2, 2, 5)
+
+
+def test_an_explicit_default_goal_holds_within_a_budget(small):
+    unset = fedmoo_app.plan(small, budget_mb=1e6)
+    explicit = fedmoo_app.plan(small, budget_mb=1e6, plan_goal="keep:0.99")
+    assert (unset["goal"], explicit["goal"]) == ("best", "keep:0.99")
+    for config, keywords in (
+        ({**small, "plan-goal": "keep:0.99"}, {}),
+        (DEFAULTS | small, {"plan_goal": "keep:0.99"}),
+    ):
+        assert fedmoo_app.plan(config, budget_mb=1e6, **keywords) == explicit
+    assert fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6) == unset
+    assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"] != unset["chosen"]
+
+
+@pytest.mark.parametrize("goal", [{}, {"plan-goal": "keep:0.99"}])
+def test_a_summarys_config_repeats_and_resumes_a_budgeted_run(small, tmp_path, goal):
+    config = {**small, **goal, "budget-mb": 1e6, "num-server-rounds": 30}
+    first = fedmoo_app.run(config, output_dir=tmp_path)
+    assert first["plan"]["goal"] == goal.get("plan-goal", "best")
+    assert fedmoo_app.run(first["config"], output_dir="")["plan"] == first["plan"]
+    for rounds, again in ((31, first["config"]), (32, config)):
+        resumed = fedmoo_app.run(again, output_dir=tmp_path, resume=True, num_server_rounds=rounds)
+        assert (resumed["rounds"], resumed["plan"]) == (rounds, first["plan"])
+
+
+@pytest.mark.parametrize(("overrides", "goal"), [({}, "best"), ({"plan-goal": ""}, "keep:0.99")])
+def test_flwr_run_sets_a_default_only_by_naming_it(small, make_grid, tmp_path, overrides, goal):
+    grid = make_grid(1)
+    grid.run.override_config = overrides
+    changes = {"budget-mb": 1e6, "num-server-rounds": 2, "output-dir": str(tmp_path)}
+    server_app.app(grid, Context(1, 0, {}, RecordDict(), DEFAULTS | small | changes))
+    assert json.loads((tmp_path / "summary.json").read_text())["plan"]["goal"] == goal
+
+
+def test_an_explicit_default_goal_is_another_design_point_only_where_it_matters():
+    def ids(config):
+        return {
+            point_id(parse_settings(config | goal)) for goal in ({}, {"plan-goal": "keep:0.99"})
+        }
+
+    assert len(ids({"budget-mb": 9})) == 2
+    assert len(ids({})) == len(ids({"budget-mb": 9, "n-ac": 4, "n-sc": 2})) == 1
+
+
+def test_full_participation_costs_all_of_it_with_buffers_too(small):
+    plan = fedmoo_app.plan(small, model="user_code:normed", n_ac=10, n_sc=10)
+    assert plan["chosen"]["cost_percent"] == 100
 
 
 def test_a_changed_goal_holds_within_a_budget(small):

@@ -59,6 +59,9 @@ def test_runs_are_crossed_with_the_grid_and_impossible_pairs_left_out(tmp_path, 
         ("", "no settings"),
         ("[runs]\nseed = 1", r"\[\[runs\]\]"),
         ("[grid", "not valid TOML"),
+        ('format = "one"\n[grid]\nseed = 1', "format 'one', which is no format number"),
+        ("format = true\n[grid]\nseed = 1", "no format number"),
+        ('format = "2"\n[grid]\nseed = 1', "has format 2, and this fedmoo reads up to 1"),
         ("format = 2\n[grid]\nseed = 1", "format 2"),
         (f"[grid]\nseed = {list(range(400))}\nbatch-size = {list(range(1, 401))}", "160,000"),
     ],
@@ -67,6 +70,11 @@ def test_runs_are_crossed_with_the_grid_and_impossible_pairs_left_out(tmp_path, 
 def test_a_bad_sweep_file_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(FedmooError, match=cause):
         sweep_of(tmp_path, text)
+
+
+@pytest.mark.parametrize("written", ["1", '"1"', "1.0"])
+def test_the_format_may_be_typed_as_text(tmp_path, written):
+    assert len(sweep_of(tmp_path, f"format = {written}\n[grid]\nseed = [1, 2]")) == 2
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)

@@ -6,6 +6,8 @@ import pytest
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.server.replies import NOT_FINITE, in_client_order
+from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.server.stops import Health
 from fedmoo_app.tasks.tally import Tally
 
 
@@ -46,6 +48,10 @@ def with_floats(value):
     return lambda reply: replace(
         reply, update=np.full(len(reply.update) // 4, value, np.float32).view(np.uint8)
     )
+
+
+def with_update(value):
+    return lambda reply: reply if reply.update is None else with_floats(value)(reply)
 
 
 def with_tally(loss_sum, correct, predicted, actual):
@@ -132,3 +138,85 @@ def test_a_reply_sent_twice_counts_once():
     request = Request(1, np.zeros(1, np.float32), dict.fromkeys([1, 2], Work.TRAIN))
     replies = [Reply(2), Reply(2, failure="again"), Reply(1), Reply(1, failure="again")]
     assert list(in_client_order(request, replies)) == [Reply(1), Reply(2)]
+
+
+def test_updates_that_are_not_finite_for_a_while_are_no_divergence_in_a_larger_pool(train):
+    run = train(n_sc=2, tamper=striking(with_update(np.nan), range(8), [2, 3]))
+    assert [record["round"] for record in run.records if record["skipped"]] == [2, 3]
+    assert run.server.rounds == 7
+
+
+@pytest.mark.parametrize("n_ac", [1, 2, 6])
+@pytest.mark.parametrize("spoilt", [1, 4, 7])
+def test_one_reply_that_is_not_finite_only_skips_its_round(train, n_ac, spoilt):
+    run = train(n_ac=n_ac, n_sc=1, tamper=striking(with_update(np.nan), range(8), [spoilt]))
+    assert [record["round"] for record in run.records if record["skipped"]] == [spoilt]
+    assert run.server.stop_reason == "rounds"
+
+
+@pytest.mark.parametrize(("n_ac", "rounds"), [(1, 20), (2, 20), (8, 20), (8, 3)])
+def test_divergence_is_still_named_with_one_client_a_round(train, n_ac, rounds):
+    first = 2 if rounds > 8 else 1
+    spoil = striking(with_update(np.nan), range(8), range(first, 21))
+    with pytest.raises(DivergenceError, match=f"round {first}: no client's update"):
+        train(n_ac=n_ac, n_sc=1, num_server_rounds=rounds, tamper=spoil)
+
+
+def test_one_client_that_is_never_finite_is_named_and_not_the_settings():
+    health = Health(0.5, pool_size=3, suspects="learning-rate")
+    with pytest.raises(FedmooError, match=r"8 rounds in a row.*not finite") as raised:
+        for number in range(1, 9):
+            health.admit(RoundResult(number, [1], {1: NOT_FINITE}))
+    assert not isinstance(raised.value, DivergenceError)
+
+
+# BatchNorm1d(8) ends the update: 8 means, 8 variances and the count of batches.
+MEAN, VARIANCE, COUNT = -17, -9, -1
+NORMED = EVERYONE | {"model": "user_code:normed"}
+
+
+def with_buffer(position, value):
+    def damage(reply):
+        update = reply.update.copy()
+        update.view(np.float32)[position] = value
+        return replace(reply, update=update)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "reason"),
+    [
+        *((position, -1e30, NOT_FINITE) for position in (MEAN, VARIANCE, COUNT)),
+        (MEAN, 1e7, NOT_FINITE),
+        (MEAN, np.nan, NOT_FINITE),
+        (VARIANCE, 1e13, NOT_FINITE),
+        (VARIANCE, -5, "negative"),
+        (COUNT, -100, "negative"),
+    ],
+)
+def test_an_absurd_buffer_is_dropped(train, position, value, reason):
+    run = train(**NORMED, tamper=striking(with_buffer(position, value), [1], [2]))
+    assert reason in run.records[1]["failures"]["1"]
+    assert np.array_equal(run.weights, train(**NORMED, tamper=striking(fail, [1], [2])).weights)
+
+
+@pytest.mark.parametrize(("position", "value"), [(MEAN, -5), (VARIANCE, 1e8), (VARIANCE, -0.1)])
+def test_a_large_but_possible_buffer_counts(train, position, value):
+    run = train(**NORMED, tamper=striking(with_buffer(position, value), [1], [2]))
+    assert run.records[1]["failures"] == {}
+
+
+@pytest.mark.parametrize(
+    "residual", [np.zeros(3, np.float32), np.zeros(8234), np.full(8234, 1e30, np.float32)]
+)
+def test_an_absurd_residual_is_dropped(train, residual):
+    spoil = striking(lambda reply: replace(reply, client_state={"residual": residual}), [1], [2])
+    run = train(**EVERYONE, codec="topk", tamper=spoil)
+    assert "its residual is" in run.records[1]["failures"]["1"]
+
+
+def test_state_that_no_step_keeps_is_not_stored(train):
+    hoard = {"hoard": np.zeros(8234, np.float32)}
+    spoil = striking(lambda reply: replace(reply, client_state=hoard), [1], [1])
+    assert train(**EVERYONE, tamper=spoil).server.state()["client_state"] == {}

@@ -96,6 +96,8 @@ def make_grid(monkeypatch, clock):
         monkeypatch.setattr(TaskIdentity, name, 1)
 
     def make(nodes):
+        # Real nodes are new processes in every run.
+        monkeypatch.setattr("fedmoo_app.flower.node._hosts", {})
         if isinstance(nodes, int):
             configs = [{"partition-id": n, "num-partitions": nodes} for n in range(nodes)]
             return FakeGrid(configs, on_ray=True)

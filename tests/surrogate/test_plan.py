@@ -42,6 +42,26 @@ def test_the_genetic_search_matches_exhaustive_search(ask, surrogate, downlink):
         assert value == pytest.approx((w_cost * cost**2 + w_loss * (100 * loss) ** 2).min())
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_evolution_alone_finds_one_pair_among_billions(ask, seed):
+    """As many blind draws as it makes come no nearer than about 0.05."""
+    bottom = np.log([7000, 40])
+
+    def distance(n_ac, n_sc):
+        return np.hypot(np.log(n_ac) - bottom[0], np.log(n_sc) - bottom[1])
+
+    class Bowl:
+        def predict(self, inputs):
+            return distance(inputs.n_ac, inputs.n_sc)
+
+    question = ask(partitions=100_000, seed=seed)
+    landscape = Landscape(question, dict.fromkeys(TARGETS, Bowl()))
+    # Without the descent, what is left is the genetic algorithm's own work.
+    landscape.descend = lambda start, rank: start
+    found = bilevel_search(landscape)[1e-3, 1e3]
+    assert distance(*found) < 0.01
+
+
 @pytest.mark.parametrize(
     "limits",
     [{}, {"budget_bytes": 30e6}, {"n_ac": 30}, {"n_sc": 7}, {"n_ac": 9, "n_sc": 9}],

@@ -1,0 +1,46 @@
+"""What the layers' contract cannot say: who may use a heavy library, or the whole settings."""
+
+import ast
+from pathlib import Path
+
+import grimp
+import pytest
+
+import fedmoo_app
+
+BELOW_RUNS = [
+    *("server", "client", "surrogate", "report", "backends", "strategies", "kernels"),
+    *("protocol", "tasks", "data"),
+]
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return grimp.build_graph("fedmoo_app", include_external_packages=True, cache_dir=None)
+
+
+@pytest.mark.parametrize(
+    ("packages", "libraries"),
+    [
+        (["runs", *BELOW_RUNS, "records", "base"], ["flwr", "ray"]),
+        (["report", "protocol", "records", "base"], ["torch"]),
+        (["client_app"], ["deap", "matplotlib", "ray", "xgboost"]),
+    ],
+)
+def test_heavy_libraries_stay_where_they_are_needed(graph, packages, libraries):
+    chains = [
+        graph.find_shortest_chain(f"fedmoo_app.{package}", library, as_packages=True)
+        for package in packages
+        for library in libraries
+        if library in graph.modules
+    ]
+    assert chains and not any(chains), [chain for chain in chains if chain]
+
+
+@pytest.mark.parametrize("package", BELOW_RUNS)
+def test_no_part_is_given_the_whole_settings(package):
+    for file in Path(fedmoo_app.__file__).parent.joinpath(package).rglob("*.py"):
+        imports = [
+            n for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.ImportFrom)
+        ]
+        assert "fedmoo_app.records.settings" not in {node.module for node in imports}, file
