@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def append_point(path: Path, point: DesignPoint) -> None:
 def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
     """The points, the length of a torn last line, and whether the file ends with a line end."""
     with reading(path):
-        lines = path.read_bytes().split(b"\n")
+        lines = re.split(rb"\r\n?|\n", path.read_bytes())
     points: list[dict[str, Any]] = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():

@@ -61,7 +61,7 @@ def train(stored, folder, tmp_path, monkeypatch):
     # Flower sets these in a ServerApp's process; no Message can be built without them.
     for name in ("_task_id", "_run_id", "_node_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
-    # Replies are there at once, so the coordinator need not pause between polls.
+    # Replies are there at once, so the server need not pause between polls.
     monkeypatch.setattr("time.sleep", lambda seconds: None)
 
     def run(name, changes=None, resume=False, without="", sites=tuple(SITES)):

@@ -90,6 +90,13 @@ def test_resuming_cuts_a_torn_line_and_keeps_the_rest(tmp_path, ending):
     assert path.read_text() == LINE + "\n"
 
 
+@pytest.mark.parametrize("line_end", ["\r", "\r\n"])
+def test_points_with_other_line_ends_are_not_taken_for_one_torn_line(tmp_path, line_end):
+    path, content = tmp_path / "points.jsonl", (2 * (LINE + line_end)).encode()
+    path.write_bytes(content)
+    assert len(resume_log(path)) == 2 and path.read_bytes() == content
+
+
 @pytest.mark.parametrize("text", ["my notes", f'{{"format":1,"id\n{LINE}\n', '{"other": 1}\n'])
 def test_another_kind_of_file_is_left_untouched(tmp_path, text):
     path = tmp_path / "points.jsonl"
