@@ -3,7 +3,7 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedmoo_app.flower.serve import serve
+from fedmoo_app.flower.server_main import serve
 
 app = ServerApp()
 

@@ -1,6 +1,7 @@
 """From a model's name to the fastest backend that suits it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -28,9 +29,11 @@ class ModelSettings:
 def build_backend(
     settings: ModelSettings, input_shape: tuple[int, ...], task: Task, device: torch.device
 ) -> Backend:
-    module = build_model(settings.model, input_shape, task.outputs, settings.seed)
+    build = partial(build_model, settings.model, input_shape, task.outputs, settings.seed)
     try:
-        model = FlatModel(module, trial_batch(input_shape, task, device)[0])
+        model = FlatModel(build, trial_batch(input_shape, task, device)[0])
+    except SettingError:
+        raise
     except FedmooError as error:
         raise SettingError("model", settings.model, str(error), "cnn") from None
     return next(filter(None, (kind.suited_to(model, task, input_shape) for kind in BACKENDS)))

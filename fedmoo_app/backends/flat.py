@@ -1,5 +1,6 @@
 """A torch model whose weights are one float32 vector, as its layout orders them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,6 @@ from fedmoo_app.backends.roles import (
     UNSHARED,
     check_state,
     layout_of,
-    stamp,
     state_of,
     trainable_of,
 )
@@ -19,6 +19,8 @@ from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.layout import Layout, Role
+
+_WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,15 @@ class FlatModel:
     """Rebinds the model's tensors to views of `vector`, so that one operation updates them all.
 
     Frozen tensors stay where they are. `trial` is a batch, channels last, on the device to use.
+    `build` is called a second time only for a model with frozen tensors that cannot be copied.
     """
 
-    def __init__(self, module: nn.Module, trial: Tensor) -> None:
+    def __init__(self, build: Callable[[], nn.Module], trial: Tensor) -> None:
+        module = build()
         check_state(module)
         self.module, self.device = module.to(trial.device), trial.device
         self.modes = Modes(module)
-        self.layout = layout = layout_of(module, channels_first(trial))
+        self.layout = layout = layout_of(module, channels_first(trial), build)
         self.trainable, state = trainable_of(module), state_of(module)
         tensors = [*self.trainable.values(), *(state[e.name] for e in layout.having(Role.BUFFER))]
         sizes = [tensor.numel() for tensor in tensors]
@@ -63,9 +67,9 @@ class FlatModel:
             else:
                 self._converted.append(_Converted(tensor, view))
         self._bindings = self._bindings_of(tensors)
-        self._frozen = [state[entry.name] for entry in layout.having(Role.FROZEN)]
-        self._frozen_bindings = self._bindings_of(self._frozen)
-        self._frozen_stamps = self._stamps()
+        self._frozen = {entry.name: state[entry.name] for entry in layout.having(Role.FROZEN)}
+        self._frozen_bindings = self._bindings_of(list(self._frozen.values()))
+        self._frozen_sums = self._checksums()
 
     def rebind(self, keep_values: bool = True) -> None:
         """Take back the tensors that `forward` replaced, as max-norm layers do with `.data =`."""
@@ -108,17 +112,18 @@ class FlatModel:
 
     def load_frozen(self, values: Payload) -> None:
         start = 0
-        for tensor in self._frozen:
+        for tensor in self._frozen.values():
             if tensor.nbytes:
                 raw = torch.tensor(values[start : start + tensor.nbytes])
                 tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
             start += tensor.nbytes
+        self._frozen_sums = self._checksums()
 
     def load_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
         """Take on all of it, frozen tensors too, and return the weights."""
         self.rebind(keep_values=False)
         self.module.load_state_dict(state, strict)
-        self._frozen_stamps = self._stamps()
+        self._frozen_sums = self._checksums()
         return self.weights().copy()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -130,16 +135,23 @@ class FlatModel:
 
     def check_frozen(self) -> None:
         """A change that the layout's trial missed would reach the next client, but no server."""
-        stamps = zip(self._frozen_bindings, self._stamps(), self._frozen_stamps, strict=True)
-        for binding, now, then in stamps:
+        sums = zip(self._frozen_bindings, self._checksums(), self._frozen_sums, strict=True)
+        for binding, now, then in sums:
             if now != then:
+                name = next(name for name, each in self._frozen.items() if each is binding.tensor)
                 raise FedmooError(
-                    f"{binding.name} is frozen, but training changed it; make it a buffer of a "
-                    "layer in training mode"
+                    f"{name} is frozen, but the model changed it; make it a buffer of a layer in "
+                    "training mode"
                 )
 
-    def _stamps(self) -> list[tuple[int, int]]:
-        return [stamp(getattr(each.layer, each.name)) for each in self._frozen_bindings]
+    def _checksums(self) -> list[int]:
+        """Of the values' bits, since a write through `.data` leaves no other trace."""
+        sums = []
+        for binding in self._frozen_bindings:
+            tensor = getattr(binding.layer, binding.name).detach()
+            bits = _WHOLE_NUMBERS.get(tensor.itemsize, torch.int64)
+            sums.append(tensor.view(bits).sum(dtype=bits).long())
+        return torch.stack(sums).tolist() if sums else []
 
     def _bindings_of(self, tensors: list[Tensor]) -> list[_Binding]:
         wanted = set(map(id, tensors))

@@ -27,8 +27,10 @@ class Modes:
 
 
 def _within_frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
-    for part in module.children():
-        trainable = [parameter.requires_grad for parameter in part.parameters()]
-        yield from (
-            part.modules() if trainable and not any(trainable) else _within_frozen_parts(part)
-        )
+    """A layer without parameters goes with the frozen layers beside it."""
+    trainable = {parameter.requires_grad for parameter in module.parameters()}
+    if True not in trainable:
+        yield from module.modules()
+    elif False in trainable:
+        for part in module.children():
+            yield from _within_frozen_parts(part)

@@ -2,15 +2,19 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from fedmoo_app.backends.modes import Modes
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.layout import LARGEST_STEP, Entry, Layout, Role
 
 UNSHARED = "register it with persistent=False"
+# A model may change a tensor only now and then, so a small one is tried for many steps.
+_MOST_TRIAL_STEPS, _TRIAL_VALUES = 128, 2**24
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -41,59 +45,65 @@ def trainable_of(module: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in module.named_parameters() if each.requires_grad}
 
 
-def layout_of(module: nn.Module, trial: Tensor) -> Layout:
-    """`module` is in its training modes, and `trial` is a batch that it takes.
-
-    Frozen are the parameters that need no gradient and the buffers of layers that stay in
-    `eval()`, unless a trial shows that the model changes them all the same.
-    """
+def layout_of(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]) -> Layout:
+    """`module` is in its training modes, and `trial` is a batch that it takes."""
     trainable = trainable_of(module)
     seen = set(map(id, trainable.values()))
     others = {name: each for name, each in state_of(module).items() if id(each) not in seen}
-    live = {
-        id(each) for layer in module.modules() if layer.training for each in layer.buffers(False)
-    }
-    frozen = {name for name, each in others.items() if id(each) not in live}
-    frozen -= _changed_by_forward(module, frozen, trial)
-    non_negative = {
-        id(each)
+    frozen = _frozen_names(module, trial, rebuild) if others else set()
+    bounds = {
+        id(tensor): limits
         for layer in module.modules()
         if isinstance(layer, _NormBase)
-        for each in (layer.running_var, layer.num_batches_tracked)
+        for tensor, limits in (
+            (layer.running_mean, (LARGEST_STEP, False)),
+            (layer.running_var, (LARGEST_STEP**2, True)),
+            (layer.num_batches_tracked, (LARGEST_STEP**2, True)),
+        )
     }
 
     def entry(name: str, tensor: Tensor, role: Role) -> Entry:
-        return Entry(name, tuple(tensor.shape), role, tensor.itemsize, id(tensor) in non_negative)
+        return Entry(name, tuple(tensor.shape), role, tensor.itemsize, *bounds.get(id(tensor), ()))
 
+    roles = {name: Role.FROZEN if name in frozen else Role.BUFFER for name in others}
     shared = [entry(name, each, Role.SHARED) for name, each in trainable.items()]
-    rest = [
-        entry(n, each, Role.FROZEN if n in frozen else Role.BUFFER) for n, each in others.items()
-    ]
-    return Layout((*shared, *rest))
+    return Layout((*shared, *(entry(name, each, roles[name]) for name, each in others.items())))
 
 
-def stamp(tensor: Tensor) -> tuple[int, int]:
-    """Changes when the tensor is written to or replaced, except by writes through `.data`."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def _changed_by_forward(module: nn.Module, names: set[str], trial: Tensor) -> set[str]:
-    if not names:
+def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]) -> set[str]:
+    """Those that look frozen, less any that a trial on a twin of the model changes all the same."""
+    if not _idle(module):
         return set()
-    # A model that cannot be copied or run is taken at its word; later checks name its faults.
+    try:
+        twin = copy.deepcopy(module)
+    except Exception:
+        twin = rebuild().to(trial.device)
+        Modes(twin)
+    before = {name: each.detach().clone() for name, each in state_of(twin).items()}
+    idle, size = _idle(twin), sum(each.numel() for each in before.values())
+    steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * trial.numel())))
+    # A model that cannot run the trial is refused by the server, with the cause.
     with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
-        twin, original = copy.deepcopy(module), state_of(module)
-        # The detached tensors keep the old memory, so that no new tensor gets its address.
-        before = {name: (stamp(each), each.detach()) for name, each in state_of(twin).items()}
         for parameter in trainable_of(twin).values():
             # So that a moving average of them has somewhere to move.
             parameter.add_(0.01)
-        twin(trial.clone())
+        for _ in range(steps):
+            twin(trial.clone())
+        # Its `forward` may itself have put layers in `eval()`.
+        idle = _idle(twin)
         twin.eval()(trial.clone())
-        after = twin.state_dict(keep_vars=True)
-        return {
-            name
-            for name in names
-            if stamp(after[name]) != before[name][0] or not torch.equal(after[name], original[name])
-        }
-    return set()
+    after = twin.state_dict(keep_vars=True)
+    return {name for name in idle & before.keys() if torch.equal(after[name], before[name])}
+
+
+def _idle(module: nn.Module) -> set[str]:
+    """Parameters that need no gradient, and the buffers of layers that do not train."""
+    live = {
+        id(buffer)
+        for layer in module.modules()
+        # Torchvision and timm each have such a class, which ignores its mode.
+        if layer.training and not type(layer).__name__.startswith("FrozenBatchNorm")
+        for buffer in layer.buffers(recurse=False)
+    }
+    state = state_of(module)
+    return {name for name, each in state.items() if not (each.requires_grad or id(each) in live)}

@@ -34,14 +34,21 @@ def _fedmoo() -> None:
 
 
 def main() -> None:
-    # So that `module:function` finds the user's own files. Last, so that they shadow nothing.
-    sys.path.append(str(Path.cwd()))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on stderr: letters that the terminal lacks are spelled out, and end nothing.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        # So that `module:function` finds the user's own files. Last, so that they shadow nothing.
+        sys.path.append(_working_directory())
         with machine_limits_explained():
             app(prog_name="fedmoo")
     except FedmooError as error:
         print(plain_lines(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)
+
+
+def _working_directory() -> str:
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:
+        raise FedmooError("The working directory no longer exists; change to another.") from None

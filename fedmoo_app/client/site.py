@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.agreement import Agreement, aligned
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import DataSettings, HostData, client_of
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.data.partitions import partition
-from fedmoo_app.data.sites import Agreement, aligned
+from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
-from fedmoo_app.records.sites import SiteCard
 from fedmoo_app.tasks.build import build_task
 from fedmoo_app.tasks.trial import check_objective
 

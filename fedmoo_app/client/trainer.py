@@ -8,6 +8,7 @@ import torch
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
 from fedmoo_app.backends.samples import Samples, batch_sizes
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator, integer_seed
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
@@ -87,6 +88,7 @@ class Trainer:
             reply.metrics["rms_loss"] = float(
                 np.sqrt(torch.cat(losses).double().square().mean().item())
             )
+        backend.model.check_frozen()
         return reply
 
     def _assignment(self, request: Request, reply: Reply) -> Assignment:
@@ -154,4 +156,5 @@ class Trainer:
 
 
 def _failed(client: int, error: Exception) -> Reply:
-    return Reply(client, failure=f"{type(error).__name__}: {error}")
+    kind = "" if isinstance(error, FedmooError) else f"{type(error).__name__}: "
+    return Reply(client, failure=f"{kind}{error}")

@@ -20,6 +20,8 @@ class Channel:
     def __init__(self, grid: Grid, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = grid.run.primary_task_type == "flwr-simulation"
+        # The keys that `--run-config` named.
+        self.overridden = set(getattr(grid.run, "override_config", ()))
 
     def online(self) -> dict[int, str]:
         """When each node last connected. With a key, a node keeps its id across restarts."""
@@ -44,7 +46,7 @@ class Channel:
         time.sleep(_RAY_PAUSE if self.on_ray else _SUPERLINK_PAUSE)
 
 
-def addressed(content: wire.Content, node: int, message_type: str, timeout: float) -> Message:
+def addressed(content: wire.WireModel, node: int, message_type: str, timeout: float) -> Message:
     return Message(wire.pack(content), node, message_type, ttl=max(DEFAULT_TTL, timeout))
 
 

@@ -11,7 +11,7 @@ from fedmoo_app.base.log import Log
 from fedmoo_app.flower.channel import OFFLINE, Channel, addressed, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
-from fedmoo_app.records.sites import SiteCard
+from fedmoo_app.records.site_cards import SiteCard
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.
 SETTLE_SECONDS = 5.0

@@ -1,27 +1,27 @@
 """What the ServerApp and a node send each other: a greeting first, then rounds."""
 
 from fedmoo_app.client.host import HostSettings
+from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.federation import DataSettings
-from fedmoo_app.data.sites import Agreement
-from fedmoo_app.flower.wire import Content
+from fedmoo_app.flower.wire import WireModel
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.records.sites import SiteCard
+from fedmoo_app.records.site_cards import SiteCard
 
 
-class NodeSettings(Content):
+class NodeSettings(WireModel):
     """All that a node learns of the run's settings."""
 
     data: DataSettings
     host: HostSettings
 
 
-class Greeting(Content):
+class Greeting(WireModel):
     code: str
     settings: NodeSettings
     wants_complexity: bool
 
 
-class Introduction(Content):
+class Introduction(WireModel):
     """`site` is empty on a node that simulates clients; `problem` says why it cannot take part."""
 
     code: str
@@ -31,7 +31,7 @@ class Introduction(Content):
     problem: str = ""
 
 
-class RequestMessage(Content):
+class RequestMessage(WireModel):
     """Complete in itself, since a SuperNode starts a new process for every message."""
 
     code: str
@@ -40,6 +40,6 @@ class RequestMessage(Content):
     agreement: Agreement | None = None
 
 
-class ReplyMessage(Content):
+class ReplyMessage(WireModel):
     server_round: int
     replies: list[Reply]

@@ -26,8 +26,8 @@ with importing_torch():
         RequestMessage,
     )
     from fedmoo_app.protocol.exchange import Reply
+    from fedmoo_app.records.site_cards import SiteCard
     from fedmoo_app.records.site_config import is_site, parse_site_config, site_name
-    from fedmoo_app.records.sites import SiteCard
     from fedmoo_app.surrogate.complexity import site_complexity
 
 # Flower's code for an error that the ClientApp itself reports.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.host import HostSettings
+from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.data.sites import federate
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.handshake import WaitSettings, gather
 from fedmoo_app.flower.messages import NodeSettings
@@ -14,7 +14,7 @@ from fedmoo_app.flower.simulation_transport import SimulationTransport
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.records.sites import read_cards
+from fedmoo_app.records.site_cards import read_cards
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.paths import resolved_by_daemon
@@ -28,6 +28,8 @@ def connect(
     channel: Channel, settings: Settings, log: Log, make_job: MakeJob, plans: bool
 ) -> tuple[Job, MessageTransport]:
     """`plans` says whether `make_job` may need the sites' complexity scores."""
+    if "plan-goal" in channel.overridden:
+        settings = settings.updated({"plan-goal": settings.plan_goal})
     settings = resolved_by_daemon(settings, log)
     job, known = None, {}
     if channel.on_ray:

@@ -19,7 +19,7 @@ from fedmoo_app.flower.transport import Dispatch, MessageTransport
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.run_folder import RoundLine, read_rounds
 from fedmoo_app.records.settings import Settings, parse_settings
-from fedmoo_app.records.sites import write_cards
+from fedmoo_app.records.site_cards import write_cards
 from fedmoo_app.runs.execute import Hooks, execute
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.server.round import Round

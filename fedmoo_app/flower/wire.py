@@ -18,20 +18,20 @@ from fedmoo_app.protocol.arrays import ArrayReader, ArrayWriter
 FORMAT = 2
 
 
-class Content(BaseModel):
+class WireModel(BaseModel):
     """A loss that is not finite must arrive as such, for the server to judge."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
-Kind = TypeVar("Kind", bound=Content)
+Kind = TypeVar("Kind", bound=WireModel)
 
 
 class MalformedError(FedmooError):
     """Content that is not what its receiver expects."""
 
 
-def pack(value: Content) -> RecordDict:
+def pack(value: WireModel) -> RecordDict:
     writer = ArrayWriter()
     text = value.model_dump_json(context=writer)
     content = RecordDict({"fedmoo": ConfigRecord({"format": FORMAT, "json": text})})

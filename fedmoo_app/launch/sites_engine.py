@@ -10,7 +10,7 @@ from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.site import Site
-from fedmoo_app.data.sites import federate
+from fedmoo_app.data.agreement import federate
 from fedmoo_app.launch.engine import working_directory
 from fedmoo_app.launch.local_sites import described_site, split_into_sites
 from fedmoo_app.launch.staging import stage_app

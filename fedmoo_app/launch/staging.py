@@ -8,7 +8,7 @@ import tomli_w
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.flower.fingerprint import PACKAGE
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.settings import DEFAULTS, Settings
 
 # The caller's import path comes last: it finds the user's own modules and shadows nothing.
 # Flower hands the resulting path on to Ray's workers.
@@ -29,6 +29,10 @@ def stage_app(settings: Settings, folder: Path) -> None:
         if "__main__:" in str(config[key]):
             problem = "Flower's processes cannot import __main__; move the function to a module"
             raise SettingError(key, config[key], problem, "my_module:function")
+    for key, value in config.items():
+        if str(value).encode(errors="replace").decode() != str(value):
+            problem = "is not UTF-8, as Flower needs; rename it, or use --engine local"
+            raise SettingError(key, value, problem, DEFAULTS[key])
     shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
     path = [str(Path(entry).absolute()) for entry in sys.path]
     for module in ("server_app", "client_app"):

@@ -5,11 +5,15 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.protocol.arrays import Payload
+
+# A parameter that moves this far in one round is on its way to overflow.
+LARGEST_STEP = 1e6
 
 
 class Role(enum.StrEnum):
@@ -27,6 +31,8 @@ class Entry:
     shape: tuple[int, ...]
     role: Role
     item_bytes: int = 4
+    # For a buffer. One whose meaning is unknown may be a large count or sum.
+    largest_change: float = 1e15
     # Such as a running variance.
     non_negative: bool = False
 
@@ -64,11 +70,14 @@ class Layout:
         return sum(entry.size * entry.item_bytes for entry in self.having(Role.FROZEN))
 
     @cached_property
+    def largest_change(self) -> NDArray[np.float64]:
+        """For each value of the buffers."""
+        return self._by_buffer_value([e.largest_change for e in self.having(Role.BUFFER)], float)
+
+    @cached_property
     def non_negative(self) -> NDArray[np.bool_]:
         """A mask over the buffers."""
-        buffers = self.having(Role.BUFFER)
-        flags = np.array([entry.non_negative for entry in buffers], bool)
-        return flags.repeat(np.array([entry.size for entry in buffers], np.int64))
+        return self._by_buffer_value([e.non_negative for e in self.having(Role.BUFFER)], bool)
 
     def frozen_digest(self, values: Payload) -> str:
         """Equal only for the same values in the same layout; empty where nothing is frozen."""
@@ -77,3 +86,7 @@ class Layout:
         digest = hashlib.sha256(ascii(self.entries).encode())
         digest.update(values.data)
         return digest.hexdigest()
+
+    def _by_buffer_value(self, by_entry: list[Any], dtype: type) -> NDArray[Any]:
+        sizes = np.array([entry.size for entry in self.having(Role.BUFFER)], np.int64)
+        return np.array(by_entry, dtype).repeat(sizes)

@@ -111,6 +111,10 @@ def _without_arrays(state: State, prefix: str, arrays: Arrays) -> State:
                 "strings without a slash."
             )
         if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "buif":
+                raise FedmooError(
+                    f"A checkpoint cannot hold {prefix}{key}, an array of {value.dtype}."
+                )
             arrays[prefix + key] = np.require(value, requirements=["C", "A"])
         else:
             is_state = isinstance(value, dict)

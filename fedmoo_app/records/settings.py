@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.errors import FedmooError, SettingError
@@ -106,6 +107,11 @@ class Settings(BaseModel):
         return "best" if self.budget_mb and is_unset else usual_spelling(self.plan_goal)
 
     @property
+    def goal_is_in_doubt(self) -> bool:
+        """True where a config listed the default goal, and that was taken as no choice."""
+        return "plan_goal" in self.model_fields_set and self.goal != usual_spelling(self.plan_goal)
+
+    @property
     def fixed_counts(self) -> tuple[int | None, int | None]:
         """n_ac and n_sc, or None for one that is to be planned."""
         n_ac, n_sc = self.n_ac, self.n_sc
@@ -152,7 +158,7 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
     except ValidationError as invalid:
         first = invalid.errors()[0]
         key = str(first["loc"][0])
-        raise SettingError(key, config[key], _problem(key, first["msg"]), DEFAULTS[key]) from None
+        raise SettingError(key, config[key], _problem(key, first), DEFAULTS[key]) from None
     goal = usual_spelling(settings.plan_goal)
     if settings.budget_mb:
         typed = as_chosen(config) if len(config) <= _MOST_KEYS_TYPED else config
@@ -181,17 +187,20 @@ def run_config(
     }
 
 
-def _problem(key: str, pydantic_message: str) -> str:
+def _problem(key: str, error: ErrorDetails) -> str:
+    if error["type"] == "string_unicode":
+        return "is not text in this locale; rename the file, or set PYTHONUTF8=1"
     if key in ("n-ac", "n-sc"):
         return 'must be "auto" or a whole number from 1'
-    return pydantic_message.replace("Input should", "must").replace("String should", "must")
+    return error["msg"].replace("Input should", "must").replace("String should", "must")
 
 
 def _unknown_key(key: str, value: object) -> FedmooError:
     spelt = _key(str(key).lower())
     alike = difflib.get_close_matches(spelt, DEFAULTS, n=1, cutoff=_LEAST_LIKENESS)
     # Such as `rounds` or `epochs`.
-    alike += [known for known in DEFAULTS if f"-{spelt}-" in f"-{known}-"]
+    containing = [known for known in DEFAULTS if f"-{spelt}-" in f"-{known}-"]
+    alike += containing if len(containing) == 1 else []
     if not alike:
         hint = f"Example: num-server-rounds=100. The keys are {', '.join(DEFAULTS)}"
         return FedmooError(f"{key}={value}: unknown key. {hint}")

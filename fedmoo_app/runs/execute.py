@@ -41,7 +41,8 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
     with contextlib.closing(RunFolder(job.settings.output_dir, job.settings.resume)) as folder:
         log(f"Run folder: {folder.path}")
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
-        for line in (*warning_lines(summary, job.federation), *closing_lines(summary)):
+        metric = job.server.model.task.main_metric
+        for line in (*warning_lines(summary, job.federation), *closing_lines(summary, metric)):
             log(line)
         log(_write_report(folder))
     return summary
@@ -85,7 +86,8 @@ class _Recorder(Observer):
         self._seconds.append(line.seconds)
         self._folder.append_round(line)
         self._to_tensorboard(line)
-        self._log(round_line(line, self._job.settings.num_server_rounds))
+        rounds, metric = self._job.settings.num_server_rounds, self._server.model.task.main_metric
+        self._log(round_line(line, rounds, metric))
 
     def _salvage(self, error: BaseException) -> None:
         server, boundary = self._server, self._checkpoints.boundary

@@ -46,6 +46,11 @@ def plan_counts(setup: Setup, log: Log) -> Plan:
     surrogate = _surrogate(settings)
     question = question_of(setup, surrogate.points)
     notes = []
+    if settings.goal_is_in_doubt:
+        notes.append(
+            "plan-goal is listed at its default, which under a budget means best. To keep 99% at "
+            'the least cost, write plan-goal="keep:0.990".'
+        )
     if not (federation.iid or question.n_ac or settings.budget_mb or settings.pilot):
         question = replace(question, n_ac=question.partitions)
         ways = "n-ac, budget-mb or pilot" if federation.data else "n-ac or budget-mb"

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.records.results import STOPS
+from fedmoo_app.records.results import STOPS, Scores
 from fedmoo_app.records.run_folder import RoundLine, Summary
 
+_SPELLINGS = {"f1": "F1"}
 
-def round_line(line: RoundLine, total_rounds: int) -> str:
+
+def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     parts = [
         f"round {line.round:>{len(str(total_rounds))}}/{total_rounds}",
         f"{len(line.cohort)} clients",
@@ -18,7 +20,7 @@ def round_line(line: RoundLine, total_rounds: int) -> str:
     ]
     for split, scores in (("validation", line.validation), ("test", line.test)):
         if scores:
-            parts.append(f"{split} accuracy {scores.accuracy:.4f}")
+            parts.append(f"{split} {metric} {getattr(scores, metric):.4f}")
     if line.failures:
         name, reason = next(iter(line.failures.items()))
         parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
@@ -35,7 +37,8 @@ def warning_lines(summary: Summary, federation: Federation) -> Iterator[str]:
     # Adam under an overwhelming criterion collapses the model without ever overflowing.
     class_sizes = federation.roster.label_counts.sum(axis=0)
     guessing = class_sizes.max() / class_sizes.sum()
-    if summary.test and summary.test.accuracy <= guessing + 0.01:
+    accuracy = summary.test.accuracy if summary.test else None
+    if accuracy is not None and accuracy <= guessing + 0.01:
         yield (
             f"Warning: the model is no better than always guessing one class ({guessing:.2f}). "
             "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
@@ -49,19 +52,15 @@ def warning_lines(summary: Summary, federation: Federation) -> Iterator[str]:
         )
 
 
-def closing_lines(summary: Summary) -> Iterator[str]:
+def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     test, cost = summary.test, summary.cost
     yield f"Finished after round {summary.rounds}: {STOPS[summary.stop_reason]}."
     if summary.skipped_rounds:
         yield f"  skipped  {summary.skipped_rounds} of the rounds, for want of a quorum"
-    yield (
-        f"  test     accuracy {test.accuracy:.4f}, F1 {test.f1:.4f}, loss {test.loss:.4f}"
-        if test
-        else "  test     no site sent scores"
-    )
+    yield f"  test     {_listed_scores(test, metric) if test else 'no site sent scores'}"
     if summary.worst_client is not None:
         yield (
-            f"  clients  worst accuracy {summary.worst_client_accuracy:.4f} "
+            f"  clients  worst {metric} {summary.worst_client_accuracy:.4f} "
             f"(client {summary.worst_client}), spread {summary.client_accuracy_std:.4f}, "
             "each on its own test samples"
         )
@@ -74,3 +73,10 @@ def closing_lines(summary: Summary) -> Iterator[str]:
         f"modelled time {cost.modelled_seconds:,.1f} s"
     )
     yield f"  folder   {summary.folder}"
+
+
+def _listed_scores(scores: Scores, metric: str) -> str:
+    """The main metric first, and the loss last."""
+    values = scores.model_dump(exclude_none=True)
+    names = sorted(values, key=lambda name: (name != metric, name == "loss"))
+    return ", ".join(f"{_SPELLINGS.get(name, name)} {values[name]:.4f}" for name in names)

@@ -128,7 +128,7 @@ def _frozen_taken_out(state: State, model: ServerModel) -> State:
 
     # The latest come last, so that their frozen tensors stay.
     weights = {key: split(state[key]) for key in ("previous_weights", "weights")}
-    return state | weights | {"frozen": {"values": model.frozen, "paid": []}}
+    return state | weights | {"frozen": {"values": model.frozen, "paid": False}}
 
 
 def pause_after(writing_seconds: float) -> float:

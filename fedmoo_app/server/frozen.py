@@ -1,9 +1,5 @@
 """Who pays for downloading the model's frozen tensors, and when."""
 
-from collections.abc import Iterable
-
-import numpy as np
-
 from fedmoo_app.protocol.arrays import Payload
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.ledger import Ledger
@@ -14,44 +10,43 @@ from fedmoo_app.strategies.selectors.enrolment import Clients
 class FrozenDownloads:
     """A site pays whenever they are sent to it.
 
-    Simulated clients share hosts, so which of them ask is an accident of the engine. Each pays
-    once instead, and the whole pool in advance where the server knows that all will need them.
+    Simulated clients share hosts, so which of them ask is an accident of the engine. Their whole
+    pool pays once instead: when the first asks, or in advance where the server can foresee that.
     """
 
     def __init__(self, model: ServerModel, pool: Clients) -> None:
         self._model, self._pool = model, pool
-        self._digest = model.frozen_digest
-        self._paid: frozenset[int] = frozenset()
+        self._paid_digest = ""
 
     @property
     def values(self) -> Payload:
         return self._model.frozen
 
-    def owing(self, clients: Iterable[int]) -> list[int]:
-        """Those of them who would pay for a download."""
-        if self._digest != self._model.frozen_digest:
-            self._digest, self._paid = self._model.frozen_digest, frozenset()
-        return [client for client in clients if client not in self._paid]
+    def payers_for(self, client: int) -> list[int]:
+        """Who pays if that client is sent them."""
+        if not self._model.has_data:
+            return [client]
+        return [] if self._is_paid else self._pool.tolist()
+
+    def note_paid(self) -> None:
+        self._paid_digest = self._model.frozen_digest
 
     def bytes_in_advance(self) -> int:
-        return len(self._owing_in_advance()) * self.values.nbytes
+        is_due = self._model.has_data and not self._is_paid
+        return len(self._pool) * self._model.frozen_download_bytes if is_due else 0
 
     def pay_in_advance(self, ledger: Ledger) -> None:
-        if owing := self._owing_in_advance():
-            ledger.charge(np.array(owing), self.values.nbytes)
-            self.note_paid(owing)
-
-    def note_paid(self, clients: Iterable[int]) -> None:
-        if self._model.has_data:
-            self._paid = self._paid.union(clients)
+        if self.bytes_in_advance():
+            ledger.charge(self._pool, self.values.nbytes)
+            self.note_paid()
 
     def state(self) -> State:
-        return {"values": self.values, "paid": sorted(self._paid)}
+        return {"values": self.values, "paid": self._is_paid}
 
     def restore(self, state: State) -> None:
         self._model.take_frozen(state["values"])
-        self._digest, self._paid = self._model.frozen_digest, frozenset(state["paid"])
+        self._paid_digest = self._model.frozen_digest if state["paid"] else ""
 
-    def _owing_in_advance(self) -> list[int]:
-        is_known = self._model.has_data and self._model.frozen_download_bytes
-        return self.owing(self._pool.tolist()) if is_known else []
+    @property
+    def _is_paid(self) -> bool:
+        return self._paid_digest == self._model.frozen_digest

@@ -39,20 +39,20 @@ class MeteredProbe:
         known = sorted(self.trained.keys() & np.asarray(clients).tolist())
         return {client: update for client in known if (update := self.trained[client].update)}
 
-    def loss_after(self, step: Vector) -> float:
+    def loss_after(self, step: Vector | Update) -> float:
         if self._held_out_loss is None:
             raise FedmooError(
                 "The selector called probe.loss_after, which needs samples of the server's own. "
                 "Set `needs_held_out = True` in its class."
             )
-        step, weights = np.asarray(step), self._weights.copy()
-        parameters = self._traffic.enrolment.update_path.parameters
-        if step.shape not in ((parameters,), weights.shape):
+        step = np.concatenate(step) if isinstance(step, Update) else np.asarray(step)
+        weights, parameters = self._weights.copy(), self._traffic.enrolment.update_path.parameters
+        if step.shape not in ((), (parameters,), weights.shape):
             raise FedmooError(
                 f"The selector gave probe.loss_after a step of shape {step.shape}. It takes an "
                 f"update's {parameters} `parameters`, alone or joined with its `buffers`."
             )
-        weights[: len(step)] += step
+        weights[: len(step) if step.ndim else None] += step
         return self._held_out_loss(weights)
 
     def _ask(self, clients: Clients, work: Work) -> dict[int, CheckedReply]:

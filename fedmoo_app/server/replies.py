@@ -9,6 +9,7 @@ import numpy as np
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
+from fedmoo_app.protocol.layout import LARGEST_STEP
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.update_path import Update, UpdatePath
 from fedmoo_app.tasks.tally import Tally
@@ -16,7 +17,6 @@ from fedmoo_app.tasks.tally import Tally
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Cross-entropy starts near log K; far above that the weights are on their way to overflow.
 DIVERGED_LOSS = 1e4
-_LARGEST_STEP = 1e6
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000
 _METRICS = {
@@ -66,10 +66,9 @@ class ReplyChecker:
     ) -> None:
         self._task, self._path, self._roster = model.task, path, roster
         self._kept = {*path.keeps, *model.local.keeps}
-        buffers, non_negative = weights[path.parameters :].astype(float), model.layout.non_negative
-        # A buffer may be a large count or sum. A variance is a square, and must not pass zero.
-        self._highest = _LARGEST_STEP * np.where(non_negative, _LARGEST_STEP, abs(buffers).clip(1))
-        self._lowest = np.where(non_negative, -buffers.clip(0), -np.inf)
+        buffers, layout = weights[path.parameters :].astype(float), model.layout
+        self._highest = np.maximum(layout.largest_change, LARGEST_STEP * abs(buffers))
+        self._lowest = np.where(layout.non_negative, -buffers.clip(0), -np.inf)
 
     def checked(self, reply: Reply, work: Work) -> CheckedReply:
         if reply.failure:
@@ -98,7 +97,7 @@ class ReplyChecker:
                 update = self._path.uploaded(np.ascontiguousarray(payload))
         except ValueError as error:
             raise BadReplyError(f"its update cannot be decoded: {error}") from None
-        if not all_finite(update.parameters, _LARGEST_STEP):
+        if not all_finite(update.parameters, LARGEST_STEP):
             raise BadReplyError(NOT_FINITE)
         if len(update.buffers):
             if not (abs(update.buffers) < self._highest).all():

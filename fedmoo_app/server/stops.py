@@ -59,8 +59,8 @@ class EarlyStop:
 class Health:
     """Raises when training has diverged or the clients keep failing.
 
-    An update that is not finite may be its client's fault alone. It takes the whole pool, or
-    several clients for as long as a run may go without a good round, to blame the settings.
+    An update that is not finite may be its client's fault alone. To blame the settings takes the
+    whole pool in one round, or several clients for as long as a run may go without a good round.
     """
 
     def __init__(self, quorum: float, pool_size: int, suspects: str) -> None:
@@ -128,11 +128,12 @@ class Health:
         if {reason for _, reason in failed} != {NOT_FINITE}:
             return
         clients = len({client for client, _ in failed})
-        is_everyone = clients == self._pool_size
-        if (is_everyone and len(failed) > 1) or (gives_up and (is_everyone or clients > 1)):
+        latest = Counter(self._skipped[-1].failures.values())
+        all_at_once = latest[NOT_FINITE] == self._pool_size > 1
+        if all_at_once or (gives_up and clients >= min(2, self._pool_size)):
             raise self.divergence(self._skipped[0].server_round, "no client's update is finite")
 
     def _last_reason(self) -> str:
         if not self._skipped:
-            return "no client was available"
+            return "no client was available or selected"
         return Counter(self._skipped[-1].failures.values()).most_common(1)[0][0]

@@ -1,6 +1,5 @@
 """Everything sent and received in one round, metered."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -36,7 +35,7 @@ class RoundTraffic:
     _asked: set[int] = field(default_factory=set)
     _trainers: set[int] = field(default_factory=set)
     _uploads: dict[int, int] = field(default_factory=dict)
-    _frozen_bytes: Counter[int] = field(default_factory=Counter)
+    _frozen_payers: list[int] = field(default_factory=list)
 
     def request(self, work: dict[int, Work]) -> Request:
         trainers = [client for client in work if Work.TRAIN in work[client]]
@@ -66,13 +65,15 @@ class RoundTraffic:
         clients, listeners = (asked, len(cohort)) if audience is None else (audience, len(audience))
         download = self.template.weights.nbytes
         nbytes, seconds = np.full(len(clients), download), np.zeros(len(clients))
-        for extra in (self._uploads, self._frozen_bytes):
-            nbytes[np.searchsorted(clients, list(extra))] += np.array([*extra.values()], np.int64)
         senders = list(self._uploads)
-        seconds[np.searchsorted(clients, senders)] = self.enrolment.training_seconds[senders]
+        rows = np.searchsorted(clients, senders)
+        nbytes[rows] += np.array(list(self._uploads.values()), np.int64)
+        seconds[rows] = self.enrolment.training_seconds[senders]
         uploaded = sum(self._uploads.get(client, 0) for client in cohort)
         train_bytes = listeners * download + uploaded if cohort else 0
         ledger.charge(clients, nbytes, train_bytes, seconds)
+        if self._frozen_payers:
+            ledger.charge(np.array(self._frozen_payers), self.frozen.values.nbytes)
 
     def _supplying_frozen(self, request: Request, replies: Iterable[Reply]) -> Iterator[Reply]:
         """Asks those again who lack the frozen tensors, this time with them."""
@@ -82,15 +83,16 @@ class RoundTraffic:
                 lacking.add(reply.client)
             else:
                 yield reply
-        for client in self.frozen.owing(sorted(lacking)):
-            if self.frozen.values.nbytes > self.spare_bytes:
+        for client in sorted(lacking):
+            payers = self.frozen.payers_for(client)
+            if (due := len(payers) * self.frozen.values.nbytes) > max(0, self.spare_bytes):
                 lacking.remove(client)
                 yield Reply(client, failure=_UNAFFORDABLE)
             else:
-                self.spare_bytes -= self.frozen.values.nbytes
-                self._frozen_bytes[client] += self.frozen.values.nbytes
+                self.spare_bytes -= due
+                self._frozen_payers += payers
+                self.frozen.note_paid()
         if lacking:
-            self.frozen.note_paid(lacking)
             again = replace(request.only(sorted(lacking)), frozen=self.frozen.values)
             for reply in self.transport.exchange(again):
                 yield Reply(reply.client, failure=_OTHER_LAYOUT) if reply.lacks_frozen else reply

@@ -1,4 +1,4 @@
-"""The Task seam: what is learned. Nothing above it knows what a model's outputs mean."""
+"""The Task seam: what is learned. The round knows a model's outputs only through it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

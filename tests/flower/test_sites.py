@@ -8,7 +8,7 @@ import pytest
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.site import Site
-from fedmoo_app.data.sites import Agreement, federate
+from fedmoo_app.data.agreement import Agreement, federate
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.records.design_point import Complexity
@@ -316,7 +316,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedmoo_app.client_app import app
 from fedmoo_app.client.host import HostSettings
 from fedmoo_app.data.federation import DataSettings
-from fedmoo_app.data.sites import Agreement, federate
+from fedmoo_app.data.agreement import Agreement, federate
 from fedmoo_app.flower import messages, wire
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.protocol.exchange import Request, Work

@@ -14,16 +14,16 @@ from fedmoo_app.flower.handover import Handover
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.flower.transport import MessageTransport
-from fedmoo_app.records.settings import Settings, as_chosen
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.job import Job, take_over
 
 
 def serve(grid: Grid, run_config: Mapping[str, object]) -> None:
     launcher = Handover.inherited()
-    named = {key: run_config[key] for key in grid.run.override_config if key in run_config}
-    config = {**run_config, **as_chosen(named)}
     try:
-        strategy = _LaunchedStrategy(config, launcher) if launcher else FedMooStrategy(config)
+        strategy = (
+            _LaunchedStrategy(run_config, launcher) if launcher else FedMooStrategy(run_config)
+        )
         strategy.start(grid)
     except (FedmooError, KeyboardInterrupt) as error:
         if launcher:

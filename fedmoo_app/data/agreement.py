@@ -10,7 +10,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash, tell_once
 from fedmoo_app.data.dataset import check_pixel_levels, pixel_level
 from fedmoo_app.data.federation import Federation, Roster
-from fedmoo_app.records.sites import SiteCard
+from fedmoo_app.records.site_cards import SiteCard
 
 
 class Agreement(BaseModel):
