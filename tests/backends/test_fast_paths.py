@@ -70,3 +70,13 @@ def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
     expected = parameters_to_vector([parameter.grad for parameter in plain.parameters()])
     torch.testing.assert_close(gradient, expected)
     torch.testing.assert_close(model.state_dict(), dict(plain.state_dict()))
+
+
+def test_a_model_that_reads_its_inputs_memory_gets_it_channels_first():
+    class Strided(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x.as_strided(x.shape, (48, 16, 4, 1))).flatten(1)
+
+    plain, x = Strided(3, 5, 4), torch.linspace(-1, 1, 96).view(2, 4, 4, 3)
+    backend = Autograd(FlatModel(copy.deepcopy(plain), x), Classification(5), (3, 4, 4))
+    torch.testing.assert_close(backend.outputs(x), plain(x.permute(0, 3, 1, 2).contiguous()))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from harness import OneClient
+from torch import nn
 from torch.nn import functional
 
 import fedmoo_app
+from fedmoo_app.backends.modes import Modes
 from fedmoo_app.tasks.models import build_model
 
 IN_EVAL = [
@@ -51,3 +53,9 @@ def test_training_after_scoring_equals_plain_torch(settings_of, name):
     trainable = [each for each in plain.parameters() if each.requires_grad]
     expected = torch.cat([(each - 0.05 * each.grad).flatten() for each in trainable])
     np.testing.assert_allclose(trained, expected.detach(), atol=1e-6)
+
+
+def test_a_layer_without_parameters_is_no_frozen_part_of_a_model_in_eval():
+    model = nn.Sequential(nn.Dropout(), nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    Modes(model.eval())
+    assert [layer.training for layer in model] == [True, False, True]

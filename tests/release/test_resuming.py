@@ -9,6 +9,7 @@ import pytest
 from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 from safetensors.numpy import load_file
+from torch import nn
 
 import fedmoo_app
 from fedmoo_app.client_app import app as client_app
@@ -115,6 +116,27 @@ def test_a_model_with_frozen_parameters_ends_as_an_unbroken_one(stored, train, c
     assert "Resuming after round 3" in capsys.readouterr().out
     assert_same_weights(resumed.weights, unbroken.weights)
     assert_same_weights(resumed.weights, load_file(stored / "models/frozen-unbroken.safetensors"))
+
+
+def test_frozen_parameters_come_from_the_checkpoint_and_not_the_factory(stored, train, monkeypatch):
+    from release_code import frozen
+
+    def shifted(input_shape, num_classes):
+        model = frozen(input_shape, num_classes)
+        model[0].bias.add_(1)
+        return model
+
+    monkeypatch.setattr("release_code.frozen", shifted)
+    resumed = train("frozen", resume=True)
+
+    assert_same_weights(resumed.weights, load_file(stored / "models/frozen-unbroken.safetensors"))
+
+
+def test_a_checkpoint_of_a_model_with_other_tensors_is_refused(train, monkeypatch):
+    monkeypatch.setattr("release_code.frozen", lambda shape, classes: nn.Linear(shape[0], classes))
+
+    with pytest.raises(fedmoo_app.SettingError, match=r"^model=.*other tensors"):
+        train("frozen", resume=True)
 
 
 @pytest.mark.parametrize("name", ["divfl", "oort", "frozen"])

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import fedmoo_app
 from fedmoo_app import FedmooError, FedMooStrategy, SettingError
+from fedmoo_app.protocol.exchange import Reply
+from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.tasks.models import build_model
 
 HEAD, BASE = 4 * 170, 4 * 65 * 16
@@ -63,6 +65,7 @@ def test_a_base_that_clients_cannot_build_comes_down_once_each(train, hosts, wor
 def test_frozen_tensors_keep_their_dtypes_and_exact_values(train):
     run = train(model="user_code:Mixed", workers=2)
     assert run.ledger.total_bytes == TRAINING + FINAL + 6 * (BASE // 2 + 8 + 3)
+    assert run.server.model.layout.frozen_nbytes == BASE // 2 + 8 + 3
     own = run.server.model.state_dict(run.weights)
     assert own["base.build"] == 2**40 and own["base.weight"].dtype == torch.bfloat16
     for name, tensor in run.hosts[0].backend.model.state_dict().items():
@@ -189,3 +192,23 @@ def test_a_tensor_that_training_changes_is_no_frozen_one(train):
 def test_a_change_that_the_trial_missed_is_named(train):
     with pytest.raises(FedmooError, match="bias is frozen, but training changed it"):
         train(model="user_code:Sly")
+
+
+def test_everyone_owes_again_for_other_frozen_tensors(train):
+    model = train(model="user_code:Adapted", num_server_rounds=1).server.model
+    downloads = FrozenDownloads(model, np.arange(3))
+    downloads.note_paid([0, 2])
+    assert downloads.owing(range(3)) == [1]
+    model.take_frozen(np.zeros_like(model.frozen))
+    assert downloads.owing(range(3)) == [0, 1, 2]
+
+
+def test_a_budgets_spare_bytes_pay_for_as_many_downloads_as_they_cover(train):
+    def lacking(request, reply):
+        return reply if request.frozen is not None else Reply(reply.client, lacks_frozen=True)
+
+    everyone = {"num_partitions": 3, "n_ac": 3, "n_sc": 3, "num_server_rounds": 1}
+    budget = 9 * HEAD + 2.5 * BASE
+    run = train(model="user_code:Adapted", **everyone, budget_mb=budget / 1e6, tamper=lacking)
+    assert list(run.records[0]["failures"]) == ["2"]
+    assert run.ledger.total_bytes == 8 * HEAD + 2 * BASE

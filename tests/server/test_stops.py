@@ -63,6 +63,7 @@ ONES = [1] * 10
 DAMAGE = {
     "nan": (with_floats(np.nan), NOT_FINITE),
     "huge": (with_floats(1e30), NOT_FINITE),
+    "huge below zero": (with_floats(-1e30), NOT_FINITE),
     "short": (lambda r: replace(r, update=r.update[:-1]), "has 32935 bytes"),
     "oversized": (lambda r: replace(r, update=np.tile(r.update, 50)), "bytes, not 32936"),
     "empty": (lambda r: Reply(r.client), "sent no update"),
@@ -220,3 +221,15 @@ def test_state_that_no_step_keeps_is_not_stored(train):
     hoard = {"hoard": np.zeros(8234, np.float32)}
     spoil = striking(lambda reply: replace(reply, client_state=hoard), [1], [1])
     assert train(**EVERYONE, tamper=spoil).server.state()["client_state"] == {}
+
+
+def test_scores_that_were_not_asked_for_are_ignored(train):
+    unasked = with_tally(1e30, ONES, ONES, ONES)
+    assert train(**EVERYONE, tamper=striking(unasked, [1], [1])).records[0]["failures"] == {}
+
+
+def test_exactly_the_quorum_is_enough_and_a_good_round_forgives_the_misses():
+    health = Health(0.5, pool_size=2, suspects="learning-rate")
+    for number in range(1, 20, 2):
+        assert not health.admit(RoundResult(number, [0, 1], {0: "gone", 1: "gone"}))
+        assert health.admit(RoundResult(number + 1, [0, 1], {0: "gone"}, {1: 0.5}))

@@ -65,3 +65,11 @@ def test_a_reducer_says_truly_whether_it_needs_only_the_sum(name):
     apart = step(aggregator_of(name), [[4, 0], [0, 8]], [0.75, 0.25], [0.5, 2.0])
     summed = step(aggregator_of(name), [[3, 2]], [1.0])
     assert np.allclose(apart, summed) == aggregator_of(name).new_reducer().needs_only_sum
+
+
+def test_mgda_without_slack_takes_the_weighted_direction_at_the_weighted_length():
+    # The two directions lie in different blocks of a long vector.
+    deltas = np.zeros((2, 100_000))
+    deltas[0, 0], deltas[1, -1] = 4, 8
+    found = step(aggregator_of("mgda:0", 100_000), deltas, [0.75, 0.25])
+    assert found[[0, -1]] == pytest.approx([0.75 * 5, 0.25 * 5])

@@ -114,3 +114,18 @@ def test_each_download_is_the_whole_current_model(train):
         assert np.abs(sizes.downloaded(request.weights) - model).max() <= np.ptp(model) / 255 / 2
     exact = train(downlink="selected")
     assert run.records[-1]["test"]["loss"] == pytest.approx(exact.records[-1]["test"]["loss"], 0.01)
+
+
+def test_an_overflow_is_not_carried_into_the_next_round():
+    path, state = path_of(4, codec="topk:0.25"), {}
+    with np.errstate(all="ignore"):
+        path.upload(np.array([np.inf, 1, 2, 3], np.float32), state, None)
+    assert state["residual"].tolist() == [0] * 4
+
+
+def test_a_download_has_its_stated_length_and_new_noise_each_round(train):
+    run = train(model="user_code:normed", downlink_codec="dither:4", num_server_rounds=1)
+    path = run.server.enrolment.update_path
+    first, second, again = (path.download(run.weights, 0, number) for number in (1, 2, 1))
+    assert first.nbytes == path.download_nbytes
+    assert np.array_equal(first, again) and not np.array_equal(first, second)

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.tally import Tally
 
 
 def test_f1_averages_over_the_classes_in_the_labels():
@@ -23,3 +24,23 @@ def test_f1_averages_over_the_classes_in_the_labels():
             "f1": f1_score(labels, guesses, labels=[1, 3], average="macro"),
         }
     )
+
+
+def test_large_logits_have_a_finite_loss():
+    logits = np.array([[1000, 990], [-1000, -1000]], np.float32)
+    tally = Classification(2).tally(logits, np.array([1, 0]))
+    assert tally.loss_sum == pytest.approx(np.logaddexp(0, 10) + np.log(2))
+
+
+@pytest.mark.parametrize(
+    ("samples", "predicted", "actual", "possible"),
+    [
+        (3, [2, 1], [1, 2], True),
+        (4, [2, 1], [1, 2], False),
+        (3, [2, 2], [1, 2], False),
+        (3, [2, 1], [2, 2], False),
+    ],
+)
+def test_a_tallys_counts_must_add_up_to_its_samples(samples, predicted, actual, possible):
+    tally = Tally(samples, 1.0, {"correct": [1, 1], "predicted": predicted, "actual": actual})
+    assert Classification(2).is_possible(tally) == possible
