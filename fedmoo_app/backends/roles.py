@@ -80,6 +80,8 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
         twin = rebuild().to(trial.device)
         Modes(twin)
     before = {name: each.detach().clone() for name, each in state_of(twin).items()}
+    # The detached tensors keep the old memory, so that no new tensor gets its address.
+    stamps = {name: (_stamp(each), each.detach()) for name, each in state_of(twin).items()}
     idle, size = _idle(twin), sum(each.numel() for each in before.values())
     steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * trial.numel())))
     # A model that cannot run the trial is refused by the server, with the cause.
@@ -93,7 +95,16 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
         idle = _idle(twin)
         twin.eval()(trial.clone())
     after = twin.state_dict(keep_vars=True)
-    return {name for name in idle & before.keys() if torch.equal(after[name], before[name])}
+    return {
+        name
+        for name in idle & before.keys()
+        if _stamp(after[name]) == stamps[name][0] and torch.equal(after[name], before[name])
+    }
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    """Shows a write that happened to leave the value alone, unless it went through `.data`."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _idle(module: nn.Module) -> set[str]:

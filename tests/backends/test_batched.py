@@ -28,7 +28,7 @@ class Moody(nn.Linear):
 @pytest.fixture
 def cohort(settings_of):
     def build(sizes=(4, 4), work=Work.TRAIN, **changes):
-        model = FlatModel(Moody(3, 2), X)
+        model = FlatModel(lambda: Moody(3, 2), X)
         local = LocalTraining(settings_of(**changes).pick(LocalSettings))
         weights, steps = model.weights().copy(), local.steps_for(work)
         team = [

@@ -63,7 +63,7 @@ def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
     torch.manual_seed(0)
     plain = Normed(flatten)
     x, y = torch.randn(6, 4, 4, 3), torch.arange(6) % 5
-    model = FlatModel(copy.deepcopy(plain), x)
+    model = FlatModel(lambda: copy.deepcopy(plain), x)
     gradient = torch.empty_like(model.parameters)
     Autograd(model, Classification(5), (3, 4, 4)).gradient(x, y, cross_entropy, gradient)
     functional.cross_entropy(plain(x.permute(0, 3, 1, 2).contiguous()), y).backward()
@@ -78,5 +78,5 @@ def test_a_model_that_reads_its_inputs_memory_gets_it_channels_first():
             return super().forward(x.as_strided(x.shape, (48, 16, 4, 1))).flatten(1)
 
     plain, x = Strided(3, 5, 4), torch.linspace(-1, 1, 96).view(2, 4, 4, 3)
-    backend = Autograd(FlatModel(copy.deepcopy(plain), x), Classification(5), (3, 4, 4))
+    backend = Autograd(FlatModel(lambda: copy.deepcopy(plain), x), Classification(5), (3, 4, 4))
     torch.testing.assert_close(backend.outputs(x), plain(x.permute(0, 3, 1, 2).contiguous()))

@@ -55,7 +55,8 @@ def test_training_after_scoring_equals_plain_torch(settings_of, name):
     np.testing.assert_allclose(trained, expected.detach(), atol=1e-6)
 
 
-def test_a_layer_without_parameters_is_no_frozen_part_of_a_model_in_eval():
-    model = nn.Sequential(nn.Dropout(), nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+def test_in_a_model_in_eval_a_layer_without_parameters_goes_with_its_part():
+    head = nn.Sequential(nn.Dropout(), nn.Linear(2, 2))
+    model = nn.Sequential(nn.Dropout(), nn.Linear(2, 2).requires_grad_(False), head)
     Modes(model.eval())
-    assert [layer.training for layer in model] == [True, False, True]
+    assert [layer.training for layer in (model[0], model[1], *head)] == [False, False, True, True]

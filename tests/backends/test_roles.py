@@ -1,7 +1,10 @@
 """Which tensors are trained, averaged or left alone."""
 
+import threading
+
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 from fedmoo_app.backends.flat import FlatModel
@@ -10,7 +13,7 @@ from fedmoo_app.protocol.layout import Role
 
 
 def flat(module):
-    return FlatModel(module, torch.ones(2, 3))
+    return FlatModel(lambda: module, torch.ones(2, 3))
 
 
 def test_tied_tensors_count_once_under_their_first_name():
@@ -48,3 +51,59 @@ class Watching(nn.Linear):
 def test_a_tensor_that_forward_writes_to_is_a_buffer(in_training, seen):
     layout = flat(Watching(in_training, seen)).layout
     assert [entry.name for entry in layout.having(Role.BUFFER)] == ["peak"]
+
+
+class Averaging(nn.Linear):
+    """Follows its bias through `.data`, every `period` steps."""
+
+    def __init__(self, period, can_be_copied):
+        super().__init__(3, 3)
+        self.period, self.steps = period, 0
+        self.lock = None if can_be_copied else threading.Lock()
+        self.average = nn.Parameter(self.bias.detach().clone(), requires_grad=False)
+
+    def forward(self, x):
+        self.steps += 1
+        if self.steps % self.period == 0:
+            self.average.data.lerp_(self.bias.data, 0.5)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("period", "can_be_copied"), [(1, True), (100, True), (1, False)])
+def test_a_moving_average_is_a_buffer(period, can_be_copied):
+    model = FlatModel(lambda: Averaging(period, can_be_copied), torch.ones(2, 3))
+    assert [entry.name for entry in model.layout.having(Role.BUFFER)] == ["average"]
+    assert model.module.steps == 0
+
+
+def test_a_later_write_through_data_is_noticed():
+    model = FlatModel(lambda: nn.Sequential(Averaging(1000, True)), torch.ones(2, 3))
+    model.check_frozen()
+    model.module[0].average.data[1] += 1e-6
+    with pytest.raises(FedmooError, match=r"^0\.average is frozen, but the model changed it"):
+        model.check_frozen()
+
+
+class EvalInForward(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0].eval()(x))
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.Sequential(torchvision.ops.FrozenBatchNorm2d(3), nn.Flatten(), nn.Linear(3, 2)),
+        EvalInForward(
+            nn.Sequential(nn.BatchNorm2d(3), nn.Flatten()).requires_grad_(False), nn.Linear(3, 2)
+        ),
+        nn.Sequential(
+            nn.Conv2d(3, 3, 1).requires_grad_(False),
+            nn.BatchNorm2d(3, affine=False),
+            nn.Flatten(),
+            nn.Linear(3, 2),
+        ).eval(),
+    ],
+)
+def test_statistics_that_stay_fixed_are_frozen(module):
+    layout = FlatModel(lambda: module, torch.ones(2, 1, 1, 3)).layout
+    assert (layout.parameters, layout.buffers) == (8, 0)

@@ -134,3 +134,16 @@ def test_the_function_prints_on_an_ascii_terminal_too(accented, monkeypatch):
         patch.setattr(sys, "stdout", terminal)
         fedmoo_app.run(SMALL, dataset=accented)
     assert rb"caf\xe9" in terminal.detach().getvalue()
+
+
+def test_a_working_directory_that_is_gone(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    code, _, errors = command("plan")
+    assert code == 1 and "working directory no longer exists" in errors
+
+
+@pytest.mark.parametrize("key", ["dataset", "output-dir"])
+def test_a_path_that_is_no_text_is_named_before_flower_starts(key, tmp_path):
+    with pytest.raises(SettingError, match=f"^{key}=.*is not (text|UTF-8)"):
+        fedmoo_app.run({**SMALL, key: tmp_path / "caf\udce9"}, engine="flower", log=lambda _: None)

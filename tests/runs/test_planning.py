@@ -106,7 +106,9 @@ def test_an_explicit_default_goal_holds_within_a_budget(small):
         (DEFAULTS | small, {"plan_goal": "keep:0.99"}),
     ):
         assert fedmoo_app.plan(config, budget_mb=1e6, **keywords) == explicit
-    assert fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6) == unset
+    listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6)
+    assert listed["chosen"] == unset["chosen"]
+    assert 'write plan-goal="keep:0.990"' in listed["notes"][0] not in unset["notes"]
     assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"] != unset["chosen"]
 
 
@@ -115,7 +117,9 @@ def test_a_summarys_config_repeats_and_resumes_a_budgeted_run(small, tmp_path, g
     config = {**small, **goal, "budget-mb": 1e6, "num-server-rounds": 30}
     first = fedmoo_app.run(config, output_dir=tmp_path)
     assert first["plan"]["goal"] == goal.get("plan-goal", "best")
-    assert fedmoo_app.run(first["config"], output_dir="")["plan"] == first["plan"]
+    assert (
+        fedmoo_app.run(first["config"], output_dir="")["plan"]["chosen"] == first["plan"]["chosen"]
+    )
     for rounds, again in ((31, first["config"]), (32, config)):
         resumed = fedmoo_app.run(again, output_dir=tmp_path, resume=True, num_server_rounds=rounds)
         assert (resumed["rounds"], resumed["plan"]) == (rounds, first["plan"])

@@ -132,12 +132,12 @@ class TestASiteWithAnotherBase:
             np.savez(tmp_path / name, x_train=rng.normal(size=(40, 3)) + y[:, None], y_train=y)
         configs = [{"data-path": str(tmp_path / f"{name}.npz")} for name in ("east", "west")]
 
-        def run(wests_model, **changes):
+        def run(wests_model, odd_nodes=(101,), **changes):
             grid = make_grid(configs)
 
             def interfere(node, order, serve):
                 with monkeypatch.context() as patch:
-                    if node == 101:
+                    if node in odd_nodes:
                         patch.setattr(user_code, "own_model", wests_model)
                     return serve()
 
@@ -176,6 +176,14 @@ class TestASiteWithAnotherBase:
         assert sent == [] and "budget-mb cannot pay" in failures[0]["west"]
         assert summary["cost"]["total_bytes"] <= budget
 
+    def test_is_served_as_far_as_the_spare_bytes_reach(self, federate):
+        next(user_code.BUILDS)
+        budget = (4 + 2) * 4 * 34 + 1.2 * 4 * 4 * 16
+        changes = {"budget-mb": budget / 1e6}
+        summary, sent, failures = federate(user_code.unrepeatable, (100, 101), **changes)
+        assert sent == [[0]] and list(failures[0]) == ["west"]
+        assert summary["cost"]["total_bytes"] <= budget
+
     def test_fails_where_its_tensors_differ_in_kind(self, federate):
         _, _, failures = federate(user_code.Mixed)
         assert failures == [{"west": "its model has other tensors than the server's"}] * 3
@@ -190,25 +198,28 @@ def test_a_tensor_that_training_changes_is_no_frozen_one(train):
 
 
 def test_a_change_that_the_trial_missed_is_named(train):
-    with pytest.raises(FedmooError, match="bias is frozen, but training changed it"):
+    with pytest.raises(FedmooError, match=r"base\.bias is frozen, but the model changed it"):
         train(model="user_code:Sly")
 
 
 def test_everyone_owes_again_for_other_frozen_tensors(train):
     model = train(model="user_code:Adapted", num_server_rounds=1).server.model
     downloads = FrozenDownloads(model, np.arange(3))
-    downloads.note_paid([0, 2])
-    assert downloads.owing(range(3)) == [1]
+    downloads.note_paid()
+    assert downloads.payers_for(1) == []
     model.take_frozen(np.zeros_like(model.frozen))
-    assert downloads.owing(range(3)) == [0, 1, 2]
+    assert downloads.payers_for(1) == [0, 1, 2]
 
 
-def test_a_budgets_spare_bytes_pay_for_as_many_downloads_as_they_cover(train):
-    def lacking(request, reply):
-        return reply if request.frozen is not None else Reply(reply.client, lacks_frozen=True)
+def lacking(request, reply):
+    return reply if request.frozen is not None else Reply(reply.client, lacks_frozen=True)
 
-    everyone = {"num_partitions": 3, "n_ac": 3, "n_sc": 3, "num_server_rounds": 1}
-    budget = 9 * HEAD + 2.5 * BASE
-    run = train(model="user_code:Adapted", **everyone, budget_mb=budget / 1e6, tamper=lacking)
-    assert list(run.records[0]["failures"]) == ["2"]
-    assert run.ledger.total_bytes == 8 * HEAD + 2 * BASE
+
+def test_a_simulated_pool_pays_once_as_a_whole_when_any_host_asks(train):
+    run = train(model="user_code:Adapted", tamper=lacking)
+    assert run.ledger.total_bytes == TRAINING + FINAL + 6 * BASE
+
+
+def test_a_budget_that_cannot_pay_for_the_pool_is_named(train):
+    with pytest.raises(FedmooError, match="budget-mb cannot pay"):
+        train(model="user_code:Adapted", budget_mb=(14 * HEAD + 5 * BASE) / 1e6, tamper=lacking)

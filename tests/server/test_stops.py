@@ -141,8 +141,9 @@ def test_a_reply_sent_twice_counts_once():
     assert list(in_client_order(request, replies)) == [Reply(1), Reply(2)]
 
 
-def test_updates_that_are_not_finite_for_a_while_are_no_divergence_in_a_larger_pool(train):
-    run = train(n_sc=2, tamper=striking(with_update(np.nan), range(8), [2, 3]))
+@pytest.mark.parametrize(("n_ac", "n_sc"), [(6, 2), (2, 1), (1, 1)])
+def test_updates_that_are_not_finite_for_a_while_are_no_divergence(train, n_ac, n_sc):
+    run = train(n_ac=n_ac, n_sc=n_sc, tamper=striking(with_update(np.nan), range(8), [2, 3]))
     assert [record["round"] for record in run.records if record["skipped"]] == [2, 3]
     assert run.server.rounds == 7
 
@@ -233,3 +234,10 @@ def test_exactly_the_quorum_is_enough_and_a_good_round_forgives_the_misses():
     for number in range(1, 20, 2):
         assert not health.admit(RoundResult(number, [0, 1], {0: "gone", 1: "gone"}))
         assert health.admit(RoundResult(number + 1, [0, 1], {0: "gone"}, {1: 0.5}))
+
+
+@pytest.mark.parametrize(("value", "failures"), [(1e9, {}), (-1e30, {"1": NOT_FINITE})])
+def test_a_users_own_buffer_may_be_a_large_count(train, value, failures):
+    spoil = striking(with_buffer(-1, value), [1], [1])
+    run = train(**EVERYONE, model="user_code:Constrained", tamper=spoil)
+    assert run.records[0]["failures"] == failures

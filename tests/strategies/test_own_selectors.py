@@ -64,6 +64,8 @@ def test_the_loss_after_a_step_is_that_of_the_held_out_samples(probing, way):
         (update,) = probe.updates(present[:1]).values()
         seen["parameters"] = probe.loss_after(update.parameters)
         seen["whole"] = probe.loss_after(np.concatenate(update))
+        assert probe.loss_after(update) == seen["whole"]
+        assert probe.loss_after(0) == probe.loss_after(0 * update.parameters)
         with pytest.raises(FedmooError, match=r"shape \(3,\)"):
             probe.loss_after(np.zeros(3))
 
@@ -91,7 +93,12 @@ def test_numpy_numbers_in_a_state_come_back_as_numbers(tmp_path):
 
 @pytest.mark.parametrize(
     ("state", "reason"),
-    [({3: 0.5}, "key 3 in selector/"), ({"a/b": np.ones(1)}, "key 'a/b'"), ({"seen": {1}}, "set")],
+    [
+        ({3: 0.5}, "key 3 in selector/"),
+        ({"a/b": np.ones(1)}, "key 'a/b'"),
+        ({"seen": {1}}, "set"),
+        ({"names": np.array(["a"])}, "names, an array of"),
+    ],
 )
 def test_a_state_that_would_not_come_back_is_refused(state, reason):
     with pytest.raises(FedmooError, match=reason):
