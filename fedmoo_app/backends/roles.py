@@ -86,6 +86,8 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
     steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * trial.numel())))
     # A model that cannot run the trial is refused by the server, with the cause.
     with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        # Every process must come to the same layout.
+        torch.default_generator.manual_seed(0)
         for parameter in trainable_of(twin).values():
             # So that a moving average of them has somewhere to move.
             parameter.add_(0.01)

@@ -107,3 +107,24 @@ class EvalInForward(nn.Sequential):
 def test_statistics_that_stay_fixed_are_frozen(module):
     layout = FlatModel(lambda: module, torch.ones(2, 1, 1, 3)).layout
     assert (layout.parameters, layout.buffers) == (8, 0)
+
+
+class Gambling(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.wins = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self, x):
+        if torch.rand(()) < 0.005:
+            self.wins.add_(1)
+        return super().forward(x)
+
+
+def test_the_layout_does_not_depend_on_torchs_generator_and_leaves_it_alone():
+    layouts = set()
+    for seed in range(12):
+        module = Gambling()
+        before = torch.manual_seed(seed).get_state()
+        layouts.add(flat(module).layout)
+        assert torch.equal(before, torch.get_rng_state())
+    assert len(layouts) == 1
