@@ -34,9 +34,10 @@ def check_state(module: nn.Module) -> None:
             raise FedmooError(f"{name} is lazy; let the factory call the model on a batch first")
         if not value.isfinite().all():
             raise FedmooError(f"{name} is not finite; if it is a constant buffer, {UNSHARED}")
-    if not trainable_of(module):
+    trainable = trainable_of(module)
+    if not trainable:
         raise FedmooError("has no trainable parameters")
-    for name, parameter in trainable_of(module).items():
+    for name, parameter in trainable.items():
         if parameter.dtype != torch.float32:
             raise FedmooError(f"parameter {name} is {parameter.dtype}, not float32")
 
@@ -50,7 +51,7 @@ def layout_of(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]
     trainable = trainable_of(module)
     seen = set(map(id, trainable.values()))
     others = {name: each for name, each in state_of(module).items() if id(each) not in seen}
-    frozen = _frozen_names(module, trial, rebuild) if others else set()
+    frozen = _frozen_names(module, trial, rebuild)
     bounds = {
         id(tensor): limits
         for layer in module.modules()

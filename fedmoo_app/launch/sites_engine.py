@@ -54,10 +54,10 @@ def run_federation(
 def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
     cards, for_sites = [], data_settings(settings)
+    plans = None in settings.fixed_counts
     for config in configs:
         try:
             site = Site(for_sites, config, discreet=False)
-            plans = None in settings.fixed_counts
             cards.append(site.card(site_complexity(site.dataset) if plans else None))
         except FedmooError as error:
             raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None

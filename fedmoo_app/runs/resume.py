@@ -14,7 +14,6 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
 from fedmoo_app.records.plan import Counts
@@ -110,24 +109,17 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
 
 def _frozen_taken_out(state: State, model: ServerModel) -> State:
     """Format 1 kept every entry of the layout in one float32 vector, in the layout's order."""
-
-    def split(whole: Vector) -> Vector:
-        entries, own = model.layout.entries, model.state_dict(model.initial_weights)
-        parts = torch.from_numpy(whole).split_with_sizes([entry.size for entry in entries])
-        tensors = {
-            entry.name: (part if own[entry.name].is_floating_point() else part.round()).view(
-                entry.shape
-            )
-            for entry, part in zip(entries, parts, strict=True)
-        }
-        model.take_state_dict(tensors, strict=False)
-        # Cut from the vector, not read from the model, where an averaged count would be rounded.
-        is_kept = [entry.role is not Role.FROZEN for entry in entries]
-        kept: Vector = whole[np.repeat(is_kept, [entry.size for entry in entries])]
-        return kept
-
-    # The latest come last, so that their frozen tensors stay.
-    weights = {key: split(state[key]) for key in ("previous_weights", "weights")}
+    entries, own = model.layout.entries, model.state_dict(model.initial_weights)
+    sizes = [entry.size for entry in entries]
+    parts = torch.from_numpy(state["weights"]).split_with_sizes(sizes)
+    tensors = {}
+    for entry, part in zip(entries, parts, strict=True):
+        values = part if own[entry.name].is_floating_point() else part.round()
+        tensors[entry.name] = values.view(entry.shape)
+    model.take_state_dict(tensors, strict=False)
+    # Cut from the vectors, not read from the model, where an averaged count would be rounded.
+    is_kept = np.repeat([entry.role is not Role.FROZEN for entry in entries], sizes)
+    weights = {key: state[key][is_kept] for key in ("weights", "previous_weights")}
     return state | weights | {"frozen": {"values": model.frozen, "paid": False}}
 
 
