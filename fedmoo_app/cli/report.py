@@ -30,11 +30,13 @@ def report(
 ) -> None:
     """Write one HTML page that works offline."""
     from fedmoo_app.base.log import print_now
+    from fedmoo_app.records.settings import Settings
     from fedmoo_app.report.compose import compose
     from fedmoo_app.report.files import save_figures, save_html
     from fedmoo_app.report.stored import read_source
 
-    page = compose([read_source(each) for path in sources for each in _expanded(path)], _forecasts)
+    read = [read_source(each) for path in sources for each in _expanded(path)]
+    page = compose(read, _forecasts, Settings.model_validate({}).as_config())
     save_html(page, output)
     print_now(f"Report: {output.absolute()}")
     if figures:
@@ -52,7 +54,9 @@ def _forecasts(sweep: "Sweep") -> "list[Forecast]":
 
     The report itself only reads records, so the fitting is done here.
     """
-    if len({(point["n_ac"], point["n_sc"]) for point in sweep.points}) < _FEWEST_PAIRS_TO_PREDICT:
+    # The surrogate knows nothing of the jobs in format 2.
+    known = [point for point in sweep.points if point["format"] == 1]
+    if len({(point["n_ac"], point["n_sc"]) for point in known}) < _FEWEST_PAIRS_TO_PREDICT:
         return []
     from fedmoo_app.records.design_point import Measurement
     from fedmoo_app.report.plans import Forecast
@@ -62,7 +66,7 @@ def _forecasts(sweep: "Sweep") -> "list[Forecast]":
     from fedmoo_app.surrogate.regressors import fit_model
 
     by_dataset: dict[str, list[Measurement]] = {}
-    for stored in sweep.points:
+    for stored in known:
         # A run whose loss is not finite has nothing to compare.
         with contextlib.suppress(ValueError):
             point = Measurement.model_validate(stored)

@@ -11,7 +11,7 @@ from fedmoo_app.cli.arguments import Pairs, parse_pairs
 
 MinAccuracy = Annotated[
     float | None,
-    typer.Option(min=0, max=1, help="Name the largest lambda that keeps this accuracy."),
+    typer.Option(help="Name the largest lambda whose main metric is this good or better."),
 ]
 _MOST_POINTS_PRINTED = 200
 
@@ -47,9 +47,12 @@ def table(
 ) -> None:
     """Print a sweep's results over seeds, and its lambda fronts."""
     from fedmoo_app.records.point_log import read_log
+    from fedmoo_app.records.settings import Settings
+    from fedmoo_app.report.groups import with_defaults
     from fedmoo_app.report.markdown import sweep_tables
 
     points = read_log(file)
     if not points:
         raise FedmooError(f"{file} holds no design points.")
-    print(sweep_tables(points, min_accuracy))
+    defaults = Settings.model_validate({}).as_config()
+    print(sweep_tables(with_defaults(points, defaults), min_accuracy))

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.records.run_folder import ClientList
 from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, clients_chart
+from fedmoo_app.report.curves import MOST_NAMED, TRAINING_LOSS, clients_chart
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, ORANGE, Floats
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
 from fedmoo_app.report.stored import Run
@@ -31,8 +31,10 @@ def client_sections(run: Run) -> Iterator[Section]:
         yield Section("Clients", parts)
     if any(record.cohort for record in run.rounds):
         yield Section("Selection", [_selection(run)])
-    if run.roster:
+    if run.roster and run.roster.class_names:
         yield Section("Label mix", [_label_mix(run.roster), _label_counts(run.roster)])
+    elif run.roster:
+        yield Section("Client sizes", [_sizes(run.roster)])
 
 
 def _pool(run: Run) -> list[str]:
@@ -42,26 +44,26 @@ def _pool(run: Run) -> list[str]:
 
 
 def _curves(run: Run) -> Iterator[Part]:
-    pool = _pool(run)
+    pool, metric = _pool(run), run.metric
     validation, test, loss = ({name: dict[int, float]() for name in pool} for _ in range(3))
     for record in run.rounds:
         for name, scores in record.clients.items():
             for values, value in (
-                (validation, scores.validation.accuracy if scores.validation else None),
-                (test, scores.test.accuracy if scores.test else None),
+                (validation, metric.of(scores.validation)),
+                (test, metric.of(scores.test)),
                 (loss, scores.train_loss),
             ):
                 if value is not None:
                     values[name][record.round] = value
-    has_validation = any(validation.values())
-    accuracy = {"validation accuracy": validation} if has_validation else {"test accuracy": test}
-    measures = {k: v for k, v in {**accuracy, "training loss": loss}.items() if any(v.values())}
+    split, scored = ("validation", validation) if any(validation.values()) else ("test", test)
+    measures = {f"{split} {metric.label}": scored, TRAINING_LOSS: loss}
+    measures = {title: values for title, values in measures.items() if any(values.values())}
     if measures:
         who = "Each client" if len(pool) <= MOST_NAMED else f"The spread of {len(pool):,} clients"
         caption = f"{who}: the loss while it trained"
         if len(measures) > 1:
-            caption += ", and the global model's accuracy on its own samples"
-        yield clients_chart(measures, f"{caption}.")
+            caption += f", and the global model's {metric.label} on its own samples"
+        yield clients_chart(measures, metric, f"{caption}.")
 
 
 def _scores(run: Run) -> Iterator[Part]:
@@ -71,20 +73,22 @@ def _scores(run: Run) -> Iterator[Part]:
     failed = Counter(name for record in run.rounds for name in record.failures)
     reasons = {name: why for record in run.rounds for name, why in record.failures.items()}
     sizes = {each.name: sum(each.label_counts) for each in run.roster.clients} if run.roster else {}
+    metric, finals = run.metric, run.summary.clients if run.summary else {}
+    tested = metric.with_others(each.test.model_dump() for each in finals.values() if each.test)
     rows: list[list[Cell]] = []
     for name in _pool(run):
-        scores = (run.summary and run.summary.clients.get(name)) or ClientScores()
+        scores = finals.get(name) or ClientScores()
         rows.append(
             [
                 *(name, sizes.get(name), selected[name]),
-                scores.validation.accuracy if scores.validation else None,
-                scores.test.accuracy if scores.test else None,
-                scores.test.f1 if scores.test else None,
+                metric.of(scores.validation),
+                *(scores.test.of(each) if scores.test else None for each in tested.values()),
                 *(failed.get(name), reasons.get(name)),
             ]
         )
     columns = {"client": "", "training samples": ",", "times selected": ","}
-    columns |= dict.fromkeys(("validation accuracy", "test accuracy", "test F1"), ".4f")
+    titles = (f"validation {metric.label}", *(f"test {title}" for title in tested))
+    columns |= dict.fromkeys(titles, metric.style)
     columns |= {"failures": ",", "last failure": ""}
     yield Table("clients", "Enrolled clients", columns, rows)
 
@@ -170,6 +174,14 @@ def _label_counts(roster: ClientList) -> Table:
         for row, client in zip(rows, roster.clients, strict=True):
             row.append(client.label_counts[number])
     return Table("label-mix", "Training samples by client and class", columns, rows)
+
+
+def _sizes(roster: ClientList) -> Table:
+    columns = {"client": "", "enrolled": "", "training samples": ","}
+    rows: list[list[Cell]] = [
+        [each.name, "yes" if each.enrolled else "no", *each.label_counts] for each in roster.clients
+    ]
+    return Table("client-sizes", "Training samples by client", columns, rows)
 
 
 def _height(rows: int) -> float:

@@ -4,31 +4,41 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from fedmoo_app.records.plan import Plan
+from fedmoo_app.records.base import Config
+from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
-from fedmoo_app.report.groups import Point, group_seeds
+from fedmoo_app.report.groups import Point, completed, group_seeds, with_defaults
+from fedmoo_app.report.metric import by_metric
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.plans import Forecast
 from fedmoo_app.report.stored import Run, Source, Sweep
 
 
 def compose(
-    sources: Sequence[Source], forecasts: Callable[[Sweep], Sequence[Forecast]] = lambda _: ()
+    sources: Sequence[Source],
+    forecasts: Callable[[Sweep], Sequence[Forecast]] = lambda _: (),
+    defaults: Config | None = None,
 ) -> Page:
-    """A single run is shown in full, and several are compared."""
+    """A single run is shown in full, and several are compared.
+
+    `defaults` are the run config's, for the keys that older runs and points lack.
+    """
     given = _told_apart([source for source in sources if isinstance(source, Run)])
-    swept = [source for source in sources if isinstance(source, Sweep)]
-    asked = [source for source in sources if isinstance(source, Plan)]
+    given = _with_defaults(given, defaults or {})
+    swept = [
+        replace(source, points=with_defaults(source.points, defaults or {}))
+        for source in sources
+        if isinstance(source, Sweep)
+    ]
+    asked = [source for source in sources if isinstance(source, Plan | SafePlan)]
     finished = [point for run in given if (point := run.as_point())]
     sections: list[Section] = []
     if len(given) == 1:
-        sections += [runs.outcome_section(given[0]), runs.accuracy_section(given[0])]
+        sections += [runs.outcome_section(given[0]), runs.score_section(given[0])]
         sections += client_sections(given[0])
-    elif given:
-        sections.append(runs.comparison_section(given))
-        if parts := list(sweeps.lambda_parts(group_seeds(finished))):
-            sections.append(Section("Lambda front", parts))
+    else:
+        sections += _comparisons(given)
     points = [*finished, *(point for sweep in swept for point in sweep.points)]
     sections += _plan_sections(asked, given, points)
     for sweep in swept:
@@ -38,12 +48,27 @@ def compose(
     return Page(_title(sources), sections)
 
 
-def _plan_sections(asked: list[Plan], given: list[Run], points: list[Point]) -> Iterator[Section]:
+def _comparisons(given: list[Run]) -> Iterator[Section]:
+    split = by_metric(given, lambda run: run.metric)
+    for metric, own in split.items():
+        which = f": {metric.label}" if len(split) > 1 else ""
+        yield Section(f"Runs side by side{which}", list(runs.comparison_parts(own)))
+        finished = [point for run in own if (point := run.as_point())]
+        if parts := list(sweeps.lambda_parts(group_seeds(finished))):
+            yield Section(f"Lambda front{which}", parts)
+
+
+def _plan_sections(
+    asked: list[Plan | SafePlan], given: list[Run], points: list[Point]
+) -> Iterator[Section]:
     """Runs' own plans are shown too, each distinct one once."""
     own = [(run.summary.plan, run.as_point()) for run in given if run.summary and run.summary.plan]
     distinct = {plan.model_dump_json(): plan for plan in [*asked, *(plan for plan, _ in own)]}
     found: dict[Forecast, None] = {}
     for plan in distinct.values():
+        if isinstance(plan, SafePlan):
+            yield plans.safe_plan_section(plan)
+            continue
         measured = [point for point in points if plans.answers(plan, point)]
         # Excluded clients make a run differ from its own plan's inputs.
         measured += [
@@ -68,10 +93,19 @@ def _told_apart(given: list[Run]) -> list[Run]:
     ]
 
 
+def _with_defaults(given: list[Run], defaults: Config) -> list[Run]:
+    configs = completed([run.summary.config if run.summary else {} for run in given], defaults)
+    return [
+        replace(run, summary=run.summary and run.summary.model_copy(update={"config": config}))
+        for run, config in zip(given, configs, strict=True)
+    ]
+
+
 def _title(sources: Sequence[Source]) -> str:
+    names = ["Plan" if isinstance(each, SafePlan) else type(each).__name__ for each in sources]
     if len(sources) == 1:
         only = sources[0]
-        name = f"for {only.dataset}" if isinstance(only, Plan) else only.name
-        return f"{type(only).__name__} {name}"
-    kinds = Counter(type(source).__name__.lower() for source in sources)
+        name = f"for {only.dataset}" if isinstance(only, Plan | SafePlan) else only.name
+        return f"{names[0]} {name}"
+    kinds = Counter(map(str.lower, names))
     return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())

@@ -1,4 +1,4 @@
-"""Accuracy against rounds and against bytes, and each client's curve."""
+"""Scores against rounds and against bytes, and each client's curve."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,25 +10,27 @@ from matplotlib.figure import Figure
 
 from fedmoo_app.report import drawing
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, Floats
+from fedmoo_app.report.metric import Metric
 from fedmoo_app.report.page import Chart
 
 MOST_NAMED = len(COLOURS)
+TRAINING_LOSS = "training loss"
 # By client, then by round.
 ByClient = Mapping[str, Mapping[int, float]]
 
 
 @dataclass(frozen=True)
 class Curve:
-    """`band` holds the lowest and highest accuracy over seeds."""
+    """`band` holds the lowest and highest score over seeds."""
 
     name: str
     rounds: Floats
     megabytes: Floats
-    accuracy: Floats
+    scores: Floats
     band: tuple[Floats, Floats] | None = None
 
 
-def accuracy_chart(curves: Sequence[Curve], y_label: str, caption: str) -> Chart:
+def score_chart(curves: Sequence[Curve], metric: Metric, y_label: str, caption: str) -> Chart:
     """The first ten curves are named, and the others are grey."""
     named, others = curves[:MOST_NAMED], curves[MOST_NAMED:]
 
@@ -37,24 +39,24 @@ def accuracy_chart(curves: Sequence[Curve], y_label: str, caption: str) -> Chart
         for axes, x_of in ((by_round, "rounds"), (by_bytes, "megabytes")):
             for curve in others:
                 drawing.line(
-                    axes, getattr(curve, x_of), curve.accuracy, GREY, linewidth=0.6, marker=""
+                    axes, getattr(curve, x_of), curve.scores, GREY, linewidth=0.6, marker=""
                 )
             entries = []
             for curve, colour in zip(named, COLOURS, strict=False):
                 x = getattr(curve, x_of)
                 if curve.band:
                     axes.fill_between(x, *curve.band, color=colour, alpha=0.15, linewidth=0)
-                entries.append((drawing.line(axes, x, curve.accuracy, colour), curve.name))
-        by_round.set_ylabel(y_label)
+                entries.append((drawing.line(axes, x, curve.scores, colour), curve.name))
+        drawing.score_axis(by_round, y_label, metric)
         drawing.rounds_axis(by_round)
         totals = [curve.megabytes[-1] for curve in curves]
         drawing.traffic_axis(by_bytes, may_be_log=max(totals) > 5 * min(totals))
         drawing.legend(figure, entries)
 
-    return Chart("accuracy", caption, draw, 3 + drawing.legend_height([c.name for c in named]))
+    return Chart(metric.stem, caption, draw, 3 + drawing.legend_height([c.name for c in named]))
 
 
-def clients_chart(measures: Mapping[str, ByClient], caption: str) -> Chart:
+def clients_chart(measures: Mapping[str, ByClient], metric: Metric, caption: str) -> Chart:
     """A panel for each measure: a line for each client, or their spread where they are many."""
     names = list(dict.fromkeys(name for values in measures.values() for name in values))
     few = len(names) <= MOST_NAMED
@@ -71,10 +73,12 @@ def clients_chart(measures: Mapping[str, ByClient], caption: str) -> Chart:
                     entries[name] = drawing.line(axes, x, y, colour), text
             else:
                 entries = {text: (handle, text) for handle, text in _spread(axes, values)}
-            axes.set_ylabel(title)
             drawing.rounds_axis(axes)
-            if "loss" in title:
+            if title == TRAINING_LOSS:
+                axes.set_ylabel(title)
                 drawing.log_if_wide(axes, "y")
+            else:
+                drawing.score_axis(axes, title, metric)
         drawing.legend(figure, list(entries.values()))
 
     # The name of its exported files, as released.

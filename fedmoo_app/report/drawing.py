@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from numpy.typing import NDArray
 
 from fedmoo_app.base.text import plain
+from fedmoo_app.report.metric import Metric
 from fedmoo_app.report.page import Chart
 
 Floats = NDArray[np.float64]
@@ -112,6 +113,18 @@ def traffic_axis(axes: Axes, may_be_log: bool = True) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(_in_full))
     if may_be_log:
         log_if_wide(axes, "x")
+
+
+def score_axis(axes: Axes, title: str, metric: Metric) -> None:
+    """A few very bad scores, such as an r2 of -300, must not flatten the others."""
+    axes.set_ylabel(label(title, 48))
+    low, high = axes.dataLim.intervaly
+    if not metric.higher_is_better:
+        log_if_wide(axes, "y")
+    elif low < -10 and abs(high) <= 1:
+        axes.set_yscale("symlog", linthresh=1)
+        axes.set_ylim(1.5 * low, 1.1)
+        axes.yaxis.set_major_formatter(FuncFormatter(_in_full))
 
 
 def _in_full(value: float, position: object) -> str:

@@ -2,26 +2,25 @@
 
 import json
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from fedmoo_app.report.metric import Metric, metric_of
 
 Point = Mapping[str, Any]
 # Runs that differ only in these are repeats of one another.
 _INCIDENTAL = ("seed", "eval-every")
-SCORES = {
-    "test accuracy": ("test", "accuracy"),
-    "test F1": ("test", "f1"),
-    "worst client": ("worst_client_accuracy",),
-    "validation accuracy": ("validation", "accuracy"),
-    "worst validation": ("worst_validation_accuracy",),
-}
 
 
 @dataclass(frozen=True)
 class Group:
     settings: dict[str, Any]
     points: list[Point]
+
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.points[0])
 
     def values(self, *path: str) -> list[float]:
         """The number at `path` in each point that has one."""
@@ -39,8 +38,19 @@ class Group:
         return statistics.fmean(values) if values else None
 
 
+def completed(configs: Sequence[Point], defaults: Point) -> list[dict[str, Any]]:
+    """A run from before a key existed ran as with its default, which the others may spell out."""
+    keys = dict.fromkeys(key for config in configs for key in config if key in defaults)
+    return [{**config, **{k: defaults[k] for k in keys if k not in config}} for config in configs]
+
+
+def with_defaults(points: Sequence[Point], defaults: Point) -> list[Point]:
+    settings = completed([point["settings"] for point in points], defaults)
+    return [{**point, "settings": own} for point, own in zip(points, settings, strict=True)]
+
+
 def group_seeds(points: Iterable[Point]) -> list[Group]:
-    """Groups in the order of their settings."""
+    """Groups in the order of their settings, for points of one main metric."""
     points = list(points)
     keys = list(dict.fromkeys(k for p in points for k in p["settings"] if k not in _INCIDENTAL))
     # A key that older points lack does not tell them from newer ones, unless the newer ones
@@ -65,6 +75,25 @@ def _grouped(points: list[Point], keys: list[str]) -> list[Group]:
         groups.values(),
         key=lambda group: [(isinstance(value, str), value) for value in group.settings.values()],
     )
+
+
+def score_paths(groups: list[Group]) -> dict[str, tuple[str, ...]]:
+    """The headings of a table of results, and where a point has each one's number."""
+    metric = groups[0].metric
+    tested = metric.with_others(point.get("test") or {} for g in groups for point in g.points)
+    return {
+        **{f"test {label}": ("test", name) for label, name in tested.items()},
+        "worst client": ("worst_client_accuracy",),
+        f"validation {metric.label}": ("validation", metric.name),
+        "worst validation": ("worst_validation_accuracy",),
+    }
+
+
+def naming_keys(groups: list[Group], is_part: bool) -> list[str]:
+    """A table of a part of a file also says which data that part is of."""
+    keys = varying_keys([group.settings for group in groups])
+    unsaid = is_part and "dataset" in groups[0].settings and "dataset" not in keys
+    return ["dataset", *keys] if unsaid else keys
 
 
 def varying_keys(settings: list[dict[str, Any]]) -> list[str]:

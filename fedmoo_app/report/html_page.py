@@ -5,6 +5,7 @@ import html
 
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
+from fedmoo_app.report.metric import number_format
 from fedmoo_app.report.page import Cell, Chart, Facts, Page, Part, Table, Text
 
 HEAD = '<!doctype html>\n<html lang="en">\n<head>\n<meta name="generator" content="fedmoo">\n'
@@ -101,8 +102,8 @@ def _table(table: Table) -> str:
     )
 
 
-def _alignment(number_format: str) -> str:
-    return ' class="n"' if number_format else ""
+def _alignment(style: str) -> str:
+    return ' class="n"' if style else ""
 
 
 def _cell(cell: Cell, style: str) -> str:
@@ -110,4 +111,5 @@ def _cell(cell: Cell, style: str) -> str:
         return ""
     if isinstance(cell, str):
         return _text(cell)
-    return f"{cell:.3g}" if isinstance(cell, float) and abs(cell) > 1e12 else format(cell, style)
+    is_huge = isinstance(cell, float) and abs(cell) > 1e12
+    return format(cell, ".3g" if is_huge else number_format(cell, style))

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedmoo_app.records.results import fixed_criteria
 from fedmoo_app.report.groups import Group
+from fedmoo_app.report.metric import Metric
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class FrontRun:
     lambda_: float
     objective: float
     criteria: float
-    accuracy: float
+    score: float | None
     dominated: bool
 
     @property
@@ -28,10 +29,16 @@ class FrontRun:
 class Front:
     settings: dict[str, Any]
     runs: list[FrontRun]
-    accuracy_split: str
+    split: str
+    metric: Metric
 
-    def largest_lambda(self, min_accuracy: float) -> FrontRun | None:
-        keeping = [run for run in self.runs if run.accuracy >= min_accuracy]
+    @property
+    def score_title(self) -> str:
+        return f"{self.split} {self.metric.label}"
+
+    def largest_lambda(self, limit: float) -> FrontRun | None:
+        badness = self.metric.badness
+        keeping = [run for run in self.runs if badness(run.score) <= badness(limit)]
         return max(keeping, key=lambda run: run.lambda_, default=None)
 
 
@@ -47,6 +54,7 @@ def lambda_fronts(groups: list[Group]) -> list[Front]:
 
 
 def _front(settings: dict[str, Any], family: list[Group]) -> Front:
+    metric = family[0].metric
     # Picking a lambda is a choice, so it is made on validation data where there is any.
     split = "validation" if all(group.values("validation") for group in family) else "test"
     places = [
@@ -64,11 +72,11 @@ def _front(settings: dict[str, Any], family: list[Group]) -> Front:
         FrontRun(
             group.settings["lambda"],
             *place,
-            accuracy=statistics.fmean(group.values(split, "accuracy")),
+            score=group.mean(split, metric.name),
             dominated=any(
                 other != place and other[0] <= place[0] and other[1] <= place[1] for other in places
             ),
         )
         for group, place in zip(family, places, strict=True)
     ]
-    return Front(settings, sorted(runs, key=lambda run: run.lambda_), split)
+    return Front(settings, sorted(runs, key=lambda run: run.lambda_), split, metric)

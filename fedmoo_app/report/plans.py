@@ -8,11 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.records.plan import Plan, PlanPoint
+from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 from fedmoo_app.report import drawing
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.groups import Point
-from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
+from fedmoo_app.report.metric import ACCURACY, metric_of
+from fedmoo_app.report.page import Cell, Chart, Facts, Part, Section, Table, Text
 
 _MARKS: dict[str, dict[str, Any]] = {
     "trade-off": {"marker": "s", "s": 45, "color": ORANGE},
@@ -35,6 +36,7 @@ def answers(plan: Plan, point: Point) -> bool:
     partitions = point.get("partitions") or point["settings"].get("num-partitions")
     return (
         bool(point["test"])
+        and metric_of(point) == ACCURACY
         and (point["dataset"], partitions) == (plan.dataset, inputs.partitions)
         and (point["parameters"], point["rounds"]) == (inputs.parameters, inputs.rounds)
         and abs(point["samples_per_client"] - inputs.samples_per_client) <= 1
@@ -64,6 +66,22 @@ def plan_section(plan: Plan, measured: Sequence[Point]) -> Section:
         _front_chart(plan, measured),
         _table("plan", "Named points", list(_named(plan).items()), measured),
         _table("predicted-front", "The whole front", front, measured),
+    ]
+    return Section(f"Plan for {plan.dataset}", parts)
+
+
+def safe_plan_section(plan: SafePlan) -> Section:
+    chosen = plan.chosen
+    facts = {
+        "enrolled, n_ac": f"{chosen.n_ac:,}",
+        "selected, n_sc": f"{chosen.n_sc:,}",
+        "traffic": f"{chosen.megabytes:,.1f} MB",
+        "cost": f"{chosen.cost_percent:.1f}%",
+    }
+    parts: list[Part] = [
+        Text(" ".join([plan.reason, *plan.notes])),
+        *(Text(warning, alarm=True) for warning in plan.warnings),
+        Facts(facts),
     ]
     return Section(f"Plan for {plan.dataset}", parts)
 

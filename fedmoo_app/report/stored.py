@@ -8,7 +8,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
 from fedmoo_app.records.base import finite_only
 from fedmoo_app.records.design_point import DesignPoint
-from fedmoo_app.records.plan import Plan
+from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.results import Results
 from fedmoo_app.records.run_folder import (
@@ -21,6 +21,7 @@ from fedmoo_app.records.run_folder import (
     read_rounds,
 )
 from fedmoo_app.report.groups import Point
+from fedmoo_app.report.metric import ACCURACY, Metric
 
 # These say where and how a run was made, not what it is.
 _LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
@@ -35,6 +36,11 @@ class Run:
     summary: Summary | None
     roster: ClientList | None
     rounds: list[RoundLine]
+
+    @property
+    def metric(self) -> Metric:
+        said = self.summary or self.roster
+        return Metric(said.metric, said.higher_is_better) if said else ACCURACY
 
     def as_point(self) -> Point | None:
         """A finished run, in the shape of a design point."""
@@ -58,7 +64,7 @@ class Sweep:
     points: list[Point]
 
 
-Source = Run | Sweep | Plan
+Source = Run | Sweep | Plan | SafePlan
 
 
 def read_source(path: Path) -> Source:
@@ -94,11 +100,13 @@ def _read_sweep(path: Path) -> Sweep:
     return Sweep(path.stem, points)
 
 
-def _read_plan(path: Path) -> Plan:
+def _read_plan(path: Path) -> Plan | SafePlan:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError:
         stored = None
-    if not (isinstance(stored, dict) and "front" in stored):
-        raise FedmooError(f"{path} is not {_KINDS}.")
-    return Plan.parse(stored, path)
+    if isinstance(stored, dict) and "front" in stored:
+        return Plan.parse(stored, path)
+    if isinstance(stored, dict) and {"chosen", "reason"} <= stored.keys():
+        return SafePlan.parse(stored, path)
+    raise FedmooError(f"{path} is not {_KINDS}.")

@@ -9,10 +9,18 @@ from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, Curve, accuracy_chart, clients_chart
+from fedmoo_app.report.curves import MOST_NAMED, Curve, clients_chart, score_chart
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, floats
-from fedmoo_app.report.groups import SCORES, Group, group_seeds, varying_keys
+from fedmoo_app.report.groups import (
+    Group,
+    Point,
+    group_seeds,
+    naming_keys,
+    score_paths,
+    varying_keys,
+)
 from fedmoo_app.report.lambda_front import Front, lambda_fronts
+from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
 from fedmoo_app.report.plans import Forecast, forecast_parts
 from fedmoo_app.report.runs import spelled
@@ -23,23 +31,30 @@ _MOST_CLIENT_CHARTS = 4
 
 
 def sweep_sections(sweep: Sweep, forecasts: Sequence[Forecast]) -> Iterator[Section]:
-    groups = group_seeds(sweep.points)
-    keys = varying_keys([group.settings for group in groups])
-    by_dataset: dict[str, list[Group]] = {}
-    for group in groups:
-        by_dataset.setdefault(group.points[0]["dataset"], []).append(group)
-    count = Text(f"{len(sweep.points):,} runs of {len(groups):,} settings.")
-    finals = [_finals(by_dataset)] if len(set(map(_megabytes, groups))) > 1 else []
-    yield Section(f"Results of {sweep.name}", [count, _results(groups, keys), *finals])
+    split = by_metric(sweep.points, metric_of)
+    for metric, points in split.items():
+        yield from _sections(sweep.name, points, metric, is_part=len(split) > 1)
     caption = (
         "The shipped surrogate's prediction for each run, fitted without that run's dataset. "
         "It assumes the training settings of the shipped design points."
     )
+    if parts := list(forecast_parts(forecasts, caption)):
+        yield Section("Predicted against actual loss", parts)
+
+
+def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> Iterator[Section]:
+    groups = group_seeds(points)
+    keys, which = naming_keys(groups, is_part), f": {metric.label}" if is_part else ""
+    by_dataset: dict[str, list[Group]] = {}
+    for group in groups:
+        by_dataset.setdefault(group.points[0]["dataset"], []).append(group)
+    count = Text(f"{len(points):,} runs of {len(groups):,} settings.")
+    finals = [_finals(by_dataset, metric)] if len(set(map(_megabytes, groups))) > 1 else []
+    yield Section(f"Results of {name}{which}", [count, _results(groups, keys), *finals])
     for title, parts in (
-        ("Accuracy", _curves(by_dataset)),
-        ("Clients", _clients(groups, keys)),
-        ("Lambda front", lambda_parts(groups)),
-        ("Predicted against actual loss", forecast_parts(forecasts, caption)),
+        (metric.title, _curves(by_dataset, metric)),
+        (f"Clients{which}", _clients(groups, keys, metric)),
+        (f"Lambda front{which}", lambda_parts(groups)),
     ):
         if listed := list(parts):
             yield Section(title, listed)
@@ -52,14 +67,15 @@ def _name(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
 def _results(groups: list[Group], keys: list[str]) -> Table:
     columns = dict.fromkeys(keys, "") | {"seeds": ",", "rounds": ",.0f", "MB": ",.1f"}
     columns["spend"] = ",.1f"
-    for score in SCORES:
-        columns |= {score: ".4f", f"{score} SD": ".4f"}
+    paths = score_paths(groups)
+    for score in paths:
+        columns |= dict.fromkeys((score, f"{score} SD"), groups[0].metric.style)
     rows = []
     for group in groups:
         row: list[Cell] = [spelled(group.settings[key]) for key in keys]
         row += [len(group.points), group.mean("rounds"), _megabytes(group)]
         row.append(group.mean("cost", "spend") if group.settings.get("client-costs") else None)
-        for path in SCORES.values():
+        for path in paths.values():
             row += [group.mean(*path), _deviation(group.values(*path))]
         rows.append(row)
     return Table("results", "Means and standard deviations over seeds", columns, rows)
@@ -73,7 +89,7 @@ def _deviation(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) if len(values) > 1 else None
 
 
-def _finals(by_dataset: Mapping[str, list[Group]]) -> Chart:
+def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
     series = dict(by_dataset)
     if len(series) == 1 and 1 < len(groups := next(iter(series.values()))) <= MOST_NAMED:
         keys = varying_keys([group.settings for group in groups])
@@ -85,35 +101,40 @@ def _finals(by_dataset: Mapping[str, list[Group]]) -> Chart:
             lap, place = divmod(number, len(COLOURS))
             marks = axes.errorbar(
                 [_megabytes(group) for group in own],
-                floats([group.mean("test", "accuracy") for group in own]),
-                [_deviation(group.values("test", "accuracy")) or 0 for group in own],
+                floats([group.mean("test", metric.name) for group in own]),
+                [_deviation(group.values("test", metric.name)) or 0 for group in own],
                 fmt="os^v"[lap % 4],
                 color=COLOURS[place],
                 markersize=4,
                 elinewidth=0.8,
             )
             entries.append((marks[0], name))
-        axes.set_ylabel("final test accuracy")
+        drawing.score_axis(axes, f"final test {metric.label}", metric)
         drawing.traffic_axis(axes)
         drawing.legend(figure, entries)
 
     caption = "What each setting reached and what it sent. Bars are deviations over seeds."
-    return Chart("final-accuracy", caption, draw, 3.4 + drawing.legend_height(list(series)))
+    height = 3.4 + drawing.legend_height(list(series))
+    return Chart(f"final-{metric.stem}", caption, draw, height)
 
 
-def _curves(by_dataset: Mapping[str, list[Group]]) -> Iterator[Part]:
+def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[Part]:
     for dataset, groups in list(by_dataset.items())[:_MOST_CHARTS]:
         keys = varying_keys([group.settings for group in groups])
-        caption = f"Test accuracy on {dataset}."
+        caption = f"Test {metric.label} on {dataset}."
         if any(group.points[1:] for group in groups):
             caption += " Lines are means over seeds, shaded from the lowest to the highest."
         if len(groups) > MOST_NAMED:
             split = "validation" if all(g.values("validation") for g in groups) else "test"
-            groups = sorted(groups, key=lambda group: -(group.mean(split, "accuracy") or 0))
-            caption += f" The {MOST_NAMED} settings of highest final {split} accuracy are named."
+            groups = sorted(
+                groups, key=lambda group: metric.badness(group.mean(split, metric.name))
+            )
+            best = f"{metric.best} final {split} {metric.label}"
+            caption += f" The {MOST_NAMED} settings of {best} are named."
         curves = [_mean_curve(group, _name(group.settings, keys) or dataset) for group in groups]
         if drawn := [curve for curve in curves if curve]:
-            yield accuracy_chart(drawn, f"test accuracy, {drawing.label(dataset)}", caption)
+            title = f"test {metric.label}, {drawing.label(dataset)}"
+            yield score_chart(drawn, metric, title, caption)
     if len(by_dataset) > _MOST_CHARTS:
         yield Text(f"These are the first {_MOST_CHARTS} of {len(by_dataset)} datasets.")
 
@@ -124,34 +145,38 @@ def _mean_curve(group: Group, name: str) -> Curve | None:
     rounds = sorted(set.intersection(*map(set, seeds)))
     if not rounds:
         return None
-    sent, accuracy = (
-        np.array([floats([seed[number][key] for number in rounds]) for seed in seeds])
-        for key in ("total_bytes", "accuracy")
-    )
-    band = (accuracy.min(axis=0), accuracy.max(axis=0)) if seeds[1:] else None
-    return Curve(name, floats(rounds), sent.mean(axis=0) / MEGABYTE, accuracy.mean(axis=0), band)
+    sent = np.array([floats([seed[number]["total_bytes"] for number in rounds]) for seed in seeds])
+    scores = np.array([floats([_score(seed[n], group.metric) for n in rounds]) for seed in seeds])
+    band = (scores.min(axis=0), scores.max(axis=0)) if seeds[1:] else None
+    return Curve(name, floats(rounds), sent.mean(axis=0) / MEGABYTE, scores.mean(axis=0), band)
 
 
-def _clients(groups: list[Group], keys: list[str]) -> Iterator[Part]:
+def _score(entry: Point, metric: Metric) -> float | None:
+    """Format 1 has no `score`, and its main metric is the accuracy."""
+    score: float | None = entry.get("score")
+    return entry.get(metric.name) if score is None and metric == ACCURACY else score
+
+
+def _clients(groups: list[Group], keys: list[str], metric: Metric) -> Iterator[Part]:
     firsts = [(group, min(group.points, key=lambda point: point["seed"])) for group in groups]
     listed = [each for each in firsts if any(entry["clients"] for entry in each[1]["curve"])]
-    listed.sort(key=lambda each: -(each[0].mean("validation", "accuracy") or 0))
+    listed.sort(key=lambda each: metric.badness(each[0].mean("validation", metric.name)))
     if len(listed) > _MOST_CLIENT_CHARTS:
         yield Text(
-            f"The {_MOST_CLIENT_CHARTS} of {len(listed)} settings with the highest final "
-            "validation accuracy."
+            f"The {_MOST_CLIENT_CHARTS} of {len(listed)} settings with the {metric.best} final "
+            f"validation {metric.label}."
         )
     for group, point in listed[:_MOST_CLIENT_CHARTS]:
         measures: dict[str, dict[str, dict[int, float]]] = {}
-        for title, score in (("validation accuracy", "accuracy"), ("validation F1", "f1")):
+        for title, score in metric.with_others().items():
             for entry in point["curve"]:
                 for name, scores in entry["clients"].items():
-                    if scores[score] is not None:
-                        own = measures.setdefault(title, {}).setdefault(name, {})
+                    if scores.get(score) is not None:
+                        own = measures.setdefault(f"validation {title}", {}).setdefault(name, {})
                         own[entry["round"]] = scores[score]
         if measures:
             setting = _name({**group.settings, "seed": point["seed"]}, [*keys, "seed"])
-            yield clients_chart(measures, f"Each client, with {setting}.")
+            yield clients_chart(measures, metric, f"Each client, with {setting}.")
 
 
 def lambda_parts(groups: list[Group]) -> Iterator[Part]:
@@ -160,11 +185,10 @@ def lambda_parts(groups: list[Group]) -> Iterator[Part]:
     for front in fronts[:_MOST_CHARTS]:
         setting = _name(front.settings, keys)
         yield _lambda_chart(front, f" With {setting}." if setting else "")
-        columns = {"lambda": "g", "clients' loss": ".4f", "criteria": ".4g"}
-        columns |= {f"{front.accuracy_split} accuracy": ".4f", "status": ""}
+        columns = {"lambda": "g", "clients' loss": front.metric.style, "criteria": ".4g"}
+        columns |= {front.score_title: front.metric.style, "status": ""}
         rows: list[list[Cell]] = [
-            [run.lambda_, run.objective, run.criteria, run.accuracy, run.status]
-            for run in front.runs
+            [run.lambda_, run.objective, run.criteria, run.score, run.status] for run in front.runs
         ]
         yield Table("lambda-front", f"Lambda front {setting}".strip(), columns, rows)
     if len(fronts) > _MOST_CHARTS:
@@ -187,8 +211,9 @@ def _lambda_chart(front: Front, setting: str) -> Chart:
         drawing.log_if_wide(axes, "x")
         axes.margins(0.12)
         lambdas = floats([run.lambda_ for run in front.runs])
-        drawing.line(by_lambda, lambdas, floats([run.accuracy for run in front.runs]), BLUE)
-        by_lambda.set(xlabel="lambda", ylabel=f"{front.accuracy_split} accuracy")
+        drawing.line(by_lambda, lambdas, floats([run.score for run in front.runs]), BLUE)
+        by_lambda.set_xlabel("lambda")
+        drawing.score_axis(by_lambda, front.score_title, front.metric)
         drawing.legend(figure, entries)
 
     caption = f"What lambda trades: in the left panel, lower is better on both axes.{setting}"
