@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import Handover
-from fedmoo_app.tasks.models import build_model
+from fedmoo_app.tasks.models import cnn
 
 SITES = 2
 
@@ -23,7 +23,7 @@ server = ServerApp()
 
 
 def _digits_model() -> nn.Module:
-    return build_model("cnn", (1, 8, 8), 10)
+    return cnn((1, 8, 8), 10)
 
 
 def _opened(message: Message, context: Context, split: str) -> tuple[nn.Module, Tensor, Tensor]:

@@ -18,7 +18,7 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.runs.setup import data_settings
 from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.tasks.models import build_model
+from fedmoo_app.tasks.blueprint import Blueprint
 
 MODEL_FILE = "model.safetensors"
 _TEST_BATCH = 256
@@ -31,7 +31,9 @@ def settings_in(folder: Path) -> Settings:
 
 def initial_model(settings: Settings) -> nn.Module:
     dataset = load_dataset(settings.dataset, settings.data_dir)
-    return build_model(settings.model, dataset.input_shape, dataset.num_classes, settings.seed)
+    return Blueprint(
+        settings.model, "all", settings.seed, dataset.schema, dataset.num_classes
+    ).build()
 
 
 @functools.cache

@@ -19,6 +19,8 @@ _EXPORTS = {
         ("Cohort", "Demand", "Probe", "Selector"), "fedmoo_app.strategies.selectors.base"
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
+    "Task": "fedmoo_app.tasks.base",
+    "Schema": "fedmoo_app.records.schema",
     "State": "fedmoo_app.records.checkpoint",
     "Vector": "fedmoo_app.protocol.arrays",
 }
@@ -32,9 +34,11 @@ __all__ = [
     "FedmooError",
     "Probe",
     "SavedModel",
+    "Schema",
     "Selector",
     "SettingError",
     "State",
+    "Task",
     "Vector",
     "load_model",
     "plan",
@@ -46,10 +50,12 @@ if TYPE_CHECKING:
     from fedmoo_app.launch.api import run
     from fedmoo_app.protocol.arrays import Vector
     from fedmoo_app.records.checkpoint import State
+    from fedmoo_app.records.schema import Schema
     from fedmoo_app.runs.plan_only import plan
     from fedmoo_app.runs.saved import SavedModel, load_model
     from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
     from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+    from fedmoo_app.tasks.base import Task
 else:
 
     def __getattr__(name: str) -> object:

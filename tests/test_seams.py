@@ -44,7 +44,7 @@ class TopTwo(Classification):
 
     def tally(self, outputs, targets):
         own = super().tally(outputs, targets)
-        hits = (np.argsort(outputs, axis=1)[:, -2:] == targets[:, None]).sum()
+        hits = (outputs.topk(2).indices == targets[:, None]).sum()
         return replace(own, sums=own.sums | {"top_two": [int(hits)]})
 
     def scores(self, tally):
@@ -58,7 +58,7 @@ class TopTwo(Classification):
 def test_a_tasks_own_metric_merges_stops_the_run_and_is_stored(
     make_grid, on_grid, small, monkeypatch
 ):
-    monkeypatch.setattr(tasks, "Classification", TopTwo)
+    monkeypatch.setitem(tasks.TASKS, "classification", TopTwo)
     config = {**small, "n-ac": 8, "eval-every": 1, "learning-rate": 0.002, "num-server-rounds": 40}
     run = on_grid(make_grid(2), {**config, "target-accuracy": 0.8})
     summary = run.summary

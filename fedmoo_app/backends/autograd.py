@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.flat import FlatModel
-from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.backends.small_maps import speed_up_small_maps
 from fedmoo_app.tasks.base import Objective, Task
+from fedmoo_app.tasks.calling import channels_first, with_batch_axis
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ class Autograd(Backend):
         return cls(model, task, input_shape)
 
     @torch.no_grad()
-    def outputs(self, x: Tensor) -> Tensor:
+    def outputs(self, x: Tensor) -> Any:
         self.model.modes.set_training(False)
         return self._forward(x)
 
@@ -55,13 +55,10 @@ class Autograd(Backend):
         self.differentiate(loss, out)
         return loss.detach()
 
-    def _forward(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> Any:
         x = x.permute(0, 3, 1, 2) if self._channels_last else channels_first(x)
-        alone = len(x) == 1
-        with _allowing_one_sample(self.model.module) if alone else contextlib.nullcontext():
-            outputs: Tensor = self.model.module(x)
-        # A model's `squeeze()` also drops a batch axis of one.
-        return outputs.reshape(1, -1) if alone else outputs
+        with _allowing_one_sample(self.model.module) if len(x) == 1 else contextlib.nullcontext():
+            return with_batch_axis(self.task.read(self.model.call(x)), len(x))
 
     def _takes_channels_last(self, input_shape: tuple[int, ...]) -> bool:
         """Try it: pooling and normalising are faster that way, but a model's `view` may fail."""
@@ -73,10 +70,12 @@ class Autograd(Backend):
         initial = model.weights().copy()
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                usual = self.evaluated()(channels_first(x.clone()))
-                agrees = torch.allclose(module(x.permute(0, 3, 1, 2)), usual, 1e-3, 1e-4)
+                model.modes.set_training(False)
+                usual = self.task.read(model.call(channels_first(x.clone())))
+                other = self.task.read(model.call(x.permute(0, 3, 1, 2)))
+                agrees = torch.allclose(other, usual, 1e-3, 1e-4)
                 model.modes.set_training(True)
-                module(x.permute(0, 3, 1, 2))
+                model.call(x.permute(0, 3, 1, 2))
             return agrees
         except Exception:
             return False

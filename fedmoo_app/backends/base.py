@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -59,8 +59,8 @@ class Backend(ABC):
         """One for this model on its device, or None to let the next backend try."""
 
     @abstractmethod
-    def outputs(self, x: Tensor) -> Tensor:
-        """In evaluation mode, without a graph."""
+    def outputs(self, x: Tensor) -> Any:
+        """As the task reads them; in evaluation mode, without a graph."""
 
     @abstractmethod
     def gradient(
@@ -95,18 +95,16 @@ class Backend(ABC):
     def evaluated(self) -> nn.Module:
         """The module, in evaluation mode."""
         self.model.modes.set_training(False)
+        self.model.cast_parameters()
         return self.model.module
 
     def differentiate(self, scalar: Tensor, out: Tensor) -> None:
         """Write into `out` the gradient of a scalar that was computed from the module."""
         trainable = list(self.model.trainable.values())
         parts = torch.autograd.grad(scalar, trainable, materialize_grads=True)
-        torch.cat([part.reshape(-1) for part in parts], out=out)
+        torch.cat([part.reshape(-1).float() for part in parts], out=out)
         self.model.rebind()
 
     def tally(self, chunks: Iterator[Batch]) -> Tally:
-        tallies = (
-            self.task.tally(self.outputs(x).float().cpu().numpy(), y.cpu().numpy())
-            for x, y in chunks
-        )
-        return reduce(add, tallies)
+        with torch.no_grad():
+            return reduce(add, (self.task.tally(self.outputs(x), y) for x, y in chunks))

@@ -11,11 +11,11 @@ from torch.func import functional_call, grad_and_value, vmap
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.flat import FlatModel
-from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.base.errors import is_out_of_memory
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.strategies.client_steps import Training
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.calling import channels_first
 
 
 class Batched(Autograd):
@@ -50,7 +50,8 @@ class Batched(Autograd):
         return (
             self.most_together > 1
             and not self.model.layout.buffers
-            and assignment.objective is self.task.loss
+            and self.model.is_float32
+            and assignment.objective == self.task.loss
             and all(step.elementwise for step in assignment.steps)
         )
 
@@ -61,7 +62,8 @@ class Batched(Autograd):
         def loss(theta: Tensor, x: Tensor, y: Tensor) -> Tensor:
             parts = zip(model.trainable.items(), theta.split_with_sizes(sizes), strict=True)
             named = {name: part.view(parameter.shape) for (name, parameter), part in parts}
-            return self.task.loss(functional_call(model.module, named, (channels_first(x),)), y)
+            returned = functional_call(model.module, named, (channels_first(x),))
+            return self.task.loss(self.task.read(returned), y)
 
         thetas = start.anchor.repeat(len(team), 1)
 

@@ -1,19 +1,26 @@
 """From a model's name to the fastest backend that suits it."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.batched import Batched
+from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.models import build_model
-from fedmoo_app.tasks.trial import trial_batch
+from fedmoo_app.tasks.blueprint import Blueprint
+from fedmoo_app.tasks.build import build_task
+from fedmoo_app.tasks.calling import channels_first, trying
+from fedmoo_app.tasks.trainable import Trainable, head_of, parse_trainable
+from fedmoo_app.tasks.trial import trial_inputs
 
 # Fastest first; the last suits every model.
 BACKENDS: list[type[Backend]] = [Compiled, Batched, Autograd]
@@ -21,19 +28,42 @@ BACKENDS: list[type[Backend]] = [Compiled, Batched, Autograd]
 
 @dataclass(frozen=True)
 class ModelSettings:
+    task: str
     model: str
+    trainable: str
+    augment: str
     seed: int
     device: str
 
+    def blueprint(self, task: Task) -> Blueprint:
+        return Blueprint(self.model, self.trainable, self.seed, task.schema, task.outputs)
+
 
 def build_backend(
-    settings: ModelSettings, input_shape: tuple[int, ...], task: Task, device: torch.device
+    settings: ModelSettings, schema: Schema, device: torch.device, dataset: Dataset | None = None
 ) -> Backend:
-    build = partial(build_model, settings.model, input_shape, task.outputs, settings.seed)
+    """Features are cached only for a `dataset` whose samples come out the same each time."""
+    task = build_task(settings.task, schema)
+    blueprint, x = settings.blueprint(task), trial_inputs(schema).to(device)
     try:
-        model = FlatModel(build, trial_batch(input_shape, task, device)[0])
+        model = FlatModel(blueprint.build, x)
     except SettingError:
         raise
     except FedmooError as error:
         raise SettingError("model", settings.model, str(error), "cnn") from None
-    return next(filter(None, (kind.suited_to(model, task, input_shape) for kind in BACKENDS)))
+    initial = model.weights().copy()
+    with blueprint.blamed(model.module), trying(model.module), torch.enable_grad():
+        task = task.suited_to(task.read(model.call(channels_first(x.clone()))), len(x))
+    model.load(initial)
+    is_head = parse_trainable(settings.trainable) == Trainable(freezes=True)
+    if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
+        head = head_of(model.module, channels_first(x).to(model.input_dtype))
+        if backend := CachedHead.of(model, task, head):
+            return backend
+        tell_once("Note: features are not cached, as the model goes on computing after its head.")
+    shape = schema.input_shape
+    return next(filter(None, (kind.suited_to(model, task, shape) for kind in BACKENDS)))
+
+
+def _varies(dataset: Dataset) -> bool:
+    return isinstance(dataset.x_train, LazySamples) and dataset.x_train.varies

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +17,10 @@ from fedmoo_app.backends.roles import (
     state_of,
     trainable_of,
 )
-from fedmoo_app.backends.samples import channels_first
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.layout import Layout, Role
+from fedmoo_app.tasks.calling import channels_first, input_dtype
 
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -53,7 +55,8 @@ class FlatModel:
         check_state(module)
         self.module, self.device = module.to(trial.device), trial.device
         self.modes = Modes(module)
-        self.layout = layout = layout_of(module, channels_first(trial), build)
+        self.input_dtype = input_dtype(module, channels_first(trial))
+        self.layout = layout = layout_of(module, channels_first(trial).to(self.input_dtype), build)
         self.trainable, state = trainable_of(module), state_of(module)
         tensors = [*self.trainable.values(), *(state[e.name] for e in layout.having(Role.BUFFER))]
         sizes = [tensor.numel() for tensor in tensors]
@@ -66,10 +69,27 @@ class FlatModel:
                 tensor.data = view
             else:
                 self._converted.append(_Converted(tensor, view))
+        # Trainable ones learn in float32 all the same, as small steps would be rounded away.
+        self._cast = [each for each in self._converted if each.tensor.requires_grad]
+        self.is_float32 = not self._cast and self.input_dtype == trial.dtype
         self._bindings = self._bindings_of(tensors)
         self._frozen = {entry.name: state[entry.name] for entry in layout.having(Role.FROZEN)}
         self._frozen_bindings = self._bindings_of(list(self._frozen.values()))
-        self._frozen_sums = self._checksums()
+        self._note_frozen()
+
+    def call(self, x: Tensor) -> Any:
+        """What the model returns for a batch, channels first."""
+        self.cast_parameters()
+        return self.module(x.to(self.input_dtype))
+
+    def cast_parameters(self) -> None:
+        """Bring those of another precision up to date with the vector."""
+        for each in self._cast:
+            each.tensor.data.copy_(each.view)
+
+    @cached_property
+    def frozen_digest(self) -> str:
+        return self.layout.frozen_digest(self.frozen())
 
     def rebind(self, keep_values: bool = True) -> None:
         """Take back the tensors that `forward` replaced, as max-norm layers do with `.data =`."""
@@ -98,7 +118,8 @@ class FlatModel:
     def weights(self) -> Vector:
         """The current ones. On the CPU they are a view, valid until the model next changes."""
         for each in self._converted:
-            each.view.copy_(each.tensor.detach())
+            if not each.tensor.requires_grad:
+                each.view.copy_(each.tensor.detach())
         return self.vector.cpu().numpy()
 
     def anchor(self, weights: Vector) -> Tensor:
@@ -117,13 +138,15 @@ class FlatModel:
                 raw = torch.tensor(values[start : start + tensor.nbytes])
                 tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
             start += tensor.nbytes
-        self._frozen_sums = self._checksums()
+        self._note_frozen()
 
     def load_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
         """Take on all of it, frozen tensors too, and return the weights."""
         self.rebind(keep_values=False)
         self.module.load_state_dict(state, strict)
-        self._frozen_sums = self._checksums()
+        for each in self._cast:
+            each.view.copy_(each.tensor.detach())
+        self._note_frozen()
         return self.weights().copy()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -143,6 +166,10 @@ class FlatModel:
                     f"{name} is frozen, but the model changed it; make it a buffer of a layer in "
                     "training mode"
                 )
+
+    def _note_frozen(self) -> None:
+        self._frozen_sums = self._checksums()
+        vars(self).pop("frozen_digest", None)
 
     def _checksums(self) -> list[int]:
         """Of the values' bits, since a write through `.data` leaves no other trace."""

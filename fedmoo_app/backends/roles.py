@@ -31,15 +31,15 @@ def check_state(module: nn.Module) -> None:
         if not isinstance(value, Tensor):
             raise FedmooError(f"its state {name} is no tensor")
         if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
-            raise FedmooError(f"{name} is lazy; let the factory call the model on a batch first")
+            raise FedmooError(f"{name} is lazy, and `forward` never reaches it")
         if not value.isfinite().all():
             raise FedmooError(f"{name} is not finite; if it is a constant buffer, {UNSHARED}")
     trainable = trainable_of(module)
     if not trainable:
         raise FedmooError("has no trainable parameters")
     for name, parameter in trainable.items():
-        if parameter.dtype != torch.float32:
-            raise FedmooError(f"parameter {name} is {parameter.dtype}, not float32")
+        if not parameter.is_floating_point():
+            raise FedmooError(f"parameter {name} is {parameter.dtype}, not real numbers")
 
 
 def trainable_of(module: nn.Module) -> dict[str, Tensor]:

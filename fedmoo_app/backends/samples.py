@@ -1,6 +1,7 @@
 """Standardised batches of one split, on the device that trains."""
 
 import math
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,38 +10,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.strategies.client_steps import Batch
 
 Indices = NDArray[np.int64]
 
 # Large enough to hide the cost of a call, small enough to stay in the processor's cache.
 _VALUES_PER_FETCH = 2**18
-
-
-def channels_first(x: Tensor) -> Tensor:
-    """Samples are stored channels last; torch models take them channels first."""
-    if x.ndim != 4:
-        return x
-    permuted = x.permute(0, 3, 1, 2)
-    # With one channel, `contiguous` keeps strides that make convolutions answer channels last,
-    # on which a model's `view` fails.
-    return permuted.reshape(-1).view(permuted.shape)
+_USUAL_CHUNK, _MOST_VALUES_PER_CHUNK = 64, 2**24
 
 
 class Samples:
     """Reads the machine's one copy of the raw data; a GPU keeps a resident copy instead."""
 
     def __init__(self, dataset: Dataset, split: str, device: torch.device) -> None:
-        self._dataset = dataset
-        self._x, self._y = (
-            (dataset.x_test, dataset.y_test)
-            if split == "test"
-            else (dataset.x_train, dataset.y_train)
-        )
-        self._device = device
+        self._dataset, self._split, self._device = dataset, split, device
+        self._x, self._y = dataset.split(split)
         self._resident: list[Tensor] = []
         self._fetch_size = max(1, _VALUES_PER_FETCH // math.prod(dataset.input_shape))
-        if device.type != "cpu":
+        if device.type != "cpu" and not dataset.is_lazy:
             self.make_resident()
 
     def __len__(self) -> int:
@@ -51,29 +39,43 @@ class Samples:
         self._resident = [torch.tensor(array, device=self._device) for array in arrays]
         self._fetch_size *= 16
 
-    def fetch(self, indices: Indices) -> Batch:
+    def fetch(self, indices: Indices, seed: int = 0) -> Batch:
+        """`seed` is for a lazy dataset's random transforms."""
         if self._resident:
             x, y, mean, std = self._resident
             rows = torch.tensor(indices, device=self._device)
+            if self._dataset.standardised.takes_ids:
+                return x[rows].long(), y[rows]
             return (x[rows].float() - mean) / std, y[rows]
-        standardised = self._dataset.standardised(self._x[indices])
-        return torch.from_numpy(standardised), torch.from_numpy(self._y[indices])
+        raw, targets = self._dataset.raw(self._split, indices, seed)
+        batch = torch.from_numpy(self._dataset.standardised(raw)), torch.from_numpy(targets)
+        return batch[0].to(self._device), batch[1].to(self._device)
 
     def chunks(self, indices: Indices) -> Iterator[Batch]:
         """All of `indices`, in pieces sized for evaluation."""
-        size = max(self._fetch_size, 64)
+        size = scored_at_once(self._dataset.schema, self._fetch_size)
         for start in range(0, len(indices), size):
             yield self.fetch(indices[start : start + size])
 
     def batches(self, order: Indices, sizes: list[int]) -> Iterator[Batch]:
         """Consecutive batches of `order`, several to a fetch."""
         per_fetch = max(1, self._fetch_size // sizes[0])
-        start = 0
+        # Each epoch's order is drawn anew, so it can stand for the epoch.
+        start, seed = 0, zlib.crc32(order.tobytes()) if self._dataset.is_lazy else 0
         for first in range(0, len(sizes), per_fetch):
             group = sizes[first : first + per_fetch]
-            x, y = self.fetch(order[start : start + sum(group)])
+            x, y = self.fetch(order[start : start + sum(group)], seed)
             yield from zip(x.split_with_sizes(group), y.split_with_sizes(group), strict=True)
             start += sum(group)
+
+
+def scored_at_once(schema: Schema, wanted: int = 0) -> int:
+    """Token ids say little of the memory that their model needs, so they go in small chunks."""
+    values = math.prod(schema.input_shape)
+    if schema.input_kind in ID_KINDS:
+        return _USUAL_CHUNK
+    least = max(1, min(_USUAL_CHUNK, _MOST_VALUES_PER_CHUNK // values))
+    return max(wanted or _VALUES_PER_FETCH // values, least)
 
 
 def batch_sizes(samples: int, batch_size: int) -> list[int]:

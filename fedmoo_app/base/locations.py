@@ -1,10 +1,13 @@
 """Per-user folders."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 # An isolated daemon has a HOME of its own, which is not what a tilde means.
 REAL_HOME = "FEDMOO_REAL_HOME"
+_CACHE = "FEDMOO_SCRATCH_CACHE"
 
 
 def home() -> Path:
@@ -14,7 +17,26 @@ def home() -> Path:
 
 def cache() -> Path:
     """Holds what can be computed again; safe to delete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fedmoo"
+    return Path(os.environ.get(_CACHE) or user_cache() / "fedmoo")
+
+
+def user_cache() -> Path:
+    """Other programs keep theirs here too, such as downloaded models."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
+@contextlib.contextmanager
+def cache_in(folder: Path | None) -> Iterator[None]:
+    """Decoded copies of temporary files must not pile up in the user's cache."""
+    before = os.environ.get(_CACHE)
+    if folder:
+        os.environ[_CACHE] = str(folder)
+    try:
+        yield
+    finally:
+        os.environ.pop(_CACHE, None)
+        if before is not None:
+            os.environ[_CACHE] = before
 
 
 def expanded(text: str) -> Path:

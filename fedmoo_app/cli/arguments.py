@@ -13,6 +13,13 @@ Pairs = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Run config.", show_default=False),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OwnModel = Annotated[
+    str,
+    typer.Option(
+        help="The run's own module:factory, to allow importing it; or its base's new folder."
+    ),
+]
+OwnTask = Annotated[str, typer.Option(help="The run's own module:Name, to allow importing it.")]
 # Lets `--dataset x` reach `parse_pairs`, which can say how to write it.
 TAKES_PAIRS = {"ignore_unknown_options": True}
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.cli.arguments import AsJson
+from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask
 
 _LISTED_CLASSES = 30
+_NO_SCORES = {"format", "data", "scored", "samples", "metric", "classes", "notes"}
 
 
 def evaluate(
@@ -17,15 +18,14 @@ def evaluate(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A dataset's name or path.")],
     label_column: Annotated[
-        str, typer.Option(help="A table's class column; by default the run's.")
+        str, typer.Option(help="A table's label columns; by default the run's.")
     ] = "",
     data_dir: Annotated[str, typer.Option(help="Where datasets lie.")] = "",
     sites: Annotated[
         bool, typer.Option("--sites", help="DATA has a folder or file for each site.")
     ] = False,
-    model: Annotated[
-        str, typer.Option(help="The run's own module:factory, to allow importing it.")
-    ] = "",
+    model: OwnModel = "",
+    task: OwnTask = "",
     as_json: AsJson = False,
 ) -> None:
     """Score a run's model on DATA's test split, or on all of DATA if it has none."""
@@ -34,7 +34,7 @@ def evaluate(
     from fedmoo_app.runs.saved import load_model
 
     _refuse_pairs(data, context.args)
-    result = load_model(run, model=model).evaluate(
+    result = load_model(run, model=model, task=task).evaluate(
         data, data_dir=data_dir, label_column=label_column, site_folders=sites
     )
     if as_json:
@@ -58,13 +58,17 @@ def _lines(result: dict[str, Any]) -> list[str]:
         scored = f"Scored the {count} samples of the test split of {data}."
     else:
         scored = f"Scored all {count} samples of {data}, including any that the run trained on."
+    names = sorted(
+        result.keys() - _NO_SCORES, key=lambda n: (n != result["metric"], n == "loss", n)
+    )
+    scores = ", ".join(f"{'F1' if name == 'f1' else name} {result[name]:.4f}" for name in names)
     lines = [
         *(f"Note: {note}." for note in result["notes"]),
         scored,
-        f"Accuracy {result['accuracy']:.4f}, F1 {result['f1']:.4f}, loss {result['loss']:.4f}.",
+        f"{scores[0].upper()}{scores[1:]}.",
     ]
-    if len(result["classes"]) <= _LISTED_CLASSES:
+    if 0 < len(result.get("classes", ())) <= _LISTED_CLASSES:
         width = max(map(len, result["classes"]))
-        for name, scores in result["classes"].items():
-            lines.append(f"  {name:<{width}}  {scores['accuracy']:.4f} of {scores['samples']:,}")
+        for name, own in result["classes"].items():
+            lines.append(f"  {name:<{width}}  {own['accuracy']:.4f} of {own['samples']:,}")
     return lines

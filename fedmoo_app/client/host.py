@@ -17,7 +17,6 @@ from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
-from fedmoo_app.tasks.build import build_task
 
 _BYTES_IN_FLIGHT = 128 * 2**20
 
@@ -48,7 +47,7 @@ class ClientHost:
         self.device = choose_device(settings.model.device)
         self.backend = first = self._new_backend()
         layout = first.model.layout
-        self._frozen_digest = layout.frozen_digest(first.model.frozen())
+        self._frozen_digest = first.model.frozen_digest
         self._path = UpdatePath(settings.codecs, layout)
         local = LocalTraining(settings.local)
         self._trainer = Trainer(data, local, self._path, first, settings.model.seed)
@@ -99,8 +98,7 @@ class ClientHost:
             self._idle.put(backend)
 
     def _new_backend(self) -> Backend:
-        task = build_task(self._dataset.class_names)
-        return build_backend(self._settings.model, self._dataset.input_shape, task, self.device)
+        return build_backend(self._settings.model, self._dataset.schema, self.device, self._dataset)
 
     def _add_backends(self, count: int) -> None:
         while len(self._backends) < count:

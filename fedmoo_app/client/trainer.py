@@ -1,7 +1,7 @@
 """What a client does with a request: score the model, train it, and pack the update."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, count, islice
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Trainer:
         self._train = Samples(data.dataset, "train", first.model.device)
         self._test = Samples(data.dataset, "test", first.model.device)
         self._reference = self._train.fetch(data.held_out) if len(data.held_out) else None
-        self.draws_randomly = self._uses_torch_generator(first, data.dataset.input_shape)
+        self.draws_randomly = self._uses_torch_generator(first)
 
     def start(self, backend: Backend, weights: Vector, server_round: int) -> Start:
         anchor, rate = backend.model.anchor(weights), self._local.rate(server_round)
@@ -51,7 +51,7 @@ class Trainer:
             try:
                 replies[client] = self._scored(backend, request, start, client)
                 if Work.TRAIN in request.work[client]:
-                    assignments.append(self._assignment(request, replies[client]))
+                    assignments.append(self._assignment(backend, request, replies[client]))
             except Exception as error:
                 replies[client] = _failed(client, error)
         teams = backend.teams(assignments)
@@ -73,7 +73,7 @@ class Trainer:
         self._seed_torch(request, client)
         backend.model.load(start.weights)
         if Work.OBJECTIVE in work:
-            objective = self._objective(client)
+            objective = self._objective(backend, client)
             with torch.no_grad():
                 chunks = self._train.chunks(shard.train)
                 total = sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks)
@@ -91,21 +91,26 @@ class Trainer:
         backend.model.check_frozen()
         return reply
 
-    def _assignment(self, request: Request, reply: Reply) -> Assignment:
+    def _assignment(self, backend: Backend, request: Request, reply: Reply) -> Assignment:
         client, settings = reply.client, self._local.settings
         rows = self._clients[client].shard.train
 
         def batches() -> Iterator[Batch]:
             shuffler = generator(self._seed, "batches", request.server_round, client)
             sizes = batch_sizes(len(rows), settings.batch_size)
-            return chain.from_iterable(
-                self._train.batches(shuffler.permutation(rows), sizes)
-                for _ in range(settings.local_epochs)
+            epochs = count() if settings.local_steps else range(settings.local_epochs)
+            every = chain.from_iterable(
+                self._train.batches(shuffler.permutation(rows), sizes) for _ in epochs
             )
+            taken = islice(every, settings.local_steps or None)
+            if not settings.augment:
+                return taken
+            rng = generator(self._seed, "augment", request.server_round, client)
+            return (self._local.augmentation(batch, rng) for batch in taken)
 
         reply.client_state = dict(request.client_state.get(client, {}))
         steps = self._local.steps_for(request.work[client])
-        objective = self._objective(client)
+        objective = self._objective(backend, client)
         return Assignment(
             client, len(rows), batches, objective, steps, reply.client_state, reply.metrics
         )
@@ -127,15 +132,15 @@ class Trainer:
                 delta = weights - start.weights
                 replies[each.client].update = self._path.upload(delta, each.state, rng)
 
-    def _objective(self, client: int) -> Objective:
+    def _objective(self, backend: Backend, client: int) -> Objective:
         own = self._clients[client]
-        return build_objective(own.objective, own.label_counts)
+        return build_objective(own.objective, backend.task, own.label_counts)
 
     def _seed_torch(self, request: Request, client: int) -> None:
         if self.draws_randomly:
             torch.manual_seed(integer_seed(self._seed, "dropout", request.server_round, client))
 
-    def _uses_torch_generator(self, backend: Backend, input_shape: tuple[int, ...]) -> bool:
+    def _uses_torch_generator(self, backend: Backend) -> bool:
         device = backend.model.device
 
         def states() -> torch.Tensor:
@@ -143,16 +148,16 @@ class Trainer:
             return torch.cat([torch.get_rng_state(), *gpu])
 
         def batches() -> Iterator[Batch]:
-            yield trial_batch(input_shape, backend.task, device)
+            yield trial_batch(backend.task, device)
 
         before, start = states(), self.start(backend, backend.model.weights().copy(), 1)
         steps = self._local.steps_for(Work.TRAIN)
         for client in {own.objective: number for number, own in self._clients.items()}.values():
-            backend.train(
-                start, [Assignment(client, 0, batches, self._objective(client), steps, {}, {})]
-            )
+            objective = self._objective(backend, client)
+            backend.train(start, [Assignment(client, 0, batches, objective, steps, {}, {})])
         backend.outputs(next(batches())[0])
-        return not torch.equal(before, states())
+        # On a GPU, a user's augmentation draws from a generator that only `_seed_torch` seeds.
+        return self._local.augmentation.is_users or not torch.equal(before, states())
 
 
 def _failed(client: int, error: Exception) -> Reply:

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash, tell_once
-from fedmoo_app.data.dataset import check_pixel_levels, pixel_level
+from fedmoo_app.data.conforming import aligned, columns_of
 from fedmoo_app.data.federation import Federation, Roster
+from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
 
@@ -17,95 +20,103 @@ class Agreement(BaseModel):
     """What the server sends back to every site."""
 
     names: tuple[str, ...]
-    class_names: tuple[str, ...]
-    feature_names: tuple[str, ...]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    data: Schema
 
     @classmethod
     def of(cls, federation: Federation) -> "Agreement":
-        return cls(
-            names=tuple(federation.roster.names),
-            class_names=federation.class_names,
-            feature_names=federation.feature_names,
-            mean=federation.mean.tolist(),
-            std=federation.std.tolist(),
-        )
+        return cls(names=tuple(federation.roster.names), data=federation.schema)
 
 
-def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
-    """The last axis in the agreed order; a category that the site lacks is 0 throughout."""
-    if own == agreed:
-        return values
-    positions = {name: position for position, name in enumerate(agreed)}
-    aligned = np.zeros((*values.shape[:-1], len(agreed)), values.dtype)
-    aligned[..., [positions[name] for name in own]] = values
-    return aligned
+def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Federation:
+    """Number the sites by name, unite their classes and features, and pool their scaling.
 
-
-def federate(cards: Sequence[SiteCard]) -> Federation:
-    """Number the sites by name, unite their classes and features, and pool their scaling."""
+    An `inherited` schema stands in for all that; each site has checked that its data fit it.
+    """
     cards = sorted(cards, key=lambda card: card.name)
-    _check_compatible(cards)
-    class_names = _united([card.class_names for card in cards])
-    if len(class_names) < 2:
-        raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
-    label_counts = np.zeros((len(cards), len(class_names)), np.int64)
+    name, count = Counter(card.name for card in cards).most_common(1)[0]
+    if count > 1:
+        raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
+    schema = inherited or _pooled(cards)
+    numbers = {name: number for number, name in enumerate(schema.class_names)}
+    label_counts = np.zeros((len(cards), len(numbers) or 1), np.int64)
     for row, card in zip(label_counts, cards, strict=True):
-        row[[class_names.index(name) for name in card.class_names]] = card.label_counts
+        if card.target_kind != schema.target_kind or not numbers.keys() >= set(card.class_names):
+            raise FedmooError(f"Site {card.name!r} has other targets than the run.")
+        row[[numbers[name] for name in card.class_names] or [0]] = card.label_counts
     roster = Roster(
         names=[card.name for card in cards],
         label_counts=label_counts,
         priorities=np.array([card.priority for card in cards]),
         declared_costs=[card.costs for card in cards],
     )
+    return Federation(
+        "sites",
+        schema,
+        roster,
+        site_complexities=[card.complexity for card in cards],
+        base_digests=[card.base_digest for card in cards],
+    )
+
+
+def _pooled(cards: Sequence[SiteCard]) -> Schema:
+    _check_compatible(cards)
+    class_names = _united([card.class_names for card in cards])
+    if len(class_names) == 1:
+        raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
     features = _united_features(cards)
     for kind, names in (("classes", class_names), ("features", features)):
         for note in case_clash(names, f"among the sites' {kind}"):
             tell_once(f"Note: {note}.")
-    means, stds = np.stack(
-        [aligned(np.array([card.mean, card.std]), card.feature_names, features) for card in cards],
-        axis=1,
-    )
-    # Taken about one site's mean, so that a feature that is constant everywhere has no spread.
-    mean = means[0] + np.average(means - means[0], axis=0, weights=roster.sizes)
-    std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, axis=0, weights=roster.sizes))
-    return Federation(
-        name="sites",
+    sizes = np.array([sum(card.label_counts) for card in cards])
+    scalings = [aligned(np.array([c.mean, c.std]), c.feature_names, features) for c in cards]
+    mean, std = _pooled_moments(scalings, sizes)
+    if cards[0].input_kind in UNSCALED_KINDS:
+        std[:] = 1
+    targets: dict[str, Any] = {}
+    if not class_names:
+        moments = _pooled_moments([np.array([c.target_mean, c.target_std]) for c in cards], sizes)
+        targets = {"target_mean": moments[0].tolist(), "target_std": moments[1].tolist()}
+    return cards[0].changed(
         input_shape=(len(features),) if features else cards[0].input_shape,
-        class_names=class_names,
-        mean=mean.astype(np.float32),
-        std=np.where(std > 0, std, 1).astype(np.float32),
-        roster=roster,
-        site_complexities=[card.complexity for card in cards],
+        mean=mean.astype(np.float32).tolist(),
+        std=np.where(std > 0, std, 1).astype(np.float32).tolist(),
         feature_names=features,
+        vocabulary=max(card.vocabulary for card in cards),
+        class_names=class_names,
+        target_levels=max(card.target_levels for card in cards),
+        **targets,
     )
+
+
+def _pooled_moments(by_site: list[np.ndarray], sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    means, stds = np.stack(by_site, axis=1)
+    # Taken about one site's mean, so that a feature that is constant everywhere has no spread.
+    mean = means[0] + np.average(means - means[0], axis=0, weights=sizes)
+    return mean, np.sqrt(np.average(stds**2 + (means - mean) ** 2, axis=0, weights=sizes))
 
 
 def _check_compatible(cards: Sequence[SiteCard]) -> None:
-    name, count = Counter(card.name for card in cards).most_common(1)[0]
-    if count > 1:
-        raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
     first = cards[0]
     for card in cards[1:]:
         for one, other in ((first, card), (card, first)):
-            if extra := _columns(one) - _columns(other):
+            if extra := columns_of(one) - columns_of(other):
                 raise FedmooError(
                     f"Site {other.name!r} lacks columns that {one.name!r} has: "
                     f"{', '.join(sorted(extra))}. All sites need the same columns, of one kind."
                 )
-        if not first.feature_names and card.input_shape != first.input_shape:
-            raise FedmooError(
-                f"Site {first.name!r} has samples of shape {first.input_shape}, "
-                f"but {card.name!r} has {card.input_shape}."
-            )
-    if len(first.input_shape) == 3:
+        shared: dict[str, list[Any]] = {
+            "samples of shape": [() if c.feature_names else c.input_shape for c in (first, card)],
+            "inputs of the kind": [first.input_kind, card.input_kind],
+            "targets of the kind": [first.target_kind, card.target_kind],
+            "targets of shape": [first.target_shape, card.target_shape],
+        }
+        for what, (mine, theirs) in shared.items():
+            if mine != theirs:
+                raise FedmooError(
+                    f"Site {first.name!r} has {what} {mine}, but {card.name!r} has {theirs}."
+                )
+    if first.input_kind == "image":
         check_pixel_levels({f"site {c.name!r}": pixel_level(c.mean, c.std) for c in cards})
-
-
-def _columns(card: SiteCard) -> set[str]:
-    parts = (name.partition("=") for name in card.feature_names)
-    return {f"{column!r} ({'categories' if equals else 'numbers'})" for column, equals, _ in parts}
 
 
 def _united_features(cards: Sequence[SiteCard]) -> tuple[str, ...]:

@@ -1,69 +1,120 @@
 """Makes one dataset of what a reader found. Only training samples shape the preprocessing."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import features, pictures
-from fedmoo_app.data.content import Content, Picture, Piece, Table
-from fedmoo_app.data.dataset import (
-    Dataset,
-    check_images_share_a_unit,
-    held_out,
-    labelled_samples,
-    make_dataset,
-    rows_by,
-)
-from fedmoo_app.data.labels import label_vector
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.building import build_dataset
+from fedmoo_app.data.content import Content, Piece
+from fedmoo_app.data.dataset import Dataset, rows_by
+from fedmoo_app.data.encoding import encode_inputs
+from fedmoo_app.data.inputs import as_array
+from fedmoo_app.data.labels import check_two_classes, class_notes, encode_labels, label_vector
+from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.options import CLASSIFYING, ReadOptions
+from fedmoo_app.data.targets import target_array
+
+_TEST_FRACTION = 0.2
 
 
-def assemble(name: str, content: Content) -> Dataset:
-    pieces, notes = content.pieces, list(content.notes)
-    arrays = [piece.inputs for piece in pieces if isinstance(piece.inputs, np.ndarray)]
-    if arrays and pieces[0].sites is None:  # spares large arrays a copy
-        x_test, y_test = (arrays[1], pieces[1].labels) if len(pieces) > 1 else (None, None)
-        dataset = make_dataset(
-            name,
-            arrays[0],
-            pieces[0].labels,
-            x_test,
-            y_test,
-            content.class_names,
-            allow_one_class=True,
-        )
-        return replace(dataset, notes=tuple(notes))
-
-    vectors = [label_vector("the labels", piece.labels) for piece in pieces]
-    labels = np.concatenate(vectors)
-    site_names, sites = _numbered_sites(name, pieces, len(labels))
-    is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
-    _hold_out(labels, sites, is_test)
-    if not is_test.any():
-        raise FedmooError("every class has a single sample, which leaves none to test on")
-    x, feature_names = _encoded(content, labels, sites, ~is_test, notes)
-    dataset = make_dataset(
-        name,
-        x[~is_test],
-        labels[~is_test],
-        x[is_test],
-        labels[is_test],
-        content.class_names,
-        allow_one_class=True,
+def make_dataset(
+    name: str,
+    x_train: ArrayLike,
+    y_train: ArrayLike,
+    x_test: ArrayLike | None = None,
+    y_test: ArrayLike | None = None,
+    class_names: Sequence[str] | np.ndarray | None = None,
+    *,
+    allow_one_class: bool = False,
+    options: ReadOptions = CLASSIFYING,
+    clients: ArrayLike | None = None,
+) -> Dataset:
+    """From arrays. Without a test split, a fixed fifth is held out, of each client's if any."""
+    if (x_test is None) != (y_test is None):
+        raise FedmooError("x_test and y_test must be given together, or both left out")
+    train = as_array("x_train", x_train), as_array("y_train", y_train)
+    test = None if x_test is None or y_test is None else (x_test, y_test)
+    content = Content.of_arrays(
+        *train,
+        as_array("x_test", test[0]) if test else None,
+        as_array("y_test", test[1]) if test else None,
+        class_names,
     )
-    if untrained := sorted(set(range(dataset.num_classes)) - set(np.unique(dataset.y_train))):
-        first = dataset.class_names[untrained[0]]
-        notes.append(f'{len(untrained):,} classes, such as "{first}", occur only in the test split')
-    dataset = replace(dataset, feature_names=feature_names, notes=tuple(notes))
+    if clients is not None:
+        content = content.with_sites({"clients": np.asarray(clients)})
+    dataset = assemble(name, content, options)
+    if dataset.class_names and not allow_one_class:
+        check_two_classes(dataset.y_train, dataset.class_names)
+    return dataset
+
+
+def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
+    pieces, notes = content.pieces, list(content.notes)
+    has_classes = options.target_kind == "class"
+    vectors = [_targets(piece, options) for piece in pieces]
+    if len(shapes := {each.shape[1:] for each in vectors}) > 1:
+        raise FedmooError(f"its parts' targets differ in shape: {min(shapes)} and {max(shapes)}")
+    y = np.concatenate(vectors)
+    site_names, sites = _numbered_sites(name, pieces, len(y))
+    is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
+    if has_classes and content.class_names is None:
+        notes += class_notes(y)
+    _hold_out(y if has_classes else np.zeros(len(y)), sites, is_test)
+    if not is_test.any():
+        what = "every class has" if has_classes else "there is"
+        hint = ". If the labels are quantities, set task=regression" * (has_classes and len(y) > 9)
+        raise FedmooError(f"{what} a single sample, which leaves none to test on{hint}")
+    encoded = encode_inputs(content, options, y if has_classes else None, sites, is_test, notes)
+    y_train, y_test = y[~is_test], y[is_test]
+    class_names: tuple[str, ...] = ()
+    if has_classes:
+        y_train, y_test, class_names = encode_labels(y_train, y_test, content.class_names, True)
+        if untrained := sorted(set(range(len(class_names))) - set(np.unique(y_train))):
+            first = class_names[untrained[0]]
+            notes.append(
+                f'{len(untrained):,} classes, such as "{first}", occur only in the test split'
+            )
+    dataset = build_dataset(
+        name,
+        encoded.splits,
+        (y_train, y_test),
+        encoded.kind,
+        options,
+        class_names=class_names,
+        feature_names=encoded.feature_names,
+        text_column=content.text_column,
+        target_names=() if has_classes else content.target_names,
+    )
+    dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess)
     if not site_names:
         return dataset
     return replace(
         dataset, site_names=site_names, site_train=sites[~is_test], site_test=sites[is_test]
     )
+
+
+def _targets(piece: Piece, options: ReadOptions) -> np.ndarray:
+    split, is_array = "test" if piece.is_test else "train", isinstance(piece.inputs, np.ndarray)
+    role = f"y_{split}" if is_array else "the labels"
+    if options.target_kind == "class":
+        y = label_vector(role, piece.labels)
+    elif isinstance(piece.inputs, LazySamples) and not piece.labels.size:
+        y = piece.labels
+    else:
+        y = target_array(role, piece.labels, options.target_kind)
+    if isinstance(piece.inputs, np.ndarray):
+        samples = len(as_array(f"x_{split}", piece.inputs))
+        if samples != len(y):
+            raise FedmooError(
+                f"{piece.whose}x_{split} has {samples} samples, but y_{split} has {len(y)} labels"
+            )
+    return y
 
 
 def _numbered_sites(
@@ -84,55 +135,14 @@ def _hold_out(labels: np.ndarray, sites: np.ndarray, is_test: NDArray[np.bool_])
     """Mark a fifth of each site that brought no test samples."""
     for members in rows_by(sites):
         if not is_test[members].any():
-            is_test[members] = held_out(np.unique(labels[members], return_inverse=True)[1])
+            is_test[members] = _held_out(np.unique(labels[members], return_inverse=True)[1])
 
 
-def _encoded(
-    content: Content,
-    labels: np.ndarray,
-    sites: NDArray[np.int64],
-    is_train: NDArray[np.bool_],
-    notes: list[str],
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    inputs = [piece.inputs for piece in content.pieces]
-    kinds = sorted({_kind(each) for each in inputs})
-    if len(kinds) > 1:
-        raise FedmooError(f"it mixes {' and '.join(kinds)}; all parts need one kind of data")
-    if kinds == ["images"]:
-        every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
-        return pictures.stack_for_training(every, is_train, notes), ()
-    if kinds == ["tables"]:
-        tables = cast(list[Table], inputs)
-        names = features.choose_features(
-            tables, content.non_features, labels, sites, is_train, notes
-        )
-        return features.encode(tables, names, notes), names
-    return _joined_arrays(content.pieces), ()
-
-
-def _kind(inputs: object) -> str:
-    if isinstance(inputs, np.ndarray):
-        return "arrays"
-    return "images" if isinstance(inputs, list) else "tables"
-
-
-def _joined_arrays(pieces: list[Piece]) -> np.ndarray:
-    arrays: list[np.ndarray] = []
-    by_source = {}
-    for piece in pieces:
-        site = "" if piece.sites is None else piece.sites[0]
-        try:
-            x, _ = labelled_samples(
-                "test" if piece.is_test else "train", cast(np.ndarray, piece.inputs), piece.labels
-            )
-        except FedmooError as error:
-            raise FedmooError(f"site {site}: {error}") from error
-        if arrays and (x.shape[1:], x.dtype) != (arrays[0].shape[1:], arrays[0].dtype):
-            raise FedmooError(
-                f"site {site} has {x.dtype} samples of shape {x.shape[1:]}, "
-                f"but the first site has {arrays[0].dtype} of shape {arrays[0].shape[1:]}"
-            )
-        arrays.append(x)
-        by_source[f"site {site}'s {'x_test' if piece.is_test else 'x_train'}"] = x
-    check_images_share_a_unit(by_source)
-    return np.concatenate(arrays)
+def _held_out(labels: np.ndarray) -> np.ndarray:
+    """A stratified mask with a seed of its own, so that all runs share one test set."""
+    rng = generator(0, "test-split")
+    mask = np.zeros(len(labels), dtype=bool)
+    for members in rows_by(labels):
+        if len(members) > 1:
+            mask[rng.permutation(members)[: max(1, round(_TEST_FRACTION * len(members)))]] = True
+    return mask

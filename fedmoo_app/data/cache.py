@@ -15,20 +15,21 @@ from filelock import FileLock
 from fedmoo_app.base import locations
 from fedmoo_app.data.assembly import assemble
 from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers import Source
+from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 4
-_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "mean", "std", "site_train", "site_test")
-_NAMES = ("class_names", "feature_names", "site_names", "notes")
+_VERSION = 5
+_ARRAYS = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
+_NAMES = ("site_names", "notes")
 _MANIFEST = "manifest.json"
 
 
-def load_cached(source: Source, options: tuple[object, ...]) -> Dataset:
+def load_cached(source: Source, columns: tuple[object, ...], options: ReadOptions) -> Dataset:
     """Decode the source only if its files changed; work without the cache if it is unwritable."""
-    key = hashlib.sha256(ascii((source.name, str(source.location), options)).encode()).hexdigest()[
-        :24
-    ]
+    identity = ascii((source.name, str(source.location), columns, options))
+    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
     entry = locations.cache() / f"datasets-v{_VERSION}" / key
     if dataset := _open(entry, source):
         return dataset
@@ -43,7 +44,7 @@ def load_cached(source: Source, options: tuple[object, ...]) -> Dataset:
             return dataset
         source.fetch()
         source_stamps = _stamps(source.files)
-        dataset = assemble(source.name, source.read())
+        dataset = assemble(source.name, source.read(), options)
         if locked:
             with suppress(OSError):
                 _store(entry, dataset, source_stamps)
@@ -73,7 +74,8 @@ def _open(entry: Path, source: Source) -> Dataset | None:
         if stamps != _array_stamps(entry):  # replaced while it was being opened
             return None
         fields: dict[str, Any] = {name: tuple(manifest[name]) for name in _NAMES} | arrays
-        return Dataset(name=source.name, fingerprint=manifest["fingerprint"], **fields)
+        fields |= {name: manifest[name] for name in ("fingerprint", "guess")}
+        return Dataset(source.name, Schema.model_validate(manifest["schema"]), **fields)
     except (OSError, EOFError, ValueError, KeyError, TypeError):
         return None
 
@@ -93,6 +95,8 @@ def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -
             "arrays": _array_stamps(draft),
             **{name: getattr(dataset, name) for name in _NAMES},
             "fingerprint": dataset.fingerprint,
+            "guess": dataset.guess,
+            "schema": dataset.schema.schema_fields(),
         }
         (draft / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         shutil.rmtree(entry, ignore_errors=True)

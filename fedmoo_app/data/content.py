@@ -1,13 +1,17 @@
 """What a reader found, before images get one size and tables become numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.records.schema import Schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +41,7 @@ class Table(Protocol):
     def place(self, row: int) -> str: ...
 
 
-Inputs = np.ndarray | list[Picture] | Table
+Inputs = np.ndarray | list[Picture] | Table | LazySamples
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,12 @@ class Piece:
     labels: np.ndarray
     is_test: bool = False
     sites: np.ndarray | None = None
+    # Set where the whole piece is one site's own file.
+    owner: str = ""
+
+    @property
+    def whose(self) -> str:
+        return f"site {self.owner}'s " if self.owner else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +69,11 @@ class Content:
     notes: list[str] = field(default_factory=list)
     # The label and site columns, which must not become features.
     non_features: frozenset[str] = frozenset()
+    target_names: tuple[str, ...] = ()
+    text_column: str = ""
+    guess: str = ""
+    # Set where the arrays are stored samples of a dataset with this schema.
+    prepared: Schema | None = None
 
     @classmethod
     def of_arrays(
@@ -73,3 +88,25 @@ class Content:
         if x_test is not None:
             pieces.append(Piece(x_test, np.asarray(y_test), is_test=True))
         return cls(pieces, class_names)
+
+    def with_sites(self, arrays: Mapping[str, np.ndarray]) -> "Content":
+        """`arrays` has the clients of each piece's samples, by the name that its user knows."""
+        pieces = []
+        for piece, (role, sites) in zip(self.pieces, arrays.items(), strict=True):
+            if sites.shape not in ((len(piece.labels),), (len(piece.labels), 1)):
+                raise FedmooError(
+                    f"{role} has shape {sites.shape}, but must name a client for each of the "
+                    f"{len(piece.labels)} samples"
+                )
+            names = [_site_name(role, each) for each in sites.ravel().tolist()]
+            pieces.append(replace(piece, sites=np.array(names)))
+        return replace(self, pieces=pieces)
+
+
+def _site_name(role: str, value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    name = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    if value is None or value != value or not name:
+        raise FedmooError(f"{role} has a sample without a client")
+    return name

@@ -1,4 +1,4 @@
-"""Imports the packages of the optional extra `hub`."""
+"""Imports the packages of the optional extras."""
 
 import importlib
 from types import ModuleType
@@ -6,10 +6,10 @@ from types import ModuleType
 from fedmoo_app.base.errors import FedmooError
 
 
-def import_hub_extra(module: str) -> ModuleType:
+def import_extra(extra: str, module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise FedmooError(
-            f'needs the extra "hub" ({error}); in the checkout: pip install ".[hub]"'
+            f'needs the extra "{extra}" ({error}); in the checkout: pip install ".[{extra}]"'
         ) from error

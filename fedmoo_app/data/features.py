@@ -12,7 +12,8 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Table
-from fedmoo_app.data.dataset import UNIT_RATIO, rows_by
+from fedmoo_app.data.dataset import rows_by
+from fedmoo_app.data.inputs import UNIT_RATIO
 from fedmoo_app.data.readers.tables import (
     case_note,
     complete_text,
@@ -30,28 +31,33 @@ _TELLING_ROWS = 20
 def choose_features(
     tables: Sequence[Table],
     non_features: Collection[str],
-    labels: np.ndarray,
+    labels: np.ndarray | None,
     sites: NDArray[np.int64],
     is_train: NDArray[np.bool_],
     notes: list[str],
 ) -> tuple[str, ...]:
-    """Feature names, one-hot ones as "column=value". The training rows alone decide them."""
-    _check_same_columns(tables)
-    classes = np.unique(labels[is_train], return_inverse=True)[1]
+    """Feature names, one-hot ones as "column=value". The training rows alone decide them.
+
+    `labels` are the rows' classes, if they have any.
+    """
+    _check_same_columns(tables, non_features)
+    classes = np.empty(0) if labels is None else np.unique(labels[is_train], return_inverse=True)[1]
     files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     # A row counter may start again in each file and at each site.
     groupings = [rows_by(key[is_train]) for key in (files, sites, files * len(sites) + sites)]
-    names, counts = np.unique(labels, return_counts=True)
-    if len(labels) >= _TELLING_ROWS and counts.min() == 1:
-        notes.append(f"classes of a single row: {listed(names[counts == 1].astype(str).tolist())}")
+    if labels is not None and len(labels) >= _TELLING_ROWS:
+        names, counts = np.unique(labels, return_counts=True)
+        if single := names[counts == 1].astype(str).tolist():
+            notes.append(f"classes of a single row: {listed(single)}")
     features: list[str] = []
-    left_out = []
+    left_out, prose = [], []
     for column in tables[0].header:
         if column in non_features:
             continue
         values = _training_values(tables, column, is_train)
         if reason := _reason_to_leave_out(column, values, groupings):
             left_out.append(f'"{column}" ({reason})')
+            prose += [column] if _is_prose(values) else []
             continue
         distinct, codes = np.unique(values, return_inverse=True)
         if values.dtype.kind == "f":
@@ -66,11 +72,12 @@ def choose_features(
             notes += case_note(column, distinct.tolist())
         if _mirrors(codes, classes):
             notes.append(f'column "{column}" repeats the label; remove it unless that is meant')
+    hint = f'. To learn from its text, set text-column="{prose[0]}"' if prose else ""
     if not features:
         rest = f": left out were {', '.join(left_out)}" if left_out else " beside the label"
-        raise FedmooError(f"{tables[0].path} has no column to learn from{rest}")
+        raise FedmooError(f"{tables[0].path} has no column to learn from{rest}{hint}")
     if left_out:
-        notes.append(f"columns left out: {', '.join(left_out)}")
+        notes.append(f"columns left out: {', '.join(left_out)}{hint}")
     return tuple(features)
 
 
@@ -128,10 +135,10 @@ def _positions(table: Table, features: Sequence[str]) -> dict[str, dict[str | No
     return positions
 
 
-def _check_same_columns(tables: Sequence[Table]) -> None:
+def _check_same_columns(tables: Sequence[Table], non_features: Collection[str]) -> None:
     for table in tables[1:]:
         for one, other in ((tables[0], table), (table, tables[0])):
-            extra = set(one.header) - set(other.header)
+            extra = set(one.header) - set(other.header) - set(non_features)
             if extra := {name for name in extra if not _IDENTIFIER.fullmatch(name)}:
                 raise FedmooError(
                     f"{other.path} lacks columns of {one.path}: {listed(sorted(extra))}"
@@ -193,10 +200,17 @@ def _may_identify(column: str, distinct: np.ndarray, rows: int) -> bool:
 
 
 def _mirrors(codes: np.ndarray, classes: np.ndarray) -> bool:
-    count = classes.max() + 1
-    if len(codes) != len(classes) or len(codes) < _TELLING_ROWS or codes.max() + 1 != count:
+    if len(codes) != len(classes) or len(codes) < _TELLING_ROWS or codes.max() != classes.max():
         return False
+    count = classes.max() + 1
     return bool(len(np.unique(codes * count + classes)) == count > 1)
+
+
+def _is_prose(values: np.ndarray) -> bool:
+    """Longer than a person's name, in words or, for scripts without spaces, in bytes."""
+    texts = values[:1000].tolist() if values.dtype.kind != "f" else []
+    words = sum(max(len(text.split()), (len(text.encode()) - len(text)) / 6) for text in texts)
+    return bool(texts) and words >= 3 * len(texts)
 
 
 def _complete_text(table: Table, column: str, used: Collection[str]) -> np.ndarray:

@@ -7,16 +7,23 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.text import finite_number
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.conforming import check_fits, conformed
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
+from fedmoo_app.records.schema import Schema
 
 
 @dataclass(frozen=True)
 class DataSettings:
-    """`held_out` is how many training samples the server keeps to itself."""
+    """`held_out` is how many training samples the server keeps to itself.
+
+    `inherited` is the schema of the run that this one starts from, if any.
+    """
 
     dataset: str
     data_dir: str
@@ -29,11 +36,17 @@ class DataSettings:
     priorities: str
     seed: int
     held_out: int
+    options: ReadOptions = CLASSIFYING
+    init_from: str = ""
+    inherited: Schema | None = None
 
 
 @dataclass(frozen=True)
 class Roster:
-    """What the server knows of each client; a client's number is its row."""
+    """What the server knows of each client; a client's number is its row.
+
+    Without classes, `label_counts` has one column: the clients' sizes.
+    """
 
     names: list[str]
     label_counts: NDArray[np.int64]
@@ -76,17 +89,15 @@ class Federation:
     """What the server knows. With real sites it has no samples, and `data` is None."""
 
     name: str
-    input_shape: tuple[int, ...]
-    class_names: tuple[str, ...]
-    mean: NDArray[np.float32]
-    std: NDArray[np.float32]
+    schema: Schema
     roster: Roster
     data: HostData | None = None
     # Real sites' own complexity scores, by client; None where a site gave none.
     site_complexities: Sequence[Mapping[str, float] | None] = ()
-    feature_names: tuple[str, ...] = ()
     # Whether the clients are known to hold the same mix of classes.
     iid: bool = False
+    # Real sites' digests of their copies of a pretrained model, by client.
+    base_digests: Sequence[str] = ()
 
 
 def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:
@@ -98,7 +109,12 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         label_column=settings.label_column,
         site_column=sites.column if sites else "",
         site_folders=sites is not None and not sites.column,
+        allow_one_class=settings.inherited is not None,
+        options=settings.options,
     )
+    if settings.inherited:
+        check_inherited(dataset.schema, settings)
+        dataset = conformed(dataset, settings.inherited)
     reserved = settings.held_out
     if reserved > len(dataset.y_train) // 2:
         problem = f"is more than half of the {len(dataset.y_train)} training samples"
@@ -124,22 +140,22 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         label_counts=np.stack([client.label_counts for client in clients.values()]),
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
-    return Federation(
-        dataset.name,
-        dataset.input_shape,
-        dataset.class_names,
-        dataset.mean,
-        dataset.std,
-        roster,
-        HostData(dataset, clients, split.reserved),
-        feature_names=dataset.feature_names,
-        iid=is_iid(settings.partition),
-    )
+    data = HostData(dataset, clients, split.reserved)
+    return Federation(dataset.name, dataset.schema, roster, data, iid=is_iid(settings.partition))
+
+
+def check_inherited(schema: Schema, settings: DataSettings) -> None:
+    assert settings.inherited is not None
+    try:
+        check_fits(schema, settings.inherited)
+    except FedmooError as error:
+        raise SettingError("init-from", settings.init_from, str(error).rstrip("."), "") from None
+    if unused := sorted(set(schema.feature_names) - set(settings.inherited.feature_names)):
+        tell_once(f"Note: the model of init-from has no use for {listed(unused)}.")
 
 
 def client_of(dataset: Dataset, shard: Shard, objective: str) -> ClientData:
-    label_counts = np.bincount(dataset.y_train[shard.train], minlength=dataset.num_classes)
-    return ClientData(shard, objective, label_counts)
+    return ClientData(shard, objective, dataset.label_counts(shard.train))
 
 
 def parse_priority(key: str, text: str) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.seeds import integer_seed
-from fedmoo_app.data.extras import import_hub_extra
+from fedmoo_app.data.extras import import_extra
 
 EXAMPLE = "flwr:ShardPartitioner:num_shards_per_partition=2"
 NOBODY = -1
@@ -52,7 +52,7 @@ class FlowerRule:
         return owners
 
     def _shares(self, labels: np.ndarray, clients: int, seed: int) -> list[np.ndarray]:
-        module = import_hub_extra("flwr_datasets.partitioner")
+        module = import_extra("hub", "flwr_datasets.partitioner")
         known = [n for n in module.__all__ if n != "Partitioner" and not n.startswith("Vertical")]
         if self.name not in known:
             raise FedmooError(f"names none of {', '.join(known)}")
@@ -65,7 +65,7 @@ class FlowerRule:
         accepted = inspect.signature(factory).parameters
         partitioner = factory(**{k: v for k, v in supplied.items() if k in accepted} | self.options)
         columns = {"row": np.arange(len(labels)), "label": labels}
-        partitioner.dataset = import_hub_extra("datasets").Dataset.from_dict(columns)
+        partitioner.dataset = import_extra("hub", "datasets").Dataset.from_dict(columns)
         if (count := partitioner.num_partitions) != clients:
             raise FedmooError(f"makes {count} partitions; set num-partitions={count}")
         shares = map(partitioner.load_partition, range(clients))

@@ -10,6 +10,9 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.content import Content
 
+NO_CLASS = "labels must be classes. For quantities, set task=regression"
+_MOST_LIKELY_CLASSES = 20
+
 
 def label_vector(role: str, values: ArrayLike) -> np.ndarray:
     """One int64 or string a sample, from a vector, a column or one-hot rows."""
@@ -19,7 +22,10 @@ def label_vector(role: str, values: ArrayLike) -> np.ndarray:
     elif y.ndim == 2 and _is_one_hot(y):
         y = y.argmax(axis=1)
     if y.ndim != 1:
-        raise FedmooError(f"{role} has shape {y.shape}, but needs one label a sample")
+        raise FedmooError(
+            f"{role} has shape {y.shape}, but needs one label a sample. For several, set "
+            "task=multilabel, task=regression or a task of your own"
+        )
     if y.dtype.kind == "O":
         _reject(role, y, np.array([v is None or v != v for v in y], dtype=bool), "is missing")
         y = np.array(y.tolist())
@@ -31,7 +37,7 @@ def label_vector(role: str, values: ArrayLike) -> np.ndarray:
         raise FedmooError(f"{role} must hold whole numbers or names, not {y.dtype}")
     if y.dtype.kind == "f":
         whole = (np.abs(y.astype(np.float64)) < 2.0**63) & (y == np.floor(y))
-        _reject(role, y, ~whole, "is not a whole number; labels must be classes")
+        _reject(role, y, ~whole, f"is not a whole number; {NO_CLASS}")
     return y.astype(np.int64)
 
 
@@ -48,6 +54,7 @@ def encode_labels(
     if len(names) > limits.CLASSES:
         raise FedmooError(
             f"the labels form {len(names):,} classes; the limit is {limits.CLASSES:,}"
+            + ". If they are quantities, set task=regression" * (values.dtype.kind == "i")
         )
     if not allow_one_class:
         check_two_classes(train_codes, names)
@@ -57,6 +64,20 @@ def encode_labels(
             f'and "{test[0]}"'
         )
     return train_codes, test_codes, names
+
+
+def class_notes(labels: np.ndarray) -> list[str]:
+    """Classes that were merely numbered run on from 0 or 1, and tend to be of one size."""
+    values, counts = np.unique(labels, return_counts=True)
+    if labels.dtype.kind != "i" or len(values) <= _MOST_LIKELY_CLASSES:
+        return []
+    is_numbering = values[0] in (0, 1) and np.ptp(values) == len(values) - 1
+    if is_numbering and counts.min() == counts.max() > 1:
+        return []
+    return [
+        f"the labels are {len(values):,} whole numbers from {values[0]} to {values[-1]}, and each "
+        "is taken as a class; if they are quantities, set task=regression"
+    ]
 
 
 def label_names(content: Content) -> list[np.ndarray]:

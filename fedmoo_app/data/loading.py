@@ -1,15 +1,21 @@
 """Finds and loads the dataset that the `dataset` and `data-dir` settings name."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import plain
+from fedmoo_app.data.assembly import assemble
 from fedmoo_app.data.cache import load_cached
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.labels import check_two_classes
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.readers import (
     Source,
     builtin,
@@ -23,6 +29,9 @@ from fedmoo_app.data.readers import (
     visible,
 )
 from fedmoo_app.data.readers.tables import Columns
+
+if TYPE_CHECKING:
+    from fedmoo_app.data.readers.own import Memo
 
 _FORMATS = (
     "an .npz file, a CSV or parquet table, or a folder with a folder of images for each class, "
@@ -40,9 +49,17 @@ class _ContentError(SettingError):
         return f"{problem}." if plain(name) in problem else f'{key}="{name}": {problem}.'
 
 
+def names_function(name: str, data_dir: str = "") -> bool:
+    """A file of that very name goes first."""
+    is_reference = re.fullmatch(r"(?!hf:)[^\W\d][\w.]+:[^\W\d]\w*", name)
+    return bool(is_reference) and not any(map(os.path.exists, (name, str(_root(data_dir) / name))))
+
+
 def locate_dataset(name: str, data_dir: str = "") -> Path | None:
-    """The absolute path that `name` stands for, or None for a built-in or Hugging Face name."""
+    """The absolute path that `name` stands for; None for a name, or for a function."""
     if builtin.canonical_name(name) or name.startswith(hub.PREFIX):
+        return None
+    if names_function(name, data_dir):
         return None
     names = ", ".join(builtin.NAMES)
     if not name.strip():
@@ -64,16 +81,26 @@ def load_dataset(
     site_column: str = "",
     site_folders: bool = False,
     allow_one_class: bool = False,
+    options: ReadOptions = CLASSIFYING,
+    memo: "Memo | None" = None,
 ) -> Dataset:
     """Load a built-in name or a path; after the first time it is mapped from the cache.
 
     Samples get a site from a table's `site_column`, or with `site_folders` from the entry of the
-    folder that they lie in. Whatever was left out or resized is logged as a warning.
+    folder that they lie in, from an .npz file's client arrays, or from a function's dict. Such a
+    function gets `data_dir` as its `path`. Whatever was left out or resized is logged as a warning.
     """
     try:
-        source = find_source(name, data_dir, Columns(label_column, site_column), site_folders)
-        dataset = load_cached(source, (label_column, site_column, site_folders))
-        if not allow_one_class:
+        columns = Columns(label_column, site_column, options)
+        if names_function(name, data_dir):
+            # Imported only here, as it needs torch.
+            from fedmoo_app.data.readers import own
+
+            dataset = assemble(name, own.read(name, data_dir, columns, site_folders, memo), options)
+        else:
+            source = _with_tokenizer(find_source(name, data_dir, columns, site_folders), options)
+            dataset = load_cached(source, (label_column, site_column, site_folders), options)
+        if dataset.class_names and not allow_one_class:
             check_two_classes(dataset.y_train, dataset.class_names)
         if (site_column or site_folders) and not dataset.site_names:
             raise FedmooError("has no columns or site folders, so its samples have no site")
@@ -96,8 +123,19 @@ def find_source(name: str, data_dir: str, columns: Columns, site_folders: bool =
     if path is None:
         return hub.source(name, columns)
     if site_folders:
-        return site_folder.find(path, lambda entry: _source_at(entry, columns))
+        has_classes = columns.options.target_kind == "class"
+        return npz.find(path, by_client=True) or site_folder.find(
+            path, lambda entry: _source_at(entry, columns), has_classes
+        )
     return _source_at(path, columns)
+
+
+def _with_tokenizer(source: Source, options: ReadOptions) -> Source:
+    """So that the cache notices when a model's folder changes."""
+    name = ModelName.parse(options.pretrained)
+    if not (name and name.folder and name.library == "hf"):
+        return source
+    return replace(source, files=[*source.files, *visible(name.folder)])
 
 
 def _source_at(path: Path, columns: Columns) -> Source:

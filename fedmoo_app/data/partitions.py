@@ -10,6 +10,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.flower_partitioners import NOBODY, FlowerRule
+from fedmoo_app.data.targets import strata
 
 _LABELS_EXAMPLE = "labels:2,8/4,9/1,6"
 _LARGEST_ALPHA = 1e12  # even shares already; far larger values overflow the gamma draws
@@ -76,9 +77,10 @@ def partition(
     if isinstance(rule, SiteRule):
         is_spare = _ranks(dataset.site_train[train]) > 0
     is_reserved = np.zeros_like(is_spare)
-    is_reserved[is_spare] = _balanced_mask(dataset.y_train[train[is_spare]], reserved)
+    y_train, y_test, classes = _classes(dataset, kind, rule)
+    is_reserved[is_spare] = _balanced_mask(y_train[train[is_spare]], reserved)
     kept, train = train[is_reserved], train[~is_reserved]
-    labels = (dataset.y_train[train], dataset.y_test[test])
+    labels = (y_train[train], y_test[test])
 
     least_train = 1
     if rule is None:
@@ -87,10 +89,10 @@ def partition(
         owners = [dataset.site_train[train], dataset.site_test[test]]
     elif isinstance(rule, FlowerRule):
         owners = [rule.owners(labels[0], num_partitions, seed)]
-        owners.append(_mirrored_owners(labels, owners[0], dataset.num_classes))
+        owners.append(_mirrored_owners(labels, owners[0], classes))
     elif isinstance(rule, float):
         least_train = 2
-        owners = _dirichlet_owners(labels, dataset.num_classes, rule, num_partitions, rng)
+        owners = _dirichlet_owners(labels, classes, rule, num_partitions, rng)
         for least in range(1, least_train + 1):
             _top_up(owners[0], num_partitions, least)
     else:
@@ -151,6 +153,22 @@ def _parse(kind: str) -> float | _Groups | SiteRule | FlowerRule | None:
     raise SettingError("partition", kind, problem, "dirichlet:0.5")
 
 
+def _classes(dataset: Dataset, kind: str, rule: object) -> tuple[np.ndarray, np.ndarray, int]:
+    """Of the training and the test samples, and how many there are; or what stands in for them."""
+    y_train, y_test = dataset.y_train, dataset.y_test
+    if dataset.class_names:
+        return y_train, y_test, dataset.num_classes
+    if not isinstance(rule, float | FlowerRule | list):
+        return np.zeros(len(y_train), np.int64), np.zeros(len(y_test), np.int64), 1
+    if isinstance(rule, list):
+        raise SettingError("partition", kind, "needs a task with classes", "dirichlet:0.5")
+    if not y_train.size:
+        problem = "skews the targets, and this dataset's are too large to hold"
+        raise SettingError("partition", kind, problem, "iid")
+    train, test = strata(y_train, y_test)
+    return train, test, int(max(train.max(), test.max())) + 1
+
+
 def _site_count(dataset: Dataset, kind: str) -> int:
     if not dataset.site_names:
         raise SettingError("partition", kind, f"{dataset.name} was loaded without sites", "iid")
@@ -177,7 +195,7 @@ def _check_sizes(
     available = total - reserved
     if clients < 1:
         raise SettingError("num-partitions", clients, "must be at least 1", min(10, available))
-    most = min(limits.CLIENTS, limits.CELLS // dataset.num_classes)
+    most = min(limits.CLIENTS, limits.CELLS // max(1, dataset.num_classes))
     if clients > most:
         raise SettingError("num-partitions", clients, f"is above the limit of {most:,}", 10)
     if clients > available:

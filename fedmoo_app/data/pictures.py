@@ -32,9 +32,12 @@ class _Header(NamedTuple):
 
 
 def stack_for_training(
-    pictures: Sequence[Picture], is_train: NDArray[np.bool_], notes: list[str]
+    pictures: Sequence[Picture], is_train: NDArray[np.bool_], notes: list[str], large: bool = False
 ) -> np.ndarray:
-    """N x H x W x C, in colour if any image is. The training images alone decide the size."""
+    """N x H x W x C, in colour if any image is. The training images alone decide the size.
+
+    Those that need resizing stay `large` for a pretrained model, which learned on such images.
+    """
     headers = _headers(pictures)
     sizes = np.array([header[:2] for header in headers])
     size = sizes[is_train][0]
@@ -42,6 +45,7 @@ def stack_for_training(
     if not (is_small and (sizes[is_train] == size).all()):
         median = np.median(sizes[is_train], axis=0)
         size = np.maximum(np.rint(median * min(1, RESIZED_SIDE / median.max())), 1)
+        size = np.full(2, LARGEST_KEPT_SIDE) if large else size
     height, width = map(int, size)
     if resized := int((sizes != size).any(axis=1).sum()):
         notes.append(f"{resized:,} of {len(sizes):,} images were resized to {width}x{height}")

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import features, pictures
-from fedmoo_app.data.content import Inputs, Picture
-from fedmoo_app.data.dataset import UNIT_RATIO, pixel_level, sample_array
+from fedmoo_app.base.locations import expanded
+from fedmoo_app.data import features, pictures, text
+from fedmoo_app.data.content import Inputs, Picture, Table
+from fedmoo_app.data.dataset import Scaling
+from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape
+from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
+from fedmoo_app.records.schema import Schema
 
 PathLike = str | os.PathLike[str]
 NewSamples = (
@@ -24,15 +28,18 @@ NewSamples = (
 _LARGEST_DEVIATIONS = 15
 
 
-@dataclass(frozen=True, eq=False)
 class Preprocessing:
-    input_shape: tuple[int, ...]
-    mean: np.ndarray
-    std: np.ndarray
-    feature_names: tuple[str, ...]
+    """`pretrained` names the model, if its tokenizer reads the texts."""
+
+    def __init__(self, schema: Schema, pretrained: str = "") -> None:
+        self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
+        self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
+        self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)
 
     def inputs_of(self, samples: NewSamples) -> Inputs:
-        """Tell tables, images and arrays apart, of many samples or one."""
+        """Tell tables, images, texts and arrays apart, of many samples or one."""
+        if self.schema.input_kind == "text":
+            return self._texts(samples)
         if isinstance(samples, str | os.PathLike):
             path = Path(samples).expanduser()
             if not table_files.is_table(path, named_by_user=True):
@@ -59,50 +66,75 @@ class Preprocessing:
 
     def raw(self, inputs: Inputs, notes: list[str]) -> np.ndarray:
         """Unscaled samples of the run's shape, channels last."""
-        takes_images = len(self.input_shape) == 3
-        if isinstance(inputs, np.ndarray):
-            x = self._fitted(sample_array("the input", inputs), notes)
-        elif isinstance(inputs, list) and takes_images:
+        kind = self.schema.input_kind
+        if isinstance(inputs, LazySamples):
+            raise FedmooError("give a Dataset's samples as arrays")
+        if kind == "text" and isinstance(inputs, np.ndarray) and text.is_text(inputs):
+            return text.token_ids(inputs.ravel().tolist(), self.pretrained, notes)
+        if isinstance(inputs, np.ndarray) and kind != "text":
+            x = self.fitted(sample_array("the input", inputs, self._kind_of(inputs)), notes)
+        elif isinstance(inputs, list) and len(self.input_shape) == 3:
             x = pictures.stack_as(inputs, self.input_shape)
-        elif not isinstance(inputs, list) and self.feature_names:
+        elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
             x = features.encode([inputs], self.feature_names, notes)
         else:
-            given = "images" if isinstance(inputs, list) else "a table"
+            given = {list: "images", np.ndarray: "numbers"}.get(type(inputs), "a table")
             raise FedmooError(f"the model takes {self._described()}, not {given}")
-        if takes_images:
+        if kind == "image":
             self._check_pixel_range(x)
         return x
 
-    def standardised(self, raw: np.ndarray) -> np.ndarray:
-        values: np.ndarray = (raw.astype(np.float32) - self.mean) / self.std
-        return values
+    def _kind_of(self, x: np.ndarray) -> str:
+        """An array that cannot be the model's kind is left to `fitted`, which says so."""
+        kind = self.schema.input_kind
+        return "raw" if kind == "image" and x.ndim not in (3, 4) else kind
+
+    def _texts(self, samples: NewSamples) -> np.ndarray:
+        """A string is a text, unless it names a table that exists."""
+        column = self.schema.text_column
+        table: Table | None = None
+        if isinstance(samples, os.PathLike) or _names_table(samples):
+            table = table_files.read_table(Path(cast(PathLike, samples)).expanduser(), (column,))
+        elif isinstance(samples, Mapping) or hasattr(samples, "columns"):
+            table = _table(samples)
+        if table is not None:
+            if column not in table.header:
+                raise FedmooError(f'{table.path} lacks the text column "{column or "text"}"')
+            return table.column(column)
+        is_one = isinstance(samples, str) or not isinstance(samples, Iterable)
+        texts = [samples] if is_one else list(cast(Iterable[object], samples))
+        if not (texts and all(isinstance(each, str) for each in texts)):
+            raise FedmooError("the model takes one or more texts")
+        return np.array(texts, dtype=object)
 
     def _is_one_sample(self, shape: tuple[int, ...]) -> bool:
-        if len(self.input_shape) == 1:
-            return shape == self.input_shape
+        if self.schema.input_kind != "image":
+            bare = self.input_shape[1:] if self.input_shape[0] == 1 else None
+            return shape == self.input_shape or (bool(bare) and shape == bare)
         channels, height, width = self.input_shape
         is_colour = len(shape) == 3 and shape[2] == 3 != width
         return (
             len(shape) == 2 or is_colour or shape in (self.input_shape, (height, width, channels))
         )
 
-    def _fitted(self, x: np.ndarray, notes: list[str]) -> np.ndarray:
-        shape = (x.shape[-1], *x.shape[1:-1])
+    def fitted(self, x: np.ndarray, notes: list[str]) -> np.ndarray:
+        """Stored samples in the run's shape; only images can be converted."""
+        shape, kind = torch_shape(x), self.schema.input_kind
         if shape == self.input_shape:
             return x
-        if not (
-            len(shape) == len(self.input_shape) == 3 and {shape[0], self.input_shape[0]} <= {1, 3}
-        ):
-            raise FedmooError(
-                f"the model takes {self._described()}, not samples of shape {x.shape[1:]}"
-            )
+        if not (kind == "image" and len(shape) == 3 and {shape[0], self.input_shape[0]} <= {1, 3}):
+            given = x.shape[1:] if kind == "image" else shape
+            raise FedmooError(f"the model takes {self._described()}, not samples of shape {given}")
         notes.append(f"samples of shape {x.shape[1:]} were converted to {self._described()}")
         return pictures.fit_arrays(x, self.input_shape)
 
     def _described(self) -> str:
-        if len(self.input_shape) == 1:
-            kind = "table rows" if self.feature_names else "arrays"
-            return f"{kind} of {self.input_shape[0]} features"
+        kind = self.schema.input_kind
+        if kind == "table" or self.feature_names:
+            form = "table rows" if self.feature_names else "arrays"
+            return f"{form} of {self.input_shape[0]} features"
+        if kind != "image":
+            return "texts" if kind == "text" else f"{kind} inputs of shape {self.input_shape}"
         channels, height, width = self.input_shape
         return f"images of shape {(height, width, channels)}"
 
@@ -118,6 +150,12 @@ class Preprocessing:
                 f"had mean {self.mean.mean():.3g} and deviation {self.std.mean():.3g}; "
                 "give them in the same unit"
             )
+
+
+def _names_table(samples: object) -> bool:
+    # A text may be too long for a file's name, on which Path's checks raise.
+    is_file = isinstance(samples, str) and os.path.isfile(expanded(samples))  # noqa: PTH113
+    return is_file and table_files.is_table(expanded(str(samples)), named_by_user=True)
 
 
 def _table(columns: object) -> parquet.ArrowTable:

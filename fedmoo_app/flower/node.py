@@ -14,7 +14,7 @@ with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
     from fedmoo_app.client.frozen_file import FrozenFile
     from fedmoo_app.client.host import ClientHost
-    from fedmoo_app.client.site import Site
+    from fedmoo_app.client.site import Site, model_at
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
@@ -103,21 +103,25 @@ def _simulation_host(settings: NodeSettings) -> ClientHost:
 def _card(greeting: Greeting, context: Context) -> SiteCard:
     choose_device(greeting.settings.host.model.device)
     site = Site(greeting.settings.data, parse_site_config(context.node_config))
-    return site.card(site_complexity(site.dataset) if greeting.wants_complexity else None)
+    complexity = site_complexity(site.dataset) if greeting.wants_complexity else None
+    return site.card(greeting.settings.host.model, complexity)
 
 
 def _as_site(asked: RequestMessage, context: Context) -> Reply:
     if asked.agreement is None:
         raise FedmooError("it is a real site, but was asked to simulate clients")
     config, settings = parse_site_config(context.node_config), asked.settings
-    data = Site(settings.data, config).host_data(asked.agreement)
+    data = Site(settings.data, config, has_joined=True).host_data(asked.agreement)
     if asked.request.work.keys() != data.clients.keys():
         raise FedmooError("it was sent another site's work")
     (client,) = data.clients
     stored = context.state.array_records.get(_STATE, ArrayRecord())
     state = {name: array.numpy() for name, array in stored.items()}
     frozen_file = FrozenFile(config.name, settings.host.model.model)
-    with contextlib.closing(ClientHost(settings.host, data, frozen_file=frozen_file)) as host:
+    model = replace(settings.host.model, model=model_at(config, settings.host.model.model))
+    with contextlib.closing(
+        ClientHost(replace(settings.host, model=model), data, frozen_file=frozen_file)
+    ) as host:
         (reply,) = host.answer(replace(asked.request, client_state={client: state}))
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}

@@ -18,6 +18,7 @@ from fedmoo_app.records.site_cards import read_cards
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.paths import resolved_by_daemon
+from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import data_settings
 
 # Takes the settings with their paths resolved, and the sites if there are any.
@@ -40,10 +41,11 @@ def connect(
         known = read_cards(Path(settings.output_dir))
     for_nodes = NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings))
     waiting = settings.pick(WaitSettings)
-    wants_complexity = plans and not known and None in settings.fixed_counts
+    plans = plans and None in settings.fixed_counts and not beyond_evidence(settings)
+    wants_complexity = plans and not known
     attendance = gather(channel, for_nodes, waiting, log, known, wants_complexity)
     if attendance.cards:
-        job = make_job(settings, federate(attendance.sites))
+        job = make_job(settings, federate(attendance.sites, for_nodes.data.inherited))
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes

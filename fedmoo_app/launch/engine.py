@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fedmoo_app.backends.devices import choose_device
+from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.flower.fingerprint import PACKAGE
@@ -16,12 +17,17 @@ from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import private_superlink, scratch_folder
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.arrays import Arrays
 
 
-def run_on_flower(settings: Settings, counts: Counts, log: Log, nodes: int = 0) -> dict[str, Any]:
+def run_on_flower(
+    settings: Settings, counts: Counts, log: Log, nodes: int = 0, arrays: Arrays | None = None
+) -> dict[str, Any]:
     """`counts` are those of the prepared job, and the paths in `settings` are absolute."""
     resources = _resources(settings, counts.n_sc, nodes)
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, cache_in(scratch / "cache" if arrays else None):
+        if arrays:
+            settings = settings.replaced(dataset=str(arrays.save(scratch)))
         app = scratch / "app"
         stage_app(settings, app)
         gpu = f" and {resources.gpus_each:g} of a GPU" if resources.gpus_each else ""

@@ -22,7 +22,7 @@ def offline_environment(private_home: Path) -> dict[str, str]:
         # What lives under the real HOME stays where it is.
         locations.REAL_HOME: os.environ.get(locations.REAL_HOME) or str(Path.home()),
         "FEDMOO_HOME": str(locations.home()),
-        "XDG_CACHE_HOME": str(locations.cache().parent),
+        "XDG_CACHE_HOME": str(locations.user_cache()),
         "PYTHONUSERBASE": site.getuserbase(),
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",

@@ -4,13 +4,12 @@ import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.loading import names_function
+from fedmoo_app.data.readers import npz
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.runs.setup import data_settings
@@ -30,8 +29,9 @@ def described_site(text: str) -> SiteConfig:
             raise FedmooError(f"--site {text!r}: {stray[0]!r} is not KEY=VALUE. {_EXAMPLE}")
         config = {key: value for key, _, value in words}
     site = parse_site_config(config)
-    path = expanded(site.data_path).absolute()
-    return site.model_copy(update={"data_path": str(path)})
+    paths = {} if names_function(site.data_path) else {"data_path": site.data_path}
+    paths |= {"model_path": site.model_path} if site.model_path else {}
+    return site.model_copy(update={key: str(expanded(paths[key]).absolute()) for key in paths})
 
 
 def split_into_sites(
@@ -51,13 +51,16 @@ def split_into_sites(
     folder.mkdir()
     data, sites = pooled.dataset, []
     for number, client in pooled.clients.items():
-        train, test, path = client.shard.train, client.shard.test, folder / f"{number}.npz"
-        arrays: dict[str, Any] = {"x_train": data.x_train[train], "y_train": data.y_train[train]}
-        if len(test):
-            arrays |= {"x_test": data.x_test[test], "y_test": data.y_test[test]}
-        np.savez(path, class_names=np.array(data.class_names), **arrays)
+        path = folder / f"{number}.npz"
+        rows = {"train": client.shard.train, "test": client.shard.test}
+        npz.write_prepared(
+            path, data.schema, {k: data.raw(k, v) for k, v in rows.items() if len(v)}
+        )
         terms = {"objective": client.objective, "priority": float(roster.priorities[number])}
         sites.append(
             parse_site_config({"data-path": str(path), "name": roster.names[number], **terms})
         )
-    return settings.replaced(**{key: DEFAULTS[key] for key in ("objectives", "priorities")}), sites
+    spent = {key: DEFAULTS[key] for key in ("objectives", "priorities")}
+    # A function would otherwise be asked to read the sites' files.
+    spent |= {"dataset": DEFAULTS["dataset"]} if data.is_lazy else {}
+    return settings.replaced(**spent), sites

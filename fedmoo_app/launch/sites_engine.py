@@ -1,13 +1,12 @@
 """`fedmoo federation`: one run on real SuperNodes that last as long as it does."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
+from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
@@ -22,6 +21,7 @@ from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.paths import with_absolute_paths
+from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import data_settings
 from fedmoo_app.surrogate.complexity import site_complexity
 
@@ -41,7 +41,7 @@ def run_federation(
         if count:
             settings, sites = split_into_sites(settings, count, scratch / "data")
         settings = settings.replaced(sites=str(len(sites)))
-        with _cache_in(scratch / "cache" if count else None):
+        with cache_in(scratch / "cache" if count else None):
             counts = _prepared(settings, sites, log)
             app = scratch / "app"
             stage_app(settings, app)
@@ -54,26 +54,13 @@ def run_federation(
 def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
     cards, for_sites = [], data_settings(settings)
-    plans = None in settings.fixed_counts
+    plans = None in settings.fixed_counts and not beyond_evidence(settings)
+    model = settings.pick(ModelSettings)
     for config in configs:
         try:
             site = Site(for_sites, config, discreet=False)
-            cards.append(site.card(site_complexity(site.dataset) if plans else None))
+            cards.append(site.card(model, site_complexity(site.dataset) if plans else None))
         except FedmooError as error:
             raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
     with torch_threads(settings.threads):
-        return prepare(settings, log, federate(cards)).counts
-
-
-@contextmanager
-def _cache_in(folder: Path | None) -> Iterator[None]:
-    """Decoded copies of temporary files must not pile up in the user's cache."""
-    before = os.environ.get("XDG_CACHE_HOME")
-    if folder:
-        os.environ["XDG_CACHE_HOME"] = str(folder)
-    try:
-        yield
-    finally:
-        os.environ.pop("XDG_CACHE_HOME", None)
-        if before is not None:
-            os.environ["XDG_CACHE_HOME"] = before
+        return prepare(settings, log, federate(cards, for_sites.inherited)).counts

@@ -25,7 +25,7 @@ app = fedmoo_app.{module}.app
 
 def stage_app(settings: Settings, folder: Path) -> None:
     config = settings.as_config()
-    for key in ("model", "criteria", "objectives", "selector"):
+    for key in ("dataset", "task", "model", "criteria", "objectives", "selector", "augment"):
         if "__main__:" in str(config[key]):
             problem = "Flower's processes cannot import __main__; move the function to a module"
             raise SettingError(key, config[key], problem, "my_module:function")

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -27,14 +27,15 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    """A whole file or line. One whose format changes overrides `format` and migrates in `parse`."""
+    """A whole file or line. One whose format changes widens `format`, and migrates the older."""
 
     format: Literal[1]
 
     @classmethod
     def parse(cls, stored: object, where: object, verdict: str = "is damaged") -> Self:
         if isinstance(stored, dict) and "format" in stored:
-            stored = stored | {"format": format_number(stored["format"], 1, where)}
+            newest = max(get_args(cls.model_fields["format"].annotation))
+            stored = stored | {"format": format_number(stored["format"], newest, where)}
         try:
             return cls.model_validate(stored)
         except ValidationError as error:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
@@ -29,7 +29,11 @@ class CurveScore(Record):
     accuracy: Accuracy
 
 
-class CurveEntry(CurveScore):
+class CurveEntry(Record):
+    round: NonNegativeInt
+    loss: Loss
+    accuracy: Accuracy | None = None
+    score: float | None = None
     total_bytes: NonNegativeInt
     spend: float | None = None
     modelled_seconds: float | None = None
@@ -40,26 +44,42 @@ class CurveEntry(CurveScore):
 
 
 class _Measured(RunSize):
-    """`loss` and `accuracy` are the median test scores of the last five rounds."""
+    """`loss`, `accuracy` and `score` are the median test scores of the last five rounds."""
 
     id: str
     dataset: str
     seed: int
     settings: dict[str, Any]
     samples_per_client: float = Field(gt=0, allow_inf_nan=False)
-    classes: int = Field(ge=2)
-    complexity: Complexity
     loss: Loss
-    accuracy: Accuracy
 
 
 class DesignPoint(_Measured, Results):
+    """Format 2 is for a kind of job that the planner does not learn from.
+
+    It has no `complexity`, and may lack classes and `accuracy`. Its `score` is the main metric's.
+    """
+
+    format: Literal[1, 2]  # type: ignore[assignment]
+    classes: NonNegativeInt
+    complexity: Complexity | None = None
+    accuracy: Accuracy | None = None
+    score: float | None = None
     curve: tuple[CurveEntry, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.format == 1 and None in (self.complexity, self.accuracy):
+            raise ValueError("needs its complexity and its accuracy")
+        return self
 
 
 class Measurement(_Measured):
     """The part of a design point that a surrogate learns from, and keeps in its file."""
 
+    classes: int = Field(ge=2)
+    complexity: Complexity
+    accuracy: Accuracy
     curve: tuple[CurveScore, ...] = ()
 
     @property

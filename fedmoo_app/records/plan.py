@@ -1,5 +1,7 @@
 """A plan: what `fedmoo plan --json` prints, and a planned run keeps in its summary."""
 
+from typing import Literal
+
 from pydantic import Field, PositiveInt
 
 from fedmoo_app.base.cost import Downlink
@@ -75,9 +77,29 @@ class Plan(Versioned):
     pilot: Pilot | None = None
 
 
+class SafePoint(Record):
+    n_ac: PositiveInt
+    n_sc: PositiveInt
+    cost_percent: float
+    megabytes: float
+    predicted_loss: None
+    predicted_accuracy: None
+
+
+class SafePlan(Versioned):
+    """Format 2: counts by a rule, for a kind of job that the surrogate has no evidence for."""
+
+    format: Literal[2]  # type: ignore[assignment]
+    chosen: SafePoint
+    reason: str
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    dataset: str
+
+
 class Counts(Record):
     """The counts of a run, and the plan that chose them, if one did."""
 
     n_ac: PositiveInt
     n_sc: PositiveInt
-    plan: Plan | None = None
+    plan: Plan | SafePlan | None = None

@@ -55,6 +55,6 @@ def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:
                 return points, len(line), False
         if not (isinstance(point, dict) and {"format", "id", "settings"} <= point.keys()):
             raise FedmooError(f"{path}, line {number}: not a design point.")
-        format_number(point["format"], 1, f"{path}, line {number},")
+        format_number(point["format"], 2, f"{path}, line {number},")
         points.append(point)
     return points, 0, not lines[-1]

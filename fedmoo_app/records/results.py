@@ -10,7 +10,7 @@ from fedmoo_app.records.base import Record, Versioned
 STOPS = {
     "rounds": "all rounds done",
     "budget": "another round would exceed the budget",
-    "target": "the validation accuracy reached its target",
+    "target": "the validation score reached its target",
     "plateau": "the validation loss stopped falling",
 }
 
@@ -23,6 +23,10 @@ class Scores(Record):
     loss: float | None = None
     accuracy: float | None = None
     f1: float | None = None
+
+    def of(self, metric: str) -> float | None:
+        score: float | None = self.model_dump().get(metric)
+        return score
 
 
 class ClientScores(Record):
@@ -52,8 +56,13 @@ class RunSize(Versioned):
 
 
 class Results(RunSize):
-    """A run that failed has none of the scores."""
+    """A run that failed has none of the scores.
 
+    `metric` is the task's main one. The fields that are named after accuracy hold its values.
+    """
+
+    metric: str = "accuracy"
+    higher_is_better: bool = True
     skipped_rounds: int = 0
     stop_reason: str
     seconds_per_round: float | None = None

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from fedmoo_app.base import limits
 from fedmoo_app.base.files import reading
 from fedmoo_app.records.base import Config, Record, Versioned
-from fedmoo_app.records.plan import Plan
+from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.results import ClientScores, Results, Scores
+from fedmoo_app.records.schema import Schema
 
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
@@ -24,7 +24,7 @@ class Summary(Results):
     planned: bool = False
     error: str = ""
     weights_sha256: str = ""
-    plan: Plan | None = None
+    plan: Plan | SafePlan | None = None
 
 
 class Traffic(Record):
@@ -58,35 +58,40 @@ class ClientEntry(Record):
 
 
 class ClientList(Versioned):
-    """What a report needs to know of the clients, since it cannot load their data."""
+    """What a report needs to know of the clients, since it cannot load their data.
+
+    Without classes, a client's one count is that of its samples.
+    """
 
     dataset: str
     sites: bool
-    class_names: list[str] = Field(min_length=1)
+    metric: str = "accuracy"
+    higher_is_better: bool = True
+    class_names: list[str]
     clients: list[ClientEntry] = Field(min_length=1)
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
-        if any(len(client.label_counts) != len(self.class_names) for client in self.clients):
+        due = len(self.class_names) or 1
+        if any(len(client.label_counts) != due for client in self.clients):
             raise ValueError("label counts do not match the class names")
         return self
 
 
-class ModelDescription(Versioned):
-    model_config = ConfigDict(allow_inf_nan=False)
+class ModelDescription(Versioned, Schema):
+    """Format 1 had the model, the input's shape and scaling, and the classes' names."""
 
+    format: Literal[1, 2]  # type: ignore[assignment]
     model: str
-    input_shape: tuple[PositiveInt] | tuple[PositiveInt, PositiveInt, PositiveInt]
-    class_names: tuple[str, ...] = Field(min_length=2, max_length=limits.CLASSES)
-    mean: list[float]
-    std: list[PositiveFloat]
-    feature_names: tuple[str, ...] = ()
+    task: str = "classification"
+    trainable: str = "all"
+    # Set where the file leaves out a pretrained model's frozen tensors, to the digest of those.
+    base_digest: str = ""
 
     @model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
-        width = self.input_shape[0]
-        if {len(self.mean), len(self.std), len(self.feature_names) or width} != {width}:
-            raise ValueError("the scaling does not fit the input shape")
+    def _can_predict(self) -> Self:
+        if 0 in self.std or len(self.class_names) == 1:
+            raise ValueError("needs deviations above 0, and not a single class")
         return self
 
 

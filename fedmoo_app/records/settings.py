@@ -47,7 +47,13 @@ class Settings(BaseModel):
     dataset: str = Field("digits", min_length=1)
     data_dir: str = ""
     label_column: str = "label"
+    text_column: str = ""
+    drop_columns: str = ""
+    input_kind: Literal["auto", "image", "table", "signal", "volume", "tokens", "raw"] = "auto"
+    task: str = Field("classification", min_length=1)
     model: str = Field("cnn", min_length=1)
+    trainable: str = "all"
+    init_from: str = ""
     partition: str = "iid"
     num_partitions: int = Field(20, ge=1)
     samples_per_client: int = Field(0, ge=0)
@@ -67,11 +73,18 @@ class Settings(BaseModel):
     objectives: str = "cross-entropy"
     priorities: str = "1"
 
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    momentum: float = Field(0.0, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0, le=1e6)
+    clip_gradient: float = Field(0.0, ge=0, le=1e15)
     learning_rate: float = Field(0.05, gt=0, le=1e6)
     learning_rate_decay: float = Field(1.0, gt=0, le=1)
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup_rounds: int = Field(0, ge=0)
     batch_size: int = Field(32, ge=1)
     local_epochs: int = Field(1, ge=1)
+    local_steps: int = Field(0, ge=0)
+    augment: str = ""
     num_server_rounds: int = Field(100, ge=1)
 
     selector: str = "cost-aware"
@@ -84,7 +97,7 @@ class Settings(BaseModel):
     downlink_codec: str = "float32"
 
     budget_mb: float = Field(0.0, ge=0)
-    target_accuracy: float = Field(0.0, ge=0, le=1)
+    target_accuracy: float = Field(0.0, ge=0)
     patience: int = Field(0, ge=0)
     eval_every: int = Field(10, ge=0)
 
@@ -159,6 +172,10 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
         first = invalid.errors()[0]
         key = str(first["loc"][0])
         raise SettingError(key, config[key], _problem(key, first), DEFAULTS[key]) from None
+    # Only a task of the user's own may have scores above 1.
+    if settings.target_accuracy > 1 and ":" not in settings.task:
+        key = "target-accuracy"
+        raise SettingError(key, config[key], "must be less than or equal to 1", 0.9)
     goal = usual_spelling(settings.plan_goal)
     if settings.budget_mb:
         typed = as_chosen(config) if len(config) <= _MOST_KEYS_TYPED else config
@@ -198,8 +215,8 @@ def _problem(key: str, error: ErrorDetails) -> str:
 def _unknown_key(key: str, value: object) -> FedmooError:
     spelt = _key(str(key).lower())
     alike = difflib.get_close_matches(spelt, DEFAULTS, n=1, cutoff=_LEAST_LIKENESS)
-    # Such as `rounds` or `epochs`.
-    containing = [known for known in DEFAULTS if f"-{spelt}-" in f"-{known}-"]
+    # Such as `epochs`; and `rounds` seldom means those of the warm-up.
+    containing = [k for k in DEFAULTS if f"-{spelt}-" in f"-{k}-" and k != "warmup-rounds"]
     alike += containing if len(containing) == 1 else []
     if not alike:
         hint = f"Example: num-server-rounds=100. The keys are {', '.join(DEFAULTS)}"

@@ -4,43 +4,35 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
-from fedmoo_app.records.base import Record, Versioned
+from fedmoo_app.records.base import Versioned
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SITE_NAME
 
 SITES = "sites.json"
 
 
-class SiteCard(Record):
-    """All that a site discloses before training."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
+class SiteCard(Schema):
+    """All that a site discloses before training. Without classes, it has one count: its size."""
 
     name: str = Field(min_length=1, max_length=100, pattern=SITE_NAME)
-    input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1)
-    feature_names: tuple[str, ...] = ()
-    class_names: tuple[str, ...]
     label_counts: tuple[Annotated[int, Field(ge=0, lt=2**40)], ...]
-    mean: tuple[float, ...]
-    std: tuple[Annotated[float, Field(ge=0)], ...]
     priority: float = Field(ge=1e-9, le=1e9)
     costs: dict[str, Annotated[float, Field(ge=0)]]
     complexity: dict[str, float] | None = None
+    # Of its copy of a pretrained model.
+    base_digest: str = ""
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        channels, classes, features = self.input_shape[0], self.class_names, self.feature_names
-        if not len(classes) == len(set(classes)) == len(self.label_counts):
+    def _counts_fit(self) -> Self:
+        classes = self.class_names
+        if len(set(classes)) < len(classes) or len(self.label_counts) != (len(classes) or 1):
             raise ValueError("needs one count for each class")
         if not any(self.label_counts):
             raise ValueError("has no samples")
-        if not len(self.mean) == len(self.std) == channels:
-            raise ValueError("needs a mean and a deviation for each channel")
-        if features and not (len(features),) == (len(set(features)),) == self.input_shape:
-            raise ValueError("needs one name for each feature")
         return self
 
     def has_same_data(self, other: "SiteCard") -> bool:

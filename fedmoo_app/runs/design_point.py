@@ -16,6 +16,7 @@ from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
+from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
@@ -48,25 +49,34 @@ def train_point(settings: Settings) -> DesignPoint:
     refuse_sites(settings)
     with torch_threads(settings.threads):
         job = prepare(settings, silent)
-        server, curve = job.server, _Curve(job.server)
+        assert job.federation.data is not None
+        server, dataset = job.server, job.federation.data.dataset
+        is_evidence = not beyond_evidence(settings, dataset.schema, dataset.is_lazy)
+        # A point's fields, and the scores that they hold.
+        fields = {"loss": "loss"}
+        fields |= {"accuracy": "accuracy"} if settings.task == DEFAULTS["task"] else {}
+        fields |= {} if is_evidence else {"score": server.model.task.main_metric}
+        curve = _Curve(server, fields)
         with local_transport(settings, job.federation, cores=1) as transport:
             last = server.run(transport, curve)
         scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
-    assert job.federation.data is not None
-    dataset, results = job.federation.data.dataset, final_scores(server, last)
+    results = final_scores(server, last)
     if job.counts.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
         del results["clients"]
+    medians: dict[str, Any] = {
+        field: statistics.median(score[name] for score in scores) for field, name in fields.items()
+    }
+    if is_evidence:
+        medians["complexity"] = dataset_complexity(dataset)
     return DesignPoint(
-        format=1,
+        format=1 if is_evidence else 2,
         id=point_id(settings),
         dataset=dataset.name,
         seed=settings.seed,
         settings=point_settings(settings),
         samples_per_client=float(job.federation.roster.sizes.mean()),
         classes=dataset.num_classes,
-        complexity=dataset_complexity(dataset),
-        loss=statistics.median(score["loss"] for score in scores),
-        accuracy=statistics.median(score["accuracy"] for score in scores),
+        **medians,
         curve=tuple(curve.entries),
         **progress_so_far(server, curve.seconds),
         **results,
@@ -74,8 +84,8 @@ def train_point(settings: Settings) -> DesignPoint:
 
 
 class _Curve(Observer):
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, fields: dict[str, str]) -> None:
+        self._server, self._fields = server, fields
         self.recent: deque[tuple[RoundResult, Vector]] = deque(maxlen=_SCORED_ROUNDS)
         self.entries: list[CurveEntry] = []
         self.seconds: list[float] = []
@@ -92,12 +102,11 @@ class _Curve(Observer):
             self.entries.append(
                 CurveEntry(
                     round=line.round,
-                    loss=round(result.test["loss"], 6),
-                    accuracy=round(result.test["accuracy"], 6),
                     total_bytes=line.bytes.total,
                     spend=round(line.spend, 6),
                     modelled_seconds=round(line.modelled_seconds, 6),
-                    **self._clients_scores(line),
+                    **{field: round(result.test[name], 6) for field, name in self._fields.items()}
+                    | self._clients_scores(line),
                 )
             )
 

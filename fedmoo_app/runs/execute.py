@@ -127,16 +127,15 @@ class _Recorder(Observer):
         return summary
 
     def _save_model(self) -> dict[str, str]:
-        federation = self._job.federation
-        state = self._server.model.state_dict(self._server.weights)
+        settings, model = self._job.settings, self._server.model
+        state = model.state_to_save(self._server.weights)
         description = ModelDescription(
-            format=1,
-            model=self._job.settings.model,
-            input_shape=federation.input_shape,
-            class_names=federation.class_names,
-            mean=federation.mean.tolist(),
-            std=federation.std.tolist(),
-            feature_names=federation.feature_names,
+            format=2,
+            model=settings.model,
+            task=settings.task,
+            trainable=settings.trainable,
+            base_digest=model.base_digest if model.keeps_published_base else "",
+            **self._job.federation.schema.schema_fields(),
         )
         self._folder.write_model(state, description)
         return {"weights_sha256": weights_sha256(state)}
@@ -149,7 +148,9 @@ def _client_list(job: Job) -> ClientList:
         format=1,
         dataset=federation.name,
         sites=federation.data is None,
-        class_names=list(federation.class_names),
+        metric=job.server.model.task.main_metric,
+        higher_is_better=job.server.model.task.higher_is_better,
+        class_names=list(federation.schema.class_names),
         clients=[
             ClientEntry(name=name, enrolled=number in pool, label_counts=counts)
             for number, (name, counts) in enumerate(rows)

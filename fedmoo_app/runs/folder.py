@@ -16,7 +16,7 @@ from safetensors.torch import save
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.files import PARTIAL, write_atomically, writing
-from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, Checkpoint
+from fedmoo_app.records.checkpoint import FROZEN, LATEST, PREVIOUS, Checkpoint
 from fedmoo_app.records.run_folder import (
     CLIENTS,
     DESCRIPTION,
@@ -64,6 +64,7 @@ def holds_no_rounds(path: Path) -> bool:
     return all(
         entry.name == _LOCK
         or entry.name.endswith(PARTIAL)
+        or entry.match(FROZEN.format("*"))
         or (entry.name == ROUNDS and not entry.stat().st_size)
         for entry in path.iterdir()
     )

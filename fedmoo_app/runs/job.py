@@ -36,7 +36,8 @@ def prepare(
 ) -> Job:
     """Load, check and plan, once a run. Every bad setting is raised before anything is written.
 
-    `initial` is a `state_dict` to start from, unless the run resumes after a round.
+    `sites` stands in for the settings' dataset. `initial` is a `state_dict` to start from,
+    unless the run resumes after a round.
     """
     log = one_plain_line(log)
     if settings.tensorboard:
@@ -52,7 +53,7 @@ def prepare(
     else:
         counts = choose_counts(setup, log)
     job = _job(setup, counts, saved)
-    for line in selection_lines(settings.selector, job.server, setup.federation.class_names):
+    for line in selection_lines(settings.selector, job.server, setup.federation.schema.class_names):
         log(line)
     if saved:
         log(f"Resuming after round {job.server.rounds}.")
@@ -92,12 +93,18 @@ def _job(setup: Setup, counts: Counts, saved: Checkpoint | None) -> Job:
 
 def _opening_lines(setup: Setup) -> Iterator[str]:
     settings, federation, model = setup.settings, setup.federation, setup.model
-    roster, classes = federation.roster, federation.class_names
+    roster, schema = federation.roster, federation.schema
+    targets = f"{len(schema.class_names)} classes ({listed(schema.class_names, 10)})"
+    if not schema.class_names:
+        unnamed = f"targets of shape {schema.target_shape}" if schema.target_shape else "one target"
+        targets = f"{settings.task} of {listed(schema.target_names, 10) or unnamed}"
     yield (
-        f"Data: {federation.name}, {len(classes)} classes ({listed(classes, 10)}), "
+        f"Data: {federation.name}, {targets}, "
         f"{len(roster):,} clients ({settings.partition if federation.data else 'own data'}) "
         f"with {roster.sizes.mean():,.0f} training samples on average."
     )
+    if federation.data and federation.data.dataset.guess:
+        yield f"Inputs: {federation.data.dataset.guess}."
     frozen = f", and {model.layout.frozen:,} frozen values" if model.layout.frozen else ""
     yield (
         f"Model: {settings.model}, {model.layout.parameters:,} parameters{frozen}. "

@@ -8,12 +8,17 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.client_costs import names_file
 from fedmoo_app.data.loading import locate_dataset
+from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.settings import Settings
 
 
-def with_absolute_paths(settings: Settings) -> Settings:
+def with_absolute_paths(settings: Settings, has_dataset: bool = True) -> Settings:
     paths = {name: str(expanded(text).absolute()) for name, text in _named(settings).items()}
     settings = settings.replaced(**paths)
+    if name := ModelName.parse(settings.model):
+        settings = settings.replaced(model=f"{name.library}:{name.source}")
+    if not has_dataset:
+        return settings
     dataset = locate_dataset(settings.dataset, settings.data_dir)
     return settings.replaced(dataset=str(dataset)) if dataset else settings
 
@@ -47,6 +52,7 @@ def _named(settings: Settings) -> dict[str, str]:
     paths = {
         "data_dir": settings.data_dir,
         "client_costs": settings.client_costs if names_file(settings.client_costs) else "",
+        "init_from": settings.init_from,
         "surrogate": settings.surrogate,
         "output_dir": settings.output_dir,
     }

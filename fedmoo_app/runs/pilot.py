@@ -50,7 +50,8 @@ def _scored_on_validation(federation: Federation, seed: int) -> Federation:
     rows = np.concatenate([client.shard.validation for client in data.clients.values()])
     rows = np.sort(generator(seed, "pilot").permutation(rows)[:_MOST_SCORED_SAMPLES])
     dataset = data.dataset
-    dataset = replace(dataset, x_test=dataset.x_train[rows], y_test=dataset.y_train[rows])
+    x_test, y_test = dataset.raw("train", rows)
+    dataset = replace(dataset, x_test=x_test, y_test=y_test)
     return replace(federation, data=replace(data, dataset=dataset))
 
 

@@ -6,14 +6,13 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.base.errors import FedmooError, SettingError, machine_limits_explained
+from fedmoo_app.base.errors import SettingError, machine_limits_explained
 from fedmoo_app.base.log import Log, silent
-from fedmoo_app.data.dataset import Dataset, make_dataset
-from fedmoo_app.data.federation import simulate
-from fedmoo_app.records.plan import Plan
+from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.settings import Settings, parse_settings, run_config
+from fedmoo_app.runs.arrays import Arrays
 from fedmoo_app.runs.planning import plan_counts
-from fedmoo_app.runs.setup import data_settings, set_up
+from fedmoo_app.runs.setup import set_up
 
 
 def plan(
@@ -21,29 +20,28 @@ def plan(
     *,
     x: ArrayLike | None = None,
     y: ArrayLike | None = None,
+    clients: ArrayLike | None = None,
     **settings: object,
 ) -> dict[str, Any]:
     """What `fedmoo plan --json` prints, for run config and, if given, your own arrays.
 
     Keywords are run-config keys with underscores: `plan(num_partitions=80, lambda_=0.2)`.
     As in a run on a file without a test split, a fifth of `x` and `y` is held out.
+    `clients` names each sample's client.
     """
     given = run_config(config, settings)
     parsed = parse_settings(given)
     with machine_limits_explained():
-        if x is None and y is None:
-            return plan_settings(parsed, silent).plain()
-        if x is None or y is None or "dataset" in given:
-            raise FedmooError("Give either both x and y, or dataset.")
-        return plan_settings(parsed, silent, make_dataset("arrays", x, y)).plain()
+        arrays = Arrays.given(x, y, clients, given)
+        return plan_settings(arrays.adjusted(parsed) if arrays else parsed, silent, arrays).plain()
 
 
-def plan_settings(settings: Settings, log: Log, dataset: Dataset | None = None) -> Plan:
+def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) -> Plan | SafePlan:
     if settings.sites:
         problem = "real sites are planned for when their run starts; this plans a simulation"
         raise SettingError("sites", settings.sites, problem, "")
     with torch_threads(settings.threads):
-        setup = set_up(settings, simulate(data_settings(settings), dataset))
+        setup = set_up(settings, arrays.federation(settings) if arrays else None)
         plan = plan_counts(setup, log)
         # Building the server refuses whatever the run could not start with.
         setup.server(plan.chosen.n_ac, plan.chosen.n_sc)

@@ -28,7 +28,7 @@ def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
     return Question(
         partitions=int(admission.eligible.sum()),
         samples_per_client=float(roster.sizes[admission.eligible].mean()),
-        classes=len(federation.class_names),
+        classes=len(federation.schema.class_names),
         complexity=_complexity(federation, points),
         rounds=settings.num_server_rounds,
         parameters=path.parameters,
@@ -66,7 +66,7 @@ def _complexity(federation: Federation, points: Sequence[Measurement]) -> Comple
     else:
         known = {point.dataset: _shares(point.complexity, point.classes) for point in points}
         typical = np.median(list(known.values()), axis=0)
-    return Complexity(*(typical * astuple(ceiling(len(federation.class_names)))).tolist())
+    return Complexity(*(typical * astuple(ceiling(len(federation.schema.class_names)))).tolist())
 
 
 def _shares(complexity: Complexity, classes: int) -> list[float]:

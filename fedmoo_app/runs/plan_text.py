@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 
-from fedmoo_app.records.plan import Plan, PlanPoint
+from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 
 _FRONT_ROWS = 8
 _HEADER = ("", "n_ac", "n_sc", "cost", "MB", "loss", "accuracy", "of the best")
 
 
-def plan_lines(plan: Plan) -> list[str]:
+def plan_lines(plan: Plan | SafePlan) -> list[str]:
+    if isinstance(plan, SafePlan):
+        cost = f"  cost      {plan.chosen.megabytes:,.1f} MB"
+        return [f"Plan: {plan.reason}", cost, *_remarks(plan)]
     return [*_decision(plan), *_remarks(plan)]
 
 
-def plan_table(plan: Plan) -> str:
+def plan_table(plan: Plan | SafePlan) -> str:
+    if isinstance(plan, SafePlan):
+        return "\n".join(plan_lines(plan))
     front = plan.front
     places = sorted({round((len(front) - 1) * (i / _FRONT_ROWS) ** 2) for i in range(_FRONT_ROWS)})
     rows = [
@@ -51,7 +56,7 @@ def _decision(plan: Plan) -> list[str]:
     return lines
 
 
-def _remarks(plan: Plan) -> list[str]:
+def _remarks(plan: Plan | SafePlan) -> list[str]:
     return [
         *(f"Warning: {warning}" for warning in plan.warnings),
         *(f"Note: {note}" for note in plan.notes),

@@ -6,12 +6,13 @@ from dataclasses import replace
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.log import Log
-from fedmoo_app.records.plan import Counts, Plan
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.plan import Counts, Plan, SafePlan
+from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_text import plan_lines
+from fedmoo_app.runs.safe_plan import beyond_evidence, safe_plan
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.surrogate.fitting import Surrogate, fitted, read_surrogate_file
@@ -19,6 +20,11 @@ from fedmoo_app.surrogate.pilot import calibrated, pilot_warnings
 from fedmoo_app.surrogate.plan import make_plan
 from fedmoo_app.surrogate.question import share_to_keep
 from fedmoo_app.surrogate.regressors import check_names
+
+_UNMEASURED = (
+    *("momentum", "weight-decay", "clip-gradient", "schedule", "warmup-rounds"),
+    *("local-steps", "augment"),
+)
 
 
 def choose_counts(setup: Setup, log: Log) -> Counts:
@@ -38,9 +44,12 @@ def choose_counts(setup: Setup, log: Log) -> Counts:
     return Counts(n_ac=plan.chosen.n_ac, n_sc=plan.chosen.n_sc, plan=plan)
 
 
-def plan_counts(setup: Setup, log: Log) -> Plan:
+def plan_counts(setup: Setup, log: Log) -> Plan | SafePlan:
     settings, federation = setup.settings, setup.federation
     _check_names(settings)
+    is_lazy = federation.data is not None and federation.data.dataset.is_lazy
+    if novelty := beyond_evidence(settings, federation.schema, is_lazy):
+        return safe_plan(setup, novelty)
     if settings.pilot:
         refuse_unmet(PILOT_NEEDS, settings, federation)
     surrogate = _surrogate(settings)
@@ -94,6 +103,9 @@ def _warnings(setup: Setup) -> Iterator[str]:
     selector, federation = setup.settings.selector, setup.federation
     if federation.data is None and not any(federation.site_complexities):
         yield "No site gave a complexity score, so the plan assumes the design points' median."
+    config = setup.settings.as_config()
+    if unusual := [f"{key}={config[key]}" for key in _UNMEASURED if config[key] != DEFAULTS[key]]:
+        yield f"The plan takes no account of {', '.join(unusual)}."
     if not selector_class(selector).draws_plainly:
         yield (
             f"The plan counts n_sc updates a round. If selector={selector} probes clients "

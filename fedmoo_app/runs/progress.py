@@ -8,6 +8,9 @@ from fedmoo_app.records.results import STOPS, Scores
 from fedmoo_app.records.run_folder import RoundLine, Summary
 
 _SPELLINGS = {"f1": "F1"}
+_LIKELY_CAUSES = (
+    "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
+)
 
 
 def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
@@ -19,8 +22,8 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
         f"{line.seconds:.2f} s",
     ]
     for split, scores in (("validation", line.validation), ("test", line.test)):
-        if scores:
-            parts.append(f"{split} {metric} {getattr(scores, metric):.4f}")
+        if scores and (score := scores.of(metric)) is not None:
+            parts.append(f"{split} {metric} {score:.4f}")
     if line.failures:
         name, reason = next(iter(line.failures.items()))
         parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
@@ -38,11 +41,14 @@ def warning_lines(summary: Summary, federation: Federation) -> Iterator[str]:
     class_sizes = federation.roster.label_counts.sum(axis=0)
     guessing = class_sizes.max() / class_sizes.sum()
     accuracy = summary.test.accuracy if summary.test else None
-    if accuracy is not None and accuracy <= guessing + 0.01:
+    if federation.schema.class_names and accuracy is not None and accuracy <= guessing + 0.01:
         yield (
             f"Warning: the model is no better than always guessing one class ({guessing:.2f}). "
-            "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
+            + _LIKELY_CAUSES
         )
+    r2 = summary.test.of("r2") if summary.test else None
+    if r2 is not None and r2 <= 0:
+        yield f"Warning: the model is no better than always guessing the mean. {_LIKELY_CAUSES}"
     # A simulation tests on the whole test set, but real sites only on the pool's.
     scored, clients = sum(bool(each.test) for each in summary.clients.values()), federation.roster
     if federation.data is None and 0 < scored < len(clients):

@@ -19,6 +19,7 @@ from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
+from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 
@@ -60,6 +61,12 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
         if others:
             problem += f", which also had {', '.join(f'{each}={then[each]}' for each in others)}"
         raise SettingError(key, now[key], problem, then[key])
+    if settings.schedule == "cosine" and settings.num_server_rounds != then["num-server-rounds"]:
+        problem = (
+            "differs from the run to resume, whose schedule=cosine is stretched over its rounds"
+        )
+        key = "num-server-rounds"
+        raise SettingError(key, settings.num_server_rounds, problem, then[key])
     done = saved.server["rounds"]
     if settings.num_server_rounds < done:
         problem = f"is fewer than the {done} rounds that the run to resume has done"
@@ -95,6 +102,8 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
     if saved.weights_hold_frozen:
         fits = size == due + layout.frozen
     else:
+        if size == due:
+            state = with_frozen(state, expanded(settings.output_dir), server.model)
         fits = size == due and state["frozen"]["values"].nbytes == layout.frozen_nbytes
     if not fits:
         problem = f"the run to resume had {size:,} weights, and this one has other tensors"
@@ -161,8 +170,10 @@ class Checkpointer:
     def write(self) -> None:
         if self._written is self.boundary:
             return
+        keep_frozen(self._folder.path, self._server.model)
         start = time.monotonic()
-        self._folder.write_checkpoint(replace(self._identity, server=self.boundary))
+        state = without_frozen(self.boundary, self._server.model)
+        self._folder.write_checkpoint(replace(self._identity, server=state))
         self._written, took = self.boundary, time.monotonic() - start
         self._due = time.monotonic() + pause_after(took)
 
@@ -171,11 +182,17 @@ def _data_digest(federation: Federation) -> str:
     """Every label and the scaling, which nearly any edit moves, and evenly spaced samples."""
     roster = federation.roster
     arrays: list[NDArray[Any]] = [roster.label_counts, roster.priorities]
-    arrays += [federation.mean, federation.std, np.array(federation.class_names, str)]
+    schema = federation.schema
+    arrays += [np.array(schema.mean, np.float32), np.array(schema.std, np.float32)]
+    arrays += [np.array(schema.class_names, str), np.array(schema.target_mean, np.float32)]
     if federation.data:
         dataset = federation.data.dataset
         arrays += [dataset.y_train, dataset.y_test]
-        arrays += [x[:: 1 + x.nbytes // _SAMPLED_BYTES] for x in (dataset.x_train, dataset.x_test)]
+        for x in (dataset.x_train, dataset.x_test):
+            if isinstance(x, np.ndarray):
+                arrays.append(x[:: 1 + x.nbytes // _SAMPLED_BYTES])
+            else:
+                arrays.append(np.array(dataset.fingerprint))
     return _digest(arrays)
 
 

@@ -1,33 +1,32 @@
-"""A finished run's model, with the preprocessing and class names that it was trained with."""
+"""A finished run's model, with the preprocessing and the task that it was trained with."""
 
-import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import nn
 
-from fedmoo_app.backends.samples import channels_first
+from fedmoo_app.backends.samples import scored_at_once
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.files import reading
-from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.notes import tell_once
-from fedmoo_app.base.text import listed
-from fedmoo_app.data.content import Piece
-from fedmoo_app.data.labels import label_names
-from fedmoo_app.data.loading import find_source
+from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
-from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.records.run_folder import DESCRIPTION, MODEL, SUMMARY, ModelDescription, Summary
-from fedmoo_app.tasks.build import build_task
-from fedmoo_app.tasks.models import MODELS, build_model
-
-_VALUES_PER_BATCH = 1 << 18
+from fedmoo_app.data.scoring_data import scoring_data
+from fedmoo_app.records.run_folder import SUMMARY, ModelDescription, Summary
+from fedmoo_app.runs.export import export
+from fedmoo_app.runs.model_file import description_in, model_file, restored
+from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.build import TASKS, build_task
+from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
+from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.models import MODELS
+from fedmoo_app.tasks.trial import blaming, trial_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,23 +37,32 @@ class SavedModel:
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
     label_column: str = "label"
+    task: Task | None = None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
         """A table model's inputs, in order; categories as "column=value"."""
         return self.preprocessing.feature_names
 
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The columns that a task without classes predicts, in order."""
+        return self.preprocessing.schema.target_names
+
     def preprocess(self, samples: NewSamples) -> torch.Tensor:
-        """Standardised N x C x H x W or N x F, from raw arrays, images, a table, or their paths."""
+        """The module's input, from raw arrays, images, texts, a table, or their paths."""
         return self._tensor(self._raw(samples))
 
     def probabilities(self, samples: NewSamples) -> NDArray[np.float32]:
-        """N x K, in the order of `class_names`."""
-        return build_task(self.class_names).predictions(self._logits(self._raw(samples))).numpy()
+        """N x K, in the order of `class_names` or of `target_names`."""
+        return np.asarray(self._joined(self._task.probabilities, samples))
 
-    def predict(self, samples: NewSamples) -> list[str]:
-        """A class name for each sample."""
-        return [self.class_names[best] for best in self.probabilities(samples).argmax(axis=1)]
+    def predict(self, samples: NewSamples) -> Any:
+        """A list of class names; or, for a task without classes, an array."""
+        predicted = self._joined(self._task.predictions, samples)
+        if self.class_names and predicted.ndim == 1 and predicted.dtype.kind == "i":
+            return [self.class_names[best] for best in predicted]
+        return predicted
 
     def evaluate(
         self,
@@ -65,47 +73,49 @@ class SavedModel:
         site_folders: bool = False,
     ) -> dict[str, Any]:
         """Scores on the test split of any supported data, or on all samples if it has none."""
-        columns = Columns(label_column or self.label_column)
-        try:
-            content = find_source(str(data), data_dir, columns, site_folders).read()
-        except OSError as error:
-            raise FedmooError(f"{data} cannot be read ({error})") from error
-        has_test = any(piece.is_test for piece in content.pieces)
-        notes, logits, labels = list(content.notes), [], []
-        if site_folders and has_test:
-            notes += _note_untested_sites(content.pieces)
-        for piece, names in zip(content.pieces, label_names(content), strict=True):
-            if piece.is_test == has_test:
-                raw = self.preprocessing.raw(piece.inputs, notes)
-                if len(raw) != len(names):
-                    raise FedmooError(f"{data} has {len(raw)} samples, but {len(names)} labels")
-                labels.append(self._class_numbers(names, data))
-                logits.append(self._logits(raw).numpy())
-        task = build_task(self.class_names)
-        tally = task.tally(np.concatenate(logits), np.concatenate(labels))
-        by_class = zip(self.class_names, tally.sums["correct"], tally.sums["actual"], strict=True)
-        return {
+        task, step = self._task, scored_at_once(self.preprocessing.schema)
+        found = scoring_data(
+            str(data), data_dir, label_column or self.label_column, site_folders, self.preprocessing
+        )
+        with torch.no_grad():
+            tallies = (
+                task.tally(self._outputs(raw), torch.tensor(targets, device=self._device))
+                for raw, targets in found.batches(step)
+            )
+            tally = reduce(add, tallies)
+        result: dict[str, Any] = {
             "format": 1,
             "data": str(data),
-            "scored": "test" if has_test else "all",
+            "scored": "test" if found.has_test else "all",
             "samples": tally.samples,
+            "metric": task.main_metric,
             **task.scores(tally),
-            "classes": {
-                name: {"samples": actual, "accuracy": correct / actual}
-                for name, correct, actual in by_class
-                if actual
-            },
-            "notes": list(dict.fromkeys(notes)),
         }
+        if isinstance(task, Classification):
+            rows = zip(self.class_names, tally.sums["correct"], tally.sums["actual"], strict=True)
+            result["classes"] = {
+                name: {"samples": actual, "accuracy": correct / actual}
+                for name, correct, actual in rows
+                if actual
+            }
+        return result | {"notes": list(dict.fromkeys(found.notes))}
 
-    def _class_numbers(self, names: np.ndarray, data: PathLike) -> NDArray[np.int64]:
-        numbers = {name: number for number, name in enumerate(self.class_names)}
-        if unknown := sorted(set(names.tolist()) - set(numbers)):
-            raise FedmooError(
-                f"{data} has classes that the model does not know: {listed(unknown)}. "
-                f"It knows {listed(self.class_names)}"
-            )
-        return np.array([numbers[name] for name in names.tolist()], dtype=np.int64)
+    def export(self, folder: PathLike) -> Path:
+        """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
+        return export(self.module, self._task, folder)
+
+    @cached_property
+    def _task(self) -> Task:
+        return self.task or Classification(self.preprocessing.schema)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    @cached_property
+    def _input_dtype(self) -> torch.dtype:
+        trial = channels_first(trial_inputs(self.preprocessing.schema))
+        return input_dtype(self.module, trial.to(self._device))
 
     def _raw(self, samples: NewSamples) -> np.ndarray:
         notes: list[str] = []
@@ -115,74 +125,64 @@ class SavedModel:
         return raw
 
     def _tensor(self, raw: np.ndarray) -> torch.Tensor:
-        return channels_first(torch.from_numpy(self.preprocessing.standardised(raw)))
+        x = channels_first(torch.from_numpy(self.preprocessing.standardised(raw)))
+        return x.to(self._input_dtype)
+
+    def _outputs(self, raw: np.ndarray) -> Any:
+        returned = self.module(self._tensor(raw).to(self._device))
+        return with_batch_axis(self._task.read(returned), len(raw))
 
     @torch.no_grad()
-    def _logits(self, raw: np.ndarray) -> torch.Tensor:
-        device = next(self.module.parameters()).device
-        step = max(1, _VALUES_PER_BATCH // raw[0].size)
-        batches = (self._tensor(raw[start : start + step]) for start in range(0, len(raw), step))
-        return torch.cat([self.module(batch.to(device)).cpu() for batch in batches])
+    def _joined(self, of_outputs: Callable[[Any], torch.Tensor], samples: NewSamples) -> Any:
+        raw, step = self._raw(samples), scored_at_once(self.preprocessing.schema)
+        parts: Iterator[Any] = (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
+        return torch.cat([of_outputs(outputs).cpu() for outputs in parts]).numpy()
 
 
-def load_model(run_folder: PathLike, *, model: str = "") -> SavedModel:
+def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> SavedModel:
     """Load the model of a run folder, or a `model.safetensors` file.
 
-    A run that trained a `module:factory` model needs that reference again as `model`, because
-    importing it runs code, and a file must not decide which.
+    A run with a `module:factory` model or a `module:Name` task needs that reference again,
+    because importing it runs code, and a file must not decide which.
     """
-    path = expanded(os.fspath(run_folder))
-    with reading(path):
-        file = path if path.is_file() else path / MODEL
-        description = _read_description(file)
-    if not model and description.model not in MODELS:
+    file = model_file(run_folder)
+    description = description_in(file)
+    if description is None:
+        raise FedmooError(f"{file} is damaged, or was not saved by fedmoo")
+    _refuse_unnamed_code(file, description, model, task)
+    model, schema = model or description.model, description.changed()
+    built = build_task(task or description.task, schema)
+    module = restored(file, description, model, built.outputs)
+    # In format 1 every model's outputs counted as logits.
+    if description.format > 1:
+        x = channels_first(trial_inputs(schema))
+        with blaming("model", model, description.model), trying(module), torch.enable_grad():
+            built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
+    preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "")
+    return SavedModel(module, schema.class_names, preprocessing, _label_column(file, built), built)
+
+
+def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:
+    is_known = description.model in MODELS or ModelName.parse(description.model)
+    unnamed = {} if model or is_known else {"model": description.model}
+    unnamed |= {} if task or description.task in TASKS else {"task": description.task}
+    if unnamed:
+
+        def each(form: str, between: str) -> str:
+            return between.join(form.format(*pair) for pair in unnamed.items())
+
         raise FedmooError(
-            f"{file} names the model {description.model!r}, and importing it runs its code. "
-            f"If you trust it, name it again: --model {description.model!r} on the command line, "
-            f"or model={description.model!r} in load_model"
+            f"{file} names {each('the {} {!r}', ' and ')}, and importing it runs its code. "
+            f"If you trust it, name it again: {each('--{} {!r}', ' ')} on the command line, "
+            f"or {each('{}={!r}', ', ')} in load_model"
         )
-    name = model or description.model
-    module = build_model(name, description.input_shape, len(description.class_names))
-    try:
-        module.load_state_dict(load_file(file))
-    except (RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise FedmooError(
-            f"the weights in {file} do not fit the model {name!r}: {cause}"
-        ) from error
-    preprocessing = Preprocessing(
-        description.input_shape,
-        np.array(description.mean, np.float32),
-        np.array(description.std, np.float32),
-        description.feature_names,
-    )
-    return SavedModel(module.eval(), description.class_names, preprocessing, _label_column(file))
 
 
-def _note_untested_sites(pieces: list[Piece]) -> list[str]:
-    sites = [(str(p.sites[0]), p.is_test) for p in pieces if p.sites is not None and len(p.sites)]
-    untested = {site for site, _ in sites} - {site for site, is_test in sites if is_test}
-    if not untested:
-        return []
-    return [f"sites without a test split are not scored: {listed(sorted(untested))}"]
-
-
-def _label_column(model_file: Path) -> str:
-    """The label column that the run was given, as far as its summary tells."""
+def _label_column(model_file: Path, task: Task) -> str:
+    """The label column that the run was given, as far as the model or its summary tells."""
+    if task.schema.target_names:
+        return ",".join(task.schema.target_names)
     try:
         return str(Summary.load(model_file.with_name(SUMMARY)).config["label-column"])
     except (FedmooError, KeyError):
         return "label"
-
-
-def _read_description(file: Path) -> ModelDescription:
-    if not file.is_file():
-        raise FedmooError(f"there is no {file}; give the folder of a run that saved its model")
-    try:
-        with safe_open(file, "pt") as tensors:
-            text = (tensors.metadata() or {})[DESCRIPTION]
-        return ModelDescription.loads(text, file)
-    except (OSError, SafetensorError, KeyError) as error:
-        if file.suffix != ".safetensors":
-            raise FedmooError(f"{file} is neither a run's folder nor its model") from error
-        raise FedmooError(f"{file} is damaged, or was not saved by fedmoo") from error

@@ -7,8 +7,11 @@ import numpy as np
 from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import DataSettings, Federation, simulate
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of, refuse_unmet
+from fedmoo_app.runs.warm_start import inherited_schema, start_from
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
@@ -18,11 +21,23 @@ from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.tasks.build import task_class
 
 
 def data_settings(settings: Settings) -> DataSettings:
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
-    return settings.pick(DataSettings, held_out=settings.reference_samples if holds_out else 0)
+    inherited = inherited_schema(settings)
+    kind: str = settings.input_kind
+    if kind == "auto" and inherited and inherited.input_kind != "text":
+        kind = inherited.input_kind
+    options = settings.pick(
+        ReadOptions,
+        input_kind=kind,
+        target_kind=task_class(settings.task).target_kind,
+        pretrained=settings.model if ModelName.parse(settings.model) else "",
+    )
+    held_out = settings.reference_samples if holds_out else 0
+    return settings.pick(DataSettings, held_out=held_out, options=options, inherited=inherited)
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,7 @@ class Setup:
             settings.seed,
             iid=self.federation.iid,
             presence=costs.availability if self.federation.data else np.ones(len(roster)),
-            training_seconds=settings.local_epochs * roster.sizes / costs.speed,
+            training_seconds=self.model.local.samples_trained(roster.sizes) / costs.speed,
             update_path=self.path,
         )
         self.admission.check_counts(n_ac, n_sc)
@@ -74,6 +89,8 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
     model = ServerModel(settings.pick(ModelSettings), local, federation)
+    if settings.init_from:
+        start_from(settings, model)
     path = UpdatePath(settings.pick(CodecSettings), model.layout)
     clients_score = settings.validation_fraction > 0 or not model.has_data
     schedule = settings.pick(Schedule, clients_score=clients_score)

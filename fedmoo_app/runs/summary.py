@@ -14,6 +14,8 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
     n_ac, n_sc, ledger = server.enrolment.n_ac, server.enrolment.n_sc, server.ledger
     parameters, downlink = server.model.layout.parameters, server.schedule.downlink
     return {
+        "metric": server.model.task.main_metric,
+        "higher_is_better": server.model.task.higher_is_better,
         "n_ac": n_ac,
         "n_sc": n_sc,
         "parameters": parameters,
@@ -35,7 +37,8 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
 def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
     line, terms = server.line(last), server.model.local.scalarization.terms
     test, validation = (last.main_scores(s, server.model.task) for s in ("test", "validation"))
-    worst = min(test, key=test.__getitem__, default=None)
+    worst_of = min if server.model.task.higher_is_better else max
+    worst = worst_of(test, key=test.__getitem__, default=None)
     return {
         "test": line.test,
         "validation": line.validation,
@@ -43,8 +46,8 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         "criteria": line.criteria,
         "moving_criteria": [term.spec for term in terms if term.criterion.is_moving],
         "worst_client": None if worst is None else server.enrolment.roster.names[worst],
-        "worst_client_accuracy": min(test.values(), default=None),
+        "worst_client_accuracy": worst_of(test.values(), default=None),
         "client_accuracy_std": statistics.pstdev(test.values()) if test else None,
-        "worst_validation_accuracy": min(validation.values(), default=None),
+        "worst_validation_accuracy": worst_of(validation.values(), default=None),
         "clients": line.clients,
     }

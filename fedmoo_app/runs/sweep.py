@@ -50,7 +50,8 @@ def _train_all(
             else:
                 append_point(output, result)
                 work_done += _work(settings)
-                outcome = f"accuracy {result.accuracy:.4f}"
+                score = result.accuracy if result.score is None else result.score
+                outcome = f"{result.metric} {score:.4f}"
                 left = (time.monotonic() - started) * max(work_left, 0) / work_done
                 outcome += f" | about {timedelta(seconds=round(left))} left"
             config = settings.as_config()

@@ -11,13 +11,17 @@ from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.layout import Role
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import LocalTraining
-from fedmoo_app.tasks.build import build_task
-from fedmoo_app.tasks.models import build_model
-from fedmoo_app.tasks.trial import blaming, check_objective, trial_batch
+from fedmoo_app.tasks.calling import channels_first
+from fedmoo_app.tasks.objectives import build_objective
+from fedmoo_app.tasks.pretrained.base import Pretrained
+from fedmoo_app.tasks.trainable import head_of, parse_trainable
+from fedmoo_app.tasks.trial import blaming, check_objective, check_task, trial_batch
 
 _CPU = torch.device("cpu")
 
@@ -28,12 +32,13 @@ class ServerModel:
     def __init__(
         self, settings: ModelSettings, local: LocalTraining, federation: Federation
     ) -> None:
-        self._settings, self._input_shape = settings, federation.input_shape
-        self.local, self._data = local, federation.data
-        self.task = build_task(federation.class_names)
+        self._settings, self.local, self._data = settings, local, federation.data
         # The clients may have a GPU where the server has none.
         device = choose_device("cpu" if settings.device == "cpu" else "auto")
-        self._backend = build_backend(settings, self._input_shape, self.task, device)
+        own = self._data.dataset if self._data else None
+        self._backend = build_backend(settings, federation.schema, device, own)
+        self.task = self._backend.task
+        self.blueprint = settings.blueprint(self.task)
         self._model = self._backend.model
         self.layout = self._model.layout
         self.initial_weights = self._model.weights().copy()
@@ -47,7 +52,13 @@ class ServerModel:
             dataset, rows = self._data.dataset, self._data.held_out
             x, y = Samples(dataset, "train", _CPU).fetch(rows)
             self._reference = x.to(device), y.to(device)
-            self.reference_bytes = dataset.x_train[rows].nbytes + dataset.y_train[rows].nbytes
+            self.reference_bytes = sum(part.nbytes for part in dataset.raw("train", rows))
+        module = self._model.module
+        # Of a pretrained model that stays frozen.
+        self.base_digest = ""
+        if isinstance(module, Pretrained) and parse_trainable(settings.trainable).freezes:
+            self.base_digest = module.base_digest()
+        self._check_sites_bases(federation)
         self._try_out(federation)
 
     @property
@@ -57,6 +68,11 @@ class ServerModel:
     @property
     def has_held_out(self) -> bool:
         return self._data is not None and len(self._data.held_out) > 0
+
+    @property
+    def keeps_published_base(self) -> bool:
+        """Whether its frozen tensors can be had again from the pretrained model's name."""
+        return bool(self.base_digest) and self.frozen_digest == self._built_digest
 
     @property
     def frozen_download_bytes(self) -> int:
@@ -73,7 +89,8 @@ class ServerModel:
         assert self._data is not None
         self._model.load(weights)
         chunks = Samples(self._data.dataset, "train", _CPU).chunks(self._data.held_out)
-        moved = ((x.to(self._model.device), y) for x, y in chunks)
+        device = self._model.device
+        moved = ((x.to(device), y.to(device)) for x, y in chunks)
         return self.task.scores(self._backend.tally(moved))["loss"]
 
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
@@ -84,6 +101,14 @@ class ServerModel:
     def state_dict(self, weights: Vector) -> dict[str, Tensor]:
         self._model.load(weights)
         return self._model.state_dict()
+
+    def state_to_save(self, weights: Vector) -> dict[str, Tensor]:
+        if not self.keeps_published_base:
+            return self.state_dict(weights)
+        self._model.load(weights)
+        state = self._model.module.state_dict()
+        trained = (entry.name for entry in self.layout.entries if entry.role is not Role.FROZEN)
+        return {name: state[name].cpu().clone() for name in trained}
 
     def take_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
         """Return its weights. Its frozen tensors become the run's."""
@@ -96,6 +121,17 @@ class ServerModel:
         self.frozen_digest = self.layout.frozen_digest(self.frozen)
         return weights
 
+    def tensor_names(self) -> list[list[str]]:
+        """Each tensor's: several where layers are tied."""
+        names: dict[int, list[str]] = {}
+        for name, tensor in self._model.module.state_dict(keep_vars=True).items():
+            names.setdefault(id(tensor), []).append(name)
+        return list(names.values())
+
+    def head_names(self) -> list[str]:
+        x = channels_first(trial_batch(self.task, self._model.device)[0])
+        return head_of(self._model.module, x.to(self._model.input_dtype))
+
     def take_frozen(self, values: Payload) -> None:
         if values is not self.frozen:
             self._model.load_frozen(values)
@@ -103,22 +139,36 @@ class ServerModel:
 
     @cached_property
     def _is_repeatable(self) -> bool:
-        if not self.layout.frozen:
+        if not self.layout.frozen or isinstance(self._model.module, Pretrained):
             return True
-        settings = self._settings
-        again = build_model(settings.model, self._input_shape, self.task.outputs, settings.seed)
+        again = self.blueprint.build()
         return self.layout.frozen_digest(frozen_values(again, self.layout)) == self._built_digest
+
+    def _check_sites_bases(self, federation: Federation) -> None:
+        digests = zip(federation.roster.names, federation.base_digests, strict=False)
+        others = [repr(name) for name, digest in digests if digest != self.base_digest]
+        if self.base_digest and others:
+            raise FedmooError(
+                f"The frozen base of {self._settings.model} differs between the server and site "
+                f"{listed(others)}. Give every site the server's copy, by `model-path` in its "
+                "node config."
+            )
 
     def _try_out(self, federation: Federation) -> None:
         backend, model = self._backend, self._model
-        x, y = trial_batch(self._input_shape, self.task, model.device)
-        with blaming("model", self._settings.model, "cnn"):
-            outputs, due = backend.outputs(x), (len(x), self.task.outputs)
-            found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            if found != due:
-                raise FedmooError(f"must return logits of shape {due}, not {found}")
-            backend.gradient(x, y, self.task.loss, torch.empty_like(model.parameters))
+        x, y = trial_batch(self.task, model.device)
+        settings, augmentation = self._settings, self.local.augmentation
+        with self.blueprint.blamed(model.module):
+            outputs = backend.outputs(x.clone())
+        with blaming("task", settings.task, "classification", _shapes(outputs, y)):
+            check_task(self.task, outputs, y)
+        with self.blueprint.blamed(model.module):
+            backend.gradient(x.clone(), y, self.task.loss, torch.empty_like(model.parameters))
             model.check_frozen()
+        augmentation.check_suits(federation.schema)
+        if settings.augment:
+            with blaming("augment", settings.augment, "flip,crop"):
+                self.task.loss(outputs, augmentation((x, y), np.random.default_rng(0))[1])
         model.load(self.initial_weights)
         point = backend.point(model.anchor(self.initial_weights), self._reference)
         for term in self.local.scalarization.terms:
@@ -128,4 +178,12 @@ class ServerModel:
         if self._data:
             label_counts = federation.roster.label_counts.sum(axis=0)
             for spec in dict.fromkeys(client.objective for client in self._data.clients.values()):
-                check_objective("objectives", spec, self.task, label_counts)
+                objective = build_objective(spec, self.task, label_counts)
+                if objective != self.task.loss:
+                    with blaming("objectives", spec, "focal:2"):
+                        check_objective(objective, outputs, y)
+
+
+def _shapes(outputs: object, targets: Tensor) -> str:
+    given = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    return f". The outputs were {given}, and the targets {targets.dtype}, {tuple(targets.shape)}"

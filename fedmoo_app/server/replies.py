@@ -15,8 +15,6 @@ from fedmoo_app.strategies.update_path import Update, UpdatePath
 from fedmoo_app.tasks.tally import Tally
 
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
-# Cross-entropy starts near log K; far above that the weights are on their way to overflow.
-DIVERGED_LOSS = 1e4
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000
 _METRICS = {
@@ -117,10 +115,11 @@ class ReplyChecker:
     def _tally(self, tally: Tally, split: str, client: int) -> Tally:
         # Generous, since a simulated client's test set is a share of the official one.
         most_samples = 10**6 + 100 * int(self._roster.sizes[client])
-        if not (0 < tally.samples <= most_samples and self._task.is_possible(tally)):
-            raise BadReplyError(f"its {split} counts are impossible")
-        if not abs(tally.loss_sum) < DIVERGED_LOSS * tally.samples:
+        is_count = 0 < tally.samples <= most_samples
+        if is_count and not abs(tally.loss_sum) < self._task.diverged_loss * tally.samples:
             raise BadReplyError(NOT_FINITE)
+        if not (is_count and self._task.is_possible(tally)):
+            raise BadReplyError(f"its {split} counts are impossible")
         return tally
 
 

@@ -1,5 +1,6 @@
 """What the server knows about one round."""
 
+import math
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
@@ -59,8 +60,10 @@ class RoundResult:
         return task.scores(reduce(add, tallies.values())) if tallies else None
 
     def main_scores(self, split: str, task: Task) -> dict[int, float]:
+        """Of the clients that have one."""
         tallies = self.tallies.get(split, {})
-        return {client: task.scores(tally)[task.main_metric] for client, tally in tallies.items()}
+        scores = {client: task.scores(each)[task.main_metric] for client, each in tallies.items()}
+        return {client: score for client, score in scores.items() if math.isfinite(score)}
 
     def line(self, roster: Roster, task: Task) -> RoundLine:
         clients: dict[int, dict[str, Any]] = {}

@@ -231,7 +231,8 @@ class Server:
         result.criteria = self.model.criteria(self.weights, self._previous_weights)
         if self.model.has_data:
             result.test = self.model.test_scores(self.weights)
-            self.health.check_test_loss(result.server_round, result.test["loss"])
+            limit = self.model.task.diverged_loss
+            self.health.check_test_loss(result.server_round, result.test["loss"], limit)
 
     def _limit_reached(self) -> str:
         if self.rounds >= self.schedule.num_server_rounds:

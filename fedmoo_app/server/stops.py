@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.replies import DIVERGED_LOSS, NOT_FINITE
+from fedmoo_app.server.replies import NOT_FINITE
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
 
@@ -41,7 +41,8 @@ class EarlyStop:
         scores = result.pooled("validation", self._task)
         if not scores or not is_quorum(len(result.objectives), asked, settings.quorum):
             return ""
-        if 0 < settings.target_accuracy <= scores[self._task.main_metric]:
+        target, score = settings.target_accuracy, scores[self._task.main_metric]
+        if target and (score >= target if self._task.higher_is_better else score <= target):
             return "target"
         if self._best_loss is None or scores["loss"] < self._best_loss:
             self._best_loss, self._evaluations_since = scores["loss"], 0
@@ -102,8 +103,8 @@ class Health:
         if set(failures.values()) == {NOT_FINITE}:
             raise self.divergence(server_round, "no client's loss is finite")
 
-    def check_test_loss(self, server_round: int, loss: float) -> None:
-        if not loss < DIVERGED_LOSS:
+    def check_test_loss(self, server_round: int, loss: float, limit: float) -> None:
+        if not loss < limit:
             raise self.divergence(server_round, f"the test loss is {loss:.3g}")
 
     def divergence(self, server_round: int, symptom: str) -> DivergenceError:

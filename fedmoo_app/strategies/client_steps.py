@@ -1,7 +1,7 @@
 """The Client step seam: what acts on a gradient between the backend and the optimiser."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -14,7 +14,7 @@ Batch = tuple[Tensor, Tensor]
 class Network(Protocol):
     """What a step may ask of the backend, for the model as it now is."""
 
-    def outputs(self, x: Tensor) -> Tensor: ...
+    def outputs(self, x: Tensor) -> Any: ...
 
     def gradient(
         self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
@@ -60,6 +60,19 @@ class ClientStep:
 
     def finish(self, training: Training) -> None:
         """Called after the last batch."""
+
+
+class ClipGradient(ClientStep):
+    """Shortens a gradient that is longer than `limit`, as torch's `clip_grad_norm_` does."""
+
+    elementwise = True
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
+        length = gradient.norm(dim=-1, keepdim=True)
+        gradient.mul_((self._limit / (length + 1e-6)).clamp(max=1))
 
 
 class GradientNorm(ClientStep):

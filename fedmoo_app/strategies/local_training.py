@@ -1,14 +1,25 @@
 """The local loop: each batch's gradient, then the client steps, then the optimiser."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.exchange import Work
-from fedmoo_app.strategies.client_steps import Batch, ClientStep, GradientNorm, Training
-from fedmoo_app.strategies.optimizers import OPTIMIZERS
+from fedmoo_app.strategies.augmentation import Augmentation
+from fedmoo_app.strategies.client_steps import (
+    Batch,
+    ClientStep,
+    ClipGradient,
+    GradientNorm,
+    Training,
+)
+from fedmoo_app.strategies.optimizers import OPTIMIZERS, Tuning
 from fedmoo_app.strategies.scalarization import Scalarization
 
 # Writes a batch's gradient into its last argument and returns the objective's value.
@@ -18,10 +29,18 @@ Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
 @dataclass(frozen=True)
 class LocalSettings:
     optimizer: str
+    momentum: float
+    weight_decay: float
+    clip_gradient: float
     learning_rate: float
     learning_rate_decay: float
+    schedule: str
+    warmup_rounds: int
+    num_server_rounds: int
     batch_size: int
     local_epochs: int
+    local_steps: int
+    augment: str
     lambda_: float
     criteria: str
     scalarization: str
@@ -29,7 +48,8 @@ class LocalSettings:
 
 def standing_steps(settings: LocalSettings, scalarization: Scalarization) -> tuple[ClientStep, ...]:
     """The steps of every client in every round, in the order in which they act."""
-    return (scalarization,)
+    clipping = [ClipGradient(settings.clip_gradient)] if settings.clip_gradient else []
+    return (scalarization, *clipping)
 
 
 class LocalTraining:
@@ -39,11 +59,32 @@ class LocalTraining:
             settings.lambda_, settings.criteria, settings.scalarization
         )
         self._optimizer = OPTIMIZERS[settings.optimizer]
+        self._refuse_clashes()
+        self.augmentation = Augmentation(settings.augment)
         self._steps = standing_steps(settings, self.scalarization)
         self.keeps = tuple(name for step in self._steps for name in step.keeps)
 
     def rate(self, server_round: int) -> float:
-        return self.settings.learning_rate * self.settings.learning_rate_decay ** (server_round - 1)
+        """It rises evenly to its full value in the last warm-up round. The cosine follows, and
+        would reach 0 in the round after the last.
+        """
+        settings = self.settings
+        rate = settings.learning_rate * settings.learning_rate_decay ** (server_round - 1)
+        warmup = settings.warmup_rounds
+        if server_round <= warmup:
+            return rate * server_round / warmup
+        if settings.schedule == "cosine":
+            progress = (server_round - warmup - 1) / max(1, settings.num_server_rounds - warmup)
+            return rate * (1 + math.cos(math.pi * min(1, progress))) / 2
+        return rate
+
+    def samples_trained(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
+        """In one round, by clients of these sizes."""
+        settings = self.settings
+        batches = np.ceil(sizes / settings.batch_size)
+        return sizes * (
+            settings.local_steps / batches if settings.local_steps else settings.local_epochs
+        )
 
     def steps_for(self, work: Work) -> tuple[ClientStep, ...]:
         if Work.GRADIENT_NORM in work:
@@ -59,7 +100,8 @@ class LocalTraining:
         gradient: Tensor,
     ) -> Tensor | float:
         """Train one client's vector or a cohort's matrix; return the objective's mean."""
-        move = self._optimizer.start(training.point.theta, training.rate)
+        tuning = Tuning(training.rate, self.settings.momentum, self.settings.weight_decay)
+        move = self._optimizer.start(training.point.theta, tuning)
         total: Tensor | float = 0.0
         count = 0
         for x, y in batches:
@@ -76,7 +118,8 @@ class LocalTraining:
     def check_stability(self) -> None:
         settings, alpha = self.settings, self.scalarization.alpha
         product = settings.learning_rate * self.scalarization.curvature
-        if product >= (limit := self._optimizer.stable_below):
+        limit = self._optimizer.stable_below * (1 + settings.momentum)
+        if product >= limit and not settings.clip_gradient:
             problem = (
                 f"{settings.optimizer.upper()} must diverge: it needs learning-rate * 2 * alpha * "
                 f"(sum of l2 and proximal coefficients) < {limit:g}, and this is {product:.4g} "
@@ -92,3 +135,17 @@ class LocalTraining:
         if self.scalarization.alpha:
             text += f', lambda={settings.lambda_:g} or criteria="{settings.criteria}"'
         return text
+
+    def _refuse_clashes(self) -> None:
+        settings = self.settings
+        if settings.momentum and not self._optimizer.takes_momentum:
+            problem = f"is for optimizer=sgd, and {settings.optimizer} has its own"
+            raise SettingError("momentum", settings.momentum, problem, 0.0)
+        if settings.local_steps and settings.local_epochs != 1:
+            problem = (
+                f"and local-epochs={settings.local_epochs} both say how long to train; set one"
+            )
+            raise SettingError("local-steps", settings.local_steps, problem, 0)
+        if settings.learning_rate * settings.weight_decay >= 1:
+            problem = f"would wipe out the weights at learning-rate={settings.learning_rate:g}"
+            raise SettingError("weight-decay", settings.weight_decay, problem, 0.0001)

@@ -39,6 +39,9 @@ def _read_file(file: Path) -> Iterator[Measurement]:
                 raise FedmooError(f"{where}: not valid JSON.") from error
             log.warning("%s: skipped a torn last line.", where)
             continue
+        if isinstance(stored, dict) and stored.get("format") == 2:
+            log.warning("%s: skipped a kind of job that the surrogate does not model.", where)
+            continue
         if _diverged(stored):
             log.warning("%s: skipped a run whose loss is not finite.", where)
             continue

@@ -1,12 +1,12 @@
-"""One class a sample, from K logits."""
+"""One class a sample, from K logits; or from one, where there are two classes."""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fedmoo_app.tasks.base import Objective, Task
+from fedmoo_app.tasks.built_in import BuiltIn
+from fedmoo_app.tasks.outputs import unsquashed
 from fedmoo_app.tasks.tally import Tally
 
 _COUNTS = ("correct", "predicted", "actual")
@@ -16,28 +16,34 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels)
 
 
-class Classification(Task):
+class Classification(BuiltIn):
     """Its sums are each class's correct, predicted and actual counts."""
 
+    target_kind = "class"
     main_metric = "accuracy"
 
-    def __init__(self, classes: int) -> None:
-        self.outputs = classes
-
     @property
-    def loss(self) -> Objective:
-        return cross_entropy
+    def widths(self) -> tuple[int, ...]:
+        return (2, 1) if self.outputs == 2 else (self.outputs,)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """N x K. One logit is the second class's, against 0 for the first."""
+        logits = unsquashed(outputs, self.last_operation).reshape(len(outputs), -1)
+        return torch.cat([torch.zeros_like(logits), logits], dim=1) if self.width == 1 else logits
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(self.logits(outputs), targets)
 
     def sample_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets, reduction="none")
+        return functional.cross_entropy(self.logits(outputs), targets, reduction="none")
 
-    def trial_targets(self, count: int) -> Tensor:
-        return torch.arange(count) % self.outputs
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return self.logits(outputs).softmax(dim=1)
 
-    def predictions(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(dim=1)
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return self._tally(self.logits(outputs).cpu().numpy(), targets.cpu().numpy())
 
-    def tally(self, outputs: NDArray[np.float32], targets: NDArray[np.int64]) -> Tally:
+    def _tally(self, outputs: np.ndarray, targets: np.ndarray) -> Tally:
         guesses = outputs.argmax(axis=1)
         with np.errstate(invalid="ignore"):
             shifted = outputs.astype(np.float64) - outputs.max(axis=1, keepdims=True)

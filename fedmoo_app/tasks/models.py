@@ -1,15 +1,15 @@
-"""The built-in models. Images arrive as N x C x H x W, tables as N x F."""
+"""The built-in models. Samples arrive channels first: N x F, N x C x T, N x C x H x W and so on."""
 
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 
-import torch
 from torch import nn
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.plugins import load_callable
-from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.records.schema import Schema
+from fedmoo_app.tasks.sequences import BagOfWords, Embedded, signal_features, volume_features
 
 Shape = tuple[int, ...]
 
@@ -28,7 +28,7 @@ def _dense(*widths: int) -> list[nn.Module]:
 def _he_initialised(layers: list[nn.Module]) -> nn.Module:
     """Torch's default scale wastes the first hundred SGD steps, which is all a small client has."""
     for layer in layers[:-1]:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return nn.Sequential(*layers)
 
@@ -44,7 +44,10 @@ def _image_shape(name: str, input_shape: Shape, smallest_side: int) -> Shape:
 
 
 def cnn(input_shape: Shape, num_classes: int) -> nn.Module:
-    """5x5 convolutions of 8 and 16 channels, more for large images, and 64 hidden units."""
+    """Convolutions, then 64 hidden units. Images get 5x5 ones of 8 and 16 channels, or more."""
+    if features := {2: signal_features, 4: volume_features}.get(len(input_shape)):
+        convolutions, width = features(input_shape)
+        return _he_initialised(convolutions + _dense(width, 64, num_classes))
     if len(input_shape) != 3 or min(input_shape[1:]) < 4:
         return _he_initialised(_dense(math.prod(input_shape), 64, num_classes))
     channels, height, width = input_shape
@@ -74,44 +77,36 @@ def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
     return _he_initialised(_dense(math.prod(input_shape), 128, 64, num_classes))
 
 
-def resnet18(input_shape: Shape, num_classes: int) -> nn.Module:
-    """Torchvision's ResNet-18, its first convolution fitted to the channel count."""
+def resnet18(input_shape: Shape, num_classes: int, groups: int = 0) -> nn.Module:
+    """Torchvision's ResNet-18, its first convolution fitted to the channel count.
+
+    With `groups` it has GroupNorm, which keeps no statistics for clients to disagree on.
+    """
     from torchvision import models
 
     channels = _image_shape("resnet18", input_shape, 1)[0]
-    model: nn.Module = models.resnet18(num_classes=num_classes)
+    norm = partial(nn.GroupNorm, groups) if groups else None
+    model: nn.Module = models.resnet18(num_classes=num_classes, norm_layer=norm)
     if channels != 3:
         model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
     return model
 
 
-MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
     "lenet": lenet,
     "mlp": mlp,
     "resnet18": resnet18,
+    # Two groups, as in Hsieh et al. (2020).
+    "resnet18-gn": partial(resnet18, groups=2),
 }
 
 
-def build_model(name: str, input_shape: Shape, num_classes: int, seed: int = 0) -> nn.Module:
-    """Build a named model or call `module:factory`, without disturbing torch's generator."""
-    if name in MODELS:
-        factory = MODELS[name]
-    elif ":" in name:
-        factory = load_callable("model", name, "my_models:build")
-    else:
-        problem = f"is not one of {', '.join(MODELS)} or module:factory"
-        raise SettingError("model", name, problem, "cnn")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(integer_seed(seed, "model"))
-        try:
-            model = factory(input_shape, num_classes)
-        except SettingError:
-            raise
-        except Exception as error:
-            problem = f"factory({input_shape}, {num_classes}) raised {error!r}"
-            raise SettingError("model", name, problem, "cnn") from error
-    if not isinstance(model, nn.Module):
-        problem = f"returned a {type(model).__name__}, not a torch.nn.Module"
-        raise SettingError("model", name, problem, "cnn")
-    return model
+def for_ids(name: str, schema: Schema, outputs: int) -> nn.Module:
+    """Tokens are embedded, and go on as a signal. Text is a bag of its words."""
+    if name not in ("cnn", "mlp"):
+        raise SettingError("model", name, f"needs images, not {schema.input_kind}", "cnn")
+    if schema.input_kind == "text":
+        return BagOfWords(schema.vocabulary, outputs)
+    embedded = Embedded(schema.input_shape, schema.vocabulary)
+    return nn.Sequential(embedded, MODELS[name](embedded.output_shape, outputs))

@@ -1,4 +1,4 @@
-"""Clients' objectives C_i for classification, by name."""
+"""Clients' objectives C_i, by name."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
-from fedmoo_app.tasks.base import Objective
-from fedmoo_app.tasks.classification import cross_entropy
+from fedmoo_app.tasks.base import Objective, Task
+from fedmoo_app.tasks.classification import Classification, cross_entropy
 
 LabelCounts = NDArray[np.int64]
 
@@ -46,8 +47,17 @@ OBJECTIVES: dict[str, Method[Callable[..., Objective]]] = {
 }
 
 
-def build_objective(spec: str, label_counts: LabelCounts, key: str = "objectives") -> Objective:
+def build_objective(
+    spec: str, task: Task, label_counts: LabelCounts, key: str = "objectives"
+) -> Objective:
+    """`cross-entropy`, the key's default, stands for the loss of whichever task."""
     if names_user_code(spec, OBJECTIVES):
-        return load_callable(key, spec, "my_losses:hinge")
+        return task.own_objective(load_callable(key, spec, "my_losses:hinge"))
     factory, numbers = look_up(key, spec, OBJECTIVES, " or module:function")
-    return factory(label_counts, *numbers)
+    objective = factory(label_counts, *numbers)
+    if objective is cross_entropy:
+        return task.loss
+    if not isinstance(task, Classification):
+        problem = "is for task=classification; leave it out for the task's own loss"
+        raise SettingError(key, spec, problem, "my_losses:huber")
+    return lambda outputs, labels: objective(task.logits(outputs), labels)

@@ -1,46 +1,84 @@
 """Try users' code on a made-up batch, so that its faults are named before training."""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.objectives import LabelCounts, build_objective
+from fedmoo_app.base.text import listed
+from fedmoo_app.records.schema import ID_KINDS, Schema
+from fedmoo_app.tasks.base import Objective, Task
 
 _TRIAL_SAMPLES = 2
 
 
-def trial_batch(
-    input_shape: tuple[int, ...], task: Task, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def trial_inputs(schema: Schema) -> Tensor:
     """Made-up samples, channels last, as the server of real sites has no others."""
-    shape = (_TRIAL_SAMPLES, *input_shape[1:], input_shape[0])
-    x = generator(0, "trial").standard_normal(shape, dtype=np.float32)
-    return torch.from_numpy(x).to(device), task.trial_targets(_TRIAL_SAMPLES).to(device)
+    shape = (_TRIAL_SAMPLES, *schema.input_shape[1:], schema.input_shape[0])
+    rng = generator(0, "trial")
+    if schema.input_kind in ID_KINDS:
+        return torch.from_numpy(rng.integers(max(1, schema.vocabulary), size=shape))
+    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
 
 
-def check_objective(key: str, spec: str, task: Task, label_counts: LabelCounts) -> None:
-    objective = build_objective(spec, label_counts, key)
-    # A site may hold one class, but no model has fewer than two.
-    outputs, targets = trial_batch((max(2, task.outputs),), task, torch.device("cpu"))
-    with blaming(key, spec, "focal:2"):
-        check_scalar(objective(outputs.requires_grad_(), targets), [outputs])
+def trial_batch(task: Task, device: torch.device) -> tuple[Tensor, Tensor]:
+    return trial_inputs(task.schema).to(device), task.trial_targets(_TRIAL_SAMPLES).to(device)
+
+
+def check_objective(objective: Objective, outputs: Any, targets: Tensor) -> None:
+    if isinstance(outputs, Tensor):
+        outputs = outputs.detach().clone().requires_grad_()
+        check_scalar(objective(outputs, targets), [outputs])
+    else:
+        objective(outputs, targets)
+
+
+@torch.no_grad()
+def check_task(task: Task, outputs: Any, targets: Tensor) -> None:
+    """It also shows the task the shapes of its sums, which a server must know."""
+    loss = task.loss(outputs, targets)
+    if not (isinstance(loss, Tensor) and loss.ndim == 0):
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise FedmooError(f"its loss must be a scalar tensor, not {found}")
+    once = task.tally(outputs, targets)
+    if task.main_metric not in (scores := task.scores(once)):
+        raise FedmooError(
+            f"its main_metric {task.main_metric!r} is not among its scores, {listed(scores)}"
+        )
+    if isinstance(outputs, Tensor) and len(outputs) == len(targets):
+        twice = task.tally(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
+        for name, values in once.sums.items():
+            pairs = zip(values, twice.sums[name], strict=True)
+            if any(
+                math.isfinite(one) and abs(two - 2 * one) > 1e-3 * abs(one) + 1e-6
+                for one, two in pairs
+            ):
+                raise FedmooError(
+                    f"its sum {name!r} does not double with the batch, so it cannot be added over "
+                    "batches and clients; return totals from `sums`, and divide in `metrics`"
+                )
 
 
 @contextlib.contextmanager
-def blaming(key: str, spec: str, example: str) -> Iterator[None]:
+def blaming(key: str, spec: str, example: str, hint: str = "") -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]):
             yield
+    except SettingError:
+        raise
     except FedmooError as error:
         raise SettingError(key, spec, str(error), example) from None
     except Exception as error:
-        raise SettingError(key, spec, f"failed on a trial batch: {error!r}", example) from error
+        if is_out_of_memory(error):
+            raise
+        problem = f"failed on a trial batch: {error!r}{hint}"
+        raise SettingError(key, spec, problem, example) from error
 
 
 def check_scalar(value: object, inputs: list[Tensor]) -> None:

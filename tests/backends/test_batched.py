@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import OneClient
+from harness import OneClient, classification
 from torch import nn
 
 from fedmoo_app.backends.base import Assignment, Start
@@ -11,7 +11,6 @@ from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
-from fedmoo_app.tasks.classification import Classification, cross_entropy
 
 X, Y = torch.linspace(-1, 1, 12).view(4, 3), torch.arange(4) % 2
 
@@ -31,12 +30,13 @@ def cohort(settings_of):
         model = FlatModel(lambda: Moody(3, 2), X)
         local = LocalTraining(settings_of(**changes).pick(LocalSettings))
         weights, steps = model.weights().copy(), local.steps_for(work)
+        task = classification(2)
         team = [
-            Assignment(client, size, lambda: iter([(X, Y)]), cross_entropy, steps, {}, {})
+            Assignment(client, size, lambda: iter([(X, Y)]), task.loss, steps, {}, {})
             for client, size in enumerate(sizes)
         ]
         start = Start(weights, model.anchor(weights), None, local, 0.1)
-        return Batched(model, Classification(2), (3,)), start, team
+        return Batched(model, task, (3,)), start, team
 
     return build
 

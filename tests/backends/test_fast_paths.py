@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from harness import classification
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
@@ -11,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
-from fedmoo_app.tasks.classification import Classification, cross_entropy
+from fedmoo_app.tasks.classification import cross_entropy
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -65,7 +66,7 @@ def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
     x, y = torch.randn(6, 4, 4, 3), torch.arange(6) % 5
     model = FlatModel(lambda: copy.deepcopy(plain), x)
     gradient = torch.empty_like(model.parameters)
-    Autograd(model, Classification(5), (3, 4, 4)).gradient(x, y, cross_entropy, gradient)
+    Autograd(model, classification(5), (3, 4, 4)).gradient(x, y, cross_entropy, gradient)
     functional.cross_entropy(plain(x.permute(0, 3, 1, 2).contiguous()), y).backward()
     expected = parameters_to_vector([parameter.grad for parameter in plain.parameters()])
     torch.testing.assert_close(gradient, expected)
@@ -78,5 +79,5 @@ def test_a_model_that_reads_its_inputs_memory_gets_it_channels_first():
             return super().forward(x.as_strided(x.shape, (48, 16, 4, 1))).flatten(1)
 
     plain, x = Strided(3, 5, 4), torch.linspace(-1, 1, 96).view(2, 4, 4, 3)
-    backend = Autograd(FlatModel(lambda: copy.deepcopy(plain), x), Classification(5), (3, 4, 4))
+    backend = Autograd(FlatModel(lambda: copy.deepcopy(plain), x), classification(5), (3, 4, 4))
     torch.testing.assert_close(backend.outputs(x), plain(x.permute(0, 3, 1, 2).contiguous()))

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from harness import OneClient
+from harness import OneClient, build_model
 from torch import nn
 from torch.nn import functional
 
 import fedmoo_app
 from fedmoo_app.backends.modes import Modes
-from fedmoo_app.tasks.models import build_model
 
 IN_EVAL = [
     "backbone_in_eval",

@@ -27,9 +27,9 @@ def test_tied_tensors_count_once_under_their_first_name():
     ]
 
 
-def test_trainable_parameters_must_be_float32():
-    with pytest.raises(FedmooError, match=r"weight is torch\.float64, not float32"):
-        flat(nn.Linear(3, 3).double())
+def test_trainable_parameters_must_be_real():
+    with pytest.raises(FedmooError, match=r"weight is torch\.complex64, not real"):
+        flat(nn.Linear(3, 3, dtype=torch.complex64))
 
 
 class Watching(nn.Linear):

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from harness import OneClient, simulated
+from harness import OneClient, build_model, classification, simulated
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
 from fedmoo_app.backends.samples import Samples, batch_sizes
 from fedmoo_app.tasks.classification import cross_entropy
-from fedmoo_app.tasks.models import build_model
 from fedmoo_app.tasks.objectives import build_objective
 
 CPU = torch.device("cpu")
@@ -24,7 +23,7 @@ def test_two_steps_worked_by_hand(settings_of):
     )
     client = OneClient(settings, (2,), 2)
     batch = torch.tensor([[0.0, 4.0]]), torch.tensor([0])
-    objective = build_objective("user_code:half_square", np.ones(2))
+    objective = build_objective("user_code:half_square", client.backend.task, np.ones(2))
     assert client.train([batch, batch], objective) == pytest.approx([0.7976, 2.3312], abs=1e-6)
 
 
@@ -43,7 +42,7 @@ def test_training_equals_autograd_on_the_stated_objective(
     reference = samples.fetch(np.arange(100, 120))
     client = OneClient(settings, (1, 8, 8), 10, reference)
     anchor = client.model.parameters.clone()
-    client.train(batches, build_objective(objective, np.ones(10)))
+    client.train(batches, build_objective(objective, client.backend.task, np.ones(10)))
 
     plain = build_model(model, (1, 8, 8), 10)
     trainable = [parameter for parameter in plain.parameters() if parameter.requires_grad]
@@ -72,7 +71,9 @@ def test_class_weighted_counts_each_held_class_equally():
     logits = torch.tensor([[2.0, 0, 0], [1.0, 0, 0], [0.5, 0, 0], [0.0, 3, 0]])
     labels = torch.tensor([0, 0, 0, 1])
     by_class = [cross_entropy(logits[:3], labels[:3]), cross_entropy(logits[3:], labels[3:])]
-    weighted = build_objective("class-weighted", np.array([3, 1, 0]))(logits, labels)
+    weighted = build_objective("class-weighted", classification(3), np.array([3, 1, 0]))(
+        logits, labels
+    )
     assert weighted.item() == pytest.approx(sum(by_class).item() / 2)
 
 

@@ -5,11 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from harness import OneClient
+from harness import OneClient, build_model
 from torch.nn import functional
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.tasks.models import build_model
 
 
 def batch_of(size):
@@ -67,7 +66,6 @@ def test_clients_of_one_sample_train(train_four, model):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("lazy", "1.weight is lazy"),
         ("masked", "mask is not finite.*persistent=False"),
         ("Annotated", "_extra_state is no tensor"),
         ("Growing", "steps changes shape"),

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from harness import build_model
 
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.client.host import ClientHost, HostSettings
@@ -12,7 +13,6 @@ from fedmoo_app.protocol.exchange import Request, Work
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.classification import cross_entropy
-from fedmoo_app.tasks.models import build_model
 
 
 def answers(settings, rounds, work):

@@ -23,8 +23,8 @@ def decoder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     save(X)
-    spy = Mock(wraps=assembly.make_dataset)
-    monkeypatch.setattr(assembly, "make_dataset", spy)
+    spy = Mock(wraps=assembly.build_dataset)
+    monkeypatch.setattr(assembly, "build_dataset", spy)
     return spy
 
 
@@ -34,7 +34,7 @@ def test_a_second_load_maps_plain_read_only_arrays(decoder):
     assert decoder.call_count == 1
     assert type(cached.x_train) is np.ndarray and isinstance(cached.x_train.base, np.memmap)
     assert not cached.x_train.flags.writeable
-    np.testing.assert_equal(vars(cached), vars(decoder("a", X, Y, X, Y, ["é", "b"])))
+    np.testing.assert_equal(vars(cached), vars(assembly.make_dataset("a", X, Y, X, Y, ["é", "b"])))
 
 
 def test_a_changed_source_replaces_its_entry_and_spares_those_who_use_it(tmp_path):
@@ -76,12 +76,12 @@ def test_racing_processes_decode_once():
 import time
 from fedmoo_app.data import assembly
 from fedmoo_app.data import loading
-make = assembly.make_dataset
+make = assembly.build_dataset
 def slowly(*args, **arrays):
     print("decoded")
     time.sleep(0.5)
     return make(*args, **arrays)
-assembly.make_dataset = slowly
+assembly.build_dataset = slowly
 print(loading.load_dataset("a.npz").x_train.sum())
 """
     command = [sys.executable, "-c", script]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.dataset import make_dataset
+from fedmoo_app.data.assembly import make_dataset
 
 X = np.arange(8.0).reshape(4, 2)
 Y = [0, 1, 0, 1]

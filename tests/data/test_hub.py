@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.data.dataset import make_dataset
+from fedmoo_app.data.assembly import make_dataset
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.partitions import partition
 

@@ -131,7 +131,7 @@ def test_a_site_column_makes_the_clients():
     sites = [10] * 10 + [9] * 20 + [11]
     write("t.csv", {"Ward": sites, "x": np.array(sites) + 0.5, "label": np.arange(31) % 2})
     found = federation(dataset="t.csv", partition="site:ward", **{"validation-fraction": 0})
-    assert found.roster.names == ["9", "10", "11"] and found.feature_names == ("x",)
+    assert found.roster.names == ["9", "10", "11"] and found.schema.feature_names == ("x",)
     assert found.roster.sizes.tolist() == [16, 8, 1]
     data = found.data.dataset
     for number, tests in enumerate([4, 2, 0]):
@@ -147,7 +147,7 @@ def test_a_folder_of_site_tables_unites_classes_and_categories():
     found = federation(dataset="d", partition="site", **{"validation-fraction": 0})
     assert found.roster.names == ["north", "south"]
     assert found.roster.label_counts.tolist() == [[2, 2, 0], [0, 0, 4]]
-    assert found.feature_names == ("size", "colour=blue", "colour=pink", "colour=red")
+    assert found.schema.feature_names == ("size", "colour=blue", "colour=pink", "colour=red")
     assert [len(client.shard.test) for client in found.data.clients.values()] == [2, 1]
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy
+from harness import build_model
 from safetensors.torch import load_file
 
 import fedmoo_app
@@ -20,7 +21,6 @@ from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.selectors import SELECTORS
-from fedmoo_app.tasks.models import build_model
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import DEFAULT_MODEL
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.site import Site
@@ -48,7 +49,7 @@ def failures(summary):
 def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):
     grid = make_grid(sites)
     summary = on_grid(grid, {**CONFIG, "num-server-rounds": 10}).summary
-    assert grid.orders[0][1].agreement.class_names == ("cat", "dog", "emu")
+    assert grid.orders[0][1].agreement.data.class_names == ("cat", "dog", "emu")
     assert list(summary["clients"]) == ["east", "north", "west"]
     assert summary["test"]["accuracy"] > 0.95
     # One message a site and round, and one for the final scores.
@@ -285,21 +286,21 @@ def test_tables_are_aligned_by_name_and_pooled_exactly(tmp_path):
         tmp_path, "a", "dose,ward,unit,label", lambda n: f"0.5,{'xy'[n % 3 > 0]},0.1,{n % 2}"
     )
     other = table_site(tmp_path, "b", "label,unit,ward,dose", lambda n: f"{n % 2},0.1,z,{n / 7}")
-    federation = federate([other.card(), one.card()])
-    assert federation.feature_names == ("dose", "ward=x", "ward=y", "ward=z", "unit")
+    federation = federate([other.card(DEFAULT_MODEL), one.card(DEFAULT_MODEL)])
+    assert federation.schema.feature_names == ("dose", "ward=x", "ward=y", "ward=z", "unit")
     a, b = (site.host_data(Agreement.of(federation)).dataset.x_train for site in (one, other))
     assert (a[:, 0] == 0.5).all() and not a[:, 3].any()
     assert (b[:, 1:4] == [0, 0, 1]).all()
     pooled = np.concatenate([a, b])
-    np.testing.assert_allclose(federation.mean, pooled.mean(axis=0), rtol=1e-5)
-    np.testing.assert_allclose(federation.std, [*pooled.std(axis=0)[:4], 1], rtol=1e-5)
+    np.testing.assert_allclose(federation.schema.mean, pooled.mean(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(federation.schema.std, [*pooled.std(axis=0)[:4], 1], rtol=1e-5)
 
 
 def test_tables_with_other_columns_are_refused(tmp_path):
     one = table_site(tmp_path, "a", "dose,age,label", lambda n: f"{n / 3},{n / 7},{n % 2}")
     other = table_site(tmp_path, "b", "dose,mass,label", lambda n: f"{n / 3},{n / 7},{n % 2}")
     with pytest.raises(FedmooError, match="Site 'b' lacks columns that 'a' has: 'age'"):
-        federate([one.card(), other.card()])
+        federate([one.card(DEFAULT_MODEL), other.card(DEFAULT_MODEL)])
 
 
 def test_an_error_that_quotes_the_data_stays_on_the_site(tmp_path, caplog):
@@ -319,6 +320,7 @@ from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.agreement import Agreement, federate
 from fedmoo_app.flower import messages, wire
 from fedmoo_app.flower.fingerprint import code_fingerprint
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.protocol.exchange import Request, Work
 from fedmoo_app.records.settings import parse_settings
 
@@ -326,7 +328,8 @@ TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
 context = Context(1, 2, {"data-path": sys.argv[1]}, RecordDict(), {})
 ask = lambda content, kind: app(Message(wire.pack(content), 2, kind), context).content
 settings = parse_settings({"model": "mlp", "device": "cpu"})
-data, host = settings.pick(DataSettings, held_out=0), settings.pick(HostSettings)
+data = settings.pick(DataSettings, held_out=0, options=ReadOptions(), inherited=None)
+host = settings.pick(HostSettings)
 head = {"code": code_fingerprint(), "settings": messages.NodeSettings(data=data, host=host)}
 greeting = messages.Greeting(**head, wants_complexity=False)
 card = wire.unpack(messages.Introduction, ask(greeting, "query")).card
@@ -338,7 +341,7 @@ print(reply.update.nbytes, *{"ray", "xgboost", "deap", "matplotlib"} & set(sys.m
 
 
 def test_a_site_trains_without_ray_the_planner_or_matplotlib(sites):
-    from fedmoo_app.tasks.models import build_model
+    from harness import build_model
 
     size = sum(each.numel() for each in build_model("mlp", (3,), 2).parameters())
     command = [sys.executable, "-c", SITE_PROCESS, sites[0]["data-path"], str(size)]
@@ -351,7 +354,12 @@ def test_sites_with_pixels_in_different_units_are_refused(tmp_path):
     np.savez(tmp_path / "shares.npz", x=x / 255, y=y)
     configs = [parse_site_config({"data-path": str(path)}) for path in tmp_path.glob("*.npz")]
     with pytest.raises(FedmooError, match=r"pixels of site 'shares' .* 'bytes' .* same unit"):
-        federate([Site(data_settings(parse_settings({})), config).card() for config in configs])
+        federate(
+            [
+                Site(data_settings(parse_settings({})), config).card(DEFAULT_MODEL)
+                for config in configs
+            ]
+        )
 
 
 @pytest.mark.parametrize("pool", [2, 3])

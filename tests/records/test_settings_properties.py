@@ -57,7 +57,7 @@ def test_counts_must_be_in_order(n_sc, n_ac, clients):
         ("Learning_Rate", "fast", "Did you mean learning-rate? Example: learning-rate=0.05"),
         ("rounds", 7, "Did you mean num-server-rounds? Example: num-server-rounds=7"),
         ("pilots", 3, "Did you mean pilot? Example: pilot=false"),
-        *((key, 3, "The keys are dataset") for key in ("dp-epsilon", "momentum", "clients", "gpu")),
+        *((key, 3, "The keys are dataset") for key in ("dp-epsilon", "nesterov", "clients", "gpu")),
     ],
 )
 def test_an_unknown_key_gets_a_guess_only_if_it_is_close_and_an_example_that_works(

@@ -2,14 +2,13 @@ import json
 
 import pytest
 import torch
-from harness import run_locally
+from harness import build_model, run_locally
 from safetensors.torch import load_file
 
 from fedmoo_app.base.errors import DivergenceError, SettingError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.strategies.aggregators.reducers import Mean
-from fedmoo_app.tasks.models import build_model
 
 CONFIG = {"n-ac": 6, "n-sc": 3, "num-server-rounds": 12, "device": "cpu"}
 

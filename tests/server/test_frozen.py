@@ -9,13 +9,13 @@ import pytest
 import torch
 import user_code
 from flwr.app import ArrayRecord, ConfigRecord
+from harness import build_model
 from safetensors.torch import load_file
 
 import fedmoo_app
 from fedmoo_app import FedmooError, FedMooStrategy, SettingError
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.server.frozen import FrozenDownloads
-from fedmoo_app.tasks.models import build_model
 
 HEAD, BASE = 4 * 170, 4 * 65 * 16
 # Seven rounds of six downloads and two uploads, then six downloads for the final scores.

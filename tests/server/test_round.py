@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import simulated
+from harness import build_model, simulated
 
 from fedmoo_app.backends import build
 from fedmoo_app.backends.batched import Batched
@@ -9,7 +9,6 @@ from fedmoo_app.backends.samples import Samples
 from fedmoo_app.client.host import ClientHost, HostSettings
 from fedmoo_app.protocol.exchange import Request, Work
 from fedmoo_app.runs.setup import set_up
-from fedmoo_app.tasks.models import build_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from harness import build_model
 
 from fedmoo_app import FedmooError, Selector
 from fedmoo_app.records.checkpoint import LATEST, encode, read_state
 from fedmoo_app.tasks.classification import cross_entropy
-from fedmoo_app.tasks.models import build_model
 
 
 @pytest.fixture

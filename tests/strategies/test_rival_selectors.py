@@ -146,7 +146,7 @@ def test_oort_marks_down_a_slow_client(enrol, spec, shunned):
 
 
 def test_oorts_signal_is_the_root_mean_square_of_the_sample_losses(train):
-    from fedmoo_app.tasks.models import build_model
+    from harness import build_model
 
     run = train(selector="oort", num_server_rounds=1)
     (request, (reply, _)), hosted = run.exchanges[0], run.job.federation.data

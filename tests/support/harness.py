@@ -16,6 +16,7 @@ from fedmoo_app.data.federation import Roster, simulate
 from fedmoo_app.data.partitions import is_iid
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.setup import data_settings
@@ -23,7 +24,8 @@ from fedmoo_app.server.round import Observer
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
-from fedmoo_app.tasks.classification import Classification, cross_entropy
+from fedmoo_app.tasks.blueprint import Blueprint
+from fedmoo_app.tasks.classification import Classification
 
 SMALL = {
     "num-partitions": 8,
@@ -34,6 +36,7 @@ SMALL = {
     "eval-every": 3,
     "device": "cpu",
 }
+DEFAULT_MODEL = parse_settings({}).pick(ModelSettings)
 
 
 class Hosts:
@@ -128,21 +131,39 @@ def enrol(label_counts, n_ac, n_sc, costs=None, **changes):
     )
 
 
+def schema_of(input_shape, classes):
+    return Schema(
+        input_shape=input_shape,
+        mean=[0] * input_shape[0],
+        std=[1] * input_shape[0],
+        class_names=list(map(str, range(classes))),
+    )
+
+
+def classification(classes, input_shape=(1,)):
+    return Classification(schema_of(input_shape, classes))
+
+
+def build_model(name, input_shape, classes, seed=0):
+    return Blueprint(name, "all", seed, schema_of(input_shape, classes), classes).build()
+
+
 class OneClient:
     """A backend, trained on batches that the test gives."""
 
     def __init__(self, settings, input_shape, classes, reference=None):
-        task, cpu = Classification(classes), torch.device("cpu")
-        self.backend = build_backend(settings.pick(ModelSettings), input_shape, task, cpu)
+        schema, cpu = schema_of(input_shape, classes), torch.device("cpu")
+        self.backend = build_backend(settings.pick(ModelSettings), schema, cpu)
         self.model, self.reference = self.backend.model, reference
         self.local = LocalTraining(settings.pick(LocalSettings))
         self.initial = self.model.weights().copy()
 
-    def train(self, batches, objective=cross_entropy):
+    def train(self, batches, objective=None):
         """Each call starts from the initial weights."""
         anchor = self.model.anchor(self.initial)
         start = Start(self.initial, anchor, self.reference, self.local, self.local.rate(1))
         steps = self.local.steps_for(Work.TRAIN)
+        objective = objective or self.backend.task.loss
         assignment = Assignment(0, 0, lambda: iter(batches), objective, steps, {}, {})
         return self.backend.train(start, [assignment])[0]
 

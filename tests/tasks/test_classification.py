@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from harness import classification
 
-from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.tally import Tally
 
 
@@ -11,10 +11,9 @@ def test_f1_averages_over_the_classes_in_the_labels():
 
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(60, 5)).astype(np.float32), rng.choice([1, 3], 60)
-    task = Classification(5)
-    scores = task.scores(
-        task.tally(logits[:20], labels[:20]) + task.tally(logits[20:], labels[20:])
-    )
+    task = classification(5)
+    x, y = torch.tensor(logits), torch.tensor(labels)
+    scores = task.scores(task.tally(x[:20], y[:20]) + task.tally(x[20:], y[20:]))
     guesses = logits.argmax(axis=1)
     probabilities = torch.tensor(logits).double().softmax(dim=1).numpy()
     assert scores == pytest.approx(
@@ -27,8 +26,8 @@ def test_f1_averages_over_the_classes_in_the_labels():
 
 
 def test_large_logits_have_a_finite_loss():
-    logits = np.array([[1000, 990], [-1000, -1000]], np.float32)
-    tally = Classification(2).tally(logits, np.array([1, 0]))
+    logits = torch.tensor([[1000.0, 990], [-1000, -1000]])
+    tally = classification(2).tally(logits, torch.tensor([1, 0]))
     assert tally.loss_sum == pytest.approx(np.logaddexp(0, 10) + np.log(2))
 
 
@@ -43,4 +42,4 @@ def test_large_logits_have_a_finite_loss():
 )
 def test_a_tallys_counts_must_add_up_to_its_samples(samples, predicted, actual, possible):
     tally = Tally(samples, 1.0, {"correct": [1, 1], "predicted": predicted, "actual": actual})
-    assert Classification(2).is_possible(tally) == possible
+    assert classification(2).is_possible(tally) == possible

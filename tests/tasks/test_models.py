@@ -1,7 +1,6 @@
 import pytest
 import torch
-
-from fedmoo_app.tasks.models import build_model
+from harness import build_model
 
 
 def test_lenet_has_62006_parameters_on_cifar10():

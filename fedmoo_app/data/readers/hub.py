@@ -5,7 +5,7 @@ from pathlib import Path
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Table
-from fedmoo_app.data.extras import import_hub_extra
+from fedmoo_app.data.extras import import_extra
 from fedmoo_app.data.readers import Source, split_of
 from fedmoo_app.data.readers.image_folder import files_under
 from fedmoo_app.data.readers.parquet import ArrowTable
@@ -31,7 +31,7 @@ def source(reference: str, columns: Columns) -> Source:
 
 
 def _read(name: str, config: str, columns: Columns) -> Content:
-    datasets = import_hub_extra("datasets")
+    datasets = import_extra("hub", "datasets")
     try:
         splits = datasets.load_dataset(name, config or None)
     except Exception as error:

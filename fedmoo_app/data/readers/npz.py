@@ -1,7 +1,10 @@
-"""NumPy archives with x_train and y_train, and optionally x_test, y_test and class_names."""
+"""NumPy archives with x_train and y_train, and optionally a test split, names and clients."""
 
 import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.readers import Source, reading
+from fedmoo_app.records.schema import Schema
 
 _SPELLINGS: tuple[tuple[str, ...], ...] = (
     ("x_train", "y_train", "x_test", "y_test"),
@@ -17,15 +21,30 @@ _SPELLINGS: tuple[tuple[str, ...], ...] = (
     ("x", "y", "x_test", "y_test"),
     ("images", "labels", "test_images", "test_labels"),
 )
+_SCHEMA = "fedmoo_schema"
+_CLIENTS = ("client_train", "clients_train", "train_clients", "clients", "client")
+_TEST_CLIENTS = ("client_test", "clients_test", "test_clients")
 
 
-def find(path: Path) -> Source | None:
+def find(path: Path, by_client: bool = False) -> Source | None:
     if path.suffix.lower() != ".npz" or not path.is_file():
         return None
-    return Source(path.stem, path.resolve(), [path.resolve()], lambda: _read(path))
+    return Source(path.stem, path.resolve(), [path.resolve()], lambda: _read(path, by_client))
 
 
-def _read(path: Path) -> Content:
+def write_prepared(
+    path: Path, schema: Schema, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]
+) -> None:
+    """Stored samples, with what their arrays cannot say: their kind and their columns' names."""
+    arrays: dict[str, Any] = {_SCHEMA: np.array(schema.model_dump_json())}
+    for split, (x, y) in splits.items():
+        arrays |= {f"x_{split}": x, f"y_{split}": y}
+    if schema.class_names:
+        arrays["class_names"] = np.array(schema.class_names)
+    np.savez(path, **arrays)
+
+
+def _read(path: Path, by_client: bool) -> Content:
     limits.check_file_size(path, limits.FILE_BYTES)
     with reading(path), zipfile.ZipFile(path) as archive:
         limits.check_decoded_size(path, sum(member.file_size for member in archive.infolist()))
@@ -38,7 +57,14 @@ def _read(path: Path) -> Content:
                 found = ", ".join(members) or "nothing"
                 raise FedmooError(f"{path} has no array {required}; it holds {found}")
         x_train, y_train, *test = (_array(archive, members[name]) for name in names)
-        class_names = _array(archive, members["class_names"]) if "class_names" in members else None
+
+        def optional(*spellings: str) -> np.ndarray | None:
+            found = [members[name] for name in spellings if name in members]
+            return _array(archive, found[0]) if found else None
+
+        class_names, target_names = optional("class_names"), optional("target_names")
+        schema = optional(_SCHEMA)
+        clients = [optional(*each) if by_client else None for each in (_CLIENTS, _TEST_CLIENTS)]
     x_test, y_test = test or (None, None)
     content = Content.of_arrays(x_train, y_train, x_test, y_test, class_names)
     if class_names is not None and y_train.dtype.kind in "iuf" and y_train.size:
@@ -48,7 +74,35 @@ def _read(path: Path) -> Content:
                 f"the labels {lowest:g} to {highest:g} are matched to class_names in order. A file "
                 "that lacks a class would be misread, so number the labels from 0"
             )
+    if schema is not None:
+        with reading(path):
+            known = Schema.model_validate_json(str(schema))
+        return replace(
+            content, target_names=known.target_names, text_column=known.text_column, prepared=known
+        )
+    labels = class_names if target_names is None else target_names
+    if labels is not None and labels.shape == y_train.shape[1:]:
+        content = replace(content, target_names=tuple(map(str, labels.ravel().tolist())))
+    if by_client:
+        return _with_clients(path, content, *clients)
+    if "client_train" in members:
+        content.notes.append('its client_train is not used; partition="site" would use it')
     return content
+
+
+def _with_clients(
+    path: Path, content: Content, train: np.ndarray | None, test: np.ndarray | None
+) -> Content:
+    if train is None:
+        raise FedmooError(
+            f'partition="site" needs an array client_train in {path}, with each sample\'s client'
+        )
+    if len(content.pieces) == 1:
+        return content.with_sites({"client_train": train})
+    if test is None:
+        content.notes.append("it has no client_test, so the test samples are dealt out evenly")
+        test = np.resize(np.unique(train), len(content.pieces[1].labels))
+    return content.with_sites({"client_train": train, "client_test": test})
 
 
 def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:

@@ -130,6 +130,6 @@ def is_unlabelled(test: Table, columns: Columns, train: Table) -> bool:
     with suppress(FedmooError):
         values = set(test.column(label).tolist())
         if isinstance(test, ArrowTable) and values == {str(_UNLABELLED)}:
-            return _UNLABELLED not in train.numbers_or_nan(columns.required_label_in(train))
+            return _UNLABELLED not in train.numbers_or_nan(columns.labels_in(train)[0])
         return values == {""}
     return False

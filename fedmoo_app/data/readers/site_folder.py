@@ -16,7 +16,7 @@ from fedmoo_app.data.readers import Source, split_of, visible
 from fedmoo_app.data.readers.table_files import is_table
 
 
-def find(path: Path, source_of: Callable[[Path], Source]) -> Source:
+def find(path: Path, source_of: Callable[[Path], Source], has_classes: bool) -> Source:
     entries = [e for e in visible(path) if e.is_dir() or is_table(e) or e.suffix.lower() == ".npz"]
     names = [entry.name if entry.is_dir() else entry.stem for entry in entries]
     if not entries or any(split_of(name) == "train" for name in names):
@@ -32,20 +32,24 @@ def find(path: Path, source_of: Callable[[Path], Source]) -> Source:
     files = [file for source in sources.values() for file in source.files]
     # Sources name their links' targets, which stay the same when two links swap.
     files += [path.resolve() / entry.name for entry in entries]
-    return Source(path.name, path.resolve(), files, lambda: _read(sources))
+    return Source(path.name, path.resolve(), files, lambda: _read(sources, has_classes))
 
 
-def _read(sources: dict[str, Source]) -> Content:
+def _read(sources: dict[str, Source], has_classes: bool) -> Content:
     pieces, notes = [], []
     non_features: frozenset[str] = frozenset()
     for site, source in sources.items():
         content = source.read()
         notes += [f"site {site}: {note}" for note in content.notes]
         non_features |= content.non_features
-        # Sites may number their classes differently, so only the names can be compared.
-        for piece, names in zip(content.pieces, label_names(content), strict=True):
-            labels = numbered_if_possible(names)
-            pieces.append(replace(piece, labels=labels, sites=np.full(len(labels), site)))
-    classes = {str(label) for piece in pieces for label in set(piece.labels.tolist())}
-    notes += case_clash(sorted(classes), "among the sites' classes")
-    return Content(pieces, None, notes, non_features)
+        targets = [piece.labels for piece in content.pieces]
+        if has_classes:
+            # Sites may number their classes differently, so only the names can be compared.
+            targets = list(map(numbered_if_possible, label_names(content)))
+        for piece, labels in zip(content.pieces, targets, strict=True):
+            sites = np.full(len(labels), site)
+            pieces.append(replace(piece, labels=labels, sites=sites, owner=site))
+    if has_classes:
+        classes = {str(label) for piece in pieces for label in set(piece.labels.tolist())}
+        notes += case_clash(sorted(classes), "among the sites' classes")
+    return replace(content, pieces=pieces, class_names=None, notes=notes, non_features=non_features)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.content import Content, Table
+from fedmoo_app.data.content import Content, Inputs, Table
 from fedmoo_app.data.readers import Source, parquet, split_among_words, visible
 from fedmoo_app.data.readers.delimited import read_delimited
-from fedmoo_app.data.readers.tables import Columns, case_note, table_labels
+from fedmoo_app.data.readers.tables import Columns, case_note, table_labels, table_targets
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
 # In a folder, these are more often a readme than a table.
@@ -73,32 +73,41 @@ def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
 
 
 def content_of(train: list[Table], test: list[Table], columns: Columns) -> Content:
-    """The labelled samples of tables: their rows, or the images in them."""
+    """The labelled samples of tables: their rows, or the images or texts in them."""
     notes = []
     # Competitions publish their test samples without labels.
     if test and all(parquet.is_unlabelled(table, columns, train[0]) for table in test):
         notes.append(f"{test[0].path} has no labels and is left out")
         test = []
-    pieces, class_names = [], None
+    pieces, class_names, kind = [], None, columns.options.target_kind
     for number, table in enumerate(train + test):
-        label = columns.required_label_in(table)
+        names, text = columns.labels_in(table), columns.text_in(table)
+        label = names[0]
         if len(table) == 0:
             raise FedmooError(f"{table.path} has no rows")
-        pictures = None
-        if isinstance(table, parquet.ArrowTable):
-            pictures, names = table.pictures(), table.class_names(label)
-            if names and class_names and names != class_names:
+        arrow = table if isinstance(table, parquet.ArrowTable) else None
+        pictures = arrow.pictures() if arrow and not text else None
+        if kind != "class":
+            labels = table_targets(table, names, kind)
+        elif arrow:
+            own = arrow.class_names(label)
+            if own and class_names and own != class_names:
                 raise FedmooError(f"{table.path} lists other class names than the files before it")
-            class_names = class_names or names
-            labels = table.labels(label) if pictures or names else table_labels(table, label)
+            class_names = class_names or own
+            labels = arrow.labels(label) if pictures or own else table_labels(table, label)
         else:
             labels = table_labels(table, label)
-        pieces.append(columns.piece(table, pictures or table, labels, number >= len(train)))
-    distinct = {str(each) for piece in pieces for each in set(piece.labels.tolist())}
-    notes += case_note(label, sorted(distinct))
+        inputs: Inputs = table.column(text) if text else pictures or table
+        pieces.append(columns.piece(table, inputs, labels, number >= len(train)))
+    non_features = columns.non_features(train[0])
+    if text and (others := [n for n in train[0].header if n != text and n not in non_features]):
+        notes.append(f"beside text-column, these columns are left out: {listed(others)}")
+    if kind == "class":
+        distinct = {str(each) for piece in pieces for each in set(piece.labels.tolist())}
+        notes += case_note(label, sorted(distinct))
     sites = {site for piece in pieces if piece.sites is not None for site in piece.sites.tolist()}
     notes += case_note(columns.site, sorted(sites))
-    return Content(pieces, class_names, notes, columns.non_features(train[0]))
+    return Content(pieces, class_names, notes, non_features, names, text)
 
 
 def _check_shards(files: list[Path]) -> None:

@@ -1,0 +1,22 @@
+"""`fedmoo export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmoo_app.cli.arguments import OwnModel, OwnTask
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder.")],
+    model: OwnModel = "",
+    task: OwnTask = "",
+) -> None:
+    """Write a run's model in a form that plain timm, transformers, peft or torch loads."""
+    from fedmoo_app.base.log import print_now
+    from fedmoo_app.runs.saved import load_model
+
+    written = load_model(run, model=model, task=task).export(folder)
+    print_now(f"Wrote {written}.\n\n{(written / 'README.md').read_text(encoding='utf-8')}")

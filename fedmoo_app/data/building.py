@@ -1,0 +1,85 @@
+"""Describes samples and targets that are in their stored form, and makes a dataset of them."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data import targets, text
+from fedmoo_app.data.dataset import Dataset, Stored, read_only
+from fedmoo_app.data.inputs import full_brightness, moments, torch_shape
+from fedmoo_app.data.lazy import LazySamples, spaced
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.schema import UNSCALED_KINDS, InputKind, Schema
+
+# Lazy samples are described from a few of them.
+_PROBED_SAMPLES, _PROBED_VALUES = 256, 2**24
+
+
+def build_dataset(
+    name: str,
+    x: Sequence[Stored],
+    y: Sequence[np.ndarray],
+    kind: InputKind,
+    options: ReadOptions,
+    **names: Any,
+) -> Dataset:
+    """`x` and `y` have the training split, then the test split. `names` go into the schema."""
+    (train, train_targets), (test, test_targets) = (
+        _probed(*split, options) for split in zip(x, y, strict=True)
+    )
+    if test.shape[1:] != train.shape[1:]:
+        raise FedmooError(
+            f"training samples have shape {train.shape[1:]}, "
+            f"but test samples have shape {test.shape[1:]}"
+        )
+    if options.target_kind != "class":
+        names |= targets.described(train_targets, test_targets)
+    if isinstance(x[0], LazySamples):
+        names["vocabulary"] = x[0].vocabulary
+    elif kind == "tokens":
+        names["vocabulary"] = max(0, int(train.max()), int(test.max())) + 1
+    elif kind == "text":
+        names["vocabulary"] = text.vocabulary(options.pretrained)
+    mean, std = _scaling(train, kind, options)
+    schema = Schema(
+        input_kind=kind,
+        input_shape=torch_shape(train),
+        mean=mean.tolist(),
+        std=std.tolist(),
+        target_kind=options.target_kind,
+        **names,
+    )
+    fingerprint = _fingerprint((train, train_targets, test, test_targets), schema.class_names)
+    x_train, x_test = (read_only(each) if isinstance(each, np.ndarray) else each for each in x)
+    return Dataset(name, schema, x_train, read_only(y[0]), x_test, read_only(y[1]), fingerprint)
+
+
+def _probed(x: Stored, y: np.ndarray, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(x, np.ndarray):
+        return x, y
+    size = math.prod(x.read(np.zeros(1, np.int64))[0].shape)
+    samples, some = x.read(spaced(len(x), min(_PROBED_SAMPLES, max(2, _PROBED_VALUES // size))))
+    return samples, y if y.size else targets.target_array("the targets", some, options.target_kind)
+
+
+def _scaling(x: np.ndarray, kind: InputKind, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    zeros = np.zeros(x.shape[-1], np.float32)
+    if kind in UNSCALED_KINDS:
+        return zeros, zeros + 1
+    if kind == "image" and options.pretrained:
+        return zeros, zeros + full_brightness(x)
+    mean, std = (each.astype(np.float32) for each in moments(x))
+    std[std == 0] = 1
+    return mean, std
+
+
+def _fingerprint(arrays: Sequence[np.ndarray], class_names: tuple[str, ...]) -> str:
+    digest = hashlib.sha256(ascii(class_names).encode())
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

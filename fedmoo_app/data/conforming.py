@@ -1,0 +1,98 @@
+"""Brings a dataset under a schema that was fixed elsewhere: by all sites, or by an earlier run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
+from fedmoo_app.data import pictures
+from fedmoo_app.data.dataset import Dataset, Stored
+from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.records.schema import Schema
+
+
+def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
+    """The last axis in the agreed order. A category that is not its own is 0 throughout."""
+    if own == agreed:
+        return values
+    positions = {name: position for position, name in enumerate(agreed)}
+    kept = [number for number, name in enumerate(own) if name in positions]
+    aligned = np.zeros((*values.shape[:-1], len(agreed)), values.dtype)
+    aligned[..., [positions[own[number]] for number in kept]] = values[..., kept]
+    return aligned
+
+
+def columns_of(schema: Schema) -> set[str]:
+    parts = (name.partition("=") for name in schema.feature_names)
+    return {f"{column!r} ({'categories' if equals else 'numbers'})" for column, equals, _ in parts}
+
+
+def check_fits(own: Schema, fixed: Schema) -> None:
+    """Raises, in words about "the data" and "its model", unless `conformed` can bridge them."""
+    if unknown := sorted(set(own.class_names) - set(fixed.class_names)):
+        raise FedmooError(
+            f"its model knows the classes {listed(fixed.class_names)}, but the data also have "
+            f"{listed(unknown)}. To learn other classes, start from its weights alone, which "
+            "`fedmoo export` writes"
+        )
+    if (own.target_kind, own.target_shape) != (fixed.target_kind, fixed.target_shape):
+        raise FedmooError(
+            f"its model has {fixed.target_kind} targets of shape {fixed.target_shape}, but the "
+            f"data have {own.target_kind} targets of shape {own.target_shape}"
+        )
+    if own.target_names and fixed.target_names and own.target_names != fixed.target_names:
+        raise FedmooError(f"its model predicts {listed(fixed.target_names)}, in that order")
+    if own.target_levels > fixed.target_levels or own.vocabulary > fixed.vocabulary:
+        raise FedmooError("the data have higher token ids or targets than its model knows")
+    if own.feature_names and fixed.feature_names:
+        if absent := columns_of(fixed) - columns_of(own):
+            raise FedmooError(f"the data lack columns of its model: {', '.join(sorted(absent))}")
+    elif own.input_kind != fixed.input_kind or not (
+        own.input_shape == fixed.input_shape or _can_be_resized(own, fixed)
+    ):
+        raise FedmooError(
+            f"its model takes {fixed.input_kind} inputs of shape {fixed.input_shape}, but the "
+            f"data have {own.input_kind} inputs of shape {own.input_shape}"
+        )
+    if own.input_kind == "image":
+        schemas = {"the data": own, "its model's data": fixed}
+        check_pixel_levels({name: pixel_level(s.mean, s.std) for name, s in schemas.items()})
+
+
+def conformed(dataset: Dataset, schema: Schema) -> Dataset:
+    own = dataset.schema
+
+    def fitted(x: np.ndarray) -> np.ndarray:
+        if own.feature_names and schema.feature_names:
+            return aligned(x, own.feature_names, schema.feature_names)
+        is_same = own.input_shape == schema.input_shape
+        return x if is_same else pictures.fit_arrays(x, schema.input_shape)
+
+    def samples(x: Stored) -> Stored:
+        if not isinstance(x, LazySamples):
+            return fitted(x)
+
+        def reader(items: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+            inputs, targets = x.reader(items, seed)
+            return fitted(inputs), targets
+
+        return replace(x, reader=reader)
+
+    positions = {name: number for number, name in enumerate(schema.class_names)}
+    numbers = np.array([positions[name] for name in own.class_names])
+    y_train, y_test = (numbers[y] if positions else y for y in (dataset.y_train, dataset.y_test))
+    return replace(
+        dataset,
+        schema=schema,
+        x_train=samples(dataset.x_train),
+        x_test=samples(dataset.x_test),
+        y_train=y_train,
+        y_test=y_test,
+    )
+
+
+def _can_be_resized(own: Schema, fixed: Schema) -> bool:
+    return own.input_kind == "image" and {own.input_shape[0], fixed.input_shape[0]} <= {1, 3}

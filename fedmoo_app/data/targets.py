@@ -1,0 +1,62 @@
+"""Targets other than classes: arrays of real numbers, of whole numbers, or of 0 and 1."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.inputs import as_array, finite_floats, moments
+from fedmoo_app.records.schema import TargetKind
+
+_STRATA = 10
+
+
+def target_array(role: str, values: ArrayLike, kind: TargetKind) -> np.ndarray:
+    """int64 for whole numbers, else float32."""
+    y = as_array(role, values)
+    if y.dtype.kind == "O":
+        y = np.array(y.tolist())
+    if y.dtype.kind not in "buif":
+        raise FedmooError(
+            f'{role} hold "{y.flat[0]}", but the task needs numbers; names are for '
+            "task=classification"
+        )
+    if kind == "flag":
+        _reject(role, y, (y != 0) & (y != 1), "is not 0 or 1, as each label of this task must be")
+    if kind != "whole":
+        return finite_floats(role, y)
+    if y.dtype.kind == "f":
+        _reject(role, y, ~((y == np.floor(y)) & (abs(y) < 2.0**53)), "is not a whole number")
+    return np.ascontiguousarray(y, np.int64)
+
+
+def described(train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
+    """Their fields of a `Schema`. The scaling is the training targets' alone."""
+    mean, std = moments(train if train.ndim == 2 else train.reshape(len(train), -1, 1))
+    highest = max(train.max(), test.max(initial=0))
+    return {
+        "target_shape": train.shape[1:],
+        "target_levels": max(0, int(highest)) + 1 if train.dtype.kind == "i" else 0,
+        "target_mean": mean.tolist(),
+        "target_std": std.tolist(),
+    }
+
+
+def strata(train: np.ndarray, test: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """What stands in for classes where a partition skews them: tenths, by the targets' order.
+
+    Vectors are ordered by their first value, then their second; larger arrays by their mean.
+    """
+    rows = np.concatenate([train, test])
+    keys = rows if rows.ndim <= 2 else rows.reshape(len(rows), -1).mean(axis=1)
+    _, codes, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+    tenths = (np.cumsum(counts) - counts) * _STRATA // len(rows)
+    numbered = np.unique(tenths, return_inverse=True)[1][codes.reshape(-1)]
+    return numbered[: len(train)], numbered[len(train) :]
+
+
+def _reject(role: str, y: np.ndarray, bad: np.ndarray, problem: str) -> None:
+    if bad.any():
+        place = np.unravel_index(bad.argmax(), y.shape)
+        raise FedmooError(f"{y[place]} in row {place[0]} of {role} {problem}")

@@ -1,0 +1,84 @@
+"""What a run's samples and targets look like, and how they are scaled."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from fedmoo_app.base import limits
+from fedmoo_app.records.base import Record
+
+InputKind = Literal["image", "table", "signal", "volume", "tokens", "raw", "text"]
+# A class a sample; or arrays of real numbers, of whole numbers, or of 0 and 1.
+TargetKind = Literal["class", "real", "whole", "flag"]
+Shape = tuple[Annotated[int, Field(ge=1)], ...]
+
+ID_KINDS = ("tokens", "text")
+UNSCALED_KINDS = (*ID_KINDS, "raw")
+
+
+class Schema(Record):
+    """All that a task and a model know of the data. Shapes are one sample's, in torch's order."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    input_kind: InputKind
+    input_shape: Shape = Field(min_length=1)
+    # For each position of the first axis: a channel, or a table's feature.
+    mean: tuple[float, ...]
+    std: tuple[NonNegativeFloat, ...]
+    # A table's features, one-hot ones as "column=value".
+    feature_names: tuple[str, ...] = ()
+    # Of tokens and text: the highest id, plus one.
+    vocabulary: NonNegativeInt = 0
+    text_column: str = ""
+
+    target_kind: TargetKind = "class"
+    class_names: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
+    # The columns that the targets came from, if from any.
+    target_names: tuple[str, ...] = ()
+    target_shape: Shape = ()
+    # Of whole numbers: the highest, plus one.
+    target_levels: NonNegativeInt = 0
+    # For each target of a vector, or else one for all.
+    target_mean: tuple[float, ...] = ()
+    target_std: tuple[NonNegativeFloat, ...] = ()
+
+    @property
+    def target_size(self) -> int:
+        return math.prod(self.target_shape)
+
+    def schema_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Schema.model_fields}
+
+    def changed(self, **fields: Any) -> "Schema":
+        return Schema(**self.schema_fields() | fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind_of_older_files(cls, stored: Any) -> Any:
+        """They knew only tables and images."""
+        if isinstance(stored, Mapping):
+            # A validator that runs first is handed JSON's lists, which strict tuples refuse.
+            stored = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+            shape = stored.get("input_shape")
+            is_flat = isinstance(shape, tuple) and len(shape) == 1
+            stored.setdefault("input_kind", "table" if is_flat else "image")
+        return stored
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        width, features = self.input_shape[0], self.feature_names
+        if not len(self.mean) == len(self.std) == width:
+            raise ValueError("the scaling does not fit the input shape")
+        if self.input_kind == "image" and len(self.input_shape) != 3:
+            raise ValueError("an image has three axes")
+        if features and not (len(features),) == (len(set(features)),) == self.input_shape:
+            raise ValueError("needs one name for each feature")
+        if bool(self.class_names) != (self.target_kind == "class"):
+            raise ValueError("needs class names if and only if its targets are classes")
+        due = 0 if self.class_names else self.target_size if len(self.target_shape) == 1 else 1
+        if not len(self.target_mean) == len(self.target_std) == due:
+            raise ValueError("the targets' scaling does not fit their shape")
+        return self

@@ -1,0 +1,79 @@
+"""`x=`, `y=` and `clients=`: data that the caller holds in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.assembly import make_dataset
+from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.partitions import SiteRule, site_rule
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.setup import data_settings
+
+NAME = "arrays"
+
+
+@dataclass(frozen=True)
+class Arrays:
+    x: ArrayLike
+    y: ArrayLike
+    clients: ArrayLike | None
+
+    @classmethod
+    def given(
+        cls,
+        x: ArrayLike | None,
+        y: ArrayLike | None,
+        clients: ArrayLike | None,
+        config: Mapping[str, object],
+    ) -> "Arrays | None":
+        if x is None and y is None and clients is None:
+            return None
+        if x is None or y is None or "dataset" in config:
+            raise FedmooError("Give either both x and y, or dataset.")
+        if clients is not None and np.ndim(clients) == 0:
+            raise FedmooError("clients names each sample's client; their number is num_partitions.")
+        return cls(x, y, clients)
+
+    def adjusted(self, settings: Settings) -> Settings:
+        is_by_site = site_rule(settings.partition) == SiteRule("")
+        if self.clients is None and site_rule(settings.partition):
+            raise SettingError("partition", settings.partition, "needs clients= beside x", "iid")
+        if self.clients is not None and "partition" in settings.model_fields_set and not is_by_site:
+            problem = "would deal out samples that clients= has dealt already"
+            raise SettingError("partition", settings.partition, problem, "site")
+        partition = settings.partition if self.clients is None else "site"
+        return settings.replaced(dataset=NAME, partition=partition)
+
+    def federation(self, settings: Settings) -> Federation:
+        """As for a file without a test split, a fifth is held out."""
+        data = data_settings(settings)
+        dataset = make_dataset(
+            NAME,
+            self.x,
+            self.y,
+            allow_one_class=data.inherited is not None,
+            options=data.options,
+            clients=self.clients,
+        )
+        for note in dataset.notes:
+            tell_once(f"Note on {NAME}: {note}.")
+        return simulate(data, dataset)
+
+    def save(self, folder: Path) -> Path:
+        """For other processes, which get the same dataset from it."""
+        named = {"x": self.x, "y": self.y, "clients": self.clients}
+        arrays: dict[str, Any] = {k: _plain(v) for k, v in named.items() if v is not None}
+        np.savez(folder / f"{NAME}.npz", **arrays)
+        return folder / f"{NAME}.npz"
+
+
+def _plain(values: ArrayLike) -> np.ndarray:
+    array = np.asarray(values)
+    return np.array(array.tolist()) if array.dtype.kind in "OT" else array

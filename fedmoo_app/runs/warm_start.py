@@ -1,0 +1,89 @@
+"""`init-from`: start from a saved run, with its schema, or from a file of tensors."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.text import listed
+from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.model_file import description_in, model_file, restored
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.tasks.pretrained.base import is_within
+from fedmoo_app.tasks.trainable import merge_adapters, parse_trainable
+
+
+def inherited_schema(settings: Settings) -> Schema | None:
+    if not settings.init_from:
+        return None
+    with _blamed(settings):
+        description = description_in(model_file(settings.init_from))
+    return description and description.changed()
+
+
+def start_from(settings: Settings, model: ServerModel) -> None:
+    """Only the head, and adapters, may be left as they were built."""
+    with _blamed(settings):
+        file = model_file(settings.init_from)
+        given = {_plain(name): each for name, each in _tensors(file, settings, model).items()}
+        own, head = model.state_dict(model.initial_weights), model.head_names()
+        taken = {
+            name: given[_plain(name)]
+            for name, tensor in own.items()
+            if _plain(name) in given and given[_plain(name)].shape == tensor.shape
+        }
+        # Of tensors that are tied together, a file has one, under any of their names.
+        fresh = [
+            names[0]
+            for names in model.tensor_names()
+            if not (taken.keys() & names or ".lora_" in names[0] or "num_batches" in names[0])
+        ]
+        if misfits := [name for name in fresh if not (taken and is_within(name, head))]:
+            raise FedmooError(
+                f"it has nothing of the right name and shape for {listed(misfits, 3)} of "
+                f"{settings.model!r}; it has {listed(given, 3)}"
+            )
+        if broken := [name for name, tensor in taken.items() if not tensor.isfinite().all()]:
+            raise FedmooError(f"its {broken[0]} is not finite")
+    if fresh:
+        tell_once(f"Note: init-from has no {listed(fresh)} of the right shape; it starts afresh.")
+    if unused := sorted(given.keys() - set(map(_plain, own))):
+        tell_once(f"Note: the model has no use for {listed(unused, 3)} of init-from.")
+    model.initial_weights = model.take_state_dict(taken, strict=False)
+
+
+def _tensors(file: Path, settings: Settings, model: ServerModel) -> dict[str, Tensor]:
+    description = description_in(file)
+    if description is None:
+        return load_file(file)
+    try:
+        module = restored(file, description, settings.model, model.task.outputs)
+    except FedmooError as error:
+        if description.model == settings.model or description.base_digest:
+            raise
+        problem = f"differs from that of init-from, whose weights do not fit it ({error!s:.200})"
+        raise SettingError("model", settings.model, problem, description.model) from None
+    if parse_trainable(description.trainable).rank != parse_trainable(settings.trainable).rank:
+        merge_adapters(module)
+    return module.state_dict()
+
+
+def _plain(name: str) -> str:
+    """Without what a pretrained model's wrapper and an adapter add to it."""
+    return name.removeprefix("net.").replace(".base_layer.", ".")
+
+
+@contextlib.contextmanager
+def _blamed(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except FedmooError as error:
+        problem = str(error).rstrip(".")
+        raise SettingError("init-from", settings.init_from, problem, "results/first") from None

@@ -1,0 +1,39 @@
+"""What the built-in tasks share: a fixed number of outputs a sample, however they are shaped."""
+
+import copy
+import math
+from typing import Any, Self
+
+from torch import Tensor
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.outputs import last_operation, main_output
+
+
+class BuiltIn(Task):
+    # Cross-entropy starts near log K; far above that the weights are on their way to overflow.
+    diverged_loss = 1e4
+    # Of the model that the task was suited to.
+    last_operation = ""
+    width = 0
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The numbers of values a sample that a model may return."""
+        return (self.outputs,)
+
+    def read(self, returned: Any) -> Tensor:
+        return main_output(returned, self._fits)
+
+    def suited_to(self, outputs: Tensor, samples: int) -> Self:
+        if not self._fits(outputs) or len(outputs) != samples:
+            what = "logits" if self.target_kind != "real" else "values"
+            due, found = (samples, self.outputs), tuple(outputs.shape)
+            raise FedmooError(f"must return {what} of shape {due}, not {found}")
+        suited = copy.copy(self)
+        suited.last_operation, suited.width = last_operation(outputs), outputs[0].numel()
+        return suited
+
+    def _fits(self, outputs: Tensor) -> bool:
+        return outputs.ndim > 0 and math.prod(outputs.shape[1:]) in self.widths
