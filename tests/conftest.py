@@ -2,6 +2,7 @@ import harness
 import pytest
 from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
 
+import fedmoo_app
 from fedmoo_app.records.settings import parse_settings, run_config
 
 FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 2, "device": "cpu"}
@@ -46,3 +47,21 @@ def train():
 @pytest.fixture(scope="session")
 def enrol():
     return harness.enrol
+
+
+@pytest.fixture
+def fit(tmp_path_factory):
+    """A whole small run on the local engine. Its summary has the log as well."""
+
+    def run(**settings):
+        lines, folder = [], tmp_path_factory.mktemp("run")
+        given = {
+            "num_partitions": 4,
+            "num_server_rounds": 10,
+            "device": "cpu",
+            "output_dir": folder,
+        }
+        given |= {} if "n_ac" in settings else {"n_ac": 4, "n_sc": 4}
+        return fedmoo_app.run(log=lines.append, **given | settings) | {"log": "\n".join(lines)}
+
+    return run

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.metrics import f1_score
 
 import fedmoo_app
 from fedmoo_app import FedmooError, Selector, SettingError
@@ -55,6 +57,50 @@ def test_a_custom_criterion_is_lowered_and_recorded():
     assert recorded == pytest.approx(0.01 * value, rel=1e-4)
     unweighted = fedmoo_app.run(summary["config"], lambda_=0)
     assert recorded < 0.95 * next(iter(unweighted["criteria"].values()))
+
+
+def test_the_segmentation_examples_dice_is_that_of_its_predictions(tmp_path):
+    names = example("segmentation")
+    own = {key: names["summary"]["config"][key] for key in ("model", "task")}
+    saved, images, masks = (
+        fedmoo_app.load_model(names["summary"]["folder"], **own),
+        names["images"],
+        names["masks"],
+    )
+    np.savez(tmp_path / "all.npz", x=images, y=masks)
+    dice = f1_score(masks.ravel(), saved.predict(images).ravel())
+    assert saved.evaluate(tmp_path / "all.npz")["dice"] == pytest.approx(dice) and dice > 0.9
+
+
+def test_the_survival_examples_c_index_is_near_the_exact_one(tmp_path):
+    names = example("survival")
+    own = {key: names["summary"]["config"][key] for key in ("model", "task")}
+    saved, x, y = fedmoo_app.load_model(names["summary"]["folder"], **own), names["x"], names["y"]
+    np.savez(tmp_path / "all.npz", x=x, y=y)
+    risk, (event, days) = saved.predict(x), y.T
+    comparable = (event[:, None] > 0) & (days[:, None] < days)
+    exact = (risk[:, None] > risk)[comparable].mean()
+    assert saved.evaluate(tmp_path / "all.npz")["c_index"] == pytest.approx(exact, abs=0.01)
+    assert exact > 0.7
+
+
+def test_the_next_character_example_learns_a_refrain(tmp_path):
+    lines = [f"{role},to be or not to be" for role in ("Hamlet", "Ghost") for _ in range(60)]
+    (tmp_path / "shakespeare.csv").write_text("\n".join(["role,text", *lines, "Page,My lord"]))
+    summary = fedmoo_app.run(
+        dataset="next_character:roles",
+        data_dir=tmp_path,
+        partition="site",
+        task="next_character:NextCharacter",
+        model="next_character:Reader",
+        optimizer="adam",
+        learning_rate=0.01,
+        local_steps=15,
+        num_server_rounds=3,
+    )
+    test = summary["test"]
+    assert list(summary["clients"]) == ["Ghost", "Hamlet"] and test["accuracy"] > 0.8
+    assert test["perplexity"] == pytest.approx(np.exp(test["loss"]), rel=1e-5)
 
 
 def test_a_custom_selector_takes_turns_and_resumes(tmp_path):

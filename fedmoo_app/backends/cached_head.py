@@ -15,7 +15,7 @@ from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.trial import trial_inputs
 
-# From what the head's first layer was given to what is kept: all, the first token or the last.
+# From what the head's first layer was given to what is kept: the first token, the last, or all.
 _Keep = Callable[[Tensor], Tensor]
 _KEEPS: tuple[_Keep, ...] = (lambda x: x[:, :1], lambda x: x[:, -1:], lambda x: x)
 
@@ -35,7 +35,7 @@ class CachedHead(Autograd):
     def of(cls, model: FlatModel, task: Task, head: list[str]) -> Self | None:
         """None unless the model's outputs are seen to be its head's, one layer after another."""
         backend = cls(model, task, head)
-        for keep in _KEEPS[::-1]:
+        for keep in _KEEPS:
             for between in (nn.Identity().forward, torch.relu, torch.tanh):
                 backend._keep, backend._between = keep, between
                 with contextlib.suppress(Exception):

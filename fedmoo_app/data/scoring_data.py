@@ -26,6 +26,8 @@ class ScoringData:
     has_test: bool
     preprocessing: Preprocessing
     notes: list[str]
+    # Whether the pieces' arrays are stored samples already.
+    is_prepared: bool
 
     def batches(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Unscaled samples, and targets as the task takes them."""
@@ -38,7 +40,11 @@ class ScoringData:
                     raw = self.preprocessing.fitted(x, self.notes)
                     yield raw, self._targets(labels[rows] if has_classes else y)
                 continue
-            raw, targets = self.preprocessing.raw(piece.inputs, self.notes), self._targets(labels)
+            if self.is_prepared and isinstance(piece.inputs, np.ndarray):
+                raw = self.preprocessing.fitted(piece.inputs, self.notes)
+            else:
+                raw = self.preprocessing.raw(piece.inputs, self.notes)
+            targets = self._targets(labels)
             if len(raw) != len(labels):
                 raise FedmooError(f"{self.name} has {len(raw)} samples, but {len(labels)} labels")
             yield from ((raw[i : i + size], targets[i : i + size]) for i in starts)
@@ -90,7 +96,7 @@ def scoring_data(
     scored = [(piece, own_labels) for piece, own_labels in pairs if piece.is_test == has_test]
     if not any(len(own_labels) for _, own_labels in scored):
         raise FedmooError(f"{name} holds no samples to score")
-    return ScoringData(name, scored, has_test, preprocessing, notes)
+    return ScoringData(name, scored, has_test, preprocessing, notes, content.prepared is not None)
 
 
 def _note_untested_sites(pieces: list[Piece]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from torch import Tensor
+from torch import Tensor, bfloat16
 
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.errors import machine_limits_explained
@@ -170,7 +170,9 @@ def _state_dict(arrays: ArrayRecord | None) -> dict[str, Tensor] | None:
 
 
 def _arrays(job: Job) -> ArrayRecord:
-    return ArrayRecord(job.server.model.state_dict(job.server.weights))
+    state = job.server.model.state_dict(job.server.weights)
+    # Flower's arrays are NumPy's, which has no bfloat16.
+    return ArrayRecord({k: v.float() if v.dtype == bfloat16 else v for k, v in state.items()})
 
 
 def _train_metrics(line: RoundLine) -> MetricRecord:

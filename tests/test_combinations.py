@@ -1,0 +1,122 @@
+"""Each kind of job, under a seeded draw of the other settings, on every engine and resumed."""
+
+import random
+
+import numpy as np
+import pytest
+from tiny_models import image_model, pictures, reviews, text_model
+
+import fedmoo_app
+from fedmoo_app.launch.local_sites import split_into_sites
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.server.server import Server
+
+CHOICES = {
+    "criteria": ["l2:0.01", "proximal:0.1,l1", "reference:0.5"],
+    "scalarization": ["weighted-sum", "chebyshev"],
+    "selector": ["cost-aware", "divfl", "filfl", "criticalfl", "power-of-choice", "oort"],
+    "codec": ["float32", "topk:0.3", "dither:4"],
+    "downlink-codec": ["float32", "dither:8"],
+    "aggregator": ["mean", "nesterov:0.5", "mgda", "qffl"],
+    "optimizer": ["sgd", "adamw"],
+    "weight-decay": [0.0, 0.01],
+    "clip-gradient": [0.0, 1.0],
+    "schedule": ["constant", "cosine"],
+    "warmup-rounds": [0, 2],
+    "local-steps": [0, 3],
+    "budget-mb": [0.0, 50.0],
+    "partition": ["iid", "dirichlet:5"],
+}
+FIXED = {
+    **{"num-partitions": 3, "n-ac": 3, "n-sc": 2, "num-server-rounds": 3, "eval-every": 2},
+    **{"learning-rate": 0.01, "reference-samples": 6, "lambda": 0.3, "device": "cpu"},
+}
+JOBS = ["regression", "multilabel", "own task", "signal", "tokens", "text", "lazy", "half"]
+JOBS += ["timm head", "hf head", "hf lora"]
+
+
+def job(name, folder):
+    rng = np.random.default_rng(0)
+    x, (texts, moods), (images, colours) = rng.normal(size=(90, 2, 8)), reviews(90), pictures(90)
+    table, classes = x[:, 0], x[:, 0, 0] > 0
+    arrays, config = {
+        "regression": lambda: ((table, 50 + 9 * table[:, :2]), {"task": "regression"}),
+        "multilabel": lambda: ((table, table[:, :3] > 0), {"task": "multilabel"}),
+        "own task": lambda: ((table, table[:, 0]), {"task": "own_code:Absolute"}),
+        "signal": lambda: ((x, classes), {"input-kind": "signal", "augment": "crop"}),
+        "tokens": lambda: ((rng.integers(30, size=(90, 4)), classes), {"input-kind": "tokens"}),
+        "text": lambda: ((texts, moods), {}),
+        "lazy": lambda: ((x, classes), {"dataset": "own_code:jittered"}),
+        "half": lambda: ((table, classes), {"model": "own_code:bfloat16"}),
+        "timm head": lambda: (
+            (images, colours),
+            {"model": image_model(folder / "m"), "trainable": "head"},
+        ),
+        "hf head": lambda: (
+            (texts, moods),
+            {"model": text_model(folder / "m"), "trainable": "head"},
+        ),
+        "hf lora": lambda: (
+            (texts, moods),
+            {"model": text_model(folder / "m"), "trainable": "lora:2"},
+        ),
+    }[name]()
+    np.savez(folder / "data.npz", x=arrays[0], y=arrays[1])
+    return FIXED | {"dataset": str(folder / "data.npz")} | config
+
+
+def drawn(name, seed):
+    rng = random.Random(f"{name}{seed}")
+    return {key: rng.choice(values) for key, values in CHOICES.items()}
+
+
+def run_until_round_two(start, monkeypatch):
+    open_round = Server.open_round
+
+    def interrupting(server, transport):
+        if server.rounds == 2:
+            raise KeyboardInterrupt
+        return open_round(server, transport)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Server, "open_round", interrupting)
+        start()
+
+
+def loaded(summary):
+    own = {key: str(summary["config"][key]) for key in ("model", "task")}
+    return fedmoo_app.load_model(summary["folder"], **own)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", JOBS)
+def test_a_run_begun_on_nodes_and_resumed_locally_ends_as_an_unbroken_one(
+    make_grid, on_grid, monkeypatch, tmp_path, name, seed
+):
+    config = job(name, tmp_path) | drawn(name, seed)
+    whole = fedmoo_app.run(config)
+    config |= {"output-dir": str(tmp_path / "run"), "resume": True}
+    run_until_round_two(lambda: on_grid(make_grid(2), config), monkeypatch)
+    resumed = fedmoo_app.run(config)
+    for key in ("weights_sha256", "test", "validation", "clients"):
+        assert resumed[key] == whole[key], key
+    assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
+    assert not resumed["skipped_rounds"] and loaded(resumed).evaluate(config["dataset"])["samples"]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
+    make_grid, on_grid, monkeypatch, tmp_path, name
+):
+    config = job(name, tmp_path) | drawn(name, 2) | {"criteria": "l2", "selector": "oort"}
+    settings, sites = split_into_sites(parse_settings(config), 3, tmp_path / "sites")
+    nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
+    config = settings.as_config()
+    whole = on_grid(make_grid(nodes), config).summary
+    config |= {"output-dir": str(tmp_path / "run"), "resume": True}
+    # The same nodes, since a site's residual lives on its node.
+    grid = make_grid(nodes)
+    run_until_round_two(lambda: on_grid(grid, config), monkeypatch)
+    assert on_grid(grid, config).summary["weights_sha256"] == whole["weights_sha256"]
+    pooled = loaded(whole).evaluate(tmp_path / "sites", site_folders=True)
+    assert whole["test"] == pytest.approx({key: pooled[key] for key in whole["test"]}, rel=1e-4)
