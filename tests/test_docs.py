@@ -6,11 +6,14 @@ import pytest
 
 from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
+from fedmoo_app.strategies.augmentation import AUGMENTATIONS
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.criteria import CRITERIA
 from fedmoo_app.strategies.selectors import SELECTORS
+from fedmoo_app.tasks.build import TASKS
 from fedmoo_app.tasks.models import MODELS
 from fedmoo_app.tasks.objectives import OBJECTIVES
+from fedmoo_app.tasks.trainable import TRAINABLE
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -31,11 +34,14 @@ def test_the_reference_has_every_key_with_its_default():
         ("model", MODELS),
         ("objectives", OBJECTIVES),
         ("selector", SELECTORS),
+        ("task", TASKS),
+        ("trainable", TRAINABLE),
+        ("augment", AUGMENTATIONS),
     ],
 )
 def test_the_reference_names_every_method(key, methods):
     (values,) = (values for name, _, values in ROWS if name == key)
-    assert set(re.findall(r"`([a-z][\w-]*)", values)) - {"module"} == set(methods)
+    assert set(re.findall(r"`([a-z][\w-]*)", values)) - {"module", "timm", "hf"} == set(methods)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
