@@ -32,8 +32,8 @@ class Compiled(Backend):
     def gradient(
         self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
-        if self._is_cross_entropy and objective == self.task.loss:
-            # The kernels compute this one in the same pass.
+        if self._is_cross_entropy and objective == self.task.loss and y.ndim == 1:
+            # The kernels compute this one in the same pass, unless the labels have been mixed.
             fused = self._kernels.cross_entropy_gradient
             return fused(self._weights, x.numpy(), y.numpy(), out.numpy())
         outputs = self.outputs(x).requires_grad_()

@@ -59,7 +59,8 @@ class Samples:
 
     def batches(self, order: Indices, sizes: list[int]) -> Iterator[Batch]:
         """Consecutive batches of `order`, several to a fetch."""
-        per_fetch = max(1, self._fetch_size // sizes[0])
+        # Lazy samples cost the same either way, and `local-steps` may not use them all.
+        per_fetch = 1 if self._dataset.is_lazy else max(1, self._fetch_size // sizes[0])
         # Each epoch's order is drawn anew, so it can stand for the epoch.
         start, seed = 0, zlib.crc32(order.tobytes()) if self._dataset.is_lazy else 0
         for first in range(0, len(sizes), per_fetch):

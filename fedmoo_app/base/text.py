@@ -37,3 +37,8 @@ def finite_number(text: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) else None
+
+
+def score_text(value: float) -> str:
+    """Four decimals, unless they would hide it."""
+    return f"{value:.3e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"

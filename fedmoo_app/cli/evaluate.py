@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import plain, score_text
 from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask
 
 _LISTED_CLASSES = 30
-_NO_SCORES = {"format", "data", "scored", "samples", "metric", "classes", "notes"}
 
 
 def evaluate(
@@ -29,7 +29,6 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a run's model on DATA's test split, or on all of DATA if it has none."""
-    from fedmoo_app.base.text import plain
     from fedmoo_app.records.base import finite_only
     from fedmoo_app.runs.saved import load_model
 
@@ -53,15 +52,17 @@ def _refuse_pairs(data: str, extra: list[str]) -> None:
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
+    from fedmoo_app.records.results import NO_SCORES
+
     count, data = f"{result['samples']:,}", result["data"]
     if result["scored"] == "test":
         scored = f"Scored the {count} samples of the test split of {data}."
     else:
         scored = f"Scored all {count} samples of {data}, including any that the run trained on."
-    names = sorted(
-        result.keys() - _NO_SCORES, key=lambda n: (n != result["metric"], n == "loss", n)
+    names = sorted(result.keys() - NO_SCORES, key=lambda n: (n != result["metric"], n == "loss", n))
+    scores = ", ".join(
+        f"{'F1' if name == 'f1' else name} {score_text(result[name])}" for name in names
     )
-    scores = ", ".join(f"{'F1' if name == 'f1' else name} {result[name]:.4f}" for name in names)
     lines = [
         *(f"Note: {note}." for note in result["notes"]),
         scored,

@@ -16,10 +16,12 @@ from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.conforming import conformed
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
+from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
 from fedmoo_app.data.readers import own
+from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
@@ -30,6 +32,7 @@ from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.trial import blaming, check_objective
 
 _COST_KEYS = {"price", "bandwidth", "speed", "availability"}
+_UNREADABLE = "cannot be read; the SuperNode's own log says why"
 
 
 def model_at(site: SiteConfig, model: str) -> str:
@@ -163,8 +166,28 @@ def _load_own(
         problem = error.args[2] if isinstance(error, SettingError) else str(error)
         if discreet:
             logging.getLogger("fedmoo").error("%s", error)
-            problem = "cannot be read; the SuperNode's own log says why"
+            problem = _UNREADABLE
         raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
     if dataset.guess and not has_joined:
         tell_once(f"Note on {dataset.name}: its inputs are {dataset.guess}.")
-    return dataset
+    return _with_discreet_errors(dataset) if discreet else dataset
+
+
+def _with_discreet_errors(dataset: Dataset) -> Dataset:
+    """Lazy samples are read, and may fail, at any time."""
+    train, test = dataset.x_train, dataset.x_test
+    if not (isinstance(train, LazySamples) and isinstance(test, LazySamples)):
+        return dataset
+
+    def reader(items: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            x, y = train.reader(items, seed)
+            kind = dataset.schema.target_kind
+            return x, y if kind == "class" else target_array("the targets", y, kind)
+        except FedmooError as error:
+            logging.getLogger("fedmoo").error("%s", error)
+            raise FedmooError(f"a sample {_UNREADABLE}") from None
+
+    return replace(
+        dataset, x_train=replace(train, reader=reader), x_test=replace(test, reader=reader)
+    )

@@ -12,6 +12,7 @@ from fedmoo_app.base.notes import case_clash, tell_once
 from fedmoo_app.data.conforming import aligned, columns_of
 from fedmoo_app.data.federation import Federation, Roster
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -110,6 +111,7 @@ def _check_compatible(cards: Sequence[SiteCard]) -> None:
             "targets of the kind": [first.target_kind, card.target_kind],
             "targets of shape": [first.target_shape, card.target_shape],
         }
+        check_same_order(first.target_names, card.target_names, f"Site {card.name!r}")
         for what, (mine, theirs) in shared.items():
             if mine != theirs:
                 raise FedmooError(

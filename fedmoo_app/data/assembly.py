@@ -18,7 +18,7 @@ from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.labels import check_two_classes, class_notes, encode_labels, label_vector
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
-from fedmoo_app.data.targets import target_array
+from fedmoo_app.data.targets import precision_notes, target_array
 
 _TEST_FRACTION = 0.2
 
@@ -65,6 +65,7 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
     is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
     if has_classes and content.class_names is None:
         notes += class_notes(y)
+    notes += precision_notes(y)
     _hold_out(y if has_classes else np.zeros(len(y)), sites, is_test)
     if not is_test.any():
         what = "every class has" if has_classes else "there is"

@@ -11,6 +11,7 @@ from fedmoo_app.data import pictures
 from fedmoo_app.data.dataset import Dataset, Stored
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import Schema
 
 
@@ -43,8 +44,7 @@ def check_fits(own: Schema, fixed: Schema) -> None:
             f"its model has {fixed.target_kind} targets of shape {fixed.target_shape}, but the "
             f"data have {own.target_kind} targets of shape {own.target_shape}"
         )
-    if own.target_names and fixed.target_names and own.target_names != fixed.target_names:
-        raise FedmooError(f"its model predicts {listed(fixed.target_names)}, in that order")
+    check_same_order(fixed.target_names, own.target_names, "the dataset")
     if own.target_levels > fixed.target_levels or own.vocabulary > fixed.vocabulary:
         raise FedmooError("the data have higher token ids or targets than its model knows")
     if own.feature_names and fixed.feature_names:

@@ -51,7 +51,7 @@ def encode_inputs(
         whole = replace(parts[0], items=np.concatenate([each.items for each in parts]))
         return Encoded((whole.only(~is_test), whole.only(is_test)), whole.kind, (), content.guess)
     if forms == ["images"]:
-        kind = _allowed(options.input_kind, ("image", "raw"), "image files")
+        kind = _allowed(options.input_kind, ("image",), "image files")
         every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
         x = pictures.stack_for_training(every, ~is_test, notes, bool(options.pretrained))
         return Encoded(_split([x], is_test), kind)

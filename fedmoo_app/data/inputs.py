@@ -4,7 +4,7 @@ Torch has channels on a sample's first axis. Every kind is stored with that axis
 """
 
 from collections.abc import Iterator, Mapping
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,9 +25,17 @@ _FORMS = {
 }
 
 
+def untracked(values: Any) -> Any:
+    """A torch tensor as an array, whatever its device, precision or graph; all else as it is."""
+    if not hasattr(values, "detach"):
+        return values
+    is_short = values.is_floating_point() and values.itemsize < 4
+    return (values.float() if is_short else values).detach().cpu().numpy()
+
+
 def as_array(role: str, values: ArrayLike) -> np.ndarray:
     try:
-        x = np.asarray(values)
+        x = np.asarray(untracked(values))
     except ValueError as error:
         raise FedmooError(f"the samples of {role} differ in shape") from error
     if x.size == 0 or x.ndim == 0:

@@ -51,7 +51,7 @@ class _ContentError(SettingError):
 
 def names_function(name: str, data_dir: str = "") -> bool:
     """A file of that very name goes first."""
-    is_reference = re.fullmatch(r"(?!hf:)[^\W\d][\w.]+:[^\W\d]\w*", name)
+    is_reference = re.fullmatch(r"(?!hf:)[^\W\d][\w.]*:[^\W\d]\w*", name)
     return bool(is_reference) and not any(map(os.path.exists, (name, str(_root(data_dir) / name))))
 
 

@@ -14,7 +14,7 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.data import features, pictures, text
 from fedmoo_app.data.content import Inputs, Picture, Table
 from fedmoo_app.data.dataset import Scaling
-from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape
+from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape, untracked
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
 from fedmoo_app.records.schema import Schema
@@ -59,7 +59,7 @@ class Preprocessing:
             if images and len(images) == len(samples):
                 return [_picture(image) for image in images]
         try:
-            array = np.asarray(samples)
+            array = np.asarray(untracked(samples))
         except ValueError as error:
             raise FedmooError("the samples differ in shape") from error
         return array[np.newaxis] if self._is_one_sample(array.shape) else array
@@ -73,7 +73,12 @@ class Preprocessing:
             return text.token_ids(inputs.ravel().tolist(), self.pretrained, notes)
         if isinstance(inputs, np.ndarray) and kind != "text":
             x = self.fitted(sample_array("the input", inputs, self._kind_of(inputs)), notes)
-        elif isinstance(inputs, list) and len(self.input_shape) == 3:
+        elif isinstance(inputs, list) and kind == "raw":
+            raise FedmooError(
+                f"the model takes {self._described()}, as its data gave them; apply their "
+                "transform to the images first"
+            )
+        elif isinstance(inputs, list) and kind == "image":
             x = pictures.stack_as(inputs, self.input_shape)
         elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
             x = features.encode([inputs], self.feature_names, notes)
@@ -94,7 +99,9 @@ class Preprocessing:
         column = self.schema.text_column
         table: Table | None = None
         if isinstance(samples, os.PathLike) or _names_table(samples):
-            table = table_files.read_table(Path(cast(PathLike, samples)).expanduser(), (column,))
+            table = table_files.read_table(
+                Path(cast(PathLike, samples)).expanduser(), (column,), True
+            )
         elif isinstance(samples, Mapping) or hasattr(samples, "columns"):
             table = _table(samples)
         if table is not None:

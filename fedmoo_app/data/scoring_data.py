@@ -14,7 +14,7 @@ from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.preprocessing import Preprocessing
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.data.targets import target_array
+from fedmoo_app.data.targets import check_same_order, target_array
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ def scoring_data(
             content = find_source(name, data_dir, columns, by_site).read()
     except OSError as error:
         raise FedmooError(f"{name} cannot be read ({error})") from error
+    check_same_order(schema.target_names, content.target_names, name)
     has_test = any(piece.is_test for piece in content.pieces)
     notes = list(content.notes)
     if by_site and has_test:

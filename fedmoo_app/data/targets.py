@@ -1,11 +1,13 @@
 """Targets other than classes: arrays of real numbers, of whole numbers, or of 0 and 1."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.inputs import as_array, finite_floats, moments
 from fedmoo_app.records.schema import TargetKind
 
@@ -41,6 +43,23 @@ def described(train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
         "target_mean": mean.tolist(),
         "target_std": std.tolist(),
     }
+
+
+def precision_notes(y: np.ndarray) -> list[str]:
+    if y.dtype != np.float32 or not y.size or y.ndim > 2:
+        return []
+    mean, std = moments(y.reshape(len(y), -1))
+    if not ((std > 0) & (np.spacing(abs(mean).astype(np.float32)) > std / 100)).any():
+        return []
+    return ["the targets vary too little for float32 at their size; subtract a constant from them"]
+
+
+def check_same_order(one: Sequence[str], other: Sequence[str], whose: str) -> None:
+    """Targets are matched by position, and may go by other names; but not by each other's."""
+    if any(name in one and one.index(name) != place for place, name in enumerate(other)):
+        raise FedmooError(
+            f"{whose} has the targets {listed(other)}, but they must be in the order {listed(one)}"
+        )
 
 
 def strata(train: np.ndarray, test: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -13,6 +13,8 @@ STOPS = {
     "target": "the validation score reached its target",
     "plateau": "the validation loss stopped falling",
 }
+# The keys of an evaluation that stand beside its scores.
+NO_SCORES = {"format", "data", "scored", "samples", "metric", "classes", "notes"}
 
 
 class Scores(Record):

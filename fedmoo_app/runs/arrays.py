@@ -12,6 +12,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.assembly import make_dataset
 from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.partitions import SiteRule, site_rule
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.setup import data_settings
@@ -37,9 +38,11 @@ class Arrays:
             return None
         if x is None or y is None or "dataset" in config:
             raise FedmooError("Give either both x and y, or dataset.")
-        if clients is not None and np.ndim(clients) == 0:
+        if isinstance(clients, int):
             raise FedmooError("clients names each sample's client; their number is num_partitions.")
-        return cls(x, y, clients)
+        return cls(
+            _plain("x", x), _plain("y", y), None if clients is None else _plain("clients", clients)
+        )
 
     def adjusted(self, settings: Settings) -> Settings:
         is_by_site = site_rule(settings.partition) == SiteRule("")
@@ -69,11 +72,12 @@ class Arrays:
     def save(self, folder: Path) -> Path:
         """For other processes, which get the same dataset from it."""
         named = {"x": self.x, "y": self.y, "clients": self.clients}
-        arrays: dict[str, Any] = {k: _plain(v) for k, v in named.items() if v is not None}
+        arrays: dict[str, Any] = {k: v for k, v in named.items() if v is not None}
         np.savez(folder / f"{NAME}.npz", **arrays)
         return folder / f"{NAME}.npz"
 
 
-def _plain(values: ArrayLike) -> np.ndarray:
-    array = np.asarray(values)
-    return np.array(array.tolist()) if array.dtype.kind in "OT" else array
+def _plain(role: str, values: ArrayLike) -> np.ndarray:
+    """One that an .npz file can hold."""
+    array = as_array(role, values)
+    return as_array(role, array.tolist()) if array.dtype.kind in "OT" else array

@@ -45,4 +45,6 @@ def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) ->
         plan = plan_counts(setup, log)
         # Building the server refuses whatever the run could not start with.
         setup.server(plan.chosen.n_ac, plan.chosen.n_sc)
-        return plan
+        data = setup.federation.data
+        guesses = [f"The inputs are {data.dataset.guess}."] if data and data.dataset.guess else []
+        return plan.model_copy(update={"notes": (*plan.notes, *guesses)})

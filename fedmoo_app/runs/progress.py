@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import score_text
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.results import STOPS, Scores
 from fedmoo_app.records.run_folder import RoundLine, Summary
@@ -23,7 +24,7 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     ]
     for split, scores in (("validation", line.validation), ("test", line.test)):
         if scores and (score := scores.of(metric)) is not None:
-            parts.append(f"{split} {metric} {score:.4f}")
+            parts.append(f"{split} {metric} {score_text(score)}")
     if line.failures:
         name, reason = next(iter(line.failures.items()))
         parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
@@ -66,9 +67,9 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield f"  test     {_listed_scores(test, metric) if test else 'no site sent scores'}"
     if summary.worst_client is not None:
         yield (
-            f"  clients  worst {metric} {summary.worst_client_accuracy:.4f} "
-            f"(client {summary.worst_client}), spread {summary.client_accuracy_std:.4f}, "
-            "each on its own test samples"
+            f"  clients  worst {metric} {score_text(summary.worst_client_accuracy or 0)} "
+            f"(client {summary.worst_client}), spread "
+            f"{score_text(summary.client_accuracy_std or 0)}, each on its own test samples"
         )
     yield (
         f"  traffic  {cost.total_bytes / MEGABYTE:,.1f} MB, "
@@ -85,4 +86,4 @@ def _listed_scores(scores: Scores, metric: str) -> str:
     """The main metric first, and the loss last."""
     values = scores.model_dump(exclude_none=True)
     names = sorted(values, key=lambda name: (name != metric, name == "loss"))
-    return ", ".join(f"{_SPELLINGS.get(name, name)} {values[name]:.4f}" for name in names)
+    return ", ".join(f"{_SPELLINGS.get(name, name)} {score_text(values[name])}" for name in names)

@@ -129,7 +129,13 @@ class SavedModel:
         return x.to(self._input_dtype)
 
     def _outputs(self, raw: np.ndarray) -> Any:
-        returned = self.module(self._tensor(raw).to(self._device))
+        try:
+            returned = self.module(self._tensor(raw).to(self._device))
+        except IndexError as error:
+            if self.preprocessing.schema.input_kind != "tokens":
+                raise
+            ids = f"{raw.min()} to {raw.max()}"
+            raise FedmooError(f"the model does not know all token ids from {ids}") from error
         return with_batch_axis(self._task.read(returned), len(raw))
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Many design points, appended to one file that a later call resumes from."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from datetime import timedelta
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
+from fedmoo_app.base.text import score_text
 from fedmoo_app.records.design_point import DesignPoint
 from fedmoo_app.records.point_log import append_point, resume_log
 from fedmoo_app.records.settings import Settings
@@ -51,7 +53,7 @@ def _train_all(
                 append_point(output, result)
                 work_done += _work(settings)
                 score = result.accuracy if result.score is None else result.score
-                outcome = f"{result.metric} {score:.4f}"
+                outcome = f"{result.metric} {score_text(math.nan if score is None else score)}"
                 left = (time.monotonic() - started) * max(work_left, 0) / work_done
                 outcome += f" | about {timedelta(seconds=round(left))} left"
             config = settings.as_config()

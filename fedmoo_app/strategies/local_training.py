@@ -21,6 +21,7 @@ from fedmoo_app.strategies.client_steps import (
 )
 from fedmoo_app.strategies.optimizers import OPTIMIZERS, Tuning
 from fedmoo_app.strategies.scalarization import Scalarization
+from fedmoo_app.tasks.build import task_class
 
 # Writes a batch's gradient into its last argument and returns the objective's value.
 Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
@@ -28,6 +29,7 @@ Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
 
 @dataclass(frozen=True)
 class LocalSettings:
+    task: str
     optimizer: str
     momentum: float
     weight_decay: float
@@ -45,10 +47,14 @@ class LocalSettings:
     criteria: str
     scalarization: str
 
+    @property
+    def longest_gradient(self) -> float:
+        return self.clip_gradient or task_class(self.task).longest_gradient
+
 
 def standing_steps(settings: LocalSettings, scalarization: Scalarization) -> tuple[ClientStep, ...]:
     """The steps of every client in every round, in the order in which they act."""
-    clipping = [ClipGradient(settings.clip_gradient)] if settings.clip_gradient else []
+    clipping = [ClipGradient(settings.longest_gradient)] if settings.longest_gradient else []
     return (scalarization, *clipping)
 
 
@@ -119,7 +125,7 @@ class LocalTraining:
         settings, alpha = self.settings, self.scalarization.alpha
         product = settings.learning_rate * self.scalarization.curvature
         limit = self._optimizer.stable_below * (1 + settings.momentum)
-        if product >= limit and not settings.clip_gradient:
+        if product >= limit and not settings.longest_gradient:
             problem = (
                 f"{settings.optimizer.upper()} must diverge: it needs learning-rate * 2 * alpha * "
                 f"(sum of l2 and proximal coefficients) < {limit:g}, and this is {product:.4g} "

@@ -70,6 +70,8 @@ class Task(ABC):
 
     # A mean loss above this is on its way to overflow.
     diverged_loss = 1e15
+    # What `clip-gradient=0` stands for.
+    longest_gradient = 0.0
 
     def suited_to(self, outputs: Any, samples: int) -> Self:
         """The task for a model that gave `outputs`, which still have their graph."""

@@ -24,6 +24,8 @@ class Regression(BuiltIn):
 
     main_metric = "r2"
     diverged_loss = 1e8
+    # Unlike cross-entropy's, its gradient grows with the error, so one long step leads to longer.
+    longest_gradient = 1.0
 
     @cached_property
     def scaling(self) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
+from fedmoo_app.records.results import NO_SCORES
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.base import Objective, Task
 
@@ -51,6 +52,8 @@ def check_task(task: Task, outputs: Any, targets: Tensor) -> None:
         raise FedmooError(
             f"its main_metric {task.main_metric!r} is not among its scores, {listed(scores)}"
         )
+    if taken := sorted(NO_SCORES & scores.keys()):
+        raise FedmooError(f"a score cannot be named {taken[0]!r}, which `evaluate` uses")
     if isinstance(outputs, Tensor) and len(outputs) == len(targets):
         twice = task.tally(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
         for name, values in once.sums.items():

@@ -7,6 +7,8 @@ from tiny_models import reviews
 
 import fedmoo_app
 from fedmoo_app import FedmooError
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.text import MOST_TOKENS, token_ids
 
 RNG = np.random.default_rng(0)
@@ -129,3 +131,27 @@ def test_words_are_found_in_any_script_and_long_texts_are_cut():
     ids = token_ids(["Ça va, ÇA VA", "很好很", "नमस्ते दुनिया", "x " * 9999], "", notes)
     assert (ids > 0).sum(axis=1).tolist() == [5, 3, 2, MOST_TOKENS] and "1 of 4 texts" in notes[0]
     assert ids[0, 0] == ids[0, 3] and ids[1, 0] == ids[1, 2] != ids[1, 1]
+
+
+def test_texts_may_span_lines_that_look_like_rows_and_empty_ones_are_told(tmp_path, caplog):
+    def texts_of(*texts):
+        with (tmp_path / "a.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("text", "label"), *zip(texts, Y, strict=False)])
+        data = load_dataset(str(tmp_path / "a.csv"), options=ReadOptions(text_column="text"))
+        return len(data.y_train) + len(data.y_test)
+
+    assert texts_of("Dear Sir\nno", "a, b\nc, d\ne, f\ng, h\ni", "", *TEXTS[:5]) == 8
+    assert "1 texts are empty, the first in line 9" in caplog.text
+    with pytest.raises(FedmooError, match=r'text-column "text" .* is empty'):
+        texts_of(*[""] * 8)
+
+
+def test_a_plan_tells_the_guess_too():
+    plan = fedmoo_app.plan(x=RNG.integers(0, 9, (120, 6)), y=Y, trainable="head")
+    assert "input-kind=tokens" in plan["notes"][-1]
+
+
+def test_an_unknown_token_is_named(fit):
+    saved = trained(fit, RNG.integers(0, 9, (120, 6)), input_kind="tokens")[1]
+    with pytest.raises(FedmooError, match="all token ids from 0 to 50"):
+        saved.predict([0, 1, 2, 3, 4, 50])

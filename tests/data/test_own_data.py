@@ -8,6 +8,7 @@ import own_code
 import pytest
 import torch
 from harness import simulated
+from PIL import Image
 
 import fedmoo_app
 from fedmoo_app import FedmooError
@@ -92,6 +93,7 @@ def test_sites_read_their_own_lazily_and_pass_over_them_once(
     [
         ("ragged", r"inputs differ in shape, \(3,\) and \(4,\)"),
         ("unlabelled", r"must be a pair \(input, target\)"),
+        ("joined", "joins Datasets of different classes"),
         ("many", "returned a list"),
         ("broken", "the function raised OSError.*no such bucket"),
         ("absent", "has no function 'absent'"),
@@ -137,3 +139,44 @@ def test_test_samples_stay_with_their_client(settings_of, tmp_path, caplog):
 def test_arrays_that_do_not_fit_are_refused(fit, changes, message):
     with pytest.raises(FedmooError, match=message):
         fit(**{"x": X, "y": Y} | changes)
+
+
+def test_each_datasets_classes_are_matched_by_name(settings_of):
+    data = simulated(settings_of(dataset="own_code:folders", partition="site")).data.dataset
+    assert data.class_names == ("ant", "bee", "cat")
+    for split in ("train", "test"):
+        x, y = data.raw(split, np.arange(len(data.split(split)[1])))
+        assert x.ravel().tolist() == y.tolist()
+
+
+def test_targets_and_names_that_the_items_contradict_are_not_trusted(settings_of):
+    assert simulated(settings_of(dataset="own_code:merged")).schema.class_names == ("0", "1")
+
+
+def test_why_a_sample_cannot_be_read_stays_on_its_site(make_grid, on_grid, caplog):
+    nodes = [{"name": name, "data-path": f"own_code:{name}"} for name in ("Flaky", "generated")]
+    log = on_grid(make_grid(nodes), {"num-server-rounds": 1, "device": "cpu"}).log
+    assert "a sample cannot be read" in log and "Jane" not in log and "Jane" in caplog.text
+
+
+def test_local_steps_read_only_their_batches(fit, monkeypatch):
+    reads = []
+    for rounds in (1, 3):
+        monkeypatch.setattr(own_code.Generated, "reads", 0)
+        fit(dataset="own_code:generated", local_steps=1, batch_size=3, num_server_rounds=rounds)
+        reads.append(own_code.Generated.reads)
+    assert reads[1] - reads[0] == 2 * 4 * 3
+
+
+def test_a_model_of_prepared_tensors_refuses_image_files(fit):
+    x = np.random.default_rng(0).random((40, 3, 4, 4))
+    saved = fedmoo_app.load_model(fit(x=x, y=Y[:40], input_kind="raw")["folder"])
+    with pytest.raises(FedmooError, match="apply their transform"):
+        saved.predict(Image.new("RGB", (4, 4)))
+
+
+def test_tensors_count_as_arrays(fit):
+    x = torch.tensor(X).bfloat16().requires_grad_()
+    plain = fit(x=x.detach().float().numpy(), y=Y)
+    assert fit(x=x, y=torch.tensor(Y))["weights_sha256"] == plain["weights_sha256"]
+    assert len(fedmoo_app.load_model(plain["folder"]).predict(x)) == 100

@@ -69,7 +69,9 @@ def test_flips_and_crops_are_what_they_say():
     assert rows["crop:1"] == {(1, 0, 1, 2, 3), (0, 1, 2, 3, 4), (1, 2, 3, 4, 3)}
 
 
-@pytest.mark.parametrize("augment", ["flip,crop", "own_code:noisy", "crop,own_code:mixed"])
+@pytest.mark.parametrize(
+    "augment", ["flip,crop", "own_code:noisy", "crop,own_code:mixed", "own_code:mixup"]
+)
 def test_augmentation_follows_the_seed(train, augment):
     one, other = train(augment=augment), train(augment=augment, hosts=3, workers=2)
     assert np.array_equal(one.weights, other.weights)

@@ -257,3 +257,38 @@ def mixed(x, y):
 
 def shrinking(x):
     return x[:, :1]
+
+
+def _named(classes, labels, **attributes):
+    """Each sample's first feature is the rank of its class's name among ant, bee and cat."""
+    x = torch.tensor([[float("abc".index(classes[label][0]))] for label in labels])
+    dataset = TensorDataset(x, torch.tensor(labels))
+    vars(dataset).update({"classes": classes, "targets": labels} | attributes)
+    return dataset
+
+
+def folders():
+    north, south = _named(["ant", "bee"], [0, 1] * 9), _named(["bee", "cat"], [0, 1] * 9)
+    return {"north": north, "south": tuple(random_split(south, [12, 6]))}
+
+
+def joined():
+    return _named(["ant", "bee"], [0, 1] * 9) + _named(["bee", "cat"], [0, 1] * 9)
+
+
+def merged():
+    labels = [0, 1] * 99
+    return _named(["ant", "bee", "cat"], labels, targets=[*labels[:7], 2, *labels[8:]])
+
+
+class Flaky(Generated):
+    def __init__(self):
+        super().__init__(2000)
+        self.targets = [index % 3 for index in range(2000)]
+
+    def __getitem__(self, index):
+        return super().__getitem__(index if index != 1001 else int("Jane Doe"))
+
+
+def mixup(x, y):
+    return (x + x.flip(0)) / 2, (torch.eye(10)[y] + torch.eye(10)[y.flip(0)]) / 2

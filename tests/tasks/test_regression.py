@@ -63,7 +63,7 @@ def test_targets_of_any_size_train_and_are_predicted_in_their_units(fit, houses)
 
 @pytest.mark.parametrize("model", ["own_code:squeezed", "own_code:positive", "own_code:pair"])
 def test_one_target_is_predicted_as_a_vector(fit, model):
-    summary = fit(x=X, y=PRICE, task="regression", model=model, learning_rate=0.02, batch_size=8)
+    summary = fit(x=X, y=PRICE, task="regression", model=model, batch_size=8, num_server_rounds=30)
     saved = fedmoo_app.load_model(summary["folder"], model=model)
     assert summary["test"]["r2"] > 0.9 and saved.predict(X[0]).shape == (1,)
     assert metrics.r2_score(PRICE, saved.predict(X)) > 0.9
@@ -118,3 +118,29 @@ def test_quantities_taken_as_classes_suggest_it(fit, houses, caplog):
     caplog.clear()
     fit(x=X, y=np.arange(400) % 40, num_server_rounds=1)
     assert "regression" not in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_settings_do_not_diverge(fit, seed):
+    assert fit(dataset="digits", task="regression", seed=seed)["test"]["r2"] > 0.4
+
+
+def test_targets_in_another_order_are_refused(fit, make_grid, on_grid, tmp_path):
+    for name, order in (("a", ["sys", "dia"]), ("b", ["dia", "sys"])):
+        np.savez(tmp_path / f"{name}.npz", x=X, y=X[:, :2], target_names=order)
+    saved = fedmoo_app.load_model(fit(dataset=tmp_path / "a.npz", task="regression")["folder"])
+    grid = make_grid([{"data-path": str(path)} for path in tmp_path.iterdir()])
+    for attempt in (
+        lambda: saved.evaluate(tmp_path / "b.npz"),
+        lambda: fit(dataset=tmp_path, partition="site", task="regression"),
+        lambda: on_grid(grid, {"task": "regression"}),
+    ):
+        with pytest.raises(FedmooError, match="must be in the order sys, dia"):
+            attempt()
+
+
+def test_tiny_scores_are_legible_and_targets_beyond_float32_are_told(fit, caplog):
+    assert "e-0" in fit(x=X, y=1e-6 * X[:, 0], task="regression")["log"]
+    assert "float32" not in caplog.text
+    fit(x=X, y=1.7e9 + 100 * X[:, 0], task="regression")
+    assert "vary too little for float32" in caplog.text

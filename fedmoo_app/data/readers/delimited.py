@@ -133,15 +133,20 @@ class DelimitedTable:
         return f'{value} in line {self.lines[row]}, column "{name}" of {self.path}'
 
 
-def read_delimited(path: Path, expected: Collection[str] = ()) -> DelimitedTable:
-    """Read a table. Any `expected` column name helps to tell the header from titles above it."""
+def read_delimited(
+    path: Path, expected: Collection[str] = (), has_prose: bool = False
+) -> DelimitedTable:
+    """Read a table. Any `expected` column name helps to tell the header from titles above it.
+
+    Among many texts of prose, one of any length may look like rows by chance.
+    """
     try:
         limits.check_file_size(path, limits.TEXT_FILE_BYTES)
         content = _as_utf8(path, path.read_bytes())
     except OSError as error:
         raise FedmooError(f"{path} cannot be read ({error.strerror})") from error
     separator, header_line = _layout(path, content, set(map(normalise_name, expected)))
-    records = _records(path, content, separator, header_line)
+    records = _records(path, content, separator, header_line, has_prose)
     header = next(records)[1]
     cells, lines = _body(path, header, records)
     kept = [i for i, name in enumerate(header) if name.strip() or (cells[:, i] != "").any()]
@@ -173,7 +178,9 @@ def _lines(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8", newline=None)
 
 
-def _records(path: Path, content: bytes, separator: str, first_line: int = 1) -> Iterator[_Record]:
+def _records(
+    path: Path, content: bytes, separator: str, first_line: int = 1, has_prose: bool = False
+) -> Iterator[_Record]:
     """The rows that are not blank, each with the line on which it starts."""
     lines = itertools.islice(_lines(content), first_line - 1, None)
     # A quote that is never closed would swallow the rest unnoticed, but for this last line.
@@ -188,7 +195,7 @@ def _records(path: Path, content: bytes, separator: str, first_line: int = 1) ->
             elif any(map(str.strip, cells)):
                 if next_line - line > 1 and not _looks_like_rows(cells, separator):
                     has_long_texts = True
-                elif next_line - line > _CHANCE_LINES:
+                elif next_line - line > _CHANCE_LINES and not has_prose:
                     raise _stray_quotes(path, line, next_line - 1)
                 elif next_line - line > 1:
                     doubt = doubt or _stray_quotes(path, line, next_line - 1)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,11 +20,13 @@ from fedmoo_app.base.errors import FedmooError, is_out_of_memory
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.seeds import global_generators
+from fedmoo_app.base.text import listed
 from fedmoo_app.data import pictures, text
 from fedmoo_app.data.content import Content, Picture, Piece
-from fedmoo_app.data.inputs import sample_array
+from fedmoo_app.data.inputs import sample_array, untracked
 from fedmoo_app.data.lazy import LazySamples, Rows, spaced
 from fedmoo_app.data.readers import split_of
+from fedmoo_app.data.readers.own_labels import listed_targets, named_alike
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.records.schema import InputKind
 
@@ -62,20 +64,23 @@ def read(
         vocabulary = text.vocabulary(columns.options.pretrained)
     varies = not np.array_equal(items.read(first, 0)[0], items.read(first, 1)[0])
     every = LazySamples(items.read, np.arange(items.count), kind, vocabulary, varies)
+    spans = list(itertools.pairwise(items.starts))
+    by_part, names = [labels[start:end] for start, end in spans], None
+    if columns.options.target_kind == "class":
+        items.expected = labels
+        by_part, names = named_alike([part.dataset for part in parts], by_part)
     pieces = [
         Piece(
             replace(every, items=every.items[start:end]),
-            labels[start:end],
+            own,
             part.is_test,
             np.full(end - start, part.site) if by_site else None,
         )
-        for part, (start, end) in zip(parts, itertools.pairwise(items.starts), strict=True)
+        for part, (start, end), own in zip(parts, spans, by_part, strict=True)
     ]
-    names = getattr(parts[0].dataset, "classes", None)
-    is_named = isinstance(names, list | tuple) and labels.dtype.kind in "iu"
     has_clients = parts[0].site and not by_site and not memo
     notes = ['it names clients, which only partition="site" keeps'] if has_clients else []
-    return Content(pieces, names if is_named else None, notes, guess=items.guess)
+    return Content(pieces, names, notes, guess=items.guess)
 
 
 @contextlib.contextmanager
@@ -115,6 +120,11 @@ def _parts(returned: object) -> list[_Part]:
 def _splits(returned: object) -> list[_Part]:
     if isinstance(returned, Mapping):
         named = {split_of(str(name)): each for name, each in returned.items()}
+        if "" in named:
+            raise FedmooError(
+                f"the function returned a dict of {listed(list(map(str, returned)))}; splits are "
+                "named train, and test or val"
+            )
         splits = [named.get("train"), named.get("test", named.get("val"))]
     elif isinstance(returned, tuple | list) and len(returned) == 2:
         splits = list(returned)
@@ -144,6 +154,8 @@ class _Items:
         inputs = self.pairs(spaced(self.count, _PROBED), 0)[0]
         self.kind, self.guess = _kind(inputs[0], columns.options.input_kind)
         self._shape: tuple[int, ...] = ()
+        # The classes that the run goes by, once they are known.
+        self.expected: np.ndarray | None = None
         if isinstance(inputs[0], Image.Image):
             is_large = bool(columns.options.pretrained)
             some = [Picture("the Dataset", each) for each in inputs]
@@ -167,16 +179,26 @@ class _Items:
         elif self._shape:
             x = pictures.stack_as([Picture("the Dataset", each) for each in inputs], self._shape)
         else:
-            x = sample_array("a batch of the Dataset", _stacked(inputs, "inputs"), self.kind)
-        return x, _stacked(targets, "targets")
+            role = f"the Dataset's items {listed(list(map(str, items)), 4)}"
+            x = sample_array(role, _stacked(inputs, "inputs"), self.kind)
+        y = _stacked(targets, "targets")
+        if self.expected is not None and not np.array_equal(y, self.expected[items]):
+            raise FedmooError(
+                "an item's class differs from the one found at the start; it may not change, nor "
+                "differ from the Dataset's list `targets`"
+            )
+        return x, y
 
     def _pair(self, item: Any) -> tuple[Any, Any]:
         if isinstance(item, Mapping):
-            label = next((name for name in (self.columns.label, "labels") if name in item), None)
-            others = [name for name in item if name != label]
+            label = self.columns.label
+            found = [[name] for name in (label, "labels") if name in item]
+            labels = found[0] if found else [name.strip() for name in label.split(",")]
+            others = [name for name in item if name not in labels]
             key = self.columns.options.text_column or (others[0] if len(others) == 1 else None)
-            if label and key in item:
-                return item[key], item[label]
+            if all(name in item for name in (key, *labels)):
+                targets = [_plain(item[name]) for name in labels]
+                return item[key], targets if targets[1:] else targets[0]
         elif isinstance(item, tuple | list) and len(item) == 2:
             return item[0], item[1]
         raise FedmooError(
@@ -186,9 +208,7 @@ class _Items:
 
 def _plain(value: Any) -> Any:
     """A copy, since a Dataset may hand out one buffer again and again."""
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
-    return value if isinstance(value, str | Image.Image) else np.array(value)
+    return value if isinstance(value, str | Image.Image) else np.array(untracked(value))
 
 
 def _stacked(values: list[Any], what: str) -> np.ndarray:
@@ -241,10 +261,14 @@ def _scanned(items: _Items) -> tuple[np.ndarray, int]:
     if items.kind != "tokens":
         if is_large:
             return np.empty((items.count, 0)), 0
-        with contextlib.suppress(AttributeError, ValueError, TypeError):
-            listed = np.concatenate([_plain(part.dataset.targets) for part in items.parts])
-            if len(listed) == items.count and np.array_equal(listed[probed], some):
-                return listed, 0
+        lists = [listed_targets(part.dataset) for part in items.parts]
+        if has_classes and all(each is not None and each.ndim == 1 for each in lists):
+            claimed = np.concatenate(cast(list[np.ndarray], lists))
+            # One of each class as well, since `__getitem__` may merge or rename a rare one.
+            firsts = np.unique(claimed, return_index=True)[1]
+            checked = [probed, *np.array_split(firsts, len(firsts) // _PROBED + 1)]
+            if all(np.array_equal(claimed[rows], items.read(rows, 0)[1]) for rows in checked):
+                return claimed, 0
     labels, highest_id, shape = [], 0, None
     for start in range(0, items.count, _PROBED):
         x, y = items.read(np.arange(start, min(start + _PROBED, items.count)), 0)

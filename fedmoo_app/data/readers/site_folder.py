@@ -14,6 +14,7 @@ from fedmoo_app.data.content import Content
 from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.readers import Source, split_of, visible
 from fedmoo_app.data.readers.table_files import is_table
+from fedmoo_app.data.targets import check_same_order
 
 
 def find(path: Path, source_of: Callable[[Path], Source], has_classes: bool) -> Source:
@@ -38,8 +39,10 @@ def find(path: Path, source_of: Callable[[Path], Source], has_classes: bool) -> 
 def _read(sources: dict[str, Source], has_classes: bool) -> Content:
     pieces, notes = [], []
     non_features: frozenset[str] = frozenset()
-    for site, source in sources.items():
-        content = source.read()
+    contents = {site: source.read() for site, source in sources.items()}
+    first = next(iter(contents.values()))
+    for site, content in contents.items():
+        check_same_order(first.target_names, content.target_names, f"site {site}")
         notes += [f"site {site}: {note}" for note in content.notes]
         non_features |= content.non_features
         targets = [piece.labels for piece in content.pieces]
@@ -52,4 +55,4 @@ def _read(sources: dict[str, Source], has_classes: bool) -> Content:
     if has_classes:
         classes = {str(label) for piece in pieces for label in set(piece.labels.tolist())}
         notes += case_clash(sorted(classes), "among the sites' classes")
-    return replace(content, pieces=pieces, class_names=None, notes=notes, non_features=non_features)
+    return replace(first, pieces=pieces, class_names=None, notes=notes, non_features=non_features)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import numpy as np
+
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Inputs, Table
@@ -20,10 +22,10 @@ def is_table(path: Path, *, named_by_user: bool = False) -> bool:
     return path.suffix.lower() in endings and path.is_file()
 
 
-def read_table(path: Path, expected: tuple[str, ...]) -> Table:
+def read_table(path: Path, expected: tuple[str, ...], has_prose: bool = False) -> Table:
     if path.suffix.lower() == ".parquet":
         return parquet.read_table(path)
-    return read_delimited(path, expected)
+    return read_delimited(path, expected, has_prose)
 
 
 def find(path: Path, columns: Columns) -> Source | None:
@@ -62,8 +64,9 @@ def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
     used = splits["train"] + splits.get("test", [])
     _check_shards(splits["train"])
     _check_shards(splits.get("test", []))
+    has_prose = bool(columns.options.text_column)
     train, test = (
-        [read_table(file, columns.label_names) for file in splits.get(split, [])]
+        [read_table(file, columns.label_names, has_prose) for file in splits.get(split, [])]
         for split in ("train", "test")
     )
     content = content_of(train, test, columns)
@@ -97,7 +100,7 @@ def content_of(train: list[Table], test: list[Table], columns: Columns) -> Conte
             labels = arrow.labels(label) if pictures or own else table_labels(table, label)
         else:
             labels = table_labels(table, label)
-        inputs: Inputs = table.column(text) if text else pictures or table
+        inputs: Inputs = _texts(table, text, notes) if text else pictures or table
         pieces.append(columns.piece(table, inputs, labels, number >= len(train)))
     non_features = columns.non_features(train[0])
     if text and (others := [n for n in train[0].header if n != text and n not in non_features]):
@@ -108,6 +111,16 @@ def content_of(train: list[Table], test: list[Table], columns: Columns) -> Conte
     sites = {site for piece in pieces if piece.sites is not None for site in piece.sites.tolist()}
     notes += case_note(columns.site, sorted(sites))
     return Content(pieces, class_names, notes, non_features, names, text)
+
+
+def _texts(table: Table, column: str, notes: list[str]) -> np.ndarray:
+    texts = table.column(column)
+    empty = np.flatnonzero(texts == "")
+    if len(empty) == len(texts):
+        raise FedmooError(f'the text-column "{column}" of {table.path} is empty')
+    if len(empty):
+        notes.append(f"{len(empty):,} texts are empty, the first in {table.place(empty[0])}")
+    return texts
 
 
 def _check_shards(files: list[Path]) -> None:

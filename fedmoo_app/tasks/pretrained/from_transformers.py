@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.extras import import_extra
-from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.model_names import ModelName, quiet_transformers
 from fedmoo_app.data.text import tokenizer_of
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.pretrained.base import Pretrained
@@ -36,7 +36,8 @@ class _Transformer(Pretrained):
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: number for number, label in enumerate(labels)}
         config.problem_type = problem or None
-        self.net.save_pretrained(folder)
+        with quiet_transformers():
+            self.net.save_pretrained(folder)
         if self.processor is not None:
             self.processor.save_pretrained(folder)
         return f"model = transformers.{self.auto_class}.from_pretrained(folder)"
