@@ -57,7 +57,7 @@ def build_backend(
     model.load(initial)
     is_head = parse_trainable(settings.trainable) == Trainable(freezes=True)
     if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
-        head = head_of(model.module, channels_first(x).to(model.input_dtype))
+        head = head_of(model.module, channels_first(x).to(model.input_dtype), task.outputs)
         if backend := CachedHead.of(model, task, head):
             return backend
         tell_once("Note: features are not cached, as the model goes on computing after its head.")

@@ -2,7 +2,10 @@
 
 import contextlib
 import hashlib
+import secrets
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +16,12 @@ from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.feature_store import FeatureStore
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.outputs import last_step
+from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.trial import trial_inputs
 
-# From what the head's first layer was given to what is kept: the first token, the last, or all.
-_Keep = Callable[[Tensor], Tensor]
-_KEEPS: tuple[_Keep, ...] = (lambda x: x[:, :1], lambda x: x[:, -1:], lambda x: x)
+# From what the head's first layer was given, and the sample, to what is kept.
+_Keep = Callable[[Tensor, Tensor], Tensor]
 
 
 class CachedHead(Autograd):
@@ -27,16 +31,18 @@ class CachedHead(Autograd):
         super().__init__(model, task, task.schema.input_shape)
         self._layers = [model.module.get_submodule(name) for name in head]
         self._trial = trial_inputs(task.schema)[:1].to(model.device)
-        self._keep, self._between = _KEEPS[-1], nn.Identity().forward
+        self._keep: _Keep = lambda given, _: given
+        self._between: Callable[[Tensor], Tensor] = nn.Identity()
         self._stores: dict[str, FeatureStore] = {}
         self._shape: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, model: FlatModel, task: Task, head: list[str]) -> Self | None:
         """None unless the model's outputs are seen to be its head's, one layer after another."""
-        backend = cls(model, task, head)
-        for keep in _KEEPS:
-            for between in (nn.Identity().forward, torch.relu, torch.tanh):
+        backend, module = cls(model, task, head), model.module
+        keeps = module.token_picks() if isinstance(module, Pretrained) else []
+        for keep in (*keeps, backend._keep):
+            for between in (nn.Identity(), torch.relu, torch.tanh):
                 backend._keep, backend._between = keep, between
                 with contextlib.suppress(Exception):
                     if backend._agrees():
@@ -57,11 +63,12 @@ class CachedHead(Autograd):
         return self._head(torch.from_numpy(values).view(-1, *self._shape).to(x.device))
 
     def _store(self) -> FeatureStore:
-        """A trial's features stand for the code, the preprocessing and this machine's rounding."""
+        """A trial's features stand for a library's code, the preprocessing and the rounding."""
         digest = self.model.frozen_digest
         if digest not in self._stores:
             features = self._features(self._trial)
             identity = digest.encode() + features.cpu().numpy().tobytes()
+            identity += _own_code(self.model.module)
             self._stores[digest] = FeatureStore(hashlib.sha256(identity).hexdigest()[:32])
             self._shape = features.shape[1:]
         return self._stores[digest]
@@ -76,7 +83,7 @@ class CachedHead(Autograd):
         with self._layers[0].register_forward_pre_hook(lambda _, x: given.append(x[0].clone())):
             outputs = super()._forward(sample.clone())
         (features,) = given
-        return self._keep(features).float().contiguous(), outputs
+        return self._keep(features, sample).float().contiguous(), outputs
 
     def _head(self, features: Tensor) -> Any:
         self.model.cast_parameters()
@@ -91,10 +98,31 @@ class CachedHead(Autograd):
         initial, features = model.weights().copy(), self._features(self._trial)
         try:
             model.load(np.random.default_rng(0).normal(0, 0.1, len(initial)).astype(np.float32))
-            with torch.no_grad():
+            last: list[Tensor] = []
+            hook = self._layers[-1].register_forward_hook(lambda _, __, y: last.append(y))
+            with hook, torch.enable_grad():
                 again, outputs = self._whole_pass(self._trial)
-                own = self._head(features)
+            # A step after the head, such as a clamp, may well leave the trial's values alone.
+            is_last = last_step(outputs) is last_step(last[-1])
+            own = self._head(features)
             is_same = own.shape == outputs.shape and torch.allclose(own, outputs, 1e-3, 1e-4)
-            return is_same and torch.equal(again, features)
+            return is_last and is_same and torch.allclose(again, features, 1e-3, 1e-4)
         finally:
             model.load(initial)
+
+
+def _own_code(module: nn.Module) -> bytes:
+    """The layers' settings, and the files of classes that are not torch's. An edit may change
+    what real samples give, and not what the trial does.
+    """
+    if isinstance(module, Pretrained):
+        return b""
+    names = sorted({type(layer).__module__ for layer in module.modules()})
+    files = [
+        getattr(sys.modules.get(n), "__file__", "") for n in names if not n.startswith("torch.")
+    ]
+    try:
+        return b"".join([repr(module).encode(), *(Path(file).read_bytes() for file in files)])
+    except (OSError, TypeError):
+        # As in a notebook: the features then serve this model alone.
+        return secrets.token_bytes()

@@ -10,7 +10,7 @@ _WAIT_SECONDS = 60
 
 
 class FeatureStore:
-    """By a digest of the sample itself, so it is never stale. Without a disk it uses memory."""
+    """By a digest of the sample itself. Without a disk it uses memory."""
 
     def __init__(self, backbone: str) -> None:
         path = locations.cache() / "features" / f"{backbone}.sqlite"

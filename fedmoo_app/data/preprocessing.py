@@ -24,6 +24,8 @@ NewSamples = (
     PathLike | Image.Image | Iterable[PathLike | Image.Image] | Mapping[str, ArrayLike] | ArrayLike
 )
 
+# For a model whose texts came without a table.
+USUAL_TEXT_COLUMN = "text"
 # Pixels this far from the training data's are in another unit, such as 0..1 against 0..255.
 _LARGEST_DEVIATIONS = 15
 
@@ -96,7 +98,7 @@ class Preprocessing:
 
     def _texts(self, samples: NewSamples) -> np.ndarray:
         """A string is a text, unless it names a table that exists."""
-        column = self.schema.text_column
+        column = self.schema.text_column or USUAL_TEXT_COLUMN
         table: Table | None = None
         if isinstance(samples, os.PathLike) or _names_table(samples):
             table = table_files.read_table(
@@ -106,7 +108,7 @@ class Preprocessing:
             table = _table(samples)
         if table is not None:
             if column not in table.header:
-                raise FedmooError(f'{table.path} lacks the text column "{column or "text"}"')
+                raise FedmooError(f'{table.path} lacks the text column "{column}"')
             return table.column(column)
         is_one = isinstance(samples, str) or not isinstance(samples, Iterable)
         texts = [samples] if is_one else list(cast(Iterable[object], samples))

@@ -1,7 +1,7 @@
 """Labelled data of any supported form, as a saved model scores them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fedmoo_app.data.labels import label_names
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.preprocessing import Preprocessing
+from fedmoo_app.data.preprocessing import USUAL_TEXT_COLUMN, Preprocessing
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.data.targets import check_same_order, target_array
 
@@ -84,6 +84,8 @@ def scoring_data(
 
             content = own.read(name, data_dir, columns, by_site)
         else:
+            if schema.input_kind == "text" and not schema.text_column:
+                columns = replace(columns, options=replace(options, text_column=USUAL_TEXT_COLUMN))
             content = find_source(name, data_dir, columns, by_site).read()
     except OSError as error:
         raise FedmooError(f"{name} cannot be read ({error})") from error

@@ -35,8 +35,8 @@ _ADAPTER = """\
 model = peft.PeftModel.from_pretrained(base, f"{folder}/adapter")"""
 
 
-def export(module: nn.Module, task: Task, folder: PathLike) -> Path:
-    """The folder appears whole or not at all."""
+def export(module: nn.Module, task: Task, folder: PathLike, has_published_base: bool) -> Path:
+    """The folder appears whole or not at all. Adapters alone suit only the published base."""
     target = expanded(os.fspath(folder)).absolute()
     with writing(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -47,12 +47,12 @@ def export(module: nn.Module, task: Task, folder: PathLike) -> Path:
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             draft = Path(scratch, "export")
             draft.mkdir()
-            _write(module, task, draft)
+            _write(module, task, draft, has_published_base)
             draft.replace(target)
     return target
 
 
-def _write(module: nn.Module, task: Task, folder: Path) -> None:
+def _write(module: nn.Module, task: Task, folder: Path, has_published_base: bool) -> None:
     is_adapted = any(hasattr(layer, "lora_A") for layer in module.modules())
     if is_adapted or isinstance(module, Pretrained):
         module = copy.deepcopy(module).cpu()
@@ -60,9 +60,8 @@ def _write(module: nn.Module, task: Task, folder: Path) -> None:
     is_scaled = isinstance(task, Regression)
     if isinstance(module, Pretrained):
         if isinstance(task, Regression):
-            _fold_in(module, *task.scaling)
-            is_scaled = False
-        if is_adapted:
+            is_scaled = not _folded_in(module, task)
+        if is_adapted and has_published_base:
             _save_adapter(module, folder / "adapter")
             lines.append(_ADAPTER)
         merge_adapters(module)
@@ -85,14 +84,16 @@ def _write(module: nn.Module, task: Task, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _fold_in(module: Pretrained, shift: torch.Tensor, scale: torch.Tensor) -> None:
-    """So that the last layer answers in the targets' own units."""
-    layers = module.get_submodule(module.head[-1]).modules()
-    last = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
-    if last.bias is None:
-        raise FedmooError("This model's head has no bias, so it cannot hold the targets' mean.")
-    last.weight.mul_(scale.float().view(-1, *[1] * (last.weight.ndim - 1)))
-    last.bias.mul_(scale.float()).add_(shift.float())
+def _folded_in(module: Pretrained, task: Regression) -> bool:
+    """So that it answers in the targets' own units. A head without a bias cannot."""
+    layers = module.output_layers(task.outputs)
+    if not layers or any(layer.bias is None for layer in layers):
+        return False
+    shift, scale = (each.float() for each in task.scaling)
+    for layer in layers:
+        layer.weight.mul_(scale.view(-1, *[1] * (layer.weight.ndim - 1)))
+        layer.bias.mul_(scale).add_(shift)
+    return True
 
 
 def _save_adapter(module: Pretrained, folder: Path) -> None:

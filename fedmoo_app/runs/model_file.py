@@ -48,7 +48,7 @@ def restored(file: Path, description: ModelDescription, model: str, outputs: int
     ):
         raise FedmooError(
             f"{file} holds only what was trained on top of {description.model!r}, and {model!r} "
-            "has other weights than that had. Name a folder with the same ones as the model"
+            "has other weights or preprocessing. Name a folder with the same ones as the model"
         )
     try:
         absent, unknown = module.load_state_dict(load_file(file), strict=not is_partial)

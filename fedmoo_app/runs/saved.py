@@ -38,6 +38,7 @@ class SavedModel:
     preprocessing: Preprocessing
     label_column: str = "label"
     task: Task | None = None
+    has_published_base: bool = False
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -102,7 +103,7 @@ class SavedModel:
 
     def export(self, folder: PathLike) -> Path:
         """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
-        return export(self.module, self._task, folder)
+        return export(self.module, self._task, folder, self.has_published_base)
 
     @cached_property
     def _task(self) -> Task:
@@ -165,7 +166,8 @@ def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> Save
         with blaming("model", model, description.model), trying(module), torch.enable_grad():
             built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
     preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "")
-    return SavedModel(module, schema.class_names, preprocessing, _label_column(file, built), built)
+    column, is_published = _label_column(file, built), bool(description.base_digest)
+    return SavedModel(module, schema.class_names, preprocessing, column, built, is_published)
 
 
 def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:

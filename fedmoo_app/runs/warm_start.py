@@ -10,11 +10,13 @@ from torch import Tensor
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
+from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.model_file import description_in, model_file, restored
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.tasks.pretrained.base import is_within
+from fedmoo_app.tasks.regression import Regression
 from fedmoo_app.tasks.trainable import merge_adapters, parse_trainable
 
 
@@ -45,8 +47,8 @@ def start_from(settings: Settings, model: ServerModel) -> None:
         ]
         if misfits := [name for name in fresh if not (taken and is_within(name, head))]:
             raise FedmooError(
-                f"it has nothing of the right name and shape for {listed(misfits, 3)} of "
-                f"{settings.model!r}; it has {listed(given, 3)}"
+                f"it has nothing of the right name and shape for {misfits[0]} of "
+                f"{settings.model!r}. A pretrained model's folder is better named as the model"
             )
         if broken := [name for name, tensor in taken.items() if not tensor.isfinite().all()]:
             raise FedmooError(f"its {broken[0]} is not finite")
@@ -60,7 +62,12 @@ def start_from(settings: Settings, model: ServerModel) -> None:
 def _tensors(file: Path, settings: Settings, model: ServerModel) -> dict[str, Tensor]:
     description = description_in(file)
     if description is None:
-        return load_file(file)
+        tensors = load_file(file)
+        if isinstance(model.task, Regression) and ModelName.parse(settings.model):
+            # An exported head answers in the targets' units, where a run's are standardised.
+            head = list(map(_plain, model.head_names()))
+            return {name: each for name, each in tensors.items() if not is_within(name, head)}
+        return tensors
     try:
         module = restored(file, description, settings.model, model.task.outputs)
     except FedmooError as error:

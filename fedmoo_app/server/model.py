@@ -130,7 +130,7 @@ class ServerModel:
 
     def head_names(self) -> list[str]:
         x = channels_first(trial_batch(self.task, self._model.device)[0])
-        return head_of(self._model.module, x.to(self._model.input_dtype))
+        return head_of(self._model.module, x.to(self._model.input_dtype), self.task.outputs)
 
     def take_frozen(self, values: Payload) -> None:
         if values is not self.frozen:

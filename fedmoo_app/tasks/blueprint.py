@@ -40,7 +40,7 @@ class Blueprint:
             module = self._from_factory() if pretrained is None else pretrained
             with self.blamed(module):
                 self._make_lazy_layers(module)
-                choose_trainable(module, trainable, self.trial(module))
+                choose_trainable(module, trainable, self.trial(module), self.outputs)
         return module
 
     def trial(self, module: nn.Module) -> torch.Tensor:

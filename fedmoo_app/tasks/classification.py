@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmoo_app.tasks.built_in import BuiltIn
-from fedmoo_app.tasks.outputs import unsquashed
 from fedmoo_app.tasks.tally import Tally
 
 _COUNTS = ("correct", "predicted", "actual")
@@ -28,7 +27,7 @@ class Classification(BuiltIn):
 
     def logits(self, outputs: Tensor) -> Tensor:
         """N x K. One logit is the second class's, against 0 for the first."""
-        logits = unsquashed(outputs, self.last_operation).reshape(len(outputs), -1)
+        logits = self.unsquashed(outputs).reshape(len(outputs), -1)
         return torch.cat([torch.zeros_like(logits), logits], dim=1) if self.width == 1 else logits
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.built_in import BuiltIn
-from fedmoo_app.tasks.outputs import unsquashed
 
 
 class Multilabel(BuiltIn):
@@ -57,4 +56,4 @@ class Multilabel(BuiltIn):
         }
 
     def _logits(self, outputs: Tensor) -> Tensor:
-        return unsquashed(outputs, self.last_operation).reshape(-1, *self.schema.target_shape)
+        return self.unsquashed(outputs).reshape(-1, *self.schema.target_shape)

@@ -10,16 +10,10 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 
 _USUAL_KEYS = ("logits", "logit", "out", "output", "prediction", "predictions", "pred")
-_MOVES_ONLY = (
-    "View",
-    "Squeeze",
-    "Unsqueeze",
-    "Reshape",
-    "UnsafeView",
-    "ToCopy",
-    "Clone",
-    "Permute",
-)
+_MOVES_ONLY = {
+    *("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView", "ToCopy", "Clone", "Alias"),
+    *("Permute", "Transpose", "T", "Select", "Slice", "Index", "Split", "Unbind", "Cat"),
+}
 _TINY = 1e-30
 
 
@@ -46,15 +40,27 @@ def main_output(returned: Any, fits: Callable[[Tensor], bool] = lambda _: True) 
     raise FedmooError(f"must return a tensor, or a tuple or dict with one, not {returned!r:.60}")
 
 
+def last_step(outputs: Tensor) -> Any:
+    """The node of the graph that computed the values, however they were moved since."""
+    return _before_moves(outputs.grad_fn)
+
+
 def last_operation(outputs: Tensor) -> str:
     """Such as "Softmax" or "Sigmoid". The graph tells what values alone leave in doubt."""
-    node = outputs.grad_fn
-    while node is not None:
-        name = node.name().partition("Backward")[0]
-        if name not in _MOVES_ONLY:
-            return name
+    node = last_step(outputs)
+    if _name(node) == "Exp" and _name(_before_moves(node.next_functions[0][0])) == "LogSoftmax":
+        return "Softmax"
+    return _name(node)
+
+
+def _before_moves(node: Any) -> Any:
+    while _name(node) in _MOVES_ONLY and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
-    return ""
+    return node
+
+
+def _name(node: Any) -> str:
+    return "" if node is None else str(node.name().partition("Backward")[0])
 
 
 def unsquashed(outputs: Tensor, operation: str) -> Tensor:

@@ -12,6 +12,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.registry import Method, Number, look_up
 from fedmoo_app.data.extras import import_extra
 from fedmoo_app.tasks.calling import trying
+from fedmoo_app.tasks.outputs import main_output
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
 
 
@@ -40,11 +41,11 @@ def parse_trainable(spec: str) -> Trainable:
     return trainable
 
 
-def choose_trainable(module: nn.Module, trainable: Trainable, trial: Tensor) -> None:
+def choose_trainable(module: nn.Module, trainable: Trainable, trial: Tensor, outputs: int) -> None:
     """Frozen layers stay in `eval()`, so they keep their statistics and drop nothing out."""
     if not trainable.freezes:
         return
-    head = head_of(module, trial)
+    head = head_of(module, trial, outputs)
     if trainable.rank:
         _add_adapters(module, head, trainable.rank)
     for name, parameter in module.named_parameters():
@@ -52,17 +53,27 @@ def choose_trainable(module: nn.Module, trainable: Trainable, trial: Tensor) -> 
     module.eval().training = True
 
 
-def head_of(module: nn.Module, trial: Tensor) -> list[str]:
-    """A pretrained model's new layers, or else the last layer with parameters that is called."""
+def head_of(module: nn.Module, trial: Tensor, outputs: int) -> list[str]:
+    """A pretrained model's new layers, or else the last with parameters that the outputs pass."""
     if isinstance(module, Pretrained):
         return module.head
     called = []
-    with contextlib.ExitStack() as stack, trying(module), torch.no_grad():
+    with contextlib.ExitStack() as stack, trying(module), torch.enable_grad():
         for name, layer in module.named_modules():
-            if name and any(True for _ in layer.parameters(recurse=False)):
+            if name and any(each.requires_grad for each in layer.parameters(recurse=False)):
                 hook = layer.register_forward_hook(lambda *_, name=name: called.append(name))
                 stack.enter_context(hook)
-        module(trial.clone())
+        returned = module(trial.clone())
+    # A task of the user's may read all of what it returns.
+    with contextlib.suppress(FedmooError, RuntimeError):
+        main = main_output(
+            returned, lambda each: each.numel() in (len(trial) * outputs, len(trial))
+        )
+        for name in reversed(called):
+            own = [each for each in module.get_submodule(name).parameters() if each.requires_grad]
+            parts = torch.autograd.grad(main.sum(), own, retain_graph=True, allow_unused=True)
+            if any(part is not None for part in parts):
+                return [name]
     return called[-1:] or [""]
 
 

@@ -42,6 +42,10 @@ RETURNS = {
     "softmax": lambda self, z, x: z.softmax(dim=1),
     "log_softmax": lambda self, z, x: z.log_softmax(dim=1),
     "sigmoid": lambda self, z, x: z.sigmoid(),
+    "softmax_to_score": lambda self, z, x: z if self.training else z.softmax(dim=1),
+    "exponentiated": lambda self, z, x: z.log_softmax(dim=1).exp(),
+    "normalised": lambda self, z, x: z.exp() / z.exp().sum(dim=1, keepdim=True),
+    "clamped": lambda self, z, x: z.clamp(-50, 50),
     "positive": lambda self, z, x: functional.softplus(z),
     "unclear": lambda self, z, x: {"a": z, "b": z},
     "nothing": lambda self, z, x: None,
@@ -56,6 +60,23 @@ def one_logit(shape, outputs):
 
 def one_probability(shape, outputs):
     return nn.Sequential(dense(shape, 1), nn.Sigmoid(), nn.Flatten(0))
+
+
+class OneColumn(Wrapping):
+    def __init__(self, shape, outputs):
+        super().__init__(shape, 1)
+
+    def forward(self, x):
+        return self.net(x).sigmoid()[:, 0]
+
+
+class SideHead(Wrapping):
+    def __init__(self, shape, outputs):
+        super().__init__(shape, outputs)
+        self.side = nn.Linear(shape[0], outputs)
+
+    def forward(self, x):
+        return self.net(x), self.side(x)
 
 
 def binary_loss(logits, labels):

@@ -52,8 +52,20 @@ def text_model(folder, kind="bert", seed=0):
         "distilbert": lambda: hf.DistilBertModel(
             hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2, **sizes)
         ),
+        "bart": lambda: hf.BartModel(
+            hf.BartConfig(
+                vocab_size=len(WORDS),
+                d_model=16,
+                encoder_layers=1,
+                decoder_layers=1,
+                encoder_ffn_dim=16,
+                decoder_ffn_dim=16,
+                pad_token_id=0,
+                eos_token_id=3,
+            )
+        ),
         "gpt2": lambda: hf.GPT2LMHeadModel(
-            hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1, **sizes)
+            hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, bos_token_id=2, eos_token_id=3, **sizes)
         ),
     }
     nets[kind]().save_pretrained(folder)

@@ -27,6 +27,7 @@ def chances(fit, name, y, **changes):
     [
         *("pair", "features_first", "auxiliary", "named", "one_fits", "attribute", "map"),
         *("squeezed", "softmax", "log_softmax", "sigmoid"),
+        *("softmax_to_score", "exponentiated", "normalised"),
     ],
 )
 def test_however_the_logits_are_wrapped_the_result_is_the_same(fit, name):
@@ -38,6 +39,7 @@ def test_however_the_logits_are_wrapped_the_result_is_the_same(fit, name):
     [
         ("one_logit", "own_code:binary_loss"),
         ("one_logit", "focal:0"),
+        ("OneColumn", "cross-entropy"),
         ("one_probability", "cross-entropy"),
     ],
 )
@@ -85,3 +87,36 @@ def test_the_group_norm_resnet_has_no_buffers():
 
     model = build_model("resnet18-gn", (1, 8, 8), 10)
     assert not list(model.buffers()) and model(torch.zeros(1, 1, 8, 8)).shape == (1, 10)
+
+
+def test_the_head_is_the_layer_that_gives_the_outputs(train):
+    layout = train(
+        model="own_code:SideHead", input_kind="table", trainable="head"
+    ).server.model.layout
+    assert [each.name for each in layout.entries if each.role == "shared"] == [
+        "net.3.weight",
+        "net.3.bias",
+    ]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("pair", "CachedHead"), ("clamped", "Autograd")])
+def test_features_are_cached_only_if_the_head_is_the_last_step(train, name, kind):
+    run = train(model=f"own_code:{name}", trainable="head", num_server_rounds=1)
+    assert type(run.hosts[0].backend).__name__ == kind
+
+
+def test_an_edit_to_a_model_of_ones_own_starts_a_new_cache(fit, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = (
+        "import own_code\nclass Net(own_code.Wrapping):\n"
+        " def forward(self, x): return self.net(x.clamp({}))"
+    )
+    losses = []
+    for name, limit in (("wide", -100), ("narrow", -3)):
+        (tmp_path / f"{name}.py").write_text(source.format(limit))
+        losses.append(
+            fit(x=9 * X, y=TWO, input_kind="raw", model=f"{name}:Net", trainable="head")["test"][
+                "loss"
+            ]
+        )
+    assert losses[0] != losses[1]

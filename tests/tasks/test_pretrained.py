@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ from fedmoo_app.tasks.pretrained.base import Pretrained
 TEXTS, MOODS = reviews(120)
 IMAGES, COLOURS = pictures(60)
 QUICK = {"optimizer": "adamw", "learning_rate": 0.02, "num_server_rounds": 4, "batch_size": 8}
-TEXT_KINDS = ["bert", "no-pooler", "distilbert", "roberta", "gpt2", "sentences"]
+TEXT_KINDS = ["bert", "no-pooler", "distilbert", "roberta", "gpt2", "bart", "sentences"]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def test_plain_transformers_and_peft_load_the_export(fit, made, tmp_path, kind, 
     auto = transformers.AutoModel if is_bare else transformers.AutoModelForSequenceClassification
     nets = [auto.from_pretrained(folder, use_kernels=False)]
     if trainable == "lora:2":
-        base = auto.from_pretrained(made(kind)[3:], use_kernels=False)
+        base = auto.from_pretrained(made(kind)[3:], num_labels=2, use_kernels=False)
         nets.append(peft.PeftModel.from_pretrained(base, folder / "adapter"))
     assert nets[0].config.id2label == {0: "bad", 1: "good"}
     assert f"transformers.{auto.__name__}." in (folder / "README.md").read_text()
@@ -145,6 +146,18 @@ def test_cached_features_train_as_the_whole_model_does(
     distinct = len(set(map(str, config["x"])))
     assert distinct <= counts[0] - counts[1] < 2 * distinct < sum(passes) / 2
     assert cached["test"]["loss"] == pytest.approx(whole["test"]["loss"], rel=1e-4)
+
+
+def test_a_decoders_cached_token_is_the_last_before_the_padding(fit, made, tmp_path):
+    ids = np.random.default_rng(0).integers(4, 16, (60, 6))
+    ids[:, 4:] = 3
+    np.savez(
+        tmp_path / "a.npz", x_train=ids, y_train=ids[:, 3] % 2, x_test=ids, y_test=ids[:, 3] % 2
+    )
+    config = {"model": made("gpt2"), "trainable": "head", "input_kind": "tokens", **QUICK}
+    summary = fit(dataset=tmp_path / "a.npz", **config)
+    whole = fedmoo_app.load_model(summary["folder"]).evaluate(tmp_path / "a.npz")
+    assert summary["test"]["loss"] == pytest.approx(whole["loss"], rel=1e-4)
 
 
 def test_augmented_samples_are_not_cached(fit, made, monkeypatch, tmp_path):
@@ -259,3 +272,61 @@ def test_a_missing_extra_gives_its_install_command(fit, monkeypatch, module, cha
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SettingError, match=r'pip install "\.\[pretrained\]"'):
         fit(x=IMAGES, y=COLOURS, **changes)
+
+
+def test_another_tokenizer_or_pooling_is_another_base(fit, made, tmp_path):
+    folder = fit(x=TEXTS, y=MOODS, model=made("sentences"), trainable="head", **QUICK)["folder"]
+    edits = {
+        "tokenizer.json": ('"great"', '"grand"'),
+        "1_Pooling/config.json": ("mean_tokens", "cls_token"),
+    }
+    for number, (name, edit) in enumerate(edits.items()):
+        file = shutil.copytree(made("sentences")[3:], tmp_path / str(number)) / name
+        file.write_text(file.read_text().replace(*edit))
+        with pytest.raises(FedmooError, match="has other weights"):
+            fedmoo_app.load_model(folder, model=f"hf:{tmp_path / str(number)}")
+
+
+@pytest.mark.parametrize("kind", ["bert", "timm"])
+def test_a_published_head_is_kept_only_for_its_own_classes(fit, made, tmp_path, kind):
+    data, still = (
+        data_for(kind),
+        {"learning_rate": 1e-12, "num_server_rounds": 1, "trainable": "head"},
+    )
+    first = fedmoo_app.load_model(fit(**data, model=made(kind), **QUICK)["folder"])
+    model = f"{made(kind).partition(':')[0]}:{first.export(tmp_path / 'out')}"
+    for labels, is_kept in ((data["y"], True), ([f"{y}!" for y in data["y"]], False)):
+        again = fedmoo_app.load_model(fit(x=data["x"], y=labels, model=model, **still)["folder"])
+        assert (
+            np.allclose(again.probabilities(data["x"]), first.probabilities(data["x"]), atol=1e-4)
+            == is_kept
+        )
+
+
+def test_an_export_says_what_it_cannot_hold(fit, made, tmp_path):
+    config = {
+        "x": TEXTS,
+        "y": np.arange(120) + 500,
+        "task": "regression",
+        "model": made("gpt2"),
+        **QUICK,
+    }
+    tuned = fit(**config, trainable="lora:2", init_from=fit(**config)["folder"])
+    saved = fedmoo_app.load_model(tuned["folder"])
+    folder = saved.export(tmp_path / "out")
+    schema = json.loads((folder / "schema.json").read_text())
+    net = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    outputs = text_logits(net, folder, TEXTS[:5]).detach().flatten()
+    np.testing.assert_allclose(
+        schema["shift"][0] + schema["scale"][0] * outputs, saved.predict(TEXTS[:5]), rtol=1e-5
+    )
+    assert not (folder / "adapter").exists()
+
+
+def test_a_processor_that_does_more_is_refused(fit, made, tmp_path):
+    base = shutil.copytree(made("vit")[3:], tmp_path / "base")
+    transformers.ViTImageProcessor(
+        size={"height": 16, "width": 16}, do_rescale=False
+    ).save_pretrained(base)
+    with pytest.raises(SettingError, match="does more than resize"):
+        fit(x=IMAGES, y=COLOURS, model=f"hf:{base}")

@@ -2,12 +2,14 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fedmoo_app.records.schema import Schema
 
 # A scored chunk is sized by its stored samples, which may be far smaller than the model's.
 _MOST_SCORED_AT_ONCE = 32
@@ -37,6 +39,32 @@ class Pretrained(nn.Module, ABC):
     def save(self, folder: Path, labels: Sequence[str], problem: str) -> str:
         """Write it in its library's form, and return the Python that loads it from `folder`."""
 
+    def output_layers(self, outputs: int) -> list[Any]:
+        """Those of the head that give the outputs; a distilled model has two."""
+        layers = (layer for name in self.head for layer in self.get_submodule(name).modules())
+        return [
+            layer
+            for layer in layers
+            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs
+        ]
+
+    def renew_head(self, labels: Iterable[str], schema: Schema, outputs: int) -> None:
+        """A published head of the right size is of use only if it is for the very same classes."""
+        own = [name.casefold() for name in schema.class_names]
+        if not own or own != [str(label).casefold() for label in labels]:
+            for layer in self.output_layers(outputs):
+                nn.init.normal_(layer.weight, std=0.02)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+
+    def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
+        """Ways to cut a sample's hidden states down to the one token that its head may read."""
+        return []
+
+    @abstractmethod
+    def reading(self) -> object:
+        """Whatever beside the weights decides its outputs, as a value whose text is stable."""
+
     def base_digest(self) -> str:
         """Of what it was published with. Names play no part, as a library may change them."""
         digests = [
@@ -45,7 +73,7 @@ class Pretrained(nn.Module, ABC):
             if ".lora_" not in name and not is_within(name, self.head)
         ]
         return hashlib.sha256(
-            b"".join([type(self).__name__.encode(), *sorted(digests)])
+            b"".join([ascii(self.reading()).encode(), *sorted(digests)])
         ).hexdigest()
 
 

@@ -26,6 +26,9 @@ class TimmImages(Pretrained):
         logits: Tensor = self.net(self.steps(x) if self.steps else x)
         return logits
 
+    def reading(self) -> object:
+        return self.steps
+
     def save(self, folder: Path, labels: Sequence[str], problem: str) -> str:
         config = {"num_classes": len(labels), "label_names": list(labels)}
         models = import_extra("pretrained", "timm.models")
@@ -47,4 +50,7 @@ def load(timm: Any, name: ModelName, schema: Schema, outputs: int) -> Pretrained
         tuple(config["mean"]),
         tuple(config["std"]),
     )
-    return TimmImages(net, steps.suited_to(schema))
+    model = TimmImages(net, steps.suited_to(schema))
+    if net.pretrained_cfg.get("num_classes") == outputs:
+        model.renew_head(net.pretrained_cfg.get("label_names") or (), schema, outputs)
+    return model

@@ -1,11 +1,12 @@
 """Text and image models of transformers. No code of a model's repository is ever run."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -47,6 +48,9 @@ class Images(_Transformer):
     auto_class = "AutoModelForImageClassification"
     steps: ImageSteps | None = None
 
+    def reading(self) -> object:
+        return self.steps
+
     def outputs(self, x: Tensor) -> Tensor:
         logits: Tensor = self.net(pixel_values=self.steps(x) if self.steps else x).logits
         return logits
@@ -61,12 +65,31 @@ class Texts(_Transformer):
         logits: Tensor = self.net(**self._arguments(x)).logits
         return logits
 
+    def reading(self) -> object:
+        return self.processor is not None and sorted(self.processor.get_vocab().items())
+
+    def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
+        def last(hidden: Tensor, ids: Tensor) -> Tensor:
+            is_real = (ids[0] >= 0) & (ids[0] != self.net.config.pad_token_id)
+            place = int((torch.arange(len(is_real), device=ids.device) * is_real).argmax())
+            return hidden[:, place : place + 1]
+
+        return [lambda hidden, _: hidden[:, :1], last]
+
     def _arguments(self, ids: Tensor) -> dict[str, Tensor]:
         """Cut to the batch's longest text, since time grows with the length."""
         mask = (ids >= 0) & (ids != self.padding)
         mask[:, 0] |= ~mask.any(dim=1)
         length = int(mask.any(dim=0).nonzero().max()) + 1
-        ids = ids.where(ids >= 0, self.net.config.pad_token_id)
+        config = self.net.config
+        ids = ids.where(ids >= 0, config.pad_token_id)
+        if getattr(config, "is_encoder_decoder", False):
+            # Their heads read the end mark, and insist on one a text.
+            ends = (torch.arange(ids.shape[1], device=ids.device) * mask).argmax(
+                dim=1, keepdim=True
+            )
+            ids = ids.where(ids != config.eos_token_id, config.pad_token_id)
+            ids = ids.scatter(1, ends, config.eos_token_id)
         return {"input_ids": ids[:, :length], "attention_mask": mask[:, :length].long()}
 
 
@@ -82,6 +105,9 @@ class Sentences(Texts):
         nn.init.normal_(self.classifier.weight, std=0.02)
         if getattr(net, "pooler", None) is not None:
             net.pooler.requires_grad_(False)
+
+    def reading(self) -> object:
+        return super().reading(), self.takes_mean
 
     def outputs(self, x: Tensor) -> Tensor:
         arguments = self._arguments(x)
@@ -111,13 +137,14 @@ class Sentences(Texts):
 
 def load(transformers: Any, name: ModelName, schema: Schema, outputs: int) -> Pretrained:
     config = transformers.AutoConfig.from_pretrained(name.source, trust_remote_code=False)
-    kind = schema.input_kind
+    kind, labels = schema.input_kind, [config.id2label[i] for i in sorted(config.id2label)]
     if not hasattr(config, "vocab_size"):
         if kind not in ("image", "raw"):
             raise FedmooError(f"takes images, but the inputs are {kind}, {schema.input_shape}")
         processor = None if kind == "raw" else _image_processor(transformers, name)
         images = Images(*_with_head(transformers, Images, name, outputs), processor)
-        images.steps = processor and _image_steps(processor).suited_to(schema)
+        images.steps = processor and _checked(_image_steps(processor), processor).suited_to(schema)
+        images.renew_head(labels, schema, outputs)
         return images
     if kind not in ID_KINDS or len(schema.input_shape) != 1:
         raise FedmooError(
@@ -128,6 +155,7 @@ def load(transformers: Any, name: ModelName, schema: Schema, outputs: int) -> Pr
     model: Texts
     if (pooling := _pooling(name)) is None:
         model = Texts(*_with_head(transformers, Texts, name, outputs), tokenizer)
+        model.renew_head(labels, schema, outputs)
     else:
         net = _loaded(transformers, Sentences, name)[0]
         is_first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
@@ -136,10 +164,17 @@ def load(transformers: Any, name: ModelName, schema: Schema, outputs: int) -> Pr
     if schema.vocabulary > config.vocab_size:
         raise FedmooError(f"knows {config.vocab_size:,} tokens, not {schema.vocabulary:,}")
     if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = getattr(config, "eos_token_id", None) or 0
+        config.pad_token_id = _spare_token(config, tokenizer)
     elif kind == "tokens":
         model.padding = config.pad_token_id
     return model
+
+
+def _spare_token(config: Any, tokenizer: Any) -> int:
+    """To pad with. A decoder's head reads the last token that is not this one."""
+    ending = [] if tokenizer is None else tokenizer("a")["input_ids"][-1:]
+    marks = (getattr(config, f"{name}_token_id", None) for name in ("eos", "bos"))
+    return next((mark for mark in marks if isinstance(mark, int) and mark not in ending), 0)
 
 
 def _loaded(
@@ -211,3 +246,19 @@ def _image_steps(processor: Any) -> ImageSteps:
         tuple(processor.image_mean) if normalises else (0.0,) * 3,
         tuple(processor.image_std) if normalises else (1.0,) * 3,
     )
+
+
+def _checked(steps: ImageSteps, processor: Any) -> ImageSteps:
+    """Some processors do more, such as swapping the channels."""
+    ramp = torch.linspace(0, 1, 64).expand(64, 64)
+    pixels = (255 * torch.stack([ramp, ramp.T, ramp * ramp.T][: len(steps.mean)])).byte()
+    theirs = processor(
+        Image.fromarray(pixels.movedim(0, -1).squeeze().numpy()), return_tensors="pt"
+    )["pixel_values"]
+    ours = steps(pixels[None] / 255)
+    if ours.shape != theirs.shape or (ours - theirs).abs().mean() > 0.05 * theirs.std():
+        raise FedmooError(
+            f"its {type(processor).__name__} does more than resize, crop and standardise. Apply "
+            "it yourself, and set input-kind=raw"
+        )
+    return steps
