@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import fedmoo_app
 from fedmoo_app import FedmooError, FedMooStrategy, SettingError
 from fedmoo_app.protocol.exchange import Reply
+from fedmoo_app.records import checkpoint
 from fedmoo_app.server.frozen import FrozenDownloads
 
 HEAD, BASE = 4 * 170, 4 * 65 * 16
@@ -88,6 +89,27 @@ def test_a_resumed_run_keeps_its_base_and_does_not_pay_again(settings_of, tmp_pa
     resumed = fedmoo_app.run(config, resume=True, output_dir=tmp_path)
     assert resumed["weights_sha256"] == whole["weights_sha256"]
     assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
+
+
+def test_a_folder_holds_its_base_once_and_a_checkpoint_of_format_2_still_resumes(
+    settings_of, tmp_path, monkeypatch
+):
+    config = settings_of(model="user_code:unrepeatable", num_server_rounds=4).as_config()
+    whole = fedmoo_app.run(config)
+    monkeypatch.setattr(user_code, "BUILDS", itertools.count())
+    fedmoo_app.run(config, num_server_rounds=2, output_dir=tmp_path)
+    (frozen,), latest = tmp_path.glob("frozen-*"), tmp_path / checkpoint.LATEST
+    assert sum(each.nbytes for each in load_file(latest).values()) < BASE < frozen.stat().st_size
+    state = checkpoint.read_state(latest)[0]
+    state["server"]["frozen"] = {"values": load_file(frozen)["values"].numpy(), "paid": True}
+    frozen.unlink()
+    with pytest.raises(SettingError, match="other frozen values"):
+        fedmoo_app.run(config, resume=True, output_dir=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "FORMAT", 2)
+        latest.write_bytes(checkpoint.encode(state))
+    resumed = fedmoo_app.run(config, resume=True, output_dir=tmp_path)
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
 
 
 def test_a_resume_with_other_frozen_tensors_is_refused(settings_of, tmp_path, monkeypatch):
