@@ -38,7 +38,7 @@ def test_a_torn_line_elsewhere_is_an_error(tmp_path, points):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "has format 2.*upgrade"),
+        ({"format": 3}, "has format 3.*upgrade"),
         ({"accuracy": 97}, "accuracy"),
         ({"n_sc": 70}, "n_sc <= n_ac"),
         ({"settings": {}}, "num-partitions"),
@@ -53,3 +53,8 @@ def test_a_bad_point_names_its_line(tmp_path, points, changes, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(FedmooError, match="Cannot read"):
         read_points(tmp_path / "absent.jsonl")
+
+
+def test_a_point_beyond_the_evidence_is_skipped_with_a_warning(tmp_path, points, caplog):
+    (tmp_path / "a.jsonl").write_text(line(points[0]) + line(points[1], format=2, complexity=None))
+    assert read_points(tmp_path) == points[:1] and "line 2: skipped" in caplog.text
