@@ -69,14 +69,14 @@ def measure_complexity(
 
 def dataset_complexity(dataset: Dataset, embedding: str = "pca-tsne", seed: int = 0) -> Complexity:
     """`measure_complexity` of the training set, cached on disk."""
-    x = dataset.x_train
-    if not (isinstance(x, np.ndarray) and x.ndim in (2, 4)):
-        raise FedmooError("Complexity needs images or a table that fit in memory.")
     key = hashlib.sha256(f"{dataset.fingerprint}/{embedding}/{seed}".encode()).hexdigest()[:32]
     path = locations.cache() / f"complexity-v{CACHE_FORMAT}" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_text(encoding="utf-8"))
         return Complexity(*(float(stored[measure]) for measure in MEASURES))
+    x = dataset.x_train
+    if not (isinstance(x, np.ndarray) and x.ndim in (2, 4)):
+        raise FedmooError("Complexity needs images or a table that fit in memory.")
     complexity = measure_complexity(x, dataset.y_train, embedding, seed)
     # A cache that cannot be written costs time, not the answer.
     with contextlib.suppress(FedmooError):
