@@ -16,7 +16,7 @@ from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import simulate
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.records.settings import Settings, parse_settings
-from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.blueprint import Blueprint
 

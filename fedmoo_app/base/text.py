@@ -39,6 +39,10 @@ def finite_number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def score_text(value: float) -> str:
-    """Four decimals, unless they would hide it."""
+def score_text(value: float, interval: tuple[float, float] | None = None) -> str:
+    """Four decimals, unless they would hide it, or the interval supports fewer."""
+    if interval and 0 < (margin := (interval[1] - interval[0]) / 2) < math.inf:
+        decimals = -math.floor(math.log10(min(margin, 0.05) if abs(value) <= 1 else margin))
+        if decimals < 4:
+            return f"{value:.{max(0, decimals)}f}"
     return f"{value:.3e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"

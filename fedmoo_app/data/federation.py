@@ -98,6 +98,8 @@ class Federation:
     iid: bool = False
     # Real sites' digests of their copies of a pretrained model, by client.
     base_digests: Sequence[str] = ()
+    # Whole sentences, on sites whose data disagree.
+    warnings: Sequence[str] = ()
 
 
 def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:

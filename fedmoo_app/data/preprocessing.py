@@ -18,6 +18,7 @@ from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
 from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
 PathLike = str | os.PathLike[str]
 NewSamples = (
@@ -33,7 +34,8 @@ _LARGEST_DEVIATIONS = 15
 class Preprocessing:
     """`pretrained` names the model, if its tokenizer reads the texts."""
 
-    def __init__(self, schema: Schema, pretrained: str = "") -> None:
+    def __init__(self, schema: Schema, pretrained: str = "", keys: TableKeys = USUAL_KEYS) -> None:
+        self.keys = keys
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
         self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)

@@ -16,10 +16,10 @@ from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import read_cards
 from fedmoo_app.runs.clashes import refuse_sites
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.paths import resolved_by_daemon
 from fedmoo_app.runs.safe_plan import beyond_evidence
-from fedmoo_app.runs.setup import data_settings
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]

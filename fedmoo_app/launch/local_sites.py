@@ -12,7 +12,7 @@ from fedmoo_app.data.loading import names_function
 from fedmoo_app.data.readers import npz
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
-from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.runs.data_settings import data_settings
 
 _EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
 

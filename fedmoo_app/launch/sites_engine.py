@@ -19,10 +19,10 @@ from fedmoo_app.launch.supernodes import local_federation
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_config import SiteConfig
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.paths import with_absolute_paths
 from fedmoo_app.runs.safe_plan import beyond_evidence
-from fedmoo_app.runs.setup import data_settings
 from fedmoo_app.surrogate.complexity import site_complexity
 
 

@@ -31,11 +31,34 @@ class Scores(Record):
         return score
 
 
-class ClientScores(Record):
+class Evidence(Record):
+    """What stands behind the `test` scores of a finished run."""
+
+    test_samples: NonNegativeInt | None = None
+    # 95%, by metric.
+    intervals: dict[str, tuple[float, float]] | None = None
+    # A row for each actual class and a column for each predicted one, as the classes are listed.
+    confusion: list[list[NonNegativeInt]] | None = None
+
+
+class ClientScores(Evidence):
     train_loss: float | None = None
     objective: float | None = None
     validation: Scores | None = None
     test: Scores | None = None
+
+
+class ClientBaselines(Record):
+    """On the client's own test samples."""
+
+    alone: Scores | None = None
+    pooled: Scores | None = None
+
+
+class Baselines(ClientBaselines):
+    """`alone` is over all those samples, each scored by its own client's model."""
+
+    clients: dict[str, ClientBaselines] = Field(default_factory=dict)
 
 
 class Cost(Record):
@@ -57,7 +80,7 @@ class RunSize(Versioned):
     rounds: NonNegativeInt
 
 
-class Results(RunSize):
+class Results(RunSize, Evidence):
     """A run that failed has none of the scores.
 
     `metric` is the task's main one. The fields that are named after accuracy hold its values.
@@ -79,6 +102,10 @@ class Results(RunSize):
     client_accuracy_std: float | None = None
     worst_validation_accuracy: float | None = None
     clients: dict[str, ClientScores] = Field(default_factory=dict)
+    # Of two classes: the positive one is predicted from this probability on.
+    positive_class: str | None = None
+    threshold: float | None = None
+    baselines: Baselines | None = None
 
 
 def fixed_criteria(results: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from fedmoo_app.records.base import Config, Record, Versioned
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.results import ClientScores, Results, Scores
 from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.table_keys import TableKeys
 
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
@@ -25,6 +26,8 @@ class Summary(Results):
     error: str = ""
     weights_sha256: str = ""
     plan: Plan | SafePlan | None = None
+    # Whole sentences, on sites that disagree and on a model that is of no use.
+    warnings: list[str] = Field(default_factory=list)
 
 
 class Traffic(Record):
@@ -68,6 +71,8 @@ class ClientList(Versioned):
     metric: str = "accuracy"
     higher_is_better: bool = True
     class_names: list[str]
+    # Empty in older files.
+    input_kind: str = ""
     clients: list[ClientEntry] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -87,6 +92,8 @@ class ModelDescription(Versioned, Schema):
     trainable: str = "all"
     # Set where the file leaves out a pretrained model's frozen tensors, to the digest of those.
     base_digest: str = ""
+    label_column: str = ""
+    table: TableKeys = TableKeys()
 
     @model_validator(mode="after")
     def _can_predict(self) -> Self:

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.records.base import Config
+from fedmoo_app.records.table_keys import DecimalMark, Missing
 
 Count = Annotated[int, Field(ge=1)] | Literal["auto"]
 Part = TypeVar("Part")
@@ -49,6 +50,14 @@ class Settings(BaseModel):
     label_column: str = "label"
     text_column: str = ""
     drop_columns: str = ""
+    category_columns: str = ""
+    columns: str = ""
+    encoding: str = ""
+    decimal_mark: DecimalMark = "auto"
+    sheet: str = ""
+    label_map: str = ""
+    missing: Missing = "fill"
+    min_category_rows: int = Field(0, ge=0)
     input_kind: Literal["auto", "image", "table", "signal", "volume", "tokens", "raw"] = "auto"
     task: str = Field("classification", min_length=1)
     model: str = Field("cnn", min_length=1)
@@ -100,6 +109,10 @@ class Settings(BaseModel):
     target_accuracy: float = Field(0.0, ge=0)
     patience: int = Field(0, ge=0)
     eval_every: int = Field(10, ge=0)
+
+    threshold: str = "0.5"
+    positive_class: str = ""
+    baselines: bool = False
 
     sites: str = ""
     wait_timeout: float = Field(300.0, gt=0)

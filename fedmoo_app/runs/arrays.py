@@ -15,7 +15,7 @@ from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.partitions import SiteRule, site_rule
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.runs.data_settings import data_settings
 
 NAME = "arrays"
 

@@ -17,6 +17,7 @@ from fedmoo_app.records.run_folder import (
     RoundLine,
     Summary,
 )
+from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.folder import RunFolder, weights_sha256
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.progress import closing_lines, round_line, warning_lines
@@ -120,6 +121,7 @@ class _Recorder(Observer):
             folder=str(self._folder.path),
             planned=plan is not None,
             plan=plan,
+            warnings=list(self._job.federation.warnings),
             **progress,
             **results,
         )
@@ -135,6 +137,8 @@ class _Recorder(Observer):
             task=settings.task,
             trainable=settings.trainable,
             base_digest=model.base_digest if model.keeps_published_base else "",
+            label_column=settings.label_column,
+            table=settings.pick(TableKeys),
             **self._job.federation.schema.schema_fields(),
         )
         self._folder.write_model(state, description)
@@ -151,6 +155,7 @@ def _client_list(job: Job) -> ClientList:
         metric=job.server.model.task.main_metric,
         higher_is_better=job.server.model.task.higher_is_better,
         class_names=list(federation.schema.class_names),
+        input_kind=federation.schema.input_kind,
         clients=[
             ClientEntry(name=name, enrolled=number in pool, label_counts=counts)
             for number, (name, counts) in enumerate(rows)

@@ -11,11 +11,12 @@ from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.planning import choose_counts
 from fedmoo_app.runs.resume import check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.selection_text import selection_lines
-from fedmoo_app.runs.setup import Setup, data_settings, set_up
+from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
 from fedmoo_app.server.server import Server
 

@@ -165,8 +165,11 @@ def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> Save
         x = channels_first(trial_inputs(schema))
         with blaming("model", model, description.model), trying(module), torch.enable_grad():
             built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
-    preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "")
-    column, is_published = _label_column(file, built), bool(description.base_digest)
+    preprocessing = Preprocessing(
+        schema, model if ModelName.parse(model) else "", description.table
+    )
+    column = description.label_column or _label_column(file, built)
+    is_published = bool(description.base_digest)
     return SavedModel(module, schema.class_names, preprocessing, column, built, is_published)
 
 

@@ -6,12 +6,11 @@ import numpy as np
 
 from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
-from fedmoo_app.data.federation import DataSettings, Federation, simulate
-from fedmoo_app.data.model_names import ModelName
-from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import Need, needs_of, refuse_unmet
-from fedmoo_app.runs.warm_start import inherited_schema, start_from
+from fedmoo_app.runs.clashes import needs_of, refuse_unmet
+from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
@@ -21,23 +20,6 @@ from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
-from fedmoo_app.tasks.build import task_class
-
-
-def data_settings(settings: Settings) -> DataSettings:
-    holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
-    inherited = inherited_schema(settings)
-    kind: str = settings.input_kind
-    if kind == "auto" and inherited and inherited.input_kind != "text":
-        kind = inherited.input_kind
-    options = settings.pick(
-        ReadOptions,
-        input_kind=kind,
-        target_kind=task_class(settings.task).target_kind,
-        pretrained=settings.model if ModelName.parse(settings.model) else "",
-    )
-    held_out = settings.reference_samples if holds_out else 0
-    return settings.pick(DataSettings, held_out=held_out, options=options, inherited=inherited)
 
 
 @dataclass(frozen=True)

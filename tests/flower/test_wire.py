@@ -10,7 +10,7 @@ from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.setup import data_settings
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.tasks.tally import Tally
 
 

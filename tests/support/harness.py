@@ -18,8 +18,8 @@ from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import parse_settings, run_config
+from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
-from fedmoo_app.runs.setup import data_settings
 from fedmoo_app.server.round import Observer
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
