@@ -46,7 +46,8 @@ class Samples:
             rows = torch.tensor(indices, device=self._device)
             if self._dataset.standardised.takes_ids:
                 return x[rows].long(), y[rows]
-            return (x[rows].float() - mean) / std, y[rows]
+            scaled = (x[rows].float() - mean) / std
+            return scaled.nan_to_num() if self._dataset.standardised.fills_gaps else scaled, y[rows]
         raw, targets = self._dataset.raw(self._split, indices, seed)
         batch = torch.from_numpy(self._dataset.standardised(raw)), torch.from_numpy(targets)
         return batch[0].to(self._device), batch[1].to(self._device)

@@ -16,6 +16,10 @@ class DivergenceError(FedmooError):
     """Training produced weights or losses that are not finite."""
 
 
+class NoSamplesError(FedmooError):
+    """A file is empty. Unlike other faults of its data, a site may tell the server so."""
+
+
 class SettingError(FedmooError):
     """A run-config value that cannot work, shown with one that would."""
 

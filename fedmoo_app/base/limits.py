@@ -11,6 +11,7 @@ VOCABULARY = 1_000_000
 COLUMNS = 100_000
 CELLS = 200_000_000
 IMAGE_PIXELS = 80_000_000
+SAMPLE_VALUES = 80_000_000
 TEXT_FILE_BYTES = 10**9
 FILE_BYTES = 32 * 10**9
 DECODED_BYTES = 32 * 10**9
@@ -25,8 +26,15 @@ def check_file_size(path: Path, limit: int) -> None:
     _check_bytes(f"{path} has", path.stat().st_size, limit)
 
 
-def check_decoded_size(what: object, size: int) -> None:
-    _check_bytes(f"{what} would decode to", size, DECODED_BYTES)
+def check_decoded_size(what: object, size: int, limit: int = 0) -> None:
+    _check_bytes(f"{what} would decode to", size, limit or DECODED_BYTES)
+
+
+def check_sample_size(what: object, values: int) -> None:
+    if values > SAMPLE_VALUES:
+        raise FedmooError(
+            f"a sample of {what} has {values:,} values; the limit is {SAMPLE_VALUES:,}"
+        )
 
 
 def check_table_size(what: object, rows: int, columns: int) -> None:

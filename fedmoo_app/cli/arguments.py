@@ -1,16 +1,26 @@
 """KEY=VALUE arguments."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.table_keys import TableKeys
 
 Pairs = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Run config.", show_default=False),
+]
+TablePairs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...",
+        help="How a table is read, where it differs from the run's: columns, encoding and so on.",
+        show_default=False,
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OwnModel = Annotated[
@@ -42,3 +52,15 @@ def parse_pairs(pairs: list[str] | None) -> dict[str, str]:
         # Not every shell expands a tilde after an equals sign.
         config[key] = str(Path(value).expanduser()) if value.startswith("~/") else value
     return config
+
+
+def table_keys(pairs: list[str] | None) -> dict[str, str]:
+    """As keywords for `load_model`."""
+    keys = {key.replace("-", "_"): value for key, value in parse_pairs(pairs).items()}
+    known = [field.name for field in fields(TableKeys)]
+    if unknown := [key for key in keys if key not in known]:
+        raise FedmooError(
+            f"{unknown[0]!r}: the only keys here are {', '.join(known)}. --help lists the "
+            "options.".replace("_", "-")
+        )
+    return keys

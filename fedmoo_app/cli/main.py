@@ -8,7 +8,19 @@ import typer
 
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.text import plain_lines
-from fedmoo_app.cli import complexity, evaluate, export, plan, report, run, sites, surrogate, sweep
+from fedmoo_app.cli import (
+    complexity,
+    evaluate,
+    export,
+    inspect,
+    plan,
+    predict,
+    report,
+    run,
+    sites,
+    surrogate,
+    sweep,
+)
 from fedmoo_app.cli.arguments import TAKES_PAIRS
 
 app = typer.Typer(
@@ -20,6 +32,8 @@ app.command(context_settings=TAKES_PAIRS)(run.run)
 app.command(context_settings=TAKES_PAIRS)(sites.federation)
 app.command()(sites.federation_keys)
 app.command(context_settings={"allow_extra_args": True})(evaluate.evaluate)
+app.command()(predict.predict)
+app.command(context_settings=TAKES_PAIRS)(inspect.inspect)
 app.command()(export.export)
 app.command()(sweep.sweep)
 app.command()(sweep.table)

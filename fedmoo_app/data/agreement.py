@@ -9,9 +9,10 @@ from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash, tell_once
-from fedmoo_app.data.conforming import aligned, columns_of
+from fedmoo_app.data.disagreements import Measures, disagreements
 from fedmoo_app.data.federation import Federation, Roster
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.data.site_features import measures_of, united_features
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
@@ -37,7 +38,8 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
     name, count = Counter(card.name for card in cards).most_common(1)[0]
     if count > 1:
         raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
-    schema = inherited or _pooled(cards)
+    warnings: list[str] = []
+    schema = inherited or _pooled(cards, warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
     label_counts = np.zeros((len(cards), len(numbers) or 1), np.int64)
     for row, card in zip(label_counts, cards, strict=True):
@@ -50,32 +52,34 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
         priorities=np.array([card.priority for card in cards]),
         declared_costs=[card.costs for card in cards],
     )
+    is_comparable = all(c.feature_names or c.input_shape == schema.input_shape for c in cards)
+    inputs = measures_of(cards, schema.feature_names) if is_comparable else None
+    targets = None if schema.class_names else _target_measures(cards)
     return Federation(
         "sites",
         schema,
         roster,
         site_complexities=[card.complexity for card in cards],
         base_digests=[card.base_digest for card in cards],
+        warnings=warnings + disagreements(roster.names, schema, label_counts, inputs, targets),
     )
 
 
-def _pooled(cards: Sequence[SiteCard]) -> Schema:
+def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
     _check_compatible(cards)
     class_names = _united([card.class_names for card in cards])
     if len(class_names) == 1:
         raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
-    features = _united_features(cards)
+    features = united_features(cards, warnings)
     for kind, names in (("classes", class_names), ("features", features)):
         for note in case_clash(names, f"among the sites' {kind}"):
             tell_once(f"Note: {note}.")
-    sizes = np.array([sum(card.label_counts) for card in cards])
-    scalings = [aligned(np.array([c.mean, c.std]), c.feature_names, features) for c in cards]
-    mean, std = _pooled_moments(scalings, sizes)
+    mean, std = _pooled_moments(measures_of(cards, features))
     if cards[0].input_kind in UNSCALED_KINDS:
         std[:] = 1
     targets: dict[str, Any] = {}
     if not class_names:
-        moments = _pooled_moments([np.array([c.target_mean, c.target_std]) for c in cards], sizes)
+        moments = _pooled_moments(_target_measures(cards))
         targets = {"target_mean": moments[0].tolist(), "target_std": moments[1].tolist()}
     return cards[0].changed(
         input_shape=(len(features),) if features else cards[0].input_shape,
@@ -89,22 +93,23 @@ def _pooled(cards: Sequence[SiteCard]) -> Schema:
     )
 
 
-def _pooled_moments(by_site: list[np.ndarray], sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    means, stds = np.stack(by_site, axis=1)
+def _target_measures(cards: Sequence[SiteCard]) -> Measures:
+    mean, std = np.stack([np.array([c.target_mean, c.target_std]) for c in cards], axis=1)
+    return Measures(np.ones_like(mean) * [[sum(card.label_counts)] for card in cards], mean, std)
+
+
+def _pooled_moments(by_site: Measures) -> tuple[np.ndarray, np.ndarray]:
+    means, stds = by_site.mean, by_site.std
+    sizes = np.where(by_site.count.any(axis=0), by_site.count, 1)
     # Taken about one site's mean, so that a feature that is constant everywhere has no spread.
-    mean = means[0] + np.average(means - means[0], axis=0, weights=sizes)
+    origin = np.take_along_axis(means, (sizes > 0).argmax(axis=0, keepdims=True), axis=0)[0]
+    mean = origin + np.average(means - origin, axis=0, weights=sizes)
     return mean, np.sqrt(np.average(stds**2 + (means - mean) ** 2, axis=0, weights=sizes))
 
 
 def _check_compatible(cards: Sequence[SiteCard]) -> None:
     first = cards[0]
     for card in cards[1:]:
-        for one, other in ((first, card), (card, first)):
-            if extra := columns_of(one) - columns_of(other):
-                raise FedmooError(
-                    f"Site {other.name!r} lacks columns that {one.name!r} has: "
-                    f"{', '.join(sorted(extra))}. All sites need the same columns, of one kind."
-                )
         shared: dict[str, list[Any]] = {
             "samples of shape": [() if c.feature_names else c.input_shape for c in (first, card)],
             "inputs of the kind": [first.input_kind, card.input_kind],
@@ -119,14 +124,6 @@ def _check_compatible(cards: Sequence[SiteCard]) -> None:
                 )
     if first.input_kind == "image":
         check_pixel_levels({f"site {c.name!r}": pixel_level(c.mean, c.std) for c in cards})
-
-
-def _united_features(cards: Sequence[SiteCard]) -> tuple[str, ...]:
-    """The first site's order of columns, each with every site's categories."""
-    columns = dict.fromkeys(name.partition("=")[0] for name in cards[0].feature_names)
-    rank = {column: number for number, column in enumerate(columns)}
-    names = {name for card in cards for name in card.feature_names}
-    return tuple(sorted(names, key=lambda name: (rank[name.partition("=")[0]], name)))
 
 
 def _united(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,14 +11,26 @@ from numpy.typing import ArrayLike, NDArray
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.building import build_dataset
-from fedmoo_app.data.content import Content, Piece
-from fedmoo_app.data.dataset import Dataset, rows_by
-from fedmoo_app.data.encoding import encode_inputs
+from fedmoo_app.data.columns import Rows, read_columns
+from fedmoo_app.data.content import Content, Piece, Table
+from fedmoo_app.data.dataset import Dataset, features_of, rows_by
+from fedmoo_app.data.encoding import encode_inputs, holds_tables
+from fedmoo_app.data.gaps import complete_rows
 from fedmoo_app.data.inputs import as_array
-from fedmoo_app.data.labels import check_two_classes, class_notes, encode_labels, label_vector
+from fedmoo_app.data.label_map import with_label_map
+from fedmoo_app.data.labels import (
+    check_two_classes,
+    class_notes,
+    encode_labels,
+    joined,
+    label_vector,
+)
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
+from fedmoo_app.data.readers.cells import ranked
+from fedmoo_app.data.readers.tables import check_dropped
 from fedmoo_app.data.targets import precision_notes, target_array
 
 _TEST_FRACTION = 0.2
@@ -55,18 +68,16 @@ def make_dataset(
 
 
 def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
-    pieces, notes = content.pieces, list(content.notes)
-    has_classes = options.target_kind == "class"
-    vectors = [_targets(piece, options) for piece in pieces]
-    if len(shapes := {each.shape[1:] for each in vectors}) > 1:
-        raise FedmooError(f"its parts' targets differ in shape: {min(shapes)} and {max(shapes)}")
-    y = np.concatenate(vectors)
-    site_names, sites = _numbered_sites(name, pieces, len(y))
-    is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
+    content = with_label_map(content, options)
+    if holds_tables(content):
+        check_dropped([cast(Table, piece.inputs) for piece in content.pieces], options.drop_columns)
+        if options.table.missing == "drop":
+            content = _without_gaps(name, content, options)
+    notes, has_classes = list(content.notes), options.target_kind == "class"
+    y, site_names, sites, is_test = _laid_out(name, content.pieces, options)
     if has_classes and content.class_names is None:
         notes += class_notes(y)
     notes += precision_notes(y)
-    _hold_out(y if has_classes else np.zeros(len(y)), sites, is_test)
     if not is_test.any():
         what = "every class has" if has_classes else "there is"
         hint = ". If the labels are quantities, set task=regression" * (has_classes and len(y) > 9)
@@ -92,12 +103,43 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         text_column=content.text_column,
         target_names=() if has_classes else content.target_names,
     )
-    dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess)
+    dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
     if not site_names:
         return dataset
     return replace(
         dataset, site_names=site_names, site_train=sites[~is_test], site_test=sites[is_test]
     )
+
+
+def _laid_out(
+    name: str, pieces: list[Piece], options: ReadOptions
+) -> tuple[np.ndarray, tuple[str, ...], NDArray[np.int64], NDArray[np.bool_]]:
+    """The targets, the sites' names, each sample's site, and whether it is for testing."""
+    vectors = [_targets(piece, options) for piece in pieces]
+    if len(shapes := {each.shape[1:] for each in vectors}) > 1:
+        raise FedmooError(f"its parts' targets differ in shape: {min(shapes)} and {max(shapes)}")
+    y = joined(vectors)
+    site_names, sites = _numbered_sites(name, pieces, len(y))
+    is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
+    _hold_out(y if options.target_kind == "class" else np.zeros(len(y)), sites, is_test)
+    return y, site_names, sites, is_test
+
+
+def _without_gaps(name: str, content: Content, options: ReadOptions) -> Content:
+    """As if the files had never had those rows. Gaps in a column that is left out do no harm."""
+    pieces, notes = content.pieces, list(content.notes)
+    # Dropping rows may change which columns are of use, and those may have further gaps.
+    while True:
+        _, names, sites, is_test = _laid_out(name, pieces, options)
+        rows = Rows([cast(Table, piece.inputs) for piece in pieces], None, sites, ~is_test)
+        used = features_of(read_columns(rows, content.non_features, options, []))
+        kept = [complete_rows(piece, used, notes) for piece in pieces]
+        if all(each.all() for each in kept):
+            return replace(content, pieces=pieces, notes=notes)
+        pieces = [piece.only(each) for piece, each in zip(pieces, kept, strict=True)]
+        left = set(_numbered_sites(name, pieces, 0)[0])
+        if lost := [site for site in names if site not in left]:
+            notes.append(f"missing=drop leaves no row of these sites: {listed(lost)}")
 
 
 def _targets(piece: Piece, options: ReadOptions) -> np.ndarray:
@@ -125,10 +167,10 @@ def _numbered_sites(
     known = [piece.sites for piece in pieces if piece.sites is not None]
     if not known:
         return (), np.zeros(samples, np.int64)
-    names, codes = np.unique(np.concatenate(known), return_inverse=True)
+    names, codes = ranked(joined(known))
     limits.check_clients(name, len(names))
     padded = [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), each) for each in names]
-    order = np.argsort(padded, kind="stable")
+    order = np.array(sorted(range(len(padded)), key=padded.__getitem__))
     return tuple(map(str, names[order])), np.argsort(order)[codes].astype(np.int64)
 
 
@@ -136,7 +178,7 @@ def _hold_out(labels: np.ndarray, sites: np.ndarray, is_test: NDArray[np.bool_])
     """Mark a fifth of each site that brought no test samples."""
     for members in rows_by(sites):
         if not is_test[members].any():
-            is_test[members] = _held_out(np.unique(labels[members], return_inverse=True)[1])
+            is_test[members] = _held_out(ranked(labels[members])[1])
 
 
 def _held_out(labels: np.ndarray) -> np.ndarray:

@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from pydantic import TypeAdapter
 
 from fedmoo_app.base import locations
 from fedmoo_app.data.assembly import assemble
-from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.dataset import Column, Dataset
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers import Source
 from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 5
+_VERSION = 6
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
 _NAMES = ("site_names", "notes")
 _MANIFEST = "manifest.json"
+_COLUMNS = TypeAdapter(tuple[Column, ...])
 
 
 def load_cached(source: Source, columns: tuple[object, ...], options: ReadOptions) -> Dataset:
@@ -75,6 +77,7 @@ def _open(entry: Path, source: Source) -> Dataset | None:
             return None
         fields: dict[str, Any] = {name: tuple(manifest[name]) for name in _NAMES} | arrays
         fields |= {name: manifest[name] for name in ("fingerprint", "guess")}
+        fields["columns"] = _COLUMNS.validate_python(manifest["columns"])
         return Dataset(source.name, Schema.model_validate(manifest["schema"]), **fields)
     except (OSError, EOFError, ValueError, KeyError, TypeError):
         return None
@@ -96,6 +99,7 @@ def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -
             **{name: getattr(dataset, name) for name in _NAMES},
             "fingerprint": dataset.fingerprint,
             "guess": dataset.guess,
+            "columns": _COLUMNS.dump_python(dataset.columns, mode="json"),
             "schema": dataset.schema.schema_fields(),
         }
         (draft / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")

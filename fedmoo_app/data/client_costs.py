@@ -11,7 +11,8 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.data.readers.delimited import DelimitedTable, read_delimited
+from fedmoo_app.data.readers.delimited import read_delimited
+from fedmoo_app.data.readers.text_table import TextTable
 
 Values = NDArray[np.float64]
 
@@ -107,7 +108,7 @@ def _from_file(spec: str, names: Sequence[str]) -> dict[str, Values]:
         raise SettingError("client-costs", spec, str(error), "lognormal:1") from None
 
 
-def _columns(table: DelimitedTable) -> dict[str, str]:
+def _columns(table: TextTable) -> dict[str, str]:
     """Other columns are notes, unless they look like a cost: ignoring that would mislead."""
     columns = {}
     for key, headers in _HEADERS.items():
@@ -128,7 +129,7 @@ def _columns(table: DelimitedTable) -> dict[str, str]:
     return columns
 
 
-def _row_of_each_client(table: DelimitedTable, column: str, names: Sequence[str]) -> list[int]:
+def _row_of_each_client(table: TextTable, column: str, names: Sequence[str]) -> list[int]:
     rows: dict[str, int] = {}
     known = set(names)
     for row, name in enumerate(table.column(column).tolist()):
@@ -148,7 +149,7 @@ def _row_of_each_client(table: DelimitedTable, column: str, names: Sequence[str]
     return [rows[name] for name in names]
 
 
-def _values(table: DelimitedTable, key: str, column: str) -> Values:
+def _values(table: TextTable, key: str, column: str) -> Values:
     values = table.numbers(column)
     if (row := _first_invalid(key, values)) is not None:
         raise FedmooError(

@@ -9,6 +9,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data import pictures
 from fedmoo_app.data.dataset import Dataset, Stored
+from fedmoo_app.data.features import column_of
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.targets import check_same_order
@@ -26,9 +27,10 @@ def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np
     return aligned
 
 
-def columns_of(schema: Schema) -> set[str]:
-    parts = (name.partition("=") for name in schema.feature_names)
-    return {f"{column!r} ({'categories' if equals else 'numbers'})" for column, equals, _ in parts}
+def column_kinds(schema: Schema) -> dict[str, str]:
+    names = set(schema.feature_names)
+    columns = map(column_of, schema.feature_names)
+    return {column: "numbers" if column in names else "categories" for column in columns}
 
 
 def check_fits(own: Schema, fixed: Schema) -> None:
@@ -48,8 +50,9 @@ def check_fits(own: Schema, fixed: Schema) -> None:
     if own.target_levels > fixed.target_levels or own.vocabulary > fixed.vocabulary:
         raise FedmooError("the data have higher token ids or targets than its model knows")
     if own.feature_names and fixed.feature_names:
-        if absent := columns_of(fixed) - columns_of(own):
-            raise FedmooError(f"the data lack columns of its model: {', '.join(sorted(absent))}")
+        if absent := column_kinds(fixed).items() - column_kinds(own).items():
+            columns = ", ".join(f"{column!r} ({kind})" for column, kind in sorted(absent))
+            raise FedmooError(f"the data lack columns of its model: {columns}")
     elif own.input_kind != fixed.input_kind or not (
         own.input_shape == fixed.input_shape or _can_be_resized(own, fixed)
     ):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,16 @@ class Table(Protocol):
     @property
     def header(self) -> tuple[str, ...]: ...
 
+    @property
+    def spellings(self) -> Mapping[str, str]:
+        """Each name as the file has it."""
+
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
     def __len__(self) -> int: ...
+
+    def only(self, rows: NDArray[np.bool_]) -> "Table": ...
 
     def column(self, name: str) -> np.ndarray:
         """Stripped text, empty where a value is absent."""
@@ -59,6 +68,12 @@ class Piece:
     def whose(self) -> str:
         return f"site {self.owner}'s " if self.owner else ""
 
+    def only(self, rows: NDArray[np.bool_]) -> "Piece":
+        """Of a table's."""
+        sites = None if self.sites is None else self.sites[rows]
+        table = cast(Table, self.inputs).only(rows)
+        return replace(self, inputs=table, labels=self.labels[rows], sites=sites)
+
 
 @dataclass(frozen=True, eq=False)
 class Content:
@@ -74,6 +89,8 @@ class Content:
     guess: str = ""
     # Set where the arrays are stored samples of a dataset with this schema.
     prepared: Schema | None = None
+    # Whether `label-map` has been applied.
+    is_mapped: bool = False
 
     @classmethod
     def of_arrays(

@@ -1,8 +1,10 @@
 """A dataset as it trains: samples, targets, and the schema that describes them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +16,30 @@ from fedmoo_app.records.schema import ID_KINDS, Schema
 Stored = np.ndarray | LazySamples
 
 
+@dataclass(frozen=True)
+class Column:
+    """How a table's column is read. One that is left out has a `reason`, and no features.
+
+    Values that are "withheld" may identify; "cleared" categories were listed by their owner.
+    """
+
+    name: str
+    role: Literal["numbers", "categories", "cleared", "withheld", "unused", "empty"]
+    reason: str = ""
+    features: tuple[str, ...] = ()
+    # In the training rows.
+    gaps: int = 0
+    is_text: bool = False
+
+
+def features_of(columns: Iterable[Column]) -> tuple[str, ...]:
+    return tuple(feature for column in columns for feature in column.features)
+
+
 class Scaling:
     def __init__(self, schema: Schema) -> None:
         self.takes_ids = schema.input_kind in ID_KINDS
+        self.fills_gaps = bool(schema.feature_names)
         # NumPy is slow to broadcast over a last axis of 1 or 3, and fast over a whole sample.
         pixels = math.prod(schema.input_shape[1:])
         self._mean = np.tile(np.array(schema.mean, np.float32), pixels)
@@ -30,12 +53,14 @@ class Scaling:
         rows = values.reshape(-1, len(self._mean))
         rows -= self._mean
         rows /= self._std
+        if self.fills_gaps:
+            rows[np.isnan(rows)] = 0
         return values
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Raw, read-only samples, channels last. Classes are int64 in 0..K-1.
+    """Raw, read-only samples, channels last. Classes are int64 in 0..K-1. NaN is a table's gap.
 
     Where lazy samples have targets too large to hold, `y_train` and `y_test` are N x 0.
     """
@@ -55,6 +80,8 @@ class Dataset:
     notes: tuple[str, ...] = ()
     # How the inputs are taken, where that is in doubt.
     guess: str = ""
+    # Of a table, but for those that the user named as labels, sites or dropped.
+    columns: tuple[Column, ...] = ()
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import features, pictures, text
+from fedmoo_app.data import features, gaps, pictures, text
+from fedmoo_app.data.columns import Rows, read_columns
 from fedmoo_app.data.content import Content, Picture, Piece, Table
-from fedmoo_app.data.dataset import Stored
+from fedmoo_app.data.dataset import Column, Stored, features_of
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
@@ -27,6 +28,7 @@ class Encoded:
     kind: InputKind
     feature_names: tuple[str, ...] = ()
     guess: str = ""
+    columns: tuple[Column, ...] = ()
 
 
 def encode_inputs(
@@ -56,18 +58,49 @@ def encode_inputs(
         x = pictures.stack_for_training(every, ~is_test, notes, bool(options.pretrained))
         return Encoded(_split([x], is_test), kind)
     if forms == ["tables"]:
-        kind = _allowed(options.input_kind, ("table", "raw", "tokens"), "a table's columns")
-        tables = cast(list[Table], inputs)
-        names = features.choose_features(
-            tables, content.non_features, labels, sites, ~is_test, notes
-        )
-        x = features.encode(tables, names, notes)
-        return Encoded(_split([sample_array("the table", x, kind)], is_test), kind, names)
+        return _from_tables(content, options, labels, sites, is_test, notes)
     kind, guess = kind_of(cast(np.ndarray, inputs[0]), options.input_kind)
     if kind == "text":
         texts = [each for part in cast(list[np.ndarray], inputs) for each in part.ravel().tolist()]
         return Encoded(_split([text.token_ids(texts, options.pretrained, notes)], is_test), kind)
     return Encoded(_split(_arrays(content.pieces, kind), is_test), kind, guess=guess)
+
+
+def holds_tables(content: Content) -> bool:
+    return all(_form(piece.inputs) == "tables" for piece in content.pieces)
+
+
+def _from_tables(
+    content: Content,
+    options: ReadOptions,
+    labels: np.ndarray | None,
+    sites: NDArray[np.int64],
+    is_test: Mask,
+    notes: list[str],
+) -> Encoded:
+    kind = _allowed(options.input_kind, ("table", "raw", "tokens"), "a table's columns")
+    tables = [cast(Table, piece.inputs) for piece in content.pieces]
+    columns = read_columns(
+        Rows(tables, labels, sites, ~is_test), content.non_features, options, notes
+    )
+    own = features_of(columns)
+    names, is_refused = options.features or own, options.table.missing == "refuse"
+    for table in tables if is_refused or kind != "table" else ():
+        gaps.refuse_gaps(table, *((own, gaps.REFUSED) if is_refused else (names, gaps.UNSCALED)))
+    encoder = features.Encoder(names)
+    x = encoder.encode(tables)
+    blocks = np.split(x, np.cumsum(list(map(len, tables)))[:-1])
+    by_owner: dict[str, list[int]] = {}
+    for number, piece in enumerate(content.pieces):
+        features.refuse_totals(tables[number], names, blocks[number])
+        by_owner.setdefault(piece.owner, []).append(number)
+    for numbers in by_owner.values():
+        notes += features.unit_notes(
+            [tables[n] for n in numbers], names, [blocks[n] for n in numbers]
+        )
+    notes += encoder.notes()
+    x = x if kind == "table" else sample_array("the table", x, kind)
+    return Encoded(_split([x], is_test), kind, names, columns=columns)
 
 
 def _form(inputs: object) -> str:

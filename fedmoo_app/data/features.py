@@ -1,9 +1,11 @@
-"""Turns a table's columns into features: numbers as they are, categories one-hot."""
+"""Turns a table's columns into features: numbers as they are, categories one-hot.
+
+A gap among numbers stays NaN, which scaling turns into the mean of whoever agreed on the scale.
+"""
 
 import itertools
-import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,101 +14,115 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Table
-from fedmoo_app.data.dataset import rows_by
+from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.inputs import UNIT_RATIO
-from fedmoo_app.data.readers.tables import (
-    case_note,
-    complete_text,
-    is_missing,
-    one_spelling,
-    reject_cells,
-)
+from fedmoo_app.data.readers.cells import MISSING, category_of, is_missing, ranked
+from fedmoo_app.data.readers.tables import reject_cells
 
-_IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
-_NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn))\.?")
-# Fewer rows than this can all differ by chance.
-_TELLING_ROWS = 20
+# A column's features by category. That of its number has the category None.
+_Positions = dict[str | None, int]
 
 
-def choose_features(
-    tables: Sequence[Table],
-    non_features: Collection[str],
-    labels: np.ndarray | None,
-    sites: NDArray[np.int64],
-    is_train: NDArray[np.bool_],
-    notes: list[str],
-) -> tuple[str, ...]:
-    """Feature names, one-hot ones as "column=value". The training rows alone decide them.
-
-    `labels` are the rows' classes, if they have any.
-    """
-    _check_same_columns(tables, non_features)
-    classes = np.empty(0) if labels is None else np.unique(labels[is_train], return_inverse=True)[1]
-    files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
-    # A row counter may start again in each file and at each site.
-    groupings = [rows_by(key[is_train]) for key in (files, sites, files * len(sites) + sites)]
-    if labels is not None and len(labels) >= _TELLING_ROWS:
-        names, counts = np.unique(labels, return_counts=True)
-        if single := names[counts == 1].astype(str).tolist():
-            notes.append(f"classes of a single row: {listed(single)}")
-    features: list[str] = []
-    left_out, prose = [], []
-    for column in tables[0].header:
-        if column in non_features:
-            continue
-        values = _training_values(tables, column, is_train)
-        if reason := _reason_to_leave_out(column, values, groupings):
-            left_out.append(f'"{column}" ({reason})')
-            prose += [column] if _is_prose(values) else []
-            continue
-        distinct, codes = np.unique(values, return_inverse=True)
-        if values.dtype.kind == "f":
-            features.append(column)
-            if _may_identify(column, distinct, len(values)):
-                notes.append(
-                    f'column "{column}" looks like an identifier, but is used as a feature; '
-                    'end its name with "_id" to leave it out'
-                )
-        else:
-            features += [f"{_prefix(column)}={value}" for value in distinct]
-            notes += case_note(column, distinct.tolist())
-        if _mirrors(codes, classes):
-            notes.append(f'column "{column}" repeats the label; remove it unless that is meant')
-    hint = f'. To learn from its text, set text-column="{prose[0]}"' if prose else ""
-    if not features:
-        rest = f": left out were {', '.join(left_out)}" if left_out else " beside the label"
-        raise FedmooError(f"{tables[0].path} has no column to learn from{rest}{hint}")
-    if left_out:
-        notes.append(f"columns left out: {', '.join(left_out)}{hint}")
-    return tuple(features)
+def feature_name(column: str, category: str) -> str:
+    return f"{_prefix(column)}={category}"
 
 
-def encode(tables: Sequence[Table], features: Sequence[str], notes: list[str]) -> np.ndarray:
-    """N x F float32. A category that is not among the features sets none of its column's."""
-    ends = list(itertools.accumulate(map(len, tables)))
-    limits.check_decoded_size(tables[0].path, 4 * ends[-1] * len(features))
-    x = np.zeros((ends[-1], len(features)), np.float32)
-    unseen: Counter[str] = Counter()
-    blocks = np.split(x, ends[:-1])
-    for table, block in zip(tables, blocks, strict=True):
-        columns = _positions(table, features)
-        for column, positions in columns.items():
-            if None in positions:
-                block[:, positions[None]] = _complete_numbers(table, column, columns)
-                continue
-            values = one_spelling(_complete_text(table, column, columns)).tolist()
-            hot = np.array([positions.get(value, -1) for value in values])
-            block[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
-            unseen[column] += int((hot < 0).sum())
-    for column, positions in columns.items():
-        if None in positions and len(tables) > 1:
-            notes += _unit_notes(tables, [block[:, positions[None]] for block in blocks], column)
-    for column, count in (+unseen).items():
-        notes.append(
-            f'in {count:,} of {len(x):,} rows, column "{column}" has a category that training '
+def column_of(feature: str) -> str:
+    return feature.partition("=")[0]
+
+
+class Encoder:
+    """Counts what it filled or did not know, over all the tables that it is given."""
+
+    def __init__(self, features: Sequence[str]) -> None:
+        self._features, self._rows = features, 0
+        self._unseen: Counter[str] = Counter()
+        self._filled: Counter[str] = Counter()
+
+    def encode(self, tables: Sequence[Table]) -> np.ndarray:
+        """N x F float32. A category that is not among the features sets none of its column's."""
+        ends = list(itertools.accumulate(map(len, tables)))
+        limits.check_decoded_size(tables[0].path, 4 * ends[-1] * len(self._features))
+        x = np.zeros((ends[-1], len(self._features)), np.float32)
+        for table, block in zip(tables, np.split(x, ends[:-1]), strict=True):
+            for column, positions in self._positions(table).items():
+                write = self._write_numbers if None in positions else self._write_categories
+                self._filled[column] += int(write(table, column, positions, block).sum())
+        self._rows += len(x)
+        return x
+
+    def gaps(self, table: Table) -> dict[str, NDArray[np.bool_]]:
+        """Of the columns that have any."""
+        found = {
+            column: is_missing(table.column(column), among_numbers=True)
+            if None in positions
+            else _hot(table.column(column), positions)[1]
+            for column, positions in self._positions(table).items()
+        }
+        return {column: gaps for column, gaps in found.items() if gaps.any()}
+
+    def notes(self) -> list[str]:
+        notes = [
+            f'in {count:,} of {self._rows:,} rows, column "{column}" has a category that training '
             "never saw; it counts as none of the known ones"
-        )
-    return x
+            for column, count in (+self._unseen).items()
+        ]
+        if filled := [f"{count:,} in {column}" for column, count in (+self._filled).items()]:
+            notes.append(f"gaps were filled: {listed(filled)}")
+        return notes
+
+    def _write_numbers(
+        self, table: Table, column: str, positions: _Positions, x: np.ndarray
+    ) -> NDArray[np.bool_]:
+        numbers = table.numbers_or_nan(column)
+        gaps = np.isnan(numbers)
+        if gaps.any():
+            is_text = gaps & ~is_missing(table.column(column), among_numbers=True)
+            remedy = "a column of codes is for category-columns"
+            reject_cells(table, column, is_text, "is no number, in a column of numbers", remedy)
+        too_large = np.abs(numbers) > np.finfo(np.float32).max
+        reject_cells(table, column, too_large, "is too large for float32")
+        x[:, positions[None]] = numbers
+        if MISSING in positions:
+            x[:, positions[MISSING]] = gaps
+        return gaps
+
+    def _write_categories(
+        self, table: Table, column: str, positions: _Positions, x: np.ndarray
+    ) -> NDArray[np.bool_]:
+        hot, gaps = _hot(table.column(column), positions)
+        x[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
+        self._unseen[column] += int(((hot < 0) & ~gaps).sum())
+        return gaps
+
+    def _positions(self, table: Table) -> dict[str, _Positions]:
+        header, by_prefix = set(table.header), {_prefix(name): name for name in table.header}
+        positions: dict[str, _Positions] = {}
+        absent = {}
+        for position, feature in enumerate(self._features):
+            prefix, equals, category = feature.partition("=")
+            if feature in header:
+                positions.setdefault(feature, {})[None] = position
+            elif equals and prefix in by_prefix:
+                positions.setdefault(by_prefix[prefix], {})[category] = position
+            else:
+                absent[prefix] = True
+        if absent:
+            raise FedmooError(
+                f"{table.path} lacks columns that the model needs: {listed(absent)}; "
+                f"it has {listed(table.header)}"
+            )
+        return positions
+
+
+def _hot(text: np.ndarray, positions: _Positions) -> tuple[np.ndarray, NDArray[np.bool_]]:
+    """Each cell's feature or -1, and whether it is a gap. A known category is never one."""
+    distinct, codes = ranked(text)
+    values = distinct.tolist()
+    known = np.array([positions.get(v, positions.get(category_of(v), -1)) for v in values], np.intp)
+    are_codes = all(each.isdecimal() for each in positions if each and each != MISSING)
+    gaps = (known < 0) & is_missing(distinct, has_codes=True, among_numbers=are_codes)
+    return np.where(gaps, positions.get(MISSING, -1), known)[codes], gaps[codes]
 
 
 def _prefix(column: str) -> str:
@@ -114,144 +130,35 @@ def _prefix(column: str) -> str:
     return column.replace("=", "_")
 
 
-def _positions(table: Table, features: Sequence[str]) -> dict[str, dict[str | None, int]]:
-    """Each column's features by category; a numeric column has the one category None."""
-    header, by_prefix = set(table.header), {_prefix(name): name for name in table.header}
-    positions: dict[str, dict[str | None, int]] = {}
-    absent = {}
-    for position, feature in enumerate(features):
-        prefix, equals, category = feature.partition("=")
-        if feature in header:
-            positions[feature] = {None: position}
-        elif equals and prefix in by_prefix:
-            positions.setdefault(by_prefix[prefix], {})[category] = position
-        else:
-            absent[prefix] = True
-    if absent:
-        raise FedmooError(
-            f"{table.path} lacks columns that the model needs: {listed(absent)}; "
-            f"it has {listed(table.header)}"
-        )
-    return positions
+def refuse_totals(table: Table, features: Sequence[str], x: np.ndarray) -> None:
+    """Only where the last row dwarfs every other, since small counts add up by chance."""
+    above, last = x[:-1], x[-1]
+    if not len(above):
+        return
+    largest = np.fmax(np.fmax.reduce(above), -np.fmin.reduce(above))
+    for position in np.flatnonzero(np.abs(last) > 5 * largest).tolist():
+        total = np.nansum(above[:, position], dtype=np.float64)
+        if features[position] in table.header and np.isclose(last[position], total, 1e-3, 0):
+            is_last = np.arange(len(x)) == len(x) - 1
+            problem = "is the sum of the cells above; remove the totals row"
+            reject_cells(table, features[position], is_last, problem)
 
 
-def _check_same_columns(tables: Sequence[Table], non_features: Collection[str]) -> None:
-    for table in tables[1:]:
-        for one, other in ((tables[0], table), (table, tables[0])):
-            extra = set(one.header) - set(other.header) - set(non_features)
-            if extra := {name for name in extra if not _IDENTIFIER.fullmatch(name)}:
-                raise FedmooError(
-                    f"{other.path} lacks columns of {one.path}: {listed(sorted(extra))}"
-                )
-
-
-def _training_values(
-    tables: Sequence[Table], column: str, is_train: NDArray[np.bool_]
-) -> np.ndarray:
-    """Numbers if at least half of the values are; else text. Missing values are skipped."""
-    if _IDENTIFIER.fullmatch(column):
-        return np.empty(0)
-    numbers = np.concatenate([table.numbers_or_nan(column) for table in tables])[is_train]
-    is_number = ~np.isnan(numbers)
-    if is_number.all():
-        return np.asarray(numbers)
-    text = np.concatenate([table.column(column) for table in tables])[is_train]
-    text = text[~is_missing(text)]
-    return (
-        np.asarray(numbers[is_number]) if 2 * is_number.sum() >= len(text) else one_spelling(text)
-    )
-
-
-def _reason_to_leave_out(
-    column: str, values: np.ndarray, groupings: Sequence[list[np.ndarray]]
-) -> str:
-    if _IDENTIFIER.fullmatch(column):
-        return "named like an identifier"
-    rows = len(values)
-    if rows == 0:
-        return "empty"
-    if values.dtype.kind != "f":
-        distinct = len(np.unique(values))
-        is_sparse = rows >= _TELLING_ROWS and distinct > rows / 2
-        too_many = is_sparse or distinct > limits.CATEGORIES
-        return f"text with {distinct:,} different values" if too_many else ""
-    splits = [[values]]
-    for groups in groupings:
-        if len(groups) > 1 and sum(map(len, groups)) == rows:
-            splits.append([values[group] for group in groups if len(group) >= _TELLING_ROWS])
-    for parts in splits:
-        if 2 * sum(map(len, parts)) > rows and all(_is_counter(column, part) for part in parts):
-            return "it numbers the rows"
-    return ""
-
-
-def _is_counter(column: str, values: np.ndarray) -> bool:
-    rows = len(values)
-    if rows < _TELLING_ROWS or len(np.unique(values)) < rows or (values != np.floor(values)).any():
-        return False
-    return bool(np.ptp(values) < 2 * rows) or column.endswith(("id", "_no", "number"))
-
-
-def _may_identify(column: str, distinct: np.ndarray, rows: int) -> bool:
-    """Too doubtful to leave out: incomes differ in every row too."""
-    if len(distinct) < _TELLING_ROWS or (distinct != np.floor(distinct)).any():
-        return False
-    return len(distinct) == rows or bool(_NUMBERING.fullmatch(column))
-
-
-def _mirrors(codes: np.ndarray, classes: np.ndarray) -> bool:
-    if len(codes) != len(classes) or len(codes) < _TELLING_ROWS or codes.max() != classes.max():
-        return False
-    count = classes.max() + 1
-    return bool(len(np.unique(codes * count + classes)) == count > 1)
-
-
-def _is_prose(values: np.ndarray) -> bool:
-    """Longer than a person's name, in words or, for scripts without spaces, in bytes."""
-    texts = values[:1000].tolist() if values.dtype.kind != "f" else []
-    words = sum(max(len(text.split()), (len(text.encode()) - len(text)) / 6) for text in texts)
-    return bool(texts) and words >= 3 * len(texts)
-
-
-def _complete_text(table: Table, column: str, used: Collection[str]) -> np.ndarray:
-    """Names every column with gaps, so that one pass through the file mends them all."""
-    try:
-        return complete_text(table, column)
-    except FedmooError as error:
-        others = [name for name in used if name != column and is_missing(table.column(name)).any()]
-        if not others:
-            raise
-        raise FedmooError(f"{error}. Values are also missing in {listed(others)}") from error
-
-
-def _complete_numbers(table: Table, column: str, used: Collection[str]) -> NDArray[np.float64]:
-    numbers = table.numbers_or_nan(column)
-    if np.isnan(numbers).any():
-        _complete_text(table, column, used)
-        reject_cells(table, column, np.isnan(numbers), "is no number, in a column of numbers")
-    too_large = np.abs(numbers) > np.finfo(np.float32).max
-    reject_cells(table, column, too_large, "is too large for float32")
-    if _ends_in_its_total(numbers):
-        is_last = np.arange(len(numbers)) == len(numbers) - 1
-        reject_cells(table, column, is_last, "is the sum of the cells above; remove the totals row")
-    return numbers
-
-
-def _ends_in_its_total(numbers: NDArray[np.float64]) -> bool:
-    """Only where it dwarfs every other value, since small counts add up by chance."""
-    above, last = numbers[:-1], numbers[-1]
-    dwarfs = abs(last) > 5 * np.abs(above).max(initial=0)
-    return bool(dwarfs and np.isclose(last, above.sum(), rtol=1e-3, atol=0))
-
-
-def _unit_notes(tables: Sequence[Table], blocks: list[np.ndarray], column: str) -> list[str]:
-    """`blocks` has each table's values. Only a note, since sites can really differ that much."""
-    sizes = [
-        (size, str(table.path))
-        for table, values in zip(tables, blocks, strict=True)
-        if len(values) >= _TELLING_ROWS and (size := float(np.median(np.abs(values))))
-    ]
-    if not sizes or max(sizes)[0] <= UNIT_RATIO * min(sizes)[0]:
-        return []
-    places = " but ".join(f"{size:.3g} in {path}" for size, path in (min(sizes), max(sizes)))
-    return [f'column "{column}" is around {places}; check that both use one unit']
+def unit_notes(
+    tables: Sequence[Table], features: Sequence[str], blocks: Sequence[np.ndarray]
+) -> list[str]:
+    """On the files of one owner. Only notes, since splits can really differ that much."""
+    notes = []
+    for position, column in enumerate(features if len(tables) > 1 else ()):
+        columns = (block[:, position] for block in blocks if column in tables[0].spellings)
+        sizes = [
+            (size, str(table.path))
+            for table, values in zip(tables, (each[each == each] for each in columns), strict=False)
+            if len(values) >= TELLING_ROWS and (size := float(np.median(np.abs(values))))
+        ]
+        if sizes and max(sizes)[0] > UNIT_RATIO * min(sizes)[0]:
+            places = " but ".join(
+                f"{size:.3g} in {path}" for size, path in (min(sizes), max(sizes))
+            )
+            notes.append(f'column "{column}" is around {places}; check that both use one unit')
+    return notes

@@ -1,7 +1,7 @@
 """Who the clients are, and which samples they hold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,8 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.conforming import check_fits, conformed
-from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.dataset import Dataset, features_of
+from fedmoo_app.data.disagreements import simulated_disagreements
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
@@ -39,6 +40,9 @@ class DataSettings:
     options: ReadOptions = CLASSIFYING
     init_from: str = ""
     inherited: Schema | None = None
+
+    def options_for(self, fixed: Schema | None) -> ReadOptions:
+        return replace(self.options, features=fixed.feature_names) if fixed else self.options
 
 
 @dataclass(frozen=True)
@@ -112,10 +116,10 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         site_column=sites.column if sites else "",
         site_folders=sites is not None and not sites.column,
         allow_one_class=settings.inherited is not None,
-        options=settings.options,
+        options=settings.options_for(settings.inherited),
     )
     if settings.inherited:
-        check_inherited(dataset.schema, settings)
+        check_inherited(dataset, settings)
         dataset = conformed(dataset, settings.inherited)
     reserved = settings.held_out
     if reserved > len(dataset.y_train) // 2:
@@ -143,16 +147,19 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
     data = HostData(dataset, clients, split.reserved)
-    return Federation(dataset.name, dataset.schema, roster, data, iid=is_iid(settings.partition))
+    warnings = simulated_disagreements(dataset)
+    iid = is_iid(settings.partition)
+    return Federation(dataset.name, dataset.schema, roster, data, iid=iid, warnings=warnings)
 
 
-def check_inherited(schema: Schema, settings: DataSettings) -> None:
+def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     assert settings.inherited is not None
     try:
-        check_fits(schema, settings.inherited)
+        check_fits(dataset.schema, settings.inherited)
     except FedmooError as error:
         raise SettingError("init-from", settings.init_from, str(error).rstrip("."), "") from None
-    if unused := sorted(set(schema.feature_names) - set(settings.inherited.feature_names)):
+    own = {*dataset.feature_names, *features_of(dataset.columns)}
+    if unused := sorted(own - set(settings.inherited.feature_names)):
         tell_once(f"Note: the model of init-from has no use for {listed(unused)}.")
 
 

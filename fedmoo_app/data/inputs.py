@@ -109,7 +109,15 @@ def torch_shape(x: np.ndarray) -> tuple[int, ...]:
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the deviation along the last axis, in float64."""
+    """The mean and the deviation along the last axis, in float64, of all but a table's gaps."""
+    mean, std = _moments(x)
+    for column in np.flatnonzero(np.isnan(mean)):
+        values = x[..., column][~np.isnan(x[..., column])].reshape(-1, 1)
+        (mean[column],), (std[column],) = _moments(values) if len(values) else ([0], [0])
+    return mean, std
+
+
+def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     channels, width = x.shape[-1], x[0].size
     # Sums taken about a value of the data do not cancel, and are exactly 0 for a constant.
     origin = x.reshape(-1, channels)[0].astype(np.float64)

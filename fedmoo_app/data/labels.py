@@ -1,14 +1,15 @@
 """Turns labels of any common form into class numbers 0..K-1 and class names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmoo_app.base import limits
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.data.content import Content
+from fedmoo_app.data.readers.cells import TEXT, ranked
 
 NO_CLASS = "labels must be classes. For quantities, set task=regression"
 _MOST_LIKELY_CLASSES = 20
@@ -28,7 +29,7 @@ def label_vector(role: str, values: ArrayLike) -> np.ndarray:
         )
     if y.dtype.kind == "O":
         _reject(role, y, np.array([v is None or v != v for v in y], dtype=bool), "is missing")
-        y = np.array(y.tolist())
+        y = _text(y) if any(isinstance(each, str) for each in y) else np.array(y.tolist())
     if y.dtype.kind in "SUT":
         y = _text(y)
         _reject(role, y, y == "", "is missing")
@@ -48,7 +49,7 @@ def encode_labels(
     allow_one_class: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Number the classes that occur in two label vectors, in the order of their labels."""
-    values, codes = np.unique(np.concatenate([train, test]), return_inverse=True)
+    values, codes = ranked(joined([train, test]))
     names = tuple(map(str, values)) if class_names is None else _names_of(values, class_names)
     train_codes, test_codes = np.split(codes.astype(np.int64), [len(train)])
     if len(names) > limits.CLASSES:
@@ -60,16 +61,37 @@ def encode_labels(
         check_two_classes(train_codes, names)
     if len(test) and not np.isin(test_codes, train_codes).any():
         raise FedmooError(
-            f'y_train and y_test have no class in common: they start with "{train[0]}" '
-            f'and "{test[0]}"'
+            f'the training and test labels have no class in common: they start with "{train[0]}" '
+            f'and "{test[0]}". {matching_hint(ranked(test)[0], ranked(train)[0])}'
         )
     return train_codes, test_codes, names
 
 
+def joined(vectors: Sequence[np.ndarray]) -> np.ndarray:
+    """Numbers beside names become names."""
+    has_names = any(each.dtype.kind in "UT" for each in vectors)
+    return np.concatenate([each.astype(TEXT) if has_names else each for each in vectors])
+
+
+def matching_hint(labels: Iterable[object], known: Iterable[object]) -> str:
+    """How to match them with the known ones; ready to paste, if case or punctuation differ."""
+
+    def bare(label: object) -> str:
+        return str(label).strip(".!'\" ").casefold()
+
+    names = {bare(name): name for name in known}
+    pairs = [f"{label}:{names[bare(label)]}" for label in labels if bare(label) in names]
+    if 0 < len(pairs) <= _MOST_LIKELY_CLASSES:
+        return f'To match them, set label-map="{"/".join(pairs)}"'
+    return "If they mean the same, match them with label-map, as in label-map=0:well/1:ill"
+
+
 def class_notes(labels: np.ndarray) -> list[str]:
     """Classes that were merely numbered run on from 0 or 1, and tend to be of one size."""
+    if labels.dtype.kind != "i":
+        return []
     values, counts = np.unique(labels, return_counts=True)
-    if labels.dtype.kind != "i" or len(values) <= _MOST_LIKELY_CLASSES:
+    if len(values) <= _MOST_LIKELY_CLASSES:
         return []
     is_numbering = values[0] in (0, 1) and np.ptp(values) == len(values) - 1
     if is_numbering and counts.min() == counts.max() > 1:
@@ -83,11 +105,11 @@ def class_notes(labels: np.ndarray) -> list[str]:
 def label_names(content: Content) -> list[np.ndarray]:
     """The class name of every sample, piece by piece."""
     vectors = [label_vector("the labels", piece.labels) for piece in content.pieces]
-    labels = np.concatenate(vectors)
+    labels = joined(vectors)
     if len(labels) == 0:
-        raise FedmooError("it holds no samples")
+        raise NoSamplesError("it holds no samples")
     codes, _, names = encode_labels(labels, labels[:0], content.class_names, allow_one_class=True)
-    return np.split(np.array(names)[codes], np.cumsum(list(map(len, vectors)))[:-1])
+    return np.split(np.array(names, dtype=TEXT)[codes], np.cumsum(list(map(len, vectors)))[:-1])
 
 
 def numbered_if_possible(names: np.ndarray) -> np.ndarray:
@@ -106,10 +128,11 @@ def check_two_classes(labels: np.ndarray, class_names: Sequence[str]) -> None:
 
 def _names_of(values: np.ndarray, class_names: Sequence[str] | np.ndarray) -> tuple[str, ...]:
     names = _text(np.asarray(class_names).ravel())
-    if values.dtype.kind == "U" and np.isin(values, names).all():
+    unknown = sorted(set(map(str, values.tolist())) - set(names.tolist()))
+    if values.dtype.kind == "T" and not unknown:
         names = values
-    elif values.dtype.kind == "U" and not np.strings.isdecimal(values).all():
-        raise FedmooError(f'the label "{np.setdiff1d(values, names)[0]}" is not in class_names')
+    elif values.dtype.kind == "T" and not np.strings.isdecimal(values).all():
+        raise FedmooError(f'the label "{unknown[0]}" is not in class_names')
     else:
         numbers = values.astype(np.int64)
         if numbers.min() >= 0 and numbers.max() < len(names):
@@ -128,8 +151,9 @@ def _names_of(values: np.ndarray, class_names: Sequence[str] | np.ndarray) -> tu
 
 
 def _text(values: np.ndarray) -> np.ndarray:
+    """Not of one width, as a single long label would then take that room in every row."""
     items = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist())
-    return np.array([str(item).strip() for item in items], dtype=str)
+    return np.array([str(item).strip() for item in items], dtype=TEXT)
 
 
 def _is_one_hot(y: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
+from fedmoo_app.base.files import COMPRESSED
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import plain
 from fedmoo_app.data.assembly import assemble
@@ -34,10 +35,9 @@ if TYPE_CHECKING:
     from fedmoo_app.data.readers.own import Memo
 
 _FORMATS = (
-    "an .npz file, a CSV or parquet table, or a folder with a folder of images for each class, "
+    "an .npz file, a table, or a folder with a folder of images for each class, "
     'with train and test tables or with IDX files. A folder of sites needs partition="site"'
 )
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _EXAMPLE = "digits"
 
 
@@ -100,6 +100,8 @@ def load_dataset(
         else:
             source = _with_tokenizer(find_source(name, data_dir, columns, site_folders), options)
             dataset = load_cached(source, (label_column, site_column, site_folders), options)
+        for note in dataset.notes:
+            tell_once(f"Note on {dataset.name}: {note}.")
         if dataset.class_names and not allow_one_class:
             check_two_classes(dataset.y_train, dataset.class_names)
         if (site_column or site_folders) and not dataset.site_names:
@@ -111,8 +113,6 @@ def load_dataset(
         if is_out_of_memory(error):
             problem = f"does not fit in this machine's memory ({problem or 'none is left'})"
         raise _ContentError("dataset", name, plain(problem), _EXAMPLE) from error
-    for note in dataset.notes:
-        tell_once(f"Note on {dataset.name}: {note}.")
     return dataset
 
 
@@ -123,9 +123,8 @@ def find_source(name: str, data_dir: str, columns: Columns, site_folders: bool =
     if path is None:
         return hub.source(name, columns)
     if site_folders:
-        has_classes = columns.options.target_kind == "class"
         return npz.find(path, by_client=True) or site_folder.find(
-            path, lambda entry: _source_at(entry, columns), has_classes
+            path, lambda entry: _source_at(entry, columns), columns
         )
     return _source_at(path, columns)
 
@@ -151,10 +150,12 @@ def _source_at(path: Path, columns: Columns) -> Source:
         raise FedmooError(f"{path} holds images, but needs a folder of them for each class")
     if image_folder.is_image(path):
         raise FedmooError(f"{path} is one image; give a folder with a folder for each class")
-    if path.suffix.lower() in _WORKBOOKS:
-        raise FedmooError(f"{path} is a workbook; save the sheet as CSV")
-    if path.suffix.lower() in (".zip", ".gz", ".tar", ".tgz"):
+    if path.suffix.lower() == ".numbers":
+        raise FedmooError(f"{path} is a Numbers document; export it as CSV or for Excel")
+    if path.suffix.lower() in (*COMPRESSED, ".tar", ".tgz"):
         raise FedmooError(f"{path} is an archive; unpack it first")
+    if path.is_file() and table_files.has_labels(path, columns):
+        return table_files.source(path, columns)
     raise FedmooError(f"{path} is not {_FORMATS}")
 
 

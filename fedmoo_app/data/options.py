@@ -1,8 +1,9 @@
-"""What the task and the model ask of whoever reads the data."""
+"""What the task, the model and the user ask of whoever reads the data."""
 
 from dataclasses import dataclass
 
 from fedmoo_app.records.schema import TargetKind
+from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,15 @@ class ReadOptions:
     drop_columns: str = ""
     # The model, if it brings its own preprocessing.
     pretrained: str = ""
+    table: TableKeys = USUAL_KEYS
+    category_columns: str = ""
+    # Those of them that may even look identifying: on a real site, only the site's own choice.
+    cleared_columns: str = ""
+    min_category_rows: int = 0
+    # A table's features, where all sites or an earlier run have fixed them.
+    features: tuple[str, ...] = ()
+    # For resuming a run that began before dates and names were left out.
+    has_first_rules: bool = False
 
 
 CLASSIFYING = ReadOptions()

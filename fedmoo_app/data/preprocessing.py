@@ -11,12 +11,14 @@ from PIL import Image
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data import features, pictures, text
+from fedmoo_app.data import features, gaps, pictures, text
 from fedmoo_app.data.content import Inputs, Picture, Table
 from fedmoo_app.data.dataset import Scaling
 from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape, untracked
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
+from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -34,11 +36,25 @@ _LARGEST_DEVIATIONS = 15
 class Preprocessing:
     """`pretrained` names the model, if its tokenizer reads the texts."""
 
-    def __init__(self, schema: Schema, pretrained: str = "", keys: TableKeys = USUAL_KEYS) -> None:
-        self.keys = keys
+    def __init__(
+        self,
+        schema: Schema,
+        pretrained: str = "",
+        keys: TableKeys = USUAL_KEYS,
+        label_column: str = "label",
+    ) -> None:
+        self.keys, self.label_column = keys, label_column
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
         self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)
+
+    @property
+    def sought(self) -> Sought:
+        """What a table of new samples must have."""
+        is_text = self.schema.input_kind == "text"
+        text = self.schema.text_column or USUAL_TEXT_COLUMN
+        expected = {text} if is_text else set(map(features.column_of, self.feature_names))
+        return Sought(expected, self.keys, Columns(self.label_column).label_names, is_text)
 
     def inputs_of(self, samples: NewSamples) -> Inputs:
         """Tell tables, images, texts and arrays apart, of many samples or one."""
@@ -46,10 +62,10 @@ class Preprocessing:
             return self._texts(samples)
         if isinstance(samples, str | os.PathLike):
             path = Path(samples).expanduser()
-            if not table_files.is_table(path, named_by_user=True):
+            is_table = self.feature_names and path.is_file() and not image_folder.is_image(path)
+            if not (is_table or table_files.is_table(path, loosely=True)):
                 return [_picture(path)]
-            columns = tuple({name.partition("=")[0] for name in self.feature_names})
-            table = table_files.read_table(path, columns)
+            table = table_files.read_table(path, self.sought)
             return (table.pictures() if isinstance(table, parquet.ArrowTable) else None) or table
         # As arrays, a data frame would lose its column names and an image its palette.
         if isinstance(samples, Mapping) or (self.feature_names and hasattr(samples, "columns")):
@@ -85,7 +101,9 @@ class Preprocessing:
         elif isinstance(inputs, list) and kind == "image":
             x = pictures.stack_as(inputs, self.input_shape)
         elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
-            x = features.encode([inputs], self.feature_names, notes)
+            encoder = features.Encoder(self.feature_names)
+            x = self.encoded(inputs, encoder)
+            notes += [*inputs.notes, *encoder.notes()]
         else:
             given = {list: "images", np.ndarray: "numbers"}.get(type(inputs), "a table")
             raise FedmooError(f"the model takes {self._described()}, not {given}")
@@ -93,25 +111,34 @@ class Preprocessing:
             self._check_pixel_range(x)
         return x
 
+    def encoded(self, table: Table, encoder: features.Encoder) -> np.ndarray:
+        """Every row gets an answer, so its gaps are filled even where training dropped them."""
+        is_refused = self.keys.missing == "refuse"
+        if is_refused or self.schema.input_kind != "table":
+            why = gaps.REFUSED if is_refused else gaps.UNSCALED
+            gaps.refuse_gaps(table, self.feature_names, why)
+        return encoder.encode([table])
+
     def _kind_of(self, x: np.ndarray) -> str:
         """An array that cannot be the model's kind is left to `fitted`, which says so."""
         kind = self.schema.input_kind
         return "raw" if kind == "image" and x.ndim not in (3, 4) else kind
 
+    def texts_of(self, table: Table) -> np.ndarray:
+        (column,) = self.sought.expected
+        if column not in table.header:
+            raise FedmooError(f'{table.path} lacks the text column "{column}"')
+        return table.column(column)
+
     def _texts(self, samples: NewSamples) -> np.ndarray:
         """A string is a text, unless it names a table that exists."""
-        column = self.schema.text_column or USUAL_TEXT_COLUMN
         table: Table | None = None
         if isinstance(samples, os.PathLike) or _names_table(samples):
-            table = table_files.read_table(
-                Path(cast(PathLike, samples)).expanduser(), (column,), True
-            )
+            table = table_files.read_table(Path(cast(PathLike, samples)).expanduser(), self.sought)
         elif isinstance(samples, Mapping) or hasattr(samples, "columns"):
             table = _table(samples)
         if table is not None:
-            if column not in table.header:
-                raise FedmooError(f'{table.path} lacks the text column "{column}"')
-            return table.column(column)
+            return self.texts_of(table)
         is_one = isinstance(samples, str) or not isinstance(samples, Iterable)
         texts = [samples] if is_one else list(cast(Iterable[object], samples))
         if not (texts and all(isinstance(each, str) for each in texts)):
@@ -166,7 +193,7 @@ class Preprocessing:
 def _names_table(samples: object) -> bool:
     # A text may be too long for a file's name, on which Path's checks raise.
     is_file = isinstance(samples, str) and os.path.isfile(expanded(samples))  # noqa: PTH113
-    return is_file and table_files.is_table(expanded(str(samples)), named_by_user=True)
+    return is_file and table_files.is_table(expanded(str(samples)), loosely=True)
 
 
 def _table(columns: object) -> parquet.ArrowTable:

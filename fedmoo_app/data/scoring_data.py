@@ -8,7 +8,10 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Piece
-from fedmoo_app.data.labels import label_names
+from fedmoo_app.data.encoding import holds_tables
+from fedmoo_app.data.gaps import complete_rows
+from fedmoo_app.data.label_map import with_label_map
+from fedmoo_app.data.labels import label_names, matching_hint
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
@@ -31,6 +34,15 @@ class ScoringData:
 
     def batches(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Unscaled samples, and targets as the task takes them."""
+        if self.preprocessing.schema.class_names:
+            # All at once, so that one message names every class that is unknown.
+            self._targets(np.concatenate([labels for _, labels in self.pieces]))
+        return ((raw, self._targets(labels)) for raw, labels in self._labelled(size))
+
+    def samples(self, size: int) -> Iterator[np.ndarray]:
+        return (raw for raw, _ in self._labelled(size))
+
+    def _labelled(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         has_classes = bool(self.preprocessing.schema.class_names)
         for piece, labels in self.pieces:
             starts = range(0, len(labels), size)
@@ -38,16 +50,15 @@ class ScoringData:
                 for rows in np.split(np.arange(len(labels)), starts[1:]):
                     x, y = piece.inputs.read(rows)
                     raw = self.preprocessing.fitted(x, self.notes)
-                    yield raw, self._targets(labels[rows] if has_classes else y)
+                    yield raw, labels[rows] if has_classes else y
                 continue
             if self.is_prepared and isinstance(piece.inputs, np.ndarray):
                 raw = self.preprocessing.fitted(piece.inputs, self.notes)
             else:
                 raw = self.preprocessing.raw(piece.inputs, self.notes)
-            targets = self._targets(labels)
             if len(raw) != len(labels):
                 raise FedmooError(f"{self.name} has {len(raw)} samples, but {len(labels)} labels")
-            yield from ((raw[i : i + size], targets[i : i + size]) for i in starts)
+            yield from ((raw[i : i + size], labels[i : i + size]) for i in starts)
 
     def _targets(self, labels: np.ndarray) -> np.ndarray:
         schema = self.preprocessing.schema
@@ -63,7 +74,7 @@ class ScoringData:
         if unknown := sorted(set(labels.tolist()) - set(numbers)):
             raise FedmooError(
                 f"{self.name} has classes that the model does not know: {listed(unknown)}. "
-                f"It knows {listed(schema.class_names)}"
+                f"It knows {listed(schema.class_names)}. {matching_hint(unknown, numbers)}"
             )
         return np.array([numbers[name] for name in labels.tolist()], dtype=np.int64)
 
@@ -74,7 +85,12 @@ def scoring_data(
     schema = preprocessing.schema
     kind = "auto" if schema.input_kind == "text" else schema.input_kind
     options = ReadOptions(
-        kind, schema.target_kind, schema.text_column, "", preprocessing.pretrained
+        kind,
+        schema.target_kind,
+        schema.text_column,
+        "",
+        preprocessing.pretrained,
+        preprocessing.keys,
     )
     columns = Columns(label_column, "", options)
     try:
@@ -89,9 +105,13 @@ def scoring_data(
             content = find_source(name, data_dir, columns, by_site).read()
     except OSError as error:
         raise FedmooError(f"{name} cannot be read ({error})") from error
+    content = with_label_map(content, options)
     check_same_order(schema.target_names, content.target_names, name)
     has_test = any(piece.is_test for piece in content.pieces)
     notes = list(content.notes)
+    if options.table.missing == "drop" and schema.feature_names and holds_tables(content):
+        kept = [p.only(complete_rows(p, schema.feature_names, notes)) for p in content.pieces]
+        content = replace(content, pieces=kept)
     if by_site and has_test:
         notes += _note_untested_sites(content.pieces)
     labels = label_names(content) if schema.class_names else [p.labels for p in content.pieces]

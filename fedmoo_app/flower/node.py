@@ -14,7 +14,8 @@ with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
     from fedmoo_app.client.frozen_file import FrozenFile
     from fedmoo_app.client.host import ClientHost
-    from fedmoo_app.client.site import Site, model_at
+    from fedmoo_app.client.site import Site
+    from fedmoo_app.client.site_data import model_at
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint

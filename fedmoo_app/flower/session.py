@@ -14,7 +14,7 @@ from fedmoo_app.flower.simulation_transport import SimulationTransport
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.records.site_cards import read_cards
+from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import Job, checked_folder
@@ -45,7 +45,8 @@ def connect(
     wants_complexity = plans and not known
     attendance = gather(channel, for_nodes, waiting, log, known, wants_complexity)
     if attendance.cards:
-        job = make_job(settings, federate(attendance.sites, for_nodes.data.inherited))
+        cards = as_at_the_start(attendance.sites, known)
+        job = make_job(settings, federate(cards, for_nodes.data.inherited))
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes

@@ -57,10 +57,13 @@ def split_into_sites(
             path, data.schema, {k: data.raw(k, v) for k, v in rows.items() if len(v)}
         )
         terms = {"objective": client.objective, "priority": float(roster.priorities[number])}
+        # The data were read as one, so the run's own minimum has been applied already.
+        terms["min-category-rows"] = 1
         sites.append(
             parse_site_config({"data-path": str(path), "name": roster.names[number], **terms})
         )
     spent = {key: DEFAULTS[key] for key in ("objectives", "priorities")}
+    spent |= {"min_category_rows": 0}
     # A function would otherwise be asked to read the sites' files.
     spent |= {"dataset": DEFAULTS["dataset"]} if data.is_lazy else {}
     return settings.replaced(**spent), sites

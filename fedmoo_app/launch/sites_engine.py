@@ -1,6 +1,7 @@
 """`fedmoo federation`: one run on real SuperNodes that last as long as it does."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fedmoo_app.backends.build import ModelSettings
@@ -18,6 +19,7 @@ from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
@@ -62,5 +64,7 @@ def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Co
             cards.append(site.card(model, site_complexity(site.dataset) if plans else None))
         except FedmooError as error:
             raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
+    if settings.resume and settings.output_dir:
+        cards = as_at_the_start(cards, read_cards(Path(settings.output_dir)))
     with torch_threads(settings.threads):
         return prepare(settings, log, federate(cards, for_sites.inherited)).counts

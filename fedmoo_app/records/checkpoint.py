@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,9 @@ class Checkpoint:
     pool: NDArray[np.int64]
     server: State
     weights_hold_frozen: bool = False
+    # A table's. Older files lack them, and their runs go on reading columns as they did.
+    feature_names: list[str] | None = None
+    has_first_rules: bool = True
 
     def encoded(self) -> bytes:
         return encode(vars(self) | {"counts": json.dumps(self.counts.plain())})
@@ -83,6 +87,17 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         remedy = f"Delete it to resume from {PREVIOUS}." if paths[1:] else "There is no other."
         raise FedmooError(f"The checkpoint {paths[0]} is damaged ({error}). {remedy}") from None
+
+
+def has_first_rules(folder: Path) -> bool:
+    """Without reading any array. Whatever is wrong with the file is for `read_checkpoint`."""
+    for path in (folder / LATEST, folder / PREVIOUS):
+        with (
+            suppress(OSError, SafetensorError, ValueError, KeyError),
+            safe_open(path, "np") as file,
+        ):
+            return bool(json.loads((file.metadata() or {})["state"]).get("has_first_rules", True))
+    return False
 
 
 def read_state(path: Path) -> tuple[State, int]:

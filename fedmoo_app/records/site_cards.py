@@ -1,8 +1,8 @@
 """The sites' cards. A run's folder keeps them, so that it can resume while a site is away."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -25,6 +25,9 @@ class SiteCard(Schema):
     complexity: dict[str, float] | None = None
     # Of its copy of a pretrained model.
     base_digest: str = ""
+    # A table's columns that have no features here: "withheld" by the site, "unused" for too many
+    # or too rare values, or "empty". Those that it has "cleared" itself have. None in format 1.
+    column_terms: dict[str, Literal["unused", "withheld", "empty", "cleared"]] | None = None
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:
@@ -36,18 +39,37 @@ class SiteCard(Schema):
         return self
 
     def has_same_data(self, other: "SiteCard") -> bool:
+        """`other` is the card of the run's start. One of format 1 disclosed more of a table."""
         terms = {"priority", "costs", "complexity"}
+        if other.column_terms is None:
+            terms |= {"column_terms"}
+        if other.column_terms is None and self.feature_names:
+            terms |= {"feature_names", "input_shape", "mean", "std"}
+            mine, theirs = (dict(zip(c.feature_names, c.mean, strict=False)) for c in (self, other))
+            if {mine[name] == theirs[name] for name in mine.keys() & theirs.keys()} != {True}:
+                return False
         return self.model_dump(exclude=terms) == other.model_dump(exclude=terms)
 
 
+def as_at_the_start(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) -> list[SiteCard]:
+    """A resumed run keeps the features that it began with."""
+    return [
+        card.model_copy(update=first.schema_fields() | {"column_terms": first.column_terms})
+        if (first := known.get(card.name)) and card.has_same_data(first)
+        else card
+        for card in cards
+    ]
+
+
 class SiteList(Versioned):
+    format: Literal[1, 2]  # type: ignore[assignment]
     sites: list[SiteCard]
 
 
 def write_cards(folder: Path, cards: Iterable[SiteCard]) -> None:
     """Once a run, as its sites never change."""
     if not (folder / SITES).exists():
-        stored = SiteList(format=1, sites=sorted(cards, key=lambda card: card.name))
+        stored = SiteList(format=2, sites=sorted(cards, key=lambda card: card.name))
         write_atomically(folder / SITES, f"{stored.model_dump_json()}\n".encode())
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.files import bare_name
+from fedmoo_app.records.table_keys import DecimalMark, Missing
 
 # Settings list sites between commas, and the log prints their names.
 SITE_NAME = r"^[^,\x00-\x1f\x7f-\x9f]*$"
@@ -24,6 +26,14 @@ class SiteConfig(BaseModel):
     label_column: str = Field("", examples=["label"])
     text_column: str = Field("", examples=["note"])
     drop_columns: str = Field("", examples=["ward,bed"])
+    category_columns: str = Field("", examples=["ward"])
+    min_category_rows: int = Field(5, ge=0, examples=[10])
+    columns: str = Field("", examples=["age,sex,label"])
+    encoding: str = Field("", examples=["cp1251"])
+    decimal_mark: DecimalMark | None = Field(None, examples=["comma"])
+    sheet: str = Field("", examples=["patients"])
+    label_map: str = Field("", examples=["1,2,3,4:ill/0:well"])
+    missing: Missing | None = Field(None, examples=["drop"])
     model_path: str = Field("", examples=["/models/resnet18"])
     objective: str = Field("", examples=["focal:2"])
     priority: float = Field(1.0, ge=1e-9, le=1e9, examples=[2])
@@ -54,7 +64,7 @@ def parse_site_config(node_config: Mapping[str, object]) -> SiteConfig:
 def site_name(node_config: Mapping[str, object]) -> str:
     """Known even if the config is invalid, so that the error can name its site."""
     name = str(node_config.get("name", "")).strip()
-    return name or Path(str(node_config.get("data-path", ""))).stem or "unnamed"
+    return name or bare_name(Path(str(node_config.get("data-path", "")))) or "unnamed"
 
 
 def _own_keys(node_config: Mapping[str, object]) -> dict[str, object]:

@@ -5,6 +5,7 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of
+from fedmoo_app.runs.resume import began_under_first_rules
 from fedmoo_app.runs.warm_start import inherited_schema
 from fedmoo_app.tasks.build import task_class
 
@@ -18,6 +19,9 @@ def data_settings(settings: Settings) -> DataSettings:
     options = settings.pick(
         ReadOptions,
         input_kind=kind,
+        cleared_columns=settings.category_columns,
+        features=(),
+        has_first_rules=began_under_first_rules(settings),
         target_kind=task_class(settings.task).target_kind,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
     )

@@ -106,6 +106,7 @@ def _opening_lines(setup: Setup) -> Iterator[str]:
     )
     if federation.data and federation.data.dataset.guess:
         yield f"Inputs: {federation.data.dataset.guess}."
+    yield from (f"Warning: {warning}" for warning in federation.warnings)
     frozen = f", and {model.layout.frozen:,} frozen values" if model.layout.frozen else ""
     yield (
         f"Model: {settings.model}, {model.layout.parameters:,} parameters{frozen}. "

@@ -1,8 +1,10 @@
 """What a run must have in common with the checkpoint that it continues, and when one is written."""
 
+import contextlib
 import hashlib
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +17,12 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
+from fedmoo_app.records.checkpoint import Checkpoint, State, has_first_rules, read_checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
+from fedmoo_app.runs.model_file import description_in, model_file
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 
@@ -48,6 +51,11 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     if saved:
         _check_settings(settings, saved)
     return saved
+
+
+def began_under_first_rules(settings: Settings) -> bool:
+    is_resumed = settings.resume and settings.output_dir
+    return bool(is_resumed) and has_first_rules(expanded(settings.output_dir))
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
@@ -85,11 +93,26 @@ def check_same_clients(settings: Settings, federation: Federation, saved: Checkp
             f"New: {listed(sorted({*now} - {*then})) or 'none'}."
         )
     if _data_digest(federation) == saved.data:
-        return
+        return _check_same_features(settings, federation.schema.feature_names, saved)
     if federation.data is None:
         raise FedmooError("The sites' data or priorities differ from those of the run to resume.")
     problem = "its samples differ from those of the run to resume"
     raise SettingError("dataset", settings.dataset, problem, saved.config["dataset"])
+
+
+def _check_same_features(settings: Settings, now: tuple[str, ...], saved: Checkpoint) -> None:
+    """The same values under other names are other data. An older run's model has its names."""
+    then: Sequence[str] | None = saved.feature_names
+    if then is None:
+        with contextlib.suppress(FedmooError):
+            description = description_in(model_file(settings.output_dir))
+            then = description.feature_names if description else None
+    for name, earlier in zip(now, then or (), strict=False):
+        if name != earlier:
+            raise FedmooError(
+                f'The columns differ from those of the run to resume: "{name}" stands where it '
+                f'had "{earlier}".'
+            )
 
 
 def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
@@ -158,6 +181,8 @@ class Checkpointer:
             costs=_costs_digest(server),
             pool=server.selector.pool,
             server={},
+            feature_names=list(federation.schema.feature_names),
+            has_first_rules=began_under_first_rules(settings),
         )
         self._written: State | None = None
         self._due = 0.0

@@ -77,6 +77,7 @@ def dataset_complexity(dataset: Dataset, embedding: str = "pca-tsne", seed: int 
     x = dataset.x_train
     if not (isinstance(x, np.ndarray) and x.ndim in (2, 4)):
         raise FedmooError("Complexity needs images or a table that fit in memory.")
+    x = np.where(np.isnan(x), dataset.mean, x) if dataset.feature_names else x
     complexity = measure_complexity(x, dataset.y_train, embedding, seed)
     # A cache that cannot be written costs time, not the answer.
     with contextlib.suppress(FedmooError):

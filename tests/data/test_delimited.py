@@ -81,7 +81,7 @@ def test_blank_cells_need_a_stand_in(read):
         ("a,A\n1,2", 'has "a" 2 times'),
         ("a,b\n", "no rows"),
         ("\n", "is empty"),
-        (b"PK\x03\x04...", "workbook"),
+        (b"PK\x03\x04...", "damaged"),
     ],
 )
 def test_refusals_name_their_cause(read, content, message):

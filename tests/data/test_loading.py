@@ -227,8 +227,6 @@ def test_parquet_keeps_deep_greys_and_ignores_an_unlabelled_test_split(tmp_path)
         ({"images": [*COLOUR[:9], b"junk"]}, "image in row 9 of"),
         ({"images": [*COLOUR[:9], png(COLOUR[9])[:70]]}, "image in row 9 of"),
         ({"images": [*COLOUR[:9], b""]}, "holds no image bytes"),
-        ({"labels": [*Y[:9], None]}, "row 9 of"),
-        ({"labels": [*Y[:9], -1]}, "row 9 is unlabelled"),
         ({"column": "kind"}, 'no column "label"; it has photo, kind'),
         ({"names": ["bee", "ant"]}, "other class names"),
     ],
@@ -237,6 +235,15 @@ def test_bad_parquet_content(tmp_path, changes, message):
     write_parquet(tmp_path / "p/train.parquet", **changes)
     write_parquet(tmp_path / "p/test.parquet")
     assert message in refusal("p")
+
+
+@pytest.mark.parametrize("absent", [None, -1])
+def test_parquet_rows_without_a_label_are_dropped_and_counted(tmp_path, absent):
+    write_parquet(tmp_path / "p/train.parquet", labels=[*Y[:9], absent])
+    write_parquet(tmp_path / "p/test.parquet")
+    data = load_dataset("p")
+    assert len(data.y_train) == 9
+    assert "1 of 10 rows without a label, the first in row 9" in data.notes[0]
 
 
 def test_parquet_without_images_or_cut_short(tmp_path):

@@ -1,17 +1,16 @@
-import csv
-from pathlib import Path
-
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from harness import simulated
+from table_files import write
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.records.table_keys import TableKeys
 
+REFUSING = ReadOptions(table=TableKeys(missing="refuse"))
 TRAIN = {
     "Size": [1.0, 3.0, 1.0, 3.0],
     "Colour": ["red", "red", "blue", "red"],
@@ -23,16 +22,6 @@ TEST = {"label": ["b", "a"], "Colour": ["green", "blue"], "Size": [100.5, 2.0]}
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def write(name, columns):
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".parquet":
-        pq.write_table(pa.table(columns), path)
-    else:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
 
 
 def federation(**config):
@@ -107,7 +96,7 @@ def test_an_unlabelled_test_table_is_left_out():
         ("t.csv", {"Size": [1, 2, 1e300, 4]}, "too large"),
         ("t.csv", {"Colour": ["red", "?", "red", "red"]}, 'column "colour", line 3 .*missing'),
         ("t.csv", {"Colour": ["red", "#DIV/0!", "red", "red"]}, "line 3 .*missing"),
-        ("t.csv", {"Size": [".", ".", ".", 4]}, 'column "size", line 2 .*missing.*3 such'),
+        ("t.csv", {"Size": [".", 4, ".", 5]}, 'column "size", line 2 .*missing.*2 such'),
         ("t.csv", {"label": ["a", "b", "#VALUE!", "a"]}, "line 4 .*missing"),
         ("t.csv", {"label": [0, 1, "-", 0]}, "line 4 .*missing"),
         ("t.csv", {"label": [0.5, 1, 1, 0]}, "line 2 .*not a whole number"),
@@ -119,7 +108,7 @@ def test_an_unlabelled_test_table_is_left_out():
 def test_bad_cells_are_named(name, change, message):
     write(name, TRAIN | change)
     with pytest.raises(SettingError, match=message):
-        load_dataset(name)
+        load_dataset(name, options=REFUSING)
 
 
 def test_a_site_may_hold_one_class():
@@ -212,12 +201,7 @@ def test_a_wide_tables_likely_label_is_named(name):
 def test_every_column_with_gaps_is_named_at_once():
     gaps = {"a": [1, "", 3, 4], "b": [1, 2, 3, 4], "c": ["x", "y", "NA", "x"], "d": [1, 2, 3, ""]}
     write("t.csv", {**gaps, "label": list("abba")})
-    assert refusal("t.csv").endswith("Values are also missing in c, d.")
-
-
-def test_a_workbook_is_to_be_saved_as_csv():
-    Path("t.XLSX").write_bytes(b"PK\x03\x04")
-    assert "save the sheet as CSV" in refusal("t.XLSX")
+    assert refusal("t.csv", options=REFUSING).endswith("Values are also missing in c, d.")
 
 
 def test_likely_identifiers_and_sites_that_differ_in_case_get_notes():

@@ -57,7 +57,7 @@ def reading(what: object) -> Iterator[None]:
         yield
     except FedmooError:
         raise
-    except (PermissionError, MemoryError) as error:
+    except (PermissionError, FileNotFoundError, IsADirectoryError, MemoryError) as error:
         raise FedmooError(f"{what} cannot be read ({str(error) or 'out of memory'})") from error
     except Exception as error:
         raise FedmooError(f"{what} is damaged or cut short ({error})") from error

@@ -1,13 +1,73 @@
-"""How every table reader holds text and spells column names."""
+"""How every table reader holds text, spells column names and tells a gap from a value."""
 
 import re
 import unicodedata
 
 import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.data.readers.numerals import is_numeral
 
 TEXT = np.dtypes.StringDType()
+# The category of a gap, and the site of a row that names none.
+MISSING = "(missing)"
+
+_GAPS = {
+    *("", "?", "na", "n/a", "<na>", "nan", "null"),
+    *("#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#error!"),
+}
+# Gaps among numbers, but "-" is also the category beside "+".
+_DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
+_PROBED_VALUES = 1000
 
 
 def normalise_name(text: str) -> str:
     """Header names match whatever their case, spaces, hyphens and underscores: "unit_price"."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", text).casefold()).strip("_")
+
+
+def listed_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(normalise_name, text.split(",")))))
+
+
+def ranked(values: np.ndarray) -> tuple[np.ndarray, NDArray[np.intp]]:
+    """The distinct values in order, and each value's position there; in linear time for text."""
+    if values.dtype.kind != "T":
+        return np.unique(values, return_inverse=True)
+    seen: dict[str, int] = {}
+    codes = np.array([seen.setdefault(text, len(seen)) for text in values.tolist()], np.intp)
+    distinct = sorted(seen)
+    ranks = np.argsort(np.array([seen[text] for text in distinct], np.intp))
+    return np.array(distinct, dtype=TEXT), ranks[codes]
+
+
+def one_spelling(text: str) -> str:
+    """Spreadsheets, pandas and parquet each spell truth values in their own case."""
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def category_of(text: str) -> str:
+    """One file writes the code 3 as 3.0, and another as 3."""
+    return text[:-2] if re.fullmatch("-?[0-9]+[.,]0", text) else one_spelling(text)
+
+
+def is_gap(text: str) -> bool:
+    return text.lower() in _GAPS
+
+
+def is_missing(
+    text: np.ndarray, has_codes: bool = False, among_numbers: bool = False
+) -> NDArray[np.bool_]:
+    """Where a column `has_codes`, NA beside others such as EU is one of them."""
+    distinct, codes = ranked(text)
+    values = distinct.tolist()
+    gaps = set(filter(is_gap, values))
+    if marks := _DASHES_AND_DOTS.intersection(values):
+        is_other = np.array([value not in gaps and value not in marks for value in values])
+        others = text[is_other[codes]][:_PROBED_VALUES].tolist()
+        if among_numbers or 2 * sum(map(is_numeral, others)) > len(others):
+            gaps |= marks
+    codes_in_capitals = (v for v in values if v not in gaps and re.fullmatch("[A-Z]{2,}", v))
+    if has_codes and "NA" in gaps and any(codes_in_capitals):
+        gaps.remove("NA")
+    return np.array([value in gaps for value in values], bool)[codes]

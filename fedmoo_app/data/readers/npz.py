@@ -1,15 +1,17 @@
 """NumPy archives with x_train and y_train, and optionally a test split, names and clients."""
 
+import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from fedmoo_app.base import limits
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.readers import Source, reading
 from fedmoo_app.records.schema import Schema
@@ -21,6 +23,7 @@ _SPELLINGS: tuple[tuple[str, ...], ...] = (
     ("x", "y", "x_test", "y_test"),
     ("images", "labels", "test_images", "test_labels"),
 )
+_PART_BYTES = 1 << 23
 _SCHEMA = "fedmoo_schema"
 _CLIENTS = ("client_train", "clients_train", "train_clients", "clients", "client")
 _TEST_CLIENTS = ("client_test", "clients_test", "test_clients")
@@ -56,6 +59,12 @@ def _read(path: Path, by_client: bool) -> Content:
             if required not in members:
                 found = ", ".join(members) or "nothing"
                 raise FedmooError(f"{path} has no array {required}; it holds {found}")
+        for name in names[::2]:
+            with archive.open(members[name]) as file:
+                shape = _header(file)[0]
+            limits.check_sample_size(f"{name} in {path}", math.prod(shape[1:]))
+            if name == names[0] and shape[:1] == (0,):
+                raise NoSamplesError(f"{name} in {path} is empty")
         x_train, y_train, *test = (_array(archive, members[name]) for name in names)
 
         def optional(*spellings: str) -> np.ndarray | None:
@@ -103,6 +112,42 @@ def _with_clients(
         content.notes.append("it has no client_test, so the test samples are dealt out evenly")
         test = np.resize(np.unique(train), len(content.pieces[1].labels))
     return content.with_sites({"client_train": train, "client_test": test})
+
+
+def sample_parts(path: Path, notes: list[str]) -> Iterator[np.ndarray]:
+    """The samples of an .npy or .npz file, a few at a time; its test split, if it has one."""
+    with reading(path), ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if path.suffix.lower() == ".npz":
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            file = stack.enter_context(archive.open(_samples_in(archive, path, notes)))
+        shape, is_fortran, dtype = _header(file)
+        if dtype.hasobject or not shape or not math.prod(shape):
+            raise FedmooError(f"{path} holds no samples, but {dtype} of shape {shape}")
+        limits.check_sample_size(path, math.prod(shape[1:]))
+        size = math.prod(shape[1:]) * dtype.itemsize
+        step = shape[0] if is_fortran else max(1, _PART_BYTES // size)
+        limits.check_decoded_size(path, step * size)
+        for start in range(0, shape[0], step):
+            count = min(step, shape[0] - start)
+            values = np.frombuffer(file.read(count * size), dtype)
+            yield values.reshape((count, *shape[1:]), order="F" if is_fortran else "C")
+
+
+def _samples_in(archive: zipfile.ZipFile, path: Path, notes: list[str]) -> str:
+    members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
+    wanted = [names[position] for position in (2, 0) for names in _SPELLINGS]
+    found = [name for name in dict.fromkeys(wanted) if name in members] or list(members)
+    if len(found) != 1 and not set(found) & set(wanted):
+        raise FedmooError(f"{path} has no array x; it holds {', '.join(members) or 'nothing'}")
+    notes += [f"of the samples in {path}, those of {found[0]} are taken"] * (len(found) > 1)
+    return members[found[0]]
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 def _array(archive: zipfile.ZipFile, member: str) -> np.ndarray:

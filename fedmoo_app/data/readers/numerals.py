@@ -30,6 +30,10 @@ def parse_numeral(text: str) -> tuple[float, float, str]:
     return _value(sign, digits, unit, "."), _value(sign, digits, unit, ","), unit
 
 
+def is_numeral(text: str) -> bool:
+    return not all(map(math.isnan, parse_numeral(text)[:2]))
+
+
 def _value(sign: str, digits: str, unit: str, mark: str) -> float:
     if not _DIGITS[mark].fullmatch(digits):
         return math.nan

@@ -1,6 +1,7 @@
 """Parquet and Arrow tables, with plain columns or with images as Hugging Face embeds them."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base import limits
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Picture, Table
 from fedmoo_app.data.readers import reading
-from fedmoo_app.data.readers.cells import TEXT, normalise_name
+from fedmoo_app.data.readers.cells import TEXT, is_gap, normalise_name, ranked
 from fedmoo_app.data.readers.numerals import parse_numeral
 from fedmoo_app.data.readers.tables import Columns
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _UNLABELLED = -1
+_PART_BYTES, _PART_CELLS = 1 << 23, 1 << 16
 
 
 class ArrowTable:
@@ -36,12 +38,22 @@ class ArrowTable:
         if len(self._names) < table.num_columns:
             raise FedmooError(f"{path} has two columns of one name: {listed(table.schema.names)}")
         self.header: tuple[str, ...] = tuple(self._names)
+        self.rows, self.notes = np.arange(table.num_rows), ()
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        return self._names
+
+    def only(self, rows: NDArray[np.bool_]) -> "ArrowTable":
+        part = ArrowTable(self.path, self._table.filter(rows), self._trust_paths)
+        part.rows = self.rows[rows]
+        return part
 
     def __len__(self) -> int:
         return int(self._table.num_rows)
 
     def place(self, row: int) -> str:
-        return f"row {row} of {self.path}"
+        return f"row {self.rows[row]} of {self.path}"
 
     def column(self, name: str) -> np.ndarray:
         import pyarrow as pa
@@ -62,17 +74,18 @@ class ArrowTable:
         if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
             numbers = values.cast(pa.float64(), safe=False).to_numpy()
             return np.where(np.isfinite(numbers), numbers, np.nan)
-        distinct, codes = np.unique(self.column(name), return_inverse=True)
+        distinct, codes = ranked(self.column(name))
         numbers = [np.nan if "," in text else parse_numeral(text)[0] for text in distinct]
         return np.array(numbers, dtype=np.float64)[codes]
 
     def labels(self, name: str) -> np.ndarray:
         values = self._values(name).to_pylist()
-        if None in values:
-            raise FedmooError(f"{self.place(values.index(None))} has no label")
-        if self.class_names(name) and _UNLABELLED in values:
-            raise FedmooError(f"in {self.path}, row {values.index(_UNLABELLED)} is unlabelled (-1)")
-        return np.array(values)
+        return np.array(values, dtype=TEXT if isinstance(values[0], str) else None)
+
+    def is_marked_unlabelled(self, name: str) -> NDArray[np.bool_]:
+        """As Hugging Face marks it, among classes that have names."""
+        is_marked = self.column(name) == str(_UNLABELLED)
+        return np.asarray(is_marked & bool(self.class_names(name)))
 
     def class_names(self, name: str) -> list[str] | None:
         with reading(self.path):
@@ -122,6 +135,25 @@ def read_table(path: Path) -> ArrowTable:
         return ArrowTable(path, file.read(use_threads=False))
 
 
+def read_parts(path: Path) -> Iterator[ArrowTable]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        metadata, start = file.metadata, 0
+        limits.check_table_size(path, 1, metadata.num_columns)
+        if not metadata.num_rows:
+            raise NoSamplesError(f"{path} has no rows")
+        size = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+        rows = min(
+            _PART_BYTES * metadata.num_rows // (size + 1), _PART_CELLS // metadata.num_columns
+        )
+        for batch in file.iter_batches(max(1, rows), use_threads=False):
+            part = ArrowTable(path, pa.Table.from_batches([batch]))
+            part.rows, start = part.rows + start, start + len(part)
+            yield part
+
+
 def is_unlabelled(test: Table, columns: Columns, train: Table) -> bool:
     """No label column, an empty one, or Hugging Face's -1 throughout."""
     label = columns.label_in(test)
@@ -131,5 +163,5 @@ def is_unlabelled(test: Table, columns: Columns, train: Table) -> bool:
         values = set(test.column(label).tolist())
         if isinstance(test, ArrowTable) and values == {str(_UNLABELLED)}:
             return _UNLABELLED not in train.numbers_or_nan(columns.labels_in(train)[0])
-        return values == {""}
+        return all(map(is_gap, values))
     return False

@@ -1,52 +1,105 @@
-"""CSV-like and parquet files: one alone, or a folder with a training and a test split."""
+"""Table files of any format: one alone, or a folder with a training and a test split."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import COMPRESSED, bare_name
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Inputs, Table
-from fedmoo_app.data.readers import Source, parquet, split_among_words, visible
-from fedmoo_app.data.readers.delimited import read_delimited
-from fedmoo_app.data.readers.tables import Columns, case_note, table_labels, table_targets
+from fedmoo_app.data.label_map import LabelMap
+from fedmoo_app.data.readers import (
+    Source,
+    delimited,
+    parquet,
+    split_among_words,
+    split_of,
+    visible,
+    workbook,
+)
+from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.readers.rows import Body
+from fedmoo_app.data.readers.table_labels import labelled_rows, table_labels, table_targets
+from fedmoo_app.data.readers.tables import Columns, case_note, check_dropped
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
-# In a folder, these are more often a readme than a table.
-_LOOSE_ENDINGS = (".txt", ".tab", ".psv", ".dat", ".data")
+# In a folder, these may as well be a readme, a codebook or a copy.
+_LOOSE_ENDINGS = (".txt", ".tab", ".psv", ".dat", ".data", ".train", ".test", *workbook.ENDINGS)
 
 
-def is_table(path: Path, *, named_by_user: bool = False) -> bool:
-    endings = _ENDINGS + _LOOSE_ENDINGS if named_by_user else _ENDINGS
-    return path.suffix.lower() in endings and path.is_file()
+def is_table(path: Path, *, loosely: bool = False) -> bool:
+    if path.suffix.lower() in _ENDINGS:
+        return path.is_file()
+    is_packed = path.suffix.lower() in COMPRESSED and _ending(path) not in (".tar", ".parquet")
+    return loosely and (is_packed or _ending(path) in _LOOSE_ENDINGS) and path.is_file()
 
 
-def read_table(path: Path, expected: tuple[str, ...], has_prose: bool = False) -> Table:
-    if path.suffix.lower() == ".parquet":
+def read_table(path: Path, sought: Sought) -> Table:
+    if _ending(path) == ".parquet":
         return parquet.read_table(path)
-    return read_delimited(path, expected, has_prose)
+    return _body(path, sought, limits.TEXT_FILE_BYTES).whole()
 
 
-def find(path: Path, columns: Columns) -> Source | None:
+def read_parts(path: Path, sought: Sought) -> Iterator[Table]:
+    """A bounded number of rows at a time, so the file may be larger than memory."""
+    if _ending(path) == ".parquet":
+        return parquet.read_parts(path)
+    return _body(path, sought, limits.FILE_BYTES).parts()
+
+
+def has_labels(path: Path, columns: Columns) -> bool:
+    try:
+        return columns.label_in(next(read_parts(path, columns.sought))) is not None
+    except FedmooError:
+        return False
+
+
+def _body(path: Path, sought: Sought, most_bytes: int) -> Body:
+    if workbook.is_workbook(path):
+        return workbook.body(path, sought)
+    return delimited.body(path, sought, most_bytes)
+
+
+def _ending(path: Path) -> str:
+    """That of the file within, if it is compressed."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSED else path.name).suffix.lower()
+
+
+def source(path: Path, columns: Columns) -> Source:
     root = path.resolve()
-    if is_table(path, named_by_user=True):
-        return Source(path.stem, root, [root], lambda: _read({"train": [path]}, columns))
+    return Source(bare_name(path), root, [root], lambda: _read({"train": [path]}, columns))
+
+
+def find(path: Path, columns: Columns, loosely: bool = False) -> Source | None:
+    root = path.resolve()
+    if is_table(path, loosely=True):
+        return source(path, columns)
     for folder in (root, root / "data"):
         splits: dict[str, list[Path]] = {}
-        for file in filter(is_table, visible(folder)):
-            splits.setdefault(_split_of(file), []).append(file)
+        tables = [file for file in visible(folder) if is_table(file, loosely=loosely)]
+        for file in tables:
+            splits.setdefault(_split_of(file, tables), []).append(file)
         if "train" in splits:
             break
     else:
         return None
-    files = [file for group in splits.values() for file in group]
-    return Source(path.name, root, files, lambda: _read(splits, columns))
+    return Source(path.name, root, tables, lambda: _read(splits, columns))
 
 
 def find_lone(path: Path, columns: Columns) -> Source | None:
     """A folder that holds one table, under any name."""
     files = [file for file in visible(path) if is_table(file)]
+    if not files:
+        if found := find(path, columns, loosely=True):
+            return found
+        files = [file for file in visible(path) if is_table(file, loosely=True)]
+        files = [file for file in files if has_labels(file, columns)] or [
+            file for file in files if file.suffix.lower() != ".txt"
+        ]
     if len(files) > 1:
         raise FedmooError(
             f"{path} holds the tables {listed([file.name for file in files])}. Name one of them, "
@@ -55,7 +108,12 @@ def find_lone(path: Path, columns: Columns) -> Source | None:
     return find(files[0], columns) if files else None
 
 
-def _split_of(file: Path) -> str:
+def _split_of(file: Path, tables: list[Path]) -> str:
+    # The UCI repository names its splits adult.data and adult.test.
+    if _ending(file) == ".data" and file.with_name(file.name.replace(".data", ".test")) in tables:
+        return "train"
+    if split := split_of(_ending(file)[1:]):
+        return split
     prefixes = (split for split in ("train", "test") if file.stem.lower().startswith(split))
     return split_among_words(file.stem) or next(prefixes, "")
 
@@ -64,9 +122,8 @@ def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
     used = splits["train"] + splits.get("test", [])
     _check_shards(splits["train"])
     _check_shards(splits.get("test", []))
-    has_prose = bool(columns.options.text_column)
     train, test = (
-        [read_table(file, columns.label_names, has_prose) for file in splits.get(split, [])]
+        [read_table(file, columns.sought) for file in splits.get(split, [])]
         for split in ("train", "test")
     )
     content = content_of(train, test, columns)
@@ -77,40 +134,43 @@ def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
 
 def content_of(train: list[Table], test: list[Table], columns: Columns) -> Content:
     """The labelled samples of tables: their rows, or the images or texts in them."""
-    notes = []
+    notes = [note for table in train + test for note in table.notes]
     # Competitions publish their test samples without labels.
     if test and all(parquet.is_unlabelled(table, columns, train[0]) for table in test):
         notes.append(f"{test[0].path} has no labels and is left out")
         test = []
     pieces, class_names, kind = [], None, columns.options.target_kind
-    for number, table in enumerate(train + test):
+    mapping, is_mapped = LabelMap(columns.options.table.label_map), True
+    for number, whole in enumerate(train + test):
+        table = labelled_rows(whole, columns, mapping, notes)
         names, text = columns.labels_in(table), columns.text_in(table)
         label = names[0]
-        if len(table) == 0:
-            raise FedmooError(f"{table.path} has no rows")
         arrow = table if isinstance(table, parquet.ArrowTable) else None
         pictures = arrow.pictures() if arrow and not text else None
         if kind != "class":
-            labels = table_targets(table, names, kind)
+            labels = table_targets(table, names, kind, mapping)
         elif arrow:
             own = arrow.class_names(label)
             if own and class_names and own != class_names:
                 raise FedmooError(f"{table.path} lists other class names than the files before it")
             class_names = class_names or own
-            labels = arrow.labels(label) if pictures or own else table_labels(table, label)
+            is_mapped = not (pictures or own)
+            labels = table_labels(table, label, mapping) if is_mapped else arrow.labels(label)
         else:
-            labels = table_labels(table, label)
+            labels = table_labels(table, label, mapping)
         inputs: Inputs = _texts(table, text, notes) if text else pictures or table
         pieces.append(columns.piece(table, inputs, labels, number >= len(train)))
-    non_features = columns.non_features(train[0])
+    non_features = frozenset[str]().union(*map(columns.non_features, train + test))
+    if inputs is not table:
+        check_dropped(train, columns.options.drop_columns)
     if text and (others := [n for n in train[0].header if n != text and n not in non_features]):
         notes.append(f"beside text-column, these columns are left out: {listed(others)}")
     if kind == "class":
         distinct = {str(each) for piece in pieces for each in set(piece.labels.tolist())}
-        notes += case_note(label, sorted(distinct))
+        notes += case_note(label, sorted(distinct)) + mapping.notes(distinct) * is_mapped
     sites = {site for piece in pieces if piece.sites is not None for site in piece.sites.tolist()}
     notes += case_note(columns.site, sorted(sites))
-    return Content(pieces, class_names, notes, non_features, names, text)
+    return Content(pieces, class_names, notes, non_features, names, text, is_mapped=is_mapped)
 
 
 def _texts(table: Table, column: str, notes: list[str]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What CSV and parquet tables have in common: a label column, a site column, missing values."""
+"""The columns of a table that the user names: labels, sites, text, and those to leave out."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,20 +11,11 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Inputs, Piece, Table
-from fedmoo_app.data.labels import NO_CLASS
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
-from fedmoo_app.data.readers.cells import TEXT, normalise_name
-from fedmoo_app.data.readers.numerals import parse_numeral
-from fedmoo_app.records.schema import TargetKind
+from fedmoo_app.data.readers.cells import MISSING, is_missing, listed_names, normalise_name
+from fedmoo_app.data.readers.header import Sought
 
-_MISSING = (
-    *("", "?", "na", "n/a", "<na>", "nan", "null"),
-    *("#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#error!"),
-)
-# Gaps among numbers, but "-" is also the category beside "+".
-_DASHES_AND_DOTS = ("-", "--", "\u2013", "\u2014", ".", "..", "...")
 _USUAL_LABELS = ("label", "labels", "fine_label")
-_TRUTH_VALUES = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _PROBED_ROWS = 1000
 _PROBED_CELLS = 5_000_000
 _LIKELY_CLASSES = 50
@@ -42,7 +33,12 @@ class Columns:
     def label_names(self) -> tuple[str, ...]:
         """Any that a header may have."""
         name = normalise_name(self.label)
-        return _USUAL_LABELS if name == "label" else (name, *_listed_names(self.label))
+        return _USUAL_LABELS if name == "label" else (name, *listed_names(self.label))
+
+    @property
+    def sought(self) -> Sought:
+        options = self.options
+        return Sought(self.label_names, options.table, self.label_names, bool(options.text_column))
 
     def label_in(self, table: Table) -> str | None:
         return next((name for name in self.label_names if name in table.header), None)
@@ -51,7 +47,7 @@ class Columns:
         first = self.label_in(table)
         if first and (first == normalise_name(self.label) or "," not in self.label):
             return (first,)
-        names = _named_in(table, self.label, "label-column to the one that holds the class")
+        names = named_in(table, self.label, "label-column to the one that holds the class")
         if len(names) > 1 and self.options.target_kind == "class":
             raise FedmooError(
                 f'label-column="{self.label}" names {len(names)} columns, but a sample has one '
@@ -71,9 +67,8 @@ class Columns:
         return name
 
     def non_features(self, table: Table) -> frozenset[str]:
-        dropped = self.options.drop_columns
-        names = _named_in(table, dropped, "drop-columns to some of them") if dropped.strip() else ()
-        return frozenset({*self.labels_in(table), normalise_name(self.site), *names})
+        dropped = names_among(table, self.options.drop_columns)
+        return frozenset({*self.labels_in(table), normalise_name(self.site), *dropped})
 
     def piece(self, table: Table, inputs: Inputs, labels: np.ndarray, is_test: bool) -> Piece:
         if not self.site:
@@ -81,83 +76,57 @@ class Columns:
         site = normalise_name(self.site)
         if site not in table.header:
             raise FedmooError(f'{table.path} has no site column "{self.site}"; {_choices(table)}')
-        return Piece(inputs, labels, is_test, _fixed_width(complete_text(table, site)))
+        names = table.column(site)
+        gaps = is_missing(names, has_codes=True)
+        if self.options.table.missing == "refuse":
+            reject_gaps(table, site, gaps)
+        return Piece(inputs, labels, is_test, np.where(gaps, MISSING, names))
 
 
-def _listed_names(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(normalise_name, text.split(",")))))
+def named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:
+    names, unknown = _matched(table, text)
+    if unknown or not names:
+        absent = unknown[0] if unknown else ""
+        raise FedmooError(f'{table.path} has no column "{absent}"; {_choices(table)}. Set {remedy}')
+    return names
 
 
-def _named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:
-    """Names between commas. A name may itself hold a comma, so the longest match goes first."""
+def check_dropped(tables: Sequence[Table], dropped: str) -> None:
+    """Each name must be a column of one of them."""
+    unknown = [_matched(table, dropped)[1] for table in tables]
+    if absent := set(unknown[0]).intersection(*unknown):
+        named_in(tables[0], min(absent), "drop-columns to some of them")
+
+
+def names_among(table: Table, text: str) -> set[str]:
+    return set(_matched(table, text)[0])
+
+
+def _matched(table: Table, text: str) -> tuple[tuple[str, ...], list[str]]:
+    """Names between commas, and those that the table lacks.
+
+    A name may itself hold a comma, so the longest match goes first.
+    """
     words, header = text.split(","), set(table.header)
-    names: list[str] = []
-    while words:
-        joined = (normalise_name(",".join(words[:end])) for end in range(1, len(words) + 1))
-        found = [(end, name) for end, name in enumerate(joined, 1) if name in header]
-        if not found and (words[0].strip() or (len(words) == 1 and not names)):
-            raise FedmooError(
-                f'{table.path} has no column "{words[0].strip()}"; {_choices(table)}. Set {remedy}'
-            )
-        end, name = found[-1] if found else (1, "")
-        words, names = words[end:], [*names, name]
-    return tuple(dict.fromkeys(filter(None, names)))
+    most = 1 + max(name.count(",") for name in header)
+    names, unknown, start = [], [], 0
+    while start < len(words):
+        ends = range(min(len(words), start + most), start, -1)
+        joined = ((end, normalise_name(",".join(words[start:end]))) for end in ends)
+        end, name = next((pair for pair in joined if pair[1] in header), (start + 1, ""))
+        names.append(name)
+        unknown.append("" if name else words[start].strip())
+        start = end
+    return tuple(dict.fromkeys(filter(None, names))), list(filter(None, unknown))
 
 
-def table_targets(table: Table, columns: Sequence[str], kind: TargetKind) -> np.ndarray:
-    """N numbers from one column, or N x K from several."""
-    targets = []
-    for column in columns:
-        text, numbers = np.strings.lower(complete_text(table, column)), table.numbers_or_nan(column)
-        for word, value in _TRUTH_VALUES.items():
-            numbers = np.where(text == word, value, numbers)
-        problem = "is no number, as the task needs; names are for task=classification"
-        reject_cells(table, column, np.isnan(numbers), problem)
-        if kind == "flag":
-            reject_cells(table, column, (numbers != 0) & (numbers != 1), "is not 0 or 1")
-        if kind == "whole":
-            reject_cells(table, column, numbers != np.floor(numbers), "is not a whole number")
-        targets.append(numbers)
-    return targets[0] if len(targets) == 1 else np.column_stack(targets)
+def reject_gaps(table: Table, column: str, gaps: NDArray[np.bool_]) -> None:
+    reject_cells(table, column, gaps, "is a missing value, and missing=refuse is set")
 
 
-def table_labels(table: Table, column: str) -> np.ndarray:
-    """Whole numbers if all labels are, so that 1 and 1.0 are one class; else text."""
-    text, numbers = complete_text(table, column), table.numbers_or_nan(column)
-    if np.isnan(numbers).any() or np.abs(numbers).max() >= 2**53:
-        return _fixed_width(one_spelling(text))
-    problem = f"is not a whole number or a name; {NO_CLASS}"
-    reject_cells(table, column, numbers != np.floor(numbers), problem)
-    is_padded = np.strings.isdigit(text) & np.strings.startswith(text, "0") & (text != "0")
-    return _fixed_width(text) if is_padded.any() else numbers.astype(np.int64)
-
-
-def one_spelling(text: np.ndarray) -> np.ndarray:
-    """Spreadsheets, pandas and parquet each spell truth values in their own case."""
-    lower = np.strings.lower(text)
-    return np.where((lower == "true") | (lower == "false"), lower, text)
-
-
-def is_missing(text: np.ndarray) -> NDArray[np.bool_]:
-    missing = np.isin(np.strings.lower(text), np.array(_MISSING, dtype=TEXT))
-    marks = np.isin(text, np.array(_DASHES_AND_DOTS, dtype=TEXT))
-    if marks.any():
-        others = text[~missing & ~marks][:_PROBED_ROWS].tolist()
-        numbers = sum(not np.isnan(parse_numeral(cell)[:2]).all() for cell in others)
-        if 2 * numbers > len(others):
-            missing |= marks
-    return missing
-
-
-def complete_text(table: Table, column: str) -> np.ndarray:
-    text = table.column(column)
-    reject_cells(
-        table, column, is_missing(text), "is a missing value; fill it in or remove the row"
-    )
-    return text
-
-
-def reject_cells(table: Table, column: str, bad: NDArray[np.bool_], problem: str) -> None:
+def reject_cells(
+    table: Table, column: str, bad: NDArray[np.bool_], problem: str, remedy: str = ""
+) -> None:
     rows = np.flatnonzero(bad)
     if len(rows):
         text = table.column(column)[rows[0]]
@@ -165,6 +134,7 @@ def reject_cells(table: Table, column: str, bad: NDArray[np.bool_], problem: str
         others = f" (the column has {len(rows):,} such cells)" if len(rows) > 1 else ""
         raise FedmooError(
             f'{value} in column "{column}", {table.place(rows[0])}, {problem}{others}'
+            + (f"; {remedy}" if remedy else "")
         )
 
 
@@ -184,7 +154,3 @@ def _choices(table: Table) -> str:
             if 1 < len(set(values)) <= min(_LIKELY_CLASSES, len(values) / 2):
                 few.append(name)
     return f"{choices}. Those with few different values are {listed(few)}" if few else choices
-
-
-def _fixed_width(text: np.ndarray) -> np.ndarray:
-    return np.array(text.tolist(), dtype=str)

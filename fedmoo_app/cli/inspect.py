@@ -1,0 +1,109 @@
+"""`fedmoo inspect`."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from fedmoo_app.base.text import plain
+from fedmoo_app.cli.arguments import AsJson, parse_pairs
+
+_TERMS = {
+    "withheld": "it keeps these columns to itself",
+    "unused": "it names no category of",
+    "empty": "it has too few values of",
+    "cleared": "it has itself listed as categories",
+}
+_LATER = (
+    "If the client counts are planned, a site also sends three scores of how hard its data are. In "
+    "training it sends model updates, which are neither masked nor noised, and counts of its "
+    "scores. It sends no rows. Nothing was sent now."
+)
+
+
+def inspect(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A site's file or folder.")],
+    pairs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Node config, and task.", show_default=False),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how DATA is read, and all that its site would disclose. It contacts no one."""
+    config = parse_pairs(pairs)
+    from fedmoo_app.runs import inspection
+
+    found = inspection.inspect(data, config)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    lines = [line for site in found["sites"] for line in (*_reading(site), *_disclosure(site))]
+    lines += [f"Warning: {warning}" for warning in found["warnings"]]
+    print(re.sub("\n{3,}", "\n\n", "\n".join(map(plain, [*lines, *textwrap.wrap(_LATER, 100)]))))
+
+
+def _reading(site: dict[str, Any]) -> Iterator[str]:
+    card = site["disclosed"]
+    yield (
+        f"Site {site['name']!r} has {site['training_samples']:,} samples for training and "
+        f"validation, and {site['test_samples']:,} for testing."
+    )
+    rows = [(each["name"], _how(each, site["min_category_rows"])) for each in site["columns"]]
+    rows += [(card["text_column"], "text; no word is disclosed")] * bool(card["text_column"])
+    rows += [(name, "left out: in drop-columns") for name in site["dropped_columns"]]
+    rows += [(site["label_column"], "the label")] * bool(site["label_column"])
+    yield from _table(("column", "read as"), rows) if rows else ()
+
+
+def _how(column: dict[str, Any], least_rows: int) -> str:
+    if column["reason"]:
+        return f"left out, and stays on the site: {column['reason']}"
+    kind = "numbers" if column["role"] == "numbers" else f"{column['features']:,} categories"
+    gaps = f", with {column['gaps']:,} gaps" if column["gaps"] else ""
+    if not (hidden := column["undisclosed_features"]):
+        return kind + gaps
+    what = "not disclosed" if column["role"] == "numbers" else f"{hidden:,} not disclosed"
+    return f"{kind}{gaps}; {what}, for fewer than {least_rows} rows (min-category-rows)"
+
+
+def _disclosure(site: dict[str, Any]) -> Iterator[str]:
+    card = site["disclosed"]
+    costs = "".join(f", {key} {value:g}" for key, value in card["costs"].items())
+    yield "Before training it would disclose:"
+    yield f"  its name, and priority {card['priority']:g}{costs}"
+    yield f"  {card['input_kind']} inputs of shape {tuple(card['input_shape'])}"
+    if card["input_kind"] == "tokens":
+        yield f"  its highest token id, {card['vocabulary'] - 1:,}"
+    for term, words in _TERMS.items():
+        if columns := [name for name, own in card["column_terms"].items() if own == term]:
+            yield f"  that {words}: {', '.join(columns)}"
+    counts = [f"{count:,}" for count in card["label_counts"]]
+    if card["class_names"]:
+        yield from _table(
+            ("class", "training samples"), [*zip(card["class_names"], counts, strict=True)]
+        )
+    else:
+        yield f"  {counts[0]} training samples, with targets of shape {tuple(card['target_shape'])}"
+        if card["target_levels"]:
+            yield f"  its highest target, {card['target_levels'] - 1:,}"
+        yield from _moments("target", card["target_names"], card["target_mean"], card["target_std"])
+    if any(card["mean"]) or set(card["std"]) != {1} or card["feature_names"]:
+        word = "feature" if len(card["input_shape"]) == 1 else "channel"
+        yield from _moments(word, card["feature_names"], card["mean"], card["std"])
+    yield ""
+
+
+def _moments(word: str, names: list[str], mean: list[float], std: list[float]) -> Iterator[str]:
+    rows = zip(names or map(str, range(len(mean))), mean, std, strict=True)
+    return _table((word, "mean", "deviation"), [(n, f"{m:.4g}", f"{s:.4g}") for n, m, s in rows])
+
+
+def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
+    widths = [min(40, max(map(len, column))) for column in zip(header, *rows, strict=True)]
+    yield ""
+    for row in (header, *rows):
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield ""

@@ -1,0 +1,114 @@
+"""Loads a site's data under its own keys, with errors that do not quote them."""
+
+import hashlib
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError, NoSamplesError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.readers import own
+from fedmoo_app.data.targets import target_array
+from fedmoo_app.records.site_config import SiteConfig
+
+_UNREADABLE = "cannot be read; the SuperNode's own log says why"
+# What is wrong with these is no secret of the data's.
+_OPEN_KEYS = ("model", "columns", "encoding", "label-map")
+
+
+def model_at(site: SiteConfig, model: str) -> str:
+    """A pretrained model under the name of the site's own copy, if it has one."""
+    name = ModelName.parse(model)
+    return str(replace(name, name=site.model_path)) if name and site.model_path else model
+
+
+def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
+    """The run may call a column's values categories, but only the site may let names out."""
+    keys = {key: getattr(site, key) or value for key, value in asdict(run.table).items()}
+    return replace(
+        run,
+        text_column=site.text_column or run.text_column,
+        drop_columns=site.drop_columns or run.drop_columns,
+        pretrained=model_at(site, run.pretrained),
+        table=replace(run.table, **keys),
+        category_columns=",".join(filter(None, (run.category_columns, site.category_columns))),
+        cleared_columns=site.category_columns,
+        # It trains on rare categories that other sites have disclosed; only its card omits them.
+        min_category_rows=0,
+        has_first_rules=False,
+    )
+
+
+def load_own(
+    settings: DataSettings,
+    config: SiteConfig,
+    discreet: bool,
+    has_joined: bool,
+    features: tuple[str, ...] = (),
+) -> Dataset:
+    """`data-path` is a path, a function, or the `path` of the run's function."""
+    name, path = config.data_path, ""
+    if not names_function(name):
+        if names_function(settings.dataset) and own.takes_path(settings.dataset):
+            name, path = settings.dataset, name
+        else:
+            try:
+                locate_dataset(name)
+            except SettingError:
+                problem = f"there is no {Path(name).absolute()}"
+                raise SettingError("data-path", name, problem, "/data/ward.csv") from None
+    options = options_at(config, settings.options)
+    label_column = config.label_column or settings.label_column
+    key = hashlib.sha256(ascii((config.name, name, path, label_column, options)).encode())
+    memo = own.Memo(locations.cache() / "labels" / key.hexdigest()[:24], has_joined)
+    options = replace(options, features=features)
+    try:
+        dataset = load_dataset(
+            name, path, label_column=label_column, allow_one_class=True, options=options, memo=memo
+        )
+    except FedmooError as error:
+        if isinstance(error, SettingError) and error.args[0] in _OPEN_KEYS:
+            raise
+        problem = error.args[2] if isinstance(error, SettingError) else str(error)
+        if discreet:
+            logging.getLogger("fedmoo").error("%s", error)
+            problem = "has no samples" if _is_for_lack_of_samples(error) else _UNREADABLE
+        raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
+    if dataset.guess and not has_joined:
+        tell_once(f"Note on {dataset.name}: its inputs are {dataset.guess}.")
+    return _with_discreet_errors(dataset) if discreet else dataset
+
+
+def _is_for_lack_of_samples(error: BaseException | None) -> bool:
+    return isinstance(error, NoSamplesError) or bool(
+        error and _is_for_lack_of_samples(error.__cause__)
+    )
+
+
+def _with_discreet_errors(dataset: Dataset) -> Dataset:
+    """Lazy samples are read, and may fail, at any time."""
+    train, test = dataset.x_train, dataset.x_test
+    if not (isinstance(train, LazySamples) and isinstance(test, LazySamples)):
+        return dataset
+
+    def reader(items: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            x, y = train.reader(items, seed)
+            kind = dataset.schema.target_kind
+            return x, y if kind == "class" else target_array("the targets", y, kind)
+        except FedmooError as error:
+            logging.getLogger("fedmoo").error("%s", error)
+            raise FedmooError(f"a sample {_UNREADABLE}") from None
+
+    return replace(
+        dataset, x_train=replace(train, reader=reader), x_test=replace(test, reader=reader)
+    )

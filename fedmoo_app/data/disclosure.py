@@ -1,0 +1,44 @@
+"""What a site may tell others of its table."""
+
+from typing import Any
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.features import column_of, feature_name
+from fedmoo_app.data.readers.cells import MISSING
+
+
+def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) -> dict[str, Any]:
+    """The fields of its card. A category needs `least_rows`, and so does a mean among gaps.
+
+    A site that `fills` no gaps cannot follow the others in a column that it has no values of.
+    """
+    x, names = dataset.x_train, dataset.feature_names
+    fields: dict[str, Any] = dataset.schema.schema_fields() | {"std": std, "column_terms": {}}
+    if not (names and isinstance(x, np.ndarray)):
+        return fields
+    terms = fields["column_terms"]
+    terms |= {c.name: c.role for c in dataset.columns if c.role not in ("numbers", "categories")}
+    numeric = {c.name for c in dataset.columns if c.role == "numbers"}
+    numeric |= {name for name in names if "=" not in name}
+    kept = set()
+    for position, name in enumerate(names):
+        values = x[:, position]
+        rows = (values == values).sum() if name in numeric else np.count_nonzero(values)
+        is_enough = rows >= least_rows or (name in numeric and rows == len(values))
+        if is_enough and name != feature_name(column_of(name), MISSING):
+            kept |= {name, feature_name(column_of(name), MISSING)}
+    for column in set(map(column_of, names)) - set(map(column_of, kept)):
+        terms[column] = "empty" if column in numeric else "unused"
+    if not fills:
+        terms |= {column: "withheld" for column, term in terms.items() if term == "empty"}
+    positions = [position for position, name in enumerate(names) if name in kept]
+    if not positions:
+        raise FedmooError(
+            f"it has nothing to disclose: every category has fewer than {least_rows} rows "
+            "(min-category-rows)"
+        )
+    fields |= {key: [fields[key][n] for n in positions] for key in ("feature_names", "mean", "std")}
+    return fields | {"input_shape": (len(positions),), "column_terms": dict(sorted(terms.items()))}

@@ -1,0 +1,117 @@
+"""Tells columns that identify people, rows or days from those that describe them."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedmoo_app.data.readers.cells import normalise_name
+
+# Fewer rows than this can all differ by chance.
+TELLING_ROWS = 20
+
+_IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
+_NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn))\.?")
+_PEOPLE = (
+    "pat|patient|patienten|subject|participant|person|customer|client|user|member|employee|"
+    "student|passenger|doctor|physician|surgeon|nurse|clinician|provider|mother|father|owner"
+)
+_RECORDS = "case|record|sample|visit|encounter|admission|study|order|account|row"
+_ENTITY_ID = re.compile(rf"({_PEOPLE}|{_RECORDS})id|mrn|ssn")
+_WORD_IN_ID = re.compile(r".*(aid|bid|oid|acid|lipid|fluid|grid|mid|liquid|solid|valid|covid)")
+_PERSONS_NAME = re.compile(
+    rf"(.*_)?({_PEOPLE}|first|last|given|family|full|middle|maiden|sur|fore|nick|vor|nach)"
+    r"'?s?_?names?|names?|nom|pr[eé]nom|nombre|apellidos?|nome|cognome|initials|фио|фамилия|имя|姓名"
+)
+_PERSONAL = re.compile(
+    rf"{_PEOPLE}|(.*_)?(e_?mail|(tele)?phone|mobile|address|street|ssn|mrn|nhs|passport|iban|"
+    r"postcode|zip_?code)(_(no|nr|number|code|address|line|\d))*\.?"
+)
+_CONTACT = re.compile(r"[^@\s]+@[^@\s]+\.\w+|\(?\+?(?:[0-9][ ()./-]{0,2}){9,15}")
+_RANGE = re.compile(r"[^\w+]*([1-9][0-9.,]*)(?:[^\w.]+|\W+to\W+)([0-9][0-9.,]*)\W*")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(?:[a-z]+day,? )?(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.]) ?\d\d?\2 ?(?:\d\d){1,2}"
+    rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?{_MONTH}[ ,/-]*(?:\d\d){{1,2}}"
+    rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[t, ]+\d\d?:\d\d.*)?",
+    re.IGNORECASE,
+)
+_PROBED_VALUES, _LONGEST_PROBED = 1000, 80
+# Rating scales such as "Strongly Agree" have up to seven steps.
+_TELLING_NAMES = 8
+
+
+def is_plain_identifier(column: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(column))
+
+
+def is_named_identifier(column: str, spelling: str) -> bool:
+    """Also PatientID and patientid; but not amount_paid."""
+    words = normalise_name(re.sub("(?<=[a-z])(?=(ID|Id)$)", "_", spelling))
+    return any(map(is_plain_identifier, (column, words))) or bool(_ENTITY_ID.fullmatch(column))
+
+
+def may_identify(column: str, values: np.ndarray) -> bool:
+    """Numbers that are too doubtful to leave out: incomes differ in every row too."""
+    if (values != np.floor(values)).any() or (distinct := len(np.unique(values))) < TELLING_ROWS:
+        return False
+    return distinct == len(values) or bool(_NUMBERING.fullmatch(column))
+
+
+def counts_rows(column: str, values: np.ndarray, is_wary: bool) -> bool:
+    """One who `is_wary` knows that ages in a short table, and sums paid, may all differ too."""
+    rows = len(values)
+    if rows < TELLING_ROWS or (values != np.floor(values)).any() or len(np.unique(values)) < rows:
+        return False
+    if column.endswith(("id", "_no", "number")) and not (is_wary and _WORD_IN_ID.fullmatch(column)):
+        return True
+    could_be_ages = rows < 100 and values.min() > 5 and values.max() < 200
+    is_run = np.ptp(values) < 1.4 * rows and len(set(np.sign(np.diff(values)))) == 1
+    return bool(np.ptp(values) < 2 * rows and (is_run or not (is_wary and could_be_ages)))
+
+
+def are_dates(distinct: Sequence[str]) -> bool:
+    return _mostly([bool(_DATE.fullmatch(value)) for value in _probed(distinct)])
+
+
+def why_identifying(column: str, distinct: Sequence[str]) -> str:
+    """Of a column of text, given its values; empty if it looks harmless."""
+    count, some = len(distinct), _probed(distinct)
+    is_personal = count > 3 and _PERSONAL.fullmatch(column)
+    is_naming = count >= TELLING_ROWS and (column.endswith("name") or _NUMBERING.fullmatch(column))
+    if _PERSONS_NAME.fullmatch(column) or is_personal or is_naming:
+        return "named like people's names or identifiers"
+    if _mostly(list(map(_is_range, some))):
+        return ""
+    if _mostly([bool(_CONTACT.fullmatch(value)) for value in some]):
+        return "it looks like e-mail addresses or phone numbers"
+    if count >= _TELLING_NAMES and _mostly(list(map(_is_full_name, some))):
+        return "it looks like people's names"
+    forms = {re.sub("[0-9]+", "0", value) for value in some}
+    is_serial = count >= TELLING_ROWS and len(forms) == 1 and min(forms).count("0") == 1
+    are_long_codes = _mostly([len(re.findall("[0-9]", value)) >= 5 for value in some])
+    if is_serial or (are_long_codes and count >= _TELLING_NAMES):
+        return "it looks like identifiers"
+    return ""
+
+
+def _is_range(value: str) -> bool:
+    """As in 10000-19999, [100, 200) or 2024-01."""
+    match = _RANGE.fullmatch(value)
+    return match is not None and len(match[2]) <= len(match[1]) + 1
+
+
+def _is_full_name(value: str) -> bool:
+    words = [word for word in value.replace(",", " ").split() if not word.islower()]
+    is_worded = all(
+        word[0].isupper() and re.sub("[-'\u2019.]", "", word).isalpha() for word in words
+    )
+    return 2 <= len(words) <= 4 and is_worded
+
+
+def _probed(distinct: Sequence[str]) -> list[str]:
+    return [value[:_LONGEST_PROBED] for value in distinct[:: len(distinct) // _PROBED_VALUES + 1]]
+
+
+def _mostly(verdicts: list[bool]) -> bool:
+    return bool(verdicts) and sum(verdicts) >= 0.8 * len(verdicts)

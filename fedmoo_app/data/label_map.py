@@ -1,0 +1,77 @@
+"""`label-map`: labels merged and renamed, as in 1,2,3,4:ill/0:well."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.content import Content
+from fedmoo_app.data.labels import label_names, numbered_if_possible
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.readers.cells import TEXT, category_of, is_gap, ranked
+
+_EXAMPLE = "1,2,3,4:ill/0:well"
+
+
+class LabelMap:
+    """A label that it does not name stays. "/" and "," in a label are written as "-"."""
+
+    def __init__(self, spec: str) -> None:
+        self._exact: dict[str, str] = {}
+        for group in filter(str.strip, spec.split("/")):
+            labels, _, name = (part.strip() for part in group.rpartition(":"))
+            for label in map(str.strip, labels.split(",")):
+                if not (label and name):
+                    problem = 'needs LABELS:NAME, with "," between labels and "/" between groups'
+                    raise SettingError("label-map", spec, problem, _EXAMPLE)
+                if self._exact.setdefault(label, name) != name:
+                    raise SettingError("label-map", spec, f'maps "{label}" twice', _EXAMPLE)
+        self._loose = {_loosely(label): name for label, name in self._exact.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._exact)
+
+    def name_of(self, label: str) -> str | None:
+        label = label.replace("/", "-")
+        return self._exact.get(label.replace(",", "-")) or self._loose.get(_loosely(label))
+
+    def applied(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels as text, and which of them it named."""
+        if not self:
+            return labels, np.zeros(len(labels), bool)
+        distinct, codes = ranked(labels)
+        names = {label: self.name_of(label) for label in distinct.tolist()}
+        mapped = np.array([name or category_of(label) for label, name in names.items()], dtype=TEXT)
+        return mapped[codes], np.array(list(map(bool, names.values())))[codes]
+
+    def notes(self, classes: Iterable[str]) -> list[str]:
+        names = set(map(_loosely, self._exact.values()))
+        others = sorted(each for each in classes if not (_loosely(each) in names or is_gap(each)))
+        return [f"label-map leaves these labels as they are: {listed(others)}"] * bool(
+            self and others
+        )
+
+
+def _loosely(label: str) -> str | float:
+    """1 and 1.0 are one label, and so are Yes and yes."""
+    number = None if "_" in label else finite_number(label.replace(",", "."))
+    return label.replace(",", "-").casefold() if number is None else number
+
+
+def with_label_map(content: Content, options: ReadOptions) -> Content:
+    """For what is no table. A table's labels are mapped as its rows are read."""
+    mapping = LabelMap(options.table.label_map)
+    if not mapping or content.is_mapped or content.prepared:
+        return content
+    if options.target_kind != "class":
+        problem = "needs classes, or a table's label-column"
+        raise SettingError("label-map", options.table.label_map, problem, "")
+    names = [mapping.applied(each)[0] for each in label_names(content)]
+    pieces = [
+        replace(piece, labels=numbered_if_possible(labels))
+        for piece, labels in zip(content.pieces, names, strict=True)
+    ]
+    notes = content.notes + mapping.notes({label for each in names for label in each.tolist()})
+    return replace(content, pieces=pieces, class_names=None, notes=notes, is_mapped=True)

@@ -1,0 +1,178 @@
+"""Finds a table's header among its first rows, or gives it the names of `columns`."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.readers.cells import is_gap, normalise_name
+from fedmoo_app.data.readers.numerals import is_numeral
+from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
+
+PROBED_ROWS = 100
+# A row that is not blank, with the line on which it starts.
+Row = tuple[int, list[str]]
+
+_FEW_VALUES = 5
+_TELLING_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Sought:
+    """Any `expected` column name helps to tell the header from titles above it.
+
+    A file without a header may lack the `optional` ones of `columns`. Among many texts of prose,
+    one of any length may look like rows by chance.
+    """
+
+    expected: Collection[str] = ()
+    keys: TableKeys = USUAL_KEYS
+    optional: Collection[str] = ()
+    has_prose: bool = False
+
+    @cached_property
+    def names(self) -> set[str]:
+        return set(map(normalise_name, self.expected))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        if not self.keys.columns.strip():
+            return []
+        columns = [name.strip() for name in self.keys.columns.split(",")]
+        if len(set(map(normalise_name, columns)) - {""}) < len(columns):
+            problem = "needs a name of its own for each column, between commas"
+            raise SettingError("columns", self.keys.columns, problem, "age,sex,label")
+        return columns
+
+
+@dataclass(frozen=True)
+class Header:
+    """Rows from `first_line` on are data."""
+
+    names: list[str]
+    first_line: int
+    notes: tuple[str, ...] = ()
+
+
+class Probe:
+    """A table's first rows, under one separator or in one sheet."""
+
+    def __init__(self, rows: list[Row], sought: Sought) -> None:
+        self._rows, self._sought = rows, sought
+        self.width, self._even = Counter(len(cells) for _, cells in rows[::-1]).most_common(1)[0]
+        self._filled = {line: sum(bool(cell.strip()) for cell in cells) for line, cells in rows}
+        self._full = max(self._filled[line] for line, cells in rows if len(cells) == self.width)
+        self._named = [row for row in rows if sought.names & set(map(normalise_name, row[1]))]
+
+    @property
+    def fits(self) -> bool:
+        return bool(self._named or self._given_names)
+
+    @property
+    def names_found(self) -> int:
+        """How many of the expected names its header has, if that is among its first rows."""
+        line, cells = self._own_header
+        is_below_data = any(self._filled[n] >= self._full for n, _ in self._rows if n < line)
+        return 0 if is_below_data else len(self._sought.names & set(map(normalise_name, cells)))
+
+    @property
+    def is_even(self) -> bool:
+        return self._even == len(self._rows)
+
+    @property
+    def merit(self) -> tuple[int, ...]:
+        """Highest for the reading that shows the expected names and even rows."""
+        names = self._filled[self._own_header[0]]
+        return self.fits, names > 1, self.width > 1, self._even, self.width
+
+    def header(self, path: Path) -> Header:
+        line, names = self._own_header
+        columns, below = self._sought.columns, self._below(line, names)
+        if not columns:
+            if self._is_data(names, below):
+                raise FedmooError(
+                    f"the header of {path} is missing: line {line} holds data "
+                    f"({listed(list(map(str.strip, names)), 4)}). Name its {len(names)} columns, "
+                    'as in columns="age,sex,label"'
+                )
+            return Header(names, line + 1)
+        shared = set(map(normalise_name, names)) & set(map(normalise_name, columns))
+        if 2 * len(shared) > min(len(names), len(columns)):
+            return Header(names, line + 1)
+        if _names_over_numbers(names, below) > 1 or (shared and _names_over_numbers(names, below)):
+            return Header(names, line + 1, (f"{path} has a header, so columns is not used",))
+        if not self._given_names:
+            raise FedmooError(f"{path} has {self.width} columns, but columns names {len(columns)}")
+        titles = list(itertools.takewhile(self._is_title, self._rows))
+        first_line = self._rows[len(titles)][0]
+        note = f"line {titles[-1][0]} of {path} is taken for a title" if titles else ""
+        return Header(self._given_names, first_line, (note,) if note else ())
+
+    @cached_property
+    def _own_header(self) -> Row:
+        """Titles fill fewer cells than data do. Above an index, a header's first cell is empty."""
+        rows, full = self._named or self._rows, self._full
+        least = (full - (full > 2 and not cells[0].strip()) for _, cells in rows)
+        wide = (row for row, due in zip(rows, least, strict=True) if self._filled[row[0]] >= due)
+        return next(wide, rows[0])
+
+    @cached_property
+    def _given_names(self) -> list[str]:
+        """`columns`, with or without the optional ones, if the rows are that wide."""
+        columns = self._sought.columns
+        fewer = [name for name in columns if normalise_name(name) not in self._sought.optional]
+        fitting = (names for names in (columns, fewer) if self._full <= len(names) <= self.width)
+        return next(fitting, [])
+
+    def _is_title(self, row: Row) -> bool:
+        line, cells = row
+        is_bare = self._filled[line] <= 2 and self._filled[line] < self._full
+        is_text = bool(cells[0].strip()) and not any(map(is_numeral, cells))
+        return is_bare and (len(cells) != self.width or is_text)
+
+    def _below(self, line: int, names: list[str]) -> list[list[str]]:
+        """Each column's values."""
+        rows = [r for n, r in self._rows if n > line and len(r) == len(names) and r != names]
+        cells = ([row[number].strip() for row in rows] for number in range(len(names)))
+        return [[cell for cell in column if not is_gap(cell)] for column in cells]
+
+    def _is_data(self, cells: list[str], below: list[list[str]]) -> bool:
+        cells = [cell.strip() for cell in cells]
+        if _names_over_numbers(cells, below) or _numbers_its_columns(cells):
+            return False
+        alike = []
+        for cell, values in zip(cells, below, strict=True):
+            is_alike = cell in values or (is_numeral(cell) and _are_numbers(values))
+            has_few = len(values) >= _TELLING_ROWS and len(set(values)) <= _FEW_VALUES
+            is_name = has_few or normalise_name(cell) in self._sought.names
+            if is_name and not (is_alike or is_gap(cell)):
+                return False
+            alike.append(is_alike)
+        return 2 * sum(alike) > len(alike)
+
+
+def _are_numbers(values: Sequence[str]) -> bool:
+    return 2 * sum(map(is_numeral, values)) > len(values)
+
+
+def _names_over_numbers(cells: list[str], below: list[list[str]]) -> int:
+    return sum(
+        cell.strip()[:1].isalpha() and not is_gap(cell.strip()) and _are_numbers(values)
+        for cell, values in zip(cells, below, strict=True)
+        if cell.strip() not in values
+    )
+
+
+def _numbers_its_columns(cells: list[str]) -> bool:
+    """As pandas does; or with years, or a spectrum's wavelengths."""
+    numbers = [finite_number(cell) for cell in cells if cell]
+    if None in numbers or len(numbers) < 2:
+        return False
+    steps = np.diff(np.array(numbers, float))
+    return bool((steps == 1).all() or (len(steps) > _FEW_VALUES and (steps > 0).all()))

@@ -1,0 +1,83 @@
+"""Gathers the rows below a header into tables: one for the whole file, or one after another."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedmoo_app.base import limits
+from fedmoo_app.base.errors import FedmooError, NoSamplesError
+from fedmoo_app.data.readers.cells import TEXT, normalise_name
+from fedmoo_app.data.readers.header import Header, Row, Sought
+from fedmoo_app.data.readers.text_table import TextTable
+
+_CELLS_PER_BLOCK = 1 << 16
+_MARKS = {"auto": "", "point": ".", "comma": ","}
+
+
+@dataclass(frozen=True)
+class Body:
+    """`rows` can be read once."""
+
+    path: Path
+    separator: str
+    header: Header
+    rows: Iterator[Row]
+    sought: Sought
+
+    def whole(self) -> TextTable:
+        blocks, count = [], 0
+        for block in self._blocks():
+            blocks.append(block)
+            count += len(block[1])
+            limits.check_table_size(self.path, count, len(self.header.names))
+        cells, lines = map(np.concatenate, zip(*blocks, strict=True))
+        return self._table(cells, lines, {})
+
+    def parts(self) -> Iterator[TextTable]:
+        marks: dict[str, str] = {}
+        return (self._table(cells, lines, marks) for cells, lines in self._blocks())
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        header, is_empty = self.header.names, True
+        width = len(header)
+        limits.check_table_size(self.path, 1, width)
+        named = max(i for i, name in enumerate(header) if name.strip()) + 1
+        # Files that were joined end to end repeat their header.
+        rows = (row for row in self.rows if row[1] != header)
+        while block := list(itertools.islice(rows, max(1, _CELLS_PER_BLOCK // width))):
+            for line, cells in block:
+                if len(cells) != width:
+                    if len(cells) < named or any(map(str.strip, cells[width:])):
+                        raise FedmooError(
+                            f"line {line} of {self.path} has {len(cells)} cells, but the header "
+                            f"has {named}"
+                        )
+                    cells[:] = (cells + [""] * width)[:width]
+            lines, texts = zip(*block, strict=True)
+            yield np.strings.strip(np.array(texts, dtype=TEXT)), np.array(lines, dtype=np.int64)
+            is_empty = False
+        if is_empty:
+            raise NoSamplesError(f"{self.path} has no rows below its header")
+
+    def _table(self, cells: np.ndarray, lines: np.ndarray, marks: dict[str, str]) -> TextTable:
+        header = self.header.names
+        names = [normalise_name(name) or f"unnamed_{i + 1}" for i, name in enumerate(header)]
+        name, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            line = self.header.first_line - 1
+            raise FedmooError(
+                f'the header in line {line} of {self.path} has "{name}" {count} times'
+            )
+        kept = [
+            i
+            for i, name in enumerate(header)
+            if name.strip() or names[i] in self.sought.names or (cells[:, i] != "").any()
+        ]
+        spellings = {names[i]: header[i].strip() for i in kept}
+        cells = cells[:, kept] if len(kept) < len(header) else cells
+        mark, notes = _MARKS[self.sought.keys.decimal_mark], self.header.notes
+        return TextTable(self.path, self.separator, spellings, cells, lines, mark, notes, marks)

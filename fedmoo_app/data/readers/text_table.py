@@ -1,0 +1,162 @@
+"""A table of text cells, from a delimited file or a workbook, and the numbers in it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
+from fedmoo_app.data.readers.cells import is_missing, ranked
+from fedmoo_app.data.readers.numerals import parse_numeral
+
+_PROBED_ROWS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class TextTable:
+    """Stripped text cells, rows x columns. A column without a name is called `unnamed_N`.
+
+    `decimal_mark` is for columns that leave it open. `marks` has those that columns have shown so
+    far, and is shared by the parts of one file.
+    """
+
+    path: Path
+    separator: str
+    spellings: Mapping[str, str]
+    cells: np.ndarray
+    lines: NDArray[np.int64]
+    decimal_mark: str = ""
+    notes: tuple[str, ...] = ()
+    marks: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def header(self) -> tuple[str, ...]:
+        return tuple(self.spellings)
+
+    def only(self, rows: NDArray[np.bool_]) -> "TextTable":
+        return replace(self, cells=self.cells[rows], lines=self.lines[rows])
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def place(self, row: int) -> str:
+        return f"line {self.lines[row]} of {self.path}"
+
+    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each row's line number, from 1, and its cells by column name."""
+        for line, cells in zip(self.lines.tolist(), self.cells, strict=True):
+            yield line, dict(zip(self.header, cells.tolist(), strict=True))
+
+    def column(self, name: str) -> np.ndarray:
+        if name not in self._positions:
+            raise FedmooError(f'{self.path} has no column "{name}"; it has {listed(self.header)}')
+        return self.cells[:, self._positions[name]]
+
+    def numbers(self, name: str, *, blank: float | None = None) -> NDArray[np.float64]:
+        """A column's finite values. An empty cell is an error, unless `blank` stands in for it."""
+        values, empty = self.numbers_or_nan(name), self.column(name) == ""
+        bad = np.isnan(values) if blank is None else np.isnan(values) & ~empty
+        if bad.any():
+            row = int(bad.argmax())
+            problem = "is empty" if empty[row] else "is not a number"
+            raise FedmooError(f"{self._cell(name, row)} {problem}")
+        return values if blank is None else np.where(empty, blank, values)
+
+    def numbers_or_nan(self, name: str) -> NDArray[np.float64]:
+        """NaN marks a cell that is no number. A column has one decimal mark and one unit."""
+        cells, mark = self.column(name), self.marks.get(name, self.decimal_mark)
+        plain = _plain_numbers(cells)
+        if plain is not None and (self.separator == "," and mark != ","):
+            return plain
+        if plain is not None and not _may_group_thousands(cells):
+            if (plain % 1 > 0).any():
+                self.marks[name] = "."
+            return plain
+        point, comma, units = _readings(cells)
+        is_number = ~(np.isnan(point) & np.isnan(comma))
+        if 2 * is_number.sum() < (~is_missing(cells)).sum():
+            return np.where(np.isnan(point), comma, point)  # text, with a few numerals in it
+        self._check_one_unit(name, units, is_number & (point != 0))
+        only_point, only_comma = is_number & np.isnan(comma), is_number & np.isnan(point)
+        if only_point.any() and only_comma.any():
+            raise FedmooError(
+                f"{self._cell(name, int(only_comma.argmax()))} has a decimal comma, but "
+                f"line {self.lines[only_point.argmax()]} has a decimal point; use one of them"
+            )
+        differs = is_number & (point != comma)
+        if only_point.any() or only_comma.any():
+            mark = self.marks[name] = "," if only_comma.any() else "."
+        elif differs.any() and not mark:
+            mark = self.marks[name] = self._likely_mark(cells[is_number])
+            if not mark:
+                row = int(differs.argmax())
+                small, large = sorted((point[row], comma[row]), key=abs)
+                raise FedmooError(
+                    f"{self._cell(name, row)} may mean {small:g} or {large:g}; set "
+                    "decimal-mark=point or decimal-mark=comma"
+                )
+        return comma if mark == "," else point
+
+    def _likely_mark(self, numerals: np.ndarray) -> str:
+        """The other columns'. Failing that, only semicolons suggest a decimal comma."""
+        if len(self._proven_marks) == 1:
+            return min(self._proven_marks)
+        is_fixed_point = self.separator != ";" and (np.strings.find(numerals, ".") >= 0).all()
+        return "." if is_fixed_point and not self._proven_marks else ""
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.header)}
+
+    @cached_property
+    def _proven_marks(self) -> set[str]:
+        """The marks that the first rows of the numeric columns prove."""
+        marks = set()
+        for cells in self.cells[:_PROBED_ROWS].T:
+            point, comma, _ = _readings(cells[~is_missing(cells)])
+            if np.isnan(point).any() != np.isnan(comma).any():
+                marks.add("," if np.isnan(point).any() else ".")
+        return marks
+
+    def _check_one_unit(self, name: str, units: np.ndarray, among: NDArray[np.bool_]) -> None:
+        first = int(among.argmax())
+        other = among & (units != units[first])
+        # A bare number among prices is in their currency; among percentages it is unclear.
+        if len(set(units[among]) - {""}) > 1 or (other.any() and "%" in units[among]):
+            raise FedmooError(
+                f"{self._cell(name, int(other.argmax()))} has another unit than "
+                f'"{self.column(name)[first]}" in line {self.lines[first]}'
+            )
+
+    def _cell(self, name: str, row: int) -> str:
+        text = self.column(name)[row]
+        value = f'"{text[:40]}"' if text else "the cell"
+        return f'{value} in line {self.lines[row]}, column "{name}" of {self.path}'
+
+
+def _plain_numbers(cells: np.ndarray) -> NDArray[np.float64] | None:
+    try:
+        with np.errstate(over="ignore"):
+            values = np.where((cells == "") | (cells == "?"), "nan", cells).astype(np.float64)
+    except ValueError:
+        return None
+    # Python reads the code 2024_01 as a number.
+    if (np.strings.find(cells, "_") >= 0).any():
+        return None
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _may_group_thousands(cells: np.ndarray) -> bool:
+    dotted = cells[np.strings.find(cells, ".") >= 0]
+    return len(dotted) > 0 and not any(np.isnan(parse_numeral(text)[1]) for text in dotted)
+
+
+def _readings(cells: np.ndarray) -> tuple[NDArray[np.float64], NDArray[np.float64], np.ndarray]:
+    """Each cell's value with a decimal point, with a decimal comma, and its unit."""
+    distinct, codes = ranked(cells)
+    parsed = np.array(list(map(parse_numeral, distinct.tolist())), dtype="f8,f8,U1")[codes]
+    return parsed["f0"], parsed["f1"], parsed["f2"]

@@ -1,0 +1,78 @@
+"""How a site's data are read and what it would disclose, found without contacting anyone."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedmoo_app.backends.build import ModelSettings
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.client.site import Site
+from fedmoo_app.data.agreement import federate
+from fedmoo_app.data.loading import locate_dataset, names_function
+from fedmoo_app.data.partitions import site_rule
+from fedmoo_app.data.readers.cells import listed_names
+from fedmoo_app.data.readers.site_folder import site_entries
+from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
+from fedmoo_app.records.site_cards import SiteCard
+from fedmoo_app.records.site_config import SiteConfig, parse_site_config
+from fedmoo_app.runs.data_settings import data_settings
+
+_NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
+# Those of a run that change what a site reads or says.
+_RUN_KEYS = {"task", "input-kind", "partition", "validation-fraction", "samples-per-client", "seed"}
+
+
+def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
+    """`config` is node config, and run config where a site has no such key."""
+    if unknown := sorted(config.keys() - _NODE_KEYS - _RUN_KEYS):
+        known = ", ".join(sorted(map(str, _NODE_KEYS | _RUN_KEYS)))
+        raise FedmooError(f"{unknown[0]} is no key of inspect. The keys are {known}.")
+    for_run = {key: value for key, value in config.items() if key in DEFAULTS}
+    settings = parse_settings(for_run)
+    own = {key: value for key, value in config.items() if key in _NODE_KEYS}
+    sites, cards = [], []
+    for node_config in _sites(data, settings):
+        site = Site(data_settings(settings), parse_site_config(own | node_config), discreet=False)
+        cards.append(site.card(settings.pick(ModelSettings)))
+        sites.append(_described(site, cards[-1], settings))
+    warnings = list(federate(cards).warnings) if len(cards) > 1 else []
+    return {"format": 1, "sites": sites, "warnings": warnings}
+
+
+def _sites(data: str, settings: Settings) -> Iterator[dict[str, str]]:
+    path = locate_dataset(data)
+    if path is None and not names_function(data):
+        raise FedmooError(f"{data} is a public dataset's name; inspect takes a path or a function.")
+    rule = site_rule(settings.partition)
+    if settings.partition != "iid" and not (rule and not rule.column and path and path.is_dir()):
+        raise FedmooError(
+            "inspect takes DATA as one site's, or with partition=site as a folder of sites. "
+            "Leave a column of sites out with drop-columns."
+        )
+    if not rule:
+        yield {"data-path": str(path or data)}
+        return
+    columns = Columns(settings.label_column, "", data_settings(settings).options)
+    for name, entry in site_entries(Path(path or data), columns)[0].items():
+        yield {"data-path": str(entry), "name": name}
+
+
+def _described(site: Site, card: SiteCard, settings: Settings) -> dict[str, Any]:
+    dataset, disclosed = site.dataset, set(card.feature_names)
+    return {
+        "name": card.name,
+        "training_samples": len(dataset.y_train),
+        "test_samples": len(dataset.y_test),
+        "label_column": settings.label_column if dataset.columns or card.text_column else "",
+        "dropped_columns": listed_names(settings.drop_columns),
+        "min_category_rows": site.least_rows,
+        "columns": [
+            {key: value for key, value in asdict(column).items() if key != "is_text"}
+            | {"features": len(column.features)}
+            | {"undisclosed_features": len(set(column.features) - disclosed)}
+            for column in dataset.columns
+        ],
+        "disclosed": card.model_dump(mode="json"),
+    }

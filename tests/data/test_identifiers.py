@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from table_files import loaded, patients, write
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+FIRST, LAST = ["Ana", "Bo", "Émile", "Dara"], ["Kim", "O'Neil", "van der Berg", "Diaz-Ruiz"]
+FULL = [f"{first} {last}" for first in FIRST for last in LAST]
+DAYS = range(1, 13)
+
+
+def is_used(name, values, rows=200, **keys):
+    data = loaded(write("t.csv", patients(rows, **{name: values})), **keys)
+    (column,) = data.columns[1:]
+    assert bool(column.reason) == any("left out" in note for note in data.notes)
+    return bool(column.features)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("Patient Name", ["x", "y"]),
+        ("Surname", LAST),
+        ("patient", FIRST),
+        ("who", FULL),
+        ("who", [f"{last.upper()}, {first}" for first in FIRST for last in LAST]),
+        ("contact", ["a@example.org", "b@example.org"]),
+        ("contact", ["+44 20 7946 0000", "(020) 7946-0001"]),
+        ("code", [f"P{n}" for n in range(25)]),
+        ("code", [f"{letter}X-{n}0427" for n, letter in enumerate("ABCDEFGHIJ")]),
+        ("PatientID", np.arange(50) + 10_000),
+        ("WardId", [1, 2]),
+        ("subjectid", [1, 2]),
+        ("seen", [f"2024-04-{day:02}" for day in DAYS]),
+        ("seen", [f"2024-04-{day:02}T08:30:00" for day in DAYS]),
+        ("seen", [f"{day}/4/24" for day in DAYS]),
+        ("seen", [f"{day:02}.04.2024" for day in DAYS]),
+        ("seen", [f"{day}-Apr-24" for day in DAYS]),
+        ("seen", [f"April {day}, 2024" for day in DAYS]),
+    ],
+)
+def test_what_may_identify_is_left_out_unless_it_is_listed(name, values):
+    assert not is_used(name, list(values))
+    assert is_used(name, list(values), category_columns=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("drug_name", ["aspirin", "statin", "insulin", "none"]),
+        ("answer", ["Strongly Agree", "Somewhat Agree", "No Opinion", "Somewhat Disagree"]),
+        ("telephone", ["yes", "no"]),
+        ("icd", [f"{letter}{n}.9" for letter in "EIJK" for n in range(10, 20)]),
+        ("income", [f"{n}0000-{n}9999" for n in range(1, 10)]),
+        ("month", [f"2024-{n:02}" for n in DAYS]),
+        ("country", ["Peru", "India", "United-States", "South Africa", *"ABCDEFGH"]),
+        ("amount_paid", np.random.default_rng(0).permutation(10**6)[:200]),
+        ("uric_acid", np.random.default_rng(0).permutation(900)[:200]),
+        ("COVID", [0, 1, 1]),
+    ],
+)
+def test_what_describes_is_kept(name, values):
+    assert is_used(name, list(values))
+
+
+def test_distinct_ages_are_no_row_counter():
+    shuffled = np.random.default_rng(0).permutation
+    assert is_used("age", (30 + shuffled(36))[:28].tolist(), 28)
+    for counter in (shuffled(28), 30 + np.arange(28), 5000 + shuffled(28)):
+        assert not is_used("n", counter.tolist(), 28)
+
+
+def test_a_simulation_keeps_rare_categories_unless_told_otherwise():
+    write("t.csv", patients(blood=["A"] * 30 + ["B"] * 16 + ["AB"] * 2))
+    assert "blood=AB" in loaded("t.csv").feature_names
+    assert loaded("t.csv", min_category_rows=5).feature_names[1:] == ("blood=A", "blood=B")
