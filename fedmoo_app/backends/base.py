@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 from typing import Any, Self
 
 import torch
@@ -16,7 +14,7 @@ from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.tally import Tally, total
 
 
 @dataclass(frozen=True)
@@ -107,4 +105,4 @@ class Backend(ABC):
 
     def tally(self, chunks: Iterator[Batch]) -> Tally:
         with torch.no_grad():
-            return reduce(add, (self.task.tally(self.outputs(x), y) for x, y in chunks))
+            return total(self.task.tally(self.outputs(x), y) for x, y in chunks)

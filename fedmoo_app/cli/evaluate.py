@@ -1,16 +1,18 @@
 """`fedmoo evaluate`."""
 
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.text import plain, score_text
+from fedmoo_app.base.score_lines import bounded, confusion_lines, score_lines, threshold_text
+from fedmoo_app.base.text import plain
 from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask
 
-_LISTED_CLASSES = 30
+_LISTED_CLASSES, _CLASSES_IN_A_MATRIX = 30, 12
 
 
 def evaluate(
@@ -33,13 +35,12 @@ def evaluate(
     from fedmoo_app.runs.saved import load_model
 
     _refuse_pairs(data, context.args)
-    result = load_model(run, model=model, task=task).evaluate(
-        data, data_dir=data_dir, label_column=label_column, site_folders=sites
-    )
+    saved = load_model(run, model=model, task=task)
+    result = saved.evaluate(data, data_dir=data_dir, label_column=label_column, site_folders=sites)
     if as_json:
         print(json.dumps(finite_only(result), indent=2))
     else:
-        print("\n".join(map(plain, _lines(result))))
+        print("\n".join(map(plain, _lines(result, saved.class_names))))
 
 
 def _refuse_pairs(data: str, extra: list[str]) -> None:
@@ -51,25 +52,28 @@ def _refuse_pairs(data: str, extra: list[str]) -> None:
         )
 
 
-def _lines(result: dict[str, Any]) -> list[str]:
+def _lines(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[str]:
     from fedmoo_app.records.results import NO_SCORES
+    from fedmoo_app.tasks.intervals import wilson
 
+    yield from (f"Note: {note}." for note in result["notes"])
     count, data = f"{result['samples']:,}", result["data"]
     if result["scored"] == "test":
-        scored = f"Scored the {count} samples of the test split of {data}."
+        yield f"Scored the {count} samples of the test split of {data}."
     else:
-        scored = f"Scored all {count} samples of {data}, including any that the run trained on."
-    names = sorted(result.keys() - NO_SCORES, key=lambda n: (n != result["metric"], n == "loss", n))
-    scores = ", ".join(
-        f"{'F1' if name == 'f1' else name} {score_text(result[name])}" for name in names
-    )
-    lines = [
-        *(f"Note: {note}." for note in result["notes"]),
-        scored,
-        f"{scores[0].upper()}{scores[1:]}.",
-    ]
+        yield f"Scored all {count} samples of {data}, including any that the run trained on."
+    scores = {name: result[name] for name in sorted(result.keys() - NO_SCORES)}
+    for line in score_lines(scores, result.get("intervals", {}), result["metric"]):
+        yield f"{line[0].upper()}{line[1:]}."
+    if "intervals" in result:
+        yield "The intervals are of 95%."
+    if "threshold" in result:
+        yield f"The class {threshold_text(result['positive_class'], result['threshold'])}."
     if 0 < len(result.get("classes", ())) <= _LISTED_CLASSES:
         width = max(map(len, result["classes"]))
         for name, own in result["classes"].items():
-            lines.append(f"  {name:<{width}}  {own['accuracy']:.4f} of {own['samples']:,}")
-    return lines
+            share = bounded(own["accuracy"], wilson(own["accuracy"], own["samples"]))
+            yield f"  {name:<{width}}  {share} of {own['samples']:,}"
+    if "confusion" in result and len(class_names) <= _CLASSES_IN_A_MATRIX:
+        yield "A row for each actual class, a column for each predicted one:"
+        yield from (f"  {line}" for line in confusion_lines(result["confusion"], class_names))

@@ -1,6 +1,7 @@
 """What a client does with a request: score the model, train it, and pack the update."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, count, islice
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.objectives import build_objective
+from fedmoo_app.tasks.ranking import sealed
 from fedmoo_app.tasks.trial import trial_batch
 
 _SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS
@@ -82,6 +84,9 @@ class Trainer:
             reply.tallies["validation"] = backend.tally(self._train.chunks(shard.validation))
         if Work.TEST in work and len(shard.test):
             reply.tallies["test"] = backend.tally(self._test.chunks(shard.test))
+        for split, tally in reply.tallies.items():
+            ranks = sealed(tally.ranks, Work.EXACT_RANKS in work)
+            reply.tallies[split] = replace(tally, ranks=ranks)
         if Work.RMS_LOSS in work:
             chunks = self._train.chunks(shard.train)
             losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]

@@ -21,7 +21,13 @@ FORMAT = 2
 class WireModel(BaseModel):
     """A loss that is not finite must arrive as such, for the server to judge."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        ser_json_inf_nan="constants",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
 
 
 Kind = TypeVar("Kind", bound=WireModel)

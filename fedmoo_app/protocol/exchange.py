@@ -23,6 +23,8 @@ class Work(enum.IntFlag):
     # Numbers that only some selectors ask for; both come back in `Reply.metrics`.
     RMS_LOSS = enum.auto()
     GRADIENT_NORM = enum.auto()
+    # The tallies' ranks are not thinned, so that the server can count them at any threshold.
+    EXACT_RANKS = enum.auto()
 
 
 @dataclass(frozen=True)

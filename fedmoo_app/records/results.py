@@ -14,7 +14,10 @@ STOPS = {
     "plateau": "the validation loss stopped falling",
 }
 # The keys of an evaluation that stand beside its scores.
-NO_SCORES = {"format", "data", "scored", "samples", "metric", "classes", "notes"}
+NO_SCORES = {
+    *("format", "data", "scored", "samples", "metric", "classes", "notes"),
+    *("test_samples", "intervals", "confusion", "positive_class", "threshold"),
+}
 
 
 class Scores(Record):

@@ -15,8 +15,18 @@ from fedmoo_app.records.table_keys import TableKeys
 
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
+BEST_MODEL, EARLIER_BEST_MODEL = "model.best.safetensors", "model.earlier.best.safetensors"
 # The key of a `ModelDescription` in the model file's metadata.
 DESCRIPTION = "fedmoo"
+
+
+class BestRound(Record):
+    """Of `model.best.safetensors`."""
+
+    round: PositiveInt
+    validation_loss: float
+    threshold: float | None = None
+    weights_sha256: str = ""
 
 
 class Summary(Results):
@@ -25,6 +35,7 @@ class Summary(Results):
     planned: bool = False
     error: str = ""
     weights_sha256: str = ""
+    best: BestRound | None = None
     plan: Plan | SafePlan | None = None
     # Whole sentences, on sites that disagree and on a model that is of no use.
     warnings: list[str] = Field(default_factory=list)
@@ -94,11 +105,18 @@ class ModelDescription(Versioned, Schema):
     base_digest: str = ""
     label_column: str = ""
     table: TableKeys = TableKeys()
+    # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.
+    positive_class: str | None = None
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    threshold_log_odds: float = 0.0
 
     @model_validator(mode="after")
     def _can_predict(self) -> Self:
         if 0 in self.std or len(self.class_names) == 1:
             raise ValueError("needs deviations above 0, and not a single class")
+        names = self.class_names
+        if self.positive_class not in (None, *(names if len(names) == 2 else ())):
+            raise ValueError("its positive class is not one of two classes")
         return self
 
 

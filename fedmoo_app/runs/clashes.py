@@ -8,6 +8,9 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.criteria import parse_criteria
 from fedmoo_app.strategies.selectors import selector_class
+from fedmoo_app.tasks.build import task_class
+from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.threshold import ThresholdRule
 
 
 class Need(enum.Flag):
@@ -18,17 +21,22 @@ class Need(enum.Flag):
     VALIDATION_SAMPLES = enum.auto()
     # Scores during the run, and not only at its end.
     EVALUATIONS = enum.auto()
+    TWO_CLASSES = enum.auto()
 
 
 def needs_of(settings: Settings) -> dict[str, Need]:
     """By the key that has them."""
     criteria = (term.criterion for term in parse_criteria(settings.criteria))
     scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS
+    rule = ThresholdRule.parse(settings.threshold)
+    choosing = Need.VALIDATION_SAMPLES if rule.goal else Need(0)
     declared = (
         ("criteria", any(criterion.needs_held_out for criterion in criteria), Need.HELD_OUT),
         ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
         ("target-accuracy", settings.target_accuracy > 0, scores),
         ("patience", settings.patience > 0, scores),
+        ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
+        ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
     )
     return {key: need for key, applies, need in declared if applies}
 
@@ -43,6 +51,9 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.SIMULATION in need and data is None:
             problem = "needs simulated clients, and with real sites the server has no data"
             raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.TWO_CLASSES in need and (instead := _instead_of_two_classes(settings, federation)):
+            problem = f"is for task=classification with two classes, and this run has {instead}"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
         if Need.VALIDATION_SAMPLES in need and not _has_validation_samples(settings, federation):
             problem = f"gives no client a validation sample, which {asker} needs"
             raise SettingError("validation-fraction", settings.validation_fraction, problem, 0.5)
@@ -55,6 +66,13 @@ def refuse_sites(settings: Settings) -> None:
     if settings.sites.strip():
         problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
         raise SettingError("sites", settings.sites, problem, "")
+
+
+def _instead_of_two_classes(settings: Settings, federation: Federation) -> str:
+    if not issubclass(task_class(settings.task), Classification):
+        return f"task={settings.task}"
+    classes = len(federation.schema.class_names)
+    return "" if classes == 2 else f"{classes} classes"
 
 
 def _has_validation_samples(settings: Settings, federation: Federation) -> bool:

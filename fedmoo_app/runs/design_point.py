@@ -11,6 +11,7 @@ from fedmoo_app.base.log import silent
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.design_point import CurveEntry, DesignPoint
+from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.clashes import refuse_sites
@@ -28,6 +29,8 @@ _MACHINE_KEYS = ("data-dir", "output-dir", "device", "threads", "round-timeout",
 _CURVE_EVERY = 10
 _SCORED_ROUNDS = 5
 _MOST_CLIENTS_LISTED = 20
+# In every entry of its curve, these would double the size of a point.
+_ONLY_AT_THE_END = {"auc", "average_precision", "balanced_accuracy", "sensitivity", "specificity"}
 
 
 def point_settings(settings: Settings) -> Config:
@@ -61,6 +64,11 @@ def train_point(settings: Settings) -> DesignPoint:
             last = server.run(transport, curve)
         scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
     results = final_scores(server, last)
+    results.pop("confusion", None)
+    results["clients"] = {
+        name: own.model_dump(exclude_unset=True, exclude={"intervals", "confusion"})
+        for name, own in results["clients"].items()
+    }
     if job.counts.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
         del results["clients"]
     medians: dict[str, Any] = {
@@ -114,11 +122,15 @@ class _Curve(Observer):
         if not line.validation:
             return {}
         scores: dict[str, Any] = {
-            "validation": line.validation,
+            "validation": self._brief(line.validation),
             "objective": line.objective,
             "criteria": line.criteria,
         }
         if self._server.enrolment.n_ac <= _MOST_CLIENTS_LISTED:
             clients = line.clients.items()
-            scores["clients"] = {name: each.validation for name, each in clients if each.validation}
+            scores["clients"] = {n: self._brief(c.validation) for n, c in clients if c.validation}
         return scores
+
+    def _brief(self, scores: Scores) -> dict[str, Any]:
+        omitted = _ONLY_AT_THE_END - {self._server.model.task.main_metric}
+        return scores.model_dump(exclude_unset=True, exclude=omitted)

@@ -1,7 +1,7 @@
 """Train a prepared job on any transport, and fill its folder."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,29 @@ from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.base.log import Log, one_plain_line
 from fedmoo_app.protocol.exchange import Transport
 from fedmoo_app.records.run_folder import (
+    BEST_MODEL,
+    MODEL,
     REPORT,
     ClientEntry,
     ClientList,
-    ModelDescription,
     RoundLine,
     Summary,
 )
-from fedmoo_app.records.table_keys import TableKeys
-from fedmoo_app.runs.folder import RunFolder, weights_sha256
+from fedmoo_app.runs.cautions import closing_warnings
+from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.job import Job
-from fedmoo_app.runs.progress import closing_lines, round_line, warning_lines
+from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
 from fedmoo_app.runs.resume import Checkpointer
+from fedmoo_app.runs.saving import save_models
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
+
+_UNCHOSEN = (
+    f"The run stopped before its last model was validated, so {MODEL} has the threshold 0.5. "
+    "Resume the run to have the rule choose one."
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,12 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
     log = one_plain_line(log)
     with contextlib.closing(RunFolder(job.settings.output_dir, job.settings.resume)) as folder:
         log(f"Run folder: {folder.path}")
+        for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
+            log(line)
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
-        metric = job.server.model.task.main_metric
-        for line in (*warning_lines(summary, job.federation), *closing_lines(summary, metric)):
+        for warning in summary.warnings[len(job.federation.warnings) :]:
+            log(_warning_line(warning))
+        for line in closing_lines(summary, job.server.model.task.main_metric):
             log(line)
         log(_write_report(folder))
     return summary
@@ -76,7 +86,9 @@ class _Recorder(Observer):
         except BaseException as error:
             self._salvage(error)
             raise
-        return self._write_summary(**self._save_model(), **final_scores(self._server, last))
+        results = save_models(self._job, self._folder, last.pooled_ranks("validation"))
+        results |= final_scores(self._server, last)
+        return self._write_summary(list(closing_warnings(self._job, last)), **results)
 
     def on_model(self, result: RoundResult) -> None:
         self._hooks.on_model()
@@ -105,13 +117,19 @@ class _Recorder(Observer):
                     f"Stopped after round {server.rounds}. To go on, run again with "
                     f"resume=true output-dir={self._folder.path}"
                 )
-            trained = usable and server.rounds > server.health.skipped_rounds
-            if not trained:
-                self._folder.set_model_aside()
-            self._write_summary(error=str(error), **(self._save_model() if trained else {}))
+            saved, warnings = {}, []
+            if usable and server.rounds > server.health.skipped_rounds:
+                saved = save_models(self._job, self._folder, b"")
+                warnings = [_UNCHOSEN] if server.threshold.goal else []
+            else:
+                self._folder.set_aside(MODEL)
+                self._folder.set_aside(BEST_MODEL)
+            for warning in warnings:
+                self._log(_warning_line(warning))
+            self._write_summary(warnings, error=str(error), **saved)
             self._log(_write_report(self._folder))
 
-    def _write_summary(self, **results: Any) -> Summary:
+    def _write_summary(self, warnings: Sequence[str], **results: Any) -> Summary:
         plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
         progress["cost"]["message_bytes"] = self._transport.message_bytes
@@ -121,28 +139,12 @@ class _Recorder(Observer):
             folder=str(self._folder.path),
             planned=plan is not None,
             plan=plan,
-            warnings=list(self._job.federation.warnings),
+            warnings=[*self._job.federation.warnings, *warnings],
             **progress,
             **results,
         )
         self._folder.write_summary(summary)
         return summary
-
-    def _save_model(self) -> dict[str, str]:
-        settings, model = self._job.settings, self._server.model
-        state = model.state_to_save(self._server.weights)
-        description = ModelDescription(
-            format=2,
-            model=settings.model,
-            task=settings.task,
-            trainable=settings.trainable,
-            base_digest=model.base_digest if model.keeps_published_base else "",
-            label_column=settings.label_column,
-            table=settings.pick(TableKeys),
-            **self._job.federation.schema.schema_fields(),
-        )
-        self._folder.write_model(state, description)
-        return {"weights_sha256": weights_sha256(state)}
 
 
 def _client_list(job: Job) -> ClientList:
@@ -176,6 +178,10 @@ def _write_report(folder: RunFolder) -> str:
     except Exception as error:
         return f"Warning: the run is saved, but its report is not ({error!r})."
     return f"  report   {path}"
+
+
+def _warning_line(warning: str) -> str:
+    return f"Warning: {warning[0].lower()}{warning[1:]}"
 
 
 def _failure_kind(error: BaseException) -> str:

@@ -33,6 +33,9 @@ model.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors")
 _ADAPTER = """\
 # The adapters are merged into that model. Or, with `base` as published and a head of this size:
 model = peft.PeftModel.from_pretrained(base, f"{folder}/adapter")"""
+_THRESHOLD = """\
+# Do not take the likelier class: the run chose another threshold, which schema.json has.
+# Predict the second class where its logit less the first's, or a single logit, is above {!r}."""
 
 
 def export(module: nn.Module, task: Task, folder: PathLike, has_published_base: bool) -> Path:
@@ -77,6 +80,9 @@ def _write(module: nn.Module, task: Task, folder: Path, has_published_base: bool
     if is_scaled and isinstance(task, Regression):
         described |= {"shift": task.scaling[0].tolist(), "scale": task.scaling[1].tolist()}
         lines.append("# The targets are shift + scale * outputs, with the values of schema.json.")
+    described |= task.decision_fields(with_log_odds=True)
+    if task.decision and task.decision.log_odds:
+        lines.append(_THRESHOLD.format(task.decision.margin))
     (folder / "schema.json").write_text(json.dumps(described, indent=1), encoding="utf-8")
     code = "\n".join(lines)
     readme = f"A model trained with fedmoo. With this as `folder`:\n\n```python\n{code}\n```\n"

@@ -20,6 +20,7 @@ from fedmoo_app.records.checkpoint import FROZEN, LATEST, PREVIOUS, Checkpoint
 from fedmoo_app.records.run_folder import (
     CLIENTS,
     DESCRIPTION,
+    EARLIER_BEST_MODEL,
     EARLIER_MODEL,
     MODEL,
     ROUNDS,
@@ -129,16 +130,18 @@ class RunFolder:
         text = json.dumps(clients.plain(), separators=(",", ":"))
         write_atomically(self.path / CLIENTS, f"{text}\n".encode())
 
-    def write_model(self, state: dict[str, torch.Tensor], description: ModelDescription) -> None:
+    def write_model(
+        self, state: dict[str, torch.Tensor], description: ModelDescription, name: str = MODEL
+    ) -> None:
         metadata = {DESCRIPTION: json.dumps(description.plain())}
-        write_atomically(self.path / MODEL, save(state, metadata))
+        write_atomically(self.path / name, save(state, metadata))
 
-    def set_model_aside(self) -> None:
-        """The model of a run that was continued and then diverged is no longer the summary's."""
-        model = self.path / MODEL
+    def set_aside(self, name: str) -> None:
+        """A model of a run that was continued and then diverged is no longer the summary's."""
+        model = self.path / name
         with writing(model):
             if model.exists():
-                model.replace(self.path / EARLIER_MODEL)
+                model.replace(self.path / (EARLIER_MODEL if name == MODEL else EARLIER_BEST_MODEL))
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The lines that a checkpoint builds on must reach the disk before it does.

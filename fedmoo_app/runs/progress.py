@@ -1,17 +1,13 @@
 """What a run tells the person who watches it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.score_lines import bounded, score_lines, threshold_text
 from fedmoo_app.base.text import score_text
-from fedmoo_app.data.federation import Federation
-from fedmoo_app.records.results import STOPS, Scores
-from fedmoo_app.records.run_folder import RoundLine, Summary
-
-_SPELLINGS = {"f1": "F1"}
-_LIKELY_CAUSES = (
-    "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
-)
+from fedmoo_app.records.results import STOPS
+from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
+from fedmoo_app.tasks.base import Task
 
 
 def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
@@ -37,26 +33,13 @@ def _outcome(line: RoundLine) -> str:
     return f"skipped: {'no quorum' if line.failures else 'nobody is available'}"
 
 
-def warning_lines(summary: Summary, federation: Federation) -> Iterator[str]:
-    # Adam under an overwhelming criterion collapses the model without ever overflowing.
-    class_sizes = federation.roster.label_counts.sum(axis=0)
-    guessing = class_sizes.max() / class_sizes.sum()
-    accuracy = summary.test.accuracy if summary.test else None
-    if federation.schema.class_names and accuracy is not None and accuracy <= guessing + 0.01:
-        yield (
-            f"Warning: the model is no better than always guessing one class ({guessing:.2f}). "
-            + _LIKELY_CAUSES
-        )
-    r2 = summary.test.of("r2") if summary.test else None
-    if r2 is not None and r2 <= 0:
-        yield f"Warning: the model is no better than always guessing the mean. {_LIKELY_CAUSES}"
-    # A simulation tests on the whole test set, but real sites only on the pool's.
-    scored, clients = sum(bool(each.test) for each in summary.clients.values()), federation.roster
-    if federation.data is None and 0 < scored < len(clients):
-        yield (
-            f"Warning: the test scores cover {scored} of the {len(clients)} sites. "
-            "The model may serve the others worse."
-        )
+def positive_class_lines(task: Task, given: str) -> Iterator[str]:
+    if task.decision:
+        names, positive = task.schema.class_names, task.decision.positive
+        source = "as positive-class says"
+        if not given:
+            source = f"unless you set positive-class={names[1 - positive]}"
+        yield f"The positive class is {names[positive]!r}, {source}."
 
 
 def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
@@ -64,12 +47,18 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield f"Finished after round {summary.rounds}: {STOPS[summary.stop_reason]}."
     if summary.skipped_rounds:
         yield f"  skipped  {summary.skipped_rounds} of the rounds, for want of a quorum"
-    yield f"  test     {_listed_scores(test, metric) if test else 'no site sent scores'}"
+    yield from _labelled("test", _test_lines(summary, metric) if test else ["no site sent scores"])
     if summary.worst_client is not None:
+        bounds = (summary.clients[summary.worst_client].intervals or {}).get(metric)
         yield (
-            f"  clients  worst {metric} {score_text(summary.worst_client_accuracy or 0)} "
-            f"(client {summary.worst_client}), spread "
-            f"{score_text(summary.client_accuracy_std or 0)}, each on its own test samples"
+            f"  clients  worst {metric} {bounded(summary.worst_client_accuracy or 0, bounds)} "
+            f"at client {summary.worst_client}, spread "
+            f"{score_text(summary.client_accuracy_std or 0, bounds)}, each on its own test samples"
+        )
+    if summary.best and summary.best.round != summary.rounds:
+        yield (
+            f"  best     round {summary.best.round} had the lowest validation loss, "
+            f"{score_text(summary.best.validation_loss)}; it is kept as {BEST_MODEL}"
         )
     yield (
         f"  traffic  {cost.total_bytes / MEGABYTE:,.1f} MB, "
@@ -82,8 +71,15 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield f"  folder   {summary.folder}"
 
 
-def _listed_scores(scores: Scores, metric: str) -> str:
-    """The main metric first, and the loss last."""
-    values = scores.model_dump(exclude_none=True)
-    names = sorted(values, key=lambda name: (name != metric, name == "loss"))
-    return ", ".join(f"{_SPELLINGS.get(name, name)} {score_text(values[name])}" for name in names)
+def _test_lines(summary: Summary, metric: str) -> Iterator[str]:
+    assert summary.test is not None
+    yield from score_lines(summary.test.plain(), summary.intervals or {}, metric)
+    if summary.intervals:
+        yield f"on {summary.test_samples:,} samples, with 95% intervals"
+    if summary.positive_class is not None and summary.threshold is not None:
+        yield threshold_text(summary.positive_class, summary.threshold)
+
+
+def _labelled(label: str, lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines):
+        yield f"  {'' if number else label:<8} {line}"

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
 from fedmoo_app.data.scoring_data import scoring_data
+from fedmoo_app.records.base import finite_only
 from fedmoo_app.records.run_folder import SUMMARY, ModelDescription, Summary
 from fedmoo_app.runs.export import export
 from fedmoo_app.runs.model_file import description_in, model_file, restored
@@ -25,7 +25,9 @@ from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.decision import Decision
 from fedmoo_app.tasks.models import MODELS
+from fedmoo_app.tasks.tally import total
 from fedmoo_app.tasks.trial import blaming, trial_inputs
 
 
@@ -49,6 +51,16 @@ class SavedModel:
     def target_names(self) -> tuple[str, ...]:
         """The columns that a task without classes predicts, in order."""
         return self.preprocessing.schema.target_names
+
+    @property
+    def positive_class(self) -> str | None:
+        """Of two classes, the one that `predict` says above `threshold`."""
+        decision = self._task.decision
+        return self.class_names[decision.positive] if decision else None
+
+    @property
+    def threshold(self) -> float | None:
+        return self._task.decision.threshold if self._task.decision else None
 
     def preprocess(self, samples: NewSamples) -> torch.Tensor:
         """The module's input, from raw arrays, images, texts, a table, or their paths."""
@@ -83,14 +95,16 @@ class SavedModel:
                 task.tally(self._outputs(raw), torch.tensor(targets, device=self._device))
                 for raw, targets in found.batches(step)
             )
-            tally = reduce(add, tallies)
+            tally = total(tallies)
         result: dict[str, Any] = {
             "format": 1,
             "data": str(data),
             "scored": "test" if found.has_test else "all",
             "samples": tally.samples,
             "metric": task.main_metric,
-            **task.scores(tally),
+            **finite_only(task.scores(tally)),
+            **task.evidence(tally),
+            **task.decision_fields(),
         }
         if isinstance(task, Classification):
             rows = zip(self.class_names, tally.sums["correct"], tally.sums["actual"], strict=True)
@@ -165,6 +179,11 @@ def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> Save
         x = channels_first(trial_inputs(schema))
         with blaming("model", model, description.model), trying(module), torch.enable_grad():
             built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
+    if built.decision and description.positive_class is not None:
+        positive = schema.class_names.index(description.positive_class)
+        built = built.deciding(
+            Decision(positive, description.threshold, description.threshold_log_odds)
+        )
     preprocessing = Preprocessing(
         schema, model if ModelName.parse(model) else "", description.table
     )

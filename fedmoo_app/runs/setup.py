@@ -20,6 +20,7 @@ from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.tasks.threshold import ThresholdRule
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Setup:
             self.schedule,
             settings.pick(StopSettings),
             settings.budget_mb,
+            ThresholdRule.parse(settings.threshold),
         )
         server.check_budget()
         return server
@@ -70,7 +72,7 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     admission.check_counts(*settings.fixed_counts)
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
-    model = ServerModel(settings.pick(ModelSettings), local, federation)
+    model = ServerModel(settings.pick(ModelSettings), local, federation, settings.positive_class)
     if settings.init_from:
         start_from(settings, model)
     path = UpdatePath(settings.pick(CodecSettings), model.layout)

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedmoo_app.base.cost import modelled_bits
+from fedmoo_app.records.results import ClientScores
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
+from fedmoo_app.tasks.base import Task
+
+# In all the clients' confusion matrices together.
+_MOST_CLIENTS_CELLS = 20_000
 
 
 def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
@@ -35,19 +40,46 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
 
 
 def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
-    line, terms = server.line(last), server.model.local.scalarization.terms
-    test, validation = (last.main_scores(s, server.model.task) for s in ("test", "validation"))
-    worst_of = min if server.model.task.higher_is_better else max
+    """At the threshold of the saved model, where the rounds' lines have the likelier class."""
+    task = deciding_task(server, last.pooled_ranks("validation"))
+    last, names = last.recounted(task), server.enrolment.roster.names
+    line, terms = last.line(server.enrolment.roster, task), server.model.local.scalarization.terms
+    test, validation = (last.main_scores(split, task) for split in ("test", "validation"))
+    worst_of = min if task.higher_is_better else max
     worst = worst_of(test, key=test.__getitem__, default=None)
+    clients, overall = dict(line.clients), last.overall_test()
+    for client, evidence in _evidence_by_client(last, task).items():
+        own = clients[names[client]].model_dump(exclude_unset=True)
+        clients[names[client]] = ClientScores(**own, **evidence)
     return {
         "test": line.test,
+        **(task.evidence(overall) if overall else {}),
+        **task.decision_fields(),
         "validation": line.validation,
         "objective": line.objective,
         "criteria": line.criteria,
         "moving_criteria": [term.spec for term in terms if term.criterion.is_moving],
-        "worst_client": None if worst is None else server.enrolment.roster.names[worst],
+        "worst_client": None if worst is None else names[worst],
         "worst_client_accuracy": worst_of(test.values(), default=None),
         "client_accuracy_std": statistics.pstdev(test.values()) if test else None,
         "worst_validation_accuracy": worst_of(validation.values(), default=None),
-        "clients": line.clients,
+        "clients": clients,
     }
+
+
+def deciding_task(server: Server, validation_ranks: bytes) -> Task:
+    """The task of the model that ranked its validation samples so.
+
+    Where they cannot meet the threshold's rule, it predicts the likelier class.
+    """
+    task = server.model.task
+    decision = task.decision and server.threshold.decision(task.decision.positive, validation_ranks)
+    return task.deciding(decision) if decision else task
+
+
+def _evidence_by_client(last: RoundResult, task: Task) -> dict[int, dict[str, Any]]:
+    tallies = last.tallies.get("test", {})
+    if not last.is_detailed:
+        return {client: {"test_samples": tally.samples} for client, tally in tallies.items()}
+    has_room = len(tallies) * len(task.schema.class_names) ** 2 <= _MOST_CLIENTS_CELLS
+    return {client: task.evidence(tally, has_room) for client, tally in tallies.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedmoo_app.backends.build import ModelSettings, build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
-from fedmoo_app.backends.samples import Samples
+from fedmoo_app.backends.samples import Indices, Samples
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
@@ -18,8 +18,10 @@ from fedmoo_app.protocol.layout import Role
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.tasks.calling import channels_first
+from fedmoo_app.tasks.decision import Decision, positive_class
 from fedmoo_app.tasks.objectives import build_objective
 from fedmoo_app.tasks.pretrained.base import Pretrained
+from fedmoo_app.tasks.tally import Tally
 from fedmoo_app.tasks.trainable import head_of, parse_trainable
 from fedmoo_app.tasks.trial import blaming, check_objective, check_task, trial_batch
 
@@ -30,7 +32,11 @@ class ServerModel:
     """Building one also proves that the model, the objectives and the criteria work."""
 
     def __init__(
-        self, settings: ModelSettings, local: LocalTraining, federation: Federation
+        self,
+        settings: ModelSettings,
+        local: LocalTraining,
+        federation: Federation,
+        positive: str = "",
     ) -> None:
         self._settings, self.local, self._data = settings, local, federation.data
         # The clients may have a GPU where the server has none.
@@ -38,6 +44,9 @@ class ServerModel:
         own = self._data.dataset if self._data else None
         self._backend = build_backend(settings, federation.schema, device, own)
         self.task = self._backend.task
+        if positive:
+            names = federation.schema.class_names
+            self.task = self.task.deciding(Decision(positive_class(names, positive)))
         self.blueprint = settings.blueprint(self.task)
         self._model = self._backend.model
         self.layout = self._model.layout
@@ -81,9 +90,13 @@ class ServerModel:
         return 0 if is_rebuilt else self.layout.frozen_nbytes
 
     def test_scores(self, weights: Vector) -> dict[str, float]:
+        return self.task.scores(self.test_tally(weights))
+
+    def test_tally(self, weights: Vector, rows: Indices | None = None) -> Tally:
         assert self._test is not None
         self._model.load(weights)
-        return self.task.scores(self._backend.tally(self._test.chunks(np.arange(len(self._test)))))
+        rows = np.arange(len(self._test)) if rows is None else rows
+        return self._backend.tally(self._test.chunks(rows))
 
     def held_out_loss(self, weights: Vector) -> float:
         assert self._data is not None
@@ -91,7 +104,7 @@ class ServerModel:
         chunks = Samples(self._data.dataset, "train", _CPU).chunks(self._data.held_out)
         device = self._model.device
         moved = ((x.to(device), y.to(device)) for x, y in chunks)
-        return self.task.scores(self._backend.tally(moved))["loss"]
+        return self.task.scores(self._backend.tally(moved).unranked())["loss"]
 
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
         self._model.load(weights)

@@ -118,7 +118,8 @@ class ReplyChecker:
         is_count = 0 < tally.samples <= most_samples
         if is_count and not abs(tally.loss_sum) < self._task.diverged_loss * tally.samples:
             raise BadReplyError(NOT_FINITE)
-        if not (is_count and self._task.is_possible(tally)):
+        is_whole = bool(tally.ranks) == self._task.is_ranked
+        if not (is_count and is_whole and self._task.is_possible(tally)):
             raise BadReplyError(f"its {split} counts are impossible")
         return tally
 

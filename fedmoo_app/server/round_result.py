@@ -1,9 +1,7 @@
 """What the server knows about one round."""
 
 import math
-from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmoo_app.data.federation import Roster
@@ -11,9 +9,12 @@ from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.tally import Tally, total
 
-_SCORES = ("objectives", "tallies")
+# Of more clients than this, none has its own AUC, intervals or confusion matrix.
+MOST_CLIENTS_DETAILED = 200
+
+_SCORES = ("objectives", "tallies", "central_test")
 _BY_CLIENT = ("failures", "train_losses")
 
 
@@ -37,6 +38,12 @@ class RoundResult:
     modelled_seconds: float = 0.0
     seconds: float = 0.0
     skipped: bool = False
+    # What `test` was computed from.
+    central_test: Tally | None = None
+
+    @property
+    def is_detailed(self) -> bool:
+        return all(len(each) <= MOST_CLIENTS_DETAILED for each in self.tallies.values())
 
     def state(self) -> State:
         """The result as its round left it, before the clients' scores come in."""
@@ -56,13 +63,36 @@ class RoundResult:
 
     def pooled(self, split: str, task: Task) -> dict[str, float] | None:
         """The scores over all clients' samples of a split."""
+        tally = self.pooled_tally(split)
+        return task.scores(tally) if tally else None
+
+    def pooled_tally(self, split: str) -> Tally | None:
         tallies = self.tallies.get(split)
-        return task.scores(reduce(add, tallies.values())) if tallies else None
+        return total(tallies.values()) if tallies else None
+
+    def pooled_ranks(self, split: str) -> bytes:
+        return b"".join(tally.ranks for tally in self.tallies.get(split, {}).values())
+
+    def overall_test(self) -> Tally | None:
+        return self.central_test or self.pooled_tally("test")
+
+    def recounted(self, task: Task) -> "RoundResult":
+        """With its scores at the task's threshold."""
+        tallies = {
+            split: {client: task.recounted(tally) for client, tally in by_client.items()}
+            for split, by_client in self.tallies.items()
+        }
+        central = self.central_test and task.recounted(self.central_test)
+        test = (
+            self.test if central is None or central is self.central_test else task.scores(central)
+        )
+        return replace(self, tallies=tallies, central_test=central, test=test)
 
     def main_scores(self, split: str, task: Task) -> dict[int, float]:
         """Of the clients that have one."""
         tallies = self.tallies.get(split, {})
-        scores = {client: task.scores(each)[task.main_metric] for client, each in tallies.items()}
+        metric = task.main_metric
+        scores = {client: task.scores(each.unranked())[metric] for client, each in tallies.items()}
         return {client: score for client, score in scores.items() if math.isfinite(score)}
 
     def line(self, roster: Roster, task: Task) -> RoundLine:
@@ -70,9 +100,11 @@ class RoundResult:
         for key, values in (("train_loss", self.train_losses), ("objective", self.objectives)):
             for client, value in values.items():
                 clients.setdefault(client, {})[key] = value
+        is_detailed = self.is_detailed
         for split, tallies in self.tallies.items():
             for client, tally in tallies.items():
-                clients.setdefault(client, {})[split] = task.scores(tally)
+                scores = task.scores(tally if is_detailed else tally.unranked())
+                clients.setdefault(client, {})[split] = scores
         return RoundLine(
             format=1,
             round=self.server_round,

@@ -10,6 +10,7 @@ from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Transport,
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.best import BestModel
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.model import ServerModel
@@ -18,10 +19,11 @@ from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
-from fedmoo_app.server.stops import EarlyStop, Health, StopSettings
+from fedmoo_app.server.stops import EarlyStop, Health, StopSettings, validated
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.selectors.base import Demand, Selector
+from fedmoo_app.tasks.threshold import ThresholdRule
 
 
 class Server:
@@ -33,7 +35,10 @@ class Server:
         schedule: Schedule,
         stops: StopSettings,
         budget_mb: float,
+        threshold: ThresholdRule,
     ) -> None:
+        self.threshold, self._quorum = threshold, stops.quorum
+        self.best: BestModel | None = None
         self.model, self.selector, self.schedule = model, selector, schedule
         self.enrolment = enrolment = selector.enrolment
         self.ledger = Ledger(budget_mb, enrolment.costs)
@@ -51,6 +56,8 @@ class Server:
         if aggregator.new_reducer().needs_objective:
             self._train |= Work.OBJECTIVE
         self._score = Work.OBJECTIVE | Work.VALIDATE
+        if not threshold.is_argmax:
+            self._score |= Work.EXACT_RANKS
         if not model.has_data:
             self._score |= Work.TEST
         if model.reference_bytes:
@@ -102,6 +109,7 @@ class Server:
         """
         aggregation, scored = self._aggregated(current, replies), current.scored
         self.stop_reason = self._early_stop.verdict(scored, len(current.present)) if scored else ""
+        self._keep_if_best(current)
         audience = current.present if self.schedule.broadcasts else None
         current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
         if scored and self.stop_reason:
@@ -135,11 +143,12 @@ class Server:
     def close_final(self, final: Round, replies: Iterable[Reply]) -> RoundResult:
         result, traffic = final.scored, final.traffic
         assert result is not None, "the budget check guarantees one round"
-        if result.criteria is None:
+        if result.criteria is None or (self.model.has_data and not result.central_test):
             self._score_centrally(result)
         result.objectives, result.tallies = {}, {}
         for each in traffic.checked(final.request, replies):
             result.add_scores(each.reply)
+        self._keep_if_best(final)
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
         if not result.objectives and not self.model.has_data:
@@ -156,10 +165,11 @@ class Server:
 
     def state(self) -> State:
         """All that a later run needs to go on from here. It copies no array."""
+        models = {"weights": self.weights, "previous_weights": self._previous_weights}
         return {
             "rounds": self.rounds,
-            "weights": self.weights,
-            "previous_weights": self._previous_weights,
+            **models,
+            "best": self.best and self.best.state(models),
             "client_state": {str(client): each for client, each in self._client_state.items()},
             "record": self._latest and self._latest.state(),
             **{name: part.state() for name, part in self._stateful().items()},
@@ -168,6 +178,7 @@ class Server:
     def restore(self, state: State) -> None:
         self.rounds, self.stop_reason = state["rounds"], ""
         self.weights, self._previous_weights = state["weights"], state["previous_weights"]
+        self.best = BestModel.restored(state["best"], state) if state.get("best") else None
         self._client_state = {int(client): each for client, each in state["client_state"].items()}
         self._latest = state["record"] and RoundResult.restored(state["record"])
         self._unreported = deque([self._latest] if self._latest else [], maxlen=2)
@@ -210,6 +221,13 @@ class Server:
                 self.selector.observe(reply.client, each.update.parameters, reply.metrics)
         return aggregation
 
+    def _keep_if_best(self, current: Round) -> None:
+        scored = current.scored
+        tally = scored and validated(scored, len(current.present), self._quorum)
+        if scored and tally and not (self.best and self.best.loss < tally.loss):
+            ranks = tally.ranks if self.model.task.decision else b""
+            self.best = BestModel(scored.server_round, tally.loss, current.request.weights, ranks)
+
     def _advance(self, aggregation: Aggregation) -> None:
         weights = aggregation.applied_to(self.weights)
         if not all_finite(weights):
@@ -230,7 +248,8 @@ class Server:
     def _score_centrally(self, result: RoundResult) -> None:
         result.criteria = self.model.criteria(self.weights, self._previous_weights)
         if self.model.has_data:
-            result.test = self.model.test_scores(self.weights)
+            result.central_test = self.model.test_tally(self.weights)
+            result.test = self.model.task.scores(result.central_test)
             limit = self.model.task.diverged_loss
             self.health.check_test_loss(result.server_round, result.test["loss"], limit)
 

@@ -9,6 +9,7 @@ from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.replies import NOT_FINITE
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.tally import Tally
 
 # With 30% of replies lost, a cohort of three misses this many quorums in a row once in 200,000.
 MOST_SKIPS_IN_A_ROW = 8
@@ -16,6 +17,12 @@ MOST_SKIPS_IN_A_ROW = 8
 
 def is_quorum(answered: int, asked: int, quorum: float) -> bool:
     return answered > 0 and answered / asked >= quorum
+
+
+def validated(result: RoundResult, asked: int, quorum: float) -> Tally | None:
+    """The pooled validation tally, unless too few of the clients asked sent scores."""
+    is_enough = is_quorum(len(result.objectives), asked, quorum)
+    return result.pooled_tally("validation") if is_enough else None
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,10 @@ class EarlyStop:
         settings = self._settings
         if not (settings.target_accuracy or settings.patience):
             return ""
-        scores = result.pooled("validation", self._task)
-        if not scores or not is_quorum(len(result.objectives), asked, settings.quorum):
+        tally = validated(result, asked, settings.quorum)
+        if not tally:
             return ""
+        scores = self._task.scores(tally.unranked())
         target, score = settings.target_accuracy, scores[self._task.main_metric]
         if target and (score >= target if self._task.higher_is_better else score <= target):
             return "target"

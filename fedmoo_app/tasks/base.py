@@ -1,5 +1,6 @@
 """The Task seam: what is learned. The round knows a model's outputs only through it."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.schema import Schema, TargetKind
+from fedmoo_app.tasks.decision import Decision
+from fedmoo_app.tasks.intervals import Interval
 from fedmoo_app.tasks.outputs import main_output
 from fedmoo_app.tasks.tally import Tally
 
@@ -73,6 +76,29 @@ class Task(ABC):
     # What `clip-gradient=0` stands for.
     longest_gradient = 0.0
 
+    @property
+    def is_ranked(self) -> bool:
+        """Whether its tallies have `ranks`."""
+        return False
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """Of a task that takes a threshold."""
+        return None
+
+    def deciding(self, decision: Decision) -> Self:
+        changed = copy.copy(self)
+        changed.decision = decision
+        return changed
+
+    def decision_fields(self, with_log_odds: bool = False) -> dict[str, Any]:
+        """As results and a model's files store it."""
+        if not (decision := self.decision):
+            return {}
+        name = self.schema.class_names[decision.positive]
+        exact = {"threshold_log_odds": decision.log_odds} if with_log_odds else {}
+        return {"positive_class": name, "threshold": decision.threshold, **exact}
+
     def suited_to(self, outputs: Any, samples: int) -> Self:
         """The task for a model that gave `outputs`, which still have their graph."""
         return self
@@ -115,7 +141,26 @@ class Task(ABC):
                 own = {name: float(value) for name, value in self.metrics(sums).items()}
         except ZeroDivisionError:
             own = {} if self.main_metric == "loss" else {self.main_metric: math.nan}
-        return {"loss": tally.loss_sum / tally.samples} | own
+        return {"loss": tally.loss} | own
+
+    def recounted(self, tally: Tally) -> Tally:
+        """What a tally of the likelier class would be under this task's `decision`."""
+        return tally
+
+    def intervals(self, tally: Tally) -> dict[str, Interval]:
+        return {}
+
+    def confusion(self, tally: Tally) -> list[list[int]] | None:
+        return None
+
+    def evidence(self, tally: Tally, with_confusion: bool = True) -> dict[str, Any]:
+        """Those fields of `Evidence` that the task has."""
+        found = {
+            "test_samples": tally.samples,
+            "intervals": self.intervals(tally),
+            "confusion": with_confusion and self.confusion(tally),
+        }
+        return {name: value for name, value in found.items() if value}
 
     def is_possible(self, tally: Tally) -> bool:
         """Whether a client's sums are like those of the batches that this object has tallied."""

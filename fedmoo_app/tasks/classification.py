@@ -1,11 +1,19 @@
 """One class a sample, from K logits; or from one, where there are two classes."""
 
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fedmoo_app.tasks.built_in import BuiltIn
+from fedmoo_app.tasks.decision import Decision, positive_class
+from fedmoo_app.tasks.intervals import Interval, mean_of_shares, ranking_intervals, wilson
+from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible, ranks_of
 from fedmoo_app.tasks.tally import Tally
 
 _COUNTS = ("correct", "predicted", "actual")
@@ -16,7 +24,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class Classification(BuiltIn):
-    """Its sums are each class's correct, predicted and actual counts."""
+    """Its sums are each class's correct, predicted and actual counts.
+
+    Two classes are ranked in one column, by the second's log-odds. So a client need not know which
+    is positive, nor the threshold.
+    """
 
     target_kind = "class"
     main_metric = "accuracy"
@@ -24,6 +36,14 @@ class Classification(BuiltIn):
     @property
     def widths(self) -> tuple[int, ...]:
         return (2, 1) if self.outputs == 2 else (self.outputs,)
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.outputs <= MOST_COLUMNS
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        return Decision(positive_class(self.schema.class_names)) if self.outputs == 2 else None
 
     def logits(self, outputs: Tensor) -> Tensor:
         """N x K. One logit is the second class's, against 0 for the first."""
@@ -39,29 +59,59 @@ class Classification(BuiltIn):
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self.logits(outputs).softmax(dim=1)
 
-    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
-        return self._tally(self.logits(outputs).cpu().numpy(), targets.cpu().numpy())
+    def predictions(self, outputs: Tensor) -> Tensor:
+        guesses = self._guesses(self.logits(outputs).detach().cpu().numpy())
+        return torch.from_numpy(guesses).to(outputs.device)
 
-    def _tally(self, outputs: np.ndarray, targets: np.ndarray) -> Tally:
-        guesses = outputs.argmax(axis=1)
-        with np.errstate(invalid="ignore"):
-            shifted = outputs.astype(np.float64) - outputs.max(axis=1, keepdims=True)
-            losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(targets)), targets]
-        counts = (
-            np.bincount(classes, minlength=self.outputs).tolist()
-            for classes in (targets[guesses == targets], guesses, targets)
-        )
-        return Tally(len(targets), float(losses.sum()), dict(zip(_COUNTS, counts, strict=True)))
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        with np.errstate(all="ignore"):
+            return self._tally(self.logits(outputs).cpu().numpy(), targets.cpu().numpy())
+
+    def recounted(self, tally: Tally) -> Tally:
+        if not (self.decision and self.decision.log_odds):
+            return tally
+        ranking = Ranking.of(tally.ranks)
+        second = self.decision.says_second(ranking.log_odds)
+        missed = int(ranking.positives[~second].sum())
+        mistaken = int(ranking.negatives[second].sum())
+        firsts, seconds = tally.sums["actual"]
+        sums = {
+            "correct": [firsts - mistaken, seconds - missed],
+            "predicted": [firsts - mistaken + missed, seconds - missed + mistaken],
+        }
+        return replace(tally, sums=tally.sums | sums, mistakes={1: mistaken, 2: missed})
 
     def scores(self, tally: Tally) -> dict[str, float]:
-        """F1 is the mean over the classes present in the labels."""
+        """F1 and the other means are over the classes present in the labels."""
         by_class = zip(*(tally.sums[name] for name in _COUNTS), strict=True)
-        class_f1 = [2 * hits / (said + was) for hits, said, was in by_class if was]
+        present = [(hits, said, was) for hits, said, was in by_class if was]
+        recall = sum(hits / was for hits, _, was in present) / len(present)
         return {
-            "loss": tally.loss_sum / tally.samples,
+            "loss": tally.loss,
             "accuracy": sum(tally.sums["correct"]) / tally.samples,
-            "f1": sum(class_f1) / len(class_f1),
+            "f1": sum(2 * hits / (said + was) for hits, said, was in present) / len(present),
+            **(self._ranking(tally).scores() if tally.ranks else {}),
+            "balanced_accuracy": recall if len(present) > 1 else math.nan,
+            **{name: hits / was if was else math.nan for name, hits, was in self._recalls(tally)},
         }
+
+    def intervals(self, tally: Tally) -> dict[str, Interval]:
+        correct, actual = tally.sums["correct"], tally.sums["actual"]
+        found = {"accuracy": wilson(sum(correct) / tally.samples, tally.samples)}
+        found |= ranking_intervals(self._ranking(tally)) if tally.ranks else {}
+        recalls = [hits / was for hits, was in zip(correct, actual, strict=True) if was]
+        if len(recalls) > 1:
+            found["balanced_accuracy"] = mean_of_shares(recalls, [was for was in actual if was])
+        shares = self._recalls(tally)
+        return found | {name: wilson(hits / was, was) for name, hits, was in shares if was}
+
+    def confusion(self, tally: Tally) -> list[list[int]] | None:
+        if not self.is_ranked:
+            return None
+        matrix = np.diag(tally.sums["correct"])
+        matrix.flat[list(tally.mistakes)] = list(tally.mistakes.values())
+        rows: list[list[int]] = matrix.tolist()
+        return rows
 
     def is_possible(self, tally: Tally) -> bool:
         if tally.sums.keys() != set(_COUNTS) or tally.loss_sum < 0:
@@ -75,4 +125,65 @@ class Classification(BuiltIn):
                 for hits, said, was in zip(correct, predicted, actual, strict=True)
             )
             and sum(actual) == sum(predicted) == tally.samples
+            and (not (tally.ranks or tally.mistakes) or self._sparse_counts_fit(tally))
         )
+
+    def _sparse_counts_fit(self, tally: Tally) -> bool:
+        classes, sums = self.outputs, tally.sums
+        actual, predicted = list(sums["correct"]), list(sums["correct"])
+        for cell, count in tally.mistakes.items():
+            was, said = divmod(cell, classes)
+            if not 0 <= was < classes or was == said or count < 0:
+                return False
+            actual[was] += count
+            predicted[said] += count
+        return (actual, predicted) == (sums["actual"], sums["predicted"]) and are_possible(
+            tally.ranks, tally.samples, actual[1:] if classes == 2 else actual
+        )
+
+    def _guesses(self, logits: np.ndarray) -> np.ndarray:
+        if self.decision and self.decision.log_odds:
+            return self.decision.says_second(logits[:, 1] - logits[:, 0]).astype(np.int64)
+        return np.asarray(logits.argmax(axis=1))
+
+    def _tally(self, logits: np.ndarray, targets: np.ndarray) -> Tally:
+        guesses, classes = self._guesses(logits), self.outputs
+        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(targets)), targets]
+        is_right = guesses == targets
+        counts = (
+            np.bincount(each, minlength=classes).tolist()
+            for each in (targets[is_right], guesses, targets)
+        )
+        sums = dict(zip(_COUNTS, counts, strict=True))
+        if not self.is_ranked:
+            return Tally(len(targets), float(losses.sum()), sums)
+        if classes == 2:
+            ranks = ranks_of(logits[:, 1:] - logits[:, :1], targets[:, None] == 1)
+        else:
+            ranks = ranks_of(_against_the_rest(shifted), targets[:, None] == np.arange(classes))
+        mistakes = Counter((targets * classes + guesses)[~is_right].tolist())
+        return Tally(len(targets), float(losses.sum()), sums, ranks, dict(mistakes))
+
+    def _ranking(self, tally: Tally) -> Ranking:
+        return Ranking.of(tally.ranks, mirrored=bool(self.decision and not self.decision.positive))
+
+    def _recalls(self, tally: Tally) -> list[tuple[str, float, float]]:
+        """Of two classes: the name of each one's recall, its right answers and its samples."""
+        if not self.decision:
+            return []
+        sides = ("sensitivity", self.decision.positive), ("specificity", 1 - self.decision.positive)
+        return [(name, tally.sums["correct"][n], tally.sums["actual"][n]) for name, n in sides]
+
+
+def _against_the_rest(shifted: np.ndarray) -> np.ndarray:
+    """Each class's log-odds, from logits whose largest is 0."""
+    rows, top = np.arange(len(shifted)), shifted.argmax(axis=1)
+    odds = np.exp(shifted)
+    log_odds = shifted - np.log(odds.sum(axis=1, keepdims=True) - odds)
+    # The likeliest class's rest would be lost in that subtraction.
+    rest = shifted.copy()
+    rest[rows, top] = np.finfo(np.float32).min
+    second = rest.max(axis=1)
+    log_odds[rows, top] = -second - np.log(np.exp(rest - second[:, None]).sum(axis=1))
+    return np.asarray(log_odds)

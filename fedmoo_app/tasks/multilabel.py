@@ -1,6 +1,7 @@
 """Any number of labels a sample, each from a logit of its own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch.nn import functional
 
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.built_in import BuiltIn
+from fedmoo_app.tasks.intervals import Interval, ranking_intervals
+from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible, ranks_of
+from fedmoo_app.tasks.tally import Tally
 
 
 class Multilabel(BuiltIn):
@@ -15,6 +19,11 @@ class Multilabel(BuiltIn):
 
     target_kind = "flag"
     main_metric = "f1"
+
+    @property
+    def is_ranked(self) -> bool:
+        """A mask would add an entry for every pixel."""
+        return len(self.schema.target_shape) <= 1 and self.outputs <= MOST_COLUMNS
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(self._logits(outputs), targets)
@@ -54,6 +63,27 @@ class Multilabel(BuiltIn):
             "micro_f1": 2 * hits.sum() / both.sum(),
             "accuracy": 1 - (both - 2 * hits).sum() / sums["count"],
         }
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        tally = super().tally(outputs, targets)
+        if not self.is_ranked:
+            return tally
+        logits, flags = (
+            each.reshape(len(targets), -1).cpu().numpy()
+            for each in (self._logits(outputs), targets)
+        )
+        return replace(tally, ranks=ranks_of(logits, flags > 0))
+
+    def scores(self, tally: Tally) -> dict[str, float]:
+        return super().scores(tally) | (Ranking.of(tally.ranks).scores() if tally.ranks else {})
+
+    def intervals(self, tally: Tally) -> dict[str, Interval]:
+        return ranking_intervals(Ranking.of(tally.ranks)) if tally.ranks else {}
+
+    def is_possible(self, tally: Tally) -> bool:
+        return super().is_possible(tally) and (
+            not tally.ranks or are_possible(tally.ranks, tally.samples, tally.sums["actual"])
+        )
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return self.unsquashed(outputs).reshape(-1, *self.schema.target_shape)

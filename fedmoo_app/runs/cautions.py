@@ -1,0 +1,111 @@
+"""What a finished run warns of. Each is a whole sentence or two, for the summary and the log."""
+
+import math
+from collections.abc import Iterator
+from statistics import NormalDist
+
+from fedmoo_app.base.text import listed, score_text
+from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.summary import deciding_task
+from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.intervals import auc_deviation
+from fedmoo_app.tasks.tally import Tally
+
+_GUESSING = "The model is no better than always guessing"
+_LIKELY_CAUSES = (
+    "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
+)
+# Above chance: what counts as nothing, and what counts as something even on a few samples.
+_NO_LEAD, _CLEAR_LEAD = 0.01, 0.1
+
+
+def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
+    task = deciding_task(job.server, last.pooled_ranks("validation"))
+    last = last.recounted(task)
+    yield from _on_the_threshold(job, task, last)
+    if test := last.overall_test():
+        judge = _on_classes if isinstance(task, Classification) else _on_other_tasks
+        yield from judge(job, task, test)
+    yield from _on_reversed_labels(job, task, last)
+    # A simulation tests on the whole test set, but real sites only on the pool's.
+    scored, clients = len(last.tallies.get("test", ())), len(job.federation.roster)
+    if job.federation.data is None and 0 < scored < clients:
+        yield (
+            f"The test scores cover {scored} of the {clients} sites. "
+            "The model may serve the others worse."
+        )
+
+
+def _on_the_threshold(job: Job, task: Task, last: RoundResult) -> Iterator[str]:
+    if not task.decision:
+        return
+    tallies, positive = last.tallies.get("validation", {}).values(), task.decision.positive
+    needs = zip((positive, 1 - positive), job.server.threshold.samples_needed(), strict=True)
+    is_met = job.server.threshold.decision(positive, last.pooled_ranks("validation"))
+    for number, needed in needs:
+        if (found := sum(tally.sums["actual"][number] for tally in tallies)) < needed:
+            outcome = "may not hold for new samples" if is_met else "gave way to 0.5"
+            yield (
+                f"Too few validation samples are {task.schema.class_names[number]!r} for "
+                f"threshold={job.settings.threshold}: {found}, where it needs {needed}. "
+                f"The rule {outcome}; raise validation-fraction."
+            )
+
+
+def _on_classes(job: Job, task: Task, test: Tally) -> Iterator[str]:
+    """By balanced accuracy, which a constant model cannot win however rare a class is."""
+    scores, intervals = task.scores(test), task.intervals(test)
+    if "balanced_accuracy" not in intervals:
+        return
+    actual, predicted = test.sums["actual"], test.sums["predicted"]
+    chance = 1 / sum(map(bool, actual))
+    balanced, bounds = scores["balanced_accuracy"], intervals["balanced_accuracy"]
+    ranks_well = "auc" in intervals and intervals["auc"][0] > 0.5
+    is_in_doubt = not ranks_well and bounds[0] <= chance
+    sizes = job.federation.roster.label_counts.sum(axis=0)
+    remedy = f"Try {'threshold=balanced or ' * bool(task.decision)}objectives=class-weighted."
+    if balanced <= chance + (_CLEAR_LEAD if is_in_doubt else _NO_LEAD):
+        cause = _LIKELY_CAUSES
+        if ranks_well and task.decision:
+            auc = score_text(scores["auc"], intervals["auc"])
+            cause = f"Yet its AUC is {auc}, so another threshold would serve."
+        yield (
+            f"{_GUESSING} one class: its balanced accuracy is {score_text(balanced, bounds)}, "
+            f"and guessing has {chance:.2f}. {cause}"
+        )
+    rare = sizes < (sizes.max() if task.decision else sizes.mean() / 2)
+    names = task.schema.class_names
+    if unsaid := [repr(names[n]) for n in rare.nonzero()[0] if actual[n] and not predicted[n]]:
+        yield f"The model never predicts the rarer class {listed(unsaid, 5)} in the test. {remedy}"
+
+
+def _on_other_tasks(job: Job, task: Task, test: Tally) -> Iterator[str]:
+    scores, sizes = task.scores(test.unranked()), job.federation.roster.label_counts.sum(axis=0)
+    guessing = sizes.max() / sizes.sum()
+    if task.schema.class_names and scores.get("accuracy", math.nan) <= guessing + _NO_LEAD:
+        yield f"{_GUESSING} one class ({guessing:.2f}). {_LIKELY_CAUSES}"
+    if scores.get("r2", math.nan) <= 0:
+        yield f"{_GUESSING} the mean. {_LIKELY_CAUSES}"
+
+
+def _on_reversed_labels(job: Job, task: Task, last: RoundResult) -> Iterator[str]:
+    tallies = last.tallies.get("test", {})
+    mixed = {c: each for c, each in tallies.items() if task.decision and all(each.sums["actual"])}
+    if not mixed:
+        return
+    # Among many clients, some fall below the usual bound by chance.
+    bound = NormalDist().inv_cdf(0.05 / max(2, len(mixed)))
+    found = []
+    for client, tally in mixed.items():
+        highest = 0.5 + bound * auc_deviation(0.5, *tally.sums["actual"])
+        if highest > 0 and (auc := task.scores(tally).get("auc", math.nan)) < highest:
+            found.append((job.federation.roster.names[client], auc))
+    if found:
+        names, aucs = [repr(name) for name, _ in found], [f"{auc:.2f}" for _, auc in found]
+        yield (
+            f"At client {listed(names, 5)} the test AUC is significantly below 0.5 "
+            f"({listed(aucs, 5)}). The labels there may be coded the other way round; check them, "
+            "and recode them in the data or with label-map."
+        )

@@ -1,0 +1,48 @@
+"""Writes a run's last model and its best one, each with its own threshold."""
+
+from typing import Any
+
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDescription
+from fedmoo_app.records.table_keys import TableKeys
+from fedmoo_app.runs.folder import RunFolder, weights_sha256
+from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.summary import deciding_task
+from fedmoo_app.tasks.base import Task
+
+
+def save_models(job: Job, folder: RunFolder, validation_ranks: bytes) -> dict[str, Any]:
+    """Returns their fields of the summary. The ranks are the last model's, if it was scored."""
+    server, task = job.server, deciding_task(job.server, validation_ranks)
+    fields = task.decision_fields()
+    fields["weights_sha256"] = _save(job, folder, MODEL, server.weights, task)
+    if not (best := server.best):
+        folder.set_aside(BEST_MODEL)
+        return fields
+    weights = server.enrolment.update_path.downloaded(best.download)
+    task = deciding_task(server, best.ranks)
+    fields["best"] = BestRound(
+        round=best.server_round,
+        validation_loss=best.loss,
+        threshold=task.decision.threshold if task.decision else None,
+        weights_sha256=_save(job, folder, BEST_MODEL, weights, task),
+    )
+    return fields
+
+
+def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -> str:
+    settings, model = job.settings, job.server.model
+    state = model.state_to_save(weights)
+    description = ModelDescription(
+        format=2,
+        model=settings.model,
+        task=settings.task,
+        trainable=settings.trainable,
+        base_digest=model.base_digest if model.keeps_published_base else "",
+        label_column=settings.label_column,
+        table=settings.pick(TableKeys),
+        **job.federation.schema.schema_fields(),
+        **task.decision_fields(with_log_odds=True),
+    )
+    folder.write_model(state, description, name)
+    return weights_sha256(state)
