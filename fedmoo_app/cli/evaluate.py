@@ -74,6 +74,9 @@ def _lines(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[str]:
         for name, own in result["classes"].items():
             share = bounded(own["accuracy"], wilson(own["accuracy"], own["samples"]))
             yield f"  {name:<{width}}  {share} of {own['samples']:,}"
+    if "classes" in result:
+        right = round(result["accuracy"] * result["samples"])
+        yield f"In all, {right:,} of these {count} are right, which is {result['accuracy']:.4f}."
     if "confusion" in result and len(class_names) <= _CLASSES_IN_A_MATRIX:
         yield "A row for each actual class, a column for each predicted one:"
         yield from (f"  {line}" for line in confusion_lines(result["confusion"], class_names))

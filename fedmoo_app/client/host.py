@@ -1,24 +1,31 @@
 """The clients' side of a round. Every engine calls `ClientHost.answer` and nothing else."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 import torch
 
-from fedmoo_app.backends.base import Backend, Start
+from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import ModelSettings, build_backend
 from fedmoo_app.backends.devices import choose_device
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.frozen_file import FrozenFile
-from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.client.trainer import Trainer, failed_reply
 from fedmoo_app.data.federation import HostData
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.baseline import LACKS_START, digest_of
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 
 _BYTES_IN_FLIGHT = 128 * 2**20
+
+# Does a request's work for a group of clients.
+Serve = Callable[[Backend, list[int]], list[Reply]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class ClientHost:
         self._idle: SimpleQueue[Backend] = SimpleQueue()
         self._idle.put(first)
         self._pool = ThreadPoolExecutor(self._workers, thread_name_prefix="fedmoo-client")
+        self._is_closed = False
 
     def answer(self, request: Request) -> Iterator[Reply]:
         """One reply a client, in client order; workers run a bounded distance ahead."""
@@ -65,19 +73,30 @@ class ClientHost:
             yield from (Reply(client, lacks_frozen=True) for client in clients)
             return
         weights = self._path.downloaded(request.weights)
+        if request.baseline and not len(weights):
+            weights = self._new_backend().model.weights().copy()
+            if digest_of(weights) != request.baseline.start_digest:
+                yield from (Reply(client, failure=LACKS_START) for client in clients)
+                return
         start = self._trainer.start(self.backend, weights, request.server_round)
+
+        def serve(backend: Backend, group: list[int]) -> list[Reply]:
+            if request.baseline:
+                return [self._alone(backend, request, weights, client) for client in group]
+            return self._trainer.serve(backend, request, start, group)
+
         size = min(self.backend.most_together, max(1, 4 * _BYTES_IN_FLIGHT // weights.nbytes))
         groups = [clients[first : first + size] for first in range(0, len(clients), size)]
         self._add_backends(min(self._workers, len(groups)))
         if self._workers == 1:
             for group in groups:
-                yield from self._serve(request, start, group)
+                yield from self._serve(serve, group)
             return
         ahead = max(self._workers + 1, _BYTES_IN_FLIGHT // weights.nbytes)
         running: deque[Future[list[Reply]]] = deque()
         try:
             for group in groups:
-                running.append(self._pool.submit(self._serve, request, start, group))
+                running.append(self._pool.submit(self._serve, serve, group))
                 if len(running) >= ahead:
                     yield from running.popleft().result()
             while running:
@@ -86,16 +105,38 @@ class ClientHost:
             for future in running:
                 future.cancel()
 
+    def baseline(self, request: Request, client: int) -> tuple[Vector, Reply]:
+        """A client's own model with its scores, for a caller in this process."""
+        if not self._holds_frozen(request):
+            raise FedmooError("its model has other tensors than the run's")
+        return self._trained_alone(self.backend, request, request.weights, client)
+
     def close(self) -> None:
+        # A worker may be far from the end of a baseline.
+        self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
 
-    def _serve(self, request: Request, start: Start, group: list[int]) -> list[Reply]:
+    def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:
         torch.set_num_threads(self._settings.threads)
         backend = self._idle.get()
         try:
-            return self._trainer.serve(backend, request, start, group)
+            return serve(backend, group)
         finally:
             self._idle.put(backend)
+
+    def _alone(self, backend: Backend, request: Request, weights: Vector, client: int) -> Reply:
+        try:
+            return self._trained_alone(backend, request, weights, client)[1]
+        except Exception as error:
+            return failed_reply(client, error)
+
+    def _trained_alone(
+        self, backend: Backend, request: Request, weights: Vector, client: int
+    ) -> tuple[Vector, Reply]:
+        plan, trainer = request.baseline, self._trainer
+        assert plan is not None
+        own = train_alone(trainer, backend, plan, weights, client, lambda: self._is_closed)
+        return own, trainer.scored(backend, request, trainer.start(backend, own, 1), client)
 
     def _new_backend(self) -> Backend:
         return build_backend(self._settings.model, self._dataset.schema, self.device, self._dataset)

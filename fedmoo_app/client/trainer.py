@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
-from fedmoo_app.backends.samples import Samples, batch_sizes
+from fedmoo_app.backends.samples import Indices, Samples, batch_sizes
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator, integer_seed
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.update_path import UpdatePath
@@ -51,11 +51,11 @@ class Trainer:
         replies, assignments = {}, []
         for client in clients:
             try:
-                replies[client] = self._scored(backend, request, start, client)
+                replies[client] = self.scored(backend, request, start, client)
                 if Work.TRAIN in request.work[client]:
                     assignments.append(self._assignment(backend, request, replies[client]))
             except Exception as error:
-                replies[client] = _failed(client, error)
+                replies[client] = failed_reply(client, error)
         teams = backend.teams(assignments)
         while teams:
             team = teams.pop()
@@ -63,23 +63,43 @@ class Trainer:
                 self._train_team(backend, request, start, team, replies)
             except Exception as error:
                 if len(team) == 1:
-                    replies[team[0].client] = _failed(team[0].client, error)
+                    replies[team[0].client] = failed_reply(team[0].client, error)
                 else:
                     teams += [[each] for each in team if replies[each.client].update is None]
         return list(replies.values())
 
-    def _scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
+    def train_by_itself(
+        self,
+        backend: Backend,
+        weights: Vector,
+        client: int,
+        number: int,
+        steps: int,
+        state: ClientState,
+    ) -> tuple[Vector, float]:
+        """A baseline's round: the weights, valid until the backend is next used, and the loss."""
+        request = Request(number, weights, {client: Work.TRAIN})
+        own = replace(self._assignment(backend, request, Reply(client), steps), state=state)
+        self._seed_torch(request, client)
+        (trained,) = backend.train(self.start(backend, weights, number), [own])
+        backend.model.check_frozen()
+        return trained, own.metrics["train_loss"]
+
+    def validation_samples(self, client: int) -> int:
+        return len(self._clients[client].shard.validation)
+
+    def validation_objective(self, backend: Backend, weights: Vector, client: int) -> float:
+        backend.model.load(weights)
+        return self._mean_objective(backend, client, self._clients[client].shard.validation)
+
+    def scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
         reply, work, shard = Reply(client), request.work[client], self._clients[client].shard
         if not work & _SCORES:
             return reply
         self._seed_torch(request, client)
         backend.model.load(start.weights)
         if Work.OBJECTIVE in work:
-            objective = self._objective(backend, client)
-            with torch.no_grad():
-                chunks = self._train.chunks(shard.train)
-                total = sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks)
-            reply.metrics["objective"] = total / len(shard.train)
+            reply.metrics["objective"] = self._mean_objective(backend, client, shard.train)
         if Work.VALIDATE in work and len(shard.validation):
             reply.tallies["validation"] = backend.tally(self._train.chunks(shard.validation))
         if Work.TEST in work and len(shard.test):
@@ -96,18 +116,25 @@ class Trainer:
         backend.model.check_frozen()
         return reply
 
-    def _assignment(self, backend: Backend, request: Request, reply: Reply) -> Assignment:
+    @torch.no_grad()
+    def _mean_objective(self, backend: Backend, client: int, rows: Indices) -> float:
+        objective, chunks = self._objective(backend, client), self._train.chunks(rows)
+        return sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks) / len(rows)
+
+    def _assignment(
+        self, backend: Backend, request: Request, reply: Reply, own_steps: int = 0
+    ) -> Assignment:
         client, settings = reply.client, self._local.settings
-        rows = self._clients[client].shard.train
+        rows, local_steps = self._clients[client].shard.train, own_steps or settings.local_steps
 
         def batches() -> Iterator[Batch]:
             shuffler = generator(self._seed, "batches", request.server_round, client)
             sizes = batch_sizes(len(rows), settings.batch_size)
-            epochs = count() if settings.local_steps else range(settings.local_epochs)
+            epochs = count() if local_steps else range(settings.local_epochs)
             every = chain.from_iterable(
                 self._train.batches(shuffler.permutation(rows), sizes) for _ in epochs
             )
-            taken = islice(every, settings.local_steps or None)
+            taken = islice(every, local_steps or None)
             if not settings.augment:
                 return taken
             rng = generator(self._seed, "augment", request.server_round, client)
@@ -165,6 +192,6 @@ class Trainer:
         return self._local.augmentation.is_users or not torch.equal(before, states())
 
 
-def _failed(client: int, error: Exception) -> Reply:
+def failed_reply(client: int, error: Exception) -> Reply:
     kind = "" if isinstance(error, FedmooError) else f"{type(error).__name__}: "
     return Reply(client, failure=f"{kind}{error}")

@@ -34,7 +34,7 @@ class SimulationTransport(MessageTransport):
         self._at_once = len(nodes)
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        deadline = time.monotonic() + self._round_timeout
+        deadline = time.monotonic() + self._timeout(request)
         sizes = {
             client: self._model_bytes if Work.TRAIN in work else 0
             for client, work in sorted(request.work.items())
@@ -59,7 +59,7 @@ class SimulationTransport(MessageTransport):
         return [node for node in self._nodes if node in online] or self._nodes
 
     def _carry(self, request: Request, deadline: float) -> dict[int, Reply]:
-        replies = failed(request.work, self._too_late)
+        replies = failed(request.work, self._too_late(request))
         if time.monotonic() >= deadline:
             return replies
         lost = []

@@ -95,7 +95,7 @@ class SiteTransport(MessageTransport):
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         waiting = self.dispatches(request)
-        deadline = time.monotonic() + self._settings.round_timeout
+        deadline = time.monotonic() + self._timeout(request)
         self._channel.send([dispatch.message for dispatch in waiting])
         replies: dict[int, Reply] = {}
         for client in request.work.keys() - {dispatch.clients[0] for dispatch in waiting}:
@@ -103,7 +103,7 @@ class SiteTransport(MessageTransport):
         for client in sorted(request.work):
             while client not in replies:
                 self._channel.pause()
-                replies |= self._poll(waiting, expired=time.monotonic() >= deadline)
+                replies |= self._poll(request, waiting, expired=time.monotonic() >= deadline)
                 waiting = [dispatch for dispatch in waiting if dispatch.clients[0] not in replies]
             yield replies.pop(client)
 
@@ -132,7 +132,7 @@ class SiteTransport(MessageTransport):
         while time.monotonic() < deadline and not enough():
             self._channel.pause()
 
-    def _poll(self, waiting: list[Dispatch], expired: bool) -> dict[int, Reply]:
+    def _poll(self, request: Request, waiting: list[Dispatch], expired: bool) -> dict[int, Reply]:
         """The replies of the sites for which there is no more reason to wait."""
         directory = self._directory
         directory.refresh()
@@ -147,7 +147,7 @@ class SiteTransport(MessageTransport):
             elif directory.nodes[name] != dispatch.node:
                 result = "it restarted during the round"
             elif expired:
-                result = self._too_late
+                result = self._too_late(request)
                 directory.lose(name, result)
             else:
                 continue

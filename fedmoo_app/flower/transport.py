@@ -46,7 +46,6 @@ class MessageTransport:
         self._channel, self._for_nodes, self._log = channel, for_nodes, log
         self._roster, self._round_timeout = federation.roster, round_timeout
         self._agreement = None if federation.data else Agreement.of(federation)
-        self._too_late = f"no reply within {round_timeout:g} s (round-timeout)"
         self.message_bytes = 0
 
     def exchange(self, request: Request) -> Iterator[Reply]:
@@ -69,9 +68,16 @@ class MessageTransport:
             replies |= failed(dispatch.clients, result) if isinstance(result, str) else result
         return [replies[client] for client in sorted(replies)]
 
+    def _timeout(self, request: Request) -> float:
+        return self._round_timeout * request.span
+
+    def _too_late(self, request: Request) -> str:
+        times = f"{request.span} times " * (request.span > 1)
+        return f"no reply within {self._timeout(request):g} s ({times}round-timeout)"
+
     def _dispatch(self, request: Request, clients: list[int], node: int) -> Dispatch:
         part = request.only(clients)
-        trains = any(Work.TRAIN in work for work in part.work.values())
+        trains = part.baseline or any(Work.TRAIN in work for work in part.work.values())
         message = addressed(
             RequestMessage(
                 code=code_fingerprint(),
@@ -81,7 +87,7 @@ class MessageTransport:
             ),
             node,
             MessageType.TRAIN if trains else MessageType.EVALUATE,
-            self._round_timeout,
+            self._timeout(request),
         )
         self.message_bytes += wire.payload_bytes(message.content)
         return Dispatch(message, clients, request.server_round)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
+from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.tasks.tally import Tally
 
 # What a client's steps keep from one of its rounds to the next: a value for each parameter, by
@@ -34,6 +35,9 @@ class Request:
     `client_state` is what each client's last reply left. The server keeps it for simulated
     clients; a site keeps its own, which never travels. `frozen` comes only to clients that
     answered that they lack the tensors of `frozen_digest`.
+
+    With `baseline`, each client trains a model of its own from `weights`, which may be empty, and
+    scores that one.
     """
 
     server_round: int
@@ -42,12 +46,20 @@ class Request:
     client_state: dict[int, ClientState] = field(default_factory=dict)
     frozen_digest: str = ""
     frozen: SentPayload | None = None
+    baseline: BaselinePlan | None = None
+
+    @property
+    def span(self) -> int:
+        """How many times `round-timeout` it may take."""
+        return self.baseline.span if self.baseline else 1
 
     def only(self, clients: Iterable[int]) -> "Request":
         work = {client: self.work[client] for client in clients}
         held = self.client_state
         state = {client: held[client] for client in work if client in held}
-        return replace(self, work=work, client_state=state)
+        plan = self.baseline
+        plan = plan and replace(plan, steps={client: plan.steps[client] for client in work})
+        return replace(self, work=work, client_state=state, baseline=plan)
 
 
 @dataclass

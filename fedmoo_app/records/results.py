@@ -61,7 +61,13 @@ class ClientBaselines(Record):
 class Baselines(ClientBaselines):
     """`alone` is over all those samples, each scored by its own client's model."""
 
+    # The run's own model on the samples of `alone`, which are fewer than `test`'s if a client is
+    # not enrolled.
+    federated: Scores | None = None
+    federated_intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
     clients: dict[str, ClientBaselines] = Field(default_factory=dict)
+    # Whole sentences, such as why a score is null.
+    notes: list[str] = Field(default_factory=list)
 
 
 class Cost(Record):

@@ -14,6 +14,7 @@ from fedmoo_app.records.design_point import CurveEntry, DesignPoint
 from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
+from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
@@ -62,6 +63,7 @@ def train_point(settings: Settings) -> DesignPoint:
         curve = _Curve(server, fields)
         with local_transport(settings, job.federation, cores=1) as transport:
             last = server.run(transport, curve)
+            baselines = settings.baselines and train_baselines(job, transport, last, silent)
         scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
     results = final_scores(server, last)
     results.pop("confusion", None)
@@ -71,6 +73,10 @@ def train_point(settings: Settings) -> DesignPoint:
     }
     if job.counts.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
         del results["clients"]
+    if baselines:
+        is_listed = job.counts.n_ac <= _MOST_CLIENTS_LISTED
+        omitted = set() if is_listed else {"clients"}
+        results["baselines"] = baselines.model_dump(exclude_unset=True, exclude=omitted)
     medians: dict[str, Any] = {
         field: statistics.median(score[name] for score in scores) for field, name in fields.items()
     }

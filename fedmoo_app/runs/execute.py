@@ -9,6 +9,7 @@ from typing import Any
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.base.log import Log, one_plain_line
 from fedmoo_app.protocol.exchange import Transport
+from fedmoo_app.records.results import Baselines
 from fedmoo_app.records.run_folder import (
     BEST_MODEL,
     MODEL,
@@ -18,6 +19,7 @@ from fedmoo_app.records.run_folder import (
     RoundLine,
     Summary,
 )
+from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.cautions import closing_warnings
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.job import Job
@@ -29,6 +31,7 @@ from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 
+_UNFINISHED = "The baselines have not finished. Resuming the run trains them again."
 _UNCHOSEN = (
     f"The run stopped before its last model was validated, so {MODEL} has the threshold 0.5. "
     "Resume the run to have the rule choose one."
@@ -52,7 +55,7 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
             log(line)
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
         for warning in summary.warnings[len(job.federation.warnings) :]:
-            log(_warning_line(warning))
+            log(_remark("Warning", warning))
         for line in closing_lines(summary, job.server.model.task.main_metric):
             log(line)
         log(_write_report(folder))
@@ -88,7 +91,15 @@ class _Recorder(Observer):
             raise
         results = save_models(self._job, self._folder, last.pooled_ranks("validation"))
         results |= final_scores(self._server, last)
-        return self._write_summary(list(closing_warnings(self._job, last)), **results)
+        warnings = list(closing_warnings(self._job, last))
+        if self._job.settings.baselines:
+            # They take long, and whoever interrupts them must still have a finished run.
+            unfinished = Baselines(alone=None, pooled=None, notes=[_UNFINISHED])
+            self._write_summary(warnings, baselines=unfinished, **results)
+            results["baselines"] = train_baselines(self._job, self._transport, last, self._log)
+            for note in results["baselines"].notes:
+                self._log(_remark("Note", note))
+        return self._write_summary(warnings, **results)
 
     def on_model(self, result: RoundResult) -> None:
         self._hooks.on_model()
@@ -125,7 +136,7 @@ class _Recorder(Observer):
                 self._folder.set_aside(MODEL)
                 self._folder.set_aside(BEST_MODEL)
             for warning in warnings:
-                self._log(_warning_line(warning))
+                self._log(_remark("Warning", warning))
             self._write_summary(warnings, error=str(error), **saved)
             self._log(_write_report(self._folder))
 
@@ -180,8 +191,8 @@ def _write_report(folder: RunFolder) -> str:
     return f"  report   {path}"
 
 
-def _warning_line(warning: str) -> str:
-    return f"Warning: {warning[0].lower()}{warning[1:]}"
+def _remark(kind: str, sentence: str) -> str:
+    return f"{kind}: {sentence[0].lower()}{sentence[1:]}"
 
 
 def _failure_kind(error: BaseException) -> str:

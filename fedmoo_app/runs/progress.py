@@ -7,6 +7,7 @@ from fedmoo_app.base.score_lines import bounded, score_lines, threshold_text
 from fedmoo_app.base.text import score_text
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
+from fedmoo_app.runs.baseline_text import baseline_lines
 from fedmoo_app.tasks.base import Task
 
 
@@ -55,6 +56,7 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
             f"at client {summary.worst_client}, spread "
             f"{score_text(summary.client_accuracy_std or 0, bounds)}, each on its own test samples"
         )
+    yield from baseline_lines(summary)
     if summary.best and summary.best.round != summary.rounds:
         yield (
             f"  best     round {summary.best.round} had the lowest validation loss, "

@@ -58,6 +58,7 @@ class Setup:
             settings.pick(StopSettings),
             settings.budget_mb,
             ThresholdRule.parse(settings.threshold),
+            keeps_start=settings.baselines,
         )
         server.check_budget()
         return server

@@ -36,7 +36,9 @@ class Server:
         stops: StopSettings,
         budget_mb: float,
         threshold: ThresholdRule,
+        keeps_start: bool,
     ) -> None:
+        self._keeps_start = keeps_start
         self.threshold, self._quorum = threshold, stops.quorum
         self.best: BestModel | None = None
         self.model, self.selector, self.schedule = model, selector, schedule
@@ -90,7 +92,7 @@ class Server:
         present = self.enrolment.present(self.selector.pool, number)
         download = self._path.download(self.weights, self.enrolment.seed, number)
         allowance = self._demand() if self.ledger.budget_mb else None
-        traffic = self._traffic(transport, download, self._bytes_to_finish(), allowance)
+        traffic = self.traffic(transport, download, self._bytes_to_finish(), allowance)
         held_out_loss = self.model.held_out_loss if self.model.has_held_out else None
         probe = MeteredProbe(traffic, present, self._train, self.weights, held_out_loss)
         cohort = self.selector.select(number, present, probe) if len(present) else {}
@@ -136,7 +138,7 @@ class Server:
         """The whole pool scores the very model that is saved, so it travels in float32."""
         self.health.check_trained(self.rounds)
         pool = self.selector.pool
-        traffic = self._traffic(transport, self.weights, len(pool) * self._path.exact_nbytes)
+        traffic = self.traffic(transport, self.weights, len(pool) * self._path.exact_nbytes)
         request = traffic.request(dict.fromkeys(pool.tolist(), self._score | Work.TEST))
         return Round(request, traffic, pool, self._latest)
 
@@ -156,6 +158,21 @@ class Server:
         self._note_costs(result)
         return result
 
+    def traffic(
+        self, transport: Transport, download: Any, reserved: int, allowance: Demand | None = None
+    ) -> RoundTraffic:
+        """For exchanges of one model. `reserved` bytes of the budget are not to spare."""
+        model = self.model
+        return RoundTraffic(
+            Request(self.rounds + 1, download, {}, self._client_state, model.frozen_digest),
+            transport,
+            self.enrolment,
+            ReplyChecker(model, self._path, self.enrolment.roster, self.weights),
+            self._frozen_downloads,
+            self.ledger.budget - self.ledger.total_bytes - reserved,
+            allowance,
+        )
+
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
         self.ledger.require(self._bytes_to_finish(), "one round and the final evaluation")
@@ -169,6 +186,8 @@ class Server:
         return {
             "rounds": self.rounds,
             **models,
+            # For the baselines. A resumed run may build other initial weights than it began with.
+            "start": self.model.initial_weights if self._keeps_start else None,
             "best": self.best and self.best.state(models),
             "client_state": {str(client): each for client, each in self._client_state.items()},
             "record": self._latest and self._latest.state(),
@@ -178,6 +197,8 @@ class Server:
     def restore(self, state: State) -> None:
         self.rounds, self.stop_reason = state["rounds"], ""
         self.weights, self._previous_weights = state["weights"], state["previous_weights"]
+        if state.get("start") is not None:
+            self.model.initial_weights = state["start"]
         self.best = BestModel.restored(state["best"], state) if state.get("best") else None
         self._client_state = {int(client): each for client, each in state["client_state"].items()}
         self._latest = state["record"] and RoundResult.restored(state["record"])
@@ -194,20 +215,6 @@ class Server:
             "health": self.health,
             "frozen": self._frozen_downloads,
         }
-
-    def _traffic(
-        self, transport: Transport, download: Any, reserved: int, allowance: Demand | None = None
-    ) -> RoundTraffic:
-        model = self.model
-        return RoundTraffic(
-            Request(self.rounds + 1, download, {}, self._client_state, model.frozen_digest),
-            transport,
-            self.enrolment,
-            ReplyChecker(model, self._path, self.enrolment.roster, self.weights),
-            self._frozen_downloads,
-            self.ledger.budget - self.ledger.total_bytes - reserved,
-            allowance,
-        )
 
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
         aggregation = Aggregation(self._aggregator, self.model.layout, current.cohort)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
@@ -37,14 +38,14 @@ class RoundTraffic:
     _uploads: dict[int, int] = field(default_factory=dict)
     _frozen_payers: list[int] = field(default_factory=list)
 
-    def request(self, work: dict[int, Work]) -> Request:
+    def request(self, work: dict[int, Work], baseline: BaselinePlan | None = None) -> Request:
         trainers = [client for client in work if Work.TRAIN in work[client]]
         held = self.template.client_state
         self._asked.update(work)
         self._trainers.update(trainers)
         self._check_allowance()
         state = {client: held[client] for client in trainers if client in held}
-        return replace(self.template, work=work, client_state=state)
+        return replace(self.template, work=work, client_state=state, baseline=baseline)
 
     def checked(self, request: Request, replies: Iterable[Reply]) -> Iterator[CheckedReply]:
         """The sound replies, in client order; the rest go to `failures`."""

@@ -87,10 +87,20 @@ class LocalTraining:
     def samples_trained(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         """In one round, by clients of these sizes."""
         settings = self.settings
-        batches = np.ceil(sizes / settings.batch_size)
+        batches = self.batches(sizes)
         return sizes * (
             settings.local_steps / batches if settings.local_steps else settings.local_epochs
         )
+
+    def steps_taken(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
+        """Likewise."""
+        if self.settings.local_steps:
+            return np.full(len(sizes), self.settings.local_steps)
+        return self.settings.local_epochs * self.batches(sizes)
+
+    def batches(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
+        """In an epoch."""
+        return np.asarray(np.ceil(sizes / self.settings.batch_size))
 
     def steps_for(self, work: Work) -> tuple[ClientStep, ...]:
         if Work.GRADIENT_NORM in work:
