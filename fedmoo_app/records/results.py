@@ -65,6 +65,8 @@ class Baselines(ClientBaselines):
     # not enrolled.
     federated: Scores | None = None
     federated_intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    # On the validation samples that chose their rounds, for tuning them as the run is tuned.
+    validation: ClientBaselines | None = None
     clients: dict[str, ClientBaselines] = Field(default_factory=dict)
     # Whole sentences, such as why a score is null.
     notes: list[str] = Field(default_factory=list)

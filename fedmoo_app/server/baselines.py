@@ -75,9 +75,7 @@ def _ask(
     clients: list[int],
     alone: Alone,
 ) -> None:
-    work = Work.TEST
-    if not server.threshold.is_argmax:
-        work |= Work.EXACT_RANKS | (Work.VALIDATE if server.threshold.goal else Work(0))
+    work = Work.VALIDATE | Work.TEST | (Work(0) if server.threshold.is_argmax else Work.EXACT_RANKS)
     traffic = server.traffic(transport, start, len(clients) * start.nbytes)
     request = traffic.request(dict.fromkeys(clients, work), plan)
     try:
