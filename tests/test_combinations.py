@@ -93,13 +93,14 @@ def loaded(summary):
 def test_a_run_begun_on_nodes_and_resumed_locally_ends_as_an_unbroken_one(
     make_grid, on_grid, monkeypatch, tmp_path, name, seed
 ):
-    config = job(name, tmp_path) | drawn(name, seed)
+    config = job(name, tmp_path) | drawn(name, seed) | {"baselines": bool(seed)}
     whole = fedmoo_app.run(config)
     config |= {"output-dir": str(tmp_path / "run"), "resume": True}
     run_until_round_two(lambda: on_grid(make_grid(2), config), monkeypatch)
     resumed = fedmoo_app.run(config)
-    for key in ("weights_sha256", "test", "validation", "clients"):
+    for key in ("weights_sha256", "test", "validation", "clients", "best", *["baselines"] * seed):
         assert resumed[key] == whole[key], key
+    assert not seed or (whole["baselines"]["alone"] and whole["baselines"]["pooled"])
     assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
     assert not resumed["skipped_rounds"] and loaded(resumed).evaluate(config["dataset"])["samples"]
 
@@ -109,6 +110,7 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     make_grid, on_grid, monkeypatch, tmp_path, name
 ):
     config = job(name, tmp_path) | drawn(name, 2) | {"criteria": "l2", "selector": "oort"}
+    config |= {"baselines": True}
     settings, sites = split_into_sites(parse_settings(config), 3, tmp_path / "sites")
     nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
     config = settings.as_config()
@@ -117,6 +119,8 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     # The same nodes, since a site's residual lives on its node.
     grid = make_grid(nodes)
     run_until_round_two(lambda: on_grid(grid, config), monkeypatch)
-    assert on_grid(grid, config).summary["weights_sha256"] == whole["weights_sha256"]
+    resumed = on_grid(grid, config).summary
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+    assert resumed["baselines"] == whole["baselines"] and whole["baselines"]["alone"]
     pooled = loaded(whole).evaluate(tmp_path / "sites", site_folders=True)
     assert whole["test"] == pytest.approx({key: pooled[key] for key in whole["test"]}, rel=1e-4)

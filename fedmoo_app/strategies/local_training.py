@@ -96,7 +96,7 @@ class LocalTraining:
         """Likewise."""
         if self.settings.local_steps:
             return np.full(len(sizes), self.settings.local_steps)
-        return self.settings.local_epochs * self.batches(sizes)
+        return np.asarray(self.settings.local_epochs * self.batches(sizes))
 
     def batches(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         """In an epoch."""

@@ -7,7 +7,7 @@ from fedmoo_app.tasks.tally import Tally
 
 
 def test_f1_averages_over_the_classes_in_the_labels():
-    from sklearn.metrics import f1_score, log_loss
+    from sklearn.metrics import average_precision_score, f1_score, log_loss, roc_auc_score
 
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(60, 5)).astype(np.float32), rng.choice([1, 3], 60)
@@ -21,6 +21,14 @@ def test_f1_averages_over_the_classes_in_the_labels():
             "loss": log_loss(labels, probabilities, labels=range(5)),
             "accuracy": (guesses == labels).mean(),
             "f1": f1_score(labels, guesses, labels=[1, 3], average="macro"),
+            "balanced_accuracy": np.mean([(guesses[labels == k] == k).mean() for k in (1, 3)]),
+            **{
+                name: np.mean([oracle(labels == k, probabilities[:, k]) for k in (1, 3)])
+                for name, oracle in (
+                    ("auc", roc_auc_score),
+                    ("average_precision", average_precision_score),
+                )
+            },
         }
     )
 

@@ -23,6 +23,8 @@ def test_scores_are_scikit_learns(fit, tmp_path, model):
             "micro_f1": metrics.f1_score(was, said, average="micro"),
             "accuracy": 1 - metrics.hamming_loss(was, said),
             "loss": metrics.log_loss(was.ravel(), chances.ravel()),
+            "auc": metrics.roc_auc_score(was, chances),
+            "average_precision": metrics.average_precision_score(was, chances),
         },
         rel=1e-4,
     )
