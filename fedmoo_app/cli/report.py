@@ -23,21 +23,23 @@ _FEWEST_PAIRS_TO_PREDICT = 3
 
 def report(
     sources: Sources,
-    output: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+    output: Annotated[
+        Path, typer.Option(help="The page to write: HTML, or Markdown if it ends in .md.")
+    ] = Path("report.html"),
     figures: Annotated[
         Path | None, typer.Option(help="A folder for charts as PNG and PDF, and tables as CSV.")
     ] = None,
 ) -> None:
-    """Write one HTML page that works offline."""
+    """Write one page that works offline."""
     from fedmoo_app.base.log import print_now
     from fedmoo_app.records.settings import Settings
     from fedmoo_app.report.compose import compose
-    from fedmoo_app.report.files import save_figures, save_html
+    from fedmoo_app.report.files import save_figures, save_html, save_markdown
     from fedmoo_app.report.stored import read_source
 
     read = [read_source(each) for path in sources for each in _expanded(path)]
     page = compose(read, _forecasts, Settings.model_validate({}).as_config())
-    save_html(page, output)
+    (save_markdown if output.suffix.lower() == ".md" else save_html)(page, output)
     print_now(f"Report: {output.absolute()}")
     if figures:
         print_now(f"Figures: {len(save_figures(page, figures))} files in {figures.absolute()}")

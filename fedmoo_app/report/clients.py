@@ -28,7 +28,7 @@ _MOST_CLASSES = 20
 
 def client_sections(run: Run) -> Iterator[Section]:
     if parts := [*_curves(run), *_scores(run)]:
-        yield Section("Clients", parts)
+        yield Section("Clients in detail", parts)
     if any(record.cohort for record in run.rounds):
         yield Section("Selection", [_selection(run)])
     if run.roster and run.roster.class_names:
@@ -107,7 +107,7 @@ def _selection(run: Run) -> Chart:
     np.add.at(cells, tuple((np.array(picks) // (tall, wide)).T), 1)
 
     def draw(figure: Figure) -> None:
-        axes, side = drawing.panels(figure, 2, width_ratios=(5, 1))
+        axes, side = figure.subplots(1, 2, width_ratios=(5, 1))
         shades = LinearSegmentedColormap.from_list("selected", ["#f3f5f8", BLUE])
         extent = (0.5, cells.shape[1] * wide + 0.5, cells.shape[0] * tall - 0.5, -0.5)
         # One pick among several possible must still show clearly.
@@ -122,8 +122,8 @@ def _selection(run: Run) -> Chart:
             drawing.legend(figure, [(marks, "failed")])
         axes.set_xlim(0.5, last + 0.5)
         drawing.rounds_axis(axes)
-        _client_rows(axes, side, names, drawing.floats([times[name] for name in names]))
-        side.set_xlabel("times selected")
+        _client_rows(figure, names, drawing.floats([times[name] for name in names]))
+        side.set_xlabel("times\nselected")
 
     caption = f"Who was selected when, among the {len(names):,} enrolled."
     if len(names) > _MOST_ROWS_NAMED:
@@ -155,15 +155,15 @@ def _label_mix(roster: ClientList) -> Chart:
     labels = [drawing.legend_label("class", name) for name in classes]
 
     def draw(figure: Figure) -> None:
-        axes, side = drawing.panels(figure, 2, width_ratios=(5, 1))
+        axes, side = figure.subplots(1, 2, width_ratios=(5, 1))
         ends = np.column_stack([np.zeros(len(order)), shares[order].cumsum(axis=1)]).T
         bars = [_bars(axes, ends[i], ends[i + 1], colours[i]) for i in range(len(classes))]
         axes.set(xlim=(0, 1), xlabel="share of its samples")
-        _client_rows(axes, side, names, sizes[order])
+        _client_rows(figure, names, sizes[order])
         side.set_xlabel("samples")
         drawing.legend(figure, list(zip(bars, labels, strict=True)))
 
-    return Chart("label-mix", caption, draw, _height(len(order)) + drawing.legend_height(labels))
+    return Chart("label-mix", caption, draw, _height(len(order)))
 
 
 def _label_counts(roster: ClientList) -> Table:
@@ -196,11 +196,12 @@ def _bars(axes: Axes, starts: Floats, ends: Floats, colour: Any) -> Artist:
     return axes.fill_betweenx(y, *edges, facecolor=colour, linewidth=0, rasterized=many)
 
 
-def _client_rows(axes: Axes, side: Axes, names: Sequence[str], totals: Floats) -> None:
+def _client_rows(figure: Figure, names: Sequence[str], totals: Floats) -> None:
     """Name the rows where they are few, and draw a total beside each."""
+    (axes, side), narrow = figure.axes, drawing.is_narrow(figure)
     _bars(side, np.zeros(len(totals)), totals, GREY)
     side.set(xlim=(0, None), yticks=[])
-    side.xaxis.set_major_locator(MaxNLocator(2, integer=True))
+    side.xaxis.set_major_locator(MaxNLocator(1 if narrow else 2, integer=True))
     named = len(names) <= _MOST_ROWS_NAMED
     for each in (axes, side):
         each.set_ylim(len(names) - 0.5, -0.5)
@@ -209,5 +210,5 @@ def _client_rows(axes: Axes, side: Axes, names: Sequence[str], totals: Floats) -
             between = np.arange(len(names) - 1) + 0.5
             each.hlines(between, 0, 1, "white", linewidth=2, transform=each.get_yaxis_transform())
     if named:
-        axes.set_yticks(range(len(names)), map(drawing.label, names))
+        axes.set_yticks(range(len(names)), [drawing.label(n, 14 if narrow else 24) for n in names])
     axes.set_ylabel("client" if named else "clients")

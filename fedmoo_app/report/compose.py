@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, SafePlan
-from fedmoo_app.report import plans, runs, sweeps
+from fedmoo_app.report import method, plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
 from fedmoo_app.report.groups import Point, completed, group_seeds, with_defaults
 from fedmoo_app.report.metric import by_metric
+from fedmoo_app.report.opening import opening_section, result_sections
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.plans import Forecast
+from fedmoo_app.report.repeats import Repeats, of_runs, of_sweep
 from fedmoo_app.report.stored import Run, Source, Sweep
 
 
@@ -20,7 +22,7 @@ def compose(
     forecasts: Callable[[Sweep], Sequence[Forecast]] = lambda _: (),
     defaults: Config | None = None,
 ) -> Page:
-    """A single run is shown in full, and several are compared.
+    """The answers come first. Then a single run is shown in full, and several are compared.
 
     `defaults` are the run config's, for the keys that older runs and points lack.
     """
@@ -33,26 +35,34 @@ def compose(
     ]
     asked = [source for source in sources if isinstance(source, Plan | SafePlan)]
     finished = [point for run in given if (point := run.as_point())]
-    sections: list[Section] = []
+    repeated = of_runs(given)
+    settings = [*repeated, *(each for sweep in swept for each in of_sweep(sweep))]
+    sections = [opening_section(settings)] if settings else []
+    if given[1:]:
+        sections += _comparisons(given, repeated)
+    sections += result_sections(settings)
+    if len(repeated) == 1:
+        sections += method.method_sections(repeated[0])
     if len(given) == 1:
-        sections += [runs.outcome_section(given[0]), runs.score_section(given[0])]
-        sections += client_sections(given[0])
-    else:
-        sections += _comparisons(given)
+        sections += [runs.score_section(given[0]), *client_sections(given[0])]
     points = [*finished, *(point for sweep in swept for point in sweep.points)]
     sections += _plan_sections(asked, given, points)
     for sweep in swept:
         sections += sweeps.sweep_sections(sweep, forecasts(sweep))
     if len(given) == 1 and given[0].summary:
-        sections.append(runs.settings_section(given[0].summary))
+        sections.append(method.settings_section(given[0]))
+    sections.sort(key=lambda section: section.folded)
+    # Plans that stand alone are what the reader came for.
+    sections = [replace(each, folded=each.folded and bool(settings)) for each in sections]
     return Page(_title(sources), sections)
 
 
-def _comparisons(given: list[Run]) -> Iterator[Section]:
+def _comparisons(given: list[Run], repeated: list[Repeats]) -> Iterator[Section]:
     split = by_metric(given, lambda run: run.metric)
     for metric, own in split.items():
         which = f": {metric.label}" if len(split) > 1 else ""
-        yield Section(f"Runs side by side{which}", list(runs.comparison_parts(own)))
+        compared = runs.comparison_parts(own, [each for each in repeated if each.metric == metric])
+        yield Section(f"Runs side by side{which}", list(compared), folded=False)
         finished = [point for run in own if (point := run.as_point())]
         if parts := list(sweeps.lambda_parts(group_seeds(finished))):
             yield Section(f"Lambda front{which}", parts)
@@ -94,7 +104,7 @@ def _told_apart(given: list[Run]) -> list[Run]:
 
 
 def _with_defaults(given: list[Run], defaults: Config) -> list[Run]:
-    configs = completed([run.summary.config if run.summary else {} for run in given], defaults)
+    configs = completed([run.config for run in given], defaults)
     return [
         replace(run, summary=run.summary and run.summary.model_copy(update={"config": config}))
         for run, config in zip(given, configs, strict=True)

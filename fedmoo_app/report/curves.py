@@ -15,6 +15,7 @@ from fedmoo_app.report.page import Chart
 
 MOST_NAMED = len(COLOURS)
 TRAINING_LOSS = "training loss"
+OVER_SEEDS = " Lines are means over seeds, shaded from the lowest to the highest."
 # By client, then by round.
 ByClient = Mapping[str, Mapping[int, float]]
 
@@ -28,6 +29,19 @@ class Curve:
     megabytes: Floats
     scores: Floats
     band: tuple[Floats, Floats] | None = None
+
+
+def mean_curve(seeds: Sequence[Curve], name: str) -> Curve | None:
+    """Over the rounds that every seed has."""
+    places = [{number: place for place, number in enumerate(seed.rounds)} for seed in seeds]
+    rounds = drawing.floats(sorted(set.intersection(*map(set, places))))
+    if not rounds.size:
+        return None
+    kept = [[own[number] for number in rounds] for own in places]
+    sent = np.array([seed.megabytes[own] for seed, own in zip(seeds, kept, strict=True)])
+    scores = np.array([seed.scores[own] for seed, own in zip(seeds, kept, strict=True)])
+    band = (scores.min(axis=0), scores.max(axis=0)) if seeds[1:] else None
+    return Curve(name, rounds, sent.mean(axis=0), scores.mean(axis=0), band)
 
 
 def score_chart(curves: Sequence[Curve], metric: Metric, y_label: str, caption: str) -> Chart:
@@ -45,15 +59,17 @@ def score_chart(curves: Sequence[Curve], metric: Metric, y_label: str, caption: 
             for curve, colour in zip(named, COLOURS, strict=False):
                 x = getattr(curve, x_of)
                 if curve.band:
-                    axes.fill_between(x, *curve.band, color=colour, alpha=0.15, linewidth=0)
+                    _shade(axes, x, *curve.band, colour, alpha=0.15)
                 entries.append((drawing.line(axes, x, curve.scores, colour), curve.name))
         drawing.score_axis(by_round, y_label, metric)
+        if drawing.is_narrow(figure):
+            by_bytes.set_ylabel(by_round.get_ylabel())
         drawing.rounds_axis(by_round)
         totals = [curve.megabytes[-1] for curve in curves]
         drawing.traffic_axis(by_bytes, may_be_log=max(totals) > 5 * min(totals))
         drawing.legend(figure, entries)
 
-    return Chart(metric.stem, caption, draw, 3 + drawing.legend_height([c.name for c in named]))
+    return Chart(metric.stem, caption, draw, 3)
 
 
 def clients_chart(measures: Mapping[str, ByClient], metric: Metric, caption: str) -> Chart:
@@ -82,7 +98,7 @@ def clients_chart(measures: Mapping[str, ByClient], metric: Metric, caption: str
         drawing.legend(figure, list(entries.values()))
 
     # The name of its exported files, as released.
-    return Chart("agents", caption, draw, 3 + drawing.legend_height(labels or [""]))
+    return Chart("agents", caption, draw, 3)
 
 
 def _spread(axes: Axes, values: ByClient) -> list[tuple[Any, str]]:
@@ -94,11 +110,14 @@ def _spread(axes: Axes, values: ByClient) -> list[tuple[Any, str]]:
     levels = [np.percentile(by_round[number], (0, 10, 50, 90, 100)) for number in rounds]
     lowest, low, median, high, highest = np.transpose(levels)
     x = drawing.floats(rounds)
-    # One round has no width to fill.
-    shade = axes.fill_between if len(x) > 1 else axes.vlines
-    style: dict[str, Any] = {"color": BLUE, "linewidth": 0 if len(x) > 1 else 14}
     return [
-        (shade(x, lowest, highest, alpha=0.12, **style), "all clients"),
-        (shade(x, low, high, alpha=0.3, **style), "the middle 80%"),
+        (_shade(axes, x, lowest, highest, BLUE, alpha=0.12), "all clients"),
+        (_shade(axes, x, low, high, BLUE, alpha=0.3), "the middle 80%"),
         (drawing.line(axes, x, median, BLUE), "median"),
     ]
+
+
+def _shade(axes: Axes, x: Floats, low: Floats, high: Floats, colour: str, alpha: float) -> Any:
+    # One round has no width to fill.
+    shade = axes.fill_between if len(x) > 1 else axes.vlines
+    return shade(x, low, high, color=colour, alpha=alpha, linewidth=0 if len(x) > 1 else 14)

@@ -1,6 +1,7 @@
 """The look that all charts share, and their way to a file."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -25,8 +26,10 @@ COLOURS = (
 )
 BLUE, ORANGE, GREEN, RED = COLOURS[:4]
 GREY = "#b8bec6"
-_WIDTH = 9.6
-_LEGEND_CHARACTERS = 130
+# In inches. On a phone, a wide chart would shrink until its text is unreadable.
+WIDE, NARROW = 9.6, 3.8
+_STACKED_HEIGHT = 2.3
+_CHARACTERS_PER_INCH = 13.6
 _MOST_MARKED = 30
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -47,11 +50,11 @@ _STYLE: dict[Any, Any] = {
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
-def rendered(chart: Chart, *kinds: str) -> list[bytes]:
+def rendered(chart: Chart, *kinds: str, width: float = WIDE) -> list[bytes]:
     """The chart as "svg", "png" or "pdf". The user's matplotlib settings play no part."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(figsize=(_WIDTH, chart.height), layout="constrained")
+        figure = Figure(figsize=(width, chart.height), layout="constrained")
         chart.draw(figure)
         files = [io.BytesIO() for _ in kinds]
         for file, kind in zip(files, kinds, strict=True):
@@ -71,7 +74,15 @@ def legend_label(kind: str, name: str) -> str:
 
 
 def panels(figure: Figure, count: int, **options: Any) -> list[Axes]:
+    """Side by side, or one above the other in a narrow figure."""
+    if is_narrow(figure) and count > 1:
+        figure.set_figheight(_STACKED_HEIGHT * count)
+        return list(figure.subplots(count, 1, **options))
     return list(figure.subplots(1, count, squeeze=False, **options)[0])
+
+
+def is_narrow(figure: Figure) -> bool:
+    return figure.get_figwidth() < WIDE
 
 
 def floats(values: Sequence[float | None]) -> Floats:
@@ -88,18 +99,15 @@ def line(axes: Axes, x: Floats, y: Floats, colour: str, **options: Any) -> Artis
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
-    if entries:
-        handles, names = zip(*entries, strict=True)
-        names = tuple(label(name, _LEGEND_CHARACTERS - 10) for name in names)
-        figure.legend(handles, names, loc="outside lower center", ncols=_legend_columns(names))
-
-
-def legend_height(names: Sequence[str]) -> float:
-    return 0.2 * -(-len(names) // _legend_columns(names))
-
-
-def _legend_columns(names: Sequence[str]) -> int:
-    return max(1, _LEGEND_CHARACTERS // (max(map(len, names), default=0) + 9))
+    """Below the chart, which grows to hold it."""
+    if not entries:
+        return
+    room = int(_CHARACTERS_PER_INCH * figure.get_figwidth())
+    wrapped = [textwrap.wrap(label(name, 120), room - 10) or [""] for _, name in entries]
+    columns = max(1, room // (max(len(line) for lines in wrapped for line in lines) + 9))
+    handles, names = [handle for handle, _ in entries], list(map("\n".join, wrapped))
+    figure.legend(handles, names, loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-sum(map(len, wrapped)) // columns))
 
 
 def rounds_axis(axes: Axes) -> None:
@@ -109,7 +117,7 @@ def rounds_axis(axes: Axes) -> None:
 
 def traffic_axis(axes: Axes, may_be_log: bool = True) -> None:
     axes.set_xlabel("traffic (MB)")
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(_in_full))
     if may_be_log:
         log_if_wide(axes, "x")

@@ -1,4 +1,4 @@
-"""A page on disk: as HTML, or as separate figures and tables."""
+"""A page on disk: as HTML or Markdown, or as separate figures and tables."""
 
 import csv
 import io
@@ -10,16 +10,25 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
 from fedmoo_app.report.html_page import HEAD, as_html
-from fedmoo_app.report.page import Cell, Chart, Page, Table
+from fedmoo_app.report.markdown_page import MARK, as_markdown
+from fedmoo_app.report.page import Cell, Chart, Page, Score, Table
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def save_html(page: Page, path: Path) -> None:
+    _save_report(as_html(page), path)
+
+
+def save_markdown(page: Page, path: Path) -> None:
+    _save_report(as_markdown(page), path)
+
+
+def _save_report(text: str, path: Path) -> None:
     """Replaces an earlier report, and nothing else."""
     if path.exists() and not _is_report(path):
         raise FedmooError(f"{path} exists and is not a fedmoo report; choose another --output.")
-    write_atomically(path, as_html(page).encode())
+    write_atomically(path, text.encode())
 
 
 def save_figures(page: Page, folder: Path) -> list[Path]:
@@ -50,6 +59,8 @@ def _as_csv(table: Table) -> bytes:
 
 def _inert(cell: Cell) -> Cell:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    if isinstance(cell, Score):
+        return cell.value
     if not isinstance(cell, str):
         return cell
     text = plain(cell)
@@ -61,6 +72,7 @@ def _is_report(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return file.read(len(HEAD)) in (HEAD.encode(), b"")
+            start = file.read(len(HEAD))
+        return not start or start.startswith((HEAD.encode(), MARK.encode()))
     except OSError:
         return False

@@ -10,7 +10,7 @@ from fedmoo_app.report.metric import Metric, metric_of
 
 Point = Mapping[str, Any]
 # Runs that differ only in these are repeats of one another.
-_INCIDENTAL = ("seed", "eval-every")
+INCIDENTAL = ("seed", "eval-every")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Group:
     @property
     def metric(self) -> Metric:
         return metric_of(self.points[0])
+
+    @property
+    def is_priced(self) -> bool:
+        return any(self.values("cost", "priced"))
 
     def values(self, *path: str) -> list[float]:
         """The number at `path` in each point that has one."""
@@ -52,7 +56,7 @@ def with_defaults(points: Sequence[Point], defaults: Point) -> list[Point]:
 def group_seeds(points: Iterable[Point]) -> list[Group]:
     """Groups in the order of their settings, for points of one main metric."""
     points = list(points)
-    keys = list(dict.fromkeys(k for p in points for k in p["settings"] if k not in _INCIDENTAL))
+    keys = list(dict.fromkeys(k for p in points for k in p["settings"] if k not in INCIDENTAL))
     # A key that older points lack does not tell them from newer ones, unless the newer ones
     # differ in it or repeat an older one's seed.
     telling = [

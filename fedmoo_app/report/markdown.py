@@ -20,7 +20,7 @@ def sweep_tables(points: Iterable[Point], min_accuracy: float | None = None) -> 
     split, sections = by_metric(points, metric_of), []
     for metric, own in split.items():
         if len(split) > 1:
-            sections.append(f"Main metric: {_escaped(metric.label)}")
+            sections.append(f"Main metric: {escaped(metric.label)}")
         groups = group_seeds(own)
         sections += _tables(groups, naming_keys(groups, len(split) > 1), min_accuracy)
     return "\n\n".join(sections)
@@ -58,7 +58,7 @@ def _spread(values: Sequence[float], style: str) -> str:
     return f"{mean:{style}}" + (f" ± {statistics.stdev(values):{style}}" if values[1:] else "")
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", plain(name))
 
 
@@ -69,7 +69,7 @@ def _label(settings: dict[str, Any], keys: list[str]) -> str:
 def _results(groups: list[Group], keys: list[str]) -> str:
     paths = score_paths(groups)
     scores = {name: path for name, path in paths.items() if any(g.values(*path) for g in groups)}
-    priced = ["spend"] if any(group.settings.get("client-costs") for group in groups) else []
+    priced = ["spend"] if any(group.is_priced for group in groups) else []
     rows = [
         [
             *(group.settings[key] for key in keys),
@@ -81,11 +81,11 @@ def _results(groups: list[Group], keys: list[str]) -> str:
         ]
         for group in groups
     ]
-    return table([*keys, "seeds", *map(_escaped, scores), "rounds", "MB", *priced], rows)
+    return table([*keys, "seeds", *map(escaped, scores), "rounds", "MB", *priced], rows)
 
 
 def _front(front: Front, keys: list[str], min_accuracy: float | None) -> str:
-    metric, score = front.metric, _escaped(front.score_title)
+    metric, score = front.metric, escaped(front.score_title)
     rows = [
         [
             f"{run.lambda_:g}",
@@ -127,6 +127,6 @@ def _clients(point: Point, label: str) -> list[str]:
             for name in entries[0]["clients"]
         ]
         if any(any(row[1:]) for row in rows):
-            heading = f"Validation {_escaped(title)} by client{label}, seed {point['seed']}"
+            heading = f"Validation {escaped(title)} by client{label}, seed {point['seed']}"
             tables.append(f"{heading}\n\n{table(header, rows)}")
     return tables

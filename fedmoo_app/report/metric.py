@@ -10,6 +10,13 @@ from fedmoo_app.records.results import Scores
 T = TypeVar("T")
 # In place of a number format, for scores that may be of any size.
 ANY_SIZE = "any size"
+_LABELS = {
+    "f1": "F1",
+    "micro_f1": "micro F1",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "balanced_accuracy": "balanced accuracy",
+}
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,11 @@ class Metric:
         return -value if self.higher_is_better else value
 
     def with_others(self, scores: Iterable[Mapping[str, Any]] = ()) -> dict[str, str]:
+        """For tables of many rows, where a classifier has only its accuracy and F1."""
+        return {"accuracy": "accuracy", "F1": "f1"} if self == ACCURACY else self.with_all(scores)
+
+    def with_all(self, scores: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         """Names by label: its own, then those in `scores` that are not of a single target."""
-        if self == ACCURACY:
-            return {"accuracy": "accuracy", "F1": "f1"}
         found = (name for each in scores for name, value in each.items() if value is not None)
         others = (name for name in found if name != "loss" and ":" not in name)
         labelled: dict[str, str] = {}
@@ -87,4 +96,4 @@ def number_format(value: float, style: str) -> str:
 
 
 def _label(name: str) -> str:
-    return "F1" if name == "f1" else name
+    return _LABELS.get(name, name)

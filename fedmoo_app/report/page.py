@@ -1,11 +1,25 @@
 """What a report is made of, before it becomes HTML, pictures or CSV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-Cell = str | int | float | None
+from fedmoo_app.report.metric import number_format
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 2000, 110, 30_000
+
+
+@dataclass(frozen=True)
+class Score:
+    """A number whose digits are chosen already. `note`, such as its interval, stands under it."""
+
+    value: float
+    text: str
+    note: str = ""
+
+
+Cell = str | int | float | Score | None
 
 
 @dataclass(frozen=True)
@@ -15,10 +29,16 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Answer:
+    question: str
+    paragraphs: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Facts:
     """Headline figures, each under its name."""
 
-    values: dict[str, str]
+    values: Mapping[str, str | Score]
 
 
 @dataclass(frozen=True)
@@ -46,14 +66,34 @@ class Table:
         rows = [[cell for cell, keep in zip(row, used, strict=True) if keep] for row in self.rows]
         return Table(self.name, self.title, columns, rows)
 
+    def for_page(self) -> "Table":
+        """As much as a page can hold. The title says if that is not all."""
+        whole = self.without_empty_columns()
+        columns = dict(list(whole.columns.items())[:_MOST_COLUMNS])
+        rows = whole.rows[: min(_MOST_ROWS, _MOST_CELLS // len(columns))]
+        if (len(rows), len(columns)) == (len(whole.rows), len(whole.columns)):
+            return whole
+        title = f"{self.title} (cut short; fedmoo report --figures saves all of it)"
+        return Table(self.name, title, columns, [row[: len(columns)] for row in rows])
 
-Part = Text | Facts | Chart | Table
+
+def cell_text(cell: Cell, style: str = "") -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, str | Score):
+        return cell if isinstance(cell, str) else cell.text
+    is_huge = isinstance(cell, float) and abs(cell) > 1e12
+    return format(cell, ".3g" if is_huge else number_format(cell, style))
+
+
+Part = Text | Answer | Facts | Chart | Table
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
     parts: Sequence[Part]
+    folded: bool = True
 
 
 @dataclass(frozen=True)

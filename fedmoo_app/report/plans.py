@@ -169,7 +169,6 @@ def forecast_parts(forecasts: Sequence[Forecast], caption: str) -> Iterator[Part
         drawing.log_if_wide(axes, "y")
         drawing.legend(figure, entries)
 
-    height = 3.8 + drawing.legend_height([drawing.label(name) for name in datasets])
-    yield Chart("predicted-loss", caption, draw, height)
+    yield Chart("predicted-loss", caption, draw, 3.8)
     columns = {"dataset": "", "n_ac": ",", "n_sc": ",", "predicted": ".4f", "actual": ".4f"}
     yield Table("predicted-loss", "Predicted and actual loss", columns, forecasts)

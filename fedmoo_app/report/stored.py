@@ -1,30 +1,37 @@
 """What a report reads: run folders, plans and sweeps."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
-from fedmoo_app.records.base import finite_only
+from fedmoo_app.records.base import Config, finite_only
 from fedmoo_app.records.design_point import DesignPoint
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.results import Results
 from fedmoo_app.records.run_folder import (
     CLIENTS,
+    DESCRIPTION,
+    MODEL,
     ROUNDS,
     SUMMARY,
     ClientList,
+    ModelDescription,
     RoundLine,
     Summary,
     read_rounds,
 )
+from fedmoo_app.records.site_cards import SiteCard, read_cards
 from fedmoo_app.report.groups import Point
 from fedmoo_app.report.metric import ACCURACY, Metric
 
 # These say where and how a run was made, not what it is.
-_LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
+LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
 _KINDS = "a run's folder, a sweep's .jsonl file or the output of `fedmoo plan --json`"
 
 
@@ -36,6 +43,21 @@ class Run:
     summary: Summary | None
     roster: ClientList | None
     rounds: list[RoundLine]
+    cards: tuple[SiteCard, ...] = ()
+    # Empty where nothing in an older folder tells.
+    input_kind: str = ""
+
+    @property
+    def config(self) -> Config:
+        return self.summary.config if self.summary else {}
+
+    @property
+    def dataset(self) -> str:
+        return self.roster.dataset if self.roster else str(self.config.get("dataset", ""))
+
+    @property
+    def has_sites(self) -> bool:
+        return self.roster.sites if self.roster else bool(self.cards)
 
     @property
     def metric(self) -> Metric:
@@ -50,11 +72,11 @@ class Run:
         samples = sum(sum(client.label_counts) for client in clients)
         return {
             **self.summary.model_dump(include=set(Results.model_fields)),
-            "dataset": self.roster.dataset if self.roster else config.get("dataset"),
+            "dataset": self.dataset,
             "seed": config.get("seed"),
             "samples_per_client": samples / max(1, len(clients)),
             "partitions": len(clients),
-            "settings": {key: value for key, value in config.items() if key not in _LOCAL_KEYS},
+            "settings": {key: value for key, value in config.items() if key not in LOCAL_KEYS},
         }
 
 
@@ -87,7 +109,21 @@ def read_run(folder: Path) -> Run:
     if summary and len(rounds) > summary.rounds + 1:
         summary = None
     roster = ClientList.load(folder / CLIENTS) if (folder / CLIENTS).exists() else None
-    return Run(folder.resolve().name, summary, roster, rounds)
+    cards: tuple[SiteCard, ...] = ()
+    # The page says less without them, which is better than no page.
+    with contextlib.suppress(FedmooError):
+        cards = tuple(read_cards(folder).values())
+    kind = (roster and roster.input_kind) or (cards[0].input_kind if cards else _saved_kind(folder))
+    return Run(folder.resolve().name, summary, roster, rounds, cards, kind)
+
+
+def _saved_kind(folder: Path) -> str:
+    try:
+        with safe_open(folder / MODEL, "np") as tensors:
+            text = (tensors.metadata() or {}).get(DESCRIPTION, "")
+        return ModelDescription.loads(text, MODEL).input_kind
+    except (OSError, SafetensorError, FedmooError):
+        return ""
 
 
 def _read_sweep(path: Path) -> Sweep:

@@ -2,14 +2,20 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, Curve, clients_chart, score_chart
+from fedmoo_app.report.curves import (
+    MOST_NAMED,
+    OVER_SEEDS,
+    Curve,
+    clients_chart,
+    mean_curve,
+    score_chart,
+)
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, floats
 from fedmoo_app.report.groups import (
     Group,
@@ -23,7 +29,7 @@ from fedmoo_app.report.lambda_front import Front, lambda_fronts
 from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
 from fedmoo_app.report.plans import Forecast, forecast_parts
-from fedmoo_app.report.runs import spelled
+from fedmoo_app.report.settings import spelled, spelled_out
 from fedmoo_app.report.stored import Sweep
 
 _MOST_CHARTS = 12
@@ -50,7 +56,9 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
         by_dataset.setdefault(group.points[0]["dataset"], []).append(group)
     count = Text(f"{len(points):,} runs of {len(groups):,} settings.")
     finals = [_finals(by_dataset, metric)] if len(set(map(_megabytes, groups))) > 1 else []
-    yield Section(f"Results of {name}{which}", [count, _results(groups, keys), *finals])
+    yield Section(
+        f"Results of {name}{which}", [count, _results(groups, keys), *finals], folded=False
+    )
     for title, parts in (
         (metric.title, _curves(by_dataset, metric)),
         (f"Clients{which}", _clients(groups, keys, metric)),
@@ -58,10 +66,6 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
     ):
         if listed := list(parts):
             yield Section(title, listed)
-
-
-def _name(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
-    return ", ".join(f"{key}={spelled(settings[key])}" for key in keys if key in settings)
 
 
 def _results(groups: list[Group], keys: list[str]) -> Table:
@@ -74,7 +78,7 @@ def _results(groups: list[Group], keys: list[str]) -> Table:
     for group in groups:
         row: list[Cell] = [spelled(group.settings[key]) for key in keys]
         row += [len(group.points), group.mean("rounds"), _megabytes(group)]
-        row.append(group.mean("cost", "spend") if group.settings.get("client-costs") else None)
+        row.append(group.mean("cost", "spend") if group.is_priced else None)
         for path in paths.values():
             row += [group.mean(*path), _deviation(group.values(*path))]
         rows.append(row)
@@ -93,7 +97,7 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
     series = dict(by_dataset)
     if len(series) == 1 and 1 < len(groups := next(iter(series.values()))) <= MOST_NAMED:
         keys = varying_keys([group.settings for group in groups])
-        series = {_name(group.settings, keys): [group] for group in groups}
+        series = {spelled_out(group.settings, keys): [group] for group in groups}
 
     def draw(figure: Figure) -> None:
         axes, entries = figure.subplots(), []
@@ -114,8 +118,7 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
         drawing.legend(figure, entries)
 
     caption = "What each setting reached and what it sent. Bars are deviations over seeds."
-    height = 3.4 + drawing.legend_height(list(series))
-    return Chart(f"final-{metric.stem}", caption, draw, height)
+    return Chart(f"final-{metric.stem}", caption, draw, 3.4)
 
 
 def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[Part]:
@@ -123,7 +126,7 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
         keys = varying_keys([group.settings for group in groups])
         caption = f"Test {metric.label} on {dataset}."
         if any(group.points[1:] for group in groups):
-            caption += " Lines are means over seeds, shaded from the lowest to the highest."
+            caption += OVER_SEEDS
         if len(groups) > MOST_NAMED:
             split = "validation" if all(g.values("validation") for g in groups) else "test"
             groups = sorted(
@@ -131,7 +134,9 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
             )
             best = f"{metric.best} final {split} {metric.label}"
             caption += f" The {MOST_NAMED} settings of {best} are named."
-        curves = [_mean_curve(group, _name(group.settings, keys) or dataset) for group in groups]
+        curves = [
+            _mean_curve(group, spelled_out(group.settings, keys) or dataset) for group in groups
+        ]
         if drawn := [curve for curve in curves if curve]:
             title = f"test {metric.label}, {drawing.label(dataset)}"
             yield score_chart(drawn, metric, title, caption)
@@ -140,15 +145,16 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
 
 
 def _mean_curve(group: Group, name: str) -> Curve | None:
-    """Over the rounds that every seed has."""
-    seeds = [{entry["round"]: entry for entry in point["curve"]} for point in group.points]
-    rounds = sorted(set.intersection(*map(set, seeds)))
-    if not rounds:
-        return None
-    sent = np.array([floats([seed[number]["total_bytes"] for number in rounds]) for seed in seeds])
-    scores = np.array([floats([_score(seed[n], group.metric) for n in rounds]) for seed in seeds])
-    band = (scores.min(axis=0), scores.max(axis=0)) if seeds[1:] else None
-    return Curve(name, floats(rounds), sent.mean(axis=0) / MEGABYTE, scores.mean(axis=0), band)
+    seeds = [
+        Curve(
+            name,
+            floats([entry["round"] for entry in point["curve"]]),
+            floats([entry["total_bytes"] for entry in point["curve"]]) / MEGABYTE,
+            floats([_score(entry, group.metric) for entry in point["curve"]]),
+        )
+        for point in group.points
+    ]
+    return mean_curve(seeds, name)
 
 
 def _score(entry: Point, metric: Metric) -> float | None:
@@ -175,7 +181,7 @@ def _clients(groups: list[Group], keys: list[str], metric: Metric) -> Iterator[P
                         own = measures.setdefault(f"validation {title}", {}).setdefault(name, {})
                         own[entry["round"]] = scores[score]
         if measures:
-            setting = _name({**group.settings, "seed": point["seed"]}, [*keys, "seed"])
+            setting = spelled_out({**group.settings, "seed": point["seed"]}, [*keys, "seed"])
             yield clients_chart(measures, metric, f"Each client, with {setting}.")
 
 
@@ -183,7 +189,7 @@ def lambda_parts(groups: list[Group]) -> Iterator[Part]:
     fronts = lambda_fronts(groups)
     keys = varying_keys([front.settings for front in fronts]) if fronts else []
     for front in fronts[:_MOST_CHARTS]:
-        setting = _name(front.settings, keys)
+        setting = spelled_out(front.settings, keys)
         yield _lambda_chart(front, f" With {setting}." if setting else "")
         columns = {"lambda": "g", "clients' loss": front.metric.style, "criteria": ".4g"}
         columns |= {front.score_title: front.metric.style, "status": ""}

@@ -54,13 +54,13 @@ def column(table, heading):
 
 
 def chart_texts(page):
-    pictures = map(base64.b64decode, re.findall(r"base64,([^\"]+)", page))
+    pictures = map(base64.b64decode, re.findall(r'src="[^"]*base64,([^"]+)', page))
     return [{text.strip() for text in ElementTree.fromstring(svg).itertext()} for svg in pictures]
 
 
 def test_a_run_gets_a_page_in_which_names_are_plain_text(named):
     page = (named / "report.html").read_text(encoding="utf-8")
-    assert f"<dd>{stored(named, 'summary.json')['test']['accuracy']:.4f}</dd>" in page
+    assert f">{stored(named, 'summary.json')['test']['accuracy']:.4f}</td>" in page
     assert "&lt;b&gt;R&amp;D" in page and "Run &lt;i&gt;run" in page
     assert not re.search(r"<b>|<i>|<script|https?:", page)
     _, clients, selection, mix, front = chart_texts(page)
@@ -83,17 +83,24 @@ def test_figures_and_tables_are_saved_with_the_runs_numbers(named, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_a_browser_shows_every_chart_and_requests_nothing(named, tmp_path):
+def test_a_browser_shows_every_chart_within_the_screen_and_requests_nothing(named, tmp_path):
+    page = (named / "report.html").read_text(encoding="utf-8")
+    # A frame cannot be printed, so the second copy has the rules for print at all times.
+    (tmp_path / "print.html").write_text(page.replace("@media print", "@media all"), "utf-8")
+    (tmp_path / "open.html").write_text(page.replace("<details>", "<details open>"), "utf-8")
+    frames = [("open", 1000), ("open", 375), ("print", 700), ("folded", 1000)]
+    shutil.copy(named / "report.html", tmp_path / "folded.html")
     # The page allows no script, so one in a frame around it does the looking.
     (tmp_path / "frame.html").write_text(
-        f'<iframe src="{(named / "report.html").as_uri()}" width="1000"></iframe><script>'
-        "onload = () => { const page = frames[0].document;"
-        "document.body.textContent = JSON.stringify({"
-        "drawn: [...page.images].map(image => image.naturalWidth > 0),"
-        "links: [...page.querySelectorAll('[src], [href]')].map(each =>"
-        " (each.getAttribute('src') || each.getAttribute('href')).slice(0, 5)),"
+        "".join(f'<iframe src="{name}.html" width="{width}"></iframe>' for name, width in frames)
+        + "<script>onload = () => { document.body.textContent = JSON.stringify("
+        "Array.from(frames, ({document: page, innerWidth}) => ({"
+        "legible: [...page.images].filter(image => image.checkVisibility()"
+        " && image.naturalWidth > 0 && image.width / image.naturalWidth > 0.7).length,"
+        "links: [...new Set([...page.querySelectorAll('[src], [href], [srcset]')].map(each =>"
+        " (each.srcset || each.src || each.href).slice(0, 5)))],"
         "markup: page.querySelectorAll('b, i, script').length,"
-        "overflows: page.documentElement.scrollWidth > frames[0].innerWidth}) }</script>"
+        "overflows: page.documentElement.scrollWidth > innerWidth}))) }</script>"
     )
     command = [
         *("chromium", "--headless", "--disable-gpu", "--disable-quic", "--no-first-run"),
@@ -105,8 +112,8 @@ def test_a_browser_shows_every_chart_and_requests_nothing(named, tmp_path):
     ]
     output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=600)
     seen = json.loads(re.search(r"<body>(.*)</body>", output, re.DOTALL)[1])
-    assert set(seen.pop("links")) == {"data:", "#part"}
-    assert seen == {"drawn": [True] * 5, "markup": 0, "overflows": False}
+    assert [frame.pop("legible") for frame in seen] == [5, 5, 5, 0]
+    assert seen == [{"links": ["data:"], "markup": 0, "overflows": False}] * 4
 
 
 def test_a_diverged_run_says_so(tmp_path):

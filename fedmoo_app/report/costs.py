@@ -1,0 +1,42 @@
+"""What a run cost: rounds, time, traffic and, where there are prices, spend."""
+
+from collections.abc import Iterator
+
+from fedmoo_app.report.repeats import Repeats, mean
+from fedmoo_app.report.words import amount, counted
+
+
+def cost_sentences(setting: Repeats) -> Iterator[str]:
+    runs, summary = setting.runs, setting.first.summary
+    rounds = round(mean(r.summary.rounds if r.summary else len(r.rounds) for r in runs) or 0)
+    seconds = mean(sum(line.seconds for line in run.rounds) for run in runs)
+    time = f" in {_duration(seconds)}" if seconds else ""
+    verb = "exchanged" if setting.first.has_sites else "would have exchanged"
+    who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
+    yield (
+        f"{who} took {counted(rounds, 'round')}{time}. The {setting.holder}s and the server "
+        f"{verb} {_traffic(setting.megabytes)}."
+    )
+    costs = [run.summary.cost for run in runs if run.summary]
+    if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
+        shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
+        yield f"At the {setting.holder}s' prices, that is a spend of {shown}."
+    roster = setting.first.roster
+    if summary and roster and summary.n_sc < len(roster.clients):
+        yield (
+            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.holder)} took part, "
+            f"{summary.n_sc:,} in each round."
+        )
+
+
+def _traffic(megabytes: float) -> str:
+    if megabytes < 0.1:
+        return f"{amount(1000 * megabytes)} kB"
+    return f"{amount(megabytes)} MB" if megabytes < 1000 else f"{amount(megabytes / 1000)} GB"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(round(seconds), "second") if seconds >= 1 else "under a second"

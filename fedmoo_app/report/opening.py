@@ -1,0 +1,136 @@
+"""What a report opens with: four questions of whoever decides, answered in plain sentences."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from fedmoo_app.records.results import STOPS
+from fedmoo_app.report.chance import difference
+from fedmoo_app.report.costs import cost_sentences
+from fedmoo_app.report.disclosure import disclosure_parts, disclosure_sentences
+from fedmoo_app.report.gains import gain_parts, gain_sentences
+from fedmoo_app.report.page import Answer, Part, Section, Text
+from fedmoo_app.report.quality import final_score, quality_sentences, score_parts
+from fedmoo_app.report.repeats import Repeats, interval_of
+from fedmoo_app.report.stored import Run
+from fedmoo_app.report.words import counted, joined
+
+_MOST_LEADERS, _MOST_ALARMS = 3, 8
+
+
+def opening_section(settings: Sequence[Repeats]) -> Section:
+    """Of several settings, it speaks of the best on each dataset."""
+    rankings = _rankings(settings)
+    told = rankings[:_MOST_LEADERS]
+    parts: list[Part] = [*_alarms(settings)]
+    if settings[1:]:
+        lines = [line for ranking in told for line in _choice(ranking)]
+        if rest := len(rankings) - len(told):
+            lines.append(f"The tables below have {counted(rest, 'more dataset')}.")
+        parts.append(Text(" ".join(lines)))
+    best, holder = [ranking[0] for ranking in told], told[0][0].holder
+    # The simulation that scored best must not hide that other runs were on real sites.
+    on_sites = [each for each in settings if each.first.has_sites]
+    disclosing = [*best, *(s for s in on_sites[:_MOST_LEADERS] if s not in best)]
+    parts += [
+        _answer("How good is the model?", best, quality_sentences),
+        _answer(f"Did each {holder} gain over training alone?", best, gain_sentences),
+        _answer("What did it cost?", best, cost_sentences),
+        _answer("What left the sites?", disclosing, lambda each: disclosure_sentences(each.first)),
+    ]
+    return Section("In short", parts, folded=False)
+
+
+def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
+    """The tables behind the answers."""
+    for best, *_ in _rankings(settings)[:_MOST_LEADERS]:
+        which = f": {best.name}" if settings[1:] else ""
+        for title, parts in ((f"Each {best.holder}", gain_parts), ("Scores", score_parts)):
+            if listed := list(parts(best)):
+                yield Section(title + which, listed, folded=bool(which))
+        if best.first.cards:
+            yield Section(f"What each site disclosed{which}", disclosure_parts(best.first))
+
+
+def _answer(
+    question: str, settings: Sequence[Repeats], sentences: Callable[[Repeats], Iterable[str]]
+) -> Answer:
+    texts = [" ".join(sentences(each)) for each in settings]
+    if len(set(texts)) == 1:
+        return Answer(question, texts[:1])
+    named = zip(settings, texts, strict=True)
+    return Answer(question, [f"On {s.first.dataset}, {s.name}: {text}" for s, text in named])
+
+
+def _rankings(settings: Sequence[Repeats]) -> list[list[Repeats]]:
+    """Settings of one metric and dataset, the best first."""
+    comparable: dict[object, list[Repeats]] = {}
+    for each in settings:
+        comparable.setdefault((each.metric, each.first.dataset), []).append(each)
+    rankings = list(map(_ranked, comparable.values()))
+    return [ranking for ranking in rankings if ranking[0].finals] or rankings
+
+
+def _ranked(settings: Sequence[Repeats]) -> list[Repeats]:
+    metric, split = settings[0].metric, _deciding_split(settings)
+    return sorted(
+        settings, key=lambda s: (metric.badness(s.score(metric.name, split)), not s.finals)
+    )
+
+
+def _deciding_split(settings: Sequence[Repeats]) -> str:
+    """Choosing by the test score would flatter the test score of the one chosen."""
+    finished = [each for each in settings if each.finals]
+    is_validated = all(each.scores(each.metric.name, "validation") for each in finished)
+    return "validation" if is_validated else "test"
+
+
+def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
+    best, metric = ranking[0], ranking[0].metric
+    scores = [(each, score) for each in ranking if (score := final_score(each, metric.name))]
+    if not scores[1:]:
+        yield f"The answers for {best.first.dataset or 'this data'} are about {best.name}."
+        return
+    yield (
+        f"Of {len(scores):,} settings on {best.first.dataset}, the answers are about {best.name}, "
+        f"which has the {metric.best} {_deciding_split(ranking)} {metric.label}."
+    )
+    (_, own), *others = scores
+    rival, theirs = min(others, key=lambda each: metric.badness(each[1].value))
+    interval, samples = interval_of(best.finals, metric.name), best.finals[0].test_samples
+    gap = difference(metric, own.value, theirs.value, interval, samples)
+    doubt = (
+        ", a difference that may be chance" if gap.advantage and gap.certainty != "clear" else ""
+    )
+    yield (
+        f"On the test samples it scores {own.text}, and the best of the others, {rival.name}, "
+        f"{theirs.text}{doubt}."
+    )
+
+
+def _alarms(settings: Sequence[Repeats]) -> Iterator[Text]:
+    runs = [run for each in settings for run in each.runs]
+    names: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for text in _troubles(run):
+            names.setdefault(text, {})[run.name] = None
+    for text, own in list(names.items())[:_MOST_ALARMS]:
+        yield Text(f"{joined(list(own), 4)}: {text}" if runs[1:] else text, alarm=True)
+    if rest := list(names)[_MOST_ALARMS:]:
+        yield Text(
+            f"There {'are' if rest[1:] else 'is'} {counted(len(rest), 'more warning')}.", True
+        )
+
+
+def _troubles(run: Run) -> Iterator[str]:
+    if (summary := run.summary) is None:
+        rounds = counted(len(run.rounds), "round")
+        yield f"No summary after {rounds}: the run goes on, or it was killed."
+        return
+    ended = f"after {counted(summary.rounds, 'round')}"
+    if summary.stop_reason == "interrupted":
+        # An interruption's error is at most an exit code.
+        yield f"The run was interrupted {ended}."
+    elif summary.stop_reason not in STOPS:
+        yield f"The run {summary.stop_reason} {ended}. {summary.error}".strip()
+    if summary.skipped_rounds:
+        yield f"Rounds skipped for want of a quorum: {summary.skipped_rounds}."
+    yield from summary.warnings

@@ -1,0 +1,108 @@
+"""How good the model is: in sentences, as figures, and as its confusion matrix."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedmoo_app.report.metric import ACCURACY
+from fedmoo_app.report.page import Cell, Facts, Part, Score, Table, Text
+from fedmoo_app.report.repeats import Repeats, interval_of, mean
+from fedmoo_app.report.stored import Run
+from fedmoo_app.report.words import counted, digits, with_interval
+
+
+def final_score(setting: Repeats, name: str) -> Score | None:
+    if (value := setting.score(name)) is None:
+        return None
+    metric, interval = setting.metric, interval_of(setting.finals, name)
+    if interval is None and setting.finals[0].confusion and 0 <= value <= 1:
+        # A classifier's scores are shares of the same samples, and about as uncertain.
+        return Score(value, digits(metric, value, interval_of(setting.finals, "accuracy")))
+    return with_interval(metric, value, interval)
+
+
+def quality_sentences(setting: Repeats) -> Iterator[str]:
+    metric, finals = setting.metric, setting.finals
+    if (score := final_score(setting, metric.name)) is None:
+        yield f"There is no final test {metric.label}."
+        yield from _last_seen(setting.first)
+        return
+    samples = round(mean(final.test_samples for final in finals) or 0)
+    basis = f" on {counted(samples, 'sample')}" if samples else ""
+    asides = [f"95% interval {score.note}"] if score.note else []
+    asides += [] if metric.higher_is_better else ["lower is better"]
+    aside = f" ({'; '.join(asides)})" if asides else ""
+    yield f"Its test {metric.label} is {score.text}{basis}{aside}."
+    interval = interval_of(finals, metric.name)
+    if (seeds := setting.scores(metric.name))[1:]:
+        lowest, highest = (digits(metric, end(seeds), interval) for end in (min, max))
+        spread = f"all gave {lowest}" if lowest == highest else f"gave {lowest} to {highest}"
+        yield f"That is the mean of {len(seeds):,} seeds, which {spread}."
+    if metric == ACCURACY and (confusion := finals[0].confusion) and any(map(any, confusion)):
+        sizes = np.sum(confusion, axis=1)
+        guessing = digits(metric, sizes.max() / sizes.sum(), interval)
+        yield f"Always answering with the commonest class would score {guessing}."
+    elif metric.name == "r2":
+        yield "A perfect model would score 1, and always answering with the mean 0."
+    yield from _two_classes(setting)
+    roster, scored = setting.first.roster, sum(bool(c.test) for c in finals[0].clients.values())
+    if roster and roster.sites and scored < len(roster.clients):
+        yield f"Only {scored:,} of the {len(roster.clients):,} sites were scored."
+
+
+def _last_seen(run: Run) -> Iterator[str]:
+    for line in reversed(run.rounds):
+        if (score := run.metric.of(line.test)) is not None:
+            yield f"After round {line.round:,} it was {run.metric.text(score)}."
+            return
+
+
+def _two_classes(setting: Repeats) -> Iterator[str]:
+    positive = setting.finals[0].positive_class
+    found, cleared = setting.score("sensitivity"), setting.score("specificity")
+    if positive is not None and found is not None and cleared is not None:
+        yield (
+            f"It finds {_percent(found)} of the samples of class “{positive}”, and wrongly flags "
+            f"{_percent(1 - cleared)} of the others."
+        )
+
+
+def _percent(share: float) -> str:
+    """Nearly all is not all."""
+    text = f"{share:.0%}"
+    return {"0%": "under 1%", "100%": "over 99%"}.get(text, text) if 0 < share < 1 else text
+
+
+def score_parts(setting: Repeats) -> Iterator[Part]:
+    finals = setting.finals
+    names = setting.metric.with_all(final.test.model_dump() for final in finals if final.test)
+    scores = {
+        f"test {k}": score for k, name in names.items() if (score := final_score(setting, name))
+    }
+    if not scores:
+        return
+    yield Facts(scores)
+    notes = [f"These are means over {len(finals):,} seeds."] if finals[1:] else []
+    if any(score.note for score in scores.values()):
+        notes.append("The range under a score is its 95% interval.")
+    threshold, positive = mean(final.threshold for final in finals), finals[0].positive_class
+    if threshold is not None and positive is not None:
+        notes.append(f"The model answers “{positive}” at a probability of {threshold:.3g} or more.")
+    if notes:
+        yield Text(" ".join(notes))
+    yield from _confusion(setting)
+
+
+def _confusion(setting: Repeats) -> Iterator[Table]:
+    classes = setting.first.roster.class_names if setting.first.roster else []
+    seeds = [
+        matrix
+        for final in setting.finals
+        if (matrix := final.confusion) and {len(matrix), *map(len, matrix)} == {len(classes)}
+    ]
+    if not seeds:
+        return
+    counts, style = (np.mean(seeds, axis=0).tolist(), ",.1f") if seeds[1:] else (seeds[0], ",")
+    rows: list[list[Cell]] = [[name, *row] for name, row in zip(classes, counts, strict=True)]
+    columns = {"actual class": "", **{f"predicted {name}": style for name in classes}}
+    yield Table("confusion", "Confusion matrix of the test samples", columns, rows)

@@ -1,0 +1,123 @@
+"""Runs that differ only in seed, taken together."""
+
+import json
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.records.results import STOPS, Evidence
+from fedmoo_app.records.run_folder import Summary
+from fedmoo_app.report.groups import INCIDENTAL, group_seeds, varying_keys
+from fedmoo_app.report.metric import Metric, metric_of
+from fedmoo_app.report.settings import differing_keys, shown_settings, spelled_out
+from fedmoo_app.report.stored import LOCAL_KEYS, Run, Sweep
+from fedmoo_app.report.words import Interval, joined
+
+_MOST_KEYS_IN_A_NAME = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    """One run, or the seeds of one setting. A run that did not finish stands alone."""
+
+    name: str
+    runs: Sequence[Run]
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def metric(self) -> Metric:
+        return self.first.metric
+
+    @property
+    def finals(self) -> list[Summary]:
+        return [run.summary for run in self.runs if run.summary and _has_finished(run)]
+
+    @property
+    def holder(self) -> str:
+        return "site" if self.first.has_sites else "client"
+
+    @property
+    def megabytes(self) -> float:
+        return statistics.fmean(map(_bytes_sent, self.runs)) / MEGABYTE
+
+    def scores(self, name: str, split: str = "test") -> list[float]:
+        scored = (scores for final in self.finals if (scores := getattr(final, split)))
+        return [value for scores in scored if (value := scores.of(name)) is not None]
+
+    def score(self, name: str, split: str = "test") -> float | None:
+        return mean(self.scores(name, split))
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def interval_of(seeds: Iterable[Evidence], name: str) -> Interval | None:
+    """Seeds share their test samples, so more of them do not narrow it."""
+    known = [each.intervals[name] for each in seeds if each.intervals and name in each.intervals]
+    if not known:
+        return None
+    lows, highs = zip(*known, strict=True)
+    return statistics.fmean(lows), statistics.fmean(highs)
+
+
+def of_runs(runs: Sequence[Run]) -> list[Repeats]:
+    groups: dict[object, list[Run]] = {}
+    seen = Counter[object]()
+    for run in runs:
+        setting = _setting(run) if _has_finished(run) else run.name
+        # The same seed twice is no new evidence, and may be a sign that the data changed.
+        seen[setting, run.config.get("seed")] += 1
+        groups.setdefault((setting, seen[setting, run.config.get("seed")]), []).append(run)
+    return _named(list(groups.values()))
+
+
+def _named(groups: Sequence[Sequence[Run]]) -> list[Repeats]:
+    """Seeds go by the settings that set them apart, if those are few, or by their folders."""
+    finished = [own[0] for own in groups if _has_finished(own[0])]
+    keys = [key for key in differing_keys(finished) if key not in INCIDENTAL]
+    names = {run.name: spelled_out(shown_settings(run), keys) for run in finished}
+    is_apt = len(keys) <= _MOST_KEYS_IN_A_NAME and len(set(names.values()) - {""}) == len(names)
+    return [
+        Repeats(names[own[0].name] if is_apt and own[1:] else joined([r.name for r in own], 3), own)
+        for own in groups
+    ]
+
+
+def of_sweep(sweep: Sweep) -> list[Repeats]:
+    """A design point holds what a summary does."""
+    found = []
+    for dataset in dict.fromkeys((point["dataset"], metric_of(point)) for point in sweep.points):
+        groups = group_seeds(p for p in sweep.points if (p["dataset"], metric_of(p)) == dataset)
+        keys = varying_keys([group.settings for group in groups])
+        for group in groups:
+            stored = [
+                {**point, "format": 1, "config": point["settings"] | {"dataset": point["dataset"]}}
+                for point in group.points
+            ]
+            runs = [Run(sweep.name, Summary.parse(each, sweep.name), None, []) for each in stored]
+            found.append(Repeats(spelled_out(group.settings, keys) or sweep.name, runs))
+    return found
+
+
+def _has_finished(run: Run) -> bool:
+    return run.summary is not None and run.summary.stop_reason in STOPS
+
+
+def _setting(run: Run) -> str:
+    config = {k: v for k, v in run.config.items() if k not in (*LOCAL_KEYS, *INCIDENTAL)}
+    # Nothing in the config says which sites came.
+    sites = [each.name for each in run.roster.clients] if run.roster and run.has_sites else []
+    return json.dumps([config, run.dataset, sites, repr(run.metric)], sort_keys=True)
+
+
+def _bytes_sent(run: Run) -> int:
+    if run.summary:
+        return run.summary.cost.total_bytes
+    return run.rounds[-1].bytes.total if run.rounds else 0

@@ -1,0 +1,263 @@
+"""The sentences that a report opens with, for stored runs that are given the newer fields."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from fedmoo_app import FedmooError
+from fedmoo_app.cli.report import report
+from fedmoo_app.report.chance import difference
+from fedmoo_app.report.compose import compose
+from fedmoo_app.report.files import save_figures
+from fedmoo_app.report.markdown import sweep_tables
+from fedmoo_app.report.markdown_page import as_markdown
+from fedmoo_app.report.metric import ACCURACY, Metric
+from fedmoo_app.report.page import Answer, Chart, Page, Table, Text, cell_text
+from fedmoo_app.report.stored import read_source
+
+STORED = Path(__file__).parents[1] / "release" / "b08c6fd"
+# Test samples, then the scores: federated, its interval, and alone.
+CLIENTS = {
+    "north": (400, 0.90, (0.87, 0.93), 0.70),
+    "south": (400, 0.60, (0.55, 0.65), 0.80),
+    "alps": (16, 0.8125, (0.57, 0.93), 1.0),
+    "coast": (100, 0.80, (0.71, 0.87), 0.78),
+}
+
+
+def edit(path, **changes):
+    stored = json.loads(path.read_text())
+    if "config" in changes:
+        changes["config"] = stored["config"] | changes["config"]
+    path.write_text(json.dumps(stored | changes))
+
+
+def copied(folder, source="table", **changes):
+    shutil.copytree(STORED / "runs" / source, folder)
+    edit(folder / "summary.json", **changes)
+    return folder
+
+
+def scored(folder, clients=CLIENTS, metric=ACCURACY, has_intervals=True, **changes):
+    def evidence(samples, score, interval, *_):
+        intervals = {metric.name: interval} if has_intervals else None
+        return {"test": {metric.name: score}, "test_samples": samples, "intervals": intervals}
+
+    def baselines(alone):
+        return {"alone": {metric.name: alone}, "pooled": {metric.name: 0.85}}
+
+    fields = evidence(sum(each[0] for each in clients.values()), 0.7571, (0.73, 0.78))
+    fields |= {"metric": metric.name, "higher_is_better": metric.higher_is_better, "plan": None}
+    fields["clients"] = {name: evidence(*each) for name, each in clients.items()}
+    fields["baselines"] = baselines(0.76) | {
+        "clients": {name: baselines(each[-1]) for name, each in clients.items()}
+    }
+    return copied(folder, **fields | changes)
+
+
+def page_of(*paths):
+    return compose([read_source(path) for path in paths])
+
+
+def parts(page, kind):
+    return [part for each in page.sections for part in each.parts if isinstance(part, kind)]
+
+
+def answers(*paths):
+    """Quality, gain, cost and disclosure."""
+    return [" ".join(answer.paragraphs) for answer in parts(page_of(*paths), Answer)]
+
+
+def rows(page, name):
+    (table,) = (each.for_page() for each in parts(page, Table) if each.name == name)
+    return [list(map(cell_text, row, table.columns.values())) for row in table.rows]
+
+
+def test_warnings_and_answers_come_first_and_the_method_is_folded(tmp_path):
+    page = page_of(copied(tmp_path / "run", warnings=["The sites disagree."]))
+    warning, *rest = page.sections[0].parts
+    assert warning == Text("The sites disagree.", alarm=True)
+    assert list(map(type, rest)) == [Answer] * 4
+    unfolded = [section.title for section in page.sections if not section.folded]
+    assert unfolded == ["In short", "Each client", "Scores"]
+    assert any(section.title.startswith("Plan") for section in page.sections[3:])
+    assert not page_of(STORED / "plan.json").sections[0].folded
+
+
+def test_a_classifier_is_told_with_its_interval_and_against_guessing(tmp_path):
+    test = {"accuracy": 0.7571, "f1": 0.7012, "sensitivity": 0.999, "specificity": 0.5}
+    fields = {"confusion": [[300, 300], [1, 315]], "positive_class": "ill", "threshold": 0.3}
+    folder = scored(tmp_path / "run", test=test, **fields)
+    clients = [{"name": name, "enrolled": True, "label_counts": [5, 5]} for name in CLIENTS]
+    edit(folder / "clients.json", class_names=["well", "ill"], clients=clients)
+    assert answers(folder)[0] == (
+        "Its test accuracy is 0.76 on 916 samples (95% interval 0.73 to 0.78). "
+        "Always answering with the commonest class would score 0.66. "
+        "It finds over 99% of the samples of class “ill”, and wrongly flags 50% of the others."
+    )
+    assert rows(page_of(folder), "confusion") == [["well", "300", "300"], ["ill", "1", "315"]]
+    assert "- test F1: 0.70\n" in as_markdown(page_of(folder))
+
+
+def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
+    page = page_of(scored(tmp_path / "run"))
+    assert rows(page, "gains") == [
+        ["south", "0.60", "0.80", "0.85", "loss", "400"],
+        ["alps", "0.81", "1.00", "0.85", "unclear loss", "16"],
+        ["coast", "0.80", "0.78", "0.85", "unclear gain", "100"],
+        ["north", "0.90", "0.70", "0.85", "gain", "400"],
+    ]
+    gain = answers(tmp_path / "run")[1]
+    assert "clear gain for north (0.90 against 0.70 alone)" in gain
+    assert "clear loss for south" in gain
+    assert "worse for alps (0.81 against 1.00 alone), but that is unclear" in gain
+    assert "0.76 against 0.76 alone, a loss that may be chance" in gain
+    save_figures(Page("", page.sections[:2]), tmp_path)
+    with (tmp_path / "gains.csv").open() as file:
+        assert list(csv.DictReader(file))[1]["federated"] == "0.8125"
+
+
+def test_where_lower_is_better_the_verdicts_turn(tmp_path):
+    quality, gain, *_ = answers(scored(tmp_path / "run", metric=Metric("error", False)))
+    assert "lower is better" in quality
+    assert "clear gain for south" in gain and "clear loss for north" in gain
+
+
+def test_without_intervals_nothing_is_called_clear(tmp_path):
+    gain = answers(scored(tmp_path / "run", metric=Metric("r2"), has_intervals=False))[1]
+    assert "worse for south and alps" in gain and "may be chance" in gain and "clear" not in gain
+
+
+@pytest.mark.parametrize(
+    ("score", "other", "interval", "samples", "verdict"),
+    [
+        (1.0, 0.0, (0.34, 1.0), 2, "unclear gain"),
+        (1.0, 0.9, (1.0, 1.0), 20, "untested gain"),
+        (0.8, 0.8, (0.7, 0.9), 50, "same"),
+        (0.8, 0.92, (0.7, 0.9), 50, "unclear loss"),
+        (0.8, 0.95, (0.7, 0.9), 50, "loss"),
+    ],
+)
+def test_a_difference_must_exceed_what_both_scores_leave_open(
+    score, other, interval, samples, verdict
+):
+    assert difference(ACCURACY, score, other, interval, samples).verdict == verdict
+
+
+def test_the_whole_is_not_compared_on_different_test_samples(tmp_path):
+    assert "Over all" not in answers(scored(tmp_path / "run", test_samples=5000))[1]
+
+
+def test_ten_thousand_clients_are_counted_and_the_losers_listed_first(tmp_path):
+    clients = {str(n): CLIENTS["north" if n < 9_993 else "south"] for n in range(10_000)}
+    page = page_of(scored(tmp_path / "run", clients))
+    (gain,) = parts(page, Answer)[1].paragraphs
+    assert "clear gain for 9,993 clients" in gain and "clear loss for 7 clients" in gain
+    shown = rows(page, "gains")
+    assert len(shown) == 2000 and [row[4] for row in shown[:8]] == ["loss"] * 7 + ["gain"]
+
+
+def test_an_older_simulation_says_what_would_answer_and_what_would_leave():
+    _, gain, cost, left = answers(STORED / "runs" / "table")
+    assert "baselines=true" in gain and "would have exchanged" in cost
+    assert left.startswith("Nothing left this machine") and "neither masked nor noised" in left
+
+
+def test_sites_are_told_what_they_disclosed(tmp_path):
+    folder = copied(tmp_path / "run", "sites")
+    first, *others = json.loads((folder / "sites.json").read_text())["sites"]
+    terms = {"column_terms": {"patient": "withheld"}}
+    edit(folder / "sites.json", sites=[first | terms, *others])
+    left = answers(folder)[3]
+    said = ("No rows left", "names of 4 columns, 3 categories, class counts", "mean and deviation")
+    said += ("neither masked nor noised", "scores by class", "“patient” stayed on the sites.")
+    assert [text for text in said if text not in left] == []
+    assert ["east", "categories", "2 of shift"] in rows(page_of(folder), "disclosed")
+    (folder / "sites.json").write_text("{")
+    assert "they sent column names, categories" in answers(folder)[3]
+
+
+def test_runs_on_sites_are_not_hidden_behind_a_better_simulation(tmp_path):
+    runs = [copied(tmp_path / name, name) for name in ("table", "sites")]
+    edit(runs[0] / "summary.json", validation={"accuracy": 1.0})
+    for folder in runs:
+        edit(folder / "clients.json", dataset="visits")
+    left = answers(*runs)[3]
+    assert "table: Nothing left this machine" in left and "sites: No rows left" in left
+
+
+def test_an_unfinished_run_claims_no_result():
+    quality, gain, *_ = answers(STORED / "runs" / "divfl")
+    assert quality.startswith("There is no final test accuracy") and "did not finish" in gain
+
+
+@pytest.mark.parametrize("is_active", [False, True])
+def test_criteria_and_spend_are_shown_only_where_active(tmp_path, is_active):
+    cost = {"modelled_bits": 1, "train_bytes": 1, "total_bytes": 1, "spend": 3, "priced": is_active}
+    config = {"lambda": 0.2 * is_active, "criteria": "l1:0.5", "client-costs": "speeds.csv"}
+    page = page_of(copied(tmp_path / "run", config=config, cost=cost, plan=None))
+    point = read_source(tmp_path / "run").as_point()
+    text = as_markdown(page)
+    assert ["l1:0.5" in text, "spend" in text, "spend" in sweep_tables([point])] == [is_active] * 3
+
+
+def test_a_tables_network_is_not_called_cnn(tmp_path):
+    changes = {"config": {"model": "cnn"}, "plan": None}
+    table, images = (copied(tmp_path / name, name, **changes) for name in ("table", "images"))
+    text = as_markdown(page_of(table))
+    assert "dense network with one hidden layer" in text and "cnn" not in text
+    assert "Model: cnn" in as_markdown(page_of(images))
+    (table / "model.safetensors").unlink()
+    assert "cnn" not in as_markdown(page_of(table))
+
+
+def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
+    def seed(number, accuracy, mix=0.1, **changes):
+        config = {"seed": number, "lambda": mix, "output-dir": str(number)}
+        scores = {split: {"accuracy": accuracy} for split in ("test", "validation")}
+        folder = copied(tmp_path / f"{mix}-{number}", config=config, **scores | changes)
+        *earlier, last = (folder / "rounds.jsonl").read_text().splitlines(keepends=True)
+        last = json.dumps(json.loads(last) | scores)
+        (folder / "rounds.jsonl").write_text("".join([*earlier, last, "\n"]))
+        return folder
+
+    failed = seed(2, 0.0, stop_reason="diverged", test=None, validation=None)
+    page = page_of(seed(0, 0.7), seed(1, 0.9), seed(0, 0.6, 0.5), seed(1, 0.6, 0.5), failed)
+    alarm, choice, quality, *_ = page.sections[0].parts
+    assert alarm.text.startswith("0.1-2: The run diverged")
+    assert "about lambda=0.1, which has the highest validation accuracy" in choice.text
+    assert "mean of 2 seeds, which gave 0.7000 to 0.9000" in quality.paragraphs[0]
+    assert [row[:4] for row in rows(page, "seeds")] == [
+        ["lambda=0.1", "2", "0.8000", "0.1414"],
+        ["lambda=0.5", "2", "0.6000", "0.0000"],
+    ]
+    parts(page, Chart)[0].draw(figure := Figure())
+    axes = figure.axes[0]
+    assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([0.8, 0.6, 0.0])
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == 0.9
+
+
+def test_one_seed_twice_is_not_two_seeds(tmp_path):
+    assert "seeds" not in answers(copied(tmp_path / "a"), copied(tmp_path / "b"))[0]
+
+
+def test_a_sweep_opens_with_its_best_setting():
+    choice, quality, *_ = page_of(STORED / "points.jsonl").sections[0].parts
+    assert "the answers are about" in choice.text and "seeds" in quality.paragraphs[0]
+
+
+def test_markdown_keeps_users_text_as_text_and_replaces_only_a_report(tmp_path):
+    folder = scored(tmp_path / "run", {"<b>a|*b*": CLIENTS["north"]}, warnings=["[x](y) <i>"])
+    for _ in range(2):
+        report([folder], tmp_path / "page.md")
+    text = (tmp_path / "page.md").read_text(encoding="utf-8")
+    assert r"| \<b\>a\|\*b\* | 0.90 (0.87 to 0.93) | 0.70 " in text
+    assert r"> \[x\](y) \<i\>" in text
+    assert text.index("How good") < text.index("<details><summary>Method")
+    (tmp_path / "notes.md").write_text("# Mine")
+    with pytest.raises(FedmooError, match="is not a fedmoo report"):
+        report([folder], tmp_path / "notes.md")
