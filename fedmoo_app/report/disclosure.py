@@ -19,9 +19,8 @@ _MOST_LISTED = 200
 
 def disclosure_sentences(run: Run) -> Iterator[str]:
     samples = "rows" if run.input_kind == "table" else "samples"
-    has_classes = bool(run.roster and run.roster.class_names)
-    scores = "counts of scores by class" if has_classes else "the sums behind their scores"
-    described = joined(list(_described(run, has_classes)))
+    scores = "counts of scores by class" if run.has_classes else "the sums behind their scores"
+    described = joined(list(_described(run)))
     if not (run.has_sites or run.roster or run.summary):
         yield "That is not known, as the run's folder does not say who took part."
     elif not run.has_sites:
@@ -38,7 +37,7 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
             yield f"The values of {joined([f'“{name}”' for name in withheld])} stayed {where}."
 
 
-def _described(run: Run, has_classes: bool) -> Iterator[str]:
+def _described(run: Run) -> Iterator[str]:
     cards, kind = run.cards, run.input_kind
     if kind == "table" and not cards:
         yield from ("column names", "categories")
@@ -47,9 +46,11 @@ def _described(run: Run, has_classes: bool) -> Iterator[str]:
         if categories := _categories(cards):
             yield counted(sum(map(len, categories.values())), "category", "categories")
     else:
-        yield "the shape of their data"
-    yield "class counts" if has_classes else "sample counts"
-    if scaled := _scaled(kind, has_classes or not run.roster):
+        yield "the shape of their data" + (
+            "" if kind else " (of a table, its columns and categories)"
+        )
+    yield "class counts" if run.has_classes else "sample counts"
+    if scaled := _scaled(kind, run.has_classes):
         yield f"the mean and deviation of each {scaled}"
     if any(card.complexity for card in cards):
         yield "three scores of how hard their data are"

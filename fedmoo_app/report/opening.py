@@ -53,11 +53,12 @@ def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
 def _answer(
     question: str, settings: Sequence[Repeats], sentences: Callable[[Repeats], Iterable[str]]
 ) -> Answer:
-    texts = [" ".join(sentences(each)) for each in settings]
-    if len(set(texts)) == 1:
-        return Answer(question, texts[:1])
-    named = zip(settings, texts, strict=True)
-    return Answer(question, [f"On {s.first.dataset}, {s.name}: {text}" for s, text in named])
+    names: dict[str, list[str]] = {}
+    for each in settings:
+        names.setdefault(" ".join(sentences(each)), []).append(each.name)
+    if len(names) == 1:
+        return Answer(question, list(names))
+    return Answer(question, [f"{joined(own)}: {text}" for text, own in names.items()])
 
 
 def _rankings(settings: Sequence[Repeats]) -> list[list[Repeats]]:
@@ -85,25 +86,23 @@ def _deciding_split(settings: Sequence[Repeats]) -> str:
 
 def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
     best, metric = ranking[0], ranking[0].metric
-    scores = [(each, score) for each in ranking if (score := final_score(each, metric.name))]
-    if not scores[1:]:
-        yield f"The answers for {best.first.dataset or 'this data'} are about {best.name}."
+    scores = [score for each in ranking if (score := final_score(each, metric.name))]
+    if not (scores[1:] and final_score(best, metric.name)):
+        yield f"On {best.first.dataset or 'this data'}, the answers are about “{best.name}”."
         return
     yield (
-        f"Of {len(scores):,} settings on {best.first.dataset}, the answers are about {best.name}, "
-        f"which has the {metric.best} {_deciding_split(ranking)} {metric.label}."
+        f"Of {len(scores):,} settings on {best.first.dataset}, the answers are about the one with "
+        f"the {metric.best} {_deciding_split(ranking)} {metric.label}: “{best.name}”."
     )
-    (_, own), *others = scores
-    rival, theirs = min(others, key=lambda each: metric.badness(each[1].value))
+    own, *others = scores
+    theirs = min(others, key=lambda score: metric.badness(score.value))
     interval, samples = interval_of(best.finals, metric.name), best.finals[0].test_samples
     gap = difference(metric, own.value, theirs.value, interval, samples)
     doubt = (
         ", a difference that may be chance" if gap.advantage and gap.certainty != "clear" else ""
     )
-    yield (
-        f"On the test samples it scores {own.text}, and the best of the others, {rival.name}, "
-        f"{theirs.text}{doubt}."
-    )
+    rival = "the best of the others" if others[1:] else "the other"
+    yield f"On the test samples it scores {own.text} and {rival} {theirs.text}{doubt}."
 
 
 def _alarms(settings: Sequence[Repeats]) -> Iterator[Text]:

@@ -87,7 +87,7 @@ def score_parts(setting: Repeats) -> Iterator[Part]:
         notes.append("The range under a score is its 95% interval.")
     threshold, positive = mean(final.threshold for final in finals), finals[0].positive_class
     if threshold is not None and positive is not None:
-        notes.append(f"The model answers “{positive}” at a probability of {threshold:.3g} or more.")
+        notes.append(f"The model answers “{positive}” above a probability of {threshold:.3g}.")
     if notes:
         yield Text(" ".join(notes))
     yield from _confusion(setting)

@@ -93,7 +93,8 @@ def _named(groups: Sequence[Sequence[Run]]) -> list[Repeats]:
 def of_sweep(sweep: Sweep) -> list[Repeats]:
     """A design point holds what a summary does."""
     found = []
-    for dataset in dict.fromkeys((point["dataset"], metric_of(point)) for point in sweep.points):
+    datasets = dict.fromkeys((point["dataset"], metric_of(point)) for point in sweep.points)
+    for dataset in datasets:
         groups = group_seeds(p for p in sweep.points if (p["dataset"], metric_of(p)) == dataset)
         keys = varying_keys([group.settings for group in groups])
         for group in groups:
@@ -102,7 +103,9 @@ def of_sweep(sweep: Sweep) -> list[Repeats]:
                 for point in group.points
             ]
             runs = [Run(sweep.name, Summary.parse(each, sweep.name), None, []) for each in stored]
-            found.append(Repeats(spelled_out(group.settings, keys) or sweep.name, runs))
+            active = [key for key in keys if key in shown_settings(runs[0])]
+            names = [dataset[0] if len(datasets) > 1 else "", spelled_out(group.settings, active)]
+            found.append(Repeats(", ".join(filter(None, names)) or sweep.name, runs))
     return found
 
 

@@ -56,6 +56,12 @@ class Run:
         return self.roster.dataset if self.roster else str(self.config.get("dataset", ""))
 
     @property
+    def has_classes(self) -> bool:
+        if self.roster:
+            return bool(self.roster.class_names)
+        return self.config.get("task", "classification") == "classification"
+
+    @property
     def has_sites(self) -> bool:
         return self.roster.sites if self.roster else bool(self.cards)
 

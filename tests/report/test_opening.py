@@ -229,7 +229,7 @@ def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
     page = page_of(seed(0, 0.7), seed(1, 0.9), seed(0, 0.6, 0.5), seed(1, 0.6, 0.5), failed)
     alarm, choice, quality, *_ = page.sections[0].parts
     assert alarm.text.startswith("0.1-2: The run diverged")
-    assert "about lambda=0.1, which has the highest validation accuracy" in choice.text
+    assert "the highest validation accuracy: “lambda=0.1”" in choice.text
     assert "mean of 2 seeds, which gave 0.7000 to 0.9000" in quality.paragraphs[0]
     assert [row[:4] for row in rows(page, "seeds")] == [
         ["lambda=0.1", "2", "0.8000", "0.1414"],
