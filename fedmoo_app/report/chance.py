@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from fedmoo_app.report.metric import Metric
-from fedmoo_app.report.words import Interval
+from fedmoo_app.report.metric import Interval, Metric
 
 Certainty = Literal["clear", "unclear", "untested"]
 _FEWEST_SAMPLES = 10

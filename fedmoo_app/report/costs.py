@@ -10,7 +10,9 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
     runs, summary = setting.runs, setting.first.summary
     rounds = round(mean(r.summary.rounds if r.summary else len(r.rounds) for r in runs) or 0)
     seconds = mean(sum(line.seconds for line in run.rounds) for run in runs)
-    time = f" in {_duration(seconds)}" if seconds else ""
+    # A simulation's time says little of what real sites would need.
+    kind = "" if setting.first.has_sites else " of simulation"
+    time = f" in {_duration(seconds)}{kind}" if seconds else ""
     verb = "exchanged" if setting.first.has_sites else "would have exchanged"
     who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
     yield (

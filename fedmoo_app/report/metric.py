@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fedmoo_app.records.results import Scores
 
 T = TypeVar("T")
+Interval = tuple[float, float]
 # In place of a number format, for scores that may be of any size.
 ANY_SIZE = "any size"
 _LABELS = {
@@ -71,7 +72,7 @@ class Metric:
         return labelled
 
 
-ACCURACY = Metric()
+ACCURACY, AUC = Metric(), Metric("auc")
 
 
 def metric_of(point: Mapping[str, Any]) -> Metric:

@@ -10,10 +10,10 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.records.results import STOPS, Evidence
 from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.groups import INCIDENTAL, group_seeds, varying_keys
-from fedmoo_app.report.metric import Metric, metric_of
+from fedmoo_app.report.metric import Interval, Metric, metric_of
 from fedmoo_app.report.settings import differing_keys, shown_settings, spelled_out
 from fedmoo_app.report.stored import LOCAL_KEYS, Run, Sweep
-from fedmoo_app.report.words import Interval, joined
+from fedmoo_app.report.words import joined
 
 _MOST_KEYS_IN_A_NAME = 3
 

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from fedmoo_app.base.text import score_text
-from fedmoo_app.report.metric import Metric
+from fedmoo_app.report.metric import Interval, Metric
 from fedmoo_app.report.page import Score
-
-Interval = tuple[float, float]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -54,7 +54,9 @@ def scored(folder, clients=CLIENTS, metric=ACCURACY, has_intervals=True, **chang
     fields |= {"metric": metric.name, "higher_is_better": metric.higher_is_better, "plan": None}
     fields["clients"] = {name: evidence(*each) for name, each in clients.items()}
     fields["baselines"] = baselines(0.76) | {
-        "clients": {name: baselines(each[-1]) for name, each in clients.items()}
+        "federated": {metric.name: 0.74},
+        "federated_intervals": fields["intervals"] or {},
+        "clients": {name: baselines(each[-1]) for name, each in clients.items()},
     }
     return copied(folder, **fields | changes)
 
@@ -115,7 +117,7 @@ def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
     assert "clear gain for north (0.90 against 0.70 alone)" in gain
     assert "clear loss for south" in gain
     assert "worse for alps (0.81 against 1.00 alone), but that is unclear" in gain
-    assert "0.76 against 0.76 alone, a loss that may be chance" in gain
+    assert "0.74 against 0.76 alone, a loss that may be chance" in gain and "would be 0.85" in gain
     save_figures(Page("", page.sections[:2]), tmp_path)
     with (tmp_path / "gains.csv").open() as file:
         assert list(csv.DictReader(file))[1]["federated"] == "0.8125"
@@ -148,8 +150,18 @@ def test_a_difference_must_exceed_what_both_scores_leave_open(
     assert difference(ACCURACY, score, other, interval, samples).verdict == verdict
 
 
-def test_the_whole_is_not_compared_on_different_test_samples(tmp_path):
-    assert "Over all" not in answers(scored(tmp_path / "run", test_samples=5000))[1]
+def test_two_classes_are_also_compared_by_auc_and_a_missing_baseline_is_explained(tmp_path):
+    scores = {"accuracy": 0.95, "auc": 0.9}
+    alone = {"alone": scores | {"auc": 0.6}}
+    baselines = alone | {"federated": scores, "federated_intervals": {"auc": (0.85, 0.95)}}
+    baselines |= {"clients": {"a": alone, "b": {}}, "notes": ["Client b has no scores alone."]}
+    clients = {name: {"test": scores} for name in "ab"}
+    folder = copied(tmp_path / "run", clients=clients, baselines=baselines, positive_class="ill")
+    gain, page = answers(folder)[1], page_of(folder)
+    assert "equal for a" in gain and "no comparison for 5 other clients" in gain
+    assert "the AUC is 0.90 against 0.60 alone, a clear gain" in gain
+    assert rows(page, "gains-auc")[0] == ["a", "0.9000", "0.6000", "untested gain"]
+    assert Text("Client b has no scores alone.") in page.sections[1].parts
 
 
 def test_ten_thousand_clients_are_counted_and_the_losers_listed_first(tmp_path):

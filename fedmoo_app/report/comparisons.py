@@ -1,0 +1,78 @@
+"""The federated model beside its baselines, on the same test samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedmoo_app.records.results import ClientBaselines, ClientScores
+from fedmoo_app.report.chance import Difference, difference
+from fedmoo_app.report.metric import AUC, Interval, Metric
+from fedmoo_app.report.repeats import Repeats, interval_of, mean
+from fedmoo_app.report.words import digits
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Three models' main scores on the same test samples, as means over seeds."""
+
+    name: str
+    metric: Metric
+    samples: int | None
+    interval: Interval | None
+    federated: float
+    alone: float | None
+    pooled: float | None
+
+    @property
+    def gain(self) -> Difference | None:
+        if self.alone is None:
+            return None
+        return difference(self.metric, self.federated, self.alone, self.interval, self.samples)
+
+    @property
+    def against_alone(self) -> str:
+        alone = "" if self.alone is None else f" against {self.text(self.alone)} alone"
+        return self.text(self.federated) + alone
+
+    def text(self, value: float) -> str:
+        return digits(self.metric, value, self.interval)
+
+
+def compared_metrics(setting: Repeats) -> list[Metric]:
+    """Accuracy says little where one of two classes is rare."""
+    has_two_classes = any(final.positive_class is not None for final in setting.finals)
+    return list(dict.fromkeys([setting.metric, *[AUC] * has_two_classes]))
+
+
+def compared_on(
+    name: str,
+    metric: Metric,
+    seeds: Sequence[ClientScores],
+    baselines: Sequence[ClientBaselines],
+) -> Comparison | None:
+    if (federated := mean(metric.of(each.test) for each in seeds)) is None:
+        return None
+    samples = mean(each.test_samples for each in seeds)
+    return Comparison(
+        name,
+        metric,
+        None if samples is None else round(samples),
+        interval_of(seeds, metric.name),
+        federated,
+        mean(metric.of(each.alone) for each in baselines),
+        mean(metric.of(each.pooled) for each in baselines),
+    )
+
+
+def each_client(setting: Repeats, metric: Metric) -> list[Comparison]:
+    """Those who lose most, or else are served worst, come first: a long table is cut short."""
+    finals, found = setting.finals, []
+    baselines = [final.baselines.clients for final in finals if final.baselines]
+    for name in dict.fromkeys(name for final in finals for name in final.clients):
+        seeds = [final.clients[name] for final in finals if name in final.clients]
+        if own := compared_on(
+            name, metric, seeds, [each[name] for each in baselines if name in each]
+        ):
+            found.append(own)
+    found.sort(key=lambda each: -metric.badness(each.federated))
+    return sorted(found, key=lambda each: gain.advantage if (gain := each.gain) else math.inf)
