@@ -54,13 +54,16 @@ def parse_pairs(pairs: list[str] | None) -> dict[str, str]:
     return config
 
 
-def table_keys(pairs: list[str] | None) -> dict[str, str]:
+def table_keys(data: str, pairs: list[str] | None) -> dict[str, str]:
     """As keywords for `load_model`."""
-    keys = {key.replace("-", "_"): value for key, value in parse_pairs(pairs).items()}
-    known = [field.name for field in fields(TableKeys)]
-    if unknown := [key for key in keys if key not in known]:
+    if data.startswith("dataset=") or not all("=" in pair for pair in pairs or ()):
         raise FedmooError(
-            f"{unknown[0]!r}: the only keys here are {', '.join(known)}. --help lists the "
-            "options.".replace("_", "-")
+            f"{(pairs or [data])[0]!r}: DATA is one name or path, not KEY=VALUE. "
+            "Example: results/first new.csv"
         )
+    keys = {key.replace("-", "_"): value for key, value in parse_pairs(pairs).items()}
+    if unknown := keys.keys() - {field.name for field in fields(TableKeys)}:
+        known = ", ".join(field.name for field in fields(TableKeys))
+        problem = f"{min(unknown)!r}: the only keys here are {known}".replace("_", "-")
+        raise FedmooError(f"{problem}. --help lists the options, such as --label-column outcome.")
     return keys

@@ -7,18 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.score_lines import bounded, confusion_lines, score_lines, threshold_text
 from fedmoo_app.base.text import plain
-from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask
+from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask, TablePairs, table_keys
 
 _LISTED_CLASSES, _CLASSES_IN_A_MATRIX = 30, 12
 
 
 def evaluate(
-    context: typer.Context,
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
     data: Annotated[str, typer.Argument(metavar="DATA", help="A dataset's name or path.")],
+    pairs: TablePairs = None,
     label_column: Annotated[
         str, typer.Option(help="A table's label columns; by default the run's.")
     ] = "",
@@ -34,22 +33,12 @@ def evaluate(
     from fedmoo_app.records.base import finite_only
     from fedmoo_app.runs.saved import load_model
 
-    _refuse_pairs(data, context.args)
-    saved = load_model(run, model=model, task=task)
+    saved = load_model(run, model=model, task=task, **table_keys(data, pairs))
     result = saved.evaluate(data, data_dir=data_dir, label_column=label_column, site_folders=sites)
     if as_json:
         print(json.dumps(finite_only(result), indent=2))
     else:
         print("\n".join(map(plain, _lines(result, saved.class_names))))
-
-
-def _refuse_pairs(data: str, extra: list[str]) -> None:
-    """A habit from `fedmoo run`."""
-    if extra or data.startswith("dataset="):
-        raise FedmooError(
-            f"{(extra or [data])[0]!r}: evaluate takes a run, one dataset and options, not "
-            "KEY=VALUE. Example: fedmoo evaluate results/first new.csv --label-column outcome"
-        )
 
 
 def _lines(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[str]:

@@ -28,7 +28,7 @@ def predict(
     task: OwnTask = "",
 ) -> None:
     """Write a run's prediction for each row of DATA, which needs no labels."""
-    keys = table_keys(pairs)
+    keys = table_keys(data, pairs)
     from fedmoo_app.base.files import replacing
     from fedmoo_app.base.log import print_now
     from fedmoo_app.base.notes import tell_once

@@ -29,7 +29,8 @@ _PROBLEMS = {
 _PLAIN = """\
 model = ...  # built as the run built it
 model.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors"))
-# It takes (x - mean) / std, with the values of schema.json for each channel or feature."""
+# It takes (x - mean) / std, with the values of schema.json for each channel or feature.
+# A table's gap is the mean, with 1 in its feature "COLUMN=(missing)" if there is one."""
 _ADAPTER = """\
 # The adapters are merged into that model. Or, with `base` as published and a head of this size:
 model = peft.PeftModel.from_pretrained(base, f"{folder}/adapter")"""

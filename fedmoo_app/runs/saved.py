@@ -1,6 +1,7 @@
 """A finished run's model, with the preprocessing and the task that it was trained with."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -153,15 +154,32 @@ class SavedModel:
             raise FedmooError(f"the model does not know all token ids from {ids}") from error
         return with_batch_axis(self._task.read(returned), len(raw))
 
+    def _batches(self, raw: np.ndarray) -> Iterator[Any]:
+        step = scored_at_once(self.preprocessing.schema)
+        return (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
+
     @torch.no_grad()
     def _joined(self, of_outputs: Callable[[Any], torch.Tensor], samples: NewSamples) -> Any:
-        raw, step = self._raw(samples), scored_at_once(self.preprocessing.schema)
-        parts: Iterator[Any] = (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
-        return torch.cat([of_outputs(outputs).cpu() for outputs in parts]).numpy()
+        batches = self._batches(self._raw(samples))
+        return torch.cat([of_outputs(outputs).cpu() for outputs in batches]).numpy()
+
+    @torch.no_grad()
+    def _answers(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Predictions, and probabilities if the task has any, from one pass."""
+        predicted, chances = [], []
+        for outputs in self._batches(raw):
+            predicted.append(self._task.predictions(outputs).cpu())
+            with suppress(FedmooError):
+                chances.append(self._task.probabilities(outputs).cpu())
+        return torch.cat(predicted).numpy(), torch.cat(chances).numpy() if chances else None
 
 
-def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> SavedModel:
+def load_model(
+    run_folder: PathLike, *, model: str = "", task: str = "", **table_keys: str
+) -> SavedModel:
     """Load the model of a run folder, or a `model.safetensors` file.
+
+    `table_keys`, such as `encoding`, say how new tables are read where that differs from the run.
 
     A run with a `module:factory` model or a `module:Name` task needs that reference again,
     because importing it runs code, and a file must not decide which.
@@ -184,10 +202,9 @@ def load_model(run_folder: PathLike, *, model: str = "", task: str = "") -> Save
         built = built.deciding(
             Decision(positive, description.threshold, description.threshold_log_odds)
         )
-    preprocessing = Preprocessing(
-        schema, model if ModelName.parse(model) else "", description.table
-    )
     column = description.label_column or _label_column(file, built)
+    keys = description.table.for_new_files(table_keys)
+    preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "", keys, column)
     is_published = bool(description.base_digest)
     return SavedModel(module, schema.class_names, preprocessing, column, built, is_published)
 

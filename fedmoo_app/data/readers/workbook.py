@@ -6,6 +6,7 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ def body(path: Path, sought: Sought) -> Body:
     header = probes[fitting[0]].header(path)
     rows = (row for row in _rows(sheets[fitting[0]]) if row[0] >= header.first_line)
     # Its numbers are written out with a point, as between commas.
-    return Body(path, ",", header, rows, sought)
+    keys = replace(sought.keys, decimal_mark="auto")
+    return Body(path, ",", header, rows, replace(sought, keys=keys))
 
 
 def _wanted(path: Path, names: list[str], sheet: str) -> list[str]:
