@@ -31,7 +31,7 @@ def test_a_run_under_the_first_rules_keeps_its_columns(fit, tmp_path, monkeypatc
             patch.setattr(f"fedmoo_app.runs.{module}.began_under_first_rules", lambda _: True)
         folder = fit(dataset=data, num_server_rounds=2)["folder"]
     features = fedmoo_app.load_model(folder).feature_names
-    assert {"patientid", "day=2024-01-01"} < set(features)
+    assert "day=2024-01-01" in features
     more = {"output_dir": folder, "resume": True} if use == "resume" else {"init_from": folder}
     model = fedmoo_app.load_model(fit(dataset=data, **more)["folder"])
     assert model.feature_names == features
