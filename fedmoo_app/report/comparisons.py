@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from fedmoo_app.records.results import ClientBaselines, ClientScores
 from fedmoo_app.report.chance import Difference, difference
-from fedmoo_app.report.metric import AUC, Interval, Metric
+from fedmoo_app.report.metric import ACCURACY, AUC, Interval, Metric
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
 from fedmoo_app.report.words import digits
+from fedmoo_app.tasks.intervals import wilson
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Comparison:
         return self.text(self.federated) + alone
 
     def text(self, value: float) -> str:
+        if self.interval is None and self.samples and self.metric == AUC:
+            # About as uncertain as a share of the same samples.
+            return digits(self.metric, value, wilson(self.federated, self.samples))
         return digits(self.metric, value, self.interval)
 
 
@@ -53,11 +57,15 @@ def compared_on(
     if (federated := mean(metric.of(each.test) for each in seeds)) is None:
         return None
     samples = mean(each.test_samples for each in seeds)
+    interval = interval_of(seeds, metric.name)
+    if interval is None and samples and metric == ACCURACY and 0 <= federated <= 1:
+        # Sweeps and large federations store no interval for each client.
+        interval = wilson(federated, samples)
     return Comparison(
         name,
         metric,
         None if samples is None else round(samples),
-        interval_of(seeds, metric.name),
+        interval,
         federated,
         mean(metric.of(each.alone) for each in baselines),
         mean(metric.of(each.pooled) for each in baselines),

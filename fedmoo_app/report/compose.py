@@ -38,9 +38,9 @@ def compose(
     repeated = of_runs(given)
     settings = [*repeated, *(each for sweep in swept for each in of_sweep(sweep))]
     sections = [opening_section(settings)] if settings else []
+    sections += result_sections(settings)
     if given[1:]:
         sections += _comparisons(given, repeated)
-    sections += result_sections(settings)
     if len(repeated) == 1:
         sections += method.method_sections(repeated[0])
     if len(given) == 1:

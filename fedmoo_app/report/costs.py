@@ -15,19 +15,23 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
     time = f" in {_duration(seconds)}{kind}" if seconds else ""
     verb = "exchanged" if setting.first.has_sites else "would have exchanged"
     who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
+    time += ", not counting set-up" if time else ""
+    time += " and the models for comparison" if time and summary and summary.baselines else ""
     yield (
-        f"{who} took {counted(rounds, 'round')}{time}. The {setting.holder}s and the server "
-        f"{verb} {_traffic(setting.megabytes)}."
+        f"{who} took {counted(rounds, 'round')} of training{time}. "
+        f"The {setting.holder}s and the server {verb} {_traffic(setting.megabytes)}."
     )
     costs = [run.summary.cost for run in runs if run.summary]
     if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
         shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
-        yield f"At the {setting.holder}s' prices, that is a spend of {shown}."
+        is_drawn = str(setting.first.config.get("client-costs")).startswith("lognormal:")
+        prices = "prices drawn at random" if is_drawn else f"the {setting.holder}s' own prices"
+        yield f"At {prices}, that is a spend of {shown}."
     roster = setting.first.roster
     if summary and roster and summary.n_sc < len(roster.clients):
         yield (
-            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.holder)} took part, "
-            f"{summary.n_sc:,} in each round."
+            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.holder)} were enrolled, "
+            f"and {summary.n_sc:,} selected in each round."
         )
 
 

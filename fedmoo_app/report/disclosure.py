@@ -2,62 +2,100 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.records.schema import UNSCALED_KINDS
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.report.page import Cell, Part, Table, Text
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import counted, joined
+from fedmoo_app.report.words import BREAK, counted, joined, quoted
+from fedmoo_app.tasks.ranking import MOST_COLUMNS
 
-_UPDATES = "model updates, which are neither masked nor noised and can reveal samples"
 _TERMS = {
     "withheld": "columns whose values stayed on the site",
     "unused": "columns that were not used",
+    "empty": "columns with too few values to describe",
     "cleared": "columns that the site cleared for use",
 }
 _MOST_LISTED = 200
 
 
 def disclosure_sentences(run: Run) -> Iterator[str]:
-    samples = "rows" if run.input_kind == "table" else "samples"
-    scores = "counts of scores by class" if run.has_classes else "the sums behind their scores"
-    described = joined(list(_described(run)))
     if not (run.has_sites or run.roster or run.summary):
         yield "That is not known, as the run's folder does not say who took part."
-    elif not run.has_sites:
-        yield "Nothing left this machine: the run was a simulation."
-        yield f"Real sites would keep their {samples}, and send {described}."
-        yield f"In training they would send {scores}, and {_UPDATES}."
-    else:
-        yield f"No {samples} left the sites. Before training they sent {described}."
+        return
+    sample = "row" if run.input_kind == "table" else "sample"
+    described = joined(list(_described(run)))
+    if run.has_sites:
+        yield f"The {sample}s themselves stayed on the sites."
+        yield f"Before training, the sites sent {described}."
+        yield from _on_columns(run.cards)
         # A round that was cut short has no line, though updates may have been sent in it.
         sent = "sent" if run.rounds else "may have sent"
-        yield f"In training they {sent} {scores}, and {_UPDATES}."
-        if withheld := _columns_on_terms(run.cards, "withheld"):
-            where = "on the sites that withheld them" if _disagree(run.cards) else "on the sites"
-            yield f"The values of {joined([f'“{name}”' for name in withheld])} stayed {where}."
+    else:
+        yield "Nothing: the run was a simulation, with all the data in one place."
+        yield f"Real sites would keep their {sample}s, and send {described}."
+        sent = "would send"
+    yield BREAK
+    yield (
+        f"In training they {sent} their changes to the model. Those are neither masked nor "
+        f"noised, and can reveal single {sample}s."
+    )
+    if _sends_ranks(run):
+        yield (
+            f"For scoring, they {sent} the model's output for each held-out {sample} and its true "
+            f"class, without saying which {sample} it is."
+        )
+    else:
+        yield f"For scoring, they {sent} totals over their held-out {sample}s."
+
+
+def _sends_ranks(run: Run) -> bool:
+    """The AUC is computed from single samples' outputs, which releases without it did not send."""
+    scores = [line.test or line.validation for line in run.rounds]
+    scores += [run.summary.test] if run.summary else []
+    if any("auc" in each.model_dump() for each in scores if each):
+        return True
+    roster = run.roster
+    is_older = run.has_sites and not (roster and roster.input_kind)
+    is_few = not roster or len(roster.class_names) <= MOST_COLUMNS
+    return run.has_classes and is_few and not is_older
+
+
+def _on_columns(cards: Sequence[SiteCard]) -> Iterator[str]:
+    if withheld := _columns_on_terms(cards, "withheld"):
+        where = "the sites that withheld them" if _disagree(cards) else "the sites"
+        yield f"The values of {quoted(withheld)} stayed on {where}."
+    if cleared := [
+        name for name in _columns_on_terms(cards, "cleared") if name in _categories(cards)
+    ]:
+        yield f"Values of {quoted(cleared)} were sent as categories, as a site chose to allow."
 
 
 def _described(run: Run) -> Iterator[str]:
     cards, kind = run.cards, run.input_kind
     if kind == "table" and not cards:
-        yield from ("column names", "categories")
+        yield from ("column names", "any categories with their counts")
     elif columns := _columns(cards):
         yield f"the names of {counted(len(columns), 'column')}"
         if categories := _categories(cards):
-            yield counted(sum(map(len, categories.values())), "category", "categories")
+            count = sum(map(len, categories.values()))
+            yield counted(count, "category with its count", "categories with their counts")
+        if _with_gaps(cards):
+            yield "counts of missing values"
     else:
         yield "the shape of their data" + (
             "" if kind else " (of a table, its columns and categories)"
         )
     yield "class counts" if run.has_classes else "sample counts"
     if scaled := _scaled(kind, run.has_classes):
-        yield f"the mean and deviation of each {scaled}"
+        yield f"the average and spread of each {scaled}"
     if any(card.complexity for card in cards):
         yield "three scores of how hard their data are"
 
 
 def _scaled(kind: str, has_classes: bool) -> str:
-    inputs = [] if kind in UNSCALED_KINDS else ["feature" if kind in ("table", "") else "channel"]
+    unit = {"table": "column of numbers", "": "feature"}.get(kind, "channel")
+    inputs = [] if kind in UNSCALED_KINDS else [unit]
     return joined(inputs + ([] if has_classes else ["target"]))
 
 
@@ -71,9 +109,14 @@ def _categories(cards: Sequence[SiteCard]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in dict.fromkeys(name for card in cards for name in card.feature_names):
         column, is_category, value = name.partition("=")
-        if is_category:
+        if is_category and value != MISSING:
             found.setdefault(column, []).append(value)
     return found
+
+
+def _with_gaps(cards: Sequence[SiteCard]) -> list[str]:
+    names = (name.partition("=") for card in cards for name in card.feature_names)
+    return list(dict.fromkeys(column for column, _, value in names if value == MISSING))
 
 
 def _columns_on_terms(cards: Sequence[SiteCard], terms: str) -> list[str]:
@@ -94,9 +137,9 @@ def disclosure_parts(run: Run) -> list[Part]:
     table = Table("disclosed", "Before training", {"site": "", "what": "", "which": ""}, rows)
     rest = (
         "The run's sites.json has all of it, with each site's priority and costs. Later, a site "
-        "also sent its losses, whatever figure the selector or aggregator asked for, and the text "
-        "of any error. Every site received the model, the other sites' names, and the united "
-        "classes, categories, means and deviations."
+        "also sent its losses and scores, whatever figure the selector or aggregator asked for, "
+        "and the text of any error. Every site received the model, the other sites' names, "
+        "and the united classes, categories, means and deviations."
     )
     return [table, Text(rest)]
 
@@ -104,18 +147,16 @@ def disclosure_parts(run: Run) -> list[Part]:
 def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     yield "column names", joined(_columns([card]), _MOST_LISTED)
     yield "shape of a sample", "" if card.feature_names else " by ".join(map(str, card.input_shape))
-    categories = _categories([card]).items()
-    yield (
-        "categories",
-        joined([f"{len(own):,} of {name}" for name, own in categories], _MOST_LISTED),
-    )
+    for column, values in _categories([card]).items():
+        yield f"categories of {column}", joined([f"“{each}”" for each in values], _MOST_LISTED)
+    yield "counts of missing values", joined(_with_gaps([card]), _MOST_LISTED)
     if card.class_names:
         counts = zip(card.class_names, card.label_counts, strict=True)
         yield "class counts", joined([f"{n:,} of “{name}”" for name, n in counts], _MOST_LISTED)
     else:
         yield "sample count", f"{card.label_counts[0]:,}"
     if scaled := _scaled(card.input_kind, bool(card.class_names)):
-        yield "mean and deviation", f"of each {scaled}"
+        yield "average and spread", f"of each {scaled}"
     yield "complexity scores", joined(list(card.complexity or ()))
     for terms, what in _TERMS.items():
         yield what, joined(_columns_on_terms([card], terms), _MOST_LISTED)

@@ -8,7 +8,7 @@ from fedmoo_app.report.comparisons import Comparison, compared_metrics, compared
 from fedmoo_app.report.page import Cell, Part, Score, Table, Text
 from fedmoo_app.report.quality import final_score
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
-from fedmoo_app.report.words import counted, digits, joined, with_interval
+from fedmoo_app.report.words import BREAK, counted, digits, joined, with_interval
 
 _MOST_NAMED = 5
 
@@ -18,13 +18,17 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
     if not finals:
         yield "That is not known, as the run did not finish."
         return
+    if finals[0].n_ac == 1:
+        yield f"Only one {holder} took part, so nothing was federated."
+        return
     clients = each_client(setting, setting.metric)
     gains = [(each, gain) for each in clients if (gain := each.gain)]
     roster, told = setting.first.roster, list(_verdicts(gains, holder))
     if gains and (left := len(roster.clients if roster else clients) - len(gains)) > 0:
         told.append(f"There is no comparison for {counted(left, f'other {holder}')}.")
-    if told := [*told, *_overall(setting)]:
-        yield from told
+    overall = list(_overall(setting))
+    if told or overall:
+        yield from (*told, BREAK, *overall)
     elif setting.first.config.get("baselines"):
         yield f"That is not known: no {holder} has a test score from training alone."
     else:
@@ -32,9 +36,10 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
     yield from _pooled(setting)
     if clients[1:] and not gains:
         worst = clients[0]
+        basis = f", on {counted(worst.samples, 'sample')}" if worst.samples else ""
         yield (
-            f"The model serves {_names([worst], holder)} worst, with a test "
-            f"{setting.metric.label} of {worst.text(worst.federated)}."
+            f"The worst test {setting.metric.label} is "
+            f"{worst.text(worst.federated)}, at {_names([worst], holder)}{basis}."
         )
 
 
@@ -57,8 +62,8 @@ def _verdicts(gains: Sequence[tuple[Comparison, Difference]], holder: str) -> It
         if not {"gain", "loss"} & by_verdict.keys():
             yield f"No {holder} clearly gained or lost."
         yield (
-            f"The federated model scored {unclear}, but that is unclear: the test samples are too "
-            "few to tell it from chance."
+            f"The federated model scored {unclear}, but with so few test samples that may be "
+            "chance."
         )
     if untested := told("untested"):
         yield (
@@ -73,8 +78,7 @@ def _names(clients: Sequence[Comparison], holder: str) -> str:
     if len(clients) > _MOST_NAMED:
         return counted(len(clients), holder)
     names = [each.name for each in clients]
-    # A bare number would not say what it counts.
-    return f"{holder}{'s' * (len(names) > 1)} " * names[0].isdigit() + joined(names)
+    return f"{holder}{'s' * (len(names) > 1)} {joined(names)}"
 
 
 def _against(clients: Sequence[Comparison]) -> str:
@@ -85,7 +89,8 @@ def _overall(setting: Repeats) -> Iterator[str]:
     baselines = [final.baselines for final in setting.finals if final.baselines]
     # Not the run's own score, which also covers the samples of clients that took no part.
     seeds = [ClientScores(test=b.federated, intervals=b.federated_intervals) for b in baselines]
-    told = []
+    which = f"the {setting.finals[0].n_ac:,} enrolled" if _leaves_some_out(setting) else "all"
+    opening = f"For {which} {setting.holder}s together, the"
     for metric in compared_metrics(setting):
         whole = compared_on("", metric, seeds, baselines)
         if whole and (gain := whole.gain):
@@ -95,11 +100,15 @@ def _overall(setting: Repeats) -> Iterator[str]:
                 "unclear": f", a {outcome} that may be chance",
                 "untested": f", a {outcome} that was not tested against chance",
             }[gain.certainty]
-            told.append(
-                f"the {metric.label} is {whole.against_alone}{verdict * bool(gain.advantage)}"
-            )
-    if told:
-        yield f"Over all {setting.holder}s, {'; '.join(told)}."
+            if whole.alone is not None and whole.text(whole.alone) == whole.text(whole.federated):
+                verdict = ", about the same"
+            yield f"{opening} {metric.label} is {whole.against_alone}{verdict}."
+            opening = "The"
+
+
+def _leaves_some_out(setting: Repeats) -> bool:
+    roster = setting.first.roster
+    return roster is not None and setting.finals[0].n_ac < len(roster.clients)
 
 
 def _pooled(setting: Repeats) -> Iterator[str]:
@@ -107,26 +116,41 @@ def _pooled(setting: Repeats) -> Iterator[str]:
     pooled = mean(metric.of(final.baselines.pooled) for final in finals if final.baselines)
     if pooled is not None:
         shown = digits(metric, pooled, interval_of(finals, metric.name))
-        own = f", against {score.text}" if (score := final_score(setting, metric.name)) else ""
-        yield f"With the data pooled in one place, the test {metric.label} would be {shown}{own}."
+        own = (
+            f", against {score.text} federated"
+            if (score := final_score(setting, metric.name))
+            else ""
+        )
+        basis = ", on everyone's test samples" * _leaves_some_out(setting)
+        yield (
+            "A model trained on their data pooled in one place has a test "
+            f"{metric.label} of {shown}{own}{basis}."
+        )
 
 
 def gain_parts(setting: Repeats) -> Iterator[Part]:
     main, *others = compared_metrics(setting)
     holder, clients = setting.holder, each_client(setting, main)
+    shown = list(clients)
     if clients:
         yield _table("gains", clients, setting)
     for metric in others:
         own = each_client(setting, metric)
         if any(each.alone is not None for each in own):
+            shown += own
             yield _table(f"gains-{metric.name}", own, setting)
     notes = ["n counts the test samples."] if any(each.samples for each in clients) else []
     if any(each.interval for each in clients):
         notes.append("The range under a score is its 95% interval.")
     if any(each.alone is not None for each in clients):
         notes.append(f"The verdict is against alone, a model trained on that {holder}'s data only.")
+    verdicts = [gain.certainty for each in shown if (gain := each.gain)]
+    if "unclear" in verdicts:
+        notes.append("Unclear means that the difference may be chance.")
+    if "untested" in verdicts:
+        notes.append("Untested means that there is no interval to tell it from chance.")
     if any(each.pooled is not None for each in clients):
-        notes.append("Pooled is a model trained on all data in one place.")
+        notes.append(f"Pooled is a model trained on the enrolled {holder}s' data in one place.")
     remarks = (
         note for final in setting.finals if final.baselines for note in final.baselines.notes
     )

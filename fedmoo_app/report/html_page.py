@@ -21,7 +21,7 @@ from fedmoo_app.report.page import (
 
 HEAD = '<!doctype html>\n<html lang="en">\n<head>\n<meta name="generator" content="fedmoo">\n'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_MOST_ROWS_OPEN = 12
+_MOST_ROWS_OPEN, _MOST_ROWS_UNSCROLLED = 12, 100
 # Below this, a wide chart's text would be under 10 pixels.
 _SMALL_SCREEN = "screen and (max-width: 50rem)"
 _CSS = f"""
@@ -34,8 +34,9 @@ h1 { font-size: 1.6rem; line-height: 1.25; }
 h2 { font-size: 1.2rem; margin: 2rem 0 .6rem; }
 h3 { font-size: 1rem; margin: 1.1rem 0 0; }
 h2, h3, summary { break-after: avoid; }
-p { max-width: 46rem; }
-h3 + p { margin-top: .1rem; }
+p { max-width: 46rem; box-sizing: border-box; }
+section > p { margin: .6rem 0; }
+section > h3 + p { margin-top: .1rem; }
 .alarm { background: #fff4e5; border-left: 4px solid #e08214; padding: .5rem .8rem; }
 dl { display: grid; grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); gap: .6rem; }
 dl div { background: #f3f5f8; border-radius: 6px; padding: .5rem .7rem; break-inside: avoid; }
@@ -49,26 +50,34 @@ summary { cursor: pointer; color: #2166ac; }
 summary h2 { display: inline; font-size: 1.05rem; }
 body > details { margin: 0; padding: .6rem 0; border-top: 1px solid #d9dde3; }
 section + details { margin-top: 2rem; }
-.table { overflow: auto; max-height: 40rem; }
+/* A shadow at the right edge, until the table is scrolled to its end. */
+.table { overflow: auto; background:
+  linear-gradient(to left, #fff 50%, #fff0) right / 2.5rem 100% no-repeat local,
+  linear-gradient(to left, #1d243055, #fff0) right / .9rem 100% no-repeat scroll; }
+.long { max-height: 40rem; }
 table { border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #e8eaed; text-align: left; }
-th { position: sticky; top: 0; background: #fff; vertical-align: bottom; }
+th { vertical-align: bottom; }
+.long th { position: sticky; top: 0; background: #fff; }
 td { vertical-align: top; }
 .n { text-align: right; }
 td.n { white-space: nowrap; }
 @media (max-width: 30rem) {
   body { margin-top: 1rem; }
-  table { font-size: .8rem; }
-  th, td { padding: .2rem .25rem; }
+  table { font-size: .78rem; }
+  th, td small { font-size: .68rem; }
+  th, td { padding: .2rem; }
+  td:is(:first-child, :last-child):not(.n) { overflow-wrap: anywhere; min-width: 4.8rem; }
+  tr td:first-child:nth-last-child(2):not(.n) { min-width: 8rem; }
 }
 @media print {
   body { font-size: 10pt; }
   details::details-content { content-visibility: visible; }
   summary { list-style: none; color: inherit; }
-  .table { overflow: visible; max-height: none; }
+  .table { overflow: visible; max-height: none; background: none; }
   table { font-size: 8pt; }
   th, td { padding: .1rem .3rem; overflow-wrap: anywhere; }
-  th { position: static; }
+  .long th { position: static; }
   td.n { white-space: normal; }
 }
 """
@@ -138,9 +147,10 @@ def _table(table: Table, unfolded: bool) -> str:
     )
     size = f" ({len(table.rows):,} rows)" if len(table.rows) > _MOST_ROWS_OPEN else ""
     state = " open" if unfolded or not size else ""
+    kind = "table long" if len(table.rows) > _MOST_ROWS_UNSCROLLED else "table"
     return (
         f"<details{state}><summary>{_text(table.title)}{size}</summary>"
-        f'<div class="table"><table>\n<thead><tr>{head}</tr></thead>\n{rows}</table></div>'
+        f'<div class="{kind}"><table>\n<thead><tr>{head}</tr></thead>\n{rows}</table></div>'
         "</details>"
     )
 

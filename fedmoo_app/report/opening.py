@@ -1,6 +1,7 @@
 """What a report opens with: four questions of whoever decides, answered in plain sentences."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.report.chance import difference
@@ -11,7 +12,7 @@ from fedmoo_app.report.page import Answer, Part, Section, Text
 from fedmoo_app.report.quality import final_score, quality_sentences, score_parts
 from fedmoo_app.report.repeats import Repeats, interval_of
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import counted, joined
+from fedmoo_app.report.words import BREAK, counted, joined
 
 _MOST_LEADERS, _MOST_ALARMS = 3, 8
 
@@ -22,10 +23,9 @@ def opening_section(settings: Sequence[Repeats]) -> Section:
     told = rankings[:_MOST_LEADERS]
     parts: list[Part] = [*_alarms(settings)]
     if settings[1:]:
-        lines = [line for ranking in told for line in _choice(ranking)]
+        parts += [Text(" ".join(_choice(ranking))) for ranking in told]
         if rest := len(rankings) - len(told):
-            lines.append(f"The tables below have {counted(rest, 'more dataset')}.")
-        parts.append(Text(" ".join(lines)))
+            parts.append(Text(f"The tables below have {counted(rest, 'more dataset')}."))
     best, holder = [ranking[0] for ranking in told], told[0][0].holder
     # The simulation that scored best must not hide that other runs were on real sites.
     on_sites = [each for each in settings if each.first.has_sites]
@@ -42,7 +42,7 @@ def opening_section(settings: Sequence[Repeats]) -> Section:
 def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
     """The tables behind the answers."""
     for best, *_ in _rankings(settings)[:_MOST_LEADERS]:
-        which = f": {best.name}" if settings[1:] else ""
+        which = f": {best.label}" if settings[1:] else ""
         for title, parts in ((f"Each {best.holder}", gain_parts), ("Scores", score_parts)):
             if listed := list(parts(best)):
                 yield Section(title + which, listed, folded=bool(which))
@@ -53,19 +53,29 @@ def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
 def _answer(
     question: str, settings: Sequence[Repeats], sentences: Callable[[Repeats], Iterable[str]]
 ) -> Answer:
-    names: dict[str, list[str]] = {}
+    is_told_apart = len({each.label for each in settings}) == len(settings)
+    names: dict[tuple[str, ...], list[str]] = {}
     for each in settings:
-        names.setdefault(" ".join(sentences(each)), []).append(each.name)
+        names.setdefault(_paragraphs(sentences(each)), []).append(
+            each.label if is_told_apart else each.name
+        )
     if len(names) == 1:
-        return Answer(question, list(names))
-    return Answer(question, [f"{joined(own)}: {text}" for text, own in names.items()])
+        return Answer(question, next(iter(names)))
+    return Answer(question, [f"{joined(own)}: {' '.join(text)}" for text, own in names.items()])
+
+
+def _paragraphs(sentences: Iterable[str]) -> tuple[str, ...]:
+    pieces = groupby(sentences, lambda sentence: sentence == BREAK)
+    return tuple(" ".join(own) for is_break, own in pieces if not is_break)
 
 
 def _rankings(settings: Sequence[Repeats]) -> list[list[Repeats]]:
-    """Settings of one metric and dataset, the best first."""
+    """Settings of one metric, dataset and label, the best first."""
     comparable: dict[object, list[Repeats]] = {}
     for each in settings:
-        comparable.setdefault((each.metric, each.first.dataset), []).append(each)
+        run = each.first
+        label = [run.config.get(key) or "" for key in ("label-column", "label-map")]
+        comparable.setdefault((each.metric, run.data_name, *label), []).append(each)
     rankings = list(map(_ranked, comparable.values()))
     return [ranking for ranking in rankings if ranking[0].finals] or rankings
 
@@ -88,19 +98,24 @@ def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
     best, metric = ranking[0], ranking[0].metric
     scores = [score for each in ranking if (score := final_score(each, metric.name))]
     if not (scores[1:] and final_score(best, metric.name)):
-        yield f"On {best.first.dataset or 'this data'}, the answers are about “{best.name}”."
+        yield f"On {best.first.data_name or 'this data'}, the answers are about “{best.name}”."
         return
+    split = _deciding_split(ranking)
     yield (
-        f"Of {len(scores):,} settings on {best.first.dataset}, the answers are about the one with "
-        f"the {metric.best} {_deciding_split(ranking)} {metric.label}: “{best.name}”."
+        f"Of {len(scores):,} settings on {best.first.data_name}, the answers are about the one "
+        f"with the {metric.best} {split} {metric.label}: “{best.name}”."
     )
+    if split == "test":
+        yield "Chosen by the test samples, it may do a little worse on new ones."
     own, *others = scores
     theirs = min(others, key=lambda score: metric.badness(score.value))
     interval, samples = interval_of(best.finals, metric.name), best.finals[0].test_samples
     gap = difference(metric, own.value, theirs.value, interval, samples)
-    doubt = (
-        ", a difference that may be chance" if gap.advantage and gap.certainty != "clear" else ""
-    )
+    doubt = {
+        "clear": "",
+        "unclear": ", a difference that may be chance",
+        "untested": ", a difference that was not tested against chance",
+    }[gap.certainty] * bool(gap.advantage)
     rival = "the best of the others" if others[1:] else "the other"
     yield f"On the test samples it scores {own.text} and {rival} {theirs.text}{doubt}."
 

@@ -4,20 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedmoo_app.report.metric import ACCURACY
+from fedmoo_app.report.metric import ACCURACY, AUC
 from fedmoo_app.report.page import Cell, Facts, Part, Score, Table, Text
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import counted, digits, with_interval
+from fedmoo_app.report.words import amount, counted, digits, with_interval
 
 
 def final_score(setting: Repeats, name: str) -> Score | None:
     if (value := setting.score(name)) is None:
         return None
     metric, interval = setting.metric, interval_of(setting.finals, name)
-    if interval is None and setting.finals[0].confusion and 0 <= value <= 1:
+    of_accuracy = interval_of(setting.finals, ACCURACY.name)
+    if interval is None and 0 <= value <= 1:
         # A classifier's scores are shares of the same samples, and about as uncertain.
-        return Score(value, digits(metric, value, interval_of(setting.finals, "accuracy")))
+        return Score(value, digits(metric, value, of_accuracy))
     return with_interval(metric, value, interval)
 
 
@@ -28,22 +29,25 @@ def quality_sentences(setting: Repeats) -> Iterator[str]:
         yield from _last_seen(setting.first)
         return
     samples = round(mean(final.test_samples for final in finals) or 0)
-    basis = f" on {counted(samples, 'sample')}" if samples else ""
+    basis = f" on {counted(samples, 'sample')} kept out of training" if samples else ""
     asides = [f"95% interval {score.note}"] if score.note else []
     asides += [] if metric.higher_is_better else ["lower is better"]
     aside = f" ({'; '.join(asides)})" if asides else ""
-    yield f"Its test {metric.label} is {score.text}{basis}{aside}."
+    is_share = metric == ACCURACY and setting.first.has_classes
+    meaning = f": it is right {_percent(score.value)} of the time" if is_share else ""
+    yield f"Its test {metric.label} is {score.text}{basis}{aside}{meaning}."
     interval = interval_of(finals, metric.name)
     if (seeds := setting.scores(metric.name))[1:]:
         lowest, highest = (digits(metric, end(seeds), interval) for end in (min, max))
         spread = f"all gave {lowest}" if lowest == highest else f"gave {lowest} to {highest}"
-        yield f"That is the mean of {len(seeds):,} seeds, which {spread}."
+        yield f"That is the mean of {len(seeds):,} runs with different seeds, which {spread}."
     if metric == ACCURACY and (confusion := finals[0].confusion) and any(map(any, confusion)):
         sizes = np.sum(confusion, axis=1)
         guessing = digits(metric, sizes.max() / sizes.sum(), interval)
         yield f"Always answering with the commonest class would score {guessing}."
     elif metric.name == "r2":
-        yield "A perfect model would score 1, and always answering with the mean 0."
+        yield "A perfect model would score 1, and always answering with the average would score 0."
+        yield from _usual_error(setting)
     yield from _two_classes(setting)
     roster, scored = setting.first.roster, sum(bool(c.test) for c in finals[0].clients.values())
     if roster and roster.sites and scored < len(roster.clients):
@@ -57,6 +61,13 @@ def _last_seen(run: Run) -> Iterator[str]:
             return
 
 
+def _usual_error(setting: Repeats) -> Iterator[str]:
+    """Several targets have no one unit."""
+    names = (name for final in setting.finals if final.test for name in final.test.model_dump())
+    if (error := setting.score("mae")) is not None and not any(":" in name for name in names):
+        yield f"On average it is off by {amount(error)}, in the target's own unit."
+
+
 def _two_classes(setting: Repeats) -> Iterator[str]:
     positive = setting.finals[0].positive_class
     found, cleared = setting.score("sensitivity"), setting.score("specificity")
@@ -65,11 +76,17 @@ def _two_classes(setting: Repeats) -> Iterator[str]:
             f"It finds {_percent(found)} of the samples of class “{positive}”, and wrongly flags "
             f"{_percent(1 - cleared)} of the others."
         )
+    if positive is not None and (auc := final_score(setting, AUC.name)):
+        yield (
+            f"Its AUC, how well it tells the two classes apart, is {auc.text}, where 0.5 is "
+            "guessing and 1 is perfect."
+        )
 
 
 def _percent(share: float) -> str:
     """Nearly all is not all."""
-    text = f"{share:.0%}"
+    # Rounded first, so that a tie goes the way of the score beside it.
+    text = f"{round(share, 2):.0%}"
     return {"0%": "under 1%", "100%": "over 99%"}.get(text, text) if 0 < share < 1 else text
 
 

@@ -15,7 +15,7 @@ from fedmoo_app.report.settings import differing_keys, shown_settings, spelled_o
 from fedmoo_app.report.stored import LOCAL_KEYS, Run, Sweep
 from fedmoo_app.report.words import joined
 
-_MOST_KEYS_IN_A_NAME = 3
+_MOST_KEYS_IN_A_NAME, _LONGEST_LABEL = 3, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,11 @@ class Repeats:
     @property
     def finals(self) -> list[Summary]:
         return [run.summary for run in self.runs if run.summary and _has_finished(run)]
+
+    @property
+    def label(self) -> str:
+        """A name that spells out many settings is too long to repeat."""
+        return self.name if len(self.name) <= _LONGEST_LABEL else self.first.data_name or self.name
 
     @property
     def holder(self) -> str:
@@ -103,8 +108,8 @@ def of_sweep(sweep: Sweep) -> list[Repeats]:
                 for point in group.points
             ]
             runs = [Run(sweep.name, Summary.parse(each, sweep.name), None, []) for each in stored]
-            active = [key for key in keys if key in shown_settings(runs[0])]
-            names = [dataset[0] if len(datasets) > 1 else "", spelled_out(group.settings, active)]
+            own = spelled_out(shown_settings(runs[0]), keys)
+            names = [dataset[0] if len(datasets) > 1 else "", own]
             found.append(Repeats(", ".join(filter(None, names)) or sweep.name, runs))
     return found
 

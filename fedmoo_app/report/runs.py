@@ -25,6 +25,8 @@ def score_section(run: Run) -> Section:
         if all(curve.name != "validation" for curve in curves):
             caption += " There are no validation scores."
         parts = [score_chart(curves, metric, metric.label, caption)]
+    if curves and run.summary and run.summary.threshold not in (None, 0.5):
+        parts.append(Text("Rounds are scored at a threshold of 0.5, unlike the final model."))
     if curves and run.roster and run.roster.sites:
         parts.append(Text("The server has no data, so scores are those of the sites pooled."))
     columns = {"round": ",", "clients": ",", "failures": ",", "MB so far": ",.2f"}

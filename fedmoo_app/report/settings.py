@@ -62,6 +62,7 @@ def _idle_keys(run: Run) -> set[str]:
         ("dataset", "partition", "num-partitions"): not run.has_sites,
         ("num-partitions",): not str(config.get("partition")).startswith("site"),
         ("decimal-mark", "missing"): run.input_kind in ("table", "text", ""),
+        ("objectives",): run.has_classes or config.get("objectives") != "cross-entropy",
         ("threshold",): run.roster and len(run.roster.class_names) == 2,
     }
     idle = {key for keys, is_active in active.items() if not is_active for key in keys}

@@ -29,6 +29,7 @@ from fedmoo_app.records.run_folder import (
 from fedmoo_app.records.site_cards import SiteCard, read_cards
 from fedmoo_app.report.groups import Point
 from fedmoo_app.report.metric import ACCURACY, Metric
+from fedmoo_app.report.words import joined
 
 # These say where and how a run was made, not what it is.
 LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
@@ -64,6 +65,13 @@ class Run:
     @property
     def has_sites(self) -> bool:
         return self.roster.sites if self.roster else bool(self.cards)
+
+    @property
+    def data_name(self) -> str:
+        """All runs on real sites have one `dataset`, whichever sites came."""
+        if not (self.roster and self.has_sites):
+            return self.dataset
+        return "sites " + joined(sorted(each.name for each in self.roster.clients), 4)
 
     @property
     def metric(self) -> Metric:

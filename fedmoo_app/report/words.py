@@ -6,6 +6,9 @@ from fedmoo_app.base.text import score_text
 from fedmoo_app.report.metric import Interval, Metric
 from fedmoo_app.report.page import Score
 
+# Among the sentences of an answer, it starts a new paragraph.
+BREAK = ""
+
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
@@ -15,6 +18,10 @@ def joined(items: Sequence[str], most: int = 8) -> str:
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1:,} more"]
     return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else "".join(items)
+
+
+def quoted(names: Sequence[str]) -> str:
+    return joined([f"“{name}”" for name in names])
 
 
 def amount(value: float) -> str:

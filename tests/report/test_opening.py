@@ -1,4 +1,4 @@
-"""The sentences that a report opens with, for stored runs that are given the newer fields."""
+"""The sentences that a report opens with, mostly for stored runs that are given chosen scores."""
 
 import csv
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
+import fedmoo_app
 from fedmoo_app import FedmooError
 from fedmoo_app.cli.report import report
 from fedmoo_app.report.chance import difference
@@ -97,7 +98,8 @@ def test_a_classifier_is_told_with_its_interval_and_against_guessing(tmp_path):
     clients = [{"name": name, "enrolled": True, "label_counts": [5, 5]} for name in CLIENTS]
     edit(folder / "clients.json", class_names=["well", "ill"], clients=clients)
     assert answers(folder)[0] == (
-        "Its test accuracy is 0.76 on 916 samples (95% interval 0.73 to 0.78). "
+        "Its test accuracy is 0.76 on 916 samples kept out of training "
+        "(95% interval 0.73 to 0.78): it is right 76% of the time. "
         "Always answering with the commonest class would score 0.66. "
         "It finds over 99% of the samples of class “ill”, and wrongly flags 50% of the others."
     )
@@ -114,10 +116,11 @@ def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
         ["north", "0.90", "0.70", "0.85", "gain", "400"],
     ]
     gain = answers(tmp_path / "run")[1]
-    assert "clear gain for north (0.90 against 0.70 alone)" in gain
-    assert "clear loss for south" in gain
-    assert "worse for alps (0.81 against 1.00 alone), but that is unclear" in gain
-    assert "0.74 against 0.76 alone, a loss that may be chance" in gain and "would be 0.85" in gain
+    assert "clear gain for client north (0.90 against 0.70 alone)" in gain
+    assert "clear loss for client south" in gain
+    assert "worse for client alps (0.81 against 1.00 alone), but with so few test samples" in gain
+    assert "0.74 against 0.76 alone, a loss that may be chance" in gain
+    assert "pooled in one place has a test accuracy of 0.85, against 0.76 federated" in gain
     save_figures(Page("", page.sections[:2]), tmp_path)
     with (tmp_path / "gains.csv").open() as file:
         assert list(csv.DictReader(file))[1]["federated"] == "0.8125"
@@ -126,12 +129,13 @@ def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
 def test_where_lower_is_better_the_verdicts_turn(tmp_path):
     quality, gain, *_ = answers(scored(tmp_path / "run", metric=Metric("error", False)))
     assert "lower is better" in quality
-    assert "clear gain for south" in gain and "clear loss for north" in gain
+    assert "clear gain for client south" in gain and "clear loss for client north" in gain
 
 
 def test_without_intervals_nothing_is_called_clear(tmp_path):
     gain = answers(scored(tmp_path / "run", metric=Metric("r2"), has_intervals=False))[1]
-    assert "worse for south and alps" in gain and "may be chance" in gain and "clear" not in gain
+    assert "worse for clients south and alps" in gain
+    assert "may be chance" in gain and "clear" not in gain
 
 
 @pytest.mark.parametrize(
@@ -158,8 +162,8 @@ def test_two_classes_are_also_compared_by_auc_and_a_missing_baseline_is_explaine
     clients = {name: {"test": scores} for name in "ab"}
     folder = copied(tmp_path / "run", clients=clients, baselines=baselines, positive_class="ill")
     gain, page = answers(folder)[1], page_of(folder)
-    assert "equal for a" in gain and "no comparison for 5 other clients" in gain
-    assert "the AUC is 0.90 against 0.60 alone, a clear gain" in gain
+    assert "equal for client a" in gain and "no comparison for 5 other clients" in gain
+    assert "The AUC is 0.90 against 0.60 alone, a clear gain" in gain
     assert rows(page, "gains-auc")[0] == ["a", "0.9000", "0.6000", "untested gain"]
     assert Text("Client b has no scores alone.") in page.sections[1].parts
 
@@ -167,7 +171,7 @@ def test_two_classes_are_also_compared_by_auc_and_a_missing_baseline_is_explaine
 def test_ten_thousand_clients_are_counted_and_the_losers_listed_first(tmp_path):
     clients = {str(n): CLIENTS["north" if n < 9_993 else "south"] for n in range(10_000)}
     page = page_of(scored(tmp_path / "run", clients))
-    (gain,) = parts(page, Answer)[1].paragraphs
+    gain, _ = parts(page, Answer)[1].paragraphs
     assert "clear gain for 9,993 clients" in gain and "clear loss for 7 clients" in gain
     shown = rows(page, "gains")
     assert len(shown) == 2000 and [row[4] for row in shown[:8]] == ["loss"] * 7 + ["gain"]
@@ -176,7 +180,9 @@ def test_ten_thousand_clients_are_counted_and_the_losers_listed_first(tmp_path):
 def test_an_older_simulation_says_what_would_answer_and_what_would_leave():
     _, gain, cost, left = answers(STORED / "runs" / "table")
     assert "baselines=true" in gain and "would have exchanged" in cost
-    assert left.startswith("Nothing left this machine") and "neither masked nor noised" in left
+    assert (
+        left.startswith("Nothing: the run was a simulation") and "neither masked nor noised" in left
+    )
 
 
 def test_sites_are_told_what_they_disclosed(tmp_path):
@@ -185,12 +191,15 @@ def test_sites_are_told_what_they_disclosed(tmp_path):
     terms = {"column_terms": {"patient": "withheld"}}
     edit(folder / "sites.json", sites=[first | terms, *others])
     left = answers(folder)[3]
-    said = ("No rows left", "names of 4 columns, 3 categories, class counts", "mean and deviation")
-    said += ("neither masked nor noised", "scores by class", "“patient” stayed on the sites.")
+    said = ("rows themselves stayed", "names of 4 columns, 3 categories with their counts")
+    said += ("class counts", "average and spread", "totals over their held-out rows")
+    said += ("neither masked nor noised", "“patient” stayed on the sites.")
     assert [text for text in said if text not in left] == []
-    assert ["east", "categories", "2 of shift"] in rows(page_of(folder), "disclosed")
+    assert ["east", "categories of shift", "“day” and “night”"] in rows(
+        page_of(folder), "disclosed"
+    )
     (folder / "sites.json").write_text("{")
-    assert "they sent column names, categories" in answers(folder)[3]
+    assert "sent column names, any categories" in answers(folder)[3]
 
 
 def test_runs_on_sites_are_not_hidden_behind_a_better_simulation(tmp_path):
@@ -199,7 +208,68 @@ def test_runs_on_sites_are_not_hidden_behind_a_better_simulation(tmp_path):
     for folder in runs:
         edit(folder / "clients.json", dataset="visits")
     left = answers(*runs)[3]
-    assert "table: Nothing left this machine" in left and "sites: No rows left" in left
+    assert "table: Nothing: the run was" in left and "sites: The rows themselves stayed" in left
+
+
+def test_sites_that_sent_single_outputs_and_gaps_are_told_so(tmp_path):
+    folder = copied(tmp_path / "run", "sites", test={"accuracy": 0.9, "auc": None})
+    first, *others = json.loads((folder / "sites.json").read_text())["sites"]
+    names = [name.replace("=night", "=(missing)") for name in first["feature_names"]]
+    changes = {"feature_names": names, "column_terms": {"shift": "cleared"}}
+    edit(folder / "sites.json", sites=[first | changes, *others])
+    left, table = answers(folder)[3], rows(page_of(folder), "disclosed")
+    assert "sent the model's output for each held-out row and its true class" in left
+    assert "Values of “shift” were sent as categories" in left and "(missing)" not in str(table)
+    assert ["east", "counts of missing values", "shift"] in table
+
+
+def test_runs_on_other_sites_are_not_ranked_against_each_other(tmp_path):
+    runs = [copied(tmp_path / name, "sites") for name in "ab"]
+    assert "Of 2 settings on sites east" in page_of(*runs).sections[0].parts[0].text
+    clients = json.loads((runs[1] / "clients.json").read_text())["clients"]
+    edit(runs[1] / "clients.json", clients=[clients[0] | {"name": "alps"}])
+    assert page_of(*runs).sections[0].parts[1] == Text("On sites alps, the answers are about “b”.")
+
+
+def test_a_clients_accuracy_has_an_interval_where_none_was_stored(tmp_path):
+    page = page_of(scored(tmp_path / "run", has_intervals=False))
+    assert "| alps   | 0.81 (0.57 to 0.93) | 1.00  | 0.85   | unclear loss |" in as_markdown(page)
+
+
+def test_a_regression_says_how_far_off_it_is_unless_it_has_several_targets(tmp_path):
+    test = {"r2": 0.5, "mae": 8.3136}
+    one = copied(tmp_path / "one", metric="r2", test=test)
+    several = copied(tmp_path / "several", metric="r2", test=test | {"mae:a": 1, "mae:b": 15})
+    assert "off by 8.3, in the target's own unit" in answers(one)[0]
+    assert "off by" not in answers(several)[0]
+
+
+def test_one_client_is_no_federation(tmp_path):
+    gain = answers(scored(tmp_path / "run", n_ac=1, n_sc=1))[1]
+    assert gain == "Only one client took part, so nothing was federated."
+
+
+def test_a_real_run_is_told_by_its_own_figures(tmp_path):
+    config = {
+        "dataset": STORED / "data" / "visits.csv",
+        "label-column": "outcome",
+        "baselines": True,
+    }
+    config |= {"num-partitions": 4, "n-ac": 3, "n-sc": 2, "num-server-rounds": 3}
+    summary = fedmoo_app.run(config, output_dir=tmp_path, log=lambda _: None)
+    quality, gain, cost, left = answers(tmp_path)
+    baselines, samples = summary["baselines"], summary["test_samples"]
+    assert f"accuracy is {summary['test']['accuracy']:.2f} on {samples} samples" in quality
+    federated, alone, pooled = (baselines[k]["accuracy"] for k in ("federated", "alone", "pooled"))
+    assert (
+        f"3 enrolled clients together, the accuracy is {federated:.2f} against {alone:.2f}" in gain
+    )
+    assert f"in one place has a test accuracy of {pooled:.2f}" in gain
+    assert {row[0]: row[2] for row in rows(page_of(tmp_path), "gains")} == {
+        name: f"{own['alone']['accuracy']:.2f}" for name, own in baselines["clients"].items()
+    }
+    assert "3 of 4 clients were enrolled" in cost and "spend" not in cost
+    assert "would send the model's output for each held-out row" in left
 
 
 def test_an_unfinished_run_claims_no_result():
@@ -242,7 +312,9 @@ def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
     alarm, choice, quality, *_ = page.sections[0].parts
     assert alarm.text.startswith("0.1-2: The run diverged")
     assert "the highest validation accuracy: “lambda=0.1”" in choice.text
-    assert "mean of 2 seeds, which gave 0.7000 to 0.9000" in quality.paragraphs[0]
+    assert (
+        "mean of 2 runs with different seeds, which gave 0.7000 to 0.9000" in quality.paragraphs[0]
+    )
     assert [row[:4] for row in rows(page, "seeds")] == [
         ["lambda=0.1", "2", "0.8000", "0.1414"],
         ["lambda=0.5", "2", "0.6000", "0.0000"],
