@@ -61,11 +61,12 @@ def _reading(site: dict[str, Any]) -> Iterator[str]:
 def _how(column: dict[str, Any], least_rows: int) -> str:
     if column["reason"]:
         return f"left out, and stays on the site: {column['reason']}"
-    kind = "numbers" if column["role"] == "numbers" else f"{column['features']:,} categories"
-    gaps = f", with {column['gaps']:,} gaps" if column["gaps"] else ""
-    if not (hidden := column["undisclosed_features"]):
+    count, hidden = column["categories"], column["undisclosed_categories"]
+    kind = f"{count:,} categor{'y' if count == 1 else 'ies'}" if count else "numbers"
+    gaps = f", missing in {column['gaps']:,} of the training rows" if column["gaps"] else ""
+    if not column["undisclosed_features"]:
         return kind + gaps
-    what = "not disclosed" if column["role"] == "numbers" else f"{hidden:,} not disclosed"
+    what = f"{hidden:,} not disclosed" if count else "not disclosed"
     return f"{kind}{gaps}; {what}, for fewer than {least_rows} rows (min-category-rows)"
 
 

@@ -11,10 +11,11 @@ from fedmoo_app.data.readers.cells import normalise_name
 TELLING_ROWS = 20
 
 _IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
-_NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn))\.?")
+_NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn)|.*#)\.?")
+_CARERS = "doctor|physician|surgeon|nurse|clinician|consultant|gp|kin|spouse|guardian"
 _PEOPLE = (
-    "pat|patient|patienten|subject|participant|person|customer|client|user|member|employee|"
-    "student|passenger|doctor|physician|surgeon|nurse|clinician|provider|mother|father|owner"
+    "pt|pat|patient|patienten|subject|participant|person|customer|client|user|member|employee|"
+    f"student|passenger|provider|mother|father|owner|{_CARERS}"
 )
 _RECORDS = "case|record|sample|visit|encounter|admission|study|order|account|row"
 _ENTITY_ID = re.compile(rf"({_PEOPLE}|{_RECORDS})id|mrn|ssn")
@@ -22,11 +23,22 @@ _WORD_IN_ID = re.compile(r".*(aid|bid|oid|acid|lipid|fluid|grid|mid|liquid|solid
 _PERSONS_NAME = re.compile(
     rf"(.*_)?({_PEOPLE}|first|last|given|family|full|middle|maiden|sur|fore|nick|vor|nach)"
     r"'?s?_?names?|names?|nom|pr[eé]nom|nombre|apellidos?|nome|cognome|initials|фио|фамилия|имя|姓名"
+    rf"|(.*_)?(sur)?names?_(of_)?(.*_)?({_PEOPLE})"
 )
 _PERSONAL = re.compile(
-    rf"{_PEOPLE}|(.*_)?(e_?mail|(tele)?phone|mobile|address|street|ssn|mrn|nhs|passport|iban|"
+    rf"{_PEOPLE}|(.*_)?(e_?mail|(tele)?phone|address|street|ssn|mrn|nhs|passport|iban|"
     r"postcode|zip_?code)(_(no|nr|number|code|address|line|\d))*\.?"
+    rf"|(.*_)?({_CARERS})|(seen|treated|examined|reviewed|signed|entered|recorded)_by"
 )
+# By their form alone, "Heart Failure" is a name and C50 a serial number; the heading tells.
+_DESCRIPTIVE = re.compile(
+    r"(.*_)?(diagnos[ie]s|dx|icd|snomed|atc|disease|condition|procedure|histology|morphology|drug|"
+    r"medication|treatment|therapy|organism|species|breed|stage|grade|ward|department|specialty|"
+    r"hospital|country|nationality|state|region|city|race|ethnicity|language|education|occupation|"
+    r"job|title|role|industry|product|brand|type|category|status|reason|cause)"
+    r"(_?(name|code|description|group|\d+))*(_(of|at|on|for)_.*)?"
+)
+_TITLED = re.compile(r"(Dr|Prof|Mrs?|Ms|Miss|Herr|Frau)\.? [^\W\d_]{2}.*")
 _CONTACT = re.compile(r"[^@\s]+@[^@\s]+\.\w+|\(?\+?(?:[0-9][ ()./-]{0,2}){9,15}")
 _RANGE = re.compile(r"[^\w+]*([1-9][0-9.,]*)(?:[^\w.]+|\W+to\W+)([0-9][0-9.,]*)\W*")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -74,17 +86,27 @@ def are_dates(distinct: Sequence[str]) -> bool:
     return _mostly([bool(_DATE.fullmatch(value)) for value in _probed(distinct)])
 
 
+def names_people(column: str, count: int) -> bool:
+    """By its heading, for a column of `count` different texts."""
+    is_personal = count > 3 and _PERSONAL.fullmatch(column)
+    is_naming = count >= TELLING_ROWS and (column.endswith("name") or _NUMBERING.fullmatch(column))
+    is_likely = (is_personal or is_naming) and not _DESCRIPTIVE.fullmatch(column)
+    return bool(_PERSONS_NAME.fullmatch(column) or is_likely)
+
+
 def why_identifying(column: str, distinct: Sequence[str]) -> str:
     """Of a column of text, given its values; empty if it looks harmless."""
     count, some = len(distinct), _probed(distinct)
-    is_personal = count > 3 and _PERSONAL.fullmatch(column)
-    is_naming = count >= TELLING_ROWS and (column.endswith("name") or _NUMBERING.fullmatch(column))
-    if _PERSONS_NAME.fullmatch(column) or is_personal or is_naming:
+    if names_people(column, count):
         return "named like people's names or identifiers"
+    if _mostly([bool(_TITLED.fullmatch(value)) for value in some]):
+        return "it looks like people's names"
     if _mostly(list(map(_is_range, some))):
         return ""
     if _mostly([bool(_CONTACT.fullmatch(value)) for value in some]):
         return "it looks like e-mail addresses or phone numbers"
+    if _DESCRIPTIVE.fullmatch(column):
+        return ""
     if count >= _TELLING_NAMES and _mostly(list(map(_is_full_name, some))):
         return "it looks like people's names"
     forms = {re.sub("[0-9]+", "0", value) for value in some}

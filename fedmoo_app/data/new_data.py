@@ -1,7 +1,9 @@
 """Samples to predict for, of any supported form, a bounded number at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,8 @@ from fedmoo_app.data.scoring_data import scoring_data
 Part = tuple[dict[str, list[str]], np.ndarray]
 
 _AT_ONCE = 256
+# Skewed columns, such as capital gains, reach about 15.
+_FAR_DEVIATIONS = 20
 
 
 def new_data(
@@ -70,13 +74,15 @@ def _of_table(
     path: Path, preprocessing: Preprocessing, id_columns: str, notes: list[str]
 ) -> Iterator[Part]:
     encoder, names = Encoder(preprocessing.feature_names), None
-    for table in table_files.read_parts(path, preprocessing.sought):
+    far: Counter[str] = Counter()
+    for table in table_files.read_parts(path, replace(preprocessing.sought, keeps_empty_rows=True)):
         if names is None:
             names = _id_columns(table, preprocessing, id_columns)
             notes += table.notes
         pictures = table.pictures() if isinstance(table, ArrowTable) else None
         if preprocessing.feature_names:
             raw = preprocessing.encoded(table, encoder)
+            far += _far_values(raw, preprocessing)
         elif preprocessing.schema.input_kind == "text":
             raw = preprocessing.raw(preprocessing.texts_of(table), notes)
         else:
@@ -91,6 +97,21 @@ def _of_table(
             raw,
         )
     notes += encoder.notes()
+    if far:
+        notes.append(
+            f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
+            f"{listed([f'{count:,} in {name}' for name, count in far.items()])}. Check their "
+            "units, the order of the columns, and for a totals row"
+        )
+
+
+def _far_values(raw: np.ndarray, preprocessing: Preprocessing) -> Counter[str]:
+    """By feature. The 1 of a rare flag is far from its mean too, and does not count."""
+    if preprocessing.schema.input_kind != "table":
+        return Counter()
+    is_far = np.abs(raw - preprocessing.mean) / _FAR_DEVIATIONS > preprocessing.std
+    counts = (is_far & (raw != 0) & (raw != 1)).sum(axis=0)
+    return Counter({preprocessing.feature_names[n]: int(counts[n]) for n in np.flatnonzero(counts)})
 
 
 def _id_columns(table: Table, preprocessing: Preprocessing, given: str) -> dict[str, str]:

@@ -9,9 +9,11 @@ from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
+from fedmoo_app.data.dataset import Column
+from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.loading import locate_dataset, names_function
 from fedmoo_app.data.partitions import site_rule
-from fedmoo_app.data.readers.cells import listed_names
+from fedmoo_app.data.readers.cells import MISSING, listed_names
 from fedmoo_app.data.readers.site_folder import site_entries
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
@@ -59,6 +61,10 @@ def _sites(data: str, settings: Settings) -> Iterator[dict[str, str]]:
         yield {"data-path": str(entry), "name": name}
 
 
+def _categories(column: Column) -> set[str]:
+    return set(column.features) - {column.name, feature_name(column.name, MISSING)}
+
+
 def _described(site: Site, card: SiteCard, settings: Settings) -> dict[str, Any]:
     dataset, disclosed = site.dataset, set(card.feature_names)
     return {
@@ -71,6 +77,8 @@ def _described(site: Site, card: SiteCard, settings: Settings) -> dict[str, Any]
         "columns": [
             {key: value for key, value in asdict(column).items() if key != "is_text"}
             | {"features": len(column.features)}
+            | {"categories": len(_categories(column))}
+            | {"undisclosed_categories": len(_categories(column) - disclosed)}
             | {"undisclosed_features": len(set(column.features) - disclosed)}
             for column in dataset.columns
         ],

@@ -57,7 +57,7 @@ def _columns(model: SavedModel, predicted: np.ndarray, chances: np.ndarray | Non
 
 
 def _by_name(word: str, names: Sequence[str], values: np.ndarray) -> Columns:
-    """A column for each of a sample's values; none for a mask or a sequence."""
+    """A column for each of a sample's values; none where they have several axes."""
     values = values.reshape(len(values), 1) if values.ndim == 1 else values
     is_named = len(names) == values.shape[1]
     if values.ndim > 2 or (values.shape[1] > _MOST_COLUMNS and not is_named):

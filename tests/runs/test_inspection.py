@@ -21,7 +21,7 @@ def ward(path, unit=1):
         f"{'kuru' if n < 3 else ['flu', 'gout'][n % 2]},{n % 3 == 0}"
         for n in range(100)
     ]
-    path.write_text("\n".join(["seen_by,weight,diagnosis,label", *rows]))
+    path.write_text("\n".join(["shift_lead,weight,diagnosis,label", *rows]))
     return path
 
 
@@ -39,10 +39,10 @@ def test_it_shows_each_column_and_nothing_that_stays(tmp_path):
 
 
 def test_the_sites_own_keys_change_what_it_discloses(tmp_path):
-    keys = ("category-columns=seen_by", "min-category-rows=1", "drop-columns=weight")
+    keys = ("category-columns=shift_lead", "min-category-rows=1", "drop-columns=weight")
     (site,) = json.loads(inspected(ward(tmp_path / "north.csv"), *keys, "--json"))["sites"]
     features = site["disclosed"]["feature_names"]
-    assert {"seen_by=Ann Asha", "diagnosis=kuru"} <= set(features)
+    assert {"shift_lead=Ann Asha", "diagnosis=kuru"} <= set(features)
     assert not any(name.startswith("weight") for name in features)
 
 

@@ -18,6 +18,8 @@ _GAPS = {
 }
 # Gaps among numbers, but "-" is also the category beside "+".
 _DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
+# R writes NA for a gap beside these.
+_ANSWERS = {"TRUE", "FALSE", "YES", "MALE", "FEMALE", "POS", "NEG", "POSITIVE", "NEGATIVE"}
 _PROBED_VALUES = 1000
 
 
@@ -68,6 +70,6 @@ def is_missing(
         if among_numbers or 2 * sum(map(is_numeral, others)) > len(others):
             gaps |= marks
     codes_in_capitals = (v for v in values if v not in gaps and re.fullmatch("[A-Z]{2,}", v))
-    if has_codes and "NA" in gaps and any(codes_in_capitals):
+    if has_codes and "NA" in gaps and any(codes_in_capitals) and _ANSWERS.isdisjoint(values):
         gaps.remove("NA")
     return np.array([value in gaps for value in values], bool)[codes]

@@ -10,7 +10,7 @@ from pathlib import Path
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.data.readers.header import PROBED_ROWS, Probe, Row, Sought
-from fedmoo_app.data.readers.rows import Body
+from fedmoo_app.data.readers.rows import Body, filled
 from fedmoo_app.data.readers.text_files import TextFile
 from fedmoo_app.data.readers.text_table import TextTable
 
@@ -35,8 +35,8 @@ def body(path: Path, sought: Sought, most_bytes: int) -> Body:
 
 
 def _layout(file: TextFile, sought: Sought) -> tuple[str, Probe]:
-    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
-    number, line = next(filled, (0, ""))
+    lines = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
+    number, line = next(lines, (0, ""))
     declared = re.fullmatch(r'\s*"?sep=([ -~\t])"?[,;\t]*\n', line, re.IGNORECASE)
     first_line = number + 1 if declared else 1
     layouts: list[tuple[str, Probe]] = []
@@ -44,7 +44,7 @@ def _layout(file: TextFile, sought: Sought) -> tuple[str, Probe]:
     for separator in declared[1] if declared else _SEPARATORS:
         rows: list[Row] = []
         try:
-            rows += itertools.islice(_rows(file, separator, first_line), PROBED_ROWS)
+            rows += itertools.islice(filled(_rows(file, separator, first_line)), PROBED_ROWS)
         except FedmooError as error:
             failure = error
         probe = Probe(rows, sought) if rows else None
@@ -74,7 +74,9 @@ def _rows(
             if cells and cells[-1].endswith("\0"):
                 if cells != ["\0"]:
                     raise csv.Error("a quotation mark is never closed")
-            elif any(map(str.strip, cells)):
+            elif not any(map(str.strip, cells)):
+                yield line, cells
+            else:
                 if next_line - line > 1 and not _looks_like_rows(cells, separator):
                     has_long_texts = True
                 elif next_line - line > _CHANCE_LINES and not has_prose:

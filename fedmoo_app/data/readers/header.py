@@ -16,7 +16,7 @@ from fedmoo_app.data.readers.numerals import is_numeral
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
 PROBED_ROWS = 100
-# A row that is not blank, with the line on which it starts.
+# A row, with the line on which it starts.
 Row = tuple[int, list[str]]
 
 _FEW_VALUES = 5
@@ -28,13 +28,15 @@ class Sought:
     """Any `expected` column name helps to tell the header from titles above it.
 
     A file without a header may lack the `optional` ones of `columns`. Among many texts of prose,
-    one of any length may look like rows by chance.
+    one of any length may look like rows by chance. Where each row gets an answer, one whose
+    cells are all empty counts too: `keeps_empty_rows`.
     """
 
     expected: Collection[str] = ()
     keys: TableKeys = USUAL_KEYS
     optional: Collection[str] = ()
     has_prose: bool = False
+    keeps_empty_rows: bool = False
 
     @cached_property
     def names(self) -> set[str]:

@@ -18,6 +18,19 @@ _CELLS_PER_BLOCK = 1 << 16
 _MARKS = {"auto": "", "point": ".", "comma": ","}
 
 
+def filled(rows: Iterator[Row], kept_width: int = 0) -> Iterator[Row]:
+    """Empty rows of `kept_width` cells stay, but for those that spreadsheets leave at the end."""
+    empty: list[int] = []
+    for line, cells in rows:
+        if any(map(str.strip, cells)):
+            if empty:
+                yield from ((each, [""] * kept_width) for each in empty)
+                empty = []
+            yield line, cells
+        elif len(cells) == kept_width > 0:
+            empty.append(line)
+
+
 @dataclass(frozen=True)
 class Body:
     """`rows` can be read once."""
@@ -46,8 +59,9 @@ class Body:
         width = len(header)
         limits.check_table_size(self.path, 1, width)
         named = max(i for i, name in enumerate(header) if name.strip()) + 1
+        rows = filled(self.rows, width if self.sought.keeps_empty_rows else 0)
         # Files that were joined end to end repeat their header.
-        rows = (row for row in self.rows if row[1] != header)
+        rows = (row for row in rows if row[1] != header)
         while block := list(itertools.islice(rows, max(1, _CELLS_PER_BLOCK // width))):
             for line, cells in block:
                 if len(cells) != width:

@@ -16,7 +16,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.readers import reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import PROBED_ROWS, Probe, Row, Sought
-from fedmoo_app.data.readers.rows import Body
+from fedmoo_app.data.readers.rows import Body, filled
 
 ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})([0-9]+)"[^>/]*>')
@@ -40,7 +40,7 @@ def body(path: Path, sought: Sought) -> Body:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = _wanted(path, book.sheet_names, sought.keys.sheet)
             sheets = {name: book.get_sheet_by_name(name) for name in names}
-    firsts = {name: list(itertools.islice(_rows(sheets[name]), PROBED_ROWS)) for name in names}
+    firsts = {n: list(itertools.islice(filled(_rows(sheets[n])), PROBED_ROWS)) for n in names}
     probes = {name: Probe(rows, sought) for name, rows in firsts.items() if rows}
     fitting = [name for name in probes if probes[name].fits] or list(probes)
     if not fitting:
@@ -85,9 +85,7 @@ def _check_size(path: Path) -> None:
 
 def _rows(sheet: Any) -> Iterator[Row]:
     for line, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
-        cells = list(map(_text, values))
-        if any(map(str.strip, cells)):
-            yield line, cells
+        yield line, list(map(_text, values))
 
 
 def _text(value: object) -> str:
