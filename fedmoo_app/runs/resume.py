@@ -28,6 +28,8 @@ from fedmoo_app.server.server import Server
 
 _FREE_KEYS = {"device", "threads", "wait-timeout", "round-timeout", "tensorboard"}
 _FREE_KEYS |= {"output-dir", "resume", "data-dir"}
+# They act after the last round. `positive-class` does not: the rounds' lines are about it.
+_FREE_KEYS |= {"threshold", "baselines"}
 # Checked by what they lead to, so that a file may move and the rounds or the budget grow.
 _FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds", "budget-mb"}
 

@@ -113,6 +113,18 @@ def test_interrupted_baselines_leave_a_finished_run(fit, data, tmp_path):
     assert resumed["baselines"] == unbroken["baselines"]
 
 
+@pytest.mark.parametrize("stop", [{}, {"budget_mb": 0.2}, {"patience": 1, "eval_every": 1}])
+def test_a_finished_run_gets_its_baselines_by_a_resume(fit, data, tmp_path, stop):
+    common = {"dataset": data, "num_server_rounds": 30, "learning_rate": 0.5, **stop}
+    plain, unbroken = fit(**common, output_dir=tmp_path), fit(**common, baselines=True)
+    assert (plain["stop_reason"] == "rounds") == (not stop)
+    resumed = fit(**common, baselines=True, output_dir=tmp_path, resume=True)
+    assert resumed["baselines"] == unbroken["baselines"] and resumed["baselines"]["alone"]
+    for key in ("weights_sha256", "rounds", "test"):
+        assert resumed[key] == plain[key], key
+    assert resumed["cost"]["total_bytes"] == plain["cost"]["total_bytes"]
+
+
 @pytest.mark.parametrize("model", ["cnn", "user_code:normed", "user_code:dropping"])
 def test_the_engines_agree_on_the_baselines(make_grid, on_grid, model):
     config = ON_SITES | {"model": model, "num-partitions": 4, "samples-per-client": 40}

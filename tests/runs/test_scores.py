@@ -118,3 +118,16 @@ def test_a_large_pool_has_its_auc_only_overall(fit, data, monkeypatch):
     for own in summary["clients"].values():
         assert own["test_samples"] == 1000
         assert not {"auc", "confusion", "intervals"} & {*own, *own["test"]}
+
+
+@pytest.mark.parametrize("rounds", [3, 6])
+def test_a_resume_may_change_the_threshold_but_not_the_positive_class(fit, data, tmp_path, rounds):
+    fit(dataset=data, num_server_rounds=3, output_dir=tmp_path)
+    ruled = {"dataset": data, "num_server_rounds": rounds, "threshold": "sensitivity:0.9"}
+    with pytest.raises(SettingError, match=r"^positive-class=.*differs from the run to resume"):
+        fit(**ruled, positive_class="well", output_dir=tmp_path, resume=True)
+    unbroken, resumed = fit(**ruled), fit(**ruled, output_dir=tmp_path, resume=True)
+    for key in ("weights_sha256", "threshold", "test", "clients", "best"):
+        assert resumed[key] == unbroken[key], key
+    assert resumed["cost"]["total_bytes"] == unbroken["cost"]["total_bytes"]
+    assert fedmoo_app.load_model(tmp_path).threshold == unbroken["threshold"] < 0.5
