@@ -17,6 +17,8 @@ class Number:
     meaning: str
     default: float
     is_valid: Callable[[float], bool]
+    # True if the method finds its own where none is given. `default` is then only an example.
+    is_automatic: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def look_up(
     if method.number is None:
         if colon:
             raise SettingError(key, spec, f"{name} takes no number", name)
+        return method.factory, ()
+    if method.number.is_automatic and not colon:
         return method.factory, ()
     number = finite_number(text) if colon else method.number.default
     if number is None or not method.number.is_valid(number):

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import ModelSettings, build_backend
@@ -14,6 +17,7 @@ from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.frozen_file import FrozenFile
+from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
 from fedmoo_app.client.trainer import Trainer, failed_reply
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
@@ -49,6 +53,7 @@ class ClientHost:
         data: HostData,
         workers: int = 1,
         frozen_file: FrozenFile | None = None,
+        model_files: ModelFiles | None = None,
     ) -> None:
         self._settings, self._dataset, self._frozen_file = settings, data.dataset, frozen_file
         self.device = choose_device(settings.model.device)
@@ -56,6 +61,9 @@ class ClientHost:
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
         self._path = UpdatePath(settings.codecs, layout)
+        self._held: HeldModels | None = None
+        if self._path.sends_differences:
+            self._held = HeldModels(first.model.weights()[: layout.parameters].copy(), model_files)
         local = LocalTraining(settings.local)
         self._trainer = Trainer(data, local, self._path, first, settings.model.seed)
         # Torch has one generator a process, so a model with dropout cannot share it among threads.
@@ -72,7 +80,15 @@ class ClientHost:
         if not self._holds_frozen(request):
             yield from (Reply(client, lacks_frozen=True) for client in clients)
             return
-        weights = self._path.downloaded(request.weights)
+        try:
+            weights = self._downloaded(request.weights)
+        except LacksError as error:
+            yield from (Reply(client, lacks=error.what) for client in clients)
+            return
+        except ValueError as error:
+            failure = f"it cannot decode the model: {error}"
+            yield from (Reply(client, failure=failure) for client in clients)
+            return
         if request.baseline and not len(weights):
             weights = self._new_backend().model.weights().copy()
             if digest_of(weights) != request.baseline.start_digest:
@@ -115,6 +131,11 @@ class ClientHost:
         # A worker may be far from the end of a baseline.
         self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
+
+    def _downloaded(self, download: NDArray[Any]) -> Vector:
+        if self._held and download.dtype == np.uint8:
+            return self._held.rebuilt(download, self._path.buffers)
+        return self._path.downloaded(download)
 
     def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:
         torch.set_num_threads(self._settings.threads)

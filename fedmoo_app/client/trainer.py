@@ -162,7 +162,8 @@ class Trainer:
             rng = generator(self._seed, "codec", request.server_round, each.client)
             with np.errstate(all="ignore"):
                 delta = weights - start.weights
-                replies[each.client].update = self._path.upload(delta, each.state, rng)
+                update = self._path.upload(delta, each.state, rng, request.upload_cap)
+            replies[each.client].update = update
 
     def _objective(self, backend: Backend, client: int) -> Objective:
         own = self._clients[client]

@@ -13,6 +13,7 @@ from fedmoo_app.flower.startup import importing_torch
 with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
     from fedmoo_app.client.frozen_file import FrozenFile
+    from fedmoo_app.client.held_models import ModelFiles
     from fedmoo_app.client.host import ClientHost
     from fedmoo_app.client.site import Site
     from fedmoo_app.client.site_data import model_at
@@ -118,11 +119,11 @@ def _as_site(asked: RequestMessage, context: Context) -> Reply:
     (client,) = data.clients
     stored = context.state.array_records.get(_STATE, ArrayRecord())
     state = {name: array.numpy() for name, array in stored.items()}
-    frozen_file = FrozenFile(config.name, settings.host.model.model)
+    names = config.name, settings.host.model.model
     model = replace(settings.host.model, model=model_at(config, settings.host.model.model))
-    with contextlib.closing(
-        ClientHost(replace(settings.host, model=model), data, frozen_file=frozen_file)
-    ) as host:
+    own = replace(settings.host, model=model)
+    host = ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
+    with contextlib.closing(host):
         (reply,) = host.answer(replace(asked.request, client_state={client: state}))
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}

@@ -16,6 +16,7 @@ from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import Dispatch, MessageTransport
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.run_folder import RoundLine, read_rounds
 from fedmoo_app.records.settings import Settings, parse_settings
@@ -90,7 +91,7 @@ class FedMooStrategy(Strategy):
         """Open a round from `arrays`, unless they are empty.
 
         A round needs no messages if a probe has brought every update or nobody is present. Call
-        `aggregate_train` all the same; it returns no arrays once the run has stopped.
+        `aggregate_train` all the same; it returns no arrays once it has given the model to save.
         """
         with torch_threads(self.settings.threads):
             given = None if arrays is self._handed_out else _state_dict(arrays)
@@ -105,12 +106,16 @@ class FedMooStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self._session is None or self._sent is None:
+        if self._session is None:
             return None, None
         job, _ = self._session
+        if self._sent is None:
+            is_news = not self._finished and job.server.model_to_save is not job.server.weights
+            return _arrays(job) if is_news else None, None
         with torch_threads(self.settings.threads):
             result = job.server.close_round(*self._answered(replies))
-        self._handed_out = _arrays(job)
+        # Arrays that come back changed are trained on, so an average is only for the end.
+        self._handed_out = _arrays(job, None if self._has_ended(job) else job.server.weights)
         return self._handed_out, _train_metrics(job.server.line(result))
 
     def configure_evaluate(
@@ -120,7 +125,7 @@ class FedMooStrategy(Strategy):
         if self._session is None or self._finished:
             return []
         job, transport = self._session
-        if not job.server.stop_reason and job.server.rounds < job.settings.num_server_rounds:
+        if not self._has_ended(job):
             return []
         self._finished = True
         return self._messages(job.server.open_final(transport))
@@ -150,6 +155,9 @@ class FedMooStrategy(Strategy):
             channel, settings, log, lambda each, sites: prepare(each, log, sites, initial), True
         )
 
+    def _has_ended(self, job: Job) -> bool:
+        return bool(job.server.stop_reason) or job.server.rounds >= job.settings.num_server_rounds
+
     def _on_folder(self, folder: Path, transport: MessageTransport) -> None:
         if isinstance(transport, SiteTransport):
             write_cards(folder, transport.sites)
@@ -169,8 +177,8 @@ def _state_dict(arrays: ArrayRecord | None) -> dict[str, Tensor] | None:
     return arrays.to_torch_state_dict() if arrays else None
 
 
-def _arrays(job: Job) -> ArrayRecord:
-    state = job.server.model.state_dict(job.server.weights)
+def _arrays(job: Job, weights: Vector | None = None) -> ArrayRecord:
+    state = job.server.model.state_dict(job.server.model_to_save if weights is None else weights)
     # Flower's arrays are NumPy's, which has no bfloat16.
     return ArrayRecord({k: v.float() if v.dtype == bfloat16 else v for k, v in state.items()})
 

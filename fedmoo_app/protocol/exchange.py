@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
@@ -12,6 +12,8 @@ from fedmoo_app.tasks.tally import Tally
 # What a client's steps keep from one of its rounds to the next: a value for each parameter, by
 # name. Checkpoints share the arrays, so a step replaces them and never writes into them.
 ClientState = dict[str, SentVector]
+# What a difference builds on: the model that the client held, or the run's initial weights.
+Lack = Literal["", "base", "start"]
 
 
 class Work(enum.IntFlag):
@@ -30,7 +32,10 @@ class Work(enum.IntFlag):
 
 @dataclass(frozen=True)
 class Request:
-    """`weights` is float32, or uint8 where a downlink codec packed it.
+    """`weights` is float32, or uint8 where a downlink codec packed it. A site that gets
+    other bytes has them in `own_weights`, until `only` makes a request for it alone.
+
+    An update may be `upload_cap` bytes long; 0 is as long as its codec can be.
 
     `client_state` is what each client's last reply left. The server keeps it for simulated
     clients; a site keeps its own, which never travels. `frozen` comes only to clients that
@@ -47,6 +52,8 @@ class Request:
     frozen_digest: str = ""
     frozen: SentPayload | None = None
     baseline: BaselinePlan | None = None
+    upload_cap: int = 0
+    own_weights: dict[int, SentPayload] = field(default_factory=dict)
 
     @property
     def span(self) -> int:
@@ -59,7 +66,11 @@ class Request:
         state = {client: held[client] for client in work if client in held}
         plan = self.baseline
         plan = plan and replace(plan, steps={client: plan.steps[client] for client in work})
-        return replace(self, work=work, client_state=state, baseline=plan)
+        own = {client: self.own_weights[client] for client in work if client in self.own_weights}
+        weights = own.popitem()[1] if len(own) == len(work) == 1 else self.weights
+        return replace(
+            self, weights=weights, work=work, client_state=state, baseline=plan, own_weights=own
+        )
 
 
 @dataclass
@@ -71,6 +82,7 @@ class Reply:
     failure: str = ""
     client_state: ClientState = field(default_factory=dict)
     lacks_frozen: bool = False
+    lacks: Lack = ""
 
 
 class Transport(Protocol):

@@ -49,6 +49,8 @@ class ClientScores(Evidence):
     objective: float | None = None
     validation: Scores | None = None
     test: Scores | None = None
+    down_bytes: NonNegativeInt | None = None
+    up_bytes: NonNegativeInt | None = None
 
 
 class ClientBaselines(Record):
@@ -78,6 +80,9 @@ class Cost(Record):
     modelled_bits: NonNegativeInt
     train_bytes: NonNegativeInt
     total_bytes: NonNegativeInt
+    # The parts of `total_bytes`. Earlier releases did not tell them apart.
+    down_bytes: NonNegativeInt | None = None
+    up_bytes: NonNegativeInt | None = None
     spend: float | None = None
     priced: bool = False
     modelled_seconds: float | None = None

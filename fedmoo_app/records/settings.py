@@ -104,11 +104,14 @@ class Settings(BaseModel):
     downlink: Downlink = "broadcast"
     codec: str = "float32"
     downlink_codec: str = "float32"
+    saved_step: float = Field(0.0, ge=0, le=1e6)
+    weight_average: float = Field(0.0, ge=0, lt=1)
 
     budget_mb: float = Field(0.0, ge=0)
     target_accuracy: float = Field(0.0, ge=0)
     patience: int = Field(0, ge=0)
     eval_every: int = Field(10, ge=0)
+    eval_clients: Annotated[int, Field(ge=0)] | Literal["all"] = "all"
 
     threshold: str = "0.5"
     positive_class: str = ""
@@ -222,6 +225,8 @@ def _problem(key: str, error: ErrorDetails) -> str:
         return "is not text in this locale; rename the file, or set PYTHONUTF8=1"
     if key in ("n-ac", "n-sc"):
         return 'must be "auto" or a whole number from 1'
+    if key == "eval-clients":
+        return 'must be "all" or a whole number from 0'
     return error["msg"].replace("Input should", "must").replace("String should", "must")
 
 

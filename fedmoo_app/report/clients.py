@@ -83,13 +83,14 @@ def _scores(run: Run) -> Iterator[Part]:
                 *(name, sizes.get(name), selected[name]),
                 metric.of(scores.validation),
                 *(scores.test.of(each) if scores.test else None for each in tested.values()),
+                *(scores.down_bytes, scores.up_bytes),
                 *(failed.get(name), reasons.get(name)),
             ]
         )
     columns = {"client": "", "training samples": ",", "times selected": ","}
     titles = (f"validation {metric.label}", *(f"test {title}" for title in tested))
     columns |= dict.fromkeys(titles, metric.style)
-    columns |= {"failures": ",", "last failure": ""}
+    columns |= {"bytes down": ",", "bytes up": ",", "failures": ",", "last failure": ""}
     yield Table("clients", "Enrolled clients", columns, rows)
 
 

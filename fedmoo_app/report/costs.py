@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report.repeats import Repeats, mean
 from fedmoo_app.report.words import amount, counted
 
@@ -22,6 +23,10 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
         f"The {setting.holder}s and the server {verb} {_traffic(setting.megabytes)}."
     )
     costs = [run.summary.cost for run in runs if run.summary]
+    if costs and all(cost.up_bytes is not None for cost in costs):
+        down, up = mean(c.down_bytes for c in costs), mean(c.up_bytes for c in costs)
+        down_text, up_text = (_traffic((each or 0) / MEGABYTE) for each in (down, up))
+        yield f"Of that, {down_text} went down to the {setting.holder}s and {up_text} came up."
     if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
         shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
         is_drawn = str(setting.first.config.get("client-costs")).startswith("lognormal:")

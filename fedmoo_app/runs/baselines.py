@@ -77,7 +77,8 @@ class _BaselineTrainer:
     def alone(self, transport: Transport) -> _Tallies:
         """If any client fails there is no total, which would be of other samples than the run's."""
         server, data = self._server, self._job.federation.data
-        clients = [c for c in self.pool if data is None or len(data.clients[c].shard.test)]
+        scorers = server.scorers.tolist()
+        clients = [c for c in scorers if data is None or len(data.clients[c].shard.test)]
         plan = plan_alone(server, self._job.settings.aggregator, clients)
         self._log(f"Baselines: each client trains alone for {plan.rounds} rounds.")
         found = ask_alone(server, transport, plan)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.strategies.codecs import build_downlink_codec
 from fedmoo_app.strategies.criteria import parse_criteria
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.tasks.build import task_class
@@ -22,14 +23,17 @@ class Need(enum.Flag):
     # Scores during the run, and not only at its end.
     EVALUATIONS = enum.auto()
     TWO_CLASSES = enum.auto()
+    # Some clients score the model, and not only the server.
+    SCORERS = enum.auto()
+    LATTICE_DOWNLINK = enum.auto()
 
 
 def needs_of(settings: Settings) -> dict[str, Need]:
     """By the key that has them."""
     criteria = (term.criterion for term in parse_criteria(settings.criteria))
-    scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS
+    scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS | Need.SCORERS
     rule = ThresholdRule.parse(settings.threshold)
-    choosing = Need.VALIDATION_SAMPLES if rule.goal else Need(0)
+    choosing = Need.VALIDATION_SAMPLES | Need.SCORERS if rule.goal else Need(0)
     declared = (
         ("criteria", any(criterion.needs_held_out for criterion in criteria), Need.HELD_OUT),
         ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
@@ -37,6 +41,9 @@ def needs_of(settings: Settings) -> dict[str, Need]:
         ("patience", settings.patience > 0, scores),
         ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
         ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
+        ("baselines", settings.baselines, Need.SCORERS),
+        ("eval-clients", settings.eval_clients == 0, Need.SIMULATION),
+        ("saved-step", settings.saved_step > 0, Need.LATTICE_DOWNLINK),
     )
     return {key: need for key, applies, need in declared if applies}
 
@@ -60,12 +67,22 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.EVALUATIONS in need and not settings.eval_every:
             problem = f"leaves {asker} no validation scores to act on"
             raise SettingError("eval-every", 0, problem, DEFAULTS["eval-every"])
+        if Need.SCORERS in need and settings.eval_clients == 0:
+            problem = f"leaves {asker} without the clients' scores that it needs"
+            raise SettingError("eval-clients", 0, problem, DEFAULTS["eval-clients"])
+        if Need.LATTICE_DOWNLINK in need and not _sends_differences(settings):
+            problem = f"is for downlink-codec=lattice, and this run has {settings.downlink_codec}"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
 
 
 def refuse_sites(settings: Settings) -> None:
     if settings.sites.strip():
         problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
         raise SettingError("sites", settings.sites, problem, "")
+
+
+def _sends_differences(settings: Settings) -> bool:
+    return build_downlink_codec(settings.downlink_codec).sends_differences
 
 
 def _instead_of_two_classes(settings: Settings, federation: Federation) -> str:

@@ -105,9 +105,10 @@ class _Curve(Observer):
         self.seconds: list[float] = []
 
     def on_model(self, result: RoundResult) -> None:
-        self.recent.append((result, self._server.weights))
+        weights = self._server.model_to_save
+        self.recent.append((result, weights))
         if result.test is None and result.server_round % _CURVE_EVERY == 0:
-            result.test = self._server.model.test_scores(self._server.weights)
+            result.test = self._server.model.test_scores(weights)
 
     def on_result(self, result: RoundResult) -> None:
         self.seconds.append(result.seconds)

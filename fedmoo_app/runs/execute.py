@@ -26,7 +26,7 @@ from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
 from fedmoo_app.runs.resume import Checkpointer
 from fedmoo_app.runs.saving import save_models
-from fedmoo_app.runs.summary import final_scores, progress_so_far
+from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes
 from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
@@ -144,6 +144,7 @@ class _Recorder(Observer):
         plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
         progress["cost"]["message_bytes"] = self._transport.message_bytes
+        results["clients"] = with_bytes(self._server, results.get("clients", {}))
         summary = Summary(
             format=1,
             config=self._job.settings.as_config(),

@@ -16,7 +16,7 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
         f"round {line.round:>{len(str(total_rounds))}}/{total_rounds}",
         f"{len(line.cohort)} clients",
         _outcome(line),
-        f"{line.bytes.total / MEGABYTE:,.1f} MB",
+        _megabytes(line.bytes.total),
         f"{line.seconds:.2f} s",
     ]
     for split, scores in (("validation", line.validation), ("test", line.test)):
@@ -26,6 +26,10 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
         name, reason = next(iter(line.failures.items()))
         parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
     return " | ".join(parts)
+
+
+def _megabytes(nbytes: int) -> str:
+    return f"{nbytes / MEGABYTE:,.{1 if nbytes >= MEGABYTE / 10 else 3}f} MB"
 
 
 def _outcome(line: RoundLine) -> str:
@@ -62,9 +66,12 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
             f"  best     round {summary.best.round} had the lowest validation loss, "
             f"{score_text(summary.best.validation_loss)}; it is kept as {BEST_MODEL}"
         )
+    directed = ""
+    if cost.down_bytes is not None and cost.up_bytes is not None:
+        directed = f"; {_megabytes(cost.down_bytes)} down and {_megabytes(cost.up_bytes)} up"
     yield (
-        f"  traffic  {cost.total_bytes / MEGABYTE:,.1f} MB, "
-        f"{cost.train_bytes / MEGABYTE:,.1f} MB of it for training"
+        f"  traffic  {_megabytes(cost.total_bytes)}, {_megabytes(cost.train_bytes)} of it for "
+        f"training{directed}"
     )
     yield (
         f"  cost     spend {cost.spend:,.2f}{'' if cost.priced else ' at 1 per MB'}, "

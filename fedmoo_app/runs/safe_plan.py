@@ -35,14 +35,18 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
     eligible, rounds = int(setup.admission.eligible.sum()), settings.num_server_rounds
     budget = settings.budget_mb * MEGABYTE or float("inf")
 
+    download, schedule = path.usual_download_nbytes, setup.schedule
+    enrolment = model.reference_bytes + model.frozen_download_bytes + setup.start_bytes
+
     def training(n_ac: int, n_sc: int) -> int:
-        return receivers(n_ac, n_sc, settings.downlink) * path.download_nbytes + n_sc * path.nbytes
+        return receivers(n_ac, n_sc, settings.downlink) * download + n_sc * path.usual_nbytes
 
     def total(n_ac: int, n_sc: int, rounds: int) -> int:
-        enrolment = model.reference_bytes + model.frozen_download_bytes + path.exact_nbytes
-        scorers = n_ac - receivers(n_ac, n_sc, settings.downlink)
-        scoring = setup.schedule.scoring_rounds * rounds // settings.num_server_rounds * scorers
-        return rounds * training(n_ac, n_sc) + n_ac * enrolment + scoring * path.download_nbytes
+        scorers = schedule.scorer_count(n_ac)
+        idle = min(scorers, n_ac - receivers(n_ac, n_sc, settings.downlink))
+        scoring = schedule.scoring_rounds * rounds // settings.num_server_rounds * idle * download
+        once = n_ac * enrolment + scorers * path.usual_final_nbytes
+        return rounds * training(n_ac, n_sc) + once + scoring
 
     fixed_ac, fixed_sc = settings.fixed_counts
     least_sc = fixed_sc or min(_SMALLEST_COHORT, fixed_ac or eligible)

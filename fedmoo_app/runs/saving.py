@@ -15,7 +15,7 @@ def save_models(job: Job, folder: RunFolder, validation_ranks: bytes) -> dict[st
     """Returns their fields of the summary. The ranks are the last model's, if it was scored."""
     server, task = job.server, deciding_task(job.server, validation_ranks)
     fields = task.decision_fields()
-    fields["weights_sha256"] = _save(job, folder, MODEL, server.weights, task)
+    fields["weights_sha256"] = _save(job, folder, MODEL, server.model_to_save, task)
     if not (best := server.best):
         folder.set_aside(BEST_MODEL)
         return fields

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmoo_app.backends.build import ModelSettings
+from fedmoo_app.base.cost import receivers
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.warm_start import start_from
+from fedmoo_app.server.differences import DifferenceDownlink
+from fedmoo_app.server.downlink_step import DownlinkStep
+from fedmoo_app.server.downloads import Downlink
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
 from fedmoo_app.server.stops import StopSettings
+from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
@@ -34,6 +39,12 @@ class Setup:
     model: ServerModel
     path: UpdatePath
     schedule: Schedule
+
+    @property
+    def start_bytes(self) -> int:
+        """What each client must be sent before it can take differences."""
+        is_needed = self.path.sends_differences and not self.model.builds_start
+        return is_needed * 4 * self.path.parameters
 
     def server(self, n_ac: int, n_sc: int) -> Server:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
@@ -58,10 +69,20 @@ class Setup:
             settings.pick(StopSettings),
             settings.budget_mb,
             ThresholdRule.parse(settings.threshold),
-            keeps_start=settings.baselines,
+            self._downlink(enrolment),
+            WeightAverage(settings.weight_average),
+            keeps_start=settings.baselines or self.path.sends_differences,
         )
         server.check_budget()
         return server
+
+    def _downlink(self, enrolment: Enrolment) -> Downlink:
+        settings, n_ac = self.settings, enrolment.n_ac
+        if not self.path.sends_differences:
+            return Downlink(self.path, settings.seed)
+        staleness = n_ac / receivers(n_ac, enrolment.n_sc, settings.downlink)
+        step = DownlinkStep(self.path.downlink_codec.step, settings.saved_step, staleness)
+        return DifferenceDownlink(self.model, enrolment, step)
 
 
 def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
@@ -78,5 +99,5 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
         start_from(settings, model)
     path = UpdatePath(settings.pick(CodecSettings), model.layout)
     clients_score = settings.validation_fraction > 0 or not model.has_data
-    schedule = settings.pick(Schedule, clients_score=clients_score)
+    schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
     return Setup(settings, federation, admission, costs, model, path, schedule)

@@ -1,11 +1,12 @@
 """The fields of a run's `Results`, for its summary or its design point."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedmoo_app.base.cost import modelled_bits
 from fedmoo_app.records.results import ClientScores
+from fedmoo_app.server.ledger import Directions
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
 from fedmoo_app.tasks.base import Task
@@ -32,10 +33,24 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
             "modelled_bits": modelled_bits(n_ac, n_sc, parameters, server.rounds, downlink),
             "train_bytes": ledger.train_bytes,
             "total_bytes": ledger.total_bytes,
+            **(_directed(ledger.directions, slice(None)) if ledger.directions else {}),
             "spend": ledger.spend,
             "priced": ledger.costs.priced,
             "modelled_seconds": ledger.modelled_seconds,
         },
+    }
+
+
+def with_bytes(server: Server, clients: Mapping[str, ClientScores]) -> dict[str, ClientScores]:
+    """Every enrolled client, scored or not, with its traffic so far."""
+    if not (directions := server.ledger.directions):
+        return dict(clients)
+    names = server.enrolment.roster.names
+    return {
+        names[client]: clients.get(names[client], ClientScores()).model_copy(
+            update=_directed(directions, client)
+        )
+        for client in server.selector.pool.tolist()
     }
 
 
@@ -75,6 +90,11 @@ def deciding_task(server: Server, validation_ranks: bytes) -> Task:
     task = server.model.task
     decision = task.decision and server.threshold.decision(task.decision.positive, validation_ranks)
     return task.deciding(decision) if decision else task
+
+
+def _directed(directions: Directions, clients: int | slice) -> dict[str, int]:
+    down, up = (int(each[clients].sum()) for each in directions)
+    return {"down_bytes": down, "up_bytes": up}
 
 
 def _evidence_by_client(last: RoundResult, task: Task) -> dict[int, dict[str, Any]]:

@@ -9,6 +9,8 @@ import numpy as np
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, BaselinePlan, digest_of
 from fedmoo_app.protocol.exchange import Reply, Transport, Work
+from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.server import Server
 
 # A baseline gets up to this many times the steps and the rounds, so as not to be under-trained.
@@ -76,7 +78,8 @@ def _ask(
     alone: Alone,
 ) -> None:
     work = Work.VALIDATE | Work.TEST | (Work(0) if server.threshold.is_argmax else Work.EXACT_RANKS)
-    traffic = server.traffic(transport, start, len(clients) * start.nbytes)
+    spare = server.ledger.left - len(clients) * start.nbytes
+    traffic = server.traffic(transport, Download.exactly(start), Allowance(0, spare))
     request = traffic.request(dict.fromkeys(clients, work), plan)
     try:
         for each in traffic.checked(request, transport.exchange(request)):

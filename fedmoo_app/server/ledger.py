@@ -1,6 +1,7 @@
 """Bytes, money and modelled time, as if each client were its own device."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,11 @@ from fedmoo_app.records.checkpoint import State
 _TOTALS = ("train_bytes", "total_bytes", "spend", "modelled_seconds")
 
 
+class Directions(NamedTuple):
+    down: NDArray[np.int64]
+    up: NDArray[np.int64]
+
+
 class Ledger:
     def __init__(self, budget_mb: float, costs: ClientCosts) -> None:
         self.budget_mb = budget_mb
@@ -22,25 +28,35 @@ class Ledger:
         self.total_bytes = 0
         self.spend = 0.0
         self.modelled_seconds = 0.0
+        # By client. None in a run that began in a release which did not tell them apart.
+        self.directions: Directions | None = Directions(*np.zeros((2, len(costs.price)), np.int64))
 
     def charge(
         self,
         clients: NDArray[np.int64],
-        nbytes: int | NDArray[np.int64],
+        down: int | NDArray[np.int64],
+        up: int | NDArray[np.int64] = 0,
         train_bytes: int = 0,
         working_seconds: float | NDArray[np.float64] = 0.0,
     ) -> None:
         """One stage of a run, in which `clients` work side by side and the slowest sets the time.
 
-        `nbytes` is each one's traffic. What is not `train_bytes` went on probes, evaluation and
-        shared samples.
+        `down` and `up` are each one's bytes. What is not `train_bytes` went on probes, evaluation
+        and shared samples.
         """
-        each = np.zeros(len(clients), np.int64) + nbytes
+        each = np.zeros(len(clients), np.int64) + down + up
+        if self.directions:
+            np.add.at(self.directions.down, clients, down)
+            np.add.at(self.directions.up, clients, up)
         self.train_bytes += train_bytes
         self.total_bytes += int(each.sum())
         self.spend += float((self.costs.price[clients] * each).sum()) / MEGABYTE
         seconds = self.costs.transfer_seconds(clients, each) + working_seconds
         self.modelled_seconds += float(seconds.max(initial=0))
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.total_bytes
 
     def affords(self, nbytes: int) -> bool:
         return self.total_bytes + nbytes <= self.budget
@@ -53,8 +69,11 @@ class Ledger:
             )
 
     def state(self) -> State:
-        return {name: getattr(self, name) for name in _TOTALS}
+        directions = self.directions and np.array(self.directions)
+        return {name: getattr(self, name) for name in _TOTALS} | {"directions": directions}
 
     def restore(self, state: State) -> None:
         for name in _TOTALS:
             setattr(self, name, state[name])
+        stored = state.get("directions")
+        self.directions = None if stored is None else Directions(*stored.copy())

@@ -50,7 +50,7 @@ class ServerModel:
         self.blueprint = settings.blueprint(self.task)
         self._model = self._backend.model
         self.layout = self._model.layout
-        self.initial_weights = self._model.weights().copy()
+        self.initial_weights = self._built_weights = self._model.weights().copy()
         self.frozen = self._model.frozen()
         self.frozen_digest = self._built_digest = self.layout.frozen_digest(self.frozen)
         self._test = Samples(self._data.dataset, "test", device) if self._data else None
@@ -88,6 +88,14 @@ class ServerModel:
         """What every client will need, as far as the server can tell: 0 if they build the same."""
         is_rebuilt = self.frozen_digest == self._built_digest and self._is_repeatable
         return 0 if is_rebuilt else self.layout.frozen_nbytes
+
+    @property
+    def builds_start(self) -> bool:
+        """Whether clients build the initial parameters from the seed, as far as it can tell."""
+        start, built = self.initial_weights, self._built_weights
+        size = self.layout.parameters
+        is_built = start is built or np.array_equal(start[:size], built[:size])
+        return is_built and self._repeats_parameters
 
     def test_scores(self, weights: Vector) -> dict[str, float]:
         return self.task.scores(self.test_tally(weights))
@@ -156,6 +164,14 @@ class ServerModel:
             return True
         again = self.blueprint.build()
         return self.layout.frozen_digest(frozen_values(again, self.layout)) == self._built_digest
+
+    @cached_property
+    def _repeats_parameters(self) -> bool:
+        if isinstance(self._model.module, Pretrained):
+            return True
+        first, again = self.state_dict(self._built_weights), self.blueprint.build().state_dict()
+        names = (entry.name for entry in self.layout.having(Role.SHARED))
+        return all(torch.equal(first[name], again[name].to(first[name])) for name in names)
 
     def _check_sites_bases(self, federation: Federation) -> None:
         digests = zip(federation.roster.names, federation.base_digests, strict=False)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Vector
@@ -23,7 +24,11 @@ class MeteredProbe:
         train: Work,
         weights: Vector,
         held_out_loss: Callable[[Vector], float] | None,
+        upload_nbytes: int,
+        listeners: Clients,
     ) -> None:
+        """The `listeners` get the model whether they are selected or not."""
+        self._upload_nbytes, self._listeners = upload_nbytes, listeners
         self._traffic, self._present, self._train = traffic, present, train
         self._weights, self._held_out_loss = weights, held_out_loss
         # Those of them that are then selected need not train again.
@@ -38,6 +43,13 @@ class MeteredProbe:
         self.trained |= self._ask(new, self._train)
         known = sorted(self.trained.keys() & np.asarray(clients).tolist())
         return {client: update for client in known if (update := self.trained[client].update)}
+
+    def bytes_if_selected(self, clients: Clients) -> NDArray[np.float64]:
+        nbytes = np.full(len(clients), float(self._upload_nbytes))
+        if (needs_model := ~np.isin(clients, self._listeners)).any():
+            unserved = np.asarray(clients)[needs_model]
+            nbytes[needs_model] += self._traffic.download.estimated_nbytes(unserved)
+        return nbytes
 
     def loss_after(self, step: Vector | Update) -> float:
         if self._held_out_loss is None:

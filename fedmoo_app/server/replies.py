@@ -57,12 +57,12 @@ def in_client_order(request: Request, replies: Iterable[Reply]) -> Iterator[Repl
 
 
 class ReplyChecker:
-    """For the replies to one model, whose weights are `weights`."""
+    """For the replies to one model, whose weights are `weights`, with updates of up to `cap`."""
 
     def __init__(
-        self, model: ServerModel, path: UpdatePath, roster: Roster, weights: Vector
+        self, model: ServerModel, path: UpdatePath, roster: Roster, weights: Vector, cap: int
     ) -> None:
-        self._task, self._path, self._roster = model.task, path, roster
+        self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
         self._kept = {*path.keeps, *model.local.keeps}
         buffers, layout = weights[path.parameters :].astype(float), model.layout
         self._highest = np.maximum(layout.largest_change, LARGEST_STEP * abs(buffers))
@@ -90,6 +90,8 @@ class ReplyChecker:
             raise BadReplyError(
                 f"its update is {payload.dtype} of shape {payload.shape}, not bytes"
             )
+        if self._cap < self._path.nbytes and len(payload) > self._cap:
+            raise BadReplyError(f"its update has {len(payload)} bytes, and its cap was {self._cap}")
         try:
             with np.errstate(all="ignore"):
                 update = self._path.uploaded(np.ascontiguousarray(payload))

@@ -25,11 +25,12 @@ class Observer:
 
 @dataclass(frozen=True)
 class Round:
-    """One that is open. `scored` is the result that the clients' scores belong to, if any."""
+    """One that is open. `scored` is the result that the `scorers`' scores belong to, if any."""
 
     request: Request
     traffic: RoundTraffic
     present: Clients
+    scorers: Clients
     scored: RoundResult | None
     cohort: Cohort = field(default_factory=dict)
     # The cohort's updates that a probe has already brought.

@@ -1,8 +1,13 @@
 """Which rounds there are, which of them are evaluated, and who gets each model."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from fedmoo_app.base.cost import Downlink
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.strategies.selectors.enrolment import Clients
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,14 @@ class Schedule:
     downlink: Downlink
     # Whether the clients have anything to score that the server cannot.
     clients_score: bool
+    eval_clients: int | Literal["all"]
+
+    def scorer_count(self, n_ac: int) -> int:
+        return n_ac if self.eval_clients == "all" else min(n_ac, self.eval_clients)
+
+    def scorers(self, pool: Clients, seed: int) -> Clients:
+        """The same at every evaluation, so that its scores can be compared with the last's."""
+        return np.sort(generator(seed, "scorers").permutation(pool)[: self.scorer_count(len(pool))])
 
     @property
     def broadcasts(self) -> bool:
@@ -27,5 +40,5 @@ class Schedule:
         return self.eval_every > 0 and server_round > 0 and server_round % self.eval_every == 0
 
     def is_scored(self, server_round: int) -> bool:
-        """Whether the whole pool scores that round's model, on receiving it for the next."""
+        """Whether clients score that round's model, on receiving it for the next."""
         return self.clients_score and self.is_evaluated(server_round)

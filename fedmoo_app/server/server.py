@@ -1,26 +1,34 @@
 """Every decision of a run. Transports only carry a round's request and bring the replies."""
 
 import heapq
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Transport, Work
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.allowance import Allowance, UploadSizes
 from fedmoo_app.server.best import BestModel
+from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.probe import MeteredProbe
 from fedmoo_app.server.replies import ReplyChecker, all_finite
+from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.stops import EarlyStop, Health, StopSettings, validated
 from fedmoo_app.server.traffic import RoundTraffic
+from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.selectors.base import Demand, Selector
 from fedmoo_app.tasks.threshold import ThresholdRule
@@ -36,13 +44,16 @@ class Server:
         stops: StopSettings,
         budget_mb: float,
         threshold: ThresholdRule,
+        downlink: Downlink,
+        average: WeightAverage,
         keeps_start: bool,
     ) -> None:
-        self._keeps_start = keeps_start
+        self._downlink, self._average, self._keeps_start = downlink, average, keeps_start
         self.threshold, self._quorum = threshold, stops.quorum
         self.best: BestModel | None = None
         self.model, self.selector, self.schedule = model, selector, schedule
         self.enrolment = enrolment = selector.enrolment
+        self.scorers = schedule.scorers(selector.pool, enrolment.seed)
         self.ledger = Ledger(budget_mb, enrolment.costs)
         self.health = Health(stops.quorum, enrolment.n_ac, model.local.suspects())
         self.weights = self._previous_weights = model.initial_weights
@@ -51,7 +62,11 @@ class Server:
         self._aggregator, self._path = aggregator, enrolment.update_path
         self._early_stop = EarlyStop(stops, model.task)
         self._frozen_downloads = FrozenDownloads(model, selector.pool)
+        self._uploads = UploadSizes(self._path)
+        # The download of the model to save, and the weights that it was made of.
+        self._final: tuple[Download, Vector] | None = None
         self._client_state: dict[int, ClientState] = {}
+        self._centrally_scored: Vector | None = None
         self._latest: RoundResult | None = None
         self._unreported: deque[RoundResult] = deque(maxlen=2)
         self._train = Work.TRAIN | selector.signals
@@ -64,6 +79,11 @@ class Server:
             self._score |= Work.TEST
         if model.reference_bytes:
             self.ledger.charge(selector.pool, model.reference_bytes)
+
+    @property
+    def model_to_save(self) -> Vector:
+        """Were the run to end now: `weights`, or their average, rounded as it would travel."""
+        return self._final_download().kept
 
     def run(self, transport: Transport, observer: Observer) -> RoundResult:
         """Train until a stop; return the last result, with the clients' final scores."""
@@ -85,24 +105,34 @@ class Server:
         Its request has no work where a probe has brought every update, or nobody is present.
         """
         opened_at, number = time.perf_counter(), self.rounds + 1
-        self.stop_reason = self.stop_reason or self._limit_reached()
+        if not self.stop_reason and self.rounds >= self.schedule.num_server_rounds:
+            self.stop_reason = "rounds"
         if self.stop_reason:
+            return None
+        download = self._downlink.download(self.weights, number)
+        if not (allowance := self._allowance(download)):
+            self.stop_reason = "budget"
             return None
         self._frozen_downloads.pay_in_advance(self.ledger)
         present = self.enrolment.present(self.selector.pool, number)
-        download = self._path.download(self.weights, self.enrolment.seed, number)
-        allowance = self._demand() if self.ledger.budget_mb else None
-        traffic = self.traffic(transport, download, self._bytes_to_finish(), allowance)
+        scored = self._latest if self.schedule.is_scored(self.rounds) else None
+        scorers = np.intersect1d(present, self.scorers) if scored else present[:0]
+        listeners = present if self.schedule.broadcasts else scorers
+        traffic = self.traffic(transport, download, allowance)
         held_out_loss = self.model.held_out_loss if self.model.has_held_out else None
-        probe = MeteredProbe(traffic, present, self._train, self.weights, held_out_loss)
+        upload = self._uploads.expected
+        probe = MeteredProbe(
+            traffic, present, self._train, self.weights, held_out_loss, upload, listeners
+        )
         cohort = self.selector.select(number, present, probe) if len(present) else {}
         probed = [probe.trained[client] for client in sorted(cohort) if client in probe.trained]
         work = {client: self._train for client in cohort if client not in probe.trained}
-        scored = self._latest if self.schedule.is_scored(self.rounds) else None
-        if scored:
-            for client in present.tolist():
-                work[client] = work.get(client, Work(0)) | self._score
-        return Round(traffic.request(work), traffic, present, scored, cohort, probed, opened_at)
+        for client in scorers.tolist():
+            work[client] = work.get(client, Work(0)) | self._score
+        if self._downlink.needs_delivery:
+            work = dict.fromkeys(traffic.unserved(listeners).tolist(), Work(0)) | work
+        request = traffic.request(work)
+        return Round(request, traffic, present, scorers, scored, cohort, probed, opened_at)
 
     def close_round(self, current: Round, replies: Iterable[Reply]) -> RoundResult:
         """Make the next global model, and return the latest model's result.
@@ -110,14 +140,20 @@ class Server:
         If the clients' scores show that the model they received ends the run, that model stays.
         """
         aggregation, scored = self._aggregated(current, replies), current.scored
-        self.stop_reason = self._early_stop.verdict(scored, len(current.present)) if scored else ""
+        self.stop_reason = self._early_stop.verdict(scored, len(current.scorers)) if scored else ""
         self._keep_if_best(current)
         audience = current.present if self.schedule.broadcasts else None
         current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
+        self._uploads.note(current.traffic.sound_uploads)
+        self._final = None
         if scored and self.stop_reason:
-            if self.stop_reason == "target" and current.request.weights is not self.weights:
-                # It was the quantised model that met the target; the exact one might just miss it.
-                self.weights = self._path.downloaded(current.request.weights)
+            if self.stop_reason == "target":
+                # That very model met the target; the exact one, or an average, might just miss it.
+                left, download = self.ledger.left, current.traffic.download
+                final = self._downlink.final_as_scored(download, self.scorers, left)
+                self.weights = final.kept
+                self._final = final, self.weights
+            if self.model_to_save is not self._centrally_scored:
                 self._score_centrally(scored)
             return scored
         number, failures = self.rounds + 1, current.traffic.failures
@@ -135,17 +171,19 @@ class Server:
         return result
 
     def open_final(self, transport: Transport) -> Round:
-        """The whole pool scores the very model that is saved, so it travels in float32."""
+        """The clients score the very model that is saved."""
         self.health.check_trained(self.rounds)
-        pool = self.selector.pool
-        traffic = self.traffic(transport, self.weights, len(pool) * self._path.exact_nbytes)
-        request = traffic.request(dict.fromkeys(pool.tolist(), self._score | Work.TEST))
-        return Round(request, traffic, pool, self._latest)
+        scorers, download = self.scorers, self._final_download()
+        spare = self.ledger.left - int(download.nbytes(scorers).sum())
+        traffic = self.traffic(transport, download, Allowance(0, spare))
+        request = traffic.request(dict.fromkeys(scorers.tolist(), self._score | Work.TEST))
+        return Round(request, traffic, scorers, scorers, self._latest)
 
     def close_final(self, final: Round, replies: Iterable[Reply]) -> RoundResult:
         result, traffic = final.scored, final.traffic
         assert result is not None, "the budget check guarantees one round"
-        if result.criteria is None or (self.model.has_data and not result.central_test):
+        is_scored = result.criteria is not None and (result.central_test or not self.model.has_data)
+        if not is_scored or self.model_to_save is not self._centrally_scored:
             self._score_centrally(result)
         result.objectives, result.tallies = {}, {}
         for each in traffic.checked(final.request, replies):
@@ -159,23 +197,29 @@ class Server:
         return result
 
     def traffic(
-        self, transport: Transport, download: Any, reserved: int, allowance: Demand | None = None
+        self, transport: Transport, download: Download, allowance: Allowance
     ) -> RoundTraffic:
-        """For exchanges of one model. `reserved` bytes of the budget are not to spare."""
-        model = self.model
+        """For exchanges of one model."""
+        model, path, cap = self.model, self._path, allowance.upload_cap
+        template = Request(
+            self.rounds + 1,
+            download.payload,
+            {},
+            self._client_state,
+            model.frozen_digest,
+            upload_cap=cap if cap < path.nbytes else 0,
+        )
+        checker = ReplyChecker(model, path, self.enrolment.roster, self.weights, cap)
+        resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
         return RoundTraffic(
-            Request(self.rounds + 1, download, {}, self._client_state, model.frozen_digest),
-            transport,
-            self.enrolment,
-            ReplyChecker(model, self._path, self.enrolment.roster, self.weights),
-            self._frozen_downloads,
-            self.ledger.budget - self.ledger.total_bytes - reserved,
-            allowance,
+            template, download, transport, self.enrolment, checker, resupply, allowance
         )
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
-        self.ledger.require(self._bytes_to_finish(), "one round and the final evaluation")
+        if self.ledger.budget_mb:
+            needed = self._bytes_to_finish(self._downlink.download(self.weights, 1), is_tight=True)
+            self.ledger.require(needed, "one round and the final evaluation")
 
     def line(self, result: RoundResult) -> RoundLine:
         return result.line(self.enrolment.roster, self.model.task)
@@ -186,7 +230,7 @@ class Server:
         return {
             "rounds": self.rounds,
             **models,
-            # For the baselines. A resumed run may build other initial weights than it began with.
+            # A resumed run may build other initial weights than it began with.
             "start": self.model.initial_weights if self._keeps_start else None,
             "best": self.best and self.best.state(models),
             "client_state": {str(client): each for client, each in self._client_state.items()},
@@ -204,7 +248,9 @@ class Server:
         self._latest = state["record"] and RoundResult.restored(state["record"])
         self._unreported = deque([self._latest] if self._latest else [], maxlen=2)
         for name, part in self._stateful().items():
-            part.restore(state[name])
+            # Earlier checkpoints lack the parts that their runs had no use for.
+            part.restore(state.get(name, {}))
+        self._final = None
 
     def _stateful(self) -> dict[str, Any]:
         return {
@@ -214,6 +260,9 @@ class Server:
             "early_stop": self._early_stop,
             "health": self.health,
             "frozen": self._frozen_downloads,
+            "downlink": self._downlink,
+            "uploads": self._uploads,
+            "average": self._average,
         }
 
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
@@ -230,15 +279,18 @@ class Server:
 
     def _keep_if_best(self, current: Round) -> None:
         scored = current.scored
-        tally = scored and validated(scored, len(current.present), self._quorum)
+        tally = scored and validated(scored, len(current.scorers), self._quorum)
         if scored and tally and not (self.best and self.best.loss < tally.loss):
             ranks = tally.ranks if self.model.task.decision else b""
-            self.best = BestModel(scored.server_round, tally.loss, current.request.weights, ranks)
+            kept = current.traffic.download.kept
+            self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
 
     def _advance(self, aggregation: Aggregation) -> None:
         weights = aggregation.applied_to(self.weights)
         if not all_finite(weights):
             raise self.health.divergence(self.rounds + 1, "the averaged model is not finite")
+        self._downlink.note_step(self.weights, weights)
+        self._average.add(weights)
         self._previous_weights, self.weights = self.weights, weights
         self._client_state |= aggregation.client_state
 
@@ -253,28 +305,52 @@ class Server:
         result.spend, result.modelled_seconds = ledger.spend, ledger.modelled_seconds
 
     def _score_centrally(self, result: RoundResult) -> None:
-        result.criteria = self.model.criteria(self.weights, self._previous_weights)
+        weights = self._centrally_scored = self.model_to_save
+        previous = self._previous_weights
+        if weights is not self.weights:
+            # A moving criterion is about the round's step, whatever model is saved.
+            previous = previous + (weights - self.weights)
+        result.criteria = self.model.criteria(weights, previous)
         if self.model.has_data:
-            result.central_test = self.model.test_tally(self.weights)
+            result.central_test = self.model.test_tally(weights)
             result.test = self.model.task.scores(result.central_test)
             limit = self.model.task.diverged_loss
             self.health.check_test_loss(result.server_round, result.test["loss"], limit)
 
-    def _limit_reached(self) -> str:
-        if self.rounds >= self.schedule.num_server_rounds:
-            return "rounds"
-        return "" if self.ledger.affords(self._bytes_to_finish()) else "budget"
+    def _final_download(self) -> Download:
+        if not self._final or self._final[1] is not self.weights:
+            weights = self._average.or_else(self.weights)
+            final = self._downlink.final(weights, self.scorers, self.ledger.left)
+            self._final = final, self.weights
+        return self._final[0]
+
+    def _allowance(self, download: Download) -> Allowance | None:
+        """None if the budget cannot pay for one more round and the final evaluation."""
+        if not self.ledger.budget_mb:
+            return Allowance(self._path.nbytes, math.inf)
+        demand = self._demand()
+        # A loose bound is quick, and serves while it leaves room for uploads to double.
+        for is_tight, room in ((False, 2 * demand.uploads * self._uploads.expected), (True, 0)):
+            needed = self._bytes_to_finish(download, is_tight)
+            if self.ledger.affords(needed + room):
+                return self._uploads.allowance(demand, max(0, self.ledger.left - needed))
+        return None
 
     def _demand(self) -> Demand:
         """The selector's for the next round, with the downloads of a broadcast or an evaluation."""
-        downloads, uploads = self.selector.demand(self.rounds + 1)
-        if self.schedule.broadcasts or self.schedule.is_scored(self.rounds):
-            downloads = self.enrolment.n_ac
+        (downloads, uploads), n_ac = self.selector.demand(self.rounds + 1), self.enrolment.n_ac
+        if self.schedule.broadcasts:
+            downloads = n_ac
+        elif self.schedule.is_scored(self.rounds):
+            downloads = min(n_ac, downloads + len(self.scorers))
         return Demand(downloads, uploads)
 
-    def _bytes_to_finish(self) -> int:
-        """The most that one more round and the final evaluation can take."""
+    def _bytes_to_finish(self, download: Download, is_tight: bool) -> int:
+        """What one more round and the final evaluation can be held to."""
         downloads, uploads = self._demand()
-        one_round = downloads * self._path.download_nbytes + uploads * self._path.nbytes
-        final = self.enrolment.n_ac * self._path.exact_nbytes
+        one_round = download.most_bytes(self.selector.pool, downloads, is_tight)
+        one_round += uploads * self._uploads.expected
+        to_save = self._average.or_else(self.weights)
+        trained = self.rounds - self.health.skipped_rounds
+        final = self._downlink.final_reserve(to_save, trained, self.scorers, is_tight)
         return one_round + final + self._frozen_downloads.bytes_in_advance()

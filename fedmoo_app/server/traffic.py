@@ -8,102 +8,98 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.replies import BadReplyError, CheckedReply, ReplyChecker, in_client_order
+from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
-
-_OTHER_LAYOUT = "its model has other tensors than the server's"
-_UNAFFORDABLE = "it builds other frozen tensors, and budget-mb cannot pay for sending the server's"
 
 
 @dataclass
 class RoundTraffic:
-    """A client pays for the round's model once, however many requests it gets.
-
-    A budget has set `allowance` aside for the round, and has `spare_bytes` beyond the run's needs.
-    """
+    """A client pays for the round's model once, however many requests it gets."""
 
     template: Request
+    download: Download
     transport: Transport
     enrolment: Enrolment
     checker: ReplyChecker
-    frozen: FrozenDownloads
-    spare_bytes: float
-    allowance: Demand | None = None
+    resupply: Resupply
+    allowance: Allowance
     failures: dict[int, str] = field(default_factory=dict)
-    _asked: set[int] = field(default_factory=set)
-    _trainers: set[int] = field(default_factory=set)
+    # The bytes of each, by client.
+    _downloads: dict[int, int] = field(default_factory=dict)
     _uploads: dict[int, int] = field(default_factory=dict)
-    _frozen_payers: list[int] = field(default_factory=list)
+    _trainers: set[int] = field(default_factory=set)
+
+    @property
+    def sound_uploads(self) -> list[int]:
+        return [nbytes for client, nbytes in self._uploads.items() if client not in self.failures]
+
+    def unserved(self, clients: Clients) -> Clients:
+        """Those of them that no request of this round has gone to."""
+        return clients[~np.isin(clients, list(self._downloads))]
 
     def request(self, work: dict[int, Work], baseline: BaselinePlan | None = None) -> Request:
         trainers = [client for client in work if Work.TRAIN in work[client]]
-        held = self.template.client_state
-        self._asked.update(work)
+        held, own = self.template.client_state, self.download.own_payloads(list(work))
+        self._meter(np.array(list(work.keys() - self._downloads.keys()), np.int64))
         self._trainers.update(trainers)
         self._check_allowance()
         state = {client: held[client] for client in trainers if client in held}
-        return replace(self.template, work=work, client_state=state, baseline=baseline)
+        return replace(
+            self.template, work=work, client_state=state, baseline=baseline, own_weights=own
+        )
 
     def checked(self, request: Request, replies: Iterable[Reply]) -> Iterator[CheckedReply]:
         """The sound replies, in client order; the rest go to `failures`."""
-        for reply in in_client_order(request, self._supplying_frozen(request, replies)):
+        answered = []
+        for reply in in_client_order(request, self.resupply.completed(request, replies)):
             work = request.work[reply.client]
             if reply.update is not None and Work.TRAIN in work:
                 # A client cannot spend the budget by sending more than it was asked for.
-                most = self.enrolment.update_path.nbytes
-                self._uploads[reply.client] = min(reply.update.nbytes, most)
+                self._uploads[reply.client] = min(reply.update.nbytes, self.allowance.upload_cap)
             try:
-                yield self.checker.checked(reply, work)
+                sound = self.checker.checked(reply, work)
             except BadReplyError as reason:
                 self.failures[reply.client] = str(reason)
+            else:
+                answered.append(reply.client)
+                yield sound
+        # Any other may not have got the model, so it counts as holding the one before.
+        self.download.note_received(np.array(answered, np.int64))
 
     def settle(self, ledger: Ledger, cohort: Collection[int], audience: Clients | None) -> None:
         """Charge the round. `audience` is who gets the model unasked, where it is broadcast."""
-        asked = np.array(sorted(self._asked), np.int64)
-        clients, listeners = (asked, len(cohort)) if audience is None else (audience, len(audience))
-        download = self.template.weights.nbytes
-        nbytes, seconds = np.full(len(clients), download), np.zeros(len(clients))
+        clients = np.array(sorted(self._downloads), np.int64)
+        down = np.array([self._downloads[client] for client in clients.tolist()], np.int64)
+        if audience is not None:
+            is_unasked = ~np.isin(audience, clients)
+            clients, asked_down, down = audience, down, np.zeros(len(audience), np.int64)
+            down[~is_unasked] = asked_down
+            down[is_unasked] = self.download.nbytes(audience[is_unasked])
+            self.download.note_received(audience[is_unasked])
+        up, seconds = np.zeros_like(down), np.zeros(len(clients))
         senders = list(self._uploads)
         rows = np.searchsorted(clients, senders)
-        nbytes[rows] += np.array(list(self._uploads.values()), np.int64)
+        up[rows] = list(self._uploads.values())
         seconds[rows] = self.enrolment.training_seconds[senders]
-        uploaded = sum(self._uploads.get(client, 0) for client in cohort)
-        train_bytes = listeners * download + uploaded if cohort else 0
-        ledger.charge(clients, nbytes, train_bytes, seconds)
-        if self._frozen_payers:
-            ledger.charge(np.array(self._frozen_payers), self.frozen.values.nbytes)
+        is_selected = np.isin(clients, list(cohort))
+        listened = down[is_selected] if audience is None else down
+        train_bytes = int(listened.sum() + up[is_selected].sum()) if cohort else 0
+        ledger.charge(clients, down, up, train_bytes, seconds)
+        self.resupply.settle(ledger)
 
-    def _supplying_frozen(self, request: Request, replies: Iterable[Reply]) -> Iterator[Reply]:
-        """Asks those again who lack the frozen tensors, this time with them."""
-        lacking = set()
-        for reply in replies:
-            if reply.lacks_frozen and reply.client in request.work:
-                lacking.add(reply.client)
-            else:
-                yield reply
-        for client in sorted(lacking):
-            payers = self.frozen.payers_for(client)
-            if (due := len(payers) * self.frozen.values.nbytes) > max(0, self.spare_bytes):
-                lacking.remove(client)
-                yield Reply(client, failure=_UNAFFORDABLE)
-            else:
-                self.spare_bytes -= due
-                self._frozen_payers += payers
-                self.frozen.note_paid()
-        if lacking:
-            again = replace(request.only(sorted(lacking)), frozen=self.frozen.values)
-            for reply in self.transport.exchange(again):
-                yield Reply(reply.client, failure=_OTHER_LAYOUT) if reply.lacks_frozen else reply
+    def _meter(self, clients: Clients) -> None:
+        lengths = self.download.nbytes(clients)
+        self._downloads |= zip(clients.tolist(), lengths.tolist(), strict=True)
 
     def _check_allowance(self) -> None:
-        needed, allowance = Demand(len(self._asked), len(self._trainers)), self.allowance
-        if allowance and (
-            needed.downloads > allowance.downloads or needed.uploads > allowance.uploads
-        ):
+        needed, allowed = Demand(len(self._downloads), len(self._trainers)), self.allowance.demand
+        if allowed and (needed.downloads > allowed.downloads or needed.uploads > allowed.uploads):
             raise FedmooError(
                 f"The selector needs {needed} in round {self.template.server_round}, but budget-mb "
-                f"was checked against {allowance}. Its `demand` must count its probes."
+                f"was checked against {allowed}. Its `demand` must count its probes."
             )

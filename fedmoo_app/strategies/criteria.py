@@ -10,7 +10,7 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
 from fedmoo_app.base.text import finite_number
-from fedmoo_app.strategies.client_steps import Batch, Point
+from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.tasks.trial import check_scalar
 
 
@@ -25,6 +25,8 @@ class Criterion:
     needs_held_out = False
     # True if it is measured from the round's start, and so has no front over lambda.
     is_moving = False
+    # True if it must see the other criteria's gradients.
+    comes_last = False
 
     def check(self, point: Point) -> None:
         """Raise a FedmooError if it cannot be used with this model."""
@@ -34,6 +36,9 @@ class Criterion:
 
     def add_gradient(self, point: Point, scale: float, gradient: Tensor) -> None:
         raise NotImplementedError
+
+    def correct(self, training: Training, scale: float, gradient: Tensor) -> None:
+        self.add_gradient(training.point, scale, gradient)
 
 
 class L2(Criterion):
@@ -69,6 +74,25 @@ class Proximal(Criterion):
 
     def add_gradient(self, point: Point, scale: float, gradient: Tensor) -> None:
         gradient.add_(point.theta - point.anchor, alpha=2 * scale)
+
+
+class Rate(Criterion):
+    """The sum of |theta_k - anchor_k|, which a coarse lattice's bytes grow with.
+
+    Of the subgradients it takes the one with which a plain SGD step ends at the anchor, or as near
+    as it can: soft thresholding. The sign alone would keep weights trembling around it.
+    """
+
+    is_moving = True
+    comes_last = True
+
+    def value(self, point: Point) -> float:
+        return float((point.theta - point.anchor).abs().sum())
+
+    def correct(self, training: Training, scale: float, gradient: Tensor) -> None:
+        point = training.point
+        homeward = (point.theta - point.anchor).div_(max(training.rate, 1e-30)).sub_(gradient)
+        gradient.add_(homeward.clamp_(-scale, scale))
 
 
 class Reference(Criterion):
@@ -122,6 +146,7 @@ CRITERIA: dict[str, Method[Callable[[], Criterion]]] = {
     "l2": Method(L2, _coefficient(0.001)),
     "l1": Method(L1, _coefficient(0.0001)),
     "proximal": Method(Proximal, _coefficient(0.05)),
+    "rate": Method(Rate, _coefficient(0.005)),
     "reference": Method(Reference, _coefficient(1)),
 }
 

@@ -36,6 +36,7 @@ class Scalarization(ClientStep):
     def __init__(self, lambda_: float, criteria: str, form: str) -> None:
         self._lambda = lambda_
         self.terms = terms = parse_criteria(criteria)
+        self._in_order = sorted(terms, key=lambda term: term.criterion.comes_last)
         factory, numbers = look_up("scalarization", form, SCALARIZATIONS)
         self._share = factory(*numbers)
         self.alpha = lambda_ / ((1 - lambda_) * len(terms)) if terms else 0.0
@@ -57,5 +58,5 @@ class Scalarization(ClientStep):
             share = self._share((1 - self._lambda) * (criteria - float(loss)))
             gradient.mul_(1 - share)
             scale *= share
-        for term in self.terms:
-            term.criterion.add_gradient(training.point, scale * term.coefficient, gradient)
+        for term in self._in_order:
+            term.criterion.correct(training, scale * term.coefficient, gradient)

@@ -1,7 +1,8 @@
 """The Update path seam, as far as bytes go.
 
 Up: update steps, encode | decode; an aggregator then reduces and steps. Down: encode | decode.
-A payload is the codec's bytes for the parameters, then the buffers in float32.
+A payload is the codec's bytes for the parameters, then the buffers in float32. Where a downlink
+`sends_differences`, `server/differences.py` packs them and `client/held_models.py` adds them up.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,11 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
+from fedmoo_app.strategies.codecs.lattice import least_cap, usual_nbytes
 from fedmoo_app.strategies.update_steps import update_steps
+
+# Of a difference under automatic steps, for each weight: in a round, and of the saved model.
+_USUAL_BITS, _USUAL_FINAL_BITS = 2.5, 4.0
 
 
 class Update(NamedTuple):
@@ -51,15 +56,40 @@ class UpdatePath:
 
     @property
     def exact_nbytes(self) -> int:
-        """One download for the final evaluation, which is always float32."""
+        """The model in float32."""
         return 4 * (self.parameters + self.buffers)
 
-    def upload(self, delta: Vector, state: ClientState, rng: np.random.Generator) -> Payload:
+    @property
+    def sends_differences(self) -> bool:
+        return self.downlink_codec.sends_differences
+
+    @property
+    def usual_nbytes(self) -> int:
+        """One upload as a plan reckons it: the most, unless the codec can keep to a cap."""
+        return self.codec.usual_nbytes(self.parameters) + 4 * self.buffers
+
+    @property
+    def usual_download_nbytes(self) -> int:
+        return self._difference(_USUAL_BITS) if self.sends_differences else self.download_nbytes
+
+    @property
+    def usual_final_nbytes(self) -> int:
+        """One download for the final evaluation."""
+        return self._difference(_USUAL_FINAL_BITS) if self.sends_differences else self.exact_nbytes
+
+    @property
+    def least_cap(self) -> int:
+        """A codec that coarsens can keep to this."""
+        return least_cap(self.parameters) + 4 * self.buffers
+
+    def upload(
+        self, delta: Vector, state: ClientState, rng: np.random.Generator, cap: int = 0
+    ) -> Payload:
         """A client's side. It changes `delta` and `state`."""
         update = delta[: self.parameters]
         for step in self._steps:
             step.prepare(update, state)
-        payload = self._pack(self.codec, delta, rng)
+        payload = self._pack(self.codec, delta, rng, cap or self.nbytes)
         for step in self._steps:
             step.sent(update, lambda: self.uploaded(payload).parameters, state)
         return payload
@@ -72,18 +102,22 @@ class UpdatePath:
         """The whole model, so that it is right for a client that has missed any rounds."""
         if self.downlink_codec.verbatim:
             return weights
-        return self._pack(self.downlink_codec, weights, generator(seed, "downlink", server_round))
+        rng = generator(seed, "downlink", server_round)
+        return self._pack(self.downlink_codec, weights, rng, self.download_nbytes)
 
     def downloaded(self, download: NDArray[Any]) -> Vector:
         if download.dtype != np.uint8:
             return download
         return np.concatenate(self._unpack(self.downlink_codec, download))
 
-    def _pack(self, codec: Codec, vector: Vector, rng: np.random.Generator) -> Payload:
+    def _difference(self, bits: float) -> int:
+        return usual_nbytes(self.parameters, bits) + 4 * self.buffers
+
+    def _pack(self, codec: Codec, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
         if codec.verbatim:
             # Both parts are already in place; joining them would copy a large model once more.
             return vector.view(np.uint8)
-        coded = codec.encode(vector[: self.parameters], rng)
+        coded = codec.encode_within(vector[: self.parameters], rng, most - 4 * self.buffers)
         return np.concatenate([coded, vector[self.parameters :].view(np.uint8)])
 
     def _unpack(self, codec: Codec, payload: Payload) -> Update:

@@ -50,6 +50,7 @@ class Question:
     upload_bytes: int | None = None
     enrolment_bytes: int = 0  # for each enrolled client outside training, over the whole run
     scoring_rounds: int = 0  # rounds whose model the whole pool downloads, whatever the downlink
+    fixed_bytes: int = 0  # whatever the counts, such as for a given number of scorers
     required: int = 0  # clients that every pool holds
     n_ac: int | None = None  # None: plan it
     n_sc: int | None = None
@@ -96,7 +97,8 @@ class Question:
     def total_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         """What a budget limits."""
         pool, cohort = self._total_bytes_per_client
-        return np.asarray(pool * np.asarray(n_ac, float) + cohort * np.asarray(n_sc, float))
+        by_counts = pool * np.asarray(n_ac, float) + cohort * np.asarray(n_sc, float)
+        return np.asarray(by_counts + self.fixed_bytes)
 
     def cost_percent(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         """Training traffic, relative to full participation in float32."""
@@ -112,7 +114,7 @@ class Question:
     def nearest_allowed(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Integers:
         """(pairs, 2): counts moved into the bounds, the fixed values and the budget."""
         least_ac, least_sc = self.smallest_pair
-        budget = math.inf if self.budget_bytes is None else self.budget_bytes
+        budget = math.inf if self.budget_bytes is None else self.budget_bytes - self.fixed_bytes
         per_pool, per_cohort = self._total_bytes_per_client
         most_ac = (budget - per_cohort * least_sc) / per_pool if per_pool else math.inf
         pool = np.clip(np.rint(n_ac), least_ac, int(min(most_ac, self.n_ac or self.partitions)))

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import Method, Number, look_up
 from fedmoo_app.strategies.codecs.base import Codec, Float32
+from fedmoo_app.strategies.codecs.lattice import Lattice
 from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
 from fedmoo_app.strategies.codecs.top_k import TopK
 
 __all__ = ["CODECS", "Codec", "build_codec", "build_downlink_codec"]
 
 _BITS = Number("a whole number of bits from 2 to 16", 4, lambda bits: bits in range(2, 17))
+_STEP = Number("a step from 1e-12 to 1e6", 0.01, lambda step: 1e-12 <= step <= 1e6, True)
 
 CODECS: dict[str, Method[Callable[..., Codec]]] = {
     "float32": Method(Float32),
     "fedpaq": Method(lambda bits: FedPAQ(int(bits)), _BITS),
     "dither": Method(lambda bits: Dither(int(bits)), _BITS),
     "topk": Method(TopK, Number("a share above 0 and up to 1", 0.05, lambda share: 0 < share <= 1)),
+    "lattice": Method(Lattice, _STEP),
 }
 
 

@@ -15,10 +15,24 @@ class Codec(ABC):
     fixed_length = True
     # True if the payload is the vector's own bytes, so that packing need copy nothing.
     verbatim = False
+    # True if it can keep to a cap below `nbytes`, so that a budget need not allow for the worst.
+    coarsens = False
+    # True if, as a downlink codec, it sends each client the way from the model that it holds.
+    sends_differences = False
+    # Of the lattice that those ways lie on; 0 is automatic.
+    step = 0.0
 
     @abstractmethod
     def nbytes(self, size: int) -> int:
         """The most that an encoded vector takes, so that a budget can be kept in advance."""
+
+    def usual_nbytes(self, size: int) -> int:
+        """What a plan reckons with."""
+        return self.nbytes(size)
+
+    def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
+        """`most` is below `nbytes` only for a codec that `coarsens`."""
+        return self.encode(vector, rng)
 
     @abstractmethod
     def encode(self, vector: Vector, rng: np.random.Generator) -> Payload:

@@ -5,6 +5,7 @@ from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 from fedmoo_app.strategies.selectors.criticalfl import CriticalFL
 from fedmoo_app.strategies.selectors.custom import Custom, load_selector
+from fedmoo_app.strategies.selectors.cyclic import Cyclic
 from fedmoo_app.strategies.selectors.divfl import DivFL
 from fedmoo_app.strategies.selectors.enrolment import Enrolment
 from fedmoo_app.strategies.selectors.filfl import FilFL
@@ -16,6 +17,7 @@ from fedmoo_app.strategies.selectors.uniform import Uniform
 SELECTORS: dict[str, Method[type[Selector]]] = {
     "cost-aware": Method(CostAware),
     "uniform": Method(Uniform),
+    "cyclic": Method(Cyclic),
     "divfl": Method(DivFL),
     "filfl": Method(
         FilFL, Number("the rounds between filters, from 1", 5, lambda n: n >= 1 and n == int(n))

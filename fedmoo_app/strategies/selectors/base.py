@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
@@ -27,6 +28,9 @@ class Probe(Protocol):
 
     def updates(self, clients: Clients) -> dict[int, Update]:
         """Costs a download and an upload each; a client that is then selected pays no more."""
+
+    def bytes_if_selected(self, clients: Clients) -> NDArray[np.float64]:
+        """About what selecting each would add to this round's traffic. Free."""
 
     def loss_after(self, step: Vector) -> float:
         """The loss of the model plus `step` on the server's own samples. Free.

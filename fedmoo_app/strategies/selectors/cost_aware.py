@@ -16,6 +16,7 @@ class CostAware(Selector):
     weights by share_i / p_i (Horvitz-Thompson), so the step is unbiased for the pool's mean.
 
     A client that is present with chance a_i takes share_i / a_i for its share whenever it is.
+    Where downloads are differences, a stale client's is longer, and its price counts those bytes.
     """
 
     draws_plainly = True
@@ -32,7 +33,10 @@ class CostAware(Selector):
 
     def select(self, server_round: int, present: Clients, probe: Probe) -> Cohort:
         count, probabilities = min(self.enrolment.n_sc, len(present)), self.probabilities
-        if len(present) < len(self.pool):
+        if self.enrolment.update_path.sends_differences:
+            scores = self._scores[present] / np.sqrt(probe.bytes_if_selected(present))
+            probabilities = inclusion_probabilities(scores, count)
+        elif len(present) < len(self.pool):
             probabilities = inclusion_probabilities(self._scores[present], count)
         drawn = draw_exactly(probabilities, count, self.rng(server_round))
         weights = self._shares[present[drawn]] / probabilities[drawn]

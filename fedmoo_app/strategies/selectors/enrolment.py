@@ -92,6 +92,6 @@ class Enrolment:
 
     def round_seconds(self) -> Values:
         """The modelled time that each client needs to download, train and upload."""
-        nbytes = self.update_path.download_nbytes + self.update_path.nbytes
+        nbytes = self.update_path.usual_download_nbytes + self.update_path.usual_nbytes
         everyone = np.arange(len(self.roster))
         return self.training_seconds + self.costs.transfer_seconds(everyone, nbytes)

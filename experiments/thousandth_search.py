@@ -1,0 +1,118 @@
+"""The random search behind thousandth.toml, on the files that validation_sets.py writes.
+
+python experiments/thousandth_search.py DATA [RUNS]
+
+Every run has its own settings and seed, and ends at 0.1% of full participation's bytes. Its curve
+also gives the accuracy at 0.03%. A Gaussian process over all runs then ranks the settings, since
+single runs differ more by chance than good settings do.
+"""
+
+import itertools
+import sys
+from pathlib import Path
+
+import numpy as np
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+from training import trained
+
+from fedmoo_app.records.point_log import read_log
+from fedmoo_app.records.settings import parse_settings
+
+RESULTS = Path(__file__).with_name("results") / "thousandth-search.jsonl"
+FULL_MB = {"mnist": 2626.816, "cifar10": 3857.664, "devanagari": 4105.984}
+# The two harder datasets tell more about a setting, and come twice as often.
+CASES = [
+    *itertools.product(FULL_MB, ("iid", "dirichlet:0.3")),
+    *itertools.product(("cifar10", "devanagari"), ("iid", "dirichlet:0.3")),
+]
+FIXED = {
+    "num-partitions": 80,
+    "samples-per-client": 100,
+    "validation-fraction": 0.0,
+    "n-ac": 80,
+    "num-server-rounds": 1000,
+    "selector": "cyclic",
+    "downlink": "selected",
+    "saved-step": 0.01,
+    "eval-every": 0,
+    "eval-clients": 4,
+    "lambda": 0.5,
+}
+# Each is drawn evenly on a log scale. The momentum is 1 - damping, and the average's decay is
+# 1 - n_sc / averaged_updates.
+RANGES = {
+    "n_sc": (2, 8),
+    "steps": (5, 24),
+    "batch": (8, 25),
+    "rate": (0.012, 0.09),
+    "damping": (0.15, 1),
+    "up": (0.004, 0.03),
+    "down": (0.02, 0.12),
+    "averaged_updates": (20, 90),
+    "l2": (1e-4, 4e-3),
+}
+LOWS, HIGHS = np.log(list(RANGES.values())).T
+
+
+def config_of(place):
+    """`place` is in the unit cube."""
+    drawn = dict(zip(RANGES, np.exp(LOWS + place * (HIGHS - LOWS)).tolist(), strict=True))
+    return {
+        "n-sc": round(drawn["n_sc"]),
+        "local-steps": round(drawn["steps"]),
+        "batch-size": round(drawn["batch"]),
+        "learning-rate": round(drawn["rate"], 3),
+        "aggregator": f"nesterov:{1 - drawn['damping']:.2f}",
+        "codec": f"lattice:{drawn['up']:.2g}",
+        "downlink-codec": f"lattice:{drawn['down']:.2g}",
+        "weight-average": round(1 - round(drawn["n_sc"]) / drawn["averaged_updates"], 2),
+        "criteria": f"l2:{drawn['l2']:.2g}",
+    }
+
+
+def place_of(run):
+    return np.random.default_rng(run).random(len(RANGES))
+
+
+def settings_of(run, data):
+    name, partition = CASES[run % len(CASES)]
+    case = {"dataset": f"{name}-validation.npz", "partition": partition, "data-dir": data}
+    own = {"seed": 100 + run, "budget-mb": round(FULL_MB[name] / 1000, 6)}
+    return parse_settings(FIXED | case | own | config_of(place_of(run)))
+
+
+def accuracies(point):
+    """At 0.1% and, between two entries of its curve, at 0.03%."""
+    nbytes, curve = np.array([(e["total_bytes"], e["accuracy"]) for e in point["curve"]]).T
+    early = np.interp(0.3e6 * point["settings"]["budget-mb"], nbytes, curve)
+    return point["test"]["accuracy"], early
+
+
+def rank(points):
+    runs = np.array([point["seed"] - 100 for point in points])
+    cases = np.array([CASES.index(CASES[run % len(CASES)]) for run in runs])
+    scores = np.array([accuracies(point) for point in points])
+    for case in set(cases):
+        scores[cases == case] /= np.quantile(scores[cases == case], 0.8, axis=0)
+    # The larger budget counts double, and a run that broke down no more than a poor one.
+    merit = scores.clip(0.8) @ (2 / 3, 1 / 3)
+    kernel = ConstantKernel() * RBF(np.ones(len(RANGES)), (0.3, 30)) + WhiteKernel(0.1)
+    model = GaussianProcessRegressor(kernel, normalize_y=True)
+    model.fit([place_of(run) for run in runs], merit)
+    places = np.random.default_rng(0).random((50_000, len(RANGES)))
+    predicted = model.predict(places)
+    best = places[np.argsort(-predicted)[:100]]
+    print(f"{len(points)} runs; {model.kernel_}")
+    for share in (0.1, 0.5, 0.9):
+        print(f"Quantile {share} of the best settings:", config_of(np.quantile(best, share, axis=0)))
+
+
+def main(data, runs=150):
+    if int(runs):
+        trained([settings_of(run, data) for run in range(int(runs))], RESULTS, may_fail=True)
+    rank(read_log(RESULTS))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,130 @@
+"""One step for all layers, rounding at random, and an entropy coder (Mitchell et al., 2022)."""
+
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.strategies.codecs.base import Codec
+from fedmoo_app.strategies.codecs.entropy import (
+    LIMIT,
+    Integers,
+    decode_integers,
+    encode_integers,
+    places,
+)
+
+# Steps from zero. The difference of two such points can still be coded.
+REACH = LIMIT // 4
+
+# A checksum of all that follows, and the step.
+_HEADER = struct.Struct("<If")
+_SMALLEST_STEP = 1e-30
+_STEP_PER_RMS = 2.0
+_USUAL_BITS = 1.5
+# Below this size the headers outweigh the code, so a finer step costs little.
+_SMALL_MODEL = 4096
+_TABLE_BYTES = 64
+
+
+class Lattice(Codec):
+    """Unbiased, with a variance of at most step^2 / 4. A step of 0 follows each vector's size."""
+
+    fixed_length = False
+    coarsens = True
+    sends_differences = True
+
+    def __init__(self, step: float = 0.0) -> None:
+        self.step = step
+
+    def nbytes(self, size: int) -> int:
+        return 4 * size + _TABLE_BYTES
+
+    def usual_nbytes(self, size: int) -> int:
+        return usual_nbytes(size, _USUAL_BITS)
+
+    def encode(self, vector: Vector, rng: np.random.Generator) -> Payload:
+        return self.encode_within(vector, rng, self.nbytes(len(vector)))
+
+    def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
+        if not math.isfinite(largest := largest_size(vector)):
+            return _packed(math.nan, np.empty(0, np.uint8))
+        wanted = self.step or _STEP_PER_RMS * fineness(len(vector)) * root_mean_square(vector)
+        step = usable_step(wanted, largest)
+        # Past this hardly a number is rounded away from zero.
+        coarsest = min(largest * len(vector), 1e30)
+        while len(payload := _packed(step, encode_integers(_rounded(vector, step, rng)))) > most:
+            if step > coarsest:
+                zeros = (np.zeros(each.stop - each.start, np.int32) for each in places(len(vector)))
+                return _packed(step, encode_integers(zeros))
+            step = usable_step(step * coarsening(len(payload), most, len(vector)), largest)
+        return payload
+
+    def decode(self, payload: Payload, size: int) -> Vector:
+        if len(payload) < _HEADER.size:
+            raise ValueError("it is cut short")
+        checksum, step = _HEADER.unpack_from(payload.data)
+        if checksum != zlib.crc32(payload[4:].data):
+            raise ValueError("its checksum is wrong")
+        if not math.isfinite(step):
+            return np.full(size, np.nan, np.float32)
+        vector = np.empty(size, np.float32)
+        for place, numbers in decode_integers(payload[_HEADER.size :], size):
+            np.multiply(numbers, step, out=vector[place], dtype=np.float32, casting="unsafe")
+        return vector
+
+
+def usual_nbytes(size: int, bits: float) -> int:
+    """With automatic steps, which give a large model about `bits` a weight."""
+    return math.ceil(size * (bits - math.log2(fineness(size))) / 8) + _TABLE_BYTES
+
+
+def least_cap(size: int) -> int:
+    """Room for a vector of zeros."""
+    return _TABLE_BYTES + size // 8192
+
+
+def fineness(size: int) -> float:
+    """Multiplies an automatic step."""
+    return min(1.0, math.sqrt(size / _SMALL_MODEL))
+
+
+def usable_step(step: float, largest: float) -> float:
+    """As it travels, and coarse enough for a value of `largest` to be within reach."""
+    return float(np.float32(max(step, largest / REACH, _SMALLEST_STEP)))
+
+
+def coarsening(nbytes: int, most: int, size: int) -> float:
+    """Doubling the step saves up to a bit a weight, and up to half of a sparse code."""
+    return max(1.1, min(nbytes / max(most, 1), 16), 2 ** min(8 * (nbytes - most) / size, 16))
+
+
+def largest_size(vector: Vector) -> float:
+    # NaN spreads to both extremes.
+    return max(float(vector.max()), -float(vector.min()))
+
+
+def root_mean_square(vector: Vector) -> float:
+    """Not by a dot product, whose last digits depend on the processor and its threads."""
+    parts = (np.square(vector[place], dtype=float).sum() for place in places(len(vector)))
+    return math.sqrt(sum(parts) / len(vector))
+
+
+def _rounded(vector: Vector, step: float, rng: np.random.Generator) -> Iterator[Integers]:
+    for place in places(len(vector)):
+        levels = vector[place] / np.float32(step)
+        noise = rng.bit_generator.random_raw(-(-len(levels) // 4)).view(np.uint16)[: len(levels)]
+        floors = np.floor(levels)
+        levels -= floors
+        levels *= 2**16
+        levels -= 0.5
+        floors += levels > noise
+        yield floors.astype(np.int32)
+
+
+def _packed(step: float, code: Payload) -> Payload:
+    checksum = zlib.crc32(code.data, zlib.crc32(struct.pack("<f", step)))
+    return np.concatenate([np.frombuffer(_HEADER.pack(checksum, step), np.uint8), code])
