@@ -28,7 +28,9 @@ class Comparison:
     def gain(self) -> Difference | None:
         if self.alone is None:
             return None
-        return difference(self.metric, self.federated, self.alone, self.interval, self.samples)
+        # A verdict must not rest on digits that are too uncertain to show.
+        alone = self.federated if self.text(self.alone) == self.text(self.federated) else self.alone
+        return difference(self.metric, self.federated, alone, self.interval, self.samples)
 
     @property
     def against_alone(self) -> str:

@@ -71,7 +71,7 @@ def _verdicts(gains: Sequence[tuple[Comparison, Difference]], holder: str) -> It
             "difference may be chance."
         )
     if same := by_verdict.get("same"):
-        yield f"The scores are equal for {_names(same, holder)}."
+        yield f"The scores are about the same for {_names(same, holder)}."
 
 
 def _names(clients: Sequence[Comparison], holder: str) -> str:
@@ -100,7 +100,7 @@ def _overall(setting: Repeats) -> Iterator[str]:
                 "unclear": f", a {outcome} that may be chance",
                 "untested": f", a {outcome} that was not tested against chance",
             }[gain.certainty]
-            if whole.alone is not None and whole.text(whole.alone) == whole.text(whole.federated):
+            if gain.verdict == "same":
                 verdict = ", about the same"
             yield f"{opening} {metric.label} is {whole.against_alone}{verdict}."
             opening = "The"

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import NARROW, WIDE, rendered
@@ -21,6 +22,8 @@ from fedmoo_app.report.page import (
 
 HEAD = '<!doctype html>\n<html lang="en">\n<head>\n<meta name="generator" content="fedmoo">\n'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# Where a narrow column should break a name such as processed.cleveland.
+_JOINT = re.compile(r"(?<=[^\W\d_]{2}[._])(?=[^\W\d_]{2})")
 _MOST_ROWS_OPEN, _MOST_ROWS_UNSCROLLED = 12, 100
 # Below this, a wide chart's text would be under 10 pixels.
 _SMALL_SCREEN = "screen and (max-width: 50rem)"
@@ -161,4 +164,4 @@ def _alignment(style: str) -> str:
 
 def _cell(cell: Cell, style: str = "") -> str:
     note = f" <small>{_text(cell.note)}</small>" if isinstance(cell, Score) and cell.note else ""
-    return _text(cell_text(cell, style)) + note
+    return _JOINT.sub("<wbr>", _text(cell_text(cell, style))) + note

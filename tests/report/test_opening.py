@@ -14,6 +14,7 @@ from fedmoo_app.cli.report import report
 from fedmoo_app.report.chance import difference
 from fedmoo_app.report.compose import compose
 from fedmoo_app.report.files import save_figures
+from fedmoo_app.report.html_page import as_html
 from fedmoo_app.report.markdown import sweep_tables
 from fedmoo_app.report.markdown_page import as_markdown
 from fedmoo_app.report.metric import ACCURACY, Metric
@@ -126,6 +127,13 @@ def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
         assert list(csv.DictReader(file))[1]["federated"] == "0.8125"
 
 
+def test_scores_that_are_shown_alike_are_neither_gain_nor_loss(tmp_path):
+    run = scored(tmp_path / "run", {"processed.va": (60, 0.868, (0.73, 0.94), 0.872)})
+    assert rows(page_of(run), "gains") == [["processed.va", "0.87", "0.87", "0.85", "same", "60"]]
+    assert "about the same for client processed.va" in answers(run)[1]
+    assert "<td>processed.<wbr>va</td>" in as_html(page_of(run))
+
+
 def test_where_lower_is_better_the_verdicts_turn(tmp_path):
     quality, gain, *_ = answers(scored(tmp_path / "run", metric=Metric("error", False)))
     assert "lower is better" in quality
@@ -162,7 +170,7 @@ def test_two_classes_are_also_compared_by_auc_and_a_missing_baseline_is_explaine
     clients = {name: {"test": scores} for name in "ab"}
     folder = copied(tmp_path / "run", clients=clients, baselines=baselines, positive_class="ill")
     gain, page = answers(folder)[1], page_of(folder)
-    assert "equal for client a" in gain and "no comparison for 5 other clients" in gain
+    assert "the same for client a" in gain and "no comparison for 5 other clients" in gain
     assert "The AUC is 0.90 against 0.60 alone, a clear gain" in gain
     assert rows(page, "gains-auc")[0] == ["a", "0.9000", "0.6000", "untested gain"]
     assert Text("Client b has no scores alone.") in page.sections[1].parts
