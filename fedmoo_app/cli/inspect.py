@@ -19,8 +19,9 @@ _TERMS = {
 }
 _LATER = (
     "If the client counts are planned, a site also sends three scores of how hard its data are. In "
-    "training it sends model updates, which are neither masked nor noised, and counts of its "
-    "scores. It sends no rows. Nothing was sent now."
+    "training it sends model updates, which are neither masked nor noised, and to be scored, "
+    "counts and the model's outputs, sorted and with their labels. It sends no rows. Nothing was "
+    "sent now."
 )
 
 

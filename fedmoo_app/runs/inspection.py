@@ -1,12 +1,13 @@
 """How a site's data are read and what it would disclose, found without contacting anyone."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedmoo_app.backends.build import ModelSettings
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.dataset import Column
@@ -36,11 +37,26 @@ def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
     own = {key: value for key, value in config.items() if key in _NODE_KEYS}
     sites, cards = [], []
     for node_config in _sites(data, settings):
-        site = Site(data_settings(settings), parse_site_config(own | node_config), discreet=False)
-        cards.append(site.card(settings.pick(ModelSettings)))
+        with _without_data_path():
+            site = Site(
+                data_settings(settings), parse_site_config(own | node_config), discreet=False
+            )
+            cards.append(site.card(settings.pick(ModelSettings)))
         sites.append(_described(site, cards[-1], settings))
     warnings = list(federate(cards).warnings) if len(cards) > 1 else []
     return {"format": 1, "sites": sites, "warnings": warnings}
+
+
+@contextmanager
+def _without_data_path() -> Iterator[None]:
+    """A site blames that key for a fault in its file, but inspect has no such key."""
+    try:
+        yield
+    except SettingError as error:
+        key, path, problem, _ = error.args
+        if key != "data-path":
+            raise
+        raise FedmooError(problem if Path(path).name in problem else f"{path}: {problem}") from None
 
 
 def _sites(data: str, settings: Settings) -> Iterator[dict[str, str]]:

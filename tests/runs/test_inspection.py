@@ -50,3 +50,22 @@ def test_a_folder_of_sites_gets_the_runs_warnings(tmp_path):
     ward(tmp_path / "north.csv"), ward(tmp_path / "south.csv", unit=1000)
     (warning,) = json.loads(inspected(tmp_path, "partition=site", "--json"))["warnings"]
     assert all(word in warning for word in ("weight", "north", "south"))
+
+
+def test_a_gap_is_not_counted_among_the_categories(tmp_path):
+    rows = [f"{['a', 'b', '', 'a'][n % 4]},x,{'' if n % 4 else n},{n % 2}" for n in range(100)]
+    (tmp_path / "train.csv").write_text("\n".join(["kind,ward,dose,label", *rows]))
+    (tmp_path / "test.csv").write_text("\n".join(["kind,ward,dose,label", *rows[:8]]))
+    lines = [" ".join(line.split()) for line in inspected(tmp_path).splitlines()]
+    assert "kind 2 categories, missing in 25 of the training rows" in lines
+    assert "ward 1 category" in lines
+    assert "dose numbers, missing in 75 of the training rows" in lines
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("x,label\n1,a\0\n2,b\n", "NUL characters")]
+)
+def test_a_fault_in_the_file_is_not_blamed_on_a_key(tmp_path, text, cause):
+    (tmp_path / "t.csv").write_text(text)
+    message = str(CliRunner().invoke(app, ["inspect", str(tmp_path / "t.csv")]).exception)
+    assert cause in message and "t.csv" in message and "data-path" not in message

@@ -64,7 +64,7 @@ class TextFile:
             try:
                 for line in text:
                     if "\0" in line:
-                        raise self._unreadable()
+                        raise self._unreadable(has_nul=True)
                     if not line.isascii():
                         line = line.replace("\ufeff", "").replace("\u200b", "")
                     yield unicodedata.normalize("NFC", line).rstrip("\x1a")
@@ -91,12 +91,14 @@ class TextFile:
                 if name == "cp1252" and not choices and _GARBLED.search(texts[name]):
                     break
                 return name
-        raise self._unreadable("UTF-8, UTF-16 or Windows-1252")
+        raise self._unreadable("UTF-8, UTF-16 or Windows-1252", b"\0" in sample)
 
-    def _unreadable(self, tried: str = "") -> FedmooError:
+    def _unreadable(self, tried: str = "", has_nul: bool = False) -> FedmooError:
         return FedmooError(
             f"{self.path} is not text in {tried or self.encoding}. If it is a table, set its "
             "encoding, such as encoding=cp1251, or save it as UTF-8"
+            + " without the NUL characters that it holds"
+            * has_nul
         )
 
 
