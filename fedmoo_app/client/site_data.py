@@ -12,13 +12,13 @@ from fedmoo_app.base.errors import FedmooError, NoSamplesError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import DataSettings
-from fedmoo_app.data.identifiers import TELLING_ROWS, is_named_identifier, names_people
+from fedmoo_app.data.identifiers import classes_identify
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers import own
-from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.data.readers.cells import listed_names, normalise_name
 from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.site_config import SiteConfig
 
@@ -86,23 +86,24 @@ def load_own(
             problem = "has no samples" if _is_for_lack_of_samples(error) else _UNREADABLE
         raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
     if not config.label_column:
-        _check_labels_may_leave(dataset, label_column)
+        _check_labels_may_leave(dataset, label_column, config.drop_columns)
     if dataset.guess and not has_joined:
         tell_once(f"Note on {dataset.name}: its inputs are {dataset.guess}.")
     return _with_discreet_errors(dataset) if discreet else dataset
 
 
-def _check_labels_may_leave(dataset: Dataset, label_column: str) -> None:
-    """Class names are disclosed, so the run's key alone must not make them of people's names."""
-    name, classes = normalise_name(label_column), dataset.class_names
-    is_table = dataset.columns or dataset.text_column
-    is_identifier = len(classes) >= TELLING_ROWS and is_named_identifier(name, label_column)
-    if is_table and classes and (is_identifier or names_people(name, len(classes))):
-        problem = (
-            "is named like people's names or identifiers, which would be disclosed as classes; a "
-            "site allows that by setting `label-column` in its node config"
-        )
-        raise SettingError("label-column", label_column, problem, "diagnosis")
+def _check_labels_may_leave(dataset: Dataset, label_column: str, dropped: str) -> None:
+    """Labels are disclosed, so the run's key alone must not make them of what would stay."""
+    if not (dataset.columns or dataset.schema.text_column):
+        return
+    if {normalise_name(label_column), *listed_names(label_column)} & {*listed_names(dropped)}:
+        problem = "is among this site's drop-columns, but would be disclosed as labels"
+    elif dataset.class_names and classes_identify(label_column, dataset.class_names):
+        problem = "looks like names, identifiers or dates, which would be disclosed as classes"
+    else:
+        return
+    problem += "; a site allows that by setting `label-column` in its node config"
+    raise SettingError("label-column", label_column, problem, "diagnosis")
 
 
 def _is_for_lack_of_samples(error: BaseException | None) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.data.readers.numerals import is_numeral
 
 # Fewer rows than this can all differ by chance.
 TELLING_ROWS = 20
@@ -31,13 +32,16 @@ _PERSONAL = re.compile(
     rf"|(.*_)?({_CARERS})|(seen|treated|examined|reviewed|signed|entered|recorded)_by"
 )
 # By their form alone, "Heart Failure" is a name and C50 a serial number; the heading tells.
+# But in doctor_on_ward it is the first word that tells.
 _DESCRIPTIVE = re.compile(
+    rf"(?!(.*_)?({_PEOPLE})(_?name)?_(of|at|on|in|for)_)"
     r"(.*_)?(diagnos[ie]s|dx|icd|snomed|atc|disease|condition|procedure|histology|morphology|drug|"
     r"medication|treatment|therapy|organism|species|breed|stage|grade|ward|department|specialty|"
     r"hospital|country|nationality|state|region|city|race|ethnicity|language|education|occupation|"
     r"job|title|role|industry|product|brand|type|category|status|reason|cause)"
     r"(_?(name|code|description|group|\d+))*(_(of|at|on|for)_.*)?"
 )
+_OUTCOME = re.compile(r"(.*_)?(labels?|class|target|outcome|result|y)(_?(name|code))?")
 _TITLED = re.compile(r"(Dr|Prof|Mrs?|Ms|Miss|Herr|Frau)\.? [^\W\d_]{2}.*")
 _CONTACT = re.compile(r"[^@\s]+@[^@\s]+\.\w+|\(?\+?(?:[0-9][ ()./-]{0,2}){9,15}")
 _RANGE = re.compile(r"[^\w+]*([1-9][0-9.,]*)(?:[^\w.]+|\W+to\W+)([0-9][0-9.,]*)\W*")
@@ -86,9 +90,23 @@ def are_dates(distinct: Sequence[str]) -> bool:
     return _mostly([bool(_DATE.fullmatch(value)) for value in _probed(distinct)])
 
 
-def names_people(column: str, count: int) -> bool:
-    """By its heading, for a column of `count` different texts."""
-    is_personal = count > 3 and _PERSONAL.fullmatch(column)
+def classes_identify(spelling: str, classes: Sequence[str]) -> bool:
+    """Whether a label column holds what would stay on its site as a feature."""
+    column = normalise_name(spelling)
+    if len(classes) >= TELLING_ROWS and is_named_identifier(column, spelling):
+        return True
+    if _OUTCOME.fullmatch(column) or all(map(is_numeral, classes)):
+        return _names_people(column, classes)
+    return are_dates(classes) or bool(why_identifying(column, classes))
+
+
+def _names_people(column: str, distinct: Sequence[str]) -> bool:
+    """By its heading. But "First Owner" and "Second Owner" are kinds of owner."""
+    count = len(distinct)
+    are_kinds = count < _TELLING_NAMES and _mostly(
+        [normalise_name(value).endswith(f"_{column}") for value in distinct]
+    )
+    is_personal = count > 3 and not are_kinds and _PERSONAL.fullmatch(column)
     is_naming = count >= TELLING_ROWS and (column.endswith("name") or _NUMBERING.fullmatch(column))
     is_likely = (is_personal or is_naming) and not _DESCRIPTIVE.fullmatch(column)
     return bool(_PERSONS_NAME.fullmatch(column) or is_likely)
@@ -97,7 +115,7 @@ def names_people(column: str, count: int) -> bool:
 def why_identifying(column: str, distinct: Sequence[str]) -> str:
     """Of a column of text, given its values; empty if it looks harmless."""
     count, some = len(distinct), _probed(distinct)
-    if names_people(column, count):
+    if _names_people(column, distinct):
         return "named like people's names or identifiers"
     if _mostly([bool(_TITLED.fullmatch(value)) for value in some]):
         return "it looks like people's names"

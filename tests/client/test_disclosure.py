@@ -25,6 +25,47 @@ def test_only_the_site_can_let_its_names_out():
     assert len(site("a.csv", category_columns="Patient Name")[1].feature_names) == 11
 
 
+@pytest.mark.parametrize(
+    ("column", "values", "own"),
+    [
+        ("patient_name", NAMES, {}),
+        ("PatientID", range(1000, 1025), {}),
+        ("who", [f"{initial}. Kim" for initial in "ABCDEFGH"], {}),
+        ("contact", ["a@example.org", "b@example.org"], {}),
+        ("born", ["1961-04-17", "1975-11-02"], {}),
+        ("hiv", ["Yes", "No"], {"drop_columns": "HIV"}),
+    ],
+)
+def test_only_the_site_can_make_classes_of_what_would_stay(column, values, own):
+    write("a.csv", patients(**{column: values}))
+    with pytest.raises(FedmooError, match="`label-column` in its node config") as refusal:
+        site("a.csv", {"label_column": column}, **own)
+    assert str(values[0]) not in str(refusal.value)
+    assert len(site("a.csv", label_column=column, **own)[1].class_names) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("letter", range(25)),
+        ("class_name", ["cat", "dog"]),
+        ("target", [f"C{n}" for n in range(25)]),
+        ("diagnosis", [f"Type {letter}" for letter in "ABCDEFGH"]),
+    ],
+)
+def test_the_run_may_name_any_other_label_column(column, values):
+    card = site(write("a.csv", patients(**{column: values})), {"label_column": column})[1]
+    assert set(card.class_names) == set(map(str, values))
+
+
+def test_the_label_column_is_judged_beside_texts_but_not_beside_arrays():
+    write("a.csv", patients(patient_name=NAMES, note=["feels well", "in pain"]))
+    with pytest.raises(FedmooError, match="disclosed as classes"):
+        site("a.csv", {"label_column": "patient_name", "text_column": "note"})
+    np.savez("a.npz", x=np.eye(20), y=NAMES * 2)
+    assert site("a.npz")[1].class_names == tuple(NAMES)
+
+
 def test_a_column_that_one_site_withholds_is_used_by_none():
     write("a.csv", patients(who=[f"P{number}" for number in range(25)]))
     write("b.csv", patients(who=["P90", "P91"]))

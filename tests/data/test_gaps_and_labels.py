@@ -26,6 +26,8 @@ def test_a_gap_gets_the_training_mean_and_an_indicator(gap):
     [
         (["male", "", "?", "NA", "null"], ["(missing)", "male"]),
         (["EU", "NA", "NA"], ["EU", "NA"]),
+        (["TRUE", "NA", "FALSE"], ["(missing)", "false", "true"]),
+        (["POS", "NA", "NEG"], ["(missing)", "NEG", "POS"]),
         (["EU", "NA", ""], ["(missing)", "EU", "NA"]),
     ],
 )

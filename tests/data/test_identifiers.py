@@ -10,6 +10,8 @@ def empty_folder(tmp_path, monkeypatch):
 
 FIRST, LAST = ["Ana", "Bo", "Émile", "Dara"], ["Kim", "O'Neil", "van der Berg", "Diaz-Ruiz"]
 FULL = [f"{first} {last}" for first in FIRST for last in LAST]
+CODES = [first + second for first in "ABCDE" for second in "VWXYZ"]
+ILLNESSES = [f"{a} {b}" for a in ("Heart", "Liver", "Lung", "Renal") for b in ("Failure", "Cancer")]
 DAYS = range(1, 13)
 
 
@@ -27,6 +29,17 @@ def is_used(name, values, rows=200, **keys):
         ("Surname", LAST),
         ("patient", FIRST),
         ("who", FULL),
+        ("pt", FIRST),
+        ("Name of referring doctor", ["x", "y"]),
+        ("attending_physician", LAST),
+        ("next_of_kin", FIRST),
+        ("Seen by", LAST),
+        ("doctor_on_ward", FULL),
+        ("surgeon_for_procedure", FULL),
+        ("owner", FULL[:5]),
+        ("who", ["Dr Kim", "Prof. Diaz"]),
+        ("diagnosis", ["Mrs Kim", "Mr. Diaz"]),
+        ("Chart #", CODES),
         ("who", [f"{last.upper()}, {first}" for first in FIRST for last in LAST]),
         ("contact", ["a@example.org", "b@example.org"]),
         ("contact", ["+44 20 7946 0000", "(020) 7946-0001"]),
@@ -54,6 +67,11 @@ def test_what_may_identify_is_left_out_unless_it_is_listed(name, values):
         ("drug_name", ["aspirin", "statin", "insulin", "none"]),
         ("answer", ["Strongly Agree", "Somewhat Agree", "No Opinion", "Somewhat Disagree"]),
         ("telephone", ["yes", "no"]),
+        ("mobile", ["bed", "chair", "stick", "unaided"]),
+        ("owner", [f"{rank} Owner" for rank in ("First", "Second", "Third", "Fourth")]),
+        ("Diagnosis at discharge", ILLNESSES),
+        ("icd_code", [f"C{n}" for n in range(50, 75)]),
+        ("drug_name", CODES),
         ("icd", [f"{letter}{n}.9" for letter in "EIJK" for n in range(10, 20)]),
         ("income", [f"{n}0000-{n}9999" for n in range(1, 10)]),
         ("month", [f"2024-{n:02}" for n in DAYS]),

@@ -3,6 +3,7 @@ import io
 import itertools
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 from typer.testing import CliRunner
@@ -64,6 +65,26 @@ def test_each_row_gets_its_id_a_class_and_probabilities(ward, tmp_path):
     assert [row["prediction"] for row in rows[:2]] == ["well", "ill"]
     chances = fedmoo_app.load_model(ward).probabilities(tmp_path / "new.csv")
     assert [float(row["probability_ill"]) for row in rows] == pytest.approx(chances[:, 0])
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.xlsx"])
+def test_a_row_of_empty_cells_keeps_its_place_unless_it_is_last(ward, tmp_path, name):
+    cells = [("age", "region"), ("", ""), (42, "north"), ("", ""), (77, "süd"), ("", "")]
+    written(tmp_path / "new.csv", "".join(f"{age},{region}\n" for age, region in cells))
+    book = openpyxl.Workbook()
+    for row in cells:
+        book.active.append(row)
+    book.save(tmp_path / "new.xlsx")
+    rows = predicted(ward, tmp_path / name)
+    assert [row["row"] for row in rows] == ["1", "2", "3", "4"]
+    assert [row["prediction"] for row in rows[1::2]] == ["well", "ill"]
+
+
+@pytest.mark.parametrize(("age", "is_far"), [(110, False), (42 * 365, True)])
+def test_values_far_from_the_training_data_get_a_note(ward, tmp_path, age, is_far):
+    data, notes = written(tmp_path / "new.csv", f"age,region\n{age},north\n50,süd\n"), []
+    list(new_data(str(data), "", fedmoo_app.load_model(ward).preprocessing, "", notes))
+    assert ["from the training mean: 1 in age." in note for note in notes] == [True] * is_far
 
 
 def test_a_gap_is_the_training_mean_with_its_indicator(ward):
