@@ -73,6 +73,29 @@ def test_a_workbook_reads_as_its_csv_does():
     assert data.feature_names == ("weight", "age", "age=(missing)", "smokes=false", "smokes=true")
 
 
+@pytest.mark.parametrize(
+    ("income", "other", "keys"),
+    [
+        ("34.836", "70,5", {}),
+        ("34,836", 70.5, {}),
+        ("34.836", 70, {"decimal_mark": "comma"}),
+        ("34,836", 70, {"decimal_mark": "point"}),
+    ],
+)
+def test_a_workbooks_texts_have_either_mark_but_its_numbers_are_exact(income, other, keys):
+    rows = [[income, 1.234, other, label] for label in "ab" * 5]
+    data = loaded(workbook("t.xlsx", data=[["income", "dose", "other", "label"], *rows]), **keys)
+    assert data.x_train[0, :2] == pytest.approx([34_836, 1.234])
+
+
+@pytest.mark.parametrize("end", ["\0\n", "\n\0"])
+@pytest.mark.parametrize("label", ["a", "ab", "abc"])
+def test_a_stray_nul_does_not_make_a_file_utf_16(end, label):
+    Path("t.csv").write_text(f"x,label\n1,{label}{end}" + "2,b\n" * 20)
+    with pytest.raises(FedmooError, match="NUL characters"):
+        loaded("t.csv")
+
+
 def test_sheet_settles_a_workbook_of_several_tables():
     workbook("t.xlsx", North=rows_of(patients(20)), South=rows_of(patients(40)))
     with pytest.raises(FedmooError, match='North, South; choose one, as in sheet="North"'):

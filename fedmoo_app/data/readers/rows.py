@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,13 +33,14 @@ def filled(rows: Iterator[Row], kept_width: int = 0) -> Iterator[Row]:
 
 @dataclass(frozen=True)
 class Body:
-    """`rows` can be read once."""
+    """`rows` can be read once. The columns at `pointed` are known to have decimal points."""
 
     path: Path
     separator: str
     header: Header
     rows: Iterator[Row]
     sought: Sought
+    pointed: Collection[int] = ()
 
     def whole(self) -> TextTable:
         blocks, count = [], 0
@@ -92,6 +93,7 @@ class Body:
             if name.strip() or names[i] in self.sought.names or (cells[:, i] != "").any()
         ]
         spellings = {names[i]: header[i].strip() for i in kept}
+        marks.update((name, ".") for i, name in enumerate(names) if i in self.pointed)
         cells = cells[:, kept] if len(kept) < len(header) else cells
         mark, notes = _MARKS[self.sought.keys.decimal_mark], self.header.notes
         return TextTable(self.path, self.separator, spellings, cells, lines, mark, notes, marks)

@@ -85,9 +85,11 @@ class TextFile:
         )
         texts = {name: str(match) for match in matches for name in match.could_be_from_charset}
         for name in filter(texts.__contains__, names):
-            # Any bytes decode as UTF-16 without a mark, but seldom into lines.
-            has_lines = "\n" in texts[name] or "\r" in texts[name] or name[-3:] not in "_le_be"
-            if has_lines and "\0" not in texts[name]:
+            # Any bytes decode as UTF-16 without a mark, but seldom into lines. A stray NUL makes
+            # one, but real UTF-16 has a NUL in each separator too.
+            has_lines = "\n" in texts[name] or "\r" in texts[name]
+            is_wide = has_lines and sample.count(b"\0") > sample.count(b"\n")
+            if (is_wide or name[-3:] not in "_le_be") and "\0" not in texts[name]:
                 if name == "cp1252" and not choices and _GARBLED.search(texts[name]):
                     break
                 return name

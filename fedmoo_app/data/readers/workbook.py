@@ -6,7 +6,6 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +52,9 @@ def body(path: Path, sought: Sought) -> Body:
             f'{path} has the sheets {listed(fitting)}; choose one, as in sheet="{fitting[0]}"'
         )
     header = probes[fitting[0]].header(path)
-    rows = (row for row in _rows(sheets[fitting[0]]) if row[0] >= header.first_line)
-    # Its numbers are written out with a point, as between commas.
-    keys = replace(sought.keys, decimal_mark="auto")
-    return Body(path, ",", header, rows, replace(sought, keys=keys))
+    sheet = sheets[fitting[0]]
+    rows = (row for row in _rows(sheet) if row[0] >= header.first_line)
+    return Body(path, "", header, rows, sought, _with_fractions(sheet, header.first_line))
 
 
 def _wanted(path: Path, names: list[str], sheet: str) -> list[str]:
@@ -86,6 +84,16 @@ def _check_size(path: Path) -> None:
 def _rows(sheet: Any) -> Iterator[Row]:
     for line, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
         yield line, list(map(_text, values))
+
+
+def _with_fractions(sheet: Any, first_line: int) -> set[int]:
+    """Numbers are written out with a point, but those stored as text may have either mark."""
+    return {
+        position
+        for values in itertools.islice(sheet.iter_rows(), first_line - 1, None)
+        for position, value in enumerate(values)
+        if isinstance(value, float) and "." in _text(value)
+    }
 
 
 def _text(value: object) -> str:
