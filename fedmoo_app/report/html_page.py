@@ -23,7 +23,7 @@ from fedmoo_app.report.page import (
 HEAD = '<!doctype html>\n<html lang="en">\n<head>\n<meta name="generator" content="fedmoo">\n'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # Where a narrow column should break a name such as processed.cleveland.
-_JOINT = re.compile(r"(?<=[^\W\d_]{2}[._])(?=[^\W\d_]{2})")
+_JOINT = re.compile(r"(?<=[^\W\d_]{2}[._,])(?=[^\W\d_]{2})")
 _MOST_ROWS_OPEN, _MOST_ROWS_UNSCROLLED = 12, 100
 # Below this, a wide chart's text would be under 10 pixels.
 _SMALL_SCREEN = "screen and (max-width: 50rem)"
