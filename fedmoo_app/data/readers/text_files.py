@@ -64,7 +64,7 @@ class TextFile:
             try:
                 for line in text:
                     if "\0" in line:
-                        raise self._unreadable()
+                        raise self._unreadable(has_nul=True)
                     if not line.isascii():
                         line = line.replace("\ufeff", "").replace("\u200b", "")
                     yield unicodedata.normalize("NFC", line).rstrip("\x1a")
@@ -85,18 +85,22 @@ class TextFile:
         )
         texts = {name: str(match) for match in matches for name in match.could_be_from_charset}
         for name in filter(texts.__contains__, names):
-            # Any bytes decode as UTF-16 without a mark, but seldom into lines.
-            has_lines = "\n" in texts[name] or "\r" in texts[name] or name[-3:] not in "_le_be"
-            if has_lines and "\0" not in texts[name]:
+            # Any bytes decode as UTF-16 without a mark, but seldom into lines. A stray NUL makes
+            # one, but real UTF-16 has a NUL in each separator too.
+            has_lines = "\n" in texts[name] or "\r" in texts[name]
+            is_wide = has_lines and sample.count(b"\0") > sample.count(b"\n")
+            if (is_wide or name[-3:] not in "_le_be") and "\0" not in texts[name]:
                 if name == "cp1252" and not choices and _GARBLED.search(texts[name]):
                     break
                 return name
-        raise self._unreadable("UTF-8, UTF-16 or Windows-1252")
+        raise self._unreadable("UTF-8, UTF-16 or Windows-1252", b"\0" in sample)
 
-    def _unreadable(self, tried: str = "") -> FedmooError:
+    def _unreadable(self, tried: str = "", has_nul: bool = False) -> FedmooError:
         return FedmooError(
             f"{self.path} is not text in {tried or self.encoding}. If it is a table, set its "
             "encoding, such as encoding=cp1251, or save it as UTF-8"
+            + " without the NUL characters that it holds"
+            * has_nul
         )
 
 
