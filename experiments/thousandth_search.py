@@ -14,10 +14,13 @@ from pathlib import Path
 import numpy as np
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
-from training import trained
 
+from fedmoo_app.base.errors import DivergenceError
+from fedmoo_app.base.log import print_now
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.sweep import run_sweep
 
 RESULTS = Path(__file__).with_name("results") / "thousandth-search.jsonl"
 FULL_MB = {"mnist": 2626.816, "cifar10": 3857.664, "devanagari": 4105.984}
@@ -82,6 +85,14 @@ def settings_of(run, data):
     return parse_settings(FIXED | case | own | config_of(place_of(run)))
 
 
+def train(points):
+    for settings in points:
+        try:
+            yield settings, train_point(settings)
+        except DivergenceError:
+            yield settings, "it diverged"
+
+
 def accuracies(point):
     """At 0.1% and, between two entries of its curve, at 0.03%."""
     nbytes, curve = np.array([(e["total_bytes"], e["accuracy"]) for e in point["curve"]]).T
@@ -97,6 +108,8 @@ def rank(points):
         scores[cases == case] /= np.quantile(scores[cases == case], 0.8, axis=0)
     # The larger budget counts double, and a run that broke down no more than a poor one.
     merit = scores.clip(0.8) @ (2 / 3, 1 / 3)
+    diverged = np.setdiff1d(range(runs.max()), runs)
+    runs, merit = np.append(runs, diverged), np.append(merit, np.full(len(diverged), 0.8))
     kernel = ConstantKernel() * RBF(np.ones(len(RANGES)), (0.3, 30)) + WhiteKernel(0.1)
     model = GaussianProcessRegressor(kernel, normalize_y=True)
     model.fit([place_of(run) for run in runs], merit)
@@ -105,12 +118,14 @@ def rank(points):
     best = places[np.argsort(-predicted)[:100]]
     print(f"{len(points)} runs; {model.kernel_}")
     for share in (0.1, 0.5, 0.9):
-        print(f"Quantile {share} of the best settings:", config_of(np.quantile(best, share, axis=0)))
+        print(
+            f"Quantile {share} of the best settings:", config_of(np.quantile(best, share, axis=0))
+        )
 
 
 def main(data, runs=150):
     if int(runs):
-        trained([settings_of(run, data) for run in range(int(runs))], RESULTS, may_fail=True)
+        run_sweep([settings_of(run, data) for run in range(int(runs))], RESULTS, print_now, train)
     rank(read_log(RESULTS))
 
 

@@ -12,11 +12,14 @@ from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.server.server import Server
 
 CHOICES = {
-    "criteria": ["l2:0.01", "proximal:0.1,l1", "reference:0.5"],
+    "criteria": ["l2:0.01", "proximal:0.1,l1", "reference:0.5", "rate,l2"],
     "scalarization": ["weighted-sum", "chebyshev"],
-    "selector": ["cost-aware", "divfl", "filfl", "criticalfl", "power-of-choice", "oort"],
-    "codec": ["float32", "topk:0.3", "dither:4"],
-    "downlink-codec": ["float32", "dither:8"],
+    "selector": ["cost-aware", "divfl", "filfl", "criticalfl", "power-of-choice", "oort", "cyclic"],
+    "codec": ["float32", "topk:0.3", "dither:4", "lattice", "lattice:0.001"],
+    "downlink-codec": ["float32", "dither:8", "lattice", "lattice:0.002"],
+    "downlink": ["broadcast", "selected"],
+    "weight-average": [0.0, 0.6],
+    "eval-clients": ["all", 2],
     "aggregator": ["mean", "nesterov:0.5", "mgda", "qffl"],
     "optimizer": ["sgd", "adamw"],
     "weight-decay": [0.0, 0.01],
@@ -110,7 +113,7 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     make_grid, on_grid, monkeypatch, tmp_path, name
 ):
     config = job(name, tmp_path) | drawn(name, 2) | {"criteria": "l2", "selector": "oort"}
-    config |= {"baselines": True}
+    config |= {"baselines": True, "eval-clients": "all"}
     settings, sites = split_into_sites(parse_settings(config), 3, tmp_path / "sites")
     nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
     config = settings.as_config()
@@ -121,6 +124,7 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     run_until_round_two(lambda: on_grid(grid, config), monkeypatch)
     resumed = on_grid(grid, config).summary
     assert resumed["weights_sha256"] == whole["weights_sha256"]
+    assert resumed["clients"] == whole["clients"]
     assert resumed["baselines"] == whole["baselines"] and whole["baselines"]["alone"]
     pooled = loaded(whole).evaluate(tmp_path / "sites", site_folders=True)
     assert whole["test"] == pytest.approx({key: pooled[key] for key in whole["test"]}, rel=1e-4)

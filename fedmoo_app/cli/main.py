@@ -31,6 +31,7 @@ app = typer.Typer(
 app.command(context_settings=TAKES_PAIRS)(run.run)
 app.command(context_settings=TAKES_PAIRS)(sites.federation)
 app.command()(sites.federation_keys)
+app.command(context_settings=TAKES_PAIRS)(sites.federation_app)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command(context_settings=TAKES_PAIRS)(inspect.inspect)

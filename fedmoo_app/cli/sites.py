@@ -1,5 +1,6 @@
-"""`fedmoo federation` and `fedmoo federation-keys`."""
+"""`fedmoo federation`, `federation-keys` and `federation-app`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -46,3 +47,14 @@ def federation_keys(
         raise FedmooError("Give --host for the server's certificate, or --site for a site's key.")
     written = KeyFolder(folder).complete(host or [], site or [])
     print("\n".join(f"Wrote {path}" for path in written) or "All of these exist already.")
+
+
+def federation_app(
+    folder: Annotated[Path, typer.Argument(help="A new folder.")], pairs: Pairs = None
+) -> None:
+    """Write a Flower app of a few kilobytes, for sites that have this fedmoo installed."""
+    from fedmoo_app.launch.staging import write_thin_app
+    from fedmoo_app.records.settings import parse_settings
+
+    write_thin_app(parse_settings(parse_pairs(pairs)), folder)
+    print(f"Wrote {folder}. Start it with: flwr run {shlex.quote(str(folder))} CONNECTION --stream")

@@ -19,7 +19,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Lack
-from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Start
+from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Origin
 
 # A resumed run may be a few rounds behind its sites.
 _MOST_POINTS = 4
@@ -35,21 +35,22 @@ class ModelFiles:
 
     def __init__(self, site: str, model: str) -> None:
         key = hashlib.sha256(ascii((site, model)).encode()).hexdigest()[:24]
-        self._folder = locations.cache() / "held" / key
+        # Not the scratch cache of a local federation, which a resume would find empty.
+        self._folder = locations.user_cache() / "fedmoo" / "held" / key
 
-    def start(self, tag: bytes) -> Start | None:
+    def start(self, tag: bytes) -> Origin | None:
         arrays = self._read(self._folder / "start")
-        start = Start(arrays["parameters"]) if "parameters" in arrays else None
+        start = Origin(arrays["parameters"]) if "parameters" in arrays else None
         return start if start and start.tag == tag else None
 
-    def point(self, start: Start, tag: bytes) -> LatticePoint | None:
+    def point(self, start: Origin, tag: bytes) -> LatticePoint | None:
         arrays = self._read(self._folder / f"{tag.hex()}.point")
         if arrays.keys() != {"step", "numbers"} or arrays["step"].size != 1:
             return None
         point = LatticePoint(start, arrays["step"].item(), arrays["numbers"])
         return point if point.tag == tag else None
 
-    def keep_start(self, start: Start) -> None:
+    def keep_start(self, start: Origin) -> None:
         self._write(self._folder / "start", parameters=start.parameters)
 
     def keep_point(self, point: LatticePoint) -> None:
@@ -78,7 +79,7 @@ class HeldModels:
     """Without `files` it holds only the start, as a host of simulated clients does."""
 
     def __init__(self, built: Vector, files: ModelFiles | None) -> None:
-        self._start, self._files = Start(built), files
+        self._start, self._files = Origin(built), files
 
     def rebuilt(self, payload: Payload, buffers: int) -> Vector:
         """Raises LacksError for a difference from what is not here, ValueError for a bad one."""
@@ -94,7 +95,7 @@ class HeldModels:
             self._files.keep_point(point)
         return np.concatenate([point.parameters(), floats.view(np.float32)])
 
-    def _start_of(self, difference: Difference) -> Start:
+    def _start_of(self, difference: Difference) -> Origin:
         if difference.start:
             self._start = difference.start
             if self._files:

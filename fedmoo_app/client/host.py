@@ -81,7 +81,7 @@ class ClientHost:
             yield from (Reply(client, lacks_frozen=True) for client in clients)
             return
         try:
-            weights = self._downloaded(request.weights)
+            weights = self.downloaded(request.weights)
         except LacksError as error:
             yield from (Reply(client, lacks=error.what) for client in clients)
             return
@@ -127,15 +127,15 @@ class ClientHost:
             raise FedmooError("its model has other tensors than the run's")
         return self._trained_alone(self.backend, request, request.weights, client)
 
+    def downloaded(self, download: NDArray[Any]) -> Vector:
+        if self._held and download.dtype == np.uint8:
+            return self._held.rebuilt(download, self._path.buffers)
+        return self._path.downloaded(download)
+
     def close(self) -> None:
         # A worker may be far from the end of a baseline.
         self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
-
-    def _downloaded(self, download: NDArray[Any]) -> Vector:
-        if self._held and download.dtype == np.uint8:
-            return self._held.rebuilt(download, self._path.buffers)
-        return self._path.downloaded(download)
 
     def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:
         torch.set_num_threads(self._settings.threads)

@@ -5,6 +5,8 @@ import hashlib
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
+# Nothing that Flower runs imports these, so the bundle leaves them out.
+_UNBUNDLED = ("cli/", "launch/", "__main__.py")
 
 
 @functools.cache
@@ -14,6 +16,7 @@ def code_fingerprint(package: Path = PACKAGE) -> str:
     sources = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
     for name, path in sorted(sources.items()):
         # Flower leaves files that are named like tests out of its bundle.
-        if path.is_file() and not (path.match("test_*.py") or path.match("*_test.py")):
+        is_test = path.match("test_*.py") or path.match("*_test.py")
+        if path.is_file() and not (is_test or name.startswith(_UNBUNDLED)):
             digest.update(f"\0{name}\0".encode() + path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:16]

@@ -31,13 +31,20 @@ class Introduction(WireModel):
     problem: str = ""
 
 
-class RequestMessage(WireModel):
-    """Complete in itself, since a SuperNode starts a new process for every message."""
+class Briefing(WireModel):
+    """What stays the same in all requests of a run."""
 
     code: str
     settings: NodeSettings
-    request: Request
     agreement: Agreement | None = None
+
+
+class RequestMessage(WireModel):
+    """A site keeps the briefing under its `name`, so that it travels once."""
+
+    name: str
+    briefing: Briefing | None
+    request: Request
 
 
 class ReplyMessage(WireModel):

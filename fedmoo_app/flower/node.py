@@ -4,7 +4,7 @@ import contextlib
 import sys
 from dataclasses import replace
 
-from flwr.app import Array, ArrayRecord, Context, Error, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message
 
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.machine import usable_cores
@@ -21,13 +21,14 @@ with importing_torch():
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
     from fedmoo_app.flower.messages import (
+        Briefing,
         Greeting,
         Introduction,
         NodeSettings,
         ReplyMessage,
         RequestMessage,
     )
-    from fedmoo_app.protocol.exchange import Reply
+    from fedmoo_app.protocol.exchange import Reply, Request
     from fedmoo_app.records.site_cards import SiteCard
     from fedmoo_app.records.site_config import is_site, parse_site_config, site_name
     from fedmoo_app.surrogate.complexity import site_complexity
@@ -64,12 +65,13 @@ def introduce(message: Message, context: Context) -> Message:
 def work(message: Message, context: Context) -> Message:
     try:
         asked = wire.unpack(RequestMessage, message.content)
-        _require_same_code(asked.code)
-        with machine_limits_explained(), torch_threads(asked.settings.host.threads):
+        briefing = _briefing(asked, context)
+        _require_same_code(briefing.code)
+        with machine_limits_explained(), torch_threads(briefing.settings.host.threads):
             if is_site(context.node_config):
-                replies = [_as_site(asked, context)]
+                replies = [_as_site(briefing, asked.request, context)]
             else:
-                replies = list(_simulation_host(asked.settings).answer(asked.request))
+                replies = list(_simulation_host(briefing.settings).answer(asked.request))
     except FedmooError as error:
         return Message(Error(_CLIENT_APP_ERROR, str(error)), reply_to=message)
     answer = ReplyMessage(server_round=asked.request.server_round, replies=replies)
@@ -82,6 +84,18 @@ def granted_cores() -> int:
     if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
         return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
     return usable_cores()
+
+
+def _briefing(asked: RequestMessage, context: Context) -> Briefing:
+    """Each message starts a process on a site, but Flower keeps the context for the run."""
+    key = f"fedmoo-briefing-{asked.name}"
+    if asked.briefing:
+        if is_site(context.node_config):
+            context.state[key] = ConfigRecord({"json": asked.briefing.model_dump_json()})
+        return asked.briefing
+    if key not in context.state.config_records:
+        raise FedmooError("it has lost the run's settings")
+    return Briefing.model_validate_json(str(context.state.config_records[key]["json"]))
 
 
 def _require_same_code(code: str) -> None:
@@ -109,12 +123,12 @@ def _card(greeting: Greeting, context: Context) -> SiteCard:
     return site.card(greeting.settings.host.model, complexity)
 
 
-def _as_site(asked: RequestMessage, context: Context) -> Reply:
-    if asked.agreement is None:
+def _as_site(briefing: Briefing, request: Request, context: Context) -> Reply:
+    if briefing.agreement is None:
         raise FedmooError("it is a real site, but was asked to simulate clients")
-    config, settings = parse_site_config(context.node_config), asked.settings
-    data = Site(settings.data, config, has_joined=True).host_data(asked.agreement)
-    if asked.request.work.keys() != data.clients.keys():
+    config, settings = parse_site_config(context.node_config), briefing.settings
+    data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
+    if request.work.keys() != data.clients.keys():
         raise FedmooError("it was sent another site's work")
     (client,) = data.clients
     stored = context.state.array_records.get(_STATE, ArrayRecord())
@@ -124,7 +138,7 @@ def _as_site(asked: RequestMessage, context: Context) -> Reply:
     own = replace(settings.host, model=model)
     host = ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
     with contextlib.closing(host):
-        (reply,) = host.answer(replace(asked.request, client_state={client: state}))
+        (reply,) = host.answer(replace(request, client_state={client: state}))
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}
         context.state[_STATE] = ArrayRecord(arrays)

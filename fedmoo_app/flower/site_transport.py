@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 
+from flwr.app import Message
+
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower.channel import OFFLINE, Channel
@@ -33,6 +35,8 @@ class SiteDirectory:
         self._online = attendance.nodes
         self.nodes = {card.name: node for node, card in attendance.cards.items()}
         self.why_away: dict[str, str] = {}
+        # The nodes that are known to hold the run's briefing.
+        self.briefed: set[int] = set()
         self._ignored_until: dict[int, float] = {}
         for card in attendance.absent:
             self.lose(card.name, "it was missing when the run resumed")
@@ -42,6 +46,7 @@ class SiteDirectory:
         before, online = self._online, self._channel.online()
         self._online = online
         steady = {node for node, since in online.items() if before.get(node) == since}
+        self.briefed &= steady
         for name, node in list(self.nodes.items()):
             if node not in steady:
                 self.lose(name, "it restarted" if node in online else OFFLINE)
@@ -110,12 +115,17 @@ class SiteTransport(MessageTransport):
     def dispatches(self, request: Request) -> list[Dispatch]:
         if request.work:
             self._await_quorum()
-        nodes, names = self._directory.nodes, self._roster.names
+        nodes, names, briefed = self._directory.nodes, self._roster.names, self._directory.briefed
         return [
-            self._dispatch(request, [client], nodes[names[client]])
+            self._dispatch(request, [client], node, node in briefed)
             for client in sorted(request.work)
-            if names[client] in nodes
+            if (node := nodes.get(names[client])) is not None
         ]
+
+    def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
+        result, briefed = super()._read(dispatch, message), self._directory.briefed
+        (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
+        return result
 
     def _await_quorum(self) -> None:
         """Rounds without one are skipped at once, and would use up the run in a short outage."""

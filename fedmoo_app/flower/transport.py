@@ -1,5 +1,6 @@
 """Requests as Flower messages. Node ids stop here."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel, addressed, by_request, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
-from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
+from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 
 
@@ -43,9 +44,11 @@ class MessageTransport:
         federation: Federation,
         log: Log,
     ) -> None:
-        self._channel, self._for_nodes, self._log = channel, for_nodes, log
+        self._channel, self._log = channel, log
         self._roster, self._round_timeout = federation.roster, round_timeout
-        self._agreement = None if federation.data else Agreement.of(federation)
+        agreement = None if federation.data else Agreement.of(federation)
+        self._briefing = Briefing(code=code_fingerprint(), settings=for_nodes, agreement=agreement)
+        self._name = hashlib.sha256(self._briefing.model_dump_json().encode()).hexdigest()[:16]
         self.message_bytes = 0
 
     def exchange(self, request: Request) -> Iterator[Reply]:
@@ -75,16 +78,13 @@ class MessageTransport:
         times = f"{request.span} times " * (request.span > 1)
         return f"no reply within {self._timeout(request):g} s ({times}round-timeout)"
 
-    def _dispatch(self, request: Request, clients: list[int], node: int) -> Dispatch:
-        part = request.only(clients)
+    def _dispatch(
+        self, request: Request, clients: list[int], node: int, is_briefed: bool = False
+    ) -> Dispatch:
+        part, briefing = request.only(clients), None if is_briefed else self._briefing
         trains = part.baseline or any(Work.TRAIN in work for work in part.work.values())
         message = addressed(
-            RequestMessage(
-                code=code_fingerprint(),
-                settings=self._for_nodes,
-                request=part,
-                agreement=self._agreement,
-            ),
+            RequestMessage(name=self._name, briefing=briefing, request=part),
             node,
             MessageType.TRAIN if trains else MessageType.EVALUATE,
             self._timeout(request),

@@ -1,11 +1,13 @@
-"""Messages as Flower content: all their arrays in one flat array, the rest as JSON.
+"""Messages as Flower content: all their arrays in one flat array, the rest as deflated JSON.
 
-Flower pays for every array in a message, hence the single one. Pydantic decodes by the fields'
-types, so a sender cannot put anything else in their place.
+Flower makes several requests for every array in a message, hence the single one, and none at all
+for a few bytes. Pydantic decodes by the fields' types, so a sender cannot put anything else in
+their place.
 """
 
 import io
 import math
+import zlib
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +17,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import ArrayReader, ArrayWriter
 
-FORMAT = 2
+FORMAT = 3
+
+# Up to this many bytes of arrays stand beside the JSON. Flower sends larger ones in chunks.
+_INLINE_BYTES = 2**19
+# JSON inflates to at most this many times its size, beyond a first few megabytes.
+_MOST_INFLATION, _ALWAYS_INFLATED = 100, 2**22
 
 
 class WireModel(BaseModel):
@@ -39,9 +46,12 @@ class MalformedError(FedmooError):
 
 def pack(value: WireModel) -> RecordDict:
     writer = ArrayWriter()
-    text = value.model_dump_json(context=writer)
-    content = RecordDict({"fedmoo": ConfigRecord({"format": FORMAT, "json": text})})
-    if size := writer.nbytes:
+    text = value.model_dump_json(context=writer).encode()
+    record = ConfigRecord({"format": FORMAT, "json": _deflated(text)})
+    content, size = RecordDict({"fedmoo": record}), writer.nbytes
+    if size <= _INLINE_BYTES:
+        record["arrays"] = b"".join(array.data for array in writer.arrays)
+    else:
         # The .npy layout that Flower's own arrays have, written with one copy instead of two.
         header = io.BytesIO()
         description = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
@@ -56,23 +66,43 @@ def unpack(kind: type[Kind], content: RecordDict) -> Kind:
         record = content.config_records["fedmoo"]
         if record["format"] != FORMAT:
             raise ValueError(f"format {record['format']!r} instead of {FORMAT}")
-        size = payload_bytes(content)
-        flat = content.array_records["arrays"]["flat"].data if size else b""
-        reader = ArrayReader(memoryview(flat)[len(flat) - size :])
-        value = kind.model_validate_json(str(record["json"]), strict=True, context=reader)
-        if reader.used != size:
-            raise ValueError(f"{size - reader.used} bytes too many")
-    except (KeyError, ValueError) as error:
+        reader = ArrayReader(_flat(content))
+        value = kind.model_validate_json(_inflated(record["json"]), strict=True, context=reader)
+        if unused := len(reader.data) - reader.used:
+            raise ValueError(f"{unused} bytes too many")
+    except (KeyError, ValueError, zlib.error) as error:
         raise MalformedError(f"malformed message ({_cause(error)[:200]})") from error
     return value
 
 
 def payload_bytes(content: RecordDict) -> int:
-    return sum(
-        min(math.prod(array.shape), len(array.data))
-        for record in content.array_records.values()
-        for array in record.values()
-    )
+    return len(_flat(content))
+
+
+def _flat(content: RecordDict) -> memoryview:
+    if array := content.array_records.get("arrays", ArrayRecord()).get("flat"):
+        return memoryview(array.data)[max(0, len(array.data) - math.prod(array.shape)) :]
+    inline = content.config_records.get("fedmoo", ConfigRecord()).get("arrays")
+    return memoryview(inline if isinstance(inline, bytes) else b"")
+
+
+def _deflated(text: bytes) -> bytes:
+    packed = zlib.compress(text, 1 if len(text) > 2**16 else 9)
+    return packed if len(text) < _longest_text(packed) else zlib.compress(text, 0)
+
+
+def _inflated(packed: object) -> bytes:
+    if not isinstance(packed, bytes):
+        raise ValueError("its JSON is not deflated")
+    inflater = zlib.decompressobj()
+    text = inflater.decompress(packed, _longest_text(packed))
+    if not inflater.eof:
+        raise ValueError("its JSON is cut short, or inflates too far")
+    return text
+
+
+def _longest_text(packed: bytes) -> int:
+    return _ALWAYS_INFLATED + _MOST_INFLATION * len(packed)
 
 
 def _cause(error: Exception) -> str:

@@ -46,7 +46,7 @@ def run_federation(
         with cache_in(scratch / "cache" if count else None):
             counts = _prepared(settings, sites, log)
             app = scratch / "app"
-            stage_app(settings, app)
+            stage_app(settings, app, is_local=True)
             log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
             with local_federation(scratch, working_directory(app), sites) as superlink:
                 log(f"The SuperLink is at {superlink.address}.")

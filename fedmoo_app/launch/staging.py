@@ -6,24 +6,57 @@ from pathlib import Path
 
 import tomli_w
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.records.settings import DEFAULTS, Settings
 
-# The caller's import path comes last: it finds the user's own modules and shadows nothing.
-# Flower hands the resulting path on to Ray's workers.
+_MODULES = ("server_app", "client_app")
 _ENTRY = """\
-import sys
-
-sys.path += [entry for entry in {path!a} if entry not in sys.path]
-
 import fedmoo_app.{module}
 
 app = fedmoo_app.{module}.app
 """
+# The caller's import path comes last: it finds the user's own modules and shadows nothing.
+# Flower hands the resulting path on to Ray's workers.
+_PATH = """\
+import sys
+
+sys.path += [entry for entry in {path!a} if entry not in sys.path]
+"""
+# Not another copy that happens to be installed.
+_THIS_PACKAGE = """\
+sys.path.insert(0, {parent!a})
+import fedmoo_app
+
+del sys.path[0]
+"""
 
 
-def stage_app(settings: Settings, folder: Path) -> None:
+def stage_app(settings: Settings, folder: Path, is_local: bool = False) -> None:
+    """If every node `is_local`, the package need not travel."""
+    _check_travels(settings)
+    opening = _PATH.format(path=[str(Path(entry).absolute()) for entry in sys.path])
+    if is_local:
+        opening += _THIS_PACKAGE.format(parent=str(PACKAGE.parent))
+    else:
+        shutil.copytree(
+            PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    _write(settings, folder, opening)
+
+
+def write_thin_app(settings: Settings, folder: Path) -> None:
+    """For a server and sites that all have this fedmoo installed."""
+    _check_travels(settings)
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise FedmooError(f"{folder} is not empty. Name a new folder for the app.")
+        _write(settings, folder, "")
+    except OSError as error:
+        raise FedmooError(f"Cannot write the app to {folder}: {error.strerror}.") from None
+
+
+def _check_travels(settings: Settings) -> None:
     config = settings.as_config()
     for key in ("dataset", "task", "model", "criteria", "objectives", "selector", "augment"):
         if "__main__:" in str(config[key]):
@@ -33,14 +66,16 @@ def stage_app(settings: Settings, folder: Path) -> None:
         if str(value).encode(errors="replace").decode() != str(value):
             problem = "is not UTF-8, as Flower needs; rename it, or use --engine local"
             raise SettingError(key, value, problem, DEFAULTS[key])
-    shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-    path = [str(Path(entry).absolute()) for entry in sys.path]
-    for module in ("server_app", "client_app"):
-        (folder / f"staged_{module}.py").write_text(_ENTRY.format(path=path, module=module))
+
+
+def _write(settings: Settings, folder: Path, opening: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for module in _MODULES:
+        (folder / f"staged_{module}.py").write_text(opening + _ENTRY.format(module=module))
     app = {
         "publisher": "fedmoo",
         "components": {"serverapp": "staged_server_app:app", "clientapp": "staged_client_app:app"},
-        "config": config,
+        "config": settings.as_config(),
     }
     project = {
         "name": "fedmoo",

@@ -18,7 +18,7 @@ from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.holdings import NOTHING, START, Holdings
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.codecs.lattice import coarsening, usual_nbytes
-from fedmoo_app.strategies.codecs.points import LatticePoint, Start
+from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _SAMPLED_WEIGHTS = 2048
@@ -155,7 +155,7 @@ class DifferenceDownlink(Downlink):
         self._step.restore(state["step"])
 
     def _new_holdings(self) -> Holdings:
-        start = Start(self._model.initial_weights[: self._size])
+        start = Origin(self._model.initial_weights[: self._size])
         return Holdings(start, self._clients, self._model.builds_start)
 
     def _nearest(self, weights: Vector, step: float) -> PointDownload:

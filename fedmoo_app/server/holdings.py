@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.codecs.points import LatticePoint, Start
+from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
 from fedmoo_app.strategies.selectors.enrolment import Clients
 
 # In place of a point's number: the client holds only the start, or not even that.
@@ -20,7 +20,7 @@ class Holdings:
     Whoever held one of those counts as holding the start.
     """
 
-    def __init__(self, start: Start, clients: int, builds_start: bool) -> None:
+    def __init__(self, start: Origin, clients: int, builds_start: bool) -> None:
         self.start = start
         self._held = np.full(clients, START if builds_start else NOTHING)
         self._points: dict[int, LatticePoint] = {}

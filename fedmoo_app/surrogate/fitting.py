@@ -13,6 +13,7 @@ from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.surrogate_file import TARGETS, Choice, Score, SurrogateFile, Target
 from fedmoo_app.surrogate.evaluation import Evaluator
 from fedmoo_app.surrogate.features import Model, examples_of
+from fedmoo_app.surrogate.packed_points import read_packed_points
 from fedmoo_app.surrogate.points import CORPUS, read_points
 from fedmoo_app.surrogate.regressors import MEASURE_CHOICES, REGRESSORS, check_names, fit_model
 
@@ -36,7 +37,7 @@ def fitted(file: SurrogateFile, regressor: str | None = None) -> Surrogate:
     """Fit the chosen regressors, or `regressor` with the measure that suited it best."""
     if regressor is not None:
         check_names(regressor)
-    points = file.points or read_points(CORPUS)
+    points = file.points or (read_points(CORPUS) if CORPUS.exists() else read_packed_points())
     if not points:
         raise FedmooError(f"The shipped design points are missing from {CORPUS}.")
     if _digest(points) != file.points_digest:

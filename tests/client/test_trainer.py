@@ -39,7 +39,7 @@ def test_each_round_draws_afresh(settings_of, monkeypatch, model, batch_size, va
 
 def test_no_two_uploads_share_their_rounding_noise(settings_of, monkeypatch):
     draws = []
-    monkeypatch.setattr(UpdatePath, "upload", lambda *given: draws.append(given[-1].random()))
+    monkeypatch.setattr(UpdatePath, "upload", lambda *given: draws.append(given[3].random()))
     answers(settings_of(samples_per_client=10), [1, 2], dict.fromkeys([0, 1], Work.TRAIN))
     assert len(set(draws)) == 4
 

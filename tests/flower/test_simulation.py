@@ -212,7 +212,7 @@ def test_a_relative_path_is_logged_and_reaches_nodes_absolute(
     grid = make_grid(1)
     log = on_grid(grid, {**small, "dataset": "blobs.npz"}).log
     assert f'dataset="blobs.npz" is {small["dataset"]}' in log
-    assert grid.orders[0][1].settings.data.dataset == small["dataset"]
+    assert grid.orders[0][1].briefing.settings.data.dataset == small["dataset"]
 
 
 def test_start_honours_flowers_arguments(make_grid, on_grid, small):

@@ -49,7 +49,7 @@ def failures(summary):
 def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):
     grid = make_grid(sites)
     summary = on_grid(grid, {**CONFIG, "num-server-rounds": 10}).summary
-    assert grid.orders[0][1].agreement.data.class_names == ("cat", "dog", "emu")
+    assert grid.orders[0][1].briefing.agreement.data.class_names == ("cat", "dog", "emu")
     assert list(summary["clients"]) == ["east", "north", "west"]
     assert summary["test"]["accuracy"] > 0.95
     # One message a site and round, and one for the final scores.
@@ -334,7 +334,8 @@ head = {"code": code_fingerprint(), "settings": messages.NodeSettings(data=data,
 greeting = messages.Greeting(**head, wants_complexity=False)
 card = wire.unpack(messages.Introduction, ask(greeting, "query")).card
 request = Request(1, np.zeros(int(sys.argv[2]), np.float32), {0: Work.TRAIN})
-asked = messages.RequestMessage(**head, request=request, agreement=Agreement.of(federate([card])))
+briefing = messages.Briefing(**head, agreement=Agreement.of(federate([card])))
+asked = messages.RequestMessage(name="", briefing=briefing, request=request)
 (reply,) = wire.unpack(messages.ReplyMessage, ask(asked, "train")).replies
 print(reply.update.nbytes, *{"ray", "xgboost", "deap", "matplotlib"} & set(sys.modules))
 """

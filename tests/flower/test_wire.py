@@ -1,5 +1,6 @@
 import json
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from fedmoo_app.client.host import HostSettings
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.fingerprint import code_fingerprint
-from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
+from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.data_settings import data_settings
@@ -28,11 +29,13 @@ def answer():
     )
 
 
-def test_many_replies_share_one_array_and_come_back_exactly():
+@pytest.mark.parametrize("is_large", [False, True])
+def test_many_replies_share_one_array_and_come_back_exactly(monkeypatch, is_large):
+    monkeypatch.setattr(wire, "_INLINE_BYTES", 14 if is_large else 15)
     content = wire.pack(answer())
-    (record,) = content.array_records.values()
-    (array,) = record.values()
-    assert array.numpy().shape == (wire.payload_bytes(content),) == (3 + 8 + 4,)
+    arrays = [array for record in content.array_records.values() for array in record.values()]
+    assert [array.numpy().shape for array in arrays] == [(15,)] * is_large
+    assert wire.payload_bytes(content) == 3 + 8 + 4
     first, second, third = wire.unpack(ReplyMessage, content).replies
     assert (first.update.tolist(), third.update.tolist()) == ([0, 1, 2], [9] * 4)
     assert first.client_state["residual"].tolist() == [0.5, -1]
@@ -51,10 +54,10 @@ def test_an_order_keeps_its_settings_tasks_and_dtypes(dtype):
     settings = NodeSettings(data=data_settings(given), host=given.pick(HostSettings))
     tasks = {4: Work.TRAIN | Work.TEST, 11: Work.VALIDATE}
     request = Request(2, np.arange(5, dtype=dtype), tasks, {11: {"kept": np.ones(2, np.float32)}})
-    order = wire.unpack(
-        RequestMessage, wire.pack(RequestMessage(code="abc", settings=settings, request=request))
-    )
-    assert (order.settings, order.request.work) == (settings, tasks)
+    briefing = Briefing(code="abc", settings=settings)
+    content = wire.pack(RequestMessage(name="run", briefing=briefing, request=request))
+    order = wire.unpack(RequestMessage, content)
+    assert (order.briefing.settings, order.request.work) == (settings, tasks)
     assert Work.TEST in order.request.work[4]
     assert order.request.weights.dtype == dtype
     assert order.request.weights.tolist() == [0, 1, 2, 3, 4]
@@ -81,11 +84,26 @@ def test_an_order_keeps_its_settings_tasks_and_dtypes(dtype):
 )
 def test_anything_out_of_place_is_malformed(field, value):
     content = wire.pack(answer())
-    plain = json.loads(content["fedmoo"]["json"])
+    plain = json.loads(zlib.decompress(content["fedmoo"]["json"]))
     plain["replies"][0][field] = value
-    content["fedmoo"]["json"] = json.dumps(plain)
+    content["fedmoo"]["json"] = zlib.compress(json.dumps(plain).encode())
     with pytest.raises(wire.MalformedError):
         wire.unpack(ReplyMessage, content)
+
+
+@pytest.mark.parametrize(
+    "packed", ["{}", b"{}", zlib.compress(b"{}")[:-2], zlib.compress(b" " * 10**7 + b"{}")], ids=len
+)
+def test_json_that_is_not_deflated_or_inflates_without_end_is_malformed(packed):
+    content = wire.pack(answer())
+    content["fedmoo"]["json"] = packed
+    with pytest.raises(wire.MalformedError, match=r"flate|decompressing"):
+        wire.unpack(ReplyMessage, content)
+
+
+def test_a_sound_message_that_deflates_very_well_arrives():
+    message = ReplyMessage(server_round=1, replies=[Reply(0, failure="a" * 10**7)])
+    assert wire.unpack(ReplyMessage, wire.pack(message)) == message
 
 
 def test_another_format_is_refused():

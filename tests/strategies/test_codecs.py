@@ -19,7 +19,8 @@ def sent(codec, vector, seed=0):
 def test_the_length_is_known_in_advance_and_zero_stays_zero(name, size):
     codec = build_codec(name)
     payload = codec.encode(normal(size), np.random.default_rng(0))
-    assert payload.dtype == np.uint8 and payload.shape == (codec.nbytes(size),)
+    assert payload.dtype == np.uint8 and payload.ndim == 1 and len(payload) <= codec.nbytes(size)
+    assert (len(payload) == codec.nbytes(size)) == codec.fixed_length
     zeros = sent(codec, np.zeros(size, np.float32))
     assert zeros.dtype == np.float32 and zeros.shape == (size,) and not zeros.any()
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from harness import download_lengths
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.exchange import Reply, Work
@@ -45,19 +46,21 @@ def test_hosts_workers_and_reply_order_change_nothing(train, method, plain):
 
 
 def test_the_ledger_holds_every_byte_that_travelled_and_its_price(plain):
-    downloads, traffic = {}, np.zeros(8)
-    for request, replies in plain.exchanges:
+    downloads, down, up, training = {}, np.zeros(8), np.zeros(8), 0
+    for (request, replies), lengths in zip(plain.exchanges, download_lengths(plain), strict=True):
         for client, task in request.work.items():
-            downloads[client, request.server_round, Work.TEST in task] = request.weights.nbytes
-        for reply in replies:
-            traffic[reply.client] += 0 if reply.update is None else reply.update.nbytes
+            downloads.setdefault((client, request.server_round, Work.TEST in task), lengths[client])
+        for reply in (reply for reply in replies if reply.update is not None):
+            up[reply.client] += reply.update.nbytes
+            if str(reply.client) in plain.records[request.server_round - 1]["cohort"]:
+                training += reply.update.nbytes
+                training += downloads[reply.client, request.server_round, False]
     for (client, *_), nbytes in downloads.items():
-        traffic[client] += nbytes
-    assert plain.ledger.total_bytes == traffic.sum()
-    assert plain.ledger.spend == pytest.approx(traffic @ plain.ledger.costs.price / 1e6)
-    sizes = plain.server.enrolment.update_path
-    places = sum(len(record["cohort"]) for record in plain.records)
-    assert plain.ledger.train_bytes == places * (sizes.download_nbytes + sizes.nbytes)
+        down[client] += nbytes
+    assert np.array_equal(plain.ledger.directions, [down, up])
+    assert plain.ledger.total_bytes == down.sum() + up.sum()
+    assert plain.ledger.spend == pytest.approx((down + up) @ plain.ledger.costs.price / 1e6)
+    assert plain.ledger.train_bytes == training
 
 
 def test_no_client_trains_twice_in_a_round(plain):
@@ -72,7 +75,10 @@ def test_no_client_trains_twice_in_a_round(plain):
 
 def test_the_final_scores_are_of_the_saved_model(plain):
     request, _ = plain.exchanges[-1]
-    assert np.array_equal(request.weights, plain.weights)
+    saved = plain.server.model_to_save
+    assert np.array_equal(plain.hosts[0].downloaded(request.weights), saved)
+    assert plain.records[-1]["test"] == plain.server.model.test_scores(saved)
+    assert (saved is plain.weights) != plain.server.enrolment.update_path.sends_differences
 
 
 @pytest.mark.parametrize("share", [0.7, 0.999])
@@ -127,6 +133,12 @@ def test_selectors_work_with_a_pool_of_one(train, selector):
         ({"codec": "topk:0"}, "a share above 0"),
         ({"downlink_codec": "topk:0.1"}, "downlink-codec=.*whole model"),
         ({"downlink_codec": "zip"}, "downlink-codec=.*not one of"),
+        ({"codec": "lattice:0"}, "a step from 1e-12"),
+        ({"saved_step": 0.01}, "saved-step=0.01: is for downlink-codec=lattice"),
+        ({"weight_average": 1}, "weight-average=1: must be less than 1"),
+        ({"eval_clients": -1}, 'eval-clients=-1: must be "all" or a whole number'),
+        ({"eval_clients": 0, "patience": 2}, "eval-clients=0: leaves patience=2 without"),
+        ({"eval_clients": 0, "baselines": True}, "eval-clients=0: leaves baselines=true without"),
         ({"required_clients": "9"}, "there is no client 9"),
         ({"required_clients": "1", "excluded_clients": "1"}, "required-clients too"),
         ({"excluded_clients": "1,2,3"}, "n-ac=6: is more than the 5"),

@@ -21,6 +21,7 @@ from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
+from fedmoo_app.strategies.codecs.points import Difference, Origin
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
@@ -97,6 +98,21 @@ def run(settings, hosts=1, workers=1, backwards=False, tamper=None):
 
 def train(hosts=1, workers=1, backwards=False, tamper=None, **changes):
     return run(parse_settings(run_config(SMALL, changes)), hosts, workers, backwards, tamper)
+
+
+def download_lengths(done):
+    """For each exchange of a run without faults or broadcasts, what each client asked would get."""
+    path, held = done.server.enrolment.update_path, {}
+    start = Origin(done.server.model.initial_weights[: path.parameters])
+    for request, _ in done.exchanges:
+        lengths = dict.fromkeys(request.work, request.weights.nbytes)
+        if path.sends_differences:
+            code = request.weights[: len(request.weights) - 4 * path.buffers]
+            point = Difference.read(code, path.parameters).added_to(start, None)
+            for client in request.work:
+                from_held = len(point.packed(held.get(client))) + 4 * path.buffers
+                lengths[client], held[client] = min(lengths[client], from_held), point
+        yield lengths
 
 
 def simulated(settings):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.surrogate.packed_points import read_packed_points
 from fedmoo_app.surrogate.points import read_points
 
 
@@ -58,3 +59,7 @@ def test_a_missing_file(tmp_path):
 def test_a_point_beyond_the_evidence_is_skipped_with_a_warning(tmp_path, points, caplog):
     (tmp_path / "a.jsonl").write_text(line(points[0]) + line(points[1], format=2, complexity=None))
     assert read_points(tmp_path) == points[:1] and "line 2: skipped" in caplog.text
+
+
+def test_the_bundles_packed_points_are_the_corpus():
+    assert read_packed_points() == read_points()

@@ -26,8 +26,8 @@ def tag_of(*parts: Any) -> bytes:
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
-    """The parameters before the first round."""
+class Origin:
+    """The lattice's: the parameters at the run's start."""
 
     parameters: Vector
 
@@ -40,12 +40,12 @@ class Start:
 class LatticePoint:
     """start + step * numbers. The numbers have the smallest type that holds them."""
 
-    start: Start
+    start: Origin
     step: float
     numbers: NDArray[Any]
 
     @classmethod
-    def nearest(cls, start: Start, parameters: Vector, step: float) -> "LatticePoint":
+    def nearest(cls, start: Origin, parameters: Vector, step: float) -> "LatticePoint":
         way = parameters - start.parameters
         step = usable_step(step, largest_size(way))
         way /= np.float32(step)
@@ -90,7 +90,7 @@ class Difference(NamedTuple):
     base_tag: bytes
     tag: bytes
     step: float
-    start: Start | None
+    start: Origin | None
     code: Payload
 
     @classmethod
@@ -101,12 +101,12 @@ class Difference(NamedTuple):
         if not 0 < step < np.inf:
             raise ValueError("its step is impossible")
         given, code = np.split(payload[_HEADER.size :], [4 * size * has_start])
-        start = Start(given.copy().view(np.float32)) if has_start else None
+        start = Origin(given.copy().view(np.float32)) if has_start else None
         if start and (len(start.parameters) != size or start.tag != start_tag):
             raise ValueError("its start does not match its hash")
         return cls(start_tag, base_tag, tag, step, start, code)
 
-    def added_to(self, start: Start, base: LatticePoint | None) -> LatticePoint:
+    def added_to(self, start: Origin, base: LatticePoint | None) -> LatticePoint:
         numbers = np.empty(len(start.parameters), np.int32)
         for place, change in decode_integers(self.code, len(numbers)):
             np.add(change, base.in_steps_of(self.step, place) if base else 0, out=numbers[place])
