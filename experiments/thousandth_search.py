@@ -123,7 +123,7 @@ def rank(points):
         )
 
 
-def main(data, runs=150):
+def main(data, runs=100):
     if int(runs):
         run_sweep([settings_of(run, data) for run in range(int(runs))], RESULTS, print_now, train)
     rank(read_log(RESULTS))

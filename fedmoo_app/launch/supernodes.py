@@ -3,7 +3,7 @@
 import contextlib
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tomli_w
@@ -21,10 +21,13 @@ from fedmoo_app.records.site_config import SiteConfig
 
 _CONNECTED = "SuperNode ID:"
 
+# Stands before the SuperLink of that address, and gives its own for the sites to use.
+Proxy = Callable[[str, KeyFolder], contextlib.AbstractContextManager[str]]
+
 
 @contextlib.contextmanager
 def local_federation(
-    scratch: Path, directory: Path, sites: Sequence[SiteConfig]
+    scratch: Path, directory: Path, sites: Sequence[SiteConfig], proxy: Proxy | None = None
 ) -> Iterator[SuperLink]:
     """Yields once every site is connected. Apps run in `directory`."""
     keys = KeyFolder(scratch / "keys")
@@ -33,11 +36,14 @@ def local_federation(
     keys.complete(["127.0.0.1"], list(numbered))
     with contextlib.ExitStack() as stack:
         superlink = stack.enter_context(private_superlink(scratch, directory, keys))
+        address = (
+            stack.enter_context(proxy(superlink.address, keys)) if proxy else superlink.address
+        )
         started = []
         for number, site in numbered.items():
             _register(superlink, keys.public_key(number), scratch)
             folder = scratch / "nodes" / number
-            node = _supernode(superlink, keys.authority, keys.site_key(number), site, folder)
+            node = _supernode(address, keys.authority, keys.site_key(number), site, folder)
             # Nodes that shared a home would unpack the app over each other.
             environment = {**superlink.environment, "FLWR_HOME": str(folder)}
             output = stack.enter_context((folder / "log").open("w"))
@@ -65,14 +71,14 @@ def _register(superlink: SuperLink, public_key: Path, directory: Path) -> None:
 
 
 def _supernode(
-    superlink: SuperLink, authority: Path, key: Path, site: SiteConfig, folder: Path
+    address: str, authority: Path, key: Path, site: SiteConfig, folder: Path
 ) -> list[str]:
     """Write the node's config, and return its command."""
     folder.mkdir(parents=True)
     config = site.model_dump(by_alias=True, exclude_none=True)
     (folder / "site.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
     return [
-        *("flower-supernode", "--superlink", superlink.address),
+        *("flower-supernode", "--superlink", address),
         *("--host", "127.0.0.1", "--port", str(free_port())),
         *("--root-certificates", str(authority), "--auth-supernode-private-key", str(key)),
         *("--node-config", str(folder / "site.toml")),
