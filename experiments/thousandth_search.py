@@ -1,6 +1,6 @@
 """The random search behind thousandth.toml, on the files that validation_sets.py writes.
 
-python experiments/thousandth_search.py DATA [RUNS]
+python experiments/thousandth_search.py [DATA]
 
 Every run has its own settings and seed, and ends at 0.1% of full participation's bytes. Its curve
 also gives the accuracy at 0.03%. A Gaussian process over all runs then ranks the settings, since
@@ -9,31 +9,20 @@ single runs differ more by chance than good settings do.
 
 import itertools
 import sys
-from pathlib import Path
 
 import numpy as np
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+from standard_case import STANDARD, budget, trained
 
-from fedmoo_app.base.errors import DivergenceError
-from fedmoo_app.base.log import print_now
-from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.design_point import train_point
-from fedmoo_app.runs.sweep import run_sweep
-
-RESULTS = Path(__file__).with_name("results") / "thousandth-search.jsonl"
-FULL_MB = {"mnist": 2626.816, "cifar10": 3857.664, "devanagari": 4105.984}
+RUNS = 100
+TUNED_ON = ("mnist", "cifar10", "devanagari")
 # The two harder datasets tell more about a setting, and come twice as often.
 CASES = [
-    *itertools.product(FULL_MB, ("iid", "dirichlet:0.3")),
+    *itertools.product(TUNED_ON, ("iid", "dirichlet:0.3")),
     *itertools.product(("cifar10", "devanagari"), ("iid", "dirichlet:0.3")),
 ]
-FIXED = {
-    "num-partitions": 80,
-    "samples-per-client": 100,
-    "validation-fraction": 0.0,
-    "n-ac": 80,
+FIXED = STANDARD | {
     "num-server-rounds": 1000,
     "selector": "cyclic",
     "downlink": "selected",
@@ -78,19 +67,10 @@ def place_of(run):
     return np.random.default_rng(run).random(len(RANGES))
 
 
-def settings_of(run, data):
+def config_of_run(run):
     name, partition = CASES[run % len(CASES)]
-    case = {"dataset": f"{name}-validation.npz", "partition": partition, "data-dir": data}
-    own = {"seed": 100 + run, "budget-mb": round(FULL_MB[name] / 1000, 6)}
-    return parse_settings(FIXED | case | own | config_of(place_of(run)))
-
-
-def train(points):
-    for settings in points:
-        try:
-            yield settings, train_point(settings)
-        except DivergenceError:
-            yield settings, "it diverged"
+    case = {"dataset": f"{name}-validation.npz", "partition": partition, "seed": 100 + run}
+    return FIXED | case | budget(name, 0.1) | config_of(place_of(run))
 
 
 def accuracies(point):
@@ -123,10 +103,9 @@ def rank(points):
         )
 
 
-def main(data, runs=100):
-    if int(runs):
-        run_sweep([settings_of(run, data) for run in range(int(runs))], RESULTS, print_now, train)
-    rank(read_log(RESULTS))
+def main(data=""):
+    points = trained(map(config_of_run, range(RUNS)), "thousandth-search.jsonl", data)
+    rank([point for point in points if point])
 
 
 if __name__ == "__main__":
