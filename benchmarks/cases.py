@@ -84,6 +84,7 @@ def all_cases(quick: bool) -> list[Case]:
     w2 |= {"learning-rate": 0.001, "lambda": 0.5, "criteria": "l2:0.01"}
     w3 = _config(SMALL_CIFAR10, "resnet18", size(10, 2), size(10, 2), 32, size(5, 3))
     plain = w1 | {"model": "benchmarks.models:lenet_without_kernels"}
+    coded = w1 | {"codec": "lattice", "downlink-codec": "lattice"}
     warm_up = size(2, 1)
 
     def scale(runner: str, clients: int, rounds: int) -> Case:
@@ -104,6 +105,7 @@ def all_cases(quick: bool) -> list[Case]:
         Case("w1/local-1", "fedmoo, local, one core", "local", w1, warm_up, one_core=True),
         Case("w1/pfl-1", "pfl, one core", "pfl", w1, warm_up, one_core=True),
         Case("w1/autograd", "fedmoo, local, without kernels", "local", plain, warm_up),
+        Case("w1/lattice", "fedmoo, local, lattice both ways", "local", coded, warm_up),
         *_contest("w2", w2, 1),
         *_contest("w3", w3, 1),
         scale("local", 1000, 500),

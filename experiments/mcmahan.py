@@ -27,7 +27,8 @@ CANDIDATES = {
     ],
     "two digits a client": [
         SHARDS | {"downlink-codec": "lattice:0.03", "batch-size": 40},
-        SHARDS | {"downlink-codec": "lattice:0.03", "batch-size": 40, "aggregator": "nesterov:0.85"},
+        SHARDS
+        | {"downlink-codec": "lattice:0.03", "batch-size": 40, "aggregator": "nesterov:0.85"},
     ],
 }
 

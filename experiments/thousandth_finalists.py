@@ -3,13 +3,13 @@
 python experiments/thousandth_finalists.py [DATA]
 
 All run on the validation sets at 0.1% of the bytes, and the leaders again with another seed.
-thousandth.toml has the winner.
+thousandth.toml has the leader that keeps most of full participation's accuracy in its worst case.
 """
 
 import sys
 
 import numpy as np
-from standard_case import budget, trained
+from standard_case import STANDARD, budget, trained
 from thousandth_search import FIXED, accuracies
 
 BASE = FIXED | {
@@ -23,6 +23,7 @@ CHANGES = [
     CLIPPED,
     CLIPPED | {"clip-gradient": 1.0, "learning-rate": 0.08},
     CLIPPED | {"learning-rate": 0.08, "learning-rate-decay": 0.99},
+    CLIPPED | {"criteria": "l2:0.0035"},
     CLIPPED | {"criteria": "l2:0.006"},
     CLIPPED | {"criteria": "l2:0.002,rate:0.005"},
     CLIPPED | {"criteria": "l2:0.002,rate:0.005", "downlink-codec": "lattice:0.04"},
@@ -38,13 +39,14 @@ CASES = [
 LEADERS = 3
 
 
+def case_keys(name, partition):
+    return {"dataset": f"{name}-validation.npz", "partition": partition}
+
+
 def scored(changes, seeds, data):
     """Accuracies by change, seed, case and budget."""
     configs = [
-        BASE
-        | change
-        | budget(name, 0.1)
-        | {"dataset": f"{name}-validation.npz", "partition": partition, "seed": seed}
+        BASE | change | budget(name, 0.1) | case_keys(name, partition) | {"seed": seed}
         for change in changes
         for seed in seeds
         for name, partition in CASES
@@ -61,9 +63,18 @@ def ranked(changes, scores):
     return [changes[index] for index in np.argsort(-merit)]
 
 
+def full_participation(data):
+    common = STANDARD | {"n-sc": 80, "num-server-rounds": 200, "seed": 100}
+    configs = [common | case_keys(*case) for case in CASES]
+    points = trained(configs, "thousandth-finalists.jsonl", data)
+    return np.array([point["test"]["accuracy"] for point in points])
+
+
 def main(data=""):
     leaders = ranked(CHANGES, scored(CHANGES, [100], data))[:LEADERS]
-    ranked(leaders, scored(leaders, [100, 101], data))
+    shares = scored(leaders, [100, 101], data)[..., 0] / full_participation(data)
+    for index in np.argsort(-shares.min(axis=1)):
+        print("Of full participation:", shares[index].round(3), leaders[index])
 
 
 if __name__ == "__main__":

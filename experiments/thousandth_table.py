@@ -21,7 +21,10 @@ def main():
         reference = full[name, partition][point["seed"]]
         kept[name, partition, percent].append(100 * point["test"]["accuracy"] / reference)
         largest[percent] = max(largest[percent], 100 * point["cost"]["total_bytes"] / whole)
-    names, summaries = sorted({name for name, *_ in kept}), {"median": statistics.median, "least": min}
+    names, summaries = (
+        sorted({name for name, *_ in kept}),
+        {"median": statistics.median, "least": min},
+    )
     for name in names:
         cells = [name]
         for partition in PARTITIONS:

@@ -192,6 +192,7 @@ def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
 
 def test_a_killed_site_is_named_and_trains_again_and_ctrl_c_saves(folder):
     config = {**CONFIG, "n-ac": 2, "n-sc": 2, "num-server-rounds": 1000, "eval-every": 0}
+    config |= {"codec": "lattice", "downlink-codec": "lattice"}
     with federation(folder, config, ["east.npz", "north.npz"]) as launch:
         launch.until("Run folder")
         supervisor = launch.supervisors()[1]

@@ -1,6 +1,7 @@
-"""What `fedmoo federation` and `fedmoo federation-keys` do without starting Flower."""
+"""What `fedmoo federation` and its sibling commands do without starting Flower."""
 
 import contextlib
+import runpy
 import stat
 import tomllib
 from pathlib import Path
@@ -11,8 +12,10 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.x509 import verification
+from flwr.cli.build import build_fab_from_disk
 from typer.testing import CliRunner
 
+from fedmoo_app import client_app, server_app
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
@@ -161,3 +164,19 @@ def test_a_split_federation_resumes_and_leaves_no_copies(
     assert run(**folder, **{"num-server-rounds": 1}) != unbroken
     assert run(**folder) == unbroken
     assert contents(locations.cache()) == cached
+
+
+def test_a_thin_app_has_the_settings_and_runs_the_installed_code(tmp_path):
+    command = ["federation-app", str(tmp_path / "app"), "sites=north,south", "codec=lattice"]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    written = tomllib.loads((tmp_path / "app/pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    expected = parse_settings({"sites": "north,south", "codec": "lattice"})
+    assert parse_settings(written["config"]) == expected
+    for component, module in (("serverapp", server_app), ("clientapp", client_app)):
+        name, attribute = written["components"][component].split(":")
+        assert runpy.run_path(str(tmp_path / "app" / f"{name}.py"))[attribute] is module.app
+    assert len(build_fab_from_disk(tmp_path / "app")) < 5000
+
+    before = contents(tmp_path)
+    assert "is not empty" in str(CliRunner().invoke(app, command).exception)
+    assert contents(tmp_path) == before

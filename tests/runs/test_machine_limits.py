@@ -74,6 +74,7 @@ def test_any_path_that_the_system_refuses(key, path):
         ["sweep", OVERLONG],
         ["evaluate", OVERLONG, "digits"],
         ["federation-keys", OVERLONG, "--site", "north"],
+        ["federation-app", OVERLONG],
         ["surrogate", "fit", "--output", OVERLONG],
         ["surrogate", "evaluate", OVERLONG],
     ],
