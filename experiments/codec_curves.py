@@ -62,7 +62,7 @@ def tuned(family, percent, data):
 
 
 def measured(data):
-    """By dataset and family: for each budget, the seeds' percentages of the bytes and accuracies."""
+    """By dataset and family: for each budget, the seeds' shares of the bytes and accuracies."""
     curves = {name: {family: [] for family in PERCENTS} for name in SHOWN}
     for family, percents in PERCENTS.items():
         for percent in percents:
