@@ -41,6 +41,8 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
             f"The worst test {setting.metric.label} is "
             f"{worst.text(worst.federated)}, at {_names([worst], holder)}{basis}."
         )
+        if scorers := _few_scorers(setting):
+            yield f"Only {scorers:,} of the {finals[0].n_ac:,} enrolled {holder}s scored the model."
 
 
 def _verdicts(gains: Sequence[tuple[Comparison, Difference]], holder: str) -> Iterator[str]:
@@ -90,7 +92,11 @@ def _overall(setting: Repeats) -> Iterator[str]:
     # Not the run's own score, which also covers the samples of clients that took no part.
     seeds = [ClientScores(test=b.federated, intervals=b.federated_intervals) for b in baselines]
     which = f"the {setting.finals[0].n_ac:,} enrolled" if _leaves_some_out(setting) else "all"
+    if scorers := _few_scorers(setting):
+        which = f"the {scorers:,} scoring"
     opening = f"For {which} {setting.holder}s together, the"
+    if scorers == 1:
+        opening = f"For the scoring {setting.holder}, the"
     for metric in compared_metrics(setting):
         whole = compared_on("", metric, seeds, baselines)
         if whole and (gain := whole.gain):
@@ -109,6 +115,12 @@ def _overall(setting: Repeats) -> Iterator[str]:
 def _leaves_some_out(setting: Repeats) -> bool:
     roster = setting.first.roster
     return roster is not None and setting.finals[0].n_ac < len(roster.clients)
+
+
+def _few_scorers(setting: Repeats) -> int:
+    """How many `eval-clients` lets score, or 0 if that is the whole pool."""
+    count = setting.first.config.get("eval-clients")
+    return count if isinstance(count, int) and count < setting.finals[0].n_ac else 0
 
 
 def _pooled(setting: Repeats) -> Iterator[str]:

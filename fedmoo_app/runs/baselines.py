@@ -62,7 +62,7 @@ def train_baselines(job: Job, transport: Transport, last: RoundResult, log: Log)
                 alone=scores(alone.clients.get(client), is_detailed),
                 pooled=scores(pooled.clients.get(client), is_detailed),
             )
-            for client in trainer.pool
+            for client in trainer.scorers
         },
         notes=trainer.notes,
     )
@@ -72,13 +72,13 @@ class _BaselineTrainer:
     def __init__(self, job: Job, log: Log) -> None:
         self._job, self._server, self._log = job, job.server, log
         self.pool: list[int] = sorted(job.server.selector.pool.tolist())
+        self.scorers: list[int] = job.server.scorers.tolist()
         self.notes: list[str] = []
 
     def alone(self, transport: Transport) -> _Tallies:
         """If any client fails there is no total, which would be of other samples than the run's."""
         server, data = self._server, self._job.federation.data
-        scorers = server.scorers.tolist()
-        clients = [c for c in scorers if data is None or len(data.clients[c].shard.test)]
+        clients = [c for c in self.scorers if data is None or len(data.clients[c].shard.test)]
         plan = plan_alone(server, self._job.settings.aggregator, clients)
         self._log(f"Baselines: each client trains alone for {plan.rounds} rounds.")
         found = ask_alone(server, transport, plan)
@@ -124,7 +124,7 @@ class _BaselineTrainer:
         task = deciding_task(server, _validation_ranks(reply))
         by_client = {
             client: task.recounted(model.test_tally(weights, rows))
-            for client in self.pool
+            for client in self.scorers
             if len(rows := data.clients[client].shard.test)
         }
         return _Tallies(task.recounted(test), validation and task.recounted(validation), by_client)
@@ -146,7 +146,7 @@ class _BaselineTrainer:
         if len(samples) > 1:
             self.notes.append(f"The pooled model has the commonest objective, {objective}.")
         train = np.concatenate([each.shard.train for each in clients])
-        validation = np.concatenate([each.shard.validation for each in clients])
+        validation = np.concatenate([data.clients[c].shard.validation for c in self.scorers])
         pooled = client_of(data.dataset, Shard(train, validation, train[:0]), objective)
         return replace(data, clients={number: pooled})
 

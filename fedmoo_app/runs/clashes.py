@@ -75,6 +75,20 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
             raise SettingError(key, config[key], problem, DEFAULTS[key])
 
 
+def refuse_unvalidated(settings: Settings, federation: Federation, scorers: list[int]) -> None:
+    """A stop would never act if the few that score hold no validation sample."""
+    data, config = federation.data, settings.as_config()
+    if settings.eval_clients == "all" or data is None:
+        return
+    if not any(len(data.clients[client].shard.validation) for client in scorers):
+        for key, need in needs_of(settings).items():
+            if Need.EVALUATIONS in need:
+                problem = (
+                    f"draws no client with a validation sample, which {key}={config[key]} needs"
+                )
+                raise SettingError("eval-clients", settings.eval_clients, problem, "all")
+
+
 def refuse_sites(settings: Settings) -> None:
     if settings.sites.strip():
         problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"

@@ -55,10 +55,13 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield from _labelled("test", _test_lines(summary, metric) if test else ["no site sent scores"])
     if summary.worst_client is not None:
         bounds = (summary.clients[summary.worst_client].intervals or {}).get(metric)
+        scored = sum(each.test is not None for each in summary.clients.values())
+        few = f"; that covers {scored:,} of the {summary.n_ac:,}" * (scored < summary.n_ac)
         yield (
             f"  clients  worst {metric} {bounded(summary.worst_client_accuracy or 0, bounds)} "
             f"at client {summary.worst_client}, spread "
             f"{score_text(summary.client_accuracy_std or 0, bounds)}, each on its own test samples"
+            f"{few}"
         )
     yield from baseline_lines(summary)
     if summary.best and summary.best.round != summary.rounds:

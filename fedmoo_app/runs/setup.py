@@ -9,7 +9,7 @@ from fedmoo_app.base.cost import receivers
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import needs_of, refuse_unmet
+from fedmoo_app.runs.clashes import needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
@@ -73,6 +73,7 @@ class Setup:
             WeightAverage(settings.weight_average),
             keeps_start=settings.baselines or self.path.sends_differences,
         )
+        refuse_unvalidated(settings, self.federation, server.scorers.tolist())
         server.check_budget()
         return server
 

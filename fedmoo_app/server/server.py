@@ -268,9 +268,11 @@ class Server:
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
         aggregation = Aggregation(self._aggregator, self.model.layout, current.cohort)
         fresh = current.traffic.checked(current.request, replies)
+        scorers = set(current.scorers.tolist())
         for each in heapq.merge(current.probed, fresh, key=lambda each: each.reply.client):
             reply = each.reply
-            if current.scored:
+            # An aggregator may ask the others for their objectives too.
+            if current.scored and reply.client in scorers:
                 current.scored.add_scores(reply)
             if each.update:
                 aggregation.add(reply, each.update)

@@ -353,3 +353,14 @@ def test_markdown_keeps_users_text_as_text_and_replaces_only_a_report(tmp_path):
     (tmp_path / "notes.md").write_text("# Mine")
     with pytest.raises(FedmooError, match="is not a fedmoo report"):
         report([folder], tmp_path / "notes.md")
+
+
+def test_few_scorers_are_not_called_everyone(tmp_path):
+    def gain(name, count, **changes):
+        folder = scored(tmp_path / name, n_ac=9, config={"eval-clients": count}, **changes)
+        return answers(folder)[1]
+
+    assert "For the 4 scoring clients together, the accuracy is 0.74" in gain("four", 4)
+    assert "For the scoring client, the accuracy is 0.74" in gain("one", 1)
+    assert "For all clients together" in gain("past", 99)
+    assert "Only 4 of the 9 enrolled clients scored" in gain("plain", 4, baselines=None)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import fedmoo_app
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.exchange import Reply, Work
 from fedmoo_app.server import holdings
 from fedmoo_app.server.holdings import START, Holdings
@@ -250,3 +251,34 @@ def test_the_rate_criterion_is_soft_thresholding_and_shortens_uploads(train):
         for each in (0, 0.3, 0.7)
     ]
     assert up[0] > 1.1 * up[1] > 1.21 * up[2]
+
+
+def test_objectives_that_an_aggregator_asks_for_are_no_scores(train, tmp_path):
+    costs = tmp_path / "costs.csv"
+    costs.write_text("client,availability\n" + "".join(f"{n},0.5\n" for n in range(8)))
+    run = train(aggregator="qffl", eval_clients=1, eval_every=1, client_costs=str(costs))
+    (scorer,) = map(str, run.server.scorers)
+    scored = [[n for n, own in r["clients"].items() if "objective" in own] for r in run.records]
+    assert {tuple(each) for each in scored} == {(), (scorer,)}
+
+
+def test_baselines_are_scored_by_the_same_few(fit):
+    summary = fit(eval_clients=1, baselines=True, num_server_rounds=2, samples_per_client=70)
+    (scorer,) = (name for name, own in summary["clients"].items() if "test" in own)
+    assert list(summary["baselines"]["clients"]) == [scorer]
+    assert "each on its own test samples; that covers 1 of the 4" in summary["log"]
+    everyone = fit(baselines=True, num_server_rounds=2, samples_per_client=70)
+    few, whole = (each["baselines"] for each in (summary, everyone))
+    assert few["pooled"] == whole["pooled"]
+    assert few["validation"]["pooled"]["loss"] != whole["validation"]["pooled"]["loss"]
+    assert "that covers" not in everyone["log"]
+
+
+def test_a_stop_is_refused_if_no_scorer_has_validation_samples():
+    x, y = np.random.default_rng(0).normal(size=(300, 4)), np.arange(300) % 2
+    clients = np.minimum(np.arange(300) // 3, 9)
+    common = {"x": x, "y": y, "clients": clients, "n_ac": 10, "n_sc": 2, "num_server_rounds": 1}
+    common["seed"] = 1
+    with pytest.raises(SettingError, match="eval-clients=1: draws no client .* patience=2 needs"):
+        fedmoo_app.run(**common, eval_clients=1, patience=2)
+    assert fedmoo_app.run(**common, eval_clients=10, patience=2)["validation"]
