@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterator
 from statistics import NormalDist
 
+import numpy as np
+
 from fedmoo_app.base.text import listed, score_text
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -14,6 +17,7 @@ from fedmoo_app.tasks.intervals import auc_deviation
 from fedmoo_app.tasks.tally import Tally
 
 _GUESSING = "The model is no better than always guessing"
+_UNMOVED = "The saved model has the parameters that the run started with."
 _LIKELY_CAUSES = (
     "The criteria may outweigh the objectives, or the learning rate or rounds may be off."
 )
@@ -24,6 +28,7 @@ _NO_LEAD, _CLEAR_LEAD = 0.01, 0.1
 def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     task = deciding_task(job.server, last.pooled_ranks("validation"))
     last = last.recounted(task)
+    yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)
     if test := last.overall_test():
         judge = _on_classes if isinstance(task, Classification) else _on_other_tasks
@@ -35,6 +40,27 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
         yield (
             f"The test scores cover {scored} of the {clients} sites. "
             "The model may serve the others worse."
+        )
+
+
+def _on_coarse_steps(job: Job) -> Iterator[str]:
+    server, settings, path = job.server, job.settings, job.server.enrolment.update_path
+    start = server.model.initial_weights[: path.parameters]
+
+    def is_start(weights: Vector) -> bool:
+        return np.array_equal(weights[: path.parameters], start)
+
+    if path.codec.step and is_start(server.weights):
+        yield (
+            f"{_UNMOVED} Every update may have rounded to 0; try a finer step than "
+            f"codec={settings.codec}."
+        )
+    elif path.sends_differences and is_start(server.model_to_save) and not is_start(server.weights):
+        step = f"downlink-codec={settings.downlink_codec}"
+        step = f"saved-step={settings.saved_step:g}" if settings.saved_step else step
+        yield (
+            f"{_UNMOVED} All that training changed was rounded away; try a finer step than "
+            f"{step}{', or a larger budget-mb' * bool(settings.budget_mb)}."
         )
 
 

@@ -282,3 +282,20 @@ def test_a_stop_is_refused_if_no_scorer_has_validation_samples():
     with pytest.raises(SettingError, match="eval-clients=1: draws no client .* patience=2 needs"):
         fedmoo_app.run(**common, eval_clients=1, patience=2)
     assert fedmoo_app.run(**common, eval_clients=10, patience=2)["validation"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "blamed"),
+    [
+        ({"codec": "lattice:1e6"}, "codec=lattice:1e6"),
+        ({"downlink_codec": "lattice:1"}, "downlink-codec=lattice:1"),
+        ({"saved_step": 2, "budget_mb": 9}, "saved-step=2, or a larger budget-mb"),
+        ({}, None),
+    ],
+)
+def test_a_step_that_rounds_all_training_away_is_named(fit, changes, blamed):
+    warnings = fit(**FIXED | changes, num_server_rounds=2)["warnings"]
+    unmoved = [each for each in warnings if "the parameters that the run started with" in each]
+    assert [each.partition("a finer step than ")[2] for each in unmoved] == (
+        [f"{blamed}."] if blamed else []
+    )
