@@ -17,7 +17,7 @@ from fedmoo_app.surrogate.question import REAL_SITES, Question
 def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
     """Its byte counts are the ledger's, so a plan within a budget completes every round.
 
-    A lattice's are the usual ones.
+    A lattice's are the usual ones, which a run may miss either way.
     """
     settings, federation, admission = setup.settings, setup.federation, setup.admission
     roster, model, path = federation.roster, setup.model, setup.path
@@ -29,10 +29,6 @@ def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
         config["partition"] = REAL_SITES
     n_ac, n_sc = settings.fixed_counts
     schedule, partitions = setup.schedule, int(admission.eligible.sum())
-    scorers = schedule.scorer_count(n_ac or partitions)
-    is_everyone = scorers == (n_ac or partitions)
-    scoring = 0 if schedule.broadcasts else schedule.scoring_rounds * path.usual_download_nbytes
-    once = model.reference_bytes + model.frozen_download_bytes + setup.start_bytes
     return Question(
         partitions=partitions,
         samples_per_client=float(roster.sizes[admission.eligible].mean()),
@@ -45,9 +41,11 @@ def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
         downlink=settings.downlink,
         download_bytes=path.usual_download_nbytes,
         upload_bytes=path.usual_nbytes,
-        enrolment_bytes=once + is_everyone * path.usual_final_nbytes,
-        scoring_rounds=is_everyone * schedule.scoring_rounds,
-        fixed_bytes=0 if is_everyone else scorers * (scoring + path.usual_final_nbytes),
+        sizes_vary=path.codec.coarsens or path.sends_differences,
+        enrolment_bytes=model.reference_bytes + model.frozen_download_bytes + setup.start_bytes,
+        scorers=None if schedule.eval_clients == "all" else schedule.scorer_count(partitions),
+        scoring_rounds=schedule.scoring_rounds,
+        final_bytes=path.usual_final_nbytes,
         required=int(admission.required.sum()),
         n_ac=n_ac,
         n_sc=n_sc,

@@ -12,7 +12,7 @@ from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_text import plan_lines
-from fedmoo_app.runs.safe_plan import beyond_evidence, safe_plan
+from fedmoo_app.runs.safe_plan import beyond_evidence, safe_plan, step_warnings
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.surrogate.fitting import Surrogate, fitted, read_surrogate_file
@@ -23,7 +23,7 @@ from fedmoo_app.surrogate.regressors import check_names
 
 _UNMEASURED = (
     *("momentum", "weight-decay", "clip-gradient", "schedule", "warmup-rounds"),
-    *("local-steps", "augment"),
+    *("local-steps", "augment", "weight-average"),
 )
 
 
@@ -106,6 +106,7 @@ def _warnings(setup: Setup) -> Iterator[str]:
     config = setup.settings.as_config()
     if unusual := [f"{key}={config[key]}" for key in _UNMEASURED if config[key] != DEFAULTS[key]]:
         yield f"The plan takes no account of {', '.join(unusual)}."
+    yield from step_warnings(setup)
     if not selector_class(selector).draws_plainly:
         yield (
             f"The plan counts n_sc updates a round. If selector={selector} probes clients "

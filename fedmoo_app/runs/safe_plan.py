@@ -48,13 +48,19 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
         once = n_ac * enrolment + scorers * path.usual_final_nbytes
         return rounds * training(n_ac, n_sc) + once + scoring
 
+    def fits(n_ac: int, n_sc: int, rounds: int) -> bool:
+        # A reply may fail, so the run sets a scorer's start aside twice until it has arrived.
+        twice = min(schedule.scorer_count(n_ac), receivers(n_ac, n_sc, settings.downlink))
+        set_aside = total(n_ac, n_sc, 1 if schedule.broadcasts else rounds)
+        return max(total(n_ac, n_sc, rounds), set_aside + twice * setup.start_bytes) <= budget
+
     fixed_ac, fixed_sc = settings.fixed_counts
     least_sc = fixed_sc or min(_SMALLEST_COHORT, fixed_ac or eligible)
     least_ac = max(least_sc, int(setup.admission.required.sum()))
     few = min(rounds, _FEWEST_ROUNDS)
-    n_ac = fixed_ac or _largest(least_ac, eligible, lambda n: total(n, least_sc, few) <= budget)
+    n_ac = fixed_ac or _largest(least_ac, eligible, lambda n: fits(n, least_sc, few))
     most_sc = min(_USUAL_COHORT, n_ac)
-    n_sc = fixed_sc or _largest(least_sc, most_sc, lambda n: total(n_ac, n, rounds) <= budget)
+    n_sc = fixed_sc or _largest(least_sc, most_sc, lambda n: fits(n_ac, n, rounds))
     full = 2 * eligible * path.exact_nbytes
     notes = ["No pilot runs, as there is no prediction to calibrate."] * settings.pilot
     if total(n_ac, n_sc, rounds) > budget:
@@ -72,10 +78,29 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
         ),
         reason=f"n_ac={n_ac} and n_sc={n_sc}, a safe choice: every client and up to "
         f"{_USUAL_COHORT} a round, as far as fixed counts and the budget allow.",
-        warnings=(f"The planner has no evidence for {novelty}, so it predicts no score.",),
+        warnings=(
+            f"The planner has no evidence for {novelty}, so it predicts no score.",
+            *step_warnings(setup),
+        ),
         notes=tuple(notes),
         dataset=setup.federation.name,
     )
+
+
+def step_warnings(setup: Setup) -> list[str]:
+    """What a given step costs depends on the size of the updates, which no plan knows."""
+    config, path = setup.settings.as_config(), setup.path
+    steps = {
+        "codec": path.codec.step,
+        "downlink-codec": path.downlink_codec.step,
+        "saved-step": setup.settings.saved_step,
+    }
+    given = ", ".join(f"{key}={config[key]}" for key, step in steps.items() if step)
+    warning = (
+        f"The plan counts the bytes of a lattice's automatic steps. With {given} the run may "
+        "take many times fewer or more; set n-ac and n-sc to use a budget well."
+    )
+    return [warning] if given else []
 
 
 def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:

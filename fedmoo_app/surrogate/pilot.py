@@ -79,6 +79,7 @@ def pilot_share(question: Question, runs: Sequence[PilotRun]) -> float:
     updates = sum(run.n_sc * run.rounds for run in runs)
     enrolled = sum(run.n_ac for run in runs)
     traffic = updates * sum(question.transfer_bytes) + enrolled * question.enrolment_bytes
+    traffic += sum(question.scorers_among(run.n_ac) for run in runs) * question.final_bytes
     return max(
         traffic / float(question.total_bytes(everyone, everyone)),
         updates / (everyone * question.rounds),

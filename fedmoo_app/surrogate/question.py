@@ -48,9 +48,11 @@ class Question:
     downlink: Downlink = "broadcast"
     download_bytes: int | None = None  # of one model; None: float32
     upload_bytes: int | None = None
+    sizes_vary: bool = False  # True if those two are only the usual ones
     enrolment_bytes: int = 0  # for each enrolled client outside training, over the whole run
-    scoring_rounds: int = 0  # rounds whose model the whole pool downloads, whatever the downlink
-    fixed_bytes: int = 0  # whatever the counts, such as for a given number of scorers
+    scorers: int | None = None  # the most clients that score; None: the whole pool
+    scoring_rounds: int = 0  # rounds whose model they download, whatever the downlink
+    final_bytes: int = 0  # of each one's download for the final evaluation
     required: int = 0  # clients that every pool holds
     n_ac: int | None = None  # None: plan it
     n_sc: int | None = None
@@ -82,13 +84,16 @@ class Question:
         cheapest = self.total_bytes(*self.smallest_pair)
         if self.budget_bytes is not None and not self.budget_bytes >= cheapest:
             enough = math.ceil(cheapest / 1000) / 1000
-            raise SettingError(
-                "budget-mb",
-                self.budget_bytes / MEGABYTE,
-                f"the smallest possible budget is {enough} MB, for (n_ac, n_sc) = "
-                f"{self.smallest_pair} over {self.rounds} rounds",
-                enough,
+            needed = (
+                f"{enough} MB, for (n_ac, n_sc) = {self.smallest_pair} over {self.rounds} rounds"
             )
+            problem = f"the smallest possible budget is {needed}"
+            if self.sizes_vary:
+                problem = (
+                    f"at a lattice's usual sizes, a plan needs {needed}. With n-ac and n-sc set, "
+                    "a run trains until a smaller budget is spent"
+                )
+            raise SettingError("budget-mb", self.budget_bytes / MEGABYTE, problem, enough)
 
     def training_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         pool, cohort = self._bytes_per_client
@@ -96,9 +101,12 @@ class Question:
 
     def total_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         """What a budget limits."""
-        pool, cohort = self._total_bytes_per_client
-        by_counts = pool * np.asarray(n_ac, float) + cohort * np.asarray(n_sc, float)
-        return np.asarray(by_counts + self.fixed_bytes)
+        pools, cohorts = np.asarray(n_ac, float), np.asarray(n_sc, float)
+        totals = [fixed + pool * pools + cohort * cohorts for fixed, pool, cohort in self._bounds]
+        return np.asarray(np.min(totals, axis=0))
+
+    def scorers_among(self, n_ac: int) -> int:
+        return n_ac if self.scorers is None else min(n_ac, self.scorers)
 
     def cost_percent(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         """Training traffic, relative to full participation in float32."""
@@ -114,11 +122,15 @@ class Question:
     def nearest_allowed(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Integers:
         """(pairs, 2): counts moved into the bounds, the fixed values and the budget."""
         least_ac, least_sc = self.smallest_pair
-        budget = math.inf if self.budget_bytes is None else self.budget_bytes - self.fixed_bytes
-        per_pool, per_cohort = self._total_bytes_per_client
-        most_ac = (budget - per_cohort * least_sc) / per_pool if per_pool else math.inf
+        budget = math.inf if self.budget_bytes is None else self.budget_bytes
+        most_ac = max(
+            left / per_pool if per_pool else math.inf
+            for fixed, per_pool, per_cohort in self._bounds
+            if (left := budget - fixed - per_cohort * least_sc) >= 0
+        )
         pool = np.clip(np.rint(n_ac), least_ac, int(min(most_ac, self.n_ac or self.partitions)))
-        most_sc = np.minimum(np.floor((budget - per_pool * pool) / per_cohort), self.n_sc or pool)
+        paid = [(budget - fixed - each * pool) / cohort for fixed, each, cohort in self._bounds]
+        most_sc = np.minimum(np.floor(np.max(paid, axis=0)), self.n_sc or pool)
         return np.column_stack([pool, np.clip(np.rint(n_sc), least_sc, most_sc)]).astype(np.int64)
 
     def inputs(self, n_ac: ArrayLike, n_sc: ArrayLike, rounds: ArrayLike | None = None) -> Inputs:
@@ -148,8 +160,16 @@ class Question:
         return (download, upload) if self.downlink == "broadcast" else (0, download + upload)
 
     @property
-    def _total_bytes_per_client(self) -> tuple[int, int]:
+    def _bounds(self) -> list[tuple[int, int, int]]:
+        """On the total: its fixed bytes, and those of each available and each selected client.
+
+        One has the whole pool score and the other `scorers`, so a small pool gains by the first.
+        """
         pool, cohort = self._bytes_per_client
-        # Clients that train have the model already.
+        pool += self.enrolment_bytes
         scoring = self.scoring_rounds * self.transfer_bytes[0] * (self.downlink == "selected")
-        return pool + self.enrolment_bytes + scoring, cohort - scoring
+        # Clients that train have the model already.
+        bounds = [(0, pool + scoring + self.final_bytes, cohort - scoring)]
+        if self.scorers is not None:
+            bounds.append((self.scorers * (scoring + self.final_bytes), pool, cohort))
+        return bounds

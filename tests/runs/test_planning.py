@@ -302,3 +302,42 @@ def test_the_shipped_surrogate_belongs_to_the_shipped_points(caplog):
 def test_a_plan_names_a_bad_setting(small, key, value):
     with pytest.raises(SettingError, match=f'^{key}="{value}"'):
         fedmoo_app.plan({**small, key: value})
+
+
+def test_fewer_scorers_never_raise_the_smallest_budget(small, tmp_path):
+    config = {**small, "num-server-rounds": 6, "downlink": "selected", "eval-every": 2}
+
+    def smallest(scorers):
+        with pytest.raises(SettingError, match="smallest possible budget") as refusal:
+            fedmoo_app.plan(config, budget_mb=0.001, eval_clients=scorers)
+        return refusal.value.args[3]
+
+    assert smallest(0) < smallest(1) <= smallest(8) == smallest("all")
+    summary = fedmoo_app.run(config, budget_mb=smallest(8), eval_clients=8, output_dir=tmp_path)
+    assert (summary["n_ac"], summary["n_sc"], summary["rounds"]) == (2, 2, 6)
+    assert summary["cost"]["total_bytes"] == round(summary["plan"]["chosen"]["megabytes"] * 1e6)
+
+
+@pytest.mark.parametrize("downlink", ["broadcast", "selected"])
+def test_a_safe_plan_leaves_room_for_a_start_that_must_travel(fit, downlink):
+    first = fit(num_server_rounds=1)
+    given = {"codec": "lattice", "downlink_codec": "lattice", "init_from": first["folder"]}
+    given |= {"n_ac": "auto", "n_sc": "auto", "num_partitions": 20, "downlink": downlink}
+    budget = 15 * 4 * first["parameters"]
+    summary = fit(**given, num_server_rounds=4, budget_mb=budget / 1e6)
+    assert summary["rounds"] == 4 and 0.5 * budget < summary["cost"]["total_bytes"] <= budget
+
+
+def test_a_plan_says_that_a_lattices_bytes_are_a_guess(small):
+    def warnings(**changes):
+        return " ".join(fedmoo_app.plan(small, **changes)["warnings"])
+
+    assert "automatic steps" not in warnings(codec="lattice", downlink_codec="lattice")
+    given = warnings(codec="lattice:0.01", weight_average=0.9)
+    assert "With codec=lattice:0.01 the run may" in given
+    assert "takes no account of weight-average=0.9" in given
+    assert "With saved-step=0.1 the run may" in warnings(
+        downlink_codec="lattice", saved_step=0.1, trainable="head"
+    )
+    with pytest.raises(SettingError, match=r"usual sizes, a plan needs .* With n-ac and n-sc set"):
+        fedmoo_app.plan(small, codec="lattice", budget_mb=0.001)
