@@ -41,7 +41,7 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
 
 
 def _traffic(megabytes: float) -> str:
-    if megabytes < 0.1:
+    if megabytes < 1:
         return f"{amount(1000 * megabytes)} kB"
     return f"{amount(megabytes)} MB" if megabytes < 1000 else f"{amount(megabytes / 1000)} GB"
 

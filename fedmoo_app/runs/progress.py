@@ -29,7 +29,7 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
 
 
 def _megabytes(nbytes: int) -> str:
-    return f"{nbytes / MEGABYTE:,.{1 if nbytes >= MEGABYTE / 10 else 3}f} MB"
+    return f"{nbytes / MEGABYTE:,.{1 if nbytes >= MEGABYTE else 3}f} MB"
 
 
 def _outcome(line: RoundLine) -> str:

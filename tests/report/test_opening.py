@@ -364,3 +364,11 @@ def test_few_scorers_are_not_called_everyone(tmp_path):
     assert "For the scoring client, the accuracy is 0.74" in gain("one", 1)
     assert "For all clients together" in gain("past", 99)
     assert "Only 4 of the 9 enrolled clients scored" in gain("plain", 4, baselines=None)
+
+
+def test_a_small_runs_directions_add_up_as_shown(tmp_path):
+    cost = json.loads((STORED / "runs" / "table" / "summary.json").read_text())["cost"]
+    cost |= {"total_bytes": 178_594, "down_bytes": 146_578, "up_bytes": 32_016}
+    folder = copied(tmp_path / "run", cost=cost, config={"saved-step": 0, "weight-average": 0})
+    assert "179 kB. Of that, 147 kB went down to the clients and 32.0 kB" in answers(folder)[2]
+    assert not {"saved-step", "weight-average"} & dict(rows(page_of(folder), "settings")).keys()

@@ -299,3 +299,9 @@ def test_a_step_that_rounds_all_training_away_is_named(fit, changes, blamed):
     assert [each.partition("a finer step than ")[2] for each in unmoved] == (
         [f"{blamed}."] if blamed else []
     )
+
+
+def test_the_log_shows_a_small_run_in_kilobytes(fit):
+    summary = fit(**LATTICE, model="mlp", num_server_rounds=6)
+    down, up = (summary["cost"][key] / 1e6 for key in ("down_bytes", "up_bytes"))
+    assert 0.1 < down < 1 and f"{down:.3f} MB down and {up:.3f} MB up" in summary["log"]
