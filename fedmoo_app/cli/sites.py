@@ -54,7 +54,13 @@ def federation_app(
 ) -> None:
     """Write a Flower app of a few kilobytes, for sites that have this fedmoo installed."""
     from fedmoo_app.launch.staging import write_thin_app
-    from fedmoo_app.records.settings import parse_settings
+    from fedmoo_app.records.settings import DEFAULTS, parse_settings
 
+    key, equals, _ = str(folder).partition("=")
+    if equals and key in DEFAULTS:
+        raise FedmooError(
+            f"{str(folder)!r} is run config, and the folder comes first. "
+            f"Example: fedmoo federation-app app {shlex.quote(str(folder))}"
+        )
     write_thin_app(parse_settings(parse_pairs(pairs)), folder)
     print(f"Wrote {folder}. Start it with: flwr run {shlex.quote(str(folder))} CONNECTION --stream")

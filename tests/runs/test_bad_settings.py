@@ -6,6 +6,7 @@ import pytest
 from harness import run_locally
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.cli.sites import federation_app
 from fedmoo_app.records.settings import DEFAULTS, parse_settings
 from fedmoo_app.runs.job import prepare
 
@@ -106,3 +107,10 @@ def test_divergence_names_its_cause_and_saves_no_model(settings_of, tmp_path):
         run_locally(settings, print)
     assert not (tmp_path / "run" / "model.safetensors").exists()
     assert '"stop_reason": "diverged"' in (tmp_path / "run" / "summary.json").read_text()
+
+
+def test_a_setting_is_not_taken_for_the_apps_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FedmooError, match="'codec=lattice' is run config, and the folder comes"):
+        federation_app(Path("codec=lattice"), ["sites=2"])
+    assert not list(tmp_path.iterdir())
