@@ -279,7 +279,7 @@ def test_a_stop_is_refused_if_no_scorer_has_validation_samples():
     clients = np.minimum(np.arange(300) // 3, 9)
     common = {"x": x, "y": y, "clients": clients, "n_ac": 10, "n_sc": 2, "num_server_rounds": 1}
     common["seed"] = 1
-    with pytest.raises(SettingError, match="eval-clients=1: draws no client .* patience=2 needs"):
+    with pytest.raises(SettingError, match=r"eval-clients=1: draws no client .* patience=2 needs"):
         fedmoo_app.run(**common, eval_clients=1, patience=2)
     assert fedmoo_app.run(**common, eval_clients=10, patience=2)["validation"]
 
@@ -302,6 +302,6 @@ def test_a_step_that_rounds_all_training_away_is_named(fit, changes, blamed):
 
 
 def test_the_log_shows_a_small_run_in_kilobytes(fit):
-    summary = fit(**LATTICE, model="mlp", num_server_rounds=6)
+    summary = fit(**LATTICE, model="mlp", num_server_rounds=9)
     down, up = (summary["cost"][key] / 1e6 for key in ("down_bytes", "up_bytes"))
     assert 0.1 < down < 1 and f"{down:.3f} MB down and {up:.3f} MB up" in summary["log"]
