@@ -128,9 +128,11 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool]]:
         if have(own, peer):
             ratio = _median(results[peer]) / _median(results[own])
             yield title, f"{ratio:.2f} times as fast", f"above {wanted:g}", ratio > wanted
-    if have("w1/local", "w1/lattice"):
-        ratio = _median(results["w1/lattice"]) / _median(results["w1/local"])
-        yield "W1 under the lattice", f"{ratio:.2f} times as long", "at most 2", ratio <= 2
+    for name, where in (("w1/ray", "on Ray"), ("w1/local", "local"), ("w1/local-1", "one core")):
+        if have(name, coded := f"{name}-lattice"):
+            ratio = _median(results[coded]) / _median(results[name])
+            title = f"W1 under the lattice, {where}"
+            yield title, f"{ratio:.2f} times as long", "at most 2", ratio <= 2
     for name in ("w2/ray", "w2/local", "w3/ray", "w3/local"):
         if "busy_cores" in results.get(name, {}):
             share = results[name]["busy_cores"] / results[name]["cores"]
