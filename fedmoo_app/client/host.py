@@ -54,13 +54,14 @@ class ClientHost:
         workers: int = 1,
         frozen_file: FrozenFile | None = None,
         model_files: ModelFiles | None = None,
+        beside_server: bool = False,
     ) -> None:
         self._settings, self._dataset, self._frozen_file = settings, data.dataset, frozen_file
         self.device = choose_device(settings.model.device)
         self.backend = first = self._new_backend()
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
-        self._path = UpdatePath(settings.codecs, layout)
+        self._path = UpdatePath(settings.codecs, layout, beside_server)
         self._held: HeldModels | None = None
         if self._path.sends_differences:
             self._held = HeldModels(first.model.weights()[: layout.parameters].copy(), model_files)

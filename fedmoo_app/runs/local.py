@@ -14,7 +14,7 @@ class LocalTransport:
     def __init__(self, settings: HostSettings, federation: Federation, cores: int = 0) -> None:
         assert federation.data is not None, "the local engine simulates its clients"
         workers = max(1, (cores or usable_cores()) // settings.threads)
-        self.host = ClientHost(settings, federation.data, workers)
+        self.host = ClientHost(settings, federation.data, workers, beside_server=True)
         self.message_bytes = 0
 
     def exchange(self, request: Request) -> Iterator[Reply]:

@@ -94,7 +94,7 @@ class ReplyChecker:
             raise BadReplyError(f"its update has {len(payload)} bytes, and its cap was {self._cap}")
         try:
             with np.errstate(all="ignore"):
-                update = self._path.uploaded(np.ascontiguousarray(payload))
+                update = self._path.uploaded(payload)
         except ValueError as error:
             raise BadReplyError(f"its update cannot be decoded: {error}") from None
         if not all_finite(update.parameters, LARGEST_STEP):

@@ -30,6 +30,12 @@ class Update(NamedTuple):
     buffers: Vector
 
 
+class KnownUpload(np.ndarray):
+    """Read-only bytes with what they decode to. A copy or a part of them does not have that."""
+
+    update: Update | None = None
+
+
 @dataclass(frozen=True)
 class CodecSettings:
     codec: str
@@ -37,7 +43,12 @@ class CodecSettings:
 
 
 class UpdatePath:
-    def __init__(self, settings: CodecSettings, layout: Layout) -> None:
+    """A sender `beside_server`, in its process, spares it the decoding where the codec allows."""
+
+    def __init__(
+        self, settings: CodecSettings, layout: Layout, beside_server: bool = False
+    ) -> None:
+        self._beside_server = beside_server
         self.codec = build_codec(settings.codec)
         self.downlink_codec = build_downlink_codec(settings.downlink_codec)
         self.parameters, self.buffers = layout.parameters, layout.buffers
@@ -96,7 +107,9 @@ class UpdatePath:
 
     def uploaded(self, payload: Payload) -> Update:
         """The server's side. Raises ValueError for bytes that `upload` cannot have written."""
-        return self._unpack(self.codec, payload)
+        if isinstance(payload, KnownUpload) and payload.update:
+            return payload.update
+        return self._unpack(self.codec, np.ascontiguousarray(payload))
 
     def download(self, weights: Vector, seed: int, server_round: int) -> NDArray[Any]:
         """The whole model, so that it is right for a client that has missed any rounds."""
@@ -117,8 +130,17 @@ class UpdatePath:
         if codec.verbatim:
             # Both parts are already in place; joining them would copy a large model once more.
             return vector.view(np.uint8)
-        coded = codec.encode_within(vector[: self.parameters], rng, most - 4 * self.buffers)
-        return np.concatenate([coded, vector[self.parameters :].view(np.uint8)])
+        parameters, buffers = np.split(vector, [self.parameters])
+        most -= buffers.nbytes
+        if not self._beside_server:
+            return np.concatenate(
+                [codec.encode_within(parameters, rng, most), buffers.view(np.uint8)]
+            )
+        coded, result = codec.encode_with_result(parameters, rng, most)
+        payload = np.concatenate([coded, buffers.view(np.uint8)]).view(KnownUpload)
+        payload.update = None if result is None else Update(result, buffers.copy())
+        payload.flags.writeable = False
+        return payload
 
     def _unpack(self, codec: Codec, payload: Payload) -> Update:
         boundary, most = len(payload) - 4 * self.buffers, codec.nbytes(self.parameters)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
+from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.codecs.entropy import (
     CHUNK,
@@ -17,6 +18,7 @@ from fedmoo_app.strategies.codecs.entropy import (
 )
 from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Origin
+from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
 
@@ -167,3 +169,24 @@ def test_a_wrong_base_or_a_damaged_difference_never_gives_a_wrong_model():
         except ValueError:
             continue
         assert np.array_equal(rebuilt.parameters(), point.parameters())
+
+
+@seeded
+@given(
+    size=st.sampled_from([1, 50, 5000, 300_000]),
+    step=st.sampled_from(["", ":1e-9", ":0.01"]),
+    bits=st.sampled_from([0, 0.5, 32]),
+    first=st.sampled_from([0.0, -0.0, 1e20, np.inf, np.nan]),
+)
+def test_a_sender_beside_the_server_knows_what_its_bytes_decode_to(size, step, bits, first):
+    layout = Layout((Entry("weight", (size,), Role.SHARED), Entry("mean", (3,), Role.BUFFER)))
+    far, near = (UpdatePath(CodecSettings(f"lattice{step}", "float32"), layout, b) for b in (0, 1))
+    delta, cap = laplace(size + 3), far.least_cap + int(bits * size / 8)
+    delta[0] = first
+    sent, known = (path.upload(delta, {}, np.random.default_rng(0), cap) for path in (far, near))
+    assert known.tobytes() == sent.tobytes() and far.uploaded(known) is known.update
+    assert [part.tobytes() for part in known.update] == [p.tobytes() for p in far.uploaded(sent)]
+    spoilt = known.copy()
+    spoilt[0] ^= 1
+    with pytest.raises(ValueError, match="checksum"):
+        far.uploaded(spoilt)

@@ -34,6 +34,12 @@ class Codec(ABC):
         """`most` is below `nbytes` only for a codec that `coarsens`."""
         return self.encode(vector, rng)
 
+    def encode_with_result(
+        self, vector: Vector, rng: np.random.Generator, most: int
+    ) -> tuple[Payload, Vector | None]:
+        """Also what the payload decodes to, if the sender knows that without decoding."""
+        return self.encode_within(vector, rng, most), None
+
     @abstractmethod
     def encode(self, vector: Vector, rng: np.random.Generator) -> Payload:
         """A vector that is not finite must decode to one that is not finite."""

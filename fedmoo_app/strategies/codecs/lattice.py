@@ -3,7 +3,7 @@
 import math
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from fedmoo_app.strategies.codecs.entropy import (
     encode_integers,
     places,
 )
+
+Chunks = Iterable[Integers]
 
 # Steps from zero. The difference of two such points can still be coded.
 REACH = LIMIT // 4
@@ -50,18 +52,13 @@ class Lattice(Codec):
         return self.encode_within(vector, rng, self.nbytes(len(vector)))
 
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
-        if not math.isfinite(largest := largest_size(vector)):
-            return _packed(math.nan, np.empty(0, np.uint8))
-        wanted = self.step or _STEP_PER_RMS * fineness(len(vector)) * root_mean_square(vector)
-        step = usable_step(wanted, largest)
-        # Past this hardly a number is rounded away from zero.
-        coarsest = min(largest * len(vector), 1e30)
-        while len(payload := _packed(step, encode_integers(_rounded(vector, step, rng)))) > most:
-            if step > coarsest:
-                zeros = (np.zeros(each.stop - each.start, np.int32) for each in places(len(vector)))
-                return _packed(step, encode_integers(zeros))
-            step = usable_step(step * coarsening(len(payload), most, len(vector)), largest)
-        return payload
+        return self._fitted(vector, rng, most, iter)[0]
+
+    def encode_with_result(
+        self, vector: Vector, rng: np.random.Generator, most: int
+    ) -> tuple[Payload, Vector]:
+        payload, step, chunks = self._fitted(vector, rng, most, list)
+        return payload, _scaled(zip(places(len(vector)), chunks, strict=True), step, len(vector))
 
     def decode(self, payload: Payload, size: int) -> Vector:
         if len(payload) < _HEADER.size:
@@ -69,12 +66,26 @@ class Lattice(Codec):
         checksum, step = _HEADER.unpack_from(payload.data)
         if checksum != zlib.crc32(payload[4:].data):
             raise ValueError("its checksum is wrong")
-        if not math.isfinite(step):
-            return np.full(size, np.nan, np.float32)
-        vector = np.empty(size, np.float32)
-        for place, numbers in decode_integers(payload[_HEADER.size :], size):
-            np.multiply(numbers, step, out=vector[place], dtype=np.float32, casting="unsafe")
-        return vector
+        return _scaled(decode_integers(payload[_HEADER.size :], size), step, size)
+
+    def _fitted(
+        self, vector: Vector, rng: np.random.Generator, most: int, held: Callable[[Chunks], Chunks]
+    ) -> tuple[Payload, float, Chunks]:
+        """With its step, and its numbers if `held` keeps them."""
+        if not math.isfinite(largest := largest_size(vector)):
+            return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
+        wanted = self.step or _STEP_PER_RMS * fineness(len(vector)) * root_mean_square(vector)
+        step = usable_step(wanted, largest)
+        # Past this hardly a number is rounded away from zero.
+        coarsest = min(largest * len(vector), 1e30)
+        chunks = held(_rounded(vector, step, rng))
+        while len(payload := _packed(step, encode_integers(chunks))) > most:
+            if step > coarsest:
+                zeros = held(np.zeros(at.stop - at.start, np.int32) for at in places(len(vector)))
+                return _packed(step, encode_integers(zeros)), step, zeros
+            step = usable_step(step * coarsening(len(payload), most, len(vector)), largest)
+            chunks = held(_rounded(vector, step, rng))
+        return payload, step, chunks
 
 
 def usual_nbytes(size: int, bits: float) -> int:
@@ -123,6 +134,15 @@ def _rounded(vector: Vector, step: float, rng: np.random.Generator) -> Iterator[
         levels -= 0.5
         floors += levels > noise
         yield floors.astype(np.int32)
+
+
+def _scaled(chunks: Iterable[tuple[slice, Integers]], step: float, size: int) -> Vector:
+    if not math.isfinite(step):
+        return np.full(size, np.nan, np.float32)
+    vector = np.empty(size, np.float32)
+    for place, numbers in chunks:
+        np.multiply(numbers, step, out=vector[place], dtype=np.float32, casting="unsafe")
+    return vector
 
 
 def _packed(step: float, code: Payload) -> Payload:
