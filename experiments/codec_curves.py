@@ -21,9 +21,12 @@ RIVAL = {"saved-step": 0.0, "eval-clients": 0}
 AVERAGES = (0.7, 0.0, 0.92)
 # The codecs up and down to choose from.
 RIVALS = {
-    "dither": [("dither:2", f"dither:{bits}") for bits in (3, 4, 6)],
-    "FedPAQ": [("fedpaq:2", "fedpaq:4"), ("fedpaq:2", "fedpaq:6"), ("fedpaq:4", "fedpaq:4")],
-    "top-k": [("topk:0.01", "dither:4"), ("topk:0.05", "dither:4"), ("topk:0.05", "dither:6")],
+    "dither": [("dither:2", f"dither:{bits}") for bits in (2, 3, 4, 6)],
+    "FedPAQ": [(f"fedpaq:{up}", f"fedpaq:{down}") for up, down in ((2, 3), (2, 4), (2, 6), (4, 4))],
+    "top-k": [
+        (f"topk:{share}", f"dither:{bits}")
+        for share, bits in ((0.01, 4), (0.05, 3), (0.05, 4), (0.05, 6))
+    ],
     "float32": [("float32", "float32")],
 }
 PERCENTS = {
