@@ -88,7 +88,10 @@ class Site:
         agreed: Schema = agreement.data
         if set(self.dataset.class_names) - set(agreed.class_names):
             raise FedmooError("it has a class that was not known when the run began")
-        dataset = conformed(self._with_features_of(agreed), agreed)
+        dataset = self._with_features_of(agreed)
+        if dataset.columns and dataset.feature_names != agreed.feature_names:
+            raise FedmooError("it leaves out a column that the run's model needs")
+        dataset = conformed(dataset, agreed)
         client = client_of(dataset, self._shard, self._objective)
         number = agreement.names.index(self.config.name)
         return HostData(dataset, {number: client}, np.empty(0, np.int64))

@@ -84,7 +84,9 @@ def _from_tables(
         Rows(tables, labels, sites, ~is_test), content.non_features, options, notes
     )
     own = features_of(columns)
-    names, is_refused = options.features or own, options.table.missing == "refuse"
+    # A model's wish for a column does not overrule drop-columns; the caller finds it lacking.
+    names = features.without(options.features, content.non_features) or own
+    is_refused = options.table.missing == "refuse"
     for table in tables if is_refused or kind != "table" else ():
         gaps.refuse_gaps(table, *((own, gaps.REFUSED) if is_refused else (names, gaps.UNSCALED)))
     encoder = features.Encoder(names)

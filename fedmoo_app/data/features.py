@@ -5,7 +5,7 @@ A gap among numbers stays NaN, which scaling turns into the mean of whoever agre
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,11 @@ def feature_name(column: str, category: str) -> str:
 
 def column_of(feature: str) -> str:
     return feature.partition("=")[0]
+
+
+def without(features: Sequence[str], columns: Collection[str]) -> tuple[str, ...]:
+    prefixes = set(map(_prefix, columns))
+    return tuple(f for f in features if f not in columns and column_of(f) not in prefixes)
 
 
 class Encoder:

@@ -97,6 +97,8 @@ def test_what_does_not_fit_is_named(fit, first, later, tmp_path):
     cases = {
         "also have cured": {"dataset": other},
         "lack columns of its model: 'age'": {"drop_columns": "age"},
+        "lack columns of its model: 'ward'": {"drop_columns": "ward"},
+        "no column to learn from": {"drop_columns": "age,ward"},
         'model="cnn": differs from that of init-from.*model="mlp"': {"model": "cnn"},
         "has class targets": {"task": "regression", "label_column": "age"},
         "init-from=.*there is no": {"init_from": tmp_path},
