@@ -88,6 +88,12 @@ def assert_same_weights(actual, expected):
         np.testing.assert_allclose(actual[name], expected[name], 1e-4, 1e-5, err_msg=name)
 
 
+def assert_same_but_for_directions(found):
+    """The release did not count them, so a run that it began must not claim to know them."""
+    kinds = {line.rpartition("/")[2] for line in found}
+    assert kinds == {"down_bytes is missing", "up_bytes is missing"}
+
+
 def keys(value, path=""):
     """Every key at any depth. A list's items share one place."""
     if isinstance(value, list):
@@ -105,7 +111,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(stored, train, differences, 
     assert "Resuming after round 3" in capsys.readouterr().out
     assert_same_weights(resumed.weights, unbroken.weights)
     assert_same_weights(resumed.weights, load_file(stored / f"models/{name}-unbroken.safetensors"))
-    assert differences(unbroken.summary, resumed.summary, PER_SESSION) == []
+    assert_same_but_for_directions(differences(unbroken.summary, resumed.summary, PER_SESSION))
     # The lines that the release wrote stay, and lack whatever keys have been added since.
     assert differences(resumed.rounds, unbroken.rounds, PER_SESSION) == []
 
@@ -157,7 +163,8 @@ def test_a_finished_run_goes_on_for_more_rounds(stored, folder, train, differenc
     assert resumed.summary["rounds"] == old["rounds"] + 2
     assert differences(old["plan"], resumed.summary["plan"]) == []
     assert_same_weights(resumed.weights, unbroken.weights)
-    assert differences(unbroken.summary, resumed.summary, PER_SESSION | PLANNING) == []
+    found = differences(unbroken.summary, resumed.summary, PER_SESSION | PLANNING)
+    assert_same_but_for_directions(found)
     assert differences(resumed.rounds, unbroken.rounds, PER_SESSION) == []
 
 

@@ -108,7 +108,7 @@ def test_bad_input(x, y, message):
 def test_the_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     x, y = blobs(3, 2, 1.0)
-    dataset = SimpleNamespace(x_train=x, y_train=y, fingerprint="abc")
+    dataset = SimpleNamespace(x_train=x, y_train=y, feature_names=(), fingerprint="abc")
     first = dataset_complexity(dataset, "none")
     assert dataset_complexity(SimpleNamespace(fingerprint="abc"), "none") == first
     (stored,) = tmp_path.rglob("*.json")
