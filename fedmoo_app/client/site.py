@@ -89,7 +89,7 @@ class Site:
         if set(self.dataset.class_names) - set(agreed.class_names):
             raise FedmooError("it has a class that was not known when the run began")
         dataset = self._with_features_of(agreed)
-        if dataset.columns and dataset.feature_names != agreed.feature_names:
+        if dataset.columns and agreed.feature_names not in ((), dataset.feature_names):
             raise FedmooError("it leaves out a column that the run's model needs")
         dataset = conformed(dataset, agreed)
         client = client_of(dataset, self._shard, self._objective)

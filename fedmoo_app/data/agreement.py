@@ -52,7 +52,10 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
         priorities=np.array([card.priority for card in cards]),
         declared_costs=[card.costs for card in cards],
     )
-    is_comparable = all(c.feature_names or c.input_shape == schema.input_shape for c in cards)
+    is_comparable = all(
+        schema.feature_names if c.feature_names else c.input_shape == schema.input_shape
+        for c in cards
+    )
     inputs = measures_of(cards, schema.feature_names) if is_comparable else None
     targets = None if schema.class_names else _target_measures(cards)
     return Federation(

@@ -14,7 +14,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data import identifiers
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.dataset import Column, rows_by
-from fedmoo_app.data.features import feature_name, without
+from fedmoo_app.data.features import feature_name, wanted_features
 from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import (
@@ -72,7 +72,7 @@ def read_columns(
     hint = f'. To learn from its text, set text-column="{reader.prose[0]}"' if reader.prose else ""
     if not hint and any(each.is_text and each.reason for each in columns):
         hint = ". To keep a column's values as categories, list it in category-columns"
-    if not (without(options.features, non_features) or any(each.features for each in columns)):
+    if not (wanted_features(rows.tables, options) or any(each.features for each in columns)):
         rest = f": left out were {left_out}" if left_out else " beside the label"
         raise FedmooError(f"{first.path} has no column to learn from{rest}{hint}")
     if left_out:

@@ -84,8 +84,7 @@ def _from_tables(
         Rows(tables, labels, sites, ~is_test), content.non_features, options, notes
     )
     own = features_of(columns)
-    # A model's wish for a column does not overrule drop-columns; the caller finds it lacking.
-    names = features.without(options.features, content.non_features) or own
+    names = features.wanted_features(tables, options) or own
     is_refused = options.table.missing == "refuse"
     for table in tables if is_refused or kind != "table" else ():
         gaps.refuse_gaps(table, *((own, gaps.REFUSED) if is_refused else (names, gaps.UNSCALED)))

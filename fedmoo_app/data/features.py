@@ -5,7 +5,7 @@ A gap among numbers stays NaN, which scaling turns into the mean of whoever agre
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,9 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.inputs import UNIT_RATIO
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import MISSING, category_of, is_missing, ranked
-from fedmoo_app.data.readers.tables import reject_cells
+from fedmoo_app.data.readers.tables import names_among, reject_cells
 
 # A column's features by category. That of its number has the category None.
 _Positions = dict[str | None, int]
@@ -31,9 +32,15 @@ def column_of(feature: str) -> str:
     return feature.partition("=")[0]
 
 
-def without(features: Sequence[str], columns: Collection[str]) -> tuple[str, ...]:
-    prefixes = set(map(_prefix, columns))
-    return tuple(f for f in features if f not in columns and column_of(f) not in prefixes)
+def wanted_features(tables: Sequence[Table], options: ReadOptions) -> tuple[str, ...]:
+    """A model's wish for a column does not overrule drop-columns; the caller finds it lacking."""
+    dropped = {name for table in tables for name in names_among(table, options.drop_columns)}
+    header, prefixes = set(tables[0].header), set(map(_prefix, dropped))
+    return tuple(
+        each
+        for each in options.features
+        if each not in dropped and (each in header or column_of(each) not in prefixes)
+    )
 
 
 class Encoder:

@@ -107,3 +107,16 @@ def test_what_does_not_fit_is_named(fit, first, later, tmp_path):
     for message, changes in cases.items():
         with pytest.raises(FedmooError, match=message):
             fit(**{"dataset": later, "model": "mlp", "init_from": first} | changes)
+
+
+def test_a_feature_may_name_the_sites(fit, first, later):
+    second = fit(dataset=later, model="mlp", init_from=first, partition="site:ward", n_ac=2, n_sc=2)
+    assert set(second["clients"]) == {"b", "c"}
+
+
+def test_a_dropped_column_takes_no_other_with_it(fit, tmp_path):
+    rows = np.column_stack([RNG.normal(size=(200, 3)), np.arange(200) % 2])
+    np.savetxt(tmp_path / "t.csv", rows, "%g", ",", header="age,ward,ward=icu,label", comments="")
+    given = {"dataset": tmp_path / "t.csv", "model": "mlp", "drop_columns": "ward"}
+    first = fit(**given)
+    assert fit(**given, init_from=first["folder"])["parameters"] == first["parameters"]
