@@ -14,22 +14,19 @@ from torch import nn
 TWO_DIGITS = "labels:" + "/".join(
     f"{digit},{(digit + offset) % 10}" for offset in range(1, 6) for digit in range(10)
 )
-PAPER = {
+COMMON = {
     **{"model": "mcmahan:network", "num-partitions": 100, "n-ac": 100, "samples-per-client": 0},
     **{"local-steps": 0, "batch-size": 20, "criteria": "l2:0.0002", "learning-rate": 0.15},
+    "downlink-codec": "lattice:0.03",
 }
 IID = {"partition": "iid", "budget-mb": 14.0}
-SHARDS = {"partition": TWO_DIGITS, "budget-mb": 106.0, "n-sc": 10, "num-server-rounds": 300}
+SHARDS = {
+    **{"partition": TWO_DIGITS, "budget-mb": 106.0},
+    **{"n-sc": 10, "num-server-rounds": 300, "batch-size": 40},
+}
 CANDIDATES = {
-    "IID": [
-        IID | {"downlink-codec": "lattice:0.03"},
-        IID | {"downlink-codec": "lattice:0.03", "local-epochs": 2},
-    ],
-    "two digits a client": [
-        SHARDS | {"downlink-codec": "lattice:0.03", "batch-size": 40},
-        SHARDS
-        | {"downlink-codec": "lattice:0.03", "batch-size": 40, "aggregator": "nesterov:0.85"},
-    ],
+    "IID": [IID, IID | {"local-epochs": 2}],
+    "two digits a client": [SHARDS, SHARDS | {"aggregator": "nesterov:0.85"}],
 }
 
 
@@ -39,7 +36,7 @@ def network(input_shape, outputs):
 
 
 def run(candidates, dataset, seeds, data):
-    common = recipe() | PAPER | {"dataset": dataset}
+    common = recipe() | COMMON | {"dataset": dataset}
     configs = [common | each | {"seed": seed} for each in candidates for seed in seeds]
     return trained(configs, "mcmahan.jsonl", data)
 

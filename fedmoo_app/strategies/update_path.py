@@ -132,15 +132,17 @@ class UpdatePath:
             return vector.view(np.uint8)
         parameters, buffers = np.split(vector, [self.parameters])
         most -= buffers.nbytes
-        if not self._beside_server:
-            return np.concatenate(
-                [codec.encode_within(parameters, rng, most), buffers.view(np.uint8)]
-            )
-        coded, result = codec.encode_with_result(parameters, rng, most)
-        payload = np.concatenate([coded, buffers.view(np.uint8)]).view(KnownUpload)
-        payload.update = None if result is None else Update(result, buffers.copy())
-        payload.flags.writeable = False
-        return payload
+        if self._beside_server:
+            coded, result = codec.encode_with_result(parameters, rng, most)
+        else:
+            coded, result = codec.encode_within(parameters, rng, most), None
+        payload = np.concatenate([coded, buffers.view(np.uint8)])
+        if result is None:
+            return payload
+        known = payload.view(KnownUpload)
+        known.update = Update(result, buffers.copy())
+        known.flags.writeable = False
+        return known
 
     def _unpack(self, codec: Codec, payload: Payload) -> Update:
         boundary, most = len(payload) - 4 * self.buffers, codec.nbytes(self.parameters)
