@@ -162,7 +162,9 @@ class Trainer:
             rng = generator(self._seed, "codec", request.server_round, each.client)
             with np.errstate(all="ignore"):
                 delta = weights - start.weights
-                update = self._path.upload(delta, each.state, rng, request.upload_cap)
+                update = self._path.upload(
+                    delta, each.state, rng, request.upload_cap, request.upload_coarseness
+                )
             replies[each.client].update = update
 
     def _objective(self, backend: Backend, client: int) -> Objective:

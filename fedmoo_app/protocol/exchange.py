@@ -35,7 +35,8 @@ class Request:
     """`weights` is float32, or uint8 where a downlink codec packed it. A site that gets
     other bytes has them in `own_weights`, until `only` makes a request for it alone.
 
-    An update may be `upload_cap` bytes long; 0 is as long as its codec can be.
+    An update may be `upload_cap` bytes long; 0 is as long as its codec can be. An automatic
+    step is `upload_coarseness` times the update's root mean square; 0 leaves that to the codec.
 
     `client_state` is what each client's last reply left. The server keeps it for simulated
     clients; a site keeps its own, which never travels. `frozen` comes only to clients that
@@ -53,6 +54,7 @@ class Request:
     frozen: SentPayload | None = None
     baseline: BaselinePlan | None = None
     upload_cap: int = 0
+    upload_coarseness: float = 0.0
     own_weights: dict[int, SentPayload] = field(default_factory=dict)
 
     @property

@@ -108,6 +108,8 @@ class Settings(BaseModel):
     weight_average: float = Field(0.0, ge=0, lt=1)
 
     budget_mb: float = Field(0.0, ge=0)
+    pace_mb: float = Field(0.0, ge=0)
+    upload_share: float = Field(0.35, gt=0, lt=1)
     target_accuracy: float = Field(0.0, ge=0)
     patience: int = Field(0, ge=0)
     eval_every: int = Field(10, ge=0)

@@ -13,9 +13,11 @@ from fedmoo_app.runs.clashes import needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
-from fedmoo_app.server.downlink_step import DownlinkStep
+from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
 from fedmoo_app.server.downloads import Downlink
+from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
 from fedmoo_app.server.stops import StopSettings
@@ -67,7 +69,8 @@ class Setup:
             build_aggregator(settings.aggregator, self.path.parameters, settings.learning_rate),
             self.schedule,
             settings.pick(StopSettings),
-            settings.budget_mb,
+            settings.pick(Limits),
+            Pace(settings.upload_share, self.path) if settings.pace_mb else None,
             ThresholdRule.parse(settings.threshold),
             self._downlink(enrolment),
             WeightAverage(settings.weight_average),
@@ -81,6 +84,8 @@ class Setup:
         settings, n_ac = self.settings, enrolment.n_ac
         if not self.path.sends_differences:
             return Downlink(self.path, settings.seed)
+        if settings.pace_mb and self.path.steers_downloads:
+            return DifferenceDownlink(self.model, enrolment, SteeredStep(settings.saved_step))
         staleness = n_ac / receivers(n_ac, enrolment.n_sc, settings.downlink)
         step = DownlinkStep(self.path.downlink_codec.step, settings.saved_step, staleness)
         return DifferenceDownlink(self.model, enrolment, step)

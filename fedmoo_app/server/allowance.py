@@ -18,6 +18,7 @@ class Allowance(NamedTuple):
     upload_cap: int
     spare_bytes: float
     demand: Demand | None = None
+    upload_coarseness: float = 0.0
 
 
 class UploadSizes:
@@ -36,9 +37,12 @@ class UploadSizes:
     def note(self, lengths: Iterable[int]) -> None:
         """Of a round's sound uploads."""
         if self._path.codec.coarsens and (longest := max(lengths, default=0)):
-            buffers = 4 * self._path.buffers
-            expected = buffers + math.ceil(_HEADROOM * (longest - buffers))
-            self.expected = min(max(expected, self._path.least_cap), self._path.nbytes)
+            self.expect(_HEADROOM * (longest - 4 * self._path.buffers))
+
+    def expect(self, nbytes: float) -> None:
+        """Beside the buffers."""
+        expected = 4 * self._path.buffers + math.ceil(nbytes)
+        self.expected = min(max(expected, self._path.least_cap), self._path.nbytes)
 
     def state(self) -> State:
         return {"expected": self.expected}

@@ -20,8 +20,9 @@ from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.codecs.lattice import coarsening, usual_nbytes
 from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.update_path import USUAL_FINAL_BITS
 
-_SAMPLED_WEIGHTS = 2048
+_SAMPLED_WEIGHTS, _TYPICAL_CLIENTS = 2048, 4
 # Beside its growth with the rounds, how much the final download may outgrow its forecast.
 _MARGIN = 1.1
 _FIRST_FORECAST_BITS = 1.0
@@ -55,8 +56,7 @@ class PointDownload(Download):
         """By the entropy of evenly spaced weights."""
         held, rows = np.unique(self._holdings.held_by(clients), return_inverse=True)
         size = len(self.point.numbers)
-        # An odd stride does not keep to one column of a layer.
-        sample = slice(0, size, size // _SAMPLED_WEIGHTS | 1)
+        sample = _sample(size)
         bases = [None, *map(self._holdings.point, held.tolist())]
         bits = np.array([_entropy(self.point.minus(base, sample)) for base in bases])
         nbytes = np.minimum(bits[1:], bits[0]) * size / 8 + self.buffers.nbytes
@@ -134,12 +134,28 @@ class DifferenceDownlink(Downlink):
     def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:
         if not (count := len(scorers)):
             return 0
+        if self._step.saved_is_steered:
+            buffers = len(weights) - self._size
+            each = usual_nbytes(self._size, USUAL_FINAL_BITS) + 4 * buffers
+            return count * each + self.starts_owed(scorers)
         download = self._nearest(weights, self._step.saved)
         fixed = download.fixed_bytes(scorers)
         if not rounds:
             return fixed + count * usual_nbytes(self._size, _FIRST_FORECAST_BITS)
         growing = download.most_bytes(scorers, count, is_tight) - fixed
         return fixed + math.ceil(growing * (_MARGIN + 1 / rounds))
+
+    def starts_owed(self, clients: Clients) -> int:
+        return int((self._holdings.held_by(clients) == NOTHING).sum()) * 4 * self._size
+
+    def steer(self, weights: Vector, pool: Clients, bits: float) -> None:
+        sample, holdings = _sample(self._size), self._holdings
+        held = np.sort(holdings.held_by(pool))
+        typical = held[len(held) * np.arange(1, 2 * _TYPICAL_CLIENTS, 2) // (2 * _TYPICAL_CLIENTS)]
+        way = weights[sample] - holdings.start.parameters[sample]
+        points = map(holdings.point, typical.tolist())
+        bases = [point.numbers[sample] * point.step if point else 0 * way for point in points]
+        self._step.steer(way, np.array(bases), bits)
 
     def note_step(self, before: Vector, after: Vector) -> None:
         start = self._holdings.start.parameters
@@ -178,6 +194,11 @@ class DifferenceDownlink(Downlink):
             step = download.point.step * coarsening(each, most, self._size)
             download = self._nearest(weights, step)
         return download
+
+
+def _sample(size: int) -> slice:
+    # An odd stride does not keep to one column of a layer.
+    return slice(0, size, size // _SAMPLED_WEIGHTS | 1)
 
 
 def _entropy(numbers: NDArray[Any]) -> float:

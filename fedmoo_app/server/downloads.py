@@ -82,6 +82,13 @@ class Downlink:
         """For the final evaluation after one more round, given the model of `rounds` so far."""
         return len(scorers) * self._path.exact_nbytes
 
+    def starts_owed(self, clients: Clients) -> int:
+        """The bytes that they must be sent once, beside any download."""
+        return 0
+
+    def steer(self, weights: Vector, pool: Clients, bits: float) -> None:
+        """Aim the next download at about `bits` a weight."""
+
     def note_step(self, before: Vector, after: Vector) -> None:
         pass
 

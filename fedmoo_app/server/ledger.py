@@ -1,6 +1,7 @@
 """Bytes, money and modelled time, as if each client were its own device."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +20,23 @@ class Directions(NamedTuple):
     up: NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class Limits:
+    """0 is none."""
+
+    budget_mb: float = 0.0
+    pace_mb: float = 0.0
+
+    @property
+    def megabytes(self) -> float:
+        return min(self.budget_mb or math.inf, self.pace_mb or math.inf)
+
+
 class Ledger:
-    def __init__(self, budget_mb: float, costs: ClientCosts) -> None:
-        self.budget_mb = budget_mb
-        self.budget = budget_mb * MEGABYTE or math.inf
+    def __init__(self, limits: Limits, costs: ClientCosts) -> None:
+        self.limits = limits
+        self.budget = limits.megabytes * MEGABYTE
+        self.is_limited = self.budget < math.inf
         self.costs = costs
         self.train_bytes = 0
         self.total_bytes = 0
@@ -64,9 +78,9 @@ class Ledger:
     def require(self, nbytes: int, purpose: str) -> None:
         if not self.affords(nbytes):
             smallest = math.floor((self.total_bytes + nbytes) / MEGABYTE * 100 + 1) / 100
-            raise SettingError(
-                "budget-mb", self.budget_mb, f"{purpose} need {smallest:g} MB", smallest
-            )
+            given = self.limits.megabytes
+            key = "budget-mb" if given == self.limits.budget_mb else "pace-mb"
+            raise SettingError(key, given, f"{purpose} need {smallest:g} MB", smallest)
 
     def state(self) -> State:
         directions = self.directions and np.array(self.directions)

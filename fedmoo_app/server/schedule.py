@@ -33,8 +33,14 @@ class Schedule:
     @property
     def scoring_rounds(self) -> int:
         """How many rounds before the last `is_scored`."""
-        scores = self.clients_score and self.eval_every
-        return (self.num_server_rounds - 1) // self.eval_every if scores else 0
+        return self.scoring_rounds_from(1)
+
+    def scoring_rounds_from(self, first: int) -> int:
+        if not (self.clients_score and self.eval_every):
+            return 0
+        return (self.num_server_rounds - 1) // self.eval_every - max(
+            0, first - 1
+        ) // self.eval_every
 
     def is_evaluated(self, server_round: int) -> bool:
         return self.eval_every > 0 and server_round > 0 and server_round % self.eval_every == 0

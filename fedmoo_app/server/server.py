@@ -1,7 +1,6 @@
 """Every decision of a run. Transports only carry a round's request and bring the replies."""
 
 import heapq
-import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -14,13 +13,15 @@ from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Transport,
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation
-from fedmoo_app.server.allowance import Allowance, UploadSizes
+from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.best import BestModel
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
-from fedmoo_app.server.ledger import Ledger
+from fedmoo_app.server.ledger import Ledger, Limits
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.probe import MeteredProbe
+from fedmoo_app.server.purse import Progress, Purse
 from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.server.round import Observer, Round
@@ -30,7 +31,7 @@ from fedmoo_app.server.stops import EarlyStop, Health, StopSettings, validated
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import Aggregator
-from fedmoo_app.strategies.selectors.base import Demand, Selector
+from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.tasks.threshold import ThresholdRule
 
 
@@ -42,7 +43,8 @@ class Server:
         aggregator: Aggregator,
         schedule: Schedule,
         stops: StopSettings,
-        budget_mb: float,
+        limits: Limits,
+        pace: Pace | None,
         threshold: ThresholdRule,
         downlink: Downlink,
         average: WeightAverage,
@@ -54,7 +56,7 @@ class Server:
         self.model, self.selector, self.schedule = model, selector, schedule
         self.enrolment = enrolment = selector.enrolment
         self.scorers = schedule.scorers(selector.pool, enrolment.seed)
-        self.ledger = Ledger(budget_mb, enrolment.costs)
+        self.ledger = Ledger(limits, enrolment.costs)
         self.health = Health(stops.quorum, enrolment.n_ac, model.local.suspects())
         self.weights = self._previous_weights = model.initial_weights
         self.rounds = 0
@@ -62,7 +64,9 @@ class Server:
         self._aggregator, self._path = aggregator, enrolment.update_path
         self._early_stop = EarlyStop(stops, model.task)
         self._frozen_downloads = FrozenDownloads(model, selector.pool)
-        self._uploads = UploadSizes(self._path)
+        self._purse = Purse(
+            self.ledger, selector, schedule, self.scorers, downlink, self._frozen_downloads, pace
+        )
         # The download of the model to save, and the weights that it was made of.
         self._final: tuple[Download, Vector] | None = None
         self._client_state: dict[int, ClientState] = {}
@@ -109,10 +113,10 @@ class Server:
             self.stop_reason = "rounds"
         if self.stop_reason:
             return None
-        download = self._downlink.download(self.weights, number)
-        if not (allowance := self._allowance(download)):
+        if not (opened := self._purse.open(self._progress())):
             self.stop_reason = "budget"
             return None
+        download, allowance = opened
         self._frozen_downloads.pay_in_advance(self.ledger)
         present = self.enrolment.present(self.selector.pool, number)
         scored = self._latest if self.schedule.is_scored(self.rounds) else None
@@ -120,7 +124,7 @@ class Server:
         listeners = present if self.schedule.broadcasts else scorers
         traffic = self.traffic(transport, download, allowance)
         held_out_loss = self.model.held_out_loss if self.model.has_held_out else None
-        upload = self._uploads.expected
+        upload = self._purse.uploads.expected
         probe = MeteredProbe(
             traffic, present, self._train, self.weights, held_out_loss, upload, listeners
         )
@@ -144,7 +148,7 @@ class Server:
         self._keep_if_best(current)
         audience = current.present if self.schedule.broadcasts else None
         current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
-        self._uploads.note(current.traffic.sound_uploads)
+        self._purse.note(current.traffic, is_trained=self._progress().trained > 0)
         self._final = None
         if scored and self.stop_reason:
             if self.stop_reason == "target":
@@ -208,6 +212,7 @@ class Server:
             self._client_state,
             model.frozen_digest,
             upload_cap=cap if cap < path.nbytes else 0,
+            upload_coarseness=allowance.upload_coarseness,
         )
         checker = ReplyChecker(model, path, self.enrolment.roster, self.weights, cap)
         resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
@@ -217,9 +222,7 @@ class Server:
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
-        if self.ledger.budget_mb:
-            needed = self._bytes_to_finish(self._downlink.download(self.weights, 1), is_tight=True)
-            self.ledger.require(needed, "one round and the final evaluation")
+        self._purse.check_first_round(self._progress())
 
     def line(self, result: RoundResult) -> RoundLine:
         return result.line(self.enrolment.roster, self.model.task)
@@ -261,7 +264,7 @@ class Server:
             "health": self.health,
             "frozen": self._frozen_downloads,
             "downlink": self._downlink,
-            "uploads": self._uploads,
+            **self._purse.stateful,
             "average": self._average,
         }
 
@@ -326,33 +329,6 @@ class Server:
             self._final = final, self.weights
         return self._final[0]
 
-    def _allowance(self, download: Download) -> Allowance | None:
-        """None if the budget cannot pay for one more round and the final evaluation."""
-        if not self.ledger.budget_mb:
-            return Allowance(self._path.nbytes, math.inf)
-        demand = self._demand()
-        # A loose bound is quick, and serves while it leaves room for uploads to double.
-        for is_tight, room in ((False, 2 * demand.uploads * self._uploads.expected), (True, 0)):
-            needed = self._bytes_to_finish(download, is_tight)
-            if self.ledger.affords(needed + room):
-                return self._uploads.allowance(demand, max(0, self.ledger.left - needed))
-        return None
-
-    def _demand(self) -> Demand:
-        """The selector's for the next round, with the downloads of a broadcast or an evaluation."""
-        (downloads, uploads), n_ac = self.selector.demand(self.rounds + 1), self.enrolment.n_ac
-        if self.schedule.broadcasts:
-            downloads = n_ac
-        elif self.schedule.is_scored(self.rounds):
-            downloads = min(n_ac, downloads + len(self.scorers))
-        return Demand(downloads, uploads)
-
-    def _bytes_to_finish(self, download: Download, is_tight: bool) -> int:
-        """What one more round and the final evaluation can be held to."""
-        downloads, uploads = self._demand()
-        one_round = download.most_bytes(self.selector.pool, downloads, is_tight)
-        one_round += uploads * self._uploads.expected
-        to_save = self._average.or_else(self.weights)
+    def _progress(self) -> Progress:
         trained = self.rounds - self.health.skipped_rounds
-        final = self._downlink.final_reserve(to_save, trained, self.scorers, is_tight)
-        return one_round + final + self._frozen_downloads.bytes_in_advance()
+        return Progress(self.weights, self._average.or_else(self.weights), self.rounds, trained)

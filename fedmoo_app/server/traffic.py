@@ -38,6 +38,10 @@ class RoundTraffic:
     def sound_uploads(self) -> list[int]:
         return [nbytes for client, nbytes in self._uploads.items() if client not in self.failures]
 
+    @property
+    def upload_bytes(self) -> int:
+        return sum(self._uploads.values())
+
     def unserved(self, clients: Clients) -> Clients:
         """Those of them that no request of this round has gone to."""
         return clients[~np.isin(clients, list(self._downloads))]

@@ -20,7 +20,7 @@ from fedmoo_app.strategies.codecs.lattice import least_cap, usual_nbytes
 from fedmoo_app.strategies.update_steps import update_steps
 
 # Of a difference under automatic steps, for each weight: in a round, and of the saved model.
-_USUAL_BITS, _USUAL_FINAL_BITS = 2.5, 4.0
+_USUAL_BITS, USUAL_FINAL_BITS = 2.5, 4.0
 
 
 class Update(NamedTuple):
@@ -75,6 +75,15 @@ class UpdatePath:
         return self.downlink_codec.sends_differences
 
     @property
+    def steers_uploads(self) -> bool:
+        """Whether their step is automatic, so that a pace may set it."""
+        return self.codec.coarsens and not self.codec.step
+
+    @property
+    def steers_downloads(self) -> bool:
+        return self.sends_differences and not self.downlink_codec.step
+
+    @property
     def usual_nbytes(self) -> int:
         """One upload as a plan reckons it: the most, unless the codec can keep to a cap."""
         return self.codec.usual_nbytes(self.parameters) + 4 * self.buffers
@@ -86,7 +95,7 @@ class UpdatePath:
     @property
     def usual_final_nbytes(self) -> int:
         """One download for the final evaluation."""
-        return self._difference(_USUAL_FINAL_BITS) if self.sends_differences else self.exact_nbytes
+        return self._difference(USUAL_FINAL_BITS) if self.sends_differences else self.exact_nbytes
 
     @property
     def least_cap(self) -> int:
@@ -94,13 +103,18 @@ class UpdatePath:
         return least_cap(self.parameters) + 4 * self.buffers
 
     def upload(
-        self, delta: Vector, state: ClientState, rng: np.random.Generator, cap: int = 0
+        self,
+        delta: Vector,
+        state: ClientState,
+        rng: np.random.Generator,
+        cap: int = 0,
+        coarseness: float = 0.0,
     ) -> Payload:
         """A client's side. It changes `delta` and `state`."""
         update = delta[: self.parameters]
         for step in self._steps:
             step.prepare(update, state)
-        payload = self._pack(self.codec, delta, rng, cap or self.nbytes)
+        payload = self._pack(self.codec.steered(coarseness), delta, rng, cap or self.nbytes)
         for step in self._steps:
             step.sent(update, lambda: self.uploaded(payload).parameters, state)
         return payload

@@ -30,6 +30,10 @@ class Codec(ABC):
         """What a plan reckons with."""
         return self.nbytes(size)
 
+    def steered(self, coarseness: float) -> "Codec":
+        """With an automatic step of so many root mean squares; 0 leaves it to the codec."""
+        return self
+
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
         """`most` is below `nbytes` only for a codec that `coarsens`."""
         return self.encode(vector, rng)

@@ -4,8 +4,10 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.strategies.codecs.base import Codec
@@ -39,8 +41,11 @@ class Lattice(Codec):
     coarsens = True
     sends_differences = True
 
-    def __init__(self, step: float = 0.0) -> None:
-        self.step = step
+    def __init__(self, step: float = 0.0, coarseness: float = 0.0) -> None:
+        self.step, self._coarseness = step, coarseness
+
+    def steered(self, coarseness: float) -> "Lattice":
+        return Lattice(self.step, coarseness)
 
     def nbytes(self, size: int) -> int:
         return 4 * size + _TABLE_BYTES
@@ -74,7 +79,8 @@ class Lattice(Codec):
         """With its step, and its numbers if `held` keeps them."""
         if not math.isfinite(largest := largest_size(vector)):
             return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
-        wanted = self.step or _STEP_PER_RMS * fineness(len(vector)) * root_mean_square(vector)
+        coarseness = self._coarseness or _STEP_PER_RMS * fineness(len(vector))
+        wanted = self.step or coarseness * root_mean_square(vector)
         step = usable_step(wanted, largest)
         # Past this hardly a number is rounded away from zero.
         coarsest = min(largest * len(vector), 1e30)
@@ -91,6 +97,19 @@ class Lattice(Codec):
 def usual_nbytes(size: int, bits: float) -> int:
     """With automatic steps, which give a large model about `bits` a weight."""
     return math.ceil(size * (bits - math.log2(fineness(size))) / 8) + _TABLE_BYTES
+
+
+def coarseness_for(bits: float) -> float:
+    """The step, in root mean squares, at which an update takes about `bits` a weight."""
+    return float(_STEP_PER_RMS * (2**_USUAL_BITS - 1) / (2**bits - 1))
+
+
+def likely_bits(sizes: NDArray[Any]) -> float:
+    """For each of these whole numbers and its sign, were the sizes spread geometrically."""
+    if not (mean := float(sizes.mean(dtype=float))):
+        return 0.0
+    signs = np.count_nonzero(sizes) / len(sizes)
+    return float((1 + mean) * math.log2(1 + mean) - mean * math.log2(mean) + signs)
 
 
 def least_cap(size: int) -> int:
