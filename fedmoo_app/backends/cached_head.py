@@ -50,6 +50,9 @@ class CachedHead(Autograd):
         return None
 
     def _forward(self, x: Tensor) -> Any:
+        return self._head(self.head_inputs(x))
+
+    def head_inputs(self, x: Tensor) -> Tensor:
         store = self._store()
         keys = [hashlib.sha256(row.data).digest()[:20] for row in x.cpu().contiguous().numpy()]
         known, new = store.get(keys), {}
@@ -60,7 +63,7 @@ class CachedHead(Autograd):
         if new:
             store.put(new)
         values = np.frombuffer(bytearray().join(known[key] for key in keys), np.float32)
-        return self._head(torch.from_numpy(values).view(-1, *self._shape).to(x.device))
+        return torch.from_numpy(values).view(-1, *self._shape).to(x.device)
 
     def _store(self) -> FeatureStore:
         """A trial's features stand for a library's code, the preprocessing and the rounding."""

@@ -63,6 +63,7 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
         schema,
         roster,
         site_complexities=[card.complexity for card in cards],
+        target_moments=[(card.target_mean, card.target_std) for card in cards],
         base_digests=[card.base_digest for card in cards],
         warnings=warnings + disagreements(roster.names, schema, label_counts, inputs, targets),
     )

@@ -104,6 +104,8 @@ class Federation:
     base_digests: Sequence[str] = ()
     # Whole sentences, on sites whose data disagree.
     warnings: Sequence[str] = ()
+    # Real sites' means and standard deviations of targets that are no classes, by client.
+    target_moments: Sequence[tuple[Sequence[float], Sequence[float]]] = ()
 
 
 def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:

@@ -24,6 +24,8 @@ _LEAST_LIKENESS = 0.75
 _DEFAULT_GOAL, _CHOSEN_GOAL = "keep:0.99", "keep:0.990"
 # A config with more keys is a stored one or an app's declarations: it lists defaults unchosen.
 _MOST_KEYS_TYPED = 30
+# Likewise, but it allows for a plan's own keys beside the typed ones.
+_MOST_KEYS_CHOSEN = 50
 
 
 def _key(field_name: str) -> str:
@@ -70,6 +72,8 @@ class Settings(BaseModel):
 
     n_ac: Count = "auto"
     n_sc: Count = "auto"
+    plan_scope: Literal["counts", "all"] = "counts"
+    compute_limit: float = Field(1.0, gt=0, le=1e6)
     plan_goal: str = _DEFAULT_GOAL
     surrogate: str = ""
     regressor: str = ""
@@ -108,6 +112,8 @@ class Settings(BaseModel):
     weight_average: float = Field(0.0, ge=0, lt=1)
 
     budget_mb: float = Field(0.0, ge=0)
+    budget_spend: float = Field(0.0, ge=0)
+    budget_seconds: float = Field(0.0, ge=0)
     pace_mb: float = Field(0.0, ge=0)
     upload_share: float = Field(0.35, gt=0, lt=1)
     target_accuracy: float = Field(0.0, ge=0)
@@ -135,7 +141,17 @@ class Settings(BaseModel):
     def goal(self) -> str:
         """What the planner aims at."""
         is_unset = self.plan_goal == _DEFAULT_GOAL
-        return "best" if self.budget_mb and is_unset else usual_spelling(self.plan_goal)
+        return "best" if self.has_budget and is_unset else usual_spelling(self.plan_goal)
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.budget_mb or self.pace_mb or self.budget_spend or self.budget_seconds)
+
+    @property
+    def chosen_keys(self) -> set[str]:
+        """Those that the user set. A stored config lists its defaults too, and they are not."""
+        keys = set(map(_key, self.model_fields_set))
+        return keys if len(keys) <= _MOST_KEYS_CHOSEN else set(self.changed())
 
     @property
     def goal_is_in_doubt(self) -> bool:
@@ -150,6 +166,10 @@ class Settings(BaseModel):
 
     def as_config(self) -> Config:
         return self.model_dump(by_alias=True)
+
+    def changed(self) -> Config:
+        """The keys that are not at their defaults."""
+        return {key: value for key, value in self.as_config().items() if value != DEFAULTS[key]}
 
     def updated(self, config: Mapping[str, object]) -> "Settings":
         """With more run config from the user."""
@@ -195,7 +215,7 @@ def parse_settings(config: Mapping[str, object]) -> Settings:
         key = "target-accuracy"
         raise SettingError(key, config[key], "must be less than or equal to 1", 0.9)
     goal = usual_spelling(settings.plan_goal)
-    if settings.budget_mb:
+    if settings.has_budget:
         typed = as_chosen(config) if len(config) <= _MOST_KEYS_TYPED else config
         goal = _CHOSEN_GOAL if typed.get("plan-goal") == _CHOSEN_GOAL else goal
     return settings if goal == settings.plan_goal else settings.replaced(plan_goal=goal)

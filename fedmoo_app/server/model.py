@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.backends.build import ModelSettings, build_backend
+from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
 from fedmoo_app.backends.samples import Indices, Samples
@@ -113,6 +114,14 @@ class ServerModel:
         device = self._model.device
         moved = ((x.to(device), y.to(device)) for x, y in chunks)
         return self.task.scores(self._backend.tally(moved).unranked())["loss"]
+
+    def head_inputs(self, rows: Indices) -> Tensor | None:
+        """A frozen backbone's features of these training samples, if the run caches them."""
+        if not (self._data and isinstance(self._backend, CachedHead)):
+            return None
+        chunks = Samples(self._data.dataset, "train", _CPU).chunks(rows)
+        device = self._model.device
+        return torch.cat([self._backend.head_inputs(x.to(device)).cpu() for x, _ in chunks])
 
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
         self._model.load(weights)

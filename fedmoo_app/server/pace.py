@@ -12,6 +12,8 @@ LEAST_BITS, MOST_BITS = 0.04, 12.0
 # How far one round's miss moves a correction, as a power, and how far all of them may.
 _GAIN, _MOST_CORRECTION = 0.6, 8.0
 _MEMORY = 0.7
+# Bytes that a transfer takes at any step, which matter to a tiny model.
+_HEADERS = 64
 
 
 class Lengths(NamedTuple):
@@ -42,7 +44,7 @@ class Pace:
 
     def bounded(self, targets: Lengths) -> Lengths:
         least, most = (bits * self._size / 8 for bits in (LEAST_BITS, MOST_BITS))
-        return Lengths(*(min(max(each, least), most) for each in targets))
+        return Lengths(*(min(max(each, least), most + _HEADERS) for each in targets))
 
     def download_bits(self, targets: Lengths) -> float:
         return self._bits(targets.download * self._corrections.download)

@@ -118,7 +118,7 @@ def bilevel_search(landscape: Landscape) -> dict[tuple[float, float], Pair]:
     """The best pair for each of the 169 (w_cost, w_loss); only their 25 ratios need solving."""
     gaps = sorted({cost - loss for cost, loss in product(HALF_DECADES, repeat=2)})
     ranks = [weighted(10 ** (gap / 2)) for gap in gaps]
-    with _seeded_random(integer_seed(landscape.question.seed, "genetic-algorithm")):
+    with seeded_random(integer_seed(landscape.question.seed, "genetic-algorithm")):
         _evolve(landscape, ranks)
     seen = landscape.seen()
     best = {g: landscape.descend(seen.best(r), r) for g, r in zip(gaps, ranks, strict=True)}
@@ -172,7 +172,7 @@ _RANDOM_LOCK = threading.Lock()
 
 
 @contextmanager
-def _seeded_random(seed: int) -> Iterator[None]:
+def seeded_random(seed: int) -> Iterator[None]:
     """DEAP draws from the global generator: lend it one state, then give the caller's back."""
     with _RANDOM_LOCK:
         state = random.getstate()

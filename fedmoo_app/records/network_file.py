@@ -1,0 +1,32 @@
+"""The planner's network as it ships: its members' weights, its evidence's ranges and its errors."""
+
+from pydantic import ConfigDict
+
+from fedmoo_app.records.base import Record, Versioned
+
+Matrix = list[list[float]]
+
+
+class Errors(Record):
+    """Of predictions for held-out families, as 5% and 95% quantiles on the arcsine scale.
+
+    `kept` is of the gap between two designs of one job.
+    """
+
+    score: tuple[float, float]
+    log_loss: tuple[float, float]
+    kept: tuple[float, float]
+
+
+class NetworkFile(Versioned):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    runs: int
+    families: tuple[str, ...]
+    # By name, the least and the most that the runs had.
+    ranges: dict[str, tuple[float, float]]
+    errors: Errors
+    # By column: the mean, the spread, and the range beyond which an input counts no further.
+    columns: Matrix
+    # By member, then by layer; a layer's last row is its bias.
+    members: list[list[Matrix]]

@@ -1,0 +1,50 @@
+"""Run config as a design. A setting that was never measured counts as its nearest equivalent."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fedmoo_app.base.registry import look_up
+from fedmoo_app.records.traits import Traits
+from fedmoo_app.strategies.aggregators import AGGREGATORS
+from fedmoo_app.strategies.criteria import L2
+from fedmoo_app.strategies.scalarization import Scalarization
+from fedmoo_app.tasks.build import task_class
+
+USUAL_RATE = 0.05
+# A rate that falls to this share or less ends as smoothly as an average over a tenth of the run.
+_SMOOTHING_FALL = 0.3
+
+
+def design_values(config: Mapping[str, Any], traits: Traits) -> dict[str, float]:
+    """Every field of `Designs` but the counts and the bits. `config` has every key."""
+    size, rounds = traits.samples_per_client, config["num-server-rounds"]
+    batches = math.ceil(size / config["batch-size"])
+    fall = config["learning-rate-decay"] ** rounds
+    mean_share = (1 - fall) / -math.log(fall) if 0 < fall < 1 else max(fall, 1 / rounds)
+    if config["schedule"] == "cosine":
+        fall, mean_share = 0.0, mean_share / 2
+    rate = config["learning-rate"] * traits.scale / (1 - config["momentum"])
+    smoothing = 1 - 1 / (1 + rounds / 10) if fall <= _SMOOTHING_FALL else 0.0
+    return {
+        "rounds": rounds,
+        "steps": config["local-steps"] or config["local-epochs"] * batches,
+        "batch": size / batches,
+        "rate": mean_share * (rate if config["optimizer"] == "sgd" else USUAL_RATE),
+        "momentum": _server_momentum(config["aggregator"]),
+        "decay": (config["weight-decay"] + criteria_decay(config)) / traits.scale,
+        "average": max(config["weight-average"], smoothing),
+        "is_clipped": bool(config["clip-gradient"] or task_class(config["task"]).longest_gradient),
+        "takes_turns": config["selector"] == "cyclic",
+    }
+
+
+def criteria_decay(config: Mapping[str, Any]) -> float:
+    """The weight decay that the `l2` criteria amount to."""
+    mix = Scalarization(config["lambda"], config["criteria"], config["scalarization"])
+    return 2 * mix.alpha * sum(t.coefficient for t in mix.terms if isinstance(t.criterion, L2))
+
+
+def _server_momentum(aggregator: str) -> float:
+    numbers = look_up("aggregator", aggregator, AGGREGATORS)[1]
+    return numbers[0] if aggregator.strip().startswith(("momentum", "nesterov")) else 0.0

@@ -1,0 +1,128 @@
+"""How well a dataset can be learnt: ridge regression on the features of a fixed random network.
+
+Each score is left-one-out, which ridge regression gives in closed form. The evidence stores these
+scores, so changing a constant here invalidates it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+from torch.nn import functional
+
+from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.records.traits import CURVE_PARTS, Learnability
+from fedmoo_app.surrogate.embeddings import Floats
+
+MOST_SAMPLES, FEWEST_SAMPLES = 4000, 16
+_MOST_OUTPUTS, _WIDTH = 200, 768
+# By the number of a sample's axes beside its channels: the longest side, and the pooled one.
+_SIDES = {1: (256, 8), 2: (32, 4), 3: (12, 2)}
+_CHANNELS = (24, 48)
+# As shares of the features' mean variance times their number.
+_PENALTIES = (1e-3, 1e-2, 0.1, 0.5, 2.0, 10.0)
+_CHUNK = 250
+
+
+def sampled_rows(rows: NDArray[np.int64], most: int = MOST_SAMPLES) -> NDArray[np.int64]:
+    return generator(0, "learnability").permutation(rows)[:most]
+
+
+def shrunk(x: NDArray[Any]) -> Tensor:
+    """Standardised samples, channels last, at a size that bounds the work; channels first."""
+    samples = torch.from_numpy(np.ascontiguousarray(x, np.float32)).movedim(-1, 1)
+    if (axes := x.ndim - 2) not in _SIDES:
+        return samples.flatten(1)
+    return _pooled(samples, [min(side, _SIDES[axes][0]) for side in samples.shape[2:]])
+
+
+def measure_learnability(
+    samples: Tensor, y: NDArray[Any], has_classes: bool, hidden: str
+) -> Learnability | None:
+    """`samples` are `shrunk`, in random order. `hidden` is `convolved`, `dense` or `none`.
+
+    None where they are too few, or their targets all alike.
+    """
+    targets = _targets(y, has_classes)
+    if len(samples) < FEWEST_SAMPLES or not targets.std(axis=0).any():
+        return None
+    with torch_threads(1), threadpool_limits(1), torch.no_grad():
+        flat = _narrowed(samples.flatten(1))
+        if hidden == "convolved" and samples.ndim > 2:
+            features = torch.cat([_convolved(part) for part in samples.split(_CHUNK)])
+        elif hidden == "none":
+            features = flat
+        else:
+            features = torch.cat([flat, (flat @ _random(flat.shape[1], _WIDTH)).relu()], dim=1)
+        features = _narrowed(features)
+        errors = [_error(features, targets, has_classes, parts) for parts in CURVE_PARTS]
+        linear = errors[-1] if hidden == "none" else _error(flat, targets, has_classes, 1)
+    return Learnability(samples=len(samples), errors=tuple(errors), linear_error=linear)
+
+
+def _targets(y: NDArray[Any], has_classes: bool) -> Floats:
+    if not has_classes:
+        values = y.reshape(len(y), -1)[:, :_MOST_OUTPUTS].astype(float)
+        return np.asarray(values / np.where(values.std(axis=0) > 0, values.std(axis=0), 1))
+    classes, labels = np.unique(y, return_inverse=True)
+    # Beyond so many classes, some share a column.
+    return np.eye(min(len(classes), _MOST_OUTPUTS))[labels % _MOST_OUTPUTS]
+
+
+def _random(*shape: int) -> Tensor:
+    inputs = shape[0] if len(shape) == 2 else math.prod(shape[1:])
+    values = generator(0, f"learnability {shape}").standard_normal(shape, np.float32)
+    return torch.from_numpy(values) * math.sqrt(2 / inputs)
+
+
+def _narrowed(features: Tensor) -> Tensor:
+    width = features.shape[1]
+    return features @ _random(width, _WIDTH) if width > 1.5 * _WIDTH else features
+
+
+def _pooled(x: Tensor, sides: list[int]) -> Tensor:
+    pooled: Tensor = getattr(functional, f"adaptive_avg_pool{len(sides)}d")(x, sides)
+    return pooled
+
+
+def _convolved(x: Tensor) -> Tensor:
+    axes = x.ndim - 2
+    convolve, pool = (getattr(functional, f"{name}{axes}d") for name in ("conv", "max_pool"))
+    for channels, taps in zip(_CHANNELS, (5, 3), strict=True):
+        x = convolve(x, _random(channels, x.shape[1], *[taps] * axes), padding="same").relu()
+        if taps == 5:
+            x = pool(x, [2 if side > 8 else 1 for side in x.shape[2:]])
+    return _pooled(x, [min(side, _SIDES[axes][1]) for side in x.shape[2:]]).flatten(1).sqrt()
+
+
+def _error(features: Tensor, targets: Floats, has_classes: bool, parts: int) -> float:
+    """Relative to a constant guess's, when each of so many parts is learnt by itself."""
+    parts = max(1, min(parts, len(targets) // 4))
+    pairs = zip(features.tensor_split(parts), np.array_split(targets, parts), strict=True)
+    misses = np.concatenate([_left_out(x.double().numpy(), y) for x, y in pairs], axis=1)
+    if has_classes:
+        wrong = ((targets - misses).argmax(axis=2) != targets.argmax(axis=1)).mean(axis=1)
+        return round(float(wrong.min() / (1 - targets.mean(axis=0).max())), 4)
+    return round(float(np.square(misses).mean(axis=1).sum(axis=1).min() / targets.var(0).sum()), 4)
+
+
+def _left_out(x: Floats, y: Floats) -> Floats:
+    """(penalties, samples, outputs): each sample's residual, were it left out of the fit."""
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    if len(x) <= x.shape[1]:
+        spectrum, directions = np.linalg.eigh(x @ x.T)
+    else:
+        spectrum, axes = np.linalg.eigh(x.T @ x)
+        directions = x @ axes / np.sqrt(spectrum.clip(min=1e-9))
+    spectrum, along, squares = spectrum.clip(min=0), directions.T @ y, np.square(directions)
+    residuals = []
+    for penalty in _PENALTIES:
+        kept = spectrum / (spectrum + penalty * spectrum.sum() / len(x) + 1e-9)
+        leverage = 1 / len(x) + squares @ kept
+        residuals.append((y - directions @ (kept[:, None] * along)) / (1 - leverage)[:, None])
+    return np.array(residuals)

@@ -1,0 +1,41 @@
+"""The money and the time that a run's transfers and training are expected to take."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.client_costs import ClientCosts
+from fedmoo_app.surrogate.embeddings import Floats
+
+_COHORTS, _LARGEST_COHORT = 48, 32
+
+
+class Prices:
+    def __init__(self, costs: ClientCosts, sizes: NDArray[np.int64], eligible: NDArray[np.bool_]):
+        price, sizes = costs.price[eligible].clip(min=1e-12), sizes[eligible]
+        self.mean, self.differ = float(price.mean()), bool(np.ptp(price) > 0)
+        # `cost-aware` enrols the cheapest for their data, and draws each by 1 / sqrt(price).
+        order = np.argsort(price / sizes, kind="stable")
+        price, draws = price[order], (sizes / np.sqrt(price))[order]
+        self._of_drawn = np.cumsum(draws * price) / np.cumsum(draws)
+        self._of_pool = np.cumsum(price) / np.arange(1, len(price) + 1)
+        self._byte_seconds, self._sample_seconds = 8e-6 / costs.bandwidth, 1 / costs.speed
+        rng, clients = generator(0, "planned-cohorts"), np.flatnonzero(eligible)
+        count = min(len(clients), _LARGEST_COHORT)
+        self._cohorts = np.array([rng.choice(clients, count, False) for _ in range(_COHORTS)])
+        self._slowest = float(self._byte_seconds[clients].max())
+
+    def per_byte(self, n_ac: Floats, n_sc: Floats, is_aware: NDArray[np.bool_]) -> Floats:
+        rows, everyone = n_ac.astype(int) - 1, n_sc / n_ac
+        aware = (1 - everyone) * self._of_drawn[rows] + everyone * self._of_pool[rows]
+        return np.where(is_aware, aware, self.mean) / MEGABYTE
+
+    def stage_seconds(self, count: Floats, nbytes: Floats, samples: Floats) -> Floats:
+        """Until the slowest of `count` clients has moved its bytes and trained."""
+        each = nbytes[:, None, None] * self._byte_seconds[self._cohorts]
+        each = each + samples[:, None, None] * self._sample_seconds[self._cohorts]
+        slowest = np.maximum.accumulate(each, axis=2).mean(axis=1)
+        among = slowest[np.arange(len(count)), count.clip(1, slowest.shape[1]).astype(int) - 1]
+        many = np.maximum(among, nbytes * self._slowest)
+        return np.where(count > slowest.shape[1], many, among) * (count > 0)

@@ -1,0 +1,31 @@
+"""A probe's scores on a site's card, and those of all sites as one."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fedmoo_app.records.traits import CURVE_PARTS, Learnability
+
+_KEYS = ("probe_samples", *(f"probe_{parts}" for parts in CURVE_PARTS), "probe_linear")
+# Keeps a site that makes no error from deciding a mean of logarithms.
+_FLOOR = 0.03
+
+
+def as_scores(learnability: Learnability | None) -> dict[str, float]:
+    if not learnability:
+        return {}
+    values = (learnability.samples, *learnability.errors, learnability.linear_error)
+    return dict(zip(_KEYS, map(float, values), strict=True))
+
+
+def pooled_learnability(sites: Sequence[Mapping[str, float] | None]) -> Learnability | None:
+    """Geometric means, weighted by the sites' samples. Scores that cannot be are left out."""
+    given = ([(scores or {}).get(key, math.nan) for key in _KEYS] for scores in sites)
+    rows = np.array([row for row in given if row[0] >= 1 and all(0 <= v < 1e9 for v in row)])
+    if not len(rows):
+        return None
+    logarithms = np.log(np.column_stack([rows[:, 0], rows[:, 1:].clip(max=1.5) + _FLOOR]))
+    samples, *errors = np.exp(np.average(logarithms, axis=0, weights=rows[:, 0])).tolist()
+    few, some, many, linear = (round(max(0.0, error - _FLOOR), 4) for error in errors)
+    return Learnability(samples=round(samples), errors=(few, some, many), linear_error=linear)

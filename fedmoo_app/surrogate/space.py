@@ -1,0 +1,267 @@
+"""From genes in [0, 1] to whole runs that keep to a brief: its fixed keys and its limits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.records.base import Config
+from fedmoo_app.surrogate.brief import Brief
+from fedmoo_app.surrogate.design_keys import criteria_decay, design_values
+from fedmoo_app.surrogate.designs import Designs
+from fedmoo_app.surrogate.embeddings import Floats
+
+# Each is spread on a log scale. `bits` are a weight's in one download and one upload together,
+# `damping` is 1 - momentum, and `memory` is the weight average's as a share of the rounds.
+RANGES = {
+    "pool": (0.02, 1.2),
+    "cohort": (0.8, 24),
+    "bits": (0.7, 9),
+    "upload_share": (0.2, 0.62),
+    "steps": (2, 300),
+    "batch": (8, 64),
+    "rate": (0.012, 0.35),
+    "damping": (0.18, 1.1),
+    "decay": (1e-4, 0.015),
+    "memory": (0.03, 0.3),
+    "awareness": (0.5, 2),
+}
+_CAUTIOUS = {"bits": (2.5, 9), "steps": (2, 60), "damping": (0.5, 1.1)}
+FEWEST_ROUNDS, MOST_ROUNDS = 6, 800
+_MOST_BITS = 20
+# In bytes a transfer. The evidence's own bits include the headers of larger models.
+_HEADERS, _HEADERS_FADE = 64, 16
+_CLIP = 2.0
+# Shares of the bytes for the final evaluation, where the clients are real ones and where they are
+# not, and for the evaluations before it.
+_NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
+_MOST_EVALUATIONS = 9
+# Plans leave this much of `budget-seconds` free, as cohorts are drawn at random.
+_TIME_IN_HAND = 0.06
+
+
+@dataclass(frozen=True)
+class Runs:
+    designs: Designs
+    scorers: Floats
+    eval_every: Floats
+    upload_share: Floats
+    nbytes: Floats
+    spend: Floats
+    seconds: Floats
+    samples: Floats
+    # How far past its limits each is, as a sum of logarithms; 0 within them.
+    excess: Floats
+
+
+@dataclass(frozen=True)
+class _Traffic:
+    """The bytes of one download and one upload; `*_steered` is the part that a step sets."""
+
+    down_steered: Floats
+    up_steered: Floats
+    down: Floats
+    up: Floats
+
+
+class Space:
+    def __init__(self, brief: Brief) -> None:
+        self.brief, self._given = brief, design_values(brief.config, brief.traits)
+        self._ranges = np.log(list((RANGES | ({} if brief.is_familiar else _CAUTIOUS)).values()))
+        self._broadcasts = self._fixed("downlink", "selected") == "broadcast"
+        self._least_bits = math.exp(self._ranges[list(RANGES).index("bits"), 0])
+        self._size = brief.traits.parameters
+        self._overhead = brief.buffer_bytes + max(0, _HEADERS - self._size // _HEADERS_FADE)
+        self._own_decay = criteria_decay(brief.config) / brief.traits.scale
+
+    def reference(self) -> Designs:
+        """Full participation, with the user's own settings."""
+        rounds, everyone = self.brief.reference_rounds, self.brief.traits.clients
+        values = design_values(
+            {**self.brief.config, "num-server-rounds": rounds}, self.brief.traits
+        )
+        return Designs.of(**values, n_ac=everyone, n_sc=everyone, down_bits=32, up_bits=32)
+
+    def runs(self, genes: Floats, most_bytes: Floats) -> Runs:
+        """Each takes as many rounds as its bytes pay for, and then the finest steps."""
+        brief, (low, high) = self.brief, self._ranges.T
+        drawn = dict(zip(RANGES, np.exp(low + genes * (high - low)).T, strict=True))
+        n_ac, n_sc, is_aware = self._counts(drawn)
+        price = brief.prices.per_byte(n_ac, n_ac if self._broadcasts else n_sc, is_aware)
+        most_bytes = np.minimum(most_bytes, brief.budget_spend / price)
+        receivers, scorers = n_ac if self._broadcasts else n_sc, self._scorers(n_ac, most_bytes)
+        once = scorers * brief.final_bytes + n_ac * brief.enrolment_bytes
+        idle = np.minimum(scorers, n_ac - receivers) * brief.clients_score
+        batch, steps = self._work(drawn)
+        traffic = self._traffic(drawn["bits"], drawn["upload_share"])
+        each_round = receivers * traffic.down + n_sc * traffic.up
+
+        evaluations = np.floor(_EARLIER * most_bytes / np.maximum(idle * traffic.down, 1))
+        evaluations = evaluations.clip(brief.least_evaluations, _MOST_EVALUATIONS)
+        rounds = (most_bytes - once - evaluations * idle * traffic.down) / each_round
+        if every := self._fixed("eval-every", 0):
+            rounds = (most_bytes - once) / (each_round + idle * traffic.down / every)
+        rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
+        least_steps = steps if self._keeps_work else 1
+        rounds = np.minimum(rounds, brief.most_samples / (n_sc * least_steps * batch))
+        rounds = np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS)
+        rounds = self._fixed("num-server-rounds", rounds) * np.ones(len(genes))
+        if not self._keeps_work:
+            steps = np.floor(brief.most_samples / (rounds * n_sc * batch)).clip(1, steps)
+        eval_every = np.where(evaluations > 0, np.ceil(rounds / (evaluations + 1)), 0)
+        eval_every = self._fixed("eval-every", eval_every) * np.ones(len(genes))
+        scoring = np.where(eval_every > 0, (rounds - 1) // np.maximum(eval_every, 1), 0)
+
+        downloads, uploads = rounds * receivers + scoring * idle, rounds * n_sc
+        steered = downloads * traffic.down_steered + uploads * traffic.up_steered
+        unsteered = once + downloads * traffic.down + uploads * traffic.up - steered
+        bits = drawn["bits"] * (most_bytes - unsteered) / np.maximum(steered, 1e-9)
+        finest = _MOST_BITS if brief.budget_seconds == math.inf else drawn["bits"]
+        traffic = self._traffic(bits.clip(self._least_bits, finest), drawn["upload_share"])
+        nbytes = once + downloads * traffic.down + uploads * traffic.up
+        seconds = rounds * self._round_seconds(n_sc, traffic, steps * batch)
+        if brief.budget_seconds < math.inf:
+            last = brief.final_bytes + brief.enrolment_bytes + scoring * traffic.down * (idle > 0)
+            seconds += brief.prices.stage_seconds(scorers, last, 0 * last)
+        samples = rounds * n_sc * steps * batch
+        loads = [nbytes / most_bytes, seconds / brief.budget_seconds]
+        # Work that the user set is theirs to answer for.
+        loads += [] if self._keeps_work else [samples / brief.most_samples]
+        values = self._given | self._optimising(drawn, rounds)
+        values |= {"n_ac": n_ac, "n_sc": n_sc, "rounds": rounds, "steps": steps, "batch": batch}
+        values |= {
+            "takes_turns": self._given["takes_turns"] if self._has("selector") else ~is_aware
+        }
+        for way, length in (("down", traffic.down), ("up", traffic.up)):
+            values[f"{way}_bits"] = 8 * (length - self._overhead).clip(min=1) / self._size
+        return Runs(
+            Designs.of(**values),
+            scorers,
+            eval_every,
+            uploads * traffic.up / (downloads * traffic.down + uploads * traffic.up),
+            nbytes,
+            price * nbytes,
+            seconds,
+            samples,
+            np.log(np.maximum(np.array(loads) - 1e-9, 1)).sum(axis=0),
+        )
+
+    def settings(self, runs: Runs, row: int) -> Config:
+        """The keys that the plan sets for one of the runs."""
+        brief, scale = self.brief, self.brief.traits.scale
+        own = {name: float(values[row]) for name, values in vars(runs.designs).items()}
+        momentum, scorers = own["momentum"], int(runs.scorers[row])
+        planned: Config = {
+            "n-ac": int(own["n_ac"]),
+            "n-sc": int(own["n_sc"]),
+            "num-server-rounds": int(own["rounds"]),
+            "selector": "cyclic" if own["takes_turns"] else "cost-aware",
+            "downlink": "selected",
+            "codec": "lattice",
+            "downlink-codec": "lattice",
+            # To the byte, and never above the bytes that the run was fitted into.
+            "pace-mb": math.floor(runs.nbytes[row] + 1e-3) / MEGABYTE,
+            "upload-share": min(max(round(float(runs.upload_share[row]), 3), 0.001), 0.999),
+            "local-steps": int(own["steps"]),
+            "batch-size": math.ceil(own["batch"]),
+            "learning-rate": _short(own["rate"] / self._given["rate"] * self._given_rate),
+            "clip-gradient": _short(_CLIP * math.sqrt(scale)),
+            "weight-decay": _short(max(0.0, own["decay"] - self._own_decay) * scale),
+            "aggregator": f"nesterov:{momentum:.2f}" if momentum else "mean",
+            "weight-average": own["average"],
+            "eval-every": int(runs.eval_every[row]),
+            "eval-clients": "all" if scorers == own["n_ac"] else scorers,
+        }
+        left_out = set(brief.fixed) | ({"local-steps"} if self._has("local-epochs") else set())
+        if brief.download_bytes is not None and brief.upload_bytes is not None:
+            left_out |= {"pace-mb", "upload-share"}
+        return {key: value for key, value in planned.items() if key not in left_out}
+
+    @property
+    def _given_rate(self) -> float:
+        return float(self.brief.config["learning-rate"])
+
+    @property
+    def _keeps_work(self) -> bool:
+        return self._has("local-steps") or self._has("local-epochs")
+
+    def _has(self, key: str) -> bool:
+        return key in self.brief.fixed
+
+    def _fixed(self, key: str, otherwise: Any) -> Any:
+        return self.brief.config[key] if self._has(key) else otherwise
+
+    def _counts(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+        """n_ac and n_sc, and whether clients are drawn by their price."""
+        brief, clients = self.brief, self.brief.traits.clients
+        saves_money = brief.budget_spend < math.inf and brief.prices.differ
+        is_aware = (drawn["awareness"] > 1) & saves_money
+        if self._has("selector"):
+            is_aware = np.full(len(is_aware), brief.config["selector"] == "cost-aware")
+        least = self._fixed("n-sc", np.maximum(brief.least_cohort, 1 + (is_aware & saves_money)))
+        pool_costs = self._broadcasts or brief.enrolment_bytes > 0
+        share = np.where(pool_costs | (is_aware & saves_money), drawn["pool"], 1)
+        n_ac = np.rint(share * clients).clip(np.maximum(least, brief.least_pool), clients)
+        n_ac = self._fixed("n-ac", n_ac) * np.ones(len(share))
+        n_sc = self._fixed("n-sc", np.rint(drawn["cohort"]).clip(least, n_ac))
+        return n_ac, n_sc * np.ones(len(share)), is_aware
+
+    def _scorers(self, n_ac: Floats, most_bytes: Floats) -> Floats:
+        share = _NATURAL_FINAL if self.brief.traits.is_natural else _FINAL
+        paid = np.floor(share * most_bytes / self.brief.final_bytes)
+        wanted = self._fixed("eval-clients", paid.clip(min=self.brief.least_scorers))
+        return n_ac if isinstance(wanted, str) else np.minimum(wanted, n_ac)
+
+    def _work(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats]:
+        """The samples of a batch, which a client splits its data into evenly, and the steps."""
+        size = self.brief.traits.samples_per_client
+        batches = np.ceil(size / self._fixed("batch-size", np.rint(drawn["batch"])))
+        steps = self._fixed("local-epochs", 0) * batches
+        steps = steps if self._has("local-epochs") else np.rint(drawn["steps"])
+        if self._has("local-steps"):
+            steps = self.brief.config["local-steps"] or self.brief.config["local-epochs"] * batches
+        ones = np.ones(len(drawn["steps"]))
+        return ones * size / batches, ones * steps
+
+    def _optimising(self, drawn: dict[str, Floats], rounds: Floats) -> dict[str, Any]:
+        values = {
+            "learning-rate": ("rate", drawn["rate"]),
+            "aggregator": ("momentum", (1 - drawn["damping"]).clip(min=0).round(2)),
+            "weight-decay": ("decay", np.maximum(drawn["decay"], self._own_decay)),
+            "weight-average": ("average", (1 - 1 / (1 + drawn["memory"] * rounds)).round(3)),
+        }
+        planned = dict(each for key, each in values.items() if not self._has(key))
+        # Runs of many steps and momentum were all measured with clipping.
+        return planned | {"is_clipped": 1.0}
+
+    def _traffic(self, bits: Floats, upload_share: Floats) -> _Traffic:
+        pair, given = bits * self._size / 8, (self.brief.download_bytes, self.brief.upload_bytes)
+        parts = pair * (1 - upload_share), pair * upload_share
+        steered = [part * (nbytes is None) for part, nbytes in zip(parts, given, strict=True)]
+        whole = [
+            part + (nbytes or self._overhead) for part, nbytes in zip(steered, given, strict=True)
+        ]
+        return _Traffic(*steered, *whole)
+
+    def _round_seconds(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
+        if self.brief.budget_seconds == math.inf:
+            return 0 * n_sc
+        prices = self.brief.prices
+        seconds = prices.stage_seconds(n_sc, traffic.down + traffic.up, samples)
+        if self._broadcasts:
+            everyone = np.full(len(n_sc), self.brief.traits.clients)
+            seconds = np.maximum(seconds, prices.stage_seconds(everyone, traffic.down, 0 * samples))
+        return seconds / (1 - _TIME_IN_HAND)
+
+    def _rounds_in_time(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
+        # The final evaluation takes about as long as a round or two.
+        return (
+            self.brief.budget_seconds / self._round_seconds(n_sc, traffic, samples).clip(1e-12) - 2
+        )
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.2g}")
