@@ -35,7 +35,7 @@ def fitted(examples, tuning=TUNING):
     """`columns` and `members` of a NetworkFile."""
     raw = examples.columns
     least, most = np.quantile(raw, (0.001, 0.999), axis=0)
-    columns = np.column_stack([raw.mean(axis=0), raw.std(axis=0).clip(min=1e-6), least, most])
+    columns = np.column_stack([raw.mean(axis=0), raw.std(axis=0).clip(min=1e-3), least, most])
     parts = (raw.clip(least, most) - columns[:, 0]) / columns[:, 1], raw[:, 0], examples.floor
     parts += np.arcsin(np.sqrt(examples.score)), np.log(examples.loss), examples.weight
     x, probe, floor, angle, log_loss, weight = (torch.tensor(part).float() for part in parts)

@@ -1,5 +1,6 @@
 """The stored jobs and runs, as the examples that the planner's network is fitted to."""
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -38,6 +39,7 @@ def stored_traits():
     return {name: Traits(**job["traits"]) for name, job in stored_jobs().items()}
 
 
+@functools.cache
 def earlier_points():
     return list({point["id"]: point for path in EARLIER for point in read_log(path)}.values())
 
@@ -60,7 +62,10 @@ class Examples(NamedTuple):
     job: np.ndarray
     run: np.ndarray
     is_last: np.ndarray
+    is_averaged: np.ndarray
     is_plain: np.ndarray
+    is_full: np.ndarray
+    is_near_a_plan: np.ndarray
 
     def rows(self, chosen):
         return Examples(*(part[chosen] for part in self))
@@ -98,6 +103,8 @@ def examples_of(run, job):
         "job": job["job"],
         "run": f"{job['job']} {run['run']}",
         "is_plain": config["downlink"] == "broadcast",
+        "is_full": config["n-sc"] == traits.clients and config["num-server-rounds"] >= 100,
+        "is_near_a_plan": run["run"].startswith("refine") and config["downlink"] == "selected",
     }
     return Examples(
         columns=all_columns(traits, designs),
@@ -106,6 +113,7 @@ def examples_of(run, job):
         # One run's scores err together.
         weight=np.where(is_last, 1, 0.5) / math.sqrt(len(rounds)),
         is_last=is_last,
+        is_averaged=average > 0,
         **{name: np.full(len(rounds), value) for name, value in each.items()},
     )
 

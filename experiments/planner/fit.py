@@ -1,27 +1,75 @@
-"""Fits the planner's network to the evidence. It needs no data.
+"""Fits the planner's network to the evidence, and takes its intervals from held-out families.
 
-python experiments/planner/fit.py
+python experiments/planner/fit.py [FOLDER]
+
+It needs no data. FOLDER gets each fold's network, for validate.py. Such a network has seen nothing
+of its fold's families, and its intervals are the errors of the other folds.
 """
 
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 from descent import TUNING, fitted
-from evidence import all_examples
+from errors import errors_of, held_out_errors
+from evidence import all_examples, all_runs, stored_jobs, stored_traits
 
 from fedmoo_app.records.network_file import NetworkFile
+from fedmoo_app.records.settings import DEFAULTS
+from fedmoo_app.runs.plan_limits import RANGED_KEYS
+from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.network import SHIPPED, Network
+from fedmoo_app.surrogate.outside import sizes_of
+
+# Each has one family of images, and most have another.
+FOLDS = (
+    *(("mnist", "adult"), ("usps", "parkinsons"), ("digits", "har"), ("kannada", "heart")),
+    *(("notmnist", "tcga"), ("fashion", "cancer"), ("stl10", "diabetes"), ("eurosat", "sst2")),
+    *(("devanagari",), ("cifar",)),
+)
+NO_ERRORS = {"score": (0, 0), "log_loss": (0, 0), "kept": (0, 0)}
 
 
 def network_of(examples, tuning=TUNING):
+    """Without its ranges and its errors."""
     torch.set_num_threads(1)
-    errors = {"score": (0, 0), "log_loss": (0, 0), "kept": (0, 0)}
-    known = {"runs": len(set(examples.run)), "families": sorted(set(examples.family))}
-    return Network(
-        NetworkFile(format=1, **known, ranges={}, errors=errors, **fitted(examples, tuning))
+    known = {"runs": len(set(examples.run)), "families": sorted(set(examples.family)), "ranges": {}}
+    errors = {"errors": NO_ERRORS, "count_errors": NO_ERRORS}
+    return Network(NetworkFile(format=1, **known, **errors, **fitted(examples, tuning)))
+
+
+def ranges_of(families):
+    jobs, traits, rows = stored_jobs(), stored_traits(), []
+    for run in all_runs():
+        job, own = jobs[run["job"]], traits[run["job"]]
+        if job["family"] in families:
+            values = design_values(DEFAULTS | job["settings"] | run["settings"], own)
+            rows.append(sizes_of(own) | {field: values[field] for field in RANGED_KEYS.values()})
+    ends = {name: np.quantile([row[name] for row in rows], (0, 1)) for name in rows[0]}
+    return {name: [float(f"{end:.3g}") for end in pair] for name, pair in ends.items()}
+
+
+def save(network, residuals, path):
+    known = (
+        network.file.plain() | errors_of(residuals) | {"ranges": ranges_of(network.file.families)}
     )
+    path.write_text(json.dumps(NetworkFile(**known).plain(), separators=(",", ":")) + "\n")
+
+
+def main(folder="", folds=FOLDS, tuning=TUNING):
+    examples, networks, residuals = all_examples(), {}, {}
+    for fold in folds:
+        is_held = np.isin(examples.family, fold)
+        networks[fold] = network_of(examples.rows(~is_held), tuning)
+        residuals[fold] = held_out_errors(networks[fold], examples.rows(is_held))
+    for fold in folds if folder else ():
+        others = [residuals[other] for other in folds if other != fold]
+        for family in fold:
+            save(networks[fold], others, Path(folder, f"{family}.json"))
+    save(network_of(examples, tuning), list(residuals.values()), SHIPPED)
 
 
 if __name__ == "__main__":
-    SHIPPED.write_text(json.dumps(network_of(all_examples()).file.plain(), separators=(",", ":")))
+    main(*sys.argv[1:])

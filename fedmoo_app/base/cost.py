@@ -1,5 +1,6 @@
 """The communication cost model, shared by the planner and the ledger."""
 
+import math
 from typing import Literal
 
 Downlink = Literal["broadcast", "selected"]
@@ -14,3 +15,9 @@ def receivers(n_ac: int, n_sc: int, downlink: Downlink) -> int:
 def modelled_bits(n_ac: int, n_sc: int, parameters: int, rounds: int, downlink: Downlink) -> int:
     """(receivers + n_sc) * parameters * rounds * 32."""
     return (receivers(n_ac, n_sc, downlink) + n_sc) * parameters * rounds * 32
+
+
+def rounded_up(amount: float) -> float:
+    """To three digits, for a limit that an error suggests."""
+    unit = 10.0 ** (math.floor(math.log10(amount)) - 2)
+    return float(f"{(math.floor(amount / unit) + 1) * unit:.3g}")

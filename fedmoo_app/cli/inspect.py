@@ -18,7 +18,7 @@ _TERMS = {
     "cleared": "it has itself listed as categories",
 }
 _LATER = (
-    "If the client counts are planned, a site also sends three scores of how hard its data are. In "
+    "If the run is planned, a site also sends a few scores of how hard its data are. In "
     "training it sends model updates, which are neither masked nor noised, and to be scored, "
     "counts and the model's outputs, sorted and with their labels. It sends no rows. Nothing was "
     "sent now."

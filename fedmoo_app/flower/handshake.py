@@ -43,11 +43,15 @@ class Greeter:
     """Greets nodes without waiting for them."""
 
     def __init__(
-        self, channel: Channel, for_nodes: NodeSettings, timeout: float, wants_complexity: bool
+        self,
+        channel: Channel,
+        for_nodes: NodeSettings,
+        timeout: float,
+        wanted_scores: tuple[str, ...],
     ) -> None:
         self._channel, self._timeout = channel, timeout
         self._greeting = Greeting(
-            code=code_fingerprint(), settings=for_nodes, wants_complexity=wants_complexity
+            code=code_fingerprint(), settings=for_nodes, wanted_scores=wanted_scores
         )
         self.awaited: dict[int, Message] = {}
 
@@ -82,13 +86,13 @@ def gather(
     settings: WaitSettings,
     log: Log,
     known: Mapping[str, SiteCard],
-    wants_complexity: bool,
+    wanted_scores: tuple[str, ...],
 ) -> Attendance:
     """`known` has the sites of the run to resume."""
     count, names = _expected_sites(settings.sites)
     if known and not names and count in (0, len(known)):
         count, names = len(known), list(known)
-    greeter = Greeter(channel, for_nodes, settings.wait_timeout, wants_complexity)
+    greeter = Greeter(channel, for_nodes, settings.wait_timeout, wanted_scores)
     settle = 0.0 if channel.on_ray else min(SETTLE_SECONDS, settings.wait_timeout / 2)
     started = changed = time.monotonic()
     online: dict[int, str] = {}

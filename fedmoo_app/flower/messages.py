@@ -18,7 +18,7 @@ class NodeSettings(WireModel):
 class Greeting(WireModel):
     code: str
     settings: NodeSettings
-    wants_complexity: bool
+    wanted_scores: tuple[str, ...]
 
 
 class Introduction(WireModel):

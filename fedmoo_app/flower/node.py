@@ -31,7 +31,7 @@ with importing_torch():
     from fedmoo_app.protocol.exchange import Reply, Request
     from fedmoo_app.records.site_cards import SiteCard
     from fedmoo_app.records.site_config import is_site, parse_site_config, site_name
-    from fedmoo_app.surrogate.complexity import site_complexity
+    from fedmoo_app.surrogate.site_scores import site_scores
 
 # Flower's code for an error that the ClientApp itself reports.
 _CLIENT_APP_ERROR = 2
@@ -119,8 +119,9 @@ def _simulation_host(settings: NodeSettings) -> ClientHost:
 def _card(greeting: Greeting, context: Context) -> SiteCard:
     choose_device(greeting.settings.host.model.device)
     site = Site(greeting.settings.data, parse_site_config(context.node_config))
-    complexity = site_complexity(site.dataset) if greeting.wants_complexity else None
-    return site.card(greeting.settings.host.model, complexity)
+    return site.card(
+        greeting.settings.host.model, site_scores(site.dataset, greeting.wanted_scores)
+    )
 
 
 def _as_site(briefing: Briefing, request: Request, context: Context) -> Reply:

@@ -13,13 +13,13 @@ from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.paths import resolved_by_daemon
-from fedmoo_app.runs.safe_plan import beyond_evidence
+from fedmoo_app.runs.plan_traits import scores_wanted
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
@@ -28,9 +28,12 @@ MakeJob = Callable[[Settings, Federation | None], Job]
 def connect(
     channel: Channel, settings: Settings, log: Log, make_job: MakeJob, plans: bool
 ) -> tuple[Job, MessageTransport]:
-    """`plans` says whether `make_job` may need the sites' complexity scores."""
+    """`plans` says whether `make_job` may need the sites' scores of their data."""
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
+    if settings.plan_scope == "all":
+        # An app must declare a key before `flwr run` can set it, so a default is no choice.
+        settings = parse_settings(settings.changed())
     settings = resolved_by_daemon(settings, log)
     job, known = None, {}
     if channel.on_ray:
@@ -39,19 +42,29 @@ def connect(
         job = make_job(settings, None)
     elif checked_folder(settings):
         known = read_cards(Path(settings.output_dir))
-    for_nodes = NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings))
+    for_nodes = _for_nodes(job.settings if job else settings)
     waiting = settings.pick(WaitSettings)
-    plans = plans and None in settings.fixed_counts and not beyond_evidence(settings)
-    wants_complexity = plans and not known
-    attendance = gather(channel, for_nodes, waiting, log, known, wants_complexity)
+    wanted = scores_wanted(settings) if plans and not known else ()
+    attendance = gather(channel, for_nodes, waiting, log, known, wanted)
     if attendance.cards:
         cards = as_at_the_start(attendance.sites, known)
         job = make_job(settings, federate(cards, for_nodes.data.inherited))
+        for_nodes = _for_nodes(job.settings)
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
     log(f"Engine: Flower, {len(nodes)} node{'s' * (len(nodes) > 1)} hosting simulated clients.")
     transport = SimulationTransport(
-        channel, for_nodes, settings.round_timeout, job.federation, log, nodes, model_bytes
+        channel,
+        _for_nodes(job.settings),
+        settings.round_timeout,
+        job.federation,
+        log,
+        nodes,
+        model_bytes,
     )
     return job, transport
+
+
+def _for_nodes(settings: Settings) -> NodeSettings:
+    return NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings))

@@ -30,7 +30,7 @@ class SiteDirectory:
         log: Log,
     ) -> None:
         self._channel, self._log = channel, log
-        self._greeter = Greeter(channel, for_nodes, wait_timeout, wants_complexity=False)
+        self._greeter = Greeter(channel, for_nodes, wait_timeout, wanted_scores=())
         self._cards = {card.name: card for card in attendance.sites}
         self._online = attendance.nodes
         self.nodes = {card.name: node for node, card in attendance.cards.items()}

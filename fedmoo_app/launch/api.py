@@ -57,5 +57,5 @@ def run(
             # The ServerApp has data and a model of its own.
             del job
             return run_on_flower(parsed, counts, log, nodes, arrays)
-        with local_transport(parsed, job.federation) as transport:
+        with local_transport(job.settings, job.federation) as transport:
             return execute(job, transport, log).plain()

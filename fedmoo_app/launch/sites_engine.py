@@ -24,8 +24,8 @@ from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.paths import with_absolute_paths
-from fedmoo_app.runs.safe_plan import beyond_evidence
-from fedmoo_app.surrogate.complexity import site_complexity
+from fedmoo_app.runs.plan_traits import scores_wanted
+from fedmoo_app.surrogate.site_scores import site_scores
 
 
 def run_federation(
@@ -56,12 +56,12 @@ def run_federation(
 def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
     cards, for_sites = [], data_settings(settings)
-    plans = None in settings.fixed_counts and not beyond_evidence(settings)
+    wanted = scores_wanted(settings)
     model = settings.pick(ModelSettings)
     for config in configs:
         try:
             site = Site(for_sites, config, discreet=False)
-            cards.append(site.card(model, site_complexity(site.dataset) if plans else None))
+            cards.append(site.card(model, site_scores(site.dataset, wanted)))
         except FedmooError as error:
             raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
     if settings.resume and settings.output_dir:

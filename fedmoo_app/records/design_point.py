@@ -66,6 +66,8 @@ class DesignPoint(_Measured, Results):
     accuracy: Accuracy | None = None
     score: float | None = None
     curve: tuple[CurveEntry, ...] = ()
+    # What a plan set in place of `settings`.
+    planned_settings: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

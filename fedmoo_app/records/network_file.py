@@ -26,6 +26,8 @@ class NetworkFile(Versioned):
     # By name, the least and the most that the runs had.
     ranges: dict[str, tuple[float, float]]
     errors: Errors
+    # The same for plans of the counts, on the scales of `Score`.
+    count_errors: Errors
     # By column: the mean, the spread, and the range beyond which an input counts no further.
     columns: Matrix
     # By member, then by layer; a layer's last row is its bias.

@@ -1,27 +1,40 @@
 """A plan: what `fedmoo plan --json` prints, and a planned run keeps in its summary."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
 from fedmoo_app.base.cost import Downlink
-from fedmoo_app.records.base import Record, Versioned
+from fedmoo_app.records.base import Config, Record, Versioned
 from fedmoo_app.records.design_point import Complexity
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.surrogate_file import Choice
+from fedmoo_app.records.traits import Traits
 
 Interval = tuple[float, float]
+Scope = Literal["counts", "all"]
 
 
-class PlanPoint(Record):
-    """Intervals span the middle 90% of held-out errors."""
-
+class _Point(Record):
     n_ac: PositiveInt
     n_sc: PositiveInt
-    cost_percent: float  # training traffic, relative to full participation in float32
+    cost_percent: float  # relative to the training traffic of full participation in float32
     megabytes: float  # all traffic, as a budget counts it
+    # The run config that reproduces it.
+    settings: Config = Field(default_factory=dict)
+    # Where the whole run is planned.
+    rounds: PositiveInt | None = None
+    spend: float | None = None
+    modelled_seconds: float | None = None
+
+
+class PlanPoint(_Point):
+    """Intervals span the middle 90% of held-out errors. "Accuracy" is the plan's `metric`."""
+
     predicted_loss: float
     predicted_accuracy: float
-    accuracy_kept: float  # share of the best predicted with no budget and no fixed count
+    accuracy_kept: float  # share of the best pair's, or of full participation's under `all`
     loss_interval: Interval
     accuracy_interval: Interval
     kept_interval: Interval | None  # None: no two design points were comparable
@@ -31,13 +44,14 @@ class PlanInputs(Record):
     partitions: PositiveInt
     samples_per_client: float
     classes: int
-    complexity: Complexity
+    complexity: Complexity | None
     rounds: PositiveInt
     parameters: PositiveInt
     downlink: Downlink
     download_bytes: int | None
     upload_bytes: int | None
     budget_bytes: float | None
+    traits: Traits | None = None
 
 
 class PilotRun(Record):
@@ -60,14 +74,17 @@ class Pilot(Record):
 
 
 class Plan(Versioned):
-    """Every point respects the budget and the fixed counts."""
+    """Every point respects the budget and the fixed keys. Format 3 has no `complexity`."""
 
+    format: Literal[1, 3]  # type: ignore[assignment]
+    scope: Scope = "counts"
+    metric: str = "accuracy"
     goal: str
     chosen: PlanPoint
     reason: str
     trade_off: PlanPoint
     diminishing_returns: PlanPoint
-    front: tuple[PlanPoint, ...] = Field(min_length=1)  # cost against loss, cheapest first
+    front: tuple[PlanPoint, ...] = Field(min_length=1)  # cheapest first
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     regressors: dict[str, Choice]
@@ -76,25 +93,30 @@ class Plan(Versioned):
     dataset: str = ""
     pilot: Pilot | None = None
 
+    def with_points(self, change: Callable[[Any], Any]) -> Self:
+        named = ("chosen", "trade_off", "diminishing_returns")
+        changed = {name: change(getattr(self, name)) for name in named}
+        return self.model_copy(update=changed | {"front": tuple(map(change, self.front))})
 
-class SafePoint(Record):
-    n_ac: PositiveInt
-    n_sc: PositiveInt
-    cost_percent: float
-    megabytes: float
+
+class SafePoint(_Point):
     predicted_loss: None
     predicted_accuracy: None
 
 
 class SafePlan(Versioned):
-    """Format 2: counts by a rule, for a kind of job that the surrogate has no evidence for."""
+    """Format 2: a cautious choice, for a kind of job that the surrogate has no evidence for."""
 
     format: Literal[2]  # type: ignore[assignment]
+    scope: Scope = "counts"
     chosen: SafePoint
     reason: str
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     dataset: str
+
+    def with_points(self, change: Callable[[Any], Any]) -> Self:
+        return self.model_copy(update={"chosen": change(self.chosen)})
 
 
 class Counts(Record):
@@ -103,3 +125,8 @@ class Counts(Record):
     n_ac: PositiveInt
     n_sc: PositiveInt
     plan: Plan | SafePlan | None = None
+    # The other keys that the plan set.
+    settings: Config = Field(default_factory=dict)
+
+    def onto(self, settings: Settings) -> Settings:
+        return settings.updated(self.settings)

@@ -145,13 +145,24 @@ class Settings(BaseModel):
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.budget_mb or self.pace_mb or self.budget_spend or self.budget_seconds)
+        return bool(self.megabytes or self.budget_spend or self.budget_seconds)
+
+    @property
+    def megabytes(self) -> float:
+        """The tighter of the two limits on bytes; 0 is none."""
+        return min(filter(None, (self.budget_mb, self.pace_mb)), default=0.0)
+
+    @property
+    def is_planned(self) -> bool:
+        return self.plan_scope == "all" or None in self.fixed_counts
 
     @property
     def chosen_keys(self) -> set[str]:
         """Those that the user set. A stored config lists its defaults too, and they are not."""
-        keys = set(map(_key, self.model_fields_set))
-        return keys if len(keys) <= _MOST_KEYS_CHOSEN else set(self.changed())
+        if len(self.model_fields_set) > _MOST_KEYS_CHOSEN:
+            return set(self.changed())
+        pairs = zip(("n-ac", "n-sc"), self.fixed_counts, strict=True)
+        return set(map(_key, self.model_fields_set)) - {key for key, count in pairs if not count}
 
     @property
     def goal_is_in_doubt(self) -> bool:

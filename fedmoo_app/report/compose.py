@@ -84,7 +84,8 @@ def _plan_sections(
         measured += [
             point
             for its_plan, point in own
-            if point and its_plan == plan and point["rounds"] == plan.inputs.rounds
+            if point and its_plan == plan
+            if plan.scope == "all" or point["rounds"] == plan.inputs.rounds
             if point not in measured
         ]
         yield plans.plan_section(plan, measured)

@@ -90,7 +90,7 @@ def _described(run: Run) -> Iterator[str]:
     if scaled := _scaled(kind, run.has_classes):
         yield f"the average and spread of each {scaled}"
     if any(card.complexity for card in cards):
-        yield "three scores of how hard their data are"
+        yield "a few scores of how hard their data are"
 
 
 def _scaled(kind: str, has_classes: bool) -> str:

@@ -12,7 +12,7 @@ from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 from fedmoo_app.report import drawing
 from fedmoo_app.report.drawing import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.groups import Point
-from fedmoo_app.report.metric import ACCURACY, metric_of
+from fedmoo_app.report.metric import metric_of
 from fedmoo_app.report.page import Cell, Chart, Facts, Part, Section, Table, Text
 
 _MARKS: dict[str, dict[str, Any]] = {
@@ -34,19 +34,29 @@ def answers(plan: Plan, point: Point) -> bool:
     """Whether a run had the data, clients, model size and rounds that the plan is for."""
     inputs = plan.inputs
     partitions = point.get("partitions") or point["settings"].get("num-partitions")
+    has_rounds = plan.scope == "all" or point["rounds"] == inputs.rounds
     return (
         bool(point["test"])
-        and metric_of(point) == ACCURACY
+        and metric_of(point).name == plan.metric
         and (point["dataset"], partitions) == (plan.dataset, inputs.partitions)
-        and (point["parameters"], point["rounds"]) == (inputs.parameters, inputs.rounds)
+        and point["parameters"] == inputs.parameters
+        and has_rounds
         and abs(point["samples_per_client"] - inputs.samples_per_client) <= 1
     )
+
+
+def _is_run_of(planned: PlanPoint, run: Point) -> bool:
+    if (planned.n_ac, planned.n_sc) != (run["n_ac"], run["n_sc"]):
+        return False
+    config = run["settings"] | run.get("planned_settings", {})
+    keys = ("num-server-rounds", "pace-mb", "local-steps") if planned.rounds else ()
+    return all(planned.settings.get(key) in (None, config.get(key)) for key in keys)
 
 
 def forecast(plan: Plan, point: Point) -> Forecast | None:
     """A plan stores predictions for its front and its named points only."""
     for each in (*_named(plan).values(), *plan.front):
-        if (each.n_ac, each.n_sc) == (point["n_ac"], point["n_sc"]):
+        if _is_run_of(each, point):
             if (actual := point["test"]["loss"]) is None:
                 return None
             return Forecast(plan.dataset, each.n_ac, each.n_sc, each.predicted_loss, actual)
@@ -55,17 +65,16 @@ def forecast(plan: Plan, point: Point) -> Forecast | None:
 
 def plan_section(plan: Plan, measured: Sequence[Point]) -> Section:
     inputs = plan.inputs
-    basis = (
-        f"For {inputs.partitions:,} clients of {inputs.samples_per_client:,.0f} samples and "
-        f"{inputs.rounds:,} rounds: {plan.reason}"
-    )
+    rounds = f" and {inputs.rounds:,} rounds" * (plan.scope == "counts")
+    basis = f"For {inputs.partitions:,} clients of {inputs.samples_per_client:,.0f} samples{rounds}"
     front = [("front", point) for point in plan.front]
     parts: list[Part] = [
-        Text(" ".join([basis, *plan.notes])),
+        Text(" ".join([f"{basis}: {plan.reason}", *plan.notes])),
         *(Text(warning, alarm=True) for warning in plan.warnings),
+        *_outcome(plan, [run for run in measured if _is_run_of(plan.chosen, run)]),
         _front_chart(plan, measured),
-        _table("plan", "Named points", list(_named(plan).items()), measured),
-        _table("predicted-front", "The whole front", front, measured),
+        _table("plan", "Named points", plan, list(_named(plan).items()), measured),
+        _table("predicted-front", "The whole front", plan, front, measured),
     ]
     return Section(f"Plan for {plan.dataset}", parts)
 
@@ -86,6 +95,28 @@ def safe_plan_section(plan: SafePlan) -> Section:
     return Section(f"Plan for {plan.dataset}", parts)
 
 
+def _outcome(plan: Plan, runs: Sequence[Point]) -> Iterator[Table]:
+    chosen, metric = plan.chosen, plan.metric
+    if not runs:
+        return
+    rows: list[list[Cell]] = [
+        [f"test {name}", predicted, *ends, _mean([run["test"][name] for run in runs])]
+        for name, predicted, ends in (
+            (metric, chosen.predicted_accuracy, chosen.accuracy_interval),
+            ("loss", chosen.predicted_loss, chosen.loss_interval),
+        )
+    ]
+    megabytes = _mean([run["cost"]["total_bytes"] / MEGABYTE for run in runs])
+    rows.append(["MB", chosen.megabytes, None, None, megabytes])
+    columns = {"": "", **dict.fromkeys(("predicted", "from", "to", "measured"), ",.3f")}
+    yield Table("plan-outcome", "Predicted and measured", columns, rows)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
 def _named(plan: Plan) -> dict[str, PlanPoint]:
     points = (plan.trade_off, plan.diminishing_returns, plan.chosen)
     return dict(zip(_MARKS, points, strict=True))
@@ -95,6 +126,7 @@ def _front_chart(plan: Plan, measured: Sequence[Point]) -> Chart:
     def draw(figure: Figure) -> None:
         x = floats([point.megabytes for point in plan.front])
         for axes, score in zip(drawing.panels(figure, 2), ("loss", "accuracy"), strict=True):
+            name_in_runs = plan.metric if score == "accuracy" else score
             predicted = floats([getattr(point, f"predicted_{score}") for point in plan.front])
             low, high = np.transpose([getattr(point, f"{score}_interval") for point in plan.front])
             band = axes.fill_between(x, low, high, color=BLUE, alpha=0.12, linewidth=0)
@@ -107,38 +139,44 @@ def _front_chart(plan: Plan, measured: Sequence[Point]) -> Chart:
                 entries.append((mark, f"{name} ({point.n_ac}, {point.n_sc})"))
             if measured:
                 megabytes = [point["cost"]["total_bytes"] / MEGABYTE for point in measured]
-                scores = floats([point["test"][score] for point in measured])
+                scores = floats([point["test"][name_in_runs] for point in measured])
                 marks = axes.scatter(megabytes, scores, 30, RED, marker="x", zorder=4)
                 entries.append((marks, "measured"))
-            axes.set_ylabel(f"test {score}")
+            axes.set_ylabel(f"test {name_in_runs}")
             drawing.traffic_axis(axes)
         drawing.legend(figure, entries)
 
     caption = (
-        "The lowest predicted loss for each cost, with the middle 90% of held-out errors. "
+        "The best prediction for each cost, with the middle 90% of held-out errors. "
         "Points are named with their (n_ac, n_sc)."
     )
     if measured:
-        caption += " Crosses are runs with the plan's dataset, clients, model size and rounds."
+        caption += " Crosses are runs with the plan's dataset, clients and model."
     return Chart("predicted-front", caption, draw, 3.6)
 
 
 def _table(
-    name: str, title: str, points: Sequence[tuple[str, PlanPoint]], measured: Sequence[Point]
+    name: str,
+    title: str,
+    plan: Plan,
+    points: Sequence[tuple[str, PlanPoint]],
+    measured: Sequence[Point],
 ) -> Table:
     def mean(point: PlanPoint, score: str) -> float | None:
-        runs = [run for run in measured if (run["n_ac"], run["n_sc"]) == (point.n_ac, point.n_sc)]
-        values = [run["test"][score] for run in runs if run["test"][score] is not None]
-        return statistics.fmean(values) if values else None
+        return _mean([run["test"][score] for run in measured if _is_run_of(point, run)])
 
-    columns = {"point": "", "n_ac": ",", "n_sc": ",", "cost %": ".1f", "MB": ",.1f"}
-    scores = ("predicted loss", "measured loss", "predicted accuracy", "from", "to")
-    columns |= dict.fromkeys((*scores, "measured accuracy", "share of the best"), ".3f")
+    metric, is_whole = plan.metric, plan.scope == "all"
+    columns = {"point": "", "n_ac": ",", "n_sc": ","}
+    columns |= {"rounds": ",", "cost %": ".3f", "MB": ",.3f"} if is_whole else {}
+    columns |= {} if is_whole else {"cost %": ".1f", "MB": ",.1f"}
+    scores = ("predicted loss", "measured loss", f"predicted {metric}", "from", "to")
+    share = "share of full participation's" if is_whole else "share of the best"
+    columns |= dict.fromkeys((*scores, f"measured {metric}", share), ".3f")
     rows: list[list[Cell]] = [
         [
-            *(kind, point.n_ac, point.n_sc, point.cost_percent, point.megabytes),
-            *(point.predicted_loss, mean(point, "loss")),
-            *(point.predicted_accuracy, *point.accuracy_interval, mean(point, "accuracy")),
+            *(kind, point.n_ac, point.n_sc, *[point.rounds] * is_whole),
+            *(point.cost_percent, point.megabytes, point.predicted_loss, mean(point, "loss")),
+            *(point.predicted_accuracy, *point.accuracy_interval, mean(point, metric)),
             point.accuracy_kept,
         ]
         for kind, point in points

@@ -9,7 +9,7 @@ from fedmoo_app.report.stored import LOCAL_KEYS, Run
 _OFF_AT_ZERO = (
     *("min-category-rows", "samples-per-client", "momentum", "weight-decay", "warmup-rounds"),
     *("local-steps", "budget-mb", "target-accuracy", "patience", "pilot", "resume", "tensorboard"),
-    *("saved-step", "weight-average"),
+    *("saved-step", "weight-average", "pace-mb", "budget-spend", "budget-seconds"),
 )
 # Tables of runs have columns of their own for the counts.
 _UNCOMPARED = (*LOCAL_KEYS, "n-ac", "n-sc")

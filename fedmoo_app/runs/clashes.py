@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.settings import DEFAULTS, Settings
-from fedmoo_app.strategies.codecs import build_downlink_codec
+from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.criteria import parse_criteria
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.tasks.build import task_class
@@ -26,6 +26,7 @@ class Need(enum.Flag):
     # Some clients score the model, and not only the server.
     SCORERS = enum.auto()
     LATTICE_DOWNLINK = enum.auto()
+    AUTOMATIC_STEP = enum.auto()
 
 
 def needs_of(settings: Settings) -> dict[str, Need]:
@@ -34,6 +35,8 @@ def needs_of(settings: Settings) -> dict[str, Need]:
     scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS | Need.SCORERS
     rule = ThresholdRule.parse(settings.threshold)
     choosing = Need.VALIDATION_SAMPLES | Need.SCORERS if rule.goal else Need(0)
+    # A plan of the whole run chooses the lattice for the others.
+    kept = settings.chosen_keys if settings.plan_scope == "all" else set(DEFAULTS)
     declared = (
         ("criteria", any(criterion.needs_held_out for criterion in criteria), Need.HELD_OUT),
         ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
@@ -43,7 +46,12 @@ def needs_of(settings: Settings) -> dict[str, Need]:
         ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
         ("baselines", settings.baselines, Need.SCORERS),
         ("eval-clients", settings.eval_clients == 0, Need.SIMULATION),
-        ("saved-step", settings.saved_step > 0, Need.LATTICE_DOWNLINK),
+        ("saved-step", settings.saved_step > 0 and "downlink-codec" in kept, Need.LATTICE_DOWNLINK),
+        (
+            "pace-mb",
+            settings.pace_mb > 0 and {"codec", "downlink-codec"} <= kept,
+            Need.AUTOMATIC_STEP,
+        ),
     )
     return {key: need for key, applies, need in declared if applies}
 
@@ -70,6 +78,9 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.SCORERS in need and settings.eval_clients == 0:
             problem = f"leaves {asker} without the clients' scores that it needs"
             raise SettingError("eval-clients", 0, problem, DEFAULTS["eval-clients"])
+        if Need.AUTOMATIC_STEP in need and not _has_automatic_step(settings):
+            problem = "needs codec=lattice or downlink-codec=lattice, without a step, to steer"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
         if Need.LATTICE_DOWNLINK in need and not _sends_differences(settings):
             problem = f"is for downlink-codec=lattice, and this run has {settings.downlink_codec}"
             raise SettingError(key, config[key], problem, DEFAULTS[key])
@@ -93,6 +104,11 @@ def refuse_sites(settings: Settings) -> None:
     if settings.sites.strip():
         problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
         raise SettingError("sites", settings.sites, problem, "")
+
+
+def _has_automatic_step(settings: Settings) -> bool:
+    codecs = build_codec(settings.codec), build_downlink_codec(settings.downlink_codec)
+    return any(codec.coarsens and not codec.step for codec in codecs)
 
 
 def _sends_differences(settings: Settings) -> bool:

@@ -40,11 +40,13 @@ def point_settings(settings: Settings) -> Config:
 
 def point_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
-    if None not in settings.fixed_counts:
+    if not settings.is_planned:
         # Nothing is planned, so whether the goal was chosen makes no other point.
         settings = settings.replaced(plan_goal=usual_spelling(settings.plan_goal))
     config = point_settings(settings)
-    changed = {key: value for key, value in config.items() if value != DEFAULTS[key]}
+    # A plan of the whole run keeps a key that was set to its default.
+    kept = settings.chosen_keys if settings.plan_scope == "all" else ()
+    changed = {key: value for key, value in config.items() if value != DEFAULTS[key] or key in kept}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -56,12 +58,13 @@ def train_point(settings: Settings) -> DesignPoint:
         assert job.federation.data is not None
         server, dataset = job.server, job.federation.data.dataset
         is_evidence = not beyond_evidence(settings, dataset.schema, dataset.is_lazy)
+        is_evidence &= settings.plan_scope == "counts"
         # A point's fields, and the scores that they hold.
         fields = {"loss": "loss"}
         fields |= {"accuracy": "accuracy"} if settings.task == DEFAULTS["task"] else {}
         fields |= {} if is_evidence else {"score": server.model.task.main_metric}
         curve = _Curve(server, fields)
-        with local_transport(settings, job.federation, cores=1) as transport:
+        with local_transport(job.settings, job.federation, cores=1) as transport:
             last = server.run(transport, curve)
             baselines = settings.baselines and train_baselines(job, transport, last, silent)
         scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
@@ -82,6 +85,8 @@ def train_point(settings: Settings) -> DesignPoint:
     }
     if is_evidence:
         medians["complexity"] = dataset_complexity(dataset)
+    if job.counts.settings:
+        results["planned_settings"] = job.counts.settings
     return DesignPoint(
         format=1 if is_evidence else 2,
         id=point_id(settings),

@@ -14,7 +14,7 @@ from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.planning import choose_counts
-from fedmoo_app.runs.resume import check_same_clients, checkpoint_to_resume, restore
+from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.selection_text import selection_lines
 from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
@@ -54,7 +54,8 @@ def prepare(
     else:
         counts = choose_counts(setup, log)
     job = _job(setup, counts, saved)
-    for line in selection_lines(settings.selector, job.server, setup.federation.schema.class_names):
+    names = setup.federation.schema.class_names
+    for line in selection_lines(job.settings.selector, job.server, names):
         log(line)
     if saved:
         log(f"Resuming after round {job.server.rounds}.")
@@ -86,6 +87,9 @@ def _loaded(settings: Settings, sites: Federation | None) -> tuple[Setup, Checkp
 
 
 def _job(setup: Setup, counts: Counts, saved: Checkpoint | None) -> Job:
+    setup = setup.planned(
+        as_resumed(setup.settings, saved) if saved else counts.onto(setup.settings)
+    )
     server = setup.server(counts.n_ac, counts.n_sc)
     if saved:
         restore(server, setup.settings, saved)

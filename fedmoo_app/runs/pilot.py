@@ -65,6 +65,7 @@ def _plain(settings: Settings, run: PilotRun) -> Settings:
         if selector_class(settings.selector).draws_plainly
         else "uniform",
         budget_mb=0.0,
+        pace_mb=0.0,
         target_accuracy=0.0,
         patience=0,
         eval_every=0,

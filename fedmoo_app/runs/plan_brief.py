@@ -4,44 +4,31 @@ import math
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.data.model_names import ModelName
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import Need, needs_of
+from fedmoo_app.runs.plan_limits import MEASURED_TASKS, novelty_of
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.prices import Prices
 
-_MEASURED_MODELS = ("cnn", "lenet", "mlp")
-_MEASURED_TASKS = ("classification", "regression")
 # What suits a model outside the evidence is for its user to say.
 _OPTIMISER_KEYS = {"learning-rate", "weight-decay", "batch-size"}
+# The rates that are planned would diverge without clipping.
+_LONGEST_GRADIENT = 3.0
 # For a stop or a threshold that acts on validation scores.
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
-
-
-def novelty_of(settings: Settings, traits: Traits) -> str:
-    """What sets the model or the task apart from all of the evidence."""
-    if settings.task not in _MEASURED_TASKS:
-        return f"task={settings.task}"
-    if settings.init_from:
-        return "a run that starts from another model"
-    if traits.hidden == "none" and traits.learnability:
-        return ""
-    if ModelName.parse(settings.model) or settings.trainable != "all":
-        return "fine-tuning"
-    return "" if settings.model in _MEASURED_MODELS else f"model={settings.model}"
 
 
 def brief_of(setup: Setup, traits: Traits) -> Brief:
     settings, federation, model = setup.settings, setup.federation, setup.model
     fixed, config = set(settings.chosen_keys), settings.as_config()
-    fixed -= {key for key in ("n-ac", "n-sc") if config[key] == "auto"}
-    is_familiar = not novelty_of(settings, traits) and settings.optimizer == "sgd"
+    is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
+    is_familiar = not novelty_of(settings, traits) and settings.optimizer == "sgd" and is_clipped
     if not is_familiar:
         fixed |= _OPTIMISER_KEYS
-    if settings.task not in _MEASURED_TASKS or ModelName.parse(settings.model) and not is_familiar:
-        fixed.add("clip-gradient")
+        if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
+            fixed.add("clip-gradient")
     codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
     path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
     start_bytes = 4 * path.parameters * (path.sends_differences and not model.builds_start)
@@ -51,7 +38,6 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     sizes = federation.roster.sizes[setup.admission.eligible]
     # One site's failure would lose the round, and one update leaves an aggregator nothing to weigh.
     wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
-    budgets = [mb for mb in (settings.budget_mb, settings.pace_mb) if mb]
     return Brief(
         traits=traits,
         config=config,
@@ -69,11 +55,10 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
         clients_score=setup.schedule.clients_score,
         prices=Prices(setup.costs, federation.roster.sizes, setup.admission.eligible),
-        budget_bytes=min(budgets, default=math.inf) * MEGABYTE,
+        budget_bytes=settings.megabytes * MEGABYTE or math.inf,
         budget_spend=settings.budget_spend or math.inf,
         budget_seconds=settings.budget_seconds or math.inf,
         most_samples=settings.compute_limit
         * settings.num_server_rounds
         * float(model.local.samples_trained(sizes).sum()),
-        seed=settings.seed,
     )

@@ -11,7 +11,7 @@ from fedmoo_app.base.log import Log, silent
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.settings import Settings, parse_settings, run_config
 from fedmoo_app.runs.arrays import Arrays
-from fedmoo_app.runs.planning import plan_counts
+from fedmoo_app.runs.planning import planned
 from fedmoo_app.runs.setup import set_up
 
 
@@ -42,9 +42,11 @@ def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) ->
         raise SettingError("sites", settings.sites, problem, "")
     with torch_threads(settings.threads):
         setup = set_up(settings, arrays.federation(settings) if arrays else None)
-        plan = plan_counts(setup, log)
+        counts = planned(setup, log)
         # Building the server refuses whatever the run could not start with.
-        setup.server(plan.chosen.n_ac, plan.chosen.n_sc)
+        setup.planned(counts.onto(settings)).server(counts.n_ac, counts.n_sc)
+        plan = counts.plan
+        assert plan is not None
         data = setup.federation.data
         guesses = [f"The inputs are {data.dataset.guess}."] if data and data.dataset.guess else []
         return plan.model_copy(update={"notes": (*plan.notes, *guesses)})

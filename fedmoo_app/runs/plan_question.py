@@ -9,12 +9,16 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.design_point import Complexity, Measurement
+from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.surrogate.complexity import MEASURES, ceiling, dataset_complexity
+from fedmoo_app.surrogate.packed_points import read_packed_points
 from fedmoo_app.surrogate.question import REAL_SITES, Question
 
 
-def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
+def question_of(
+    setup: Setup, traits: Traits, points: Sequence[Measurement], has_complexity: bool
+) -> Question:
     """Its byte counts are the ledger's, so a plan within a budget completes every round.
 
     A lattice's are the usual ones, which a run may miss either way.
@@ -33,7 +37,8 @@ def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
         partitions=partitions,
         samples_per_client=float(roster.sizes[admission.eligible].mean()),
         classes=len(federation.schema.class_names),
-        complexity=_complexity(federation, points),
+        complexity=_complexity(federation, points) if has_complexity else None,
+        traits=traits,
         rounds=settings.num_server_rounds,
         parameters=path.parameters,
         buffers=path.buffers,
@@ -50,7 +55,7 @@ def question_of(setup: Setup, points: Sequence[Measurement]) -> Question:
         n_ac=n_ac,
         n_sc=n_sc,
         goal=settings.goal,
-        budget_bytes=settings.budget_mb * MEGABYTE or None,
+        budget_bytes=settings.megabytes * MEGABYTE or None,
         settings=config,
         seed=settings.seed,
     )
@@ -71,6 +76,7 @@ def _complexity(federation: Federation, points: Sequence[Measurement]) -> Comple
     if shares:
         typical = np.average(shares, axis=0, weights=weights)
     else:
+        points = points or read_packed_points()
         known = {point.dataset: _shares(point.complexity, point.classes) for point in points}
         typical = np.median(list(known.values()), axis=0)
     return Complexity(*(typical * astuple(ceiling(len(federation.schema.class_names)))).tolist())

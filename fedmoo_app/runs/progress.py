@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.score_lines import bounded, score_lines, threshold_text
 from fedmoo_app.base.text import score_text
+from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
 from fedmoo_app.runs.baseline_text import baseline_lines
+from fedmoo_app.runs.plan_text import outcome_line
 from fedmoo_app.tasks.base import Task
 
 
@@ -63,6 +65,8 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
             f"{score_text(summary.client_accuracy_std or 0, bounds)}, each on its own test samples"
             f"{few}"
         )
+    if isinstance(summary.plan, Plan):
+        yield outcome_line(summary.plan)
     yield from baseline_lines(summary)
     if summary.best and summary.best.round != summary.rounds:
         yield (

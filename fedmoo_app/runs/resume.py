@@ -31,7 +31,9 @@ _FREE_KEYS |= {"output-dir", "resume", "data-dir"}
 # They act after the last round. `positive-class` does not: the rounds' lines are about it.
 _FREE_KEYS |= {"threshold", "baselines"}
 # Checked by what they lead to, so that a file may move and the rounds or the budget grow.
-_FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds", "budget-mb"}
+_FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds"}
+_BUDGETS = ("budget-mb", "pace-mb", "budget-spend", "budget-seconds")
+_FREE_KEYS |= {*_BUDGETS}
 
 _LEAST_SECONDS_BETWEEN = 5.0
 _LARGEST_SHARE_OF_TIME = 0.02
@@ -51,8 +53,22 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
             problem = "holds no checkpoint to resume from, and is not an empty folder"
             raise SettingError("output-dir", settings.output_dir, problem, "results/first")
     if saved:
-        _check_settings(settings, saved)
+        _check_settings(as_resumed(settings, saved), saved)
     return saved
+
+
+def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
+    """With the keys that its plan set. A larger budget, or more rounds, keep the bytes a round."""
+    then: dict[str, Any] = DEFAULTS | saved.config
+    planned = {key: then[key] for key in saved.counts.settings.keys() - settings.chosen_keys}
+    growth = settings.budget_mb / then["budget-mb"] if then["budget-mb"] else 1
+    if "num-server-rounds" in planned:
+        planned["num-server-rounds"] = math.floor(max(1, growth) * then["num-server-rounds"])
+    if "pace-mb" in planned:
+        rounds = planned.get("num-server-rounds", settings.num_server_rounds)
+        growth = max(1, rounds / then["num-server-rounds"])
+        planned["pace-mb"] = round(growth * then["pace-mb"], 6)
+    return settings.updated(planned)
 
 
 def began_under_first_rules(settings: Settings) -> bool:
@@ -81,9 +97,12 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
     if settings.num_server_rounds < done:
         problem = f"is fewer than the {done} rounds that the run to resume has done"
         raise SettingError("num-server-rounds", settings.num_server_rounds, problem, done)
-    if (settings.budget_mb or math.inf) < (float(then["budget-mb"]) or math.inf):
-        problem = "is tighter than that of the run to resume; a budget may only grow"
-        raise SettingError("budget-mb", settings.budget_mb, problem, then["budget-mb"])
+    for key in _BUDGETS:
+        if (float(now[key]) or math.inf) < (float(then[key]) or math.inf):
+            problem = "is tighter than that of the run to resume; a budget may only grow"
+            raise SettingError(key, now[key], problem, then[key])
+    if then["pace-mb"] and not settings.pace_mb:
+        raise SettingError("pace-mb", 0.0, "differs from the run to resume", then["pace-mb"])
 
 
 def check_same_clients(settings: Settings, federation: Federation, saved: Checkpoint) -> None:

@@ -33,7 +33,7 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
     """Every client, and up to ten a round; a budget takes from the cohort first."""
     settings, path, model = setup.settings, setup.path, setup.model
     eligible, rounds = int(setup.admission.eligible.sum()), settings.num_server_rounds
-    budget = settings.budget_mb * MEGABYTE or float("inf")
+    budget = settings.megabytes * MEGABYTE or float("inf")
 
     download, schedule = path.usual_download_nbytes, setup.schedule
     enrolment = model.reference_bytes + model.frozen_download_bytes + setup.start_bytes
@@ -68,6 +68,7 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
         notes.append(f"The budget ends the run after about {paid} of its {rounds} rounds.")
     return SafePlan(
         format=2,
+        scope="counts",
         chosen=SafePoint(
             n_ac=n_ac,
             n_sc=n_sc,
@@ -78,29 +79,10 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
         ),
         reason=f"n_ac={n_ac} and n_sc={n_sc}, a safe choice: every client and up to "
         f"{_USUAL_COHORT} a round, as far as fixed counts and the budget allow.",
-        warnings=(
-            f"The planner has no evidence for {novelty}, so it predicts no score.",
-            *step_warnings(setup),
-        ),
+        warnings=(f"The planner has no evidence for {novelty}, so it predicts no score.",),
         notes=tuple(notes),
         dataset=setup.federation.name,
     )
-
-
-def step_warnings(setup: Setup) -> list[str]:
-    """What a given step costs depends on the size of the updates, which no plan knows."""
-    config, path = setup.settings.as_config(), setup.path
-    steps = {
-        "codec": path.codec.step,
-        "downlink-codec": path.downlink_codec.step,
-        "saved-step": setup.settings.saved_step,
-    }
-    given = ", ".join(f"{key}={config[key]}" for key, step in steps.items() if step)
-    warning = (
-        f"The plan counts the bytes of a lattice's automatic steps. With {given} the run may "
-        "take many times fewer or more; set n-ac and n-sc to use a budget well."
-    )
-    return [warning] if given else []
 
 
 def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:

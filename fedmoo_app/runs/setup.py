@@ -1,6 +1,7 @@
 """Where the settings are dealt out: each part of a run gets its own few values here."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +48,17 @@ class Setup:
         """What each client must be sent before it can take differences."""
         is_needed = self.path.sends_differences and not self.model.builds_start
         return is_needed * 4 * self.path.parameters
+
+    def planned(self, settings: Settings) -> "Setup":
+        """With a plan's keys, which change neither the data nor the model."""
+        if settings is self.settings:
+            return self
+        refuse_unmet(needs_of(settings), settings, self.federation)
+        model = copy.copy(self.model)
+        model.local = LocalTraining(settings.pick(LocalSettings))
+        model.local.check_stability()
+        path, schedule = _traffic(settings, model)
+        return replace(self, settings=settings, model=model, path=path, schedule=schedule)
 
     def server(self, n_ac: int, n_sc: int) -> Server:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
@@ -103,7 +115,10 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     model = ServerModel(settings.pick(ModelSettings), local, federation, settings.positive_class)
     if settings.init_from:
         start_from(settings, model)
-    path = UpdatePath(settings.pick(CodecSettings), model.layout)
+    return Setup(settings, federation, admission, costs, model, *_traffic(settings, model))
+
+
+def _traffic(settings: Settings, model: ServerModel) -> tuple[UpdatePath, Schedule]:
     clients_score = settings.validation_fraction > 0 or not model.has_data
     schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
-    return Setup(settings, federation, admission, costs, model, path, schedule)
+    return UpdatePath(settings.pick(CodecSettings), model.layout), schedule

@@ -31,7 +31,7 @@ def ask_alone(server: Server, transport: Transport, plan: BaselinePlan) -> Alone
     alone, start = Alone(), server.model.initial_weights
     _ask(server, transport, plan, start[:0], list(plan.steps), alone)
     if lacking := [client for client, why in alone.failures.items() if why == LACKS_START]:
-        if server.ledger.affords(len(lacking) * start.nbytes):
+        if _spare_bytes(server, lacking, start) >= 0:
             _ask(server, transport, plan, start, lacking, alone)
         else:
             alone.failures |= dict.fromkeys(lacking, _UNAFFORDABLE)
@@ -69,6 +69,12 @@ def _plan(
     return BaselinePlan(rounds, dict(steps), math.ceil(rounds * stretch), aggregator, digest)
 
 
+def _spare_bytes(server: Server, clients: list[int], start: Vector) -> float:
+    """Once each of them has been sent it."""
+    room = server.ledger.room(np.array(clients, np.int64))
+    return room.beyond(np.full(len(clients), start.nbytes))
+
+
 def _ask(
     server: Server,
     transport: Transport,
@@ -78,7 +84,7 @@ def _ask(
     alone: Alone,
 ) -> None:
     work = Work.VALIDATE | Work.TEST | (Work(0) if server.threshold.is_argmax else Work.EXACT_RANKS)
-    spare = server.ledger.left - len(clients) * start.nbytes
+    spare = _spare_bytes(server, clients, start)
     traffic = server.traffic(transport, Download.exactly(start), Allowance(0, spare))
     request = traffic.request(dict.fromkeys(clients, work), plan)
     try:

@@ -16,6 +16,7 @@ from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.downlink_step import DownlinkStep
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.holdings import NOTHING, START, Holdings
+from fedmoo_app.server.ledger import Room
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.codecs.lattice import coarsening, usual_nbytes
 from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
@@ -68,9 +69,9 @@ class PointDownload(Download):
             return int(np.sort(self.nbytes(clients))[::-1][: math.ceil(count)].sum())
         return count * len(self._from_start) + self._start_bytes(clients, count)
 
-    def fixed_bytes(self, clients: Clients) -> int:
-        """What no coarser step saves of their downloads."""
-        return self._start_bytes(clients, len(clients)) + len(clients) * self.buffers.nbytes
+    def fixed_bytes(self, clients: Clients, count: int) -> int:
+        """What no coarser step saves of the downloads of any `count` of them."""
+        return self._start_bytes(clients, count) + count * self.buffers.nbytes
 
     def own_payloads(self, clients: Sequence[int]) -> dict[int, Payload]:
         if self._model.has_data:
@@ -124,12 +125,12 @@ class DifferenceDownlink(Downlink):
     def download(self, weights: Vector, server_round: int) -> PointDownload:
         return self._nearest(weights, self._step.value)
 
-    def final(self, weights: Vector, scorers: Clients, most_bytes: float) -> Download:
-        return self._within(self._nearest(weights, self._step.saved), weights, scorers, most_bytes)
+    def final(self, weights: Vector, scorers: Clients, room: Room) -> Download:
+        return self._within(self._nearest(weights, self._step.saved), weights, scorers, room)
 
-    def final_as_scored(self, scored: Download, scorers: Clients, most_bytes: float) -> Download:
+    def final_as_scored(self, scored: Download, scorers: Clients, room: Room) -> Download:
         assert isinstance(scored, PointDownload)
-        return self._within(scored, scored.kept, scorers, most_bytes)
+        return self._within(scored, scored.kept, scorers, room)
 
     def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:
         if not (count := len(scorers)):
@@ -139,7 +140,7 @@ class DifferenceDownlink(Downlink):
             each = usual_nbytes(self._size, USUAL_FINAL_BITS) + 4 * buffers
             return count * each + self.starts_owed(scorers)
         download = self._nearest(weights, self._step.saved)
-        fixed = download.fixed_bytes(scorers)
+        fixed = download.fixed_bytes(scorers, count)
         if not rounds:
             return fixed + count * usual_nbytes(self._size, _FIRST_FORECAST_BITS)
         growing = download.most_bytes(scorers, count, is_tight) - fixed
@@ -179,20 +180,20 @@ class DifferenceDownlink(Downlink):
         return PointDownload(point, weights[self._size :].copy(), self._holdings, self._model)
 
     def _within(
-        self, download: PointDownload, weights: Vector, scorers: Clients, most_bytes: float
+        self, download: PointDownload, weights: Vector, scorers: Clients, room: Room
     ) -> Download:
-        count = len(scorers)
-        if not count or most_bytes == math.inf:
-            return download
-        fixed = download.fixed_bytes(scorers)
-        while (
-            download.most_bytes(scorers, count, False) > most_bytes
-            and (nbytes := download.most_bytes(scorers, count, True)) > most_bytes
-            and download.point.numbers.any()
-        ):
-            each, most = (int(total - fixed) // count for total in (nbytes, most_bytes))
-            step = download.point.step * coarsening(each, most, self._size)
-            download = self._nearest(weights, step)
+        for count, most_bytes in ((len(scorers), room.total), (min(1, len(scorers)), room.each)):
+            fixed = download.fixed_bytes(scorers, count)
+            while (
+                count
+                and most_bytes < math.inf
+                and download.most_bytes(scorers, count, False) > most_bytes
+                and (nbytes := download.most_bytes(scorers, count, True)) > most_bytes
+                and download.point.numbers.any()
+            ):
+                each, most = (int(total - fixed) // count for total in (nbytes, most_bytes))
+                step = download.point.step * coarsening(each, most, self._size)
+                download = self._nearest(weights, step)
         return download
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.server.ledger import Room
 from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.strategies.update_path import UpdatePath
 
@@ -71,11 +72,11 @@ class Downlink:
             lambda: path.download(weights, self._seed, server_round), path.download_nbytes
         )
 
-    def final(self, weights: Vector, scorers: Clients, most_bytes: float) -> Download:
+    def final(self, weights: Vector, scorers: Clients, room: Room) -> Download:
         """Of the model to save. Its `kept` is float32."""
         return Download.exactly(weights)
 
-    def final_as_scored(self, scored: Download, scorers: Clients, most_bytes: float) -> Download:
+    def final_as_scored(self, scored: Download, scorers: Clients, room: Room) -> Download:
         return Download.exactly(self._path.downloaded(scored.kept))
 
     def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:

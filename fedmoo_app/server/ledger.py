@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts
 from fedmoo_app.records.checkpoint import State
@@ -26,17 +26,36 @@ class Limits:
 
     budget_mb: float = 0.0
     pace_mb: float = 0.0
+    budget_spend: float = 0.0
+    budget_seconds: float = 0.0
 
     @property
     def megabytes(self) -> float:
         return min(self.budget_mb or math.inf, self.pace_mb or math.inf)
 
 
+class Outlay(NamedTuple):
+    nbytes: float = 0
+    spend: float = 0.0
+    seconds: float = 0.0
+
+
+class Room(NamedTuple):
+    """The bytes that some clients can still move in one stage: in all, and at most for each."""
+
+    total: float
+    each: float = math.inf
+
+    def beyond(self, lengths: NDArray[np.int64]) -> float:
+        return float(min(self.total - lengths.sum(), self.each - lengths.max(initial=0)))
+
+
 class Ledger:
     def __init__(self, limits: Limits, costs: ClientCosts) -> None:
         self.limits = limits
         self.budget = limits.megabytes * MEGABYTE
-        self.is_limited = self.budget < math.inf
+        self.limits_costs = bool(limits.budget_spend or limits.budget_seconds)
+        self.is_limited = self.budget < math.inf or self.limits_costs
         self.costs = costs
         self.train_bytes = 0
         self.total_bytes = 0
@@ -72,15 +91,34 @@ class Ledger:
     def left(self) -> float:
         return self.budget - self.total_bytes
 
-    def affords(self, nbytes: int) -> bool:
-        return self.total_bytes + nbytes <= self.budget
+    def left_after(self, outlay: Outlay) -> Outlay:
+        return Outlay(
+            self.left - outlay.nbytes,
+            (self.limits.budget_spend or math.inf) - self.spend - outlay.spend,
+            (self.limits.budget_seconds or math.inf) - self.modelled_seconds - outlay.seconds,
+        )
 
-    def require(self, nbytes: int, purpose: str) -> None:
-        if not self.affords(nbytes):
-            smallest = math.floor((self.total_bytes + nbytes) / MEGABYTE * 100 + 1) / 100
-            given = self.limits.megabytes
-            key = "budget-mb" if given == self.limits.budget_mb else "pace-mb"
-            raise SettingError(key, given, f"{purpose} need {smallest:g} MB", smallest)
+    def room(self, clients: NDArray[np.int64], after: Outlay | None = None) -> Room:
+        nbytes, spend, seconds = self.left_after(after or Outlay())
+        if not (self.limits_costs and len(clients)):
+            return Room(nbytes)
+        price = max(float(self.costs.price[clients].sum()), 1e-300) / MEGABYTE
+        slowest = float(self.costs.transfer_seconds(clients, 1).max())
+        return Room(nbytes, min(spend / price, seconds / slowest))
+
+    def require(self, outlay: Outlay, purpose: str) -> None:
+        left, limits = self.left_after(outlay), self.limits
+        if left.nbytes < 0:
+            smallest = math.floor((self.total_bytes + outlay.nbytes) / MEGABYTE * 100 + 1) / 100
+            key = "budget-mb" if limits.megabytes == limits.budget_mb else "pace-mb"
+            raise SettingError(key, limits.megabytes, f"{purpose} need {smallest:g} MB", smallest)
+        for key, given, rest in (
+            ("budget-spend", limits.budget_spend, left.spend),
+            ("budget-seconds", limits.budget_seconds, left.seconds),
+        ):
+            if rest < 0:
+                smallest = rounded_up(given - rest)
+                raise SettingError(key, given, f"{purpose} may need {smallest:g}", smallest)
 
     def state(self) -> State:
         directions = self.directions and np.array(self.directions)

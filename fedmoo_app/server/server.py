@@ -153,8 +153,8 @@ class Server:
         if scored and self.stop_reason:
             if self.stop_reason == "target":
                 # That very model met the target; the exact one, or an average, might just miss it.
-                left, download = self.ledger.left, current.traffic.download
-                final = self._downlink.final_as_scored(download, self.scorers, left)
+                room, download = self.ledger.room(self.scorers), current.traffic.download
+                final = self._downlink.final_as_scored(download, self.scorers, room)
                 self.weights = final.kept
                 self._final = final, self.weights
             if self.model_to_save is not self._centrally_scored:
@@ -178,7 +178,7 @@ class Server:
         """The clients score the very model that is saved."""
         self.health.check_trained(self.rounds)
         scorers, download = self.scorers, self._final_download()
-        spare = self.ledger.left - int(download.nbytes(scorers).sum())
+        spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, Allowance(0, spare))
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._score | Work.TEST))
         return Round(request, traffic, scorers, scorers, self._latest)
@@ -325,7 +325,7 @@ class Server:
     def _final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:
             weights = self._average.or_else(self.weights)
-            final = self._downlink.final(weights, self.scorers, self.ledger.left)
+            final = self._downlink.final(weights, self.scorers, self.ledger.room(self.scorers))
             self._final = final, self.weights
         return self._final[0]
 

@@ -40,7 +40,6 @@ class Brief:
     budget_seconds: float = math.inf
     # That all clients together may train on, repeats included.
     most_samples: float
-    seed: int = 0
 
     @property
     def reference_rounds(self) -> int:

@@ -1,39 +1,58 @@
 """Warnings for questions that the design points do not cover."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from fedmoo_app.records.design_point import Measurement
+from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.surrogate.complexity import ceiling
 from fedmoo_app.surrogate.evaluation import TRAINING_KEYS, trained_with
 from fedmoo_app.surrogate.features import OVERLAP_NOISE
-from fedmoo_app.surrogate.fitting import Surrogate
-from fedmoo_app.surrogate.question import REAL_SITES, Question
+from fedmoo_app.surrogate.fitting import Surrogate, read_surrogate_file
+from fedmoo_app.surrogate.question import Question
 
 MARGIN = 1.1
+# The design points may differ in these too, but the regressors take no account of it.
+_OTHER_KEYS = (
+    *("lambda", "criteria", "learning-rate-decay", "momentum", "weight-decay", "clip-gradient"),
+    *("schedule", "warmup-rounds", "local-steps", "augment", "weight-average"),
+)
 
 
 def coverage_warnings(
     question: Question, surrogate: Surrogate, n_ac: int, n_sc: int
 ) -> Iterator[str]:
-    points = surrogate.points
+    if surrogate.outside:
+        yield from surrogate.outside.warnings
+        return
     if surrogate.held_out == "points":
         yield (
             "The surrogate has fewer than three datasets, so its intervals come from held-out "
             "points and are too narrow for any other dataset."
         )
-    advice = " A pilot can calibrate the plan."
-    if surrogate.calibrated:
-        advice = " The pilot runs correct for this only in part."
-    elif question.settings.get("partition") == REAL_SITES:
-        advice = ""
-    for key in TRAINING_KEYS:
-        value = question.settings.get(key)
-        known = [each for point in points if (each := trained_with(point, key)) is not None]
-        if value is not None and known and value not in known:
-            effect = " Non-IID splits usually need more clients." if key == "partition" else ""
-            listed = ", ".join(sorted(set(map(str, known))))
-            yield f"{key}={value} is outside the design points ({listed}).{effect}{advice}"
+    if outside := [*_keys(question, surrogate.points), *_sizes(question, surrogate, n_ac, n_sc)]:
+        yield f"Outside the design points: {', '.join(outside)}."
 
-    shard = question.samples_per_client
+
+def _keys(question: Question, points: Sequence[Measurement]) -> Iterator[str]:
+    for key in (*TRAINING_KEYS, *_OTHER_KEYS):
+        usual = DEFAULTS[key] if key in _OTHER_KEYS else None
+        stated = (trained_with(point, key) for point in points)
+        known = {usual if each is None else each for each in stated} - {None}
+        if (value := question.settings.get(key)) is not None and known and value not in known:
+            yield f"{key}={value} (measured: {' or '.join(sorted(map(str, known)))})"
+    is_flat = (
+        question.traits and question.settings.get("model") == "cnn" and not question.traits.axes
+    )
+    if is_flat and {point.dataset for point in points} <= _shipped_datasets():
+        yield "a table (measured: images)"
+
+
+def _shipped_datasets() -> set[str]:
+    return set(read_surrogate_file().evaluation.datasets)
+
+
+def _sizes(question: Question, surrogate: Surrogate, n_ac: int, n_sc: int) -> Iterator[str]:
+    points, shard = surrogate.points, question.samples_per_client
     rounds = [point.rounds for point in points]
     rounds += [score.round for point in points for score in point.curve if score.round]
     pools = [point.n_ac * point.samples_per_client for point in points]
@@ -47,23 +66,13 @@ def coverage_warnings(
     ]
     for name, size, measured in sizes:
         if not min(measured) / MARGIN <= size <= max(measured) * MARGIN:
-            yield (
-                f"The plan extrapolates to {size:,.0f} {name}; the design points have "
-                f"{min(measured):,.0f} to {max(measured):,.0f}."
-            )
+            yield f"{size:,.0f} {name} (measured: {min(measured):,.0f} to {max(measured):,.0f})"
     everything = question.partitions * shard
     if n_ac * shard <= max(pools) * MARGIN < everything:
-        yield (
-            f"The best accuracy is extrapolated: all clients hold {everything:,.0f} samples, and "
-            f"the largest design point has {max(pools):,.0f}."
-        )
-
+        yield f"{everything:,.0f} samples for the best accuracy (measured: up to {max(pools):,.0f})"
+    assert question.complexity is not None
     most = ceiling(question.classes).csg
     shares = [point.complexity.csg / ceiling(point.classes).csg for point in points]
-    low, high = min(shares) * most, max(shares) * most
-    slack = OVERLAP_NOISE * most
-    if not low / MARGIN - slack <= question.complexity.csg <= high * MARGIN + slack:
-        yield (
-            f"The plan extrapolates to a complexity (CSG) of {question.complexity.csg:.2f}; for "
-            f"{question.classes} classes the design points span {low:.2f} to {high:.2f}."
-        )
+    low, high, slack = min(shares) * most, max(shares) * most, OVERLAP_NOISE * most
+    if not low / MARGIN - slack <= (csg := question.complexity.csg) <= high * MARGIN + slack:
+        yield f"a complexity (CSG) of {csg:.2f} (measured: {low:.2f} to {high:.2f})"

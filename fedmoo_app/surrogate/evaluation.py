@@ -139,7 +139,7 @@ class Evaluator:
         predicted = from_badness(target, badness)
         rows = [row for grid in grids for seeds in grid.runs for row in seeds]
         mse, variance = np.mean((measured - predicted)[rows] ** 2), measured[rows].var()
-        correlations, regrets, kept_errors = [], [], []
+        correlations, regrets, kept = [], [], []
         for name in sorted({grid.dataset for grid in grids}):
             own = self._names == name
             if np.ptp(measured[own]) > 0:
@@ -150,7 +150,7 @@ class Evaluator:
                 each = [regret(target, *grid) for grid in means]
                 regrets.append(np.average(each, weights=[len(g.runs) - 1 for g in choices]))
             if target == "accuracy":
-                kept_errors += [error for _, *grid in means for error in _kept_errors(*grid)]
+                kept += [error for _, *grid in means for error in kept_errors(*grid)]
         return Score(
             target=target,
             regressor=regressor,
@@ -160,7 +160,7 @@ class Evaluator:
             rank_correlation=float(np.mean(correlations)) if correlations else None,
             regret=float(np.mean(regrets)) if regrets else None,
             level_errors=_quantiles((to_badness(target, measured) - badness)[rows].tolist()),
-            kept_errors=_quantiles(kept_errors) if kept_errors else None,
+            kept_errors=_quantiles(kept) if kept else None,
         )
 
 
@@ -179,7 +179,7 @@ def regret(target: Target, cost_percent: Floats, measured: Floats, predicted: Fl
     return float(np.mean([truth.max() - truth[guess.argmax()] for truth, guess in choices]))
 
 
-def _kept_errors(measured: Floats, predicted: Floats) -> list[float]:
+def kept_errors(measured: Floats, predicted: Floats) -> list[float]:
     """Relative to the pair predicted best, as in a plan."""
     best = predicted.argmax()
     kept = predicted / predicted[best]

@@ -13,6 +13,7 @@ from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.surrogate_file import TARGETS, Choice, Score, SurrogateFile, Target
 from fedmoo_app.surrogate.evaluation import Evaluator
 from fedmoo_app.surrogate.features import Model, examples_of
+from fedmoo_app.surrogate.outside import Outside
 from fedmoo_app.surrogate.packed_points import read_packed_points
 from fedmoo_app.surrogate.points import CORPUS, read_points
 from fedmoo_app.surrogate.regressors import MEASURE_CHOICES, REGRESSORS, check_names, fit_model
@@ -31,6 +32,8 @@ class Surrogate:
     points: Sequence[Measurement]
     held_out: Literal["datasets", "points"]
     calibrated: bool = False
+    # Given where there are no `points` to compare a question with.
+    outside: Outside | None = None
 
 
 def fitted(file: SurrogateFile, regressor: str | None = None) -> Surrogate:

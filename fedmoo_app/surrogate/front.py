@@ -1,4 +1,7 @@
-"""The front of bytes against error: DEAP's NSGA-II finds it, and a local search sharpens it."""
+"""The front of bytes against error: DEAP's NSGA-II finds it, and a local search sharpens it.
+
+Its draws are the same for every `seed`, so that repeats of a run share their plan.
+"""
 
 import random
 from typing import NamedTuple
@@ -46,6 +49,8 @@ class Search:
         genes, nbytes = self._evolved(levels[0], levels[-1])
         nearest = np.abs(np.log(nbytes / levels[:, None])).argmin(axis=1)
         genes = self._sharpened(genes[nearest], levels)
+        # Where the limits leave little room, the search may have found none of it.
+        genes[self._space.runs(genes, levels).excess > 0] = self._space.smallest_genes
         return Found(genes, self._space.runs(genes, levels))
 
     def _error(self, runs: Runs) -> Floats:
@@ -70,7 +75,7 @@ class Search:
         toolbox.register("clone", _Genome)
         toolbox.register("mate", tools.cxSimulatedBinaryBounded, eta=8, low=0, up=1)
         toolbox.register("mutate", tools.mutPolynomialBounded, eta=8, low=0, up=1, indpb=0.25)
-        with seeded_random(integer_seed(self._space.brief.seed, "front")):
+        with seeded_random(integer_seed(0, "front")):
             drawn = ([random.random() for _ in range(len(RANGES) + 1)] for _ in range(POPULATION))
             population = scored([_Genome(genes) for genes in drawn])
             for _ in range(GENERATIONS):
@@ -81,7 +86,7 @@ class Search:
 
     def _sharpened(self, genes: Floats, levels: Floats) -> Floats:
         """All levels in step. Each also tries the genes of the levels beside it."""
-        rng, rows = generator(self._space.brief.seed, "front-descent"), np.arange(len(levels))
+        rng, rows = generator(0, "front-descent"), np.arange(len(levels))
         for stride in np.geomspace(0.3, 0.03, _DESCENTS):
             moves = rng.normal(0, stride, (len(levels), _NEIGHBOURS, genes.shape[1]))
             tried = (genes[:, None] + moves * (rng.random(moves.shape) < 0.4)).clip(0, 1)

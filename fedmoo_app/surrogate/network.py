@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmoo_app.records.network_file import NetworkFile
+from fedmoo_app.records.surrogate_file import Choice
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.surrogate.designs import Designs, chance, design_columns, job_columns
 from fedmoo_app.surrogate.embeddings import Floats
 
 SHIPPED = Path(__file__).with_name("network.json")
+CHOICE = Choice(regressor="network", measure="probe")
 
 
 class Forecast(NamedTuple):

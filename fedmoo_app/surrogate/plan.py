@@ -50,7 +50,8 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
     warnings = []
     if (share := share_to_keep(question.goal)) is not None:
         if share * best_unbudgeted <= reachable:
-            chosen = landscape.optimum(_cheapest_with(share * best_unbudgeted))
+            safer = 1 - (1 - share) / (surrogate.outside.widening if surrogate.outside else 1)
+            chosen = landscape.optimum(_cheapest_with(min(safer * best_unbudgeted, reachable)))
             reason = f"is the cheapest pair predicted to keep {100 * share:g}% of the best accuracy"
         else:
             warnings.append(
@@ -60,7 +61,9 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
     named = [chosen, trade_off, diminishing]
     points = _described(question, surrogate, named + landscape.front(), best_of_all)
     return Plan(
-        format=1,
+        format=1 if question.complexity else 3,
+        scope="counts",
+        metric="accuracy" if question.classes else "r2",
         goal=question.goal,
         chosen=points[0],
         reason=f"n_ac={chosen[0]}, n_sc={chosen[1]} {reason}{_limits(question)}.",

@@ -8,7 +8,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.client_costs import ClientCosts
 from fedmoo_app.surrogate.embeddings import Floats
 
-_COHORTS, _LARGEST_COHORT = 48, 32
+_COHORTS, _LARGEST_COHORT = 32, 24
 
 
 class Prices:
@@ -24,7 +24,7 @@ class Prices:
         rng, clients = generator(0, "planned-cohorts"), np.flatnonzero(eligible)
         count = min(len(clients), _LARGEST_COHORT)
         self._cohorts = np.array([rng.choice(clients, count, False) for _ in range(_COHORTS)])
-        self._slowest = float(self._byte_seconds[clients].max())
+        self._slowest = self._byte_seconds[clients].max(), self._sample_seconds[clients].max()
 
     def per_byte(self, n_ac: Floats, n_sc: Floats, is_aware: NDArray[np.bool_]) -> Floats:
         rows, everyone = n_ac.astype(int) - 1, n_sc / n_ac
@@ -37,5 +37,8 @@ class Prices:
         each = each + samples[:, None, None] * self._sample_seconds[self._cohorts]
         slowest = np.maximum.accumulate(each, axis=2).mean(axis=1)
         among = slowest[np.arange(len(count)), count.clip(1, slowest.shape[1]).astype(int) - 1]
-        many = np.maximum(among, nbytes * self._slowest)
-        return np.where(count > slowest.shape[1], many, among) * (count > 0)
+        many = self.slowest(nbytes, samples)
+        return np.asarray(np.where(count > slowest.shape[1], many, among) * (count > 0))
+
+    def slowest(self, nbytes: Floats, samples: Floats) -> Floats:
+        return np.asarray(nbytes * self._slowest[0] + samples * self._slowest[1])

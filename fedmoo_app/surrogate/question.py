@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fedmoo_app.base.cost import MEGABYTE, Downlink, modelled_bits
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.records.design_point import Complexity
+from fedmoo_app.records.traits import Traits
 from fedmoo_app.surrogate.embeddings import Floats, Integers
 from fedmoo_app.surrogate.features import Inputs, overlap, steps_per_round
 
@@ -39,8 +40,9 @@ def share_to_keep(goal: str) -> float | None:
 class Question:
     partitions: int
     samples_per_client: float
-    classes: int
-    complexity: Complexity
+    classes: int  # 0 for regression
+    complexity: Complexity | None  # only the regressors need it
+    traits: Traits | None = None
     rounds: int
     parameters: int
     buffers: int = 0  # values that travel beside the parameters, in float32
@@ -69,7 +71,7 @@ class Question:
             raise SettingError("num-server-rounds", self.rounds, "a plan needs 1 or more", 200)
         if not 0 < self.samples_per_client < math.inf:
             raise SettingError("samples-per-client", self.samples_per_client, "not positive", 100)
-        if self.classes < 2:
+        if self.classes < 2 and self.complexity:
             raise FedmooError(f"A plan needs at least two classes; got {self.classes}.")
         if min(self.parameters, *self.transfer_bytes) < 1 or self.enrolment_bytes < 0:
             raise FedmooError("A plan needs a model with parameters, and positive transfer sizes.")
@@ -93,7 +95,9 @@ class Question:
                     f"at a lattice's usual sizes, a plan needs {needed}. With n-ac and n-sc set, "
                     "a run trains until a smaller budget is spent"
                 )
-            raise SettingError("budget-mb", self.budget_bytes / MEGABYTE, problem, enough)
+            is_paced = self.budget_bytes == self.settings.get("pace-mb", 0) * MEGABYTE > 0
+            key = "pace-mb" if is_paced else "budget-mb"
+            raise SettingError(key, self.budget_bytes / MEGABYTE, problem, enough)
 
     def training_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
         pool, cohort = self._bytes_per_client
@@ -142,7 +146,9 @@ class Question:
             rounds=ones * np.asarray(self.rounds if rounds is None else rounds),
             steps_per_round=ones * steps_per_round(self.samples_per_client, self.settings),
             classes=ones * self.classes,
-            overlap=np.outer(ones, overlap(self.complexity, self.classes)),
+            overlap=np.outer(
+                ones, overlap(self.complexity, self.classes) if self.complexity else []
+            ),
         )
 
     @property

@@ -1,22 +1,27 @@
-"""A probe's scores on a site's card, and those of all sites as one."""
+"""A site's scores of its own data, for its card, and those of all sites as one."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
+from fedmoo_app.surrogate.complexity import site_complexity
+from fedmoo_app.surrogate.dataset_probe import dataset_learnability
 
 _KEYS = ("probe_samples", *(f"probe_{parts}" for parts in CURVE_PARTS), "probe_linear")
 # Keeps a site that makes no error from deciding a mean of logarithms.
 _FLOOR = 0.03
 
 
-def as_scores(learnability: Learnability | None) -> dict[str, float]:
-    if not learnability:
-        return {}
-    values = (learnability.samples, *learnability.errors, learnability.linear_error)
-    return dict(zip(_KEYS, map(float, values), strict=True))
+def site_scores(dataset: Dataset, wanted: Sequence[str]) -> dict[str, float] | None:
+    """`wanted` names a probe's hidden layers, and may go on with `complexity`."""
+    scores = (site_complexity(dataset) or {}) if "complexity" in wanted else {}
+    if wanted and (probe := dataset_learnability(dataset, wanted[0])):
+        values = (probe.samples, *probe.errors, probe.linear_error)
+        scores |= zip(_KEYS, map(float, values), strict=True)
+    return scores or None
 
 
 def pooled_learnability(sites: Sequence[Mapping[str, float] | None]) -> Learnability | None:

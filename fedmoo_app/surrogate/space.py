@@ -39,8 +39,7 @@ _CLIP = 2.0
 # not, and for the evaluations before it.
 _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
 _MOST_EVALUATIONS = 9
-# Plans leave this much of `budget-seconds` free, as cohorts are drawn at random.
-_TIME_IN_HAND = 0.06
+_SLOW_ROUNDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -85,10 +84,27 @@ class Space:
         )
         return Designs.of(**values, n_ac=everyone, n_sc=everyone, down_bits=32, up_bits=32)
 
+    @property
+    def smallest_genes(self) -> Floats:
+        """The fewest clients, bits and samples, and otherwise middling."""
+        least = ("pool", "cohort", "bits", "steps", "batch", "awareness")
+        return np.array([0.0 if name in least else 0.5 for name in RANGES])
+
+    def smallest(self) -> Runs:
+        runs = self.runs(self.smallest_genes[None], np.ones(1))
+        # With bytes to pay for them, more clients may score.
+        return self.runs(self.smallest_genes[None], runs.nbytes + 1)
+
+    def largest_bytes(self) -> float:
+        """More are of no use."""
+        genes = np.where(np.isin(list(RANGES), ("pool", "cohort", "bits")), 1, self.smallest_genes)
+        return float(self.runs(genes[None], np.full(1, 1e30)).nbytes[0])
+
     def runs(self, genes: Floats, most_bytes: Floats) -> Runs:
         """Each takes as many rounds as its bytes pay for, and then the finest steps."""
         brief, (low, high) = self.brief, self._ranges.T
         drawn = dict(zip(RANGES, np.exp(low + genes * (high - low)).T, strict=True))
+        drawn["upload_share"] = self._fixed("upload-share", drawn["upload_share"])
         n_ac, n_sc, is_aware = self._counts(drawn)
         price = brief.prices.per_byte(n_ac, n_ac if self._broadcasts else n_sc, is_aware)
         most_bytes = np.minimum(most_bytes, brief.budget_spend / price)
@@ -123,9 +139,10 @@ class Space:
         traffic = self._traffic(bits.clip(self._least_bits, finest), drawn["upload_share"])
         nbytes = once + downloads * traffic.down + uploads * traffic.up
         seconds = rounds * self._round_seconds(n_sc, traffic, steps * batch)
-        if brief.budget_seconds < math.inf:
-            last = brief.final_bytes + brief.enrolment_bytes + scoring * traffic.down * (idle > 0)
-            seconds += brief.prices.stage_seconds(scorers, last, 0 * last)
+        last = brief.final_bytes + brief.enrolment_bytes + scoring * traffic.down * (idle > 0)
+        seconds += brief.prices.stage_seconds(scorers, last, 0 * last)
+        in_hand = self._seconds_in_hand(traffic, steps * batch)
+        seconds = seconds if brief.budget_seconds == math.inf else seconds + in_hand
         samples = rounds * n_sc * steps * batch
         loads = [nbytes / most_bytes, seconds / brief.budget_seconds]
         # Work that the user set is theirs to answer for.
@@ -247,20 +264,20 @@ class Space:
         return _Traffic(*steered, *whole)
 
     def _round_seconds(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
-        if self.brief.budget_seconds == math.inf:
-            return 0 * n_sc
         prices = self.brief.prices
         seconds = prices.stage_seconds(n_sc, traffic.down + traffic.up, samples)
-        if self._broadcasts:
-            everyone = np.full(len(n_sc), self.brief.traits.clients)
-            seconds = np.maximum(seconds, prices.stage_seconds(everyone, traffic.down, 0 * samples))
-        return seconds / (1 - _TIME_IN_HAND)
+        return np.maximum(seconds, prices.slowest(traffic.down, 0 * samples) * self._broadcasts)
+
+    def _seconds_in_hand(self, traffic: _Traffic, samples: Floats) -> Floats:
+        """A run begins no round that its slowest client could not finish, and cohorts vary."""
+        return _SLOW_ROUNDS * self.brief.prices.slowest(traffic.down + traffic.up, samples)
 
     def _rounds_in_time(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
-        # The final evaluation takes about as long as a round or two.
-        return (
-            self.brief.budget_seconds / self._round_seconds(n_sc, traffic, samples).clip(1e-12) - 2
-        )
+        if (seconds := self.brief.budget_seconds) == math.inf:
+            return np.full(len(n_sc), math.inf)
+        left = seconds - self._seconds_in_hand(traffic, samples)
+        # The evaluations take about as long as two rounds.
+        return left / self._round_seconds(n_sc, traffic, samples) - 2
 
 
 def _short(value: float) -> float:

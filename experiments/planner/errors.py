@@ -1,0 +1,76 @@
+"""How far a network is off on families that it has not seen, where plans are made."""
+
+from collections import defaultdict
+
+import numpy as np
+from evidence import earlier_points, job_of, stored_traits
+
+from fedmoo_app.records.settings import DEFAULTS
+from fedmoo_app.surrogate.counts_model import counts_surrogate
+from fedmoo_app.surrogate.design_keys import design_values
+from fedmoo_app.surrogate.evaluation import INTERVAL, kept_errors
+from fedmoo_app.surrogate.features import Inputs, from_badness, to_badness
+from fedmoo_app.surrogate.network import stretched, unstretched
+from fedmoo_app.surrogate.outside import Outside
+
+
+def held_out_errors(network, examples):
+    """By the field of a NetworkFile, and then by that of its Errors."""
+    scores, losses = network.members(examples.columns, examples.floor)
+    predicted = stretched(scores).mean(axis=0)
+    score = stretched(examples.score) - predicted
+    loss = np.log(examples.loss) - np.log(losses).mean(axis=0)
+    # Of each run near a plan, the average that the network would have chosen.
+    last = np.flatnonzero(examples.is_last & examples.is_near_a_plan)
+    last = last[np.argsort(-predicted[last], kind="stable")]
+    planned = last[np.unique(examples.run[last], return_index=True)[1]]
+    plain = examples.is_last & examples.is_plain & ~examples.is_averaged
+    full = {examples.job[row]: score[row] for row in np.flatnonzero(plain & examples.is_full)}
+    kept = [score[row] - full[job] for row in planned if (job := examples.job[row]) in full]
+    badness = to_badness("accuracy", examples.score) - to_badness(
+        "accuracy", unstretched(predicted)
+    )
+    count_kept = [
+        error
+        for grid in grids(network, set(examples.job))
+        for error in kept_errors(grid["accuracy"], grid["predicted accuracy"])
+    ]
+    return {
+        "errors": {"score": score[planned], "log_loss": loss[planned], "kept": kept},
+        "count_errors": {"score": badness[plain], "log_loss": loss[plain], "kept": count_kept},
+    }
+
+
+def errors_of(residuals):
+    def ends(field, name):
+        low, high = np.quantile(np.concatenate([each[field][name] for each in residuals]), INTERVAL)
+        return round(min(low, 0), 4), round(max(high, 0), 4)
+
+    return {field: {name: ends(field, name) for name in by} for field, by in residuals[0].items()}
+
+
+def measured_grids(jobs):
+    """Of each of these jobs with several measured pairs: its name, and its points by pair."""
+    found = defaultdict(lambda: defaultdict(list))
+    for point in earlier_points():
+        found[job_of(point)[0]][point["n_ac"], point["n_sc"]].append(point)
+    for job, by_pair in found.items():
+        if job in jobs and len(by_pair) > 1:
+            yield job, {pair: by_pair[pair] for pair in sorted(by_pair, key=lambda p: (sum(p), p))}
+
+
+def grids(network, jobs):
+    """The saved models' scores of those pairs, cheapest first, beside a plan's predictions."""
+    traits = stored_traits()
+    for job, by_pair in measured_grids(jobs):
+        config = DEFAULTS | next(iter(by_pair.values()))[0]["settings"]
+        values = design_values(config, traits[job]) | {"down_bits": 32, "up_bits": 32}
+        models = counts_surrogate(network, traits[job], values, Outside()).models
+        n_ac, n_sc = np.array(list(by_pair), float).T
+        inputs = Inputs(n_ac, n_sc, None, np.full(len(n_ac), values["rounds"]), None, None, None)
+        grid = {"job": job, "cost": 50 * (n_ac + n_sc) / traits[job].clients}
+        for target, model in models.items():
+            means = [np.mean([p["test"][target] for p in points]) for points in by_pair.values()]
+            grid[target] = np.array(means)
+            grid[f"predicted {target}"] = from_badness(target, model.predict(inputs))
+        yield grid

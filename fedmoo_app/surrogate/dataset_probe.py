@@ -1,0 +1,47 @@
+"""A dataset's learnability, from a sample of its training set."""
+
+import contextlib
+import hashlib
+
+import numpy as np
+import torch
+
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import write_atomically
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.records.schema import ID_KINDS
+from fedmoo_app.records.traits import Learnability
+from fedmoo_app.surrogate.learnability import measure_learnability, sampled_rows, shrunk
+
+_CACHE_FORMAT = 1
+# A backbone is slow, though the run reuses its features; so is a dataset that is read lazily.
+MOST_SLOW_SAMPLES = 1000
+_VALUES_AT_ONCE = 2**22
+
+
+def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
+    """Cached on disk."""
+    if dataset.schema.input_kind in ID_KINDS or not dataset.y_train.size:
+        return None
+    key = hashlib.sha256(
+        f"{dataset.fingerprint}/{hidden}/{dataset.schema.model_dump_json()}".encode()
+    ).hexdigest()[:32]
+    path = locations.cache() / f"learnability-v{_CACHE_FORMAT}" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return Learnability.model_validate_json(path.read_bytes())
+    found = measure_learnability(*probed_samples(dataset), bool(dataset.class_names), hidden)
+    # A cache that cannot be written costs time, not the answer.
+    with contextlib.suppress(FedmooError):
+        if found:
+            write_atomically(path, found.model_dump_json().encode())
+    return found
+
+
+def probed_samples(dataset: Dataset) -> tuple[torch.Tensor, np.ndarray]:
+    rows = sampled_rows(np.arange(len(dataset.y_train)))
+    rows = rows[:MOST_SLOW_SAMPLES] if dataset.is_lazy else rows
+    count = 1 + len(rows) * int(np.prod(dataset.input_shape)) // _VALUES_AT_ONCE
+    parts = np.array_split(rows, min(count, len(rows)))
+    x = [shrunk(dataset.standardised(dataset.raw("train", part)[0])) for part in parts]
+    return torch.cat(x), dataset.y_train[rows]

@@ -1,0 +1,177 @@
+"""Answer a brief with the settings of a whole run, without training."""
+
+import math
+
+import numpy as np
+
+from fedmoo_app.base.cost import MEGABYTE, rounded_up
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint
+from fedmoo_app.records.surrogate_file import TARGETS
+from fedmoo_app.surrogate.brief import Brief
+from fedmoo_app.surrogate.embeddings import Floats
+from fedmoo_app.surrogate.front import Search
+from fedmoo_app.surrogate.network import CHOICE, Network, stretched, unstretched
+from fedmoo_app.surrogate.outside import Outside
+from fedmoo_app.surrogate.plan import NEGLIGIBLE_GAIN
+from fedmoo_app.surrogate.question import share_to_keep
+from fedmoo_app.surrogate.search import objective
+from fedmoo_app.surrogate.space import Runs, Space
+
+_LEVELS_A_DECADE, _MOST_LEVELS = 7, 32
+# A `keep` goal allows for this share of the way to the lower end of the share's interval.
+_KEEP_MARGIN = 0.6
+# A run that takes less of its budget has no use for the rest.
+BINDING_SHARE = 0.85
+
+
+def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
+    """`settings` of its points has the planned keys alone."""
+    space = Space(brief)
+    runs = Search(space, network).best_within(_levels(space)).runs
+    forecast, reference = (
+        network.predict(brief.traits, d) for d in (runs.designs, space.reference())
+    )
+    full = max(float(reference.score[0]), 1e-3)
+    errors = network.file.errors
+
+    def spread(score: Floats, ends: tuple[float, float], share: float = 1.0) -> Floats:
+        return unstretched(stretched(score)[:, None] + share * outside.widening * np.array(ends))
+
+    scores, kept = spread(forecast.score, errors.score), spread(forecast.score, errors.kept) / full
+    losses = forecast.loss[:, None] * np.exp(outside.widening * np.array(errors.log_loss))
+    rows = _front(runs, forecast.score)
+    front = [
+        PlanPoint(
+            n_ac=int(runs.designs.n_ac[row]),
+            n_sc=int(runs.designs.n_sc[row]),
+            cost_percent=100 * runs.nbytes[row] / brief.full_bytes,
+            megabytes=math.floor(runs.nbytes[row] + 1e-3) / MEGABYTE,
+            predicted_loss=forecast.loss[row],
+            predicted_accuracy=forecast.score[row],
+            accuracy_kept=forecast.score[row] / full,
+            loss_interval=tuple(losses[row]),
+            accuracy_interval=tuple(scores[row]),
+            kept_interval=tuple(kept[row]),
+            rounds=int(runs.designs.rounds[row]),
+            spend=runs.spend[row],
+            modelled_seconds=runs.seconds[row],
+            settings=space.settings(runs, row),
+        )
+        for row in rows
+    ]
+    surely_kept = spread(forecast.score[rows], errors.kept, _KEEP_MARGIN)[:, 0] / full
+    return _chosen_from(front, surely_kept, brief, outside)
+
+
+def _levels(space: Space) -> Floats:
+    brief = space.brief
+    smallest = space.smallest()
+    _refuse_unaffordable(brief, smallest)
+    least = float(smallest.nbytes[0])
+    most = min(brief.budget_bytes, max(least, min(brief.full_bytes, space.largest_bytes())))
+    if "pace-mb" in brief.fixed and brief.config["pace-mb"]:
+        return np.array([brief.budget_bytes])
+    count = min(_MOST_LEVELS, 1 + math.ceil(_LEVELS_A_DECADE * math.log10(most / least)))
+    return np.geomspace(most, least, count)[::-1].clip(least, most)
+
+
+def _refuse_unaffordable(brief: Brief, smallest: Runs) -> None:
+    in_bytes = (
+        "budget-mb" if brief.budget_bytes == brief.config["budget-mb"] * MEGABYTE else "pace-mb"
+    )
+    for key, limit, needed in (
+        (in_bytes, brief.budget_bytes / MEGABYTE, smallest.nbytes[0] / MEGABYTE),
+        ("budget-spend", brief.budget_spend, smallest.spend[0]),
+        ("budget-seconds", brief.budget_seconds, smallest.seconds[0]),
+    ):
+        if needed > limit:
+            enough, rounds = rounded_up(needed), int(smallest.designs.rounds[0])
+            unit = " MB" * (key == in_bytes)
+            problem = f"the smallest possible budget is {enough:g}{unit}, for {rounds} rounds"
+            raise SettingError(key, brief.config[key], problem, enough)
+    if smallest.excess[0] > 0:
+        enough = rounded_up(
+            brief.config["compute-limit"] * smallest.samples[0] / brief.most_samples
+        )
+        problem = "leaves too little computation for the fewest rounds"
+        raise SettingError("compute-limit", brief.config["compute-limit"], problem, enough)
+
+
+def _front(runs: Runs, scores: Floats) -> list[int]:
+    """Within the limits, cheapest first, each better than all before it."""
+    rows: list[int] = []
+    for row in np.lexsort((-scores, runs.nbytes, runs.excess)).tolist():
+        if not rows or (not runs.excess[row] and scores[row] > scores[rows[-1]]):
+            rows.append(row)
+    return rows
+
+
+def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Outside) -> Plan:
+    traits, best = brief.traits, front[-1]
+    costs, losses = np.array([(point.cost_percent, point.predicted_loss) for point in front]).T
+    trade_off = front[int(objective(costs, losses).argmin())]
+    enough = best.predicted_accuracy / (1 + NEGLIGIBLE_GAIN)
+    diminishing = next(point for point in front if point.predicted_accuracy >= enough)
+    chosen, reason = {
+        "trade-off": (trade_off, "weighs communication cost and predicted loss equally"),
+        "diminishing-returns": (diminishing, "is the cheapest that no dearer run improves by 0.1%"),
+    }.get(brief.goal, (best, "has the highest predicted score"))
+    warnings, notes = [], []
+    if (share := share_to_keep(brief.goal)) is not None:
+        what = f"keep {100 * share:g}% of full participation's score"
+        if (kept >= share).any():
+            chosen, reason = front[int((kept >= share).argmax())], f"is the cheapest to {what}"
+        elif best.accuracy_kept < share:
+            warnings.append(
+                f"No run within the limits is predicted to {what}; the most is "
+                f"{best.accuracy_kept:.2%}."
+            )
+    elif (
+        chosen is best and best.megabytes * MEGABYTE < BINDING_SHARE * brief.budget_bytes < math.inf
+    ):
+        notes.append("The budget does not bind: no run that takes more of it is predicted better.")
+    if unused := traits.clients - chosen.n_ac:
+        notes.append(f"The data of {unused} of {traits.clients} clients goes unused.")
+    return Plan(
+        format=3,
+        scope="all",
+        metric="accuracy" if traits.classes else "r2",
+        goal=brief.goal,
+        chosen=chosen,
+        reason=f"{described(chosen)} {reason}{_limits(brief)}.",
+        trade_off=trade_off,
+        diminishing_returns=diminishing,
+        front=tuple(front),
+        warnings=(*warnings, *outside.warnings),
+        notes=tuple(notes),
+        regressors=dict.fromkeys(TARGETS, CHOICE),
+        calibrated=False,
+        inputs=PlanInputs(
+            partitions=traits.clients,
+            samples_per_client=traits.samples_per_client,
+            classes=traits.classes,
+            complexity=None,
+            rounds=brief.reference_rounds,
+            parameters=traits.parameters,
+            downlink=brief.config["downlink"] if "downlink" in brief.fixed else "selected",
+            download_bytes=brief.download_bytes,
+            upload_bytes=brief.upload_bytes,
+            budget_bytes=None if brief.budget_bytes == math.inf else brief.budget_bytes,
+            traits=traits,
+        ),
+    )
+
+
+def described(point: PlanPoint) -> str:
+    return f"n_ac={point.n_ac}, n_sc={point.n_sc} for {point.rounds} rounds"
+
+
+def _limits(brief: Brief) -> str:
+    limits = {
+        "a budget of {:g} MB": brief.budget_bytes / MEGABYTE,
+        "a spend of {:g}": brief.budget_spend,
+        "{:g} seconds": brief.budget_seconds,
+    }
+    given = [text.format(value) for text, value in limits.items() if value < math.inf]
+    return f", given {' and '.join(given)}" if given else ""
