@@ -22,13 +22,17 @@ class Tuning(NamedTuple):
     rate: float = 0.01
     decay: float = 0.05
     # On the job's columns, in their spreads: it keeps the network from telling tasks apart.
-    noise: float = 0.3
-    offset_penalty: float = 0.004
+    noise: float = 0.2
+    luck: float = 2.0
+    offset_penalty: float = 0.15
     # An error in stretched score beyond this counts linearly.
     usual_error: float = 0.02
 
 
 TUNING = Tuning()
+PLAIN_TUNING = Tuning(
+    widths=(24,), steps=1500, decay=0.3, noise=0.6, offset_penalty=0.004, usual_error=0.01
+)
 
 
 def fitted(examples, tuning=TUNING):
@@ -60,8 +64,12 @@ def fitted(examples, tuning=TUNING):
         optimizer, tuning.rate, tuning.steps, pct_start=0.1
     )
     shape, member = (members, tuning.batch), torch.arange(members)[:, None]
-    draws = torch.multinomial(weight, tuning.steps * members * tuning.batch, True, generator=random)
-    for rows in draws.view(-1, *shape):
+    # Each member weighs the runs otherwise, so that they disagree where few runs decide.
+    runs = np.unique(examples.run, return_inverse=True)[1]
+    luck = torch.empty(members, runs.max() + 1).exponential_(generator=random)[:, runs]
+    count = tuning.steps * tuning.batch
+    draws = torch.multinomial(weight * (1 + tuning.luck * luck), count, True, generator=random)
+    for rows in draws.split(tuning.batch, dim=1):
         h = x[rows]
         h[..., -JOB_COLUMNS:] += tuning.noise * torch.randn(*shape, JOB_COLUMNS, generator=random)
         for layer in layers:

@@ -10,7 +10,7 @@ from fedmoo_app.surrogate.counts_model import counts_surrogate
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.evaluation import INTERVAL, kept_errors
 from fedmoo_app.surrogate.features import Inputs, from_badness, to_badness
-from fedmoo_app.surrogate.network import stretched, unstretched
+from fedmoo_app.surrogate.network import error_scale, stretched, unstretched
 from fedmoo_app.surrogate.outside import Outside
 
 
@@ -26,7 +26,11 @@ def held_out_errors(network, examples):
     planned = last[np.unique(examples.run[last], return_index=True)[1]]
     plain = examples.is_last & examples.is_plain & ~examples.is_averaged
     full = {examples.job[row]: score[row] for row in np.flatnonzero(plain & examples.is_full)}
-    kept = [score[row] - full[job] for row in planned if (job := examples.job[row]) in full]
+    kept = [
+        (score[row] - full[job]) / error_scale(unstretched(predicted[row]))
+        for row in planned
+        if (job := examples.job[row]) in full
+    ]
     badness = to_badness("accuracy", examples.score) - to_badness(
         "accuracy", unstretched(predicted)
     )
@@ -35,15 +39,23 @@ def held_out_errors(network, examples):
         for grid in grids(network, set(examples.job))
         for error in kept_errors(grid["accuracy"], grid["predicted accuracy"])
     ]
+    scaled, has_classes = score / error_scale(unstretched(predicted)), examples.floor[planned] > 0
     return {
-        "errors": {"score": score[planned], "log_loss": loss[planned], "kept": kept},
+        **{
+            field: {"score": scaled[rows], "log_loss": loss[rows], "kept": kept}
+            for field, rows in (
+                ("errors", planned[has_classes]),
+                ("regression_errors", planned[~has_classes]),
+            )
+        },
         "count_errors": {"score": badness[plain], "log_loss": loss[plain], "kept": count_kept},
     }
 
 
 def errors_of(residuals):
     def ends(field, name):
-        low, high = np.quantile(np.concatenate([each[field][name] for each in residuals]), INTERVAL)
+        errors = np.concatenate([each[field][name] for each in residuals])
+        low, high = np.quantile(errors, INTERVAL) if len(errors) else (0, 0)
         return round(min(low, 0), 4), round(max(high, 0), 4)
 
     return {field: {name: ends(field, name) for name in by} for field, by in residuals[0].items()}

@@ -110,8 +110,10 @@ def examples_of(run, job):
         columns=all_columns(traits, designs),
         score=np.nan_to_num(score).clip(0.5 * chance(traits), 1),
         loss=(np.nan_to_num(loss, nan=9) / untrained_loss(traits)).clip(1e-3, 3),
-        # One run's scores err together.
-        weight=np.where(is_last, 1, 0.5) / math.sqrt(len(rounds)),
+        # One run's scores err together. Those near a plan matter most.
+        weight=np.where(is_last, 1, 0.5)
+        / math.sqrt(len(rounds))
+        * (1 + 2 * each["is_near_a_plan"]),
         is_last=is_last,
         is_averaged=average > 0,
         **{name: np.full(len(rounds), value) for name, value in each.items()},

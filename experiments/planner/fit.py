@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from descent import TUNING, fitted
+from descent import PLAIN_TUNING, TUNING, fitted
 from errors import errors_of, held_out_errors
 from evidence import all_examples, all_runs, stored_jobs, stored_traits
 
@@ -36,7 +36,7 @@ def network_of(examples, tuning=TUNING):
     """Without its ranges and its errors."""
     torch.set_num_threads(1)
     known = {"runs": len(set(examples.run)), "families": sorted(set(examples.family)), "ranges": {}}
-    errors = {"errors": NO_ERRORS, "count_errors": NO_ERRORS}
+    errors = dict.fromkeys(("errors", "regression_errors", "count_errors"), NO_ERRORS)
     return Network(NetworkFile(format=1, **known, **errors, **fitted(examples, tuning)))
 
 
@@ -55,11 +55,12 @@ def save(network, residuals, path):
     known = (
         network.file.plain() | errors_of(residuals) | {"ranges": ranges_of(network.file.families)}
     )
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(NetworkFile(**known).plain(), separators=(",", ":")) + "\n")
 
 
-def main(folder="", folds=FOLDS, tuning=TUNING):
-    examples, networks, residuals = all_examples(), {}, {}
+def fit_one(name, examples, tuning, folder, folds):
+    networks, residuals = {}, {}
     for fold in folds:
         is_held = np.isin(examples.family, fold)
         networks[fold] = network_of(examples.rows(~is_held), tuning)
@@ -67,8 +68,14 @@ def main(folder="", folds=FOLDS, tuning=TUNING):
     for fold in folds if folder else ():
         others = [residuals[other] for other in folds if other != fold]
         for family in fold:
-            save(networks[fold], others, Path(folder, f"{family}.json"))
-    save(network_of(examples, tuning), list(residuals.values()), SHIPPED)
+            save(networks[fold], others, Path(folder, family, f"{name}.json"))
+    save(network_of(examples, tuning), list(residuals.values()), SHIPPED / f"{name}.json")
+
+
+def main(folder=""):
+    examples = all_examples()
+    fit_one("plain", examples.rows(examples.is_plain), PLAIN_TUNING, folder, FOLDS)
+    fit_one("general", examples, TUNING, folder, FOLDS)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ Matrix = list[list[float]]
 
 
 class Errors(Record):
-    """Of predictions for held-out families, as 5% and 95% quantiles on the arcsine scale.
+    """Of predictions for held-out families, as 5% and 95% quantiles of their errors.
 
-    `kept` is of the gap between two designs of one job.
+    `score` is on the arcsine scale, over `error_scale`; so is `kept`, the gap to full participation.
     """
 
     score: tuple[float, float]
@@ -26,6 +26,7 @@ class NetworkFile(Versioned):
     # By name, the least and the most that the runs had.
     ranges: dict[str, tuple[float, float]]
     errors: Errors
+    regression_errors: Errors
     # The same for plans of the counts, on the scales of `Score`.
     count_errors: Errors
     # By column: the mean, the spread, and the range beyond which an input counts no further.

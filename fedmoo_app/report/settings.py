@@ -59,6 +59,8 @@ def _idle_keys(run: Run) -> set[str]:
         ("criteria", "scalarization"): has_criteria(run),
         ("lambda",): config.get("criteria"),
         ("plan-goal", "surrogate", "regressor"): run.summary and run.summary.planned,
+        ("plan-scope", "compute-limit"): config.get("plan-scope") == "all",
+        ("upload-share",): config.get("pace-mb"),
         ("wait-timeout",): run.has_sites,
         ("dataset", "partition", "num-partitions"): not run.has_sites,
         ("num-partitions",): not str(config.get("partition")).startswith("site"),

@@ -12,7 +12,13 @@ from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
-from fedmoo_app.runs.plan_limits import is_predictable, novelty_of, outside_of, traffic_warnings
+from fedmoo_app.runs.plan_limits import (
+    RANGED_KEYS,
+    is_predictable,
+    novelty_of,
+    outside_of,
+    traffic_warnings,
+)
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_traits import traits_of
 from fedmoo_app.runs.plan_whole import what_all_would_reach
@@ -28,6 +34,8 @@ from fedmoo_app.surrogate.plan import make_plan
 # The best pair of a budget may take this many times its usual bytes, in finer steps. More would
 # have paid for a larger pair, unless the budget does not bind.
 _MOST_STRETCH = 1.6
+_TRAINING_KEYS = {*RANGED_KEYS, "aggregator", "weight-average", "codec", "downlink-codec"}
+_TRAINING_KEYS = _TRAINING_KEYS - {"num-server-rounds"} | {"momentum", "schedule"}
 
 
 def plan_counts(setup: Setup, log: Log) -> Plan | SafePlan:
@@ -63,17 +71,21 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
         surrogate = _network(setup, traits)
     else:
         return safe_plan(setup, novelty_of(settings, traits) or other_kind)
-    question, notes = question_of(setup, traits, surrogate.points, not other_kind), []
+    try:
+        question, notes = question_of(setup, traits, surrogate.points, not other_kind), []
+    except SettingError:
+        if not other_kind:
+            raise
+        # Such a job may end early, where its budget cannot pay for all its rounds.
+        return safe_plan(setup, f"so small a run with {other_kind}")
     is_piloted = settings.pilot and not other_kind
     if settings.pilot and other_kind:
         notes.append(f"No pilot runs, as none can calibrate a plan for {other_kind}.")
-    knows_skew = not surrogate.points and not traits.is_natural
-    if not (federation.iid or knows_skew or question.n_ac or settings.megabytes or is_piloted):
+    # Smaller pools were measured closely only for classifiers whose samples are dealt at random.
+    may_shrink = not other_kind and (federation.iid or not (surrogate.points or traits.is_natural))
+    if not (may_shrink or question.n_ac or settings.megabytes or is_piloted):
         question = replace(question, n_ac=question.partitions)
-        notes.append(
-            "Every client is enrolled, because these clients' data may differ. Set n-ac or "
-            "budget-mb for a smaller pool."
-        )
+        notes.append("Every client is enrolled. Set n-ac or budget-mb for a smaller pool.")
     pilot, doubts = None, []
     if is_piloted:
         refuse_unmet(PILOT_NEEDS, settings, federation)
@@ -86,7 +98,8 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
 
 
 def _network(setup: Setup, traits: Traits) -> Surrogate:
-    path, network = setup.path, shipped_network()
+    is_plain = not setup.settings.changed().keys() & _TRAINING_KEYS
+    path, network = setup.path, shipped_network("plain" if is_plain else "general")
     values = design_values(setup.settings.as_config(), traits)
     for way, nbytes in (("down", path.usual_download_nbytes), ("up", path.usual_nbytes)):
         values[f"{way}_bits"] = 8 * (nbytes - 4 * path.buffers) / path.parameters

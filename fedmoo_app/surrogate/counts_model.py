@@ -15,6 +15,8 @@ from fedmoo_app.surrogate.network import CHOICE, Network
 from fedmoo_app.surrogate.outside import Outside
 
 _GRID = 14
+# More clients always help a little, even where the network cannot tell.
+_LEAST_COEFFICIENT = 0.02
 _POOL_POWERS, _COHORT_POWERS = (0.1, 0.5, 1.0), (0.5, 1.0, 2.0)
 
 
@@ -56,8 +58,10 @@ class _Smoothed:
         pools = np.geomspace(min(clients, max(2, clients / 20)), clients, _GRID)
         n_sc = np.geomspace(np.minimum(2, pools), pools, _GRID).T.ravel()
         n_ac = pools.repeat(_GRID)
-        badness = self._raw(n_ac, n_sc, self.values["rounds"])
-        return replace(self, coefficients=nnls(_terms(n_ac, n_sc), badness, maxiter=1000)[0])
+        terms, badness = _terms(n_ac, n_sc), self._raw(n_ac, n_sc, self.values["rounds"])
+        least = np.full(terms.shape[1], _LEAST_COEFFICIENT)
+        found = nnls(terms, badness - terms @ least, maxiter=1000)[0]
+        return replace(self, coefficients=least + found)
 
     def predict(self, inputs: Inputs) -> Floats:
         n_ac, n_sc, rounds = inputs.n_ac, inputs.n_sc, self.values["rounds"]

@@ -90,7 +90,7 @@ def design_columns(traits: Traits, designs: Designs) -> Floats:
     left_out = np.sqrt(1 / d.n_ac - 1 / traits.clients)
     skew = np.sqrt(traits.target_skew + 1 / size)
     down, up = (np.minimum(bits, _MOST_BITS) for bits in (d.down_bits, d.up_bits))
-    sizes = (
+    sizes: tuple[Floats | float, ...] = (
         *(met, d.n_sc, d.rounds, d.steps, batch, d.rate, gain, local, travel, d.rate * gain),
         *(d.steps * batch / size, d.rounds * d.n_sc * d.steps * batch / met),
         *(d.n_ac / d.n_sc, size, 1 + memory, 0.02 + d.decay * travel, d.decay + 3e-4),

@@ -54,7 +54,7 @@ def measure_learnability(
     with torch_threads(1), threadpool_limits(1), torch.no_grad():
         flat = _narrowed(samples.flatten(1))
         if hidden == "convolved" and samples.ndim > 2:
-            features = torch.cat([_convolved(part) for part in samples.split(_CHUNK)])
+            features = torch.cat([_convolved(part) for part in torch.split(samples, _CHUNK)])
         elif hidden == "none":
             features = flat
         else:

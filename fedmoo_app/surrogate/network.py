@@ -5,7 +5,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from fedmoo_app.records.traits import Traits
 from fedmoo_app.surrogate.designs import Designs, chance, design_columns, job_columns
 from fedmoo_app.surrogate.embeddings import Floats
 
-SHIPPED = Path(__file__).with_name("network.json")
+# `plain` is fitted to the runs at the default training settings alone, where it is the sharper.
+Name = Literal["general", "plain"]
+SHIPPED = Path(__file__).with_name("networks")
 CHOICE = Choice(regressor="network", measure="probe")
 
 
@@ -34,6 +36,11 @@ def stretched(score: Floats) -> Floats:
 
 def unstretched(angle: Floats) -> Floats:
     return np.asarray(np.sin(np.clip(angle, 0, np.pi / 2)) ** 2)
+
+
+def error_scale(score: Floats) -> Floats:
+    """Even on that scale, predictions near either end err less."""
+    return np.asarray(np.clip(4 * score * (1 - score), 0.02, 1) ** 0.25)
 
 
 def untrained_loss(traits: Traits) -> float:
@@ -71,5 +78,5 @@ class Network:
 
 
 @cache
-def shipped_network() -> Network:
-    return Network(NetworkFile.load(SHIPPED))
+def shipped_network(name: Name = "general") -> Network:
+    return Network(NetworkFile.load(SHIPPED / f"{name}.json"))

@@ -6,12 +6,12 @@ import numpy as np
 
 from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint
+from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint, SafePoint
 from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.embeddings import Floats
 from fedmoo_app.surrogate.front import Search
-from fedmoo_app.surrogate.network import CHOICE, Network, stretched, unstretched
+from fedmoo_app.surrogate.network import CHOICE, Network, error_scale, stretched, unstretched
 from fedmoo_app.surrogate.outside import Outside
 from fedmoo_app.surrogate.plan import NEGLIGIBLE_GAIN
 from fedmoo_app.surrogate.question import share_to_keep
@@ -33,10 +33,11 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
         network.predict(brief.traits, d) for d in (runs.designs, space.reference())
     )
     full = max(float(reference.score[0]), 1e-3)
-    errors = network.file.errors
+    errors = network.file.errors if brief.traits.classes else network.file.regression_errors
 
     def spread(score: Floats, ends: tuple[float, float], share: float = 1.0) -> Floats:
-        return unstretched(stretched(score)[:, None] + share * outside.widening * np.array(ends))
+        moves = np.outer(share * outside.widening * error_scale(score), ends)
+        return unstretched(stretched(score)[:, None] + moves)
 
     scores, kept = spread(forecast.score, errors.score), spread(forecast.score, errors.kept) / full
     losses = forecast.loss[:, None] * np.exp(outside.widening * np.array(errors.log_loss))
@@ -163,7 +164,7 @@ def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Ou
     )
 
 
-def described(point: PlanPoint) -> str:
+def described(point: PlanPoint | SafePoint) -> str:
     return f"n_ac={point.n_ac}, n_sc={point.n_sc} for {point.rounds} rounds"
 
 

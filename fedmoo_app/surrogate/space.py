@@ -266,7 +266,8 @@ class Space:
     def _round_seconds(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
         prices = self.brief.prices
         seconds = prices.stage_seconds(n_sc, traffic.down + traffic.up, samples)
-        return np.maximum(seconds, prices.slowest(traffic.down, 0 * samples) * self._broadcasts)
+        listening = prices.slowest(traffic.down, 0 * samples) * self._broadcasts
+        return np.asarray(np.maximum(seconds, listening))
 
     def _seconds_in_hand(self, traffic: _Traffic, samples: Floats) -> Floats:
         """A run begins no round that its slowest client could not finish, and cohorts vary."""

@@ -109,7 +109,9 @@ def test_an_explicit_default_goal_holds_within_a_budget(small):
     listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6)
     assert listed["chosen"] == unset["chosen"]
     assert 'write plan-goal="keep:0.990"' in listed["notes"][0] not in unset["notes"]
-    assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"] != unset["chosen"]
+    del explicit["chosen"]["settings"]["budget-mb"]
+    assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"]
+    assert explicit["chosen"]["n_sc"] < unset["chosen"]["n_sc"]
 
 
 @pytest.mark.parametrize("goal", [{}, {"plan-goal": "keep:0.99"}])
@@ -182,13 +184,40 @@ def test_limits_on_the_counts(small, changes, expected):
     assert (counts.n_ac, counts.n_sc) == expected
 
 
-def test_unlike_clients_are_all_enrolled_unless_there_is_a_budget(small):
-    config = {**small, "partition": "dirichlet:0.5", "plan-goal": "keep:0.01"}
-    counts, log = counts_of(config)
-    assert (counts.n_ac, counts.n_sc) == (10, 2)
-    assert "Every client is enrolled" in log
-    assert "Warning: partition=dirichlet:0.5 is outside" in log
-    assert counts_of(config | {"budget-mb": 1e6})[0].n_ac == 2
+def test_a_skewed_split_gets_a_real_plan_and_needs_more_clients():
+    config = {"num-partitions": 40, "plan-goal": "keep:0.95"}
+    even, skewed = (fedmoo_app.plan(config, partition=p) for p in ("iid", "dirichlet:0.1"))
+    assert even["warnings"] == skewed["warnings"] == []
+    assert (
+        even["inputs"]["traits"]["target_skew"] < 0.05 < skewed["inputs"]["traits"]["target_skew"]
+    )
+    assert even["chosen"]["cost_percent"] < skewed["chosen"]["cost_percent"]
+
+
+def test_clients_of_their_own_are_all_enrolled_unless_there_is_a_budget():
+    x, y = blobs()
+    job = {"x": x, "y": y, "clients": np.arange(len(y)) // 40, "plan_goal": "keep:0.01"}
+    plan = fedmoo_app.plan(**job)
+    assert (plan["chosen"]["n_ac"], plan["chosen"]["n_sc"], plan["warnings"]) == (10, 2, [])
+    assert "Every client is enrolled" in plan["notes"][0]
+    assert fedmoo_app.plan(**job, budget_mb=1e6)["chosen"]["n_ac"] == 2
+
+
+@pytest.mark.parametrize("regressor", ["", "scaling-law"])
+def test_every_input_outside_the_evidence_is_named_in_one_warning(small, regressor):
+    odd = {"lambda": 0.6, "criteria": "l1:0.001", "learning-rate-decay": 0.9, "optimizer": "adam"}
+    config = small | {"regressor": regressor, "model": "cnn"}
+    plan = fedmoo_app.plan(config | odd)
+    (warning,) = plan["warnings"]
+    assert all(f"{key}={value}" in warning for key, value in odd.items())
+    assert ("a table" in warning) == bool(regressor)
+
+
+def test_outside_the_evidence_a_plan_is_less_sure_and_more_cautious():
+    usual, odd = (fedmoo_app.plan(num_partitions=60, model=m) for m in ("mlp", "user_code:normed"))
+    assert "Outside the evidence: model=user_code:normed." in odd["warnings"][0]
+    assert odd["chosen"]["accuracy_kept"] >= 0.995 > usual["chosen"]["accuracy_kept"] >= 0.99
+    assert np.ptp(odd["chosen"]["accuracy_interval"]) > np.ptp(usual["chosen"]["accuracy_interval"])
 
 
 def test_sites_scores_are_combined_by_samples(small):
@@ -209,7 +238,7 @@ def test_sites_scores_are_combined_by_samples(small):
 def test_sites_without_scores(small):
     counts, log = counts_of(small, as_sites([None] * 10))
     assert counts.n_ac == 10
-    assert "No site gave a complexity score" in log
+    assert "Outside the evidence: sites that gave no scores." in log
     with pytest.raises(SettingError, match=r"^pilot=true: .*real sites"):
         counts_of(small | {"pilot": True}, as_sites([]))
 
@@ -251,6 +280,8 @@ def test_arrays_with_gaps_in_their_labels_plan_as_a_file_does(tmp_path):
     x, y = blobs()
     np.savez(tmp_path / "same.npz", x_train=x, y_train=y)
     from_file = fedmoo_app.plan(dataset=tmp_path / "same.npz", model="mlp")
+    for point in from_file["front"]:
+        del point["settings"]["dataset"]
     assert fedmoo_app.plan(x=x, y=10 * y + 3, model="mlp")["front"] == from_file["front"]
 
 
@@ -335,7 +366,7 @@ def test_a_plan_says_that_a_lattices_bytes_are_a_guess(small):
     assert "automatic steps" not in warnings(codec="lattice", downlink_codec="lattice")
     given = warnings(codec="lattice:0.01", weight_average=0.9)
     assert "With codec=lattice:0.01 the run may" in given
-    assert "takes no account of weight-average=0.9" in given
+    assert "weight-average=0.9 (" in warnings(weight_average=0.9, regressor="linear")
     assert "With saved-step=0.1 the run may" in warnings(
         downlink_codec="lattice", saved_step=0.1, trainable="head"
     )

@@ -163,5 +163,5 @@ def test_warnings_name_what_the_points_do_not_cover(ask, smooth):
         complexity=Complexity(8, 80, 40),
     )
     text = " ".join(make_plan(question, smooth).warnings)
-    for phrase in ("Non-IID", "model=mlp", "fedpaq", "5 samples per", "1,000 rounds", "CSG"):
+    for phrase in ("dirichlet:0.1", "model=mlp", "fedpaq", "5 samples per", "1,000 rounds", "CSG"):
         assert phrase in text
