@@ -10,7 +10,8 @@ Matrix = list[list[float]]
 class Errors(Record):
     """Of predictions for held-out families, as 5% and 95% quantiles of their errors.
 
-    `score` is on the arcsine scale, over `error_scale`; so is `kept`, the gap to full participation.
+    `score` is on the arcsine scale, over `error_scale`. So is `kept`, which is of the gap to full
+    participation.
     """
 
     score: tuple[float, float]

@@ -16,6 +16,8 @@ from fedmoo_app.surrogate.prices import Prices
 _OPTIMISER_KEYS = {"learning-rate", "weight-decay", "batch-size"}
 # The rates that are planned would diverge without clipping.
 _LONGEST_GRADIENT = 3.0
+# Kingma and Ba's. The key's own default is meant for SGD.
+_ADAM_RATE = 0.001
 # For a stop or a threshold that acts on validation scores.
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
 
@@ -24,11 +26,17 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     settings, federation, model = setup.settings, setup.federation, setup.model
     fixed, config = set(settings.chosen_keys), settings.as_config()
     is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
-    is_familiar = not novelty_of(settings, traits) and settings.optimizer == "sgd" and is_clipped
+    is_familiar = not novelty_of(setup, traits) and settings.optimizer == "sgd" and is_clipped
     if not is_familiar:
         fixed |= _OPTIMISER_KEYS
         if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
             fixed.add("clip-gradient")
+    presets = {}
+    if settings.optimizer != "sgd" and "learning-rate" not in settings.chosen_keys:
+        presets["learning-rate"] = _ADAM_RATE
+    if "clip-gradient" in fixed and not model.local.settings.longest_gradient:
+        # Nothing would hold back the steps that momentum lengthens.
+        fixed.add("aggregator")
     codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
     path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
     start_bytes = 4 * path.parameters * (path.sends_differences and not model.builds_start)
@@ -40,7 +48,8 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
     return Brief(
         traits=traits,
-        config=config,
+        config=config | presets,
+        presets=presets,
         fixed=frozenset(fixed),
         goal=settings.goal,
         is_familiar=is_familiar,

@@ -68,9 +68,9 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
             return safe_plan(setup, other_kind)
         surrogate = _regressors(settings)
     elif is_predictable(setup, traits):
-        surrogate = _network(setup, traits)
+        surrogate = network_surrogate(setup, traits)
     else:
-        return safe_plan(setup, novelty_of(settings, traits) or other_kind)
+        return safe_plan(setup, novelty_of(setup, traits) or other_kind)
     try:
         question, notes = question_of(setup, traits, surrogate.points, not other_kind), []
     except SettingError:
@@ -97,7 +97,7 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
     return plan.model_copy(update=additions | {"pilot": pilot})
 
 
-def _network(setup: Setup, traits: Traits) -> Surrogate:
+def network_surrogate(setup: Setup, traits: Traits) -> Surrogate:
     is_plain = not setup.settings.changed().keys() & _TRAINING_KEYS
     path, network = setup.path, shipped_network("plain" if is_plain else "general")
     values = design_values(setup.settings.as_config(), traits)

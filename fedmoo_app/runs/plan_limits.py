@@ -37,8 +37,9 @@ def is_predictable(setup: Setup, traits: Traits) -> bool:
     return bool(traits.learnability) or (is_probed(setup.settings) and not takes_ids)
 
 
-def novelty_of(settings: Settings, traits: Traits) -> str:
+def novelty_of(setup: Setup, traits: Traits) -> str:
     """What sets the model or the task apart from all of the evidence."""
+    settings, kind = setup.settings, setup.federation.schema.input_kind
     if settings.task not in MEASURED_TASKS:
         return f"task={settings.task}"
     if settings.init_from:
@@ -50,8 +51,8 @@ def novelty_of(settings: Settings, traits: Traits) -> str:
     for key in ("trainable", "text-column"):
         if (value := settings.as_config()[key]) != DEFAULTS[key]:
             return f"{key}={value}"
-    if settings.input_kind in ("tokens", "volume"):
-        return f"{settings.input_kind} inputs"
+    if kind in (*ID_KINDS, "volume"):
+        return f"{kind} inputs"
     return "" if settings.model in _MEASURED_MODELS else f"model={settings.model}"
 
 
@@ -66,7 +67,7 @@ def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[
         for key, field in RANGED_KEYS.items()
         if key in kept and key in changed and beyond({field: values[field]}, ranges)
     ]
-    novelties = [novelty_of(settings, traits)]
+    novelties = [novelty_of(setup, traits)]
     if not traits.learnability:
         sites = not setup.federation.data
         novelties.append("sites that gave no scores" if sites else "samples too few to probe")

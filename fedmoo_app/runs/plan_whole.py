@@ -19,7 +19,7 @@ def plan_whole_run(setup: Setup, traits: Traits | None = None) -> Plan | SafePla
     warnings = tuple(traffic_warnings(setup, brief.fixed))
     if is_predictable(setup, traits):
         return plan.model_copy(update={"warnings": (*plan.warnings, *warnings)})
-    novelty, chosen = novelty_of(setup.settings, traits) or "these samples", plan.chosen
+    novelty, chosen = novelty_of(setup, traits) or "these samples", plan.chosen
     unpredicted = dict.fromkeys(("predicted_loss", "predicted_accuracy"))
     return SafePlan(
         format=2,

@@ -14,6 +14,7 @@ from fedmoo_app.server.ledger import Ledger, Outlay
 from fedmoo_app.server.pace import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.traffic import RoundTraffic
+from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.strategies.selectors.base import Demand, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 
@@ -105,6 +106,8 @@ class Purse:
         to_come = Demand(downloads, rounds * plain.uploads)
         others = self._downlink.final_reserve(progress.to_save, progress.trained, scorers, False)
         others += self._frozen.bytes_in_advance() + 4 * self._path.buffers * sum(to_come)
+        # Even the shortest last round must be able to send zeros.
+        others += sum(plain) * least_cap(self._path.parameters)
         # The final reserve has the scorers' own starts.
         owed = self._downlink.starts_owed(self._selector.pool) - self._downlink.starts_owed(scorers)
         others += min(owed, downloads * 4 * self._path.parameters)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedmoo_app.records.traits import Traits
@@ -18,6 +18,8 @@ class Brief:
     # Every run-config key, and those of them that the plan may not change.
     config: Mapping[str, Any]
     fixed: frozenset[str] = frozenset()
+    # Of those, the ones that a rule chose and not the user.
+    presets: Mapping[str, float] = field(default_factory=dict)
     goal: str = "best"
     # False for a model or a task outside the evidence, which gets a cautious plan.
     is_familiar: bool = True

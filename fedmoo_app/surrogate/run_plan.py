@@ -47,7 +47,7 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
             n_ac=int(runs.designs.n_ac[row]),
             n_sc=int(runs.designs.n_sc[row]),
             cost_percent=100 * runs.nbytes[row] / brief.full_bytes,
-            megabytes=math.floor(runs.nbytes[row] + 1e-3) / MEGABYTE,
+            megabytes=runs.nbytes[row] / MEGABYTE,
             predicted_loss=forecast.loss[row],
             predicted_accuracy=forecast.score[row],
             accuracy_kept=forecast.score[row] / full,
@@ -68,7 +68,7 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
 def _levels(space: Space) -> Floats:
     brief = space.brief
     smallest = space.smallest()
-    _refuse_unaffordable(brief, smallest)
+    _refuse_unaffordable(space, smallest)
     least = float(smallest.nbytes[0])
     most = min(brief.budget_bytes, max(least, min(brief.full_bytes, space.largest_bytes())))
     if "pace-mb" in brief.fixed and brief.config["pace-mb"]:
@@ -77,7 +77,8 @@ def _levels(space: Space) -> Floats:
     return np.geomspace(most, least, count)[::-1].clip(least, most)
 
 
-def _refuse_unaffordable(brief: Brief, smallest: Runs) -> None:
+def _refuse_unaffordable(space: Space, smallest: Runs) -> None:
+    brief = space.brief
     in_bytes = (
         "budget-mb" if brief.budget_bytes == brief.config["budget-mb"] * MEGABYTE else "pace-mb"
     )
@@ -91,7 +92,7 @@ def _refuse_unaffordable(brief: Brief, smallest: Runs) -> None:
             unit = " MB" * (key == in_bytes)
             problem = f"the smallest possible budget is {enough:g}{unit}, for {rounds} rounds"
             raise SettingError(key, brief.config[key], problem, enough)
-    if smallest.excess[0] > 0:
+    if not space.keeps_work and smallest.samples[0] > brief.most_samples:
         enough = rounded_up(
             brief.config["compute-limit"] * smallest.samples[0] / brief.most_samples
         )

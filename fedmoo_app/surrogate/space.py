@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.records.base import Config
+from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.design_keys import criteria_decay, design_values
 from fedmoo_app.surrogate.designs import Designs
@@ -31,6 +32,7 @@ RANGES = {
 }
 _CAUTIOUS = {"bits": (2.5, 9), "steps": (2, 60), "damping": (0.5, 1.1)}
 FEWEST_ROUNDS, MOST_ROUNDS = 6, 800
+_ROUNDS = "num-server-rounds"
 _MOST_BITS = 20
 # In bytes a transfer. The evidence's own bits include the headers of larger models.
 _HEADERS, _HEADERS_FADE = 64, 16
@@ -66,12 +68,24 @@ class _Traffic:
     up: Floats
 
 
+class _Schedule(NamedTuple):
+    """`scoring` counts the evaluations before the last; `once` is all bytes outside the rounds."""
+
+    rounds: Floats
+    scorers: Floats
+    eval_every: Floats
+    scoring: Floats
+    downloads: Floats
+    once: Floats
+
+
 class Space:
     def __init__(self, brief: Brief) -> None:
         self.brief, self._given = brief, design_values(brief.config, brief.traits)
         self._ranges = np.log(list((RANGES | ({} if brief.is_familiar else _CAUTIOUS)).values()))
         self._broadcasts = self._fixed("downlink", "selected") == "broadcast"
         self._least_bits = math.exp(self._ranges[list(RANGES).index("bits"), 0])
+        self._is_paced = None in (brief.download_bytes, brief.upload_bytes)
         self._size = brief.traits.parameters
         self._overhead = brief.buffer_bytes + max(0, _HEADERS - self._size // _HEADERS_FADE)
         self._own_decay = criteria_decay(brief.config) / brief.traits.scale
@@ -91,9 +105,7 @@ class Space:
         return np.array([0.0 if name in least else 0.5 for name in RANGES])
 
     def smallest(self) -> Runs:
-        runs = self.runs(self.smallest_genes[None], np.ones(1))
-        # With bytes to pay for them, more clients may score.
-        return self.runs(self.smallest_genes[None], runs.nbytes + 1)
+        return self.runs(self.smallest_genes[None], np.ones(1))
 
     def largest_bytes(self) -> float:
         """More are of no use."""
@@ -101,69 +113,41 @@ class Space:
         return float(self.runs(genes[None], np.full(1, 1e30)).nbytes[0])
 
     def runs(self, genes: Floats, most_bytes: Floats) -> Runs:
-        """Each takes as many rounds as its bytes pay for, and then the finest steps."""
+        """Each takes as many rounds as its limits allow, and then the finest steps."""
         brief, (low, high) = self.brief, self._ranges.T
         drawn = dict(zip(RANGES, np.exp(low + genes * (high - low)).T, strict=True))
         drawn["upload_share"] = self._fixed("upload-share", drawn["upload_share"])
         n_ac, n_sc, is_aware = self._counts(drawn)
         price = brief.prices.per_byte(n_ac, n_ac if self._broadcasts else n_sc, is_aware)
-        most_bytes = np.minimum(most_bytes, brief.budget_spend / price)
-        receivers, scorers = n_ac if self._broadcasts else n_sc, self._scorers(n_ac, most_bytes)
-        once = scorers * brief.final_bytes + n_ac * brief.enrolment_bytes
-        idle = np.minimum(scorers, n_ac - receivers) * brief.clients_score
+        most_bytes = np.floor(np.minimum(most_bytes + 1e-3, brief.budget_spend / price))
         batch, steps = self._work(drawn)
-        traffic = self._traffic(drawn["bits"], drawn["upload_share"])
-        each_round = receivers * traffic.down + n_sc * traffic.up
-
-        evaluations = np.floor(_EARLIER * most_bytes / np.maximum(idle * traffic.down, 1))
-        evaluations = evaluations.clip(brief.least_evaluations, _MOST_EVALUATIONS)
-        rounds = (most_bytes - once - evaluations * idle * traffic.down) / each_round
-        if every := self._fixed("eval-every", 0):
-            rounds = (most_bytes - once) / (each_round + idle * traffic.down / every)
-        rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
-        least_steps = steps if self._keeps_work else 1
-        rounds = np.minimum(rounds, brief.most_samples / (n_sc * least_steps * batch))
-        rounds = np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS)
-        rounds = self._fixed("num-server-rounds", rounds) * np.ones(len(genes))
-        if not self._keeps_work:
-            steps = np.floor(brief.most_samples / (rounds * n_sc * batch)).clip(1, steps)
-        eval_every = np.where(evaluations > 0, np.ceil(rounds / (evaluations + 1)), 0)
-        eval_every = self._fixed("eval-every", eval_every) * np.ones(len(genes))
-        scoring = np.where(eval_every > 0, (rounds - 1) // np.maximum(eval_every, 1), 0)
-
-        downloads, uploads = rounds * receivers + scoring * idle, rounds * n_sc
-        steered = downloads * traffic.down_steered + uploads * traffic.up_steered
-        unsteered = once + downloads * traffic.down + uploads * traffic.up - steered
-        bits = drawn["bits"] * (most_bytes - unsteered) / np.maximum(steered, 1e-9)
-        finest = _MOST_BITS if brief.budget_seconds == math.inf else drawn["bits"]
-        traffic = self._traffic(bits.clip(self._least_bits, finest), drawn["upload_share"])
-        nbytes = once + downloads * traffic.down + uploads * traffic.up
-        seconds = rounds * self._round_seconds(n_sc, traffic, steps * batch)
-        last = brief.final_bytes + brief.enrolment_bytes + scoring * traffic.down * (idle > 0)
-        seconds += brief.prices.stage_seconds(scorers, last, 0 * last)
-        in_hand = self._seconds_in_hand(traffic, steps * batch)
-        seconds = seconds if brief.budget_seconds == math.inf else seconds + in_hand
-        samples = rounds * n_sc * steps * batch
-        loads = [nbytes / most_bytes, seconds / brief.budget_seconds]
+        schedule = self._schedule(drawn, n_ac, n_sc, most_bytes, steps, batch)
+        rounds, downloads, uploads = schedule.rounds, schedule.downloads, schedule.rounds * n_sc
+        if not self.keeps_work:
+            steps = np.floor(brief.most_samples / (uploads * batch)).clip(1, steps)
+        traffic = self._filled(drawn, downloads, uploads, most_bytes - schedule.once)
+        training = downloads * traffic.down + uploads * traffic.up
+        nbytes = np.ceil(schedule.once + training - 1e-3)
+        seconds = self._seconds(schedule, n_sc, traffic, steps * batch)
+        samples = uploads * steps * batch
+        loads = [nbytes / most_bytes.clip(min=1), seconds / brief.budget_seconds]
         # Work that the user set is theirs to answer for.
-        loads += [] if self._keeps_work else [samples / brief.most_samples]
+        loads += [] if self.keeps_work else [samples / brief.most_samples]
         values = self._given | self._optimising(drawn, rounds)
         values |= {"n_ac": n_ac, "n_sc": n_sc, "rounds": rounds, "steps": steps, "batch": batch}
-        values |= {
-            "takes_turns": self._given["takes_turns"] if self._has("selector") else ~is_aware
-        }
+        values |= {} if self._has("selector") else {"takes_turns": ~is_aware}
         for way, length in (("down", traffic.down), ("up", traffic.up)):
             values[f"{way}_bits"] = 8 * (length - self._overhead).clip(min=1) / self._size
         return Runs(
             Designs.of(**values),
-            scorers,
-            eval_every,
-            uploads * traffic.up / (downloads * traffic.down + uploads * traffic.up),
+            schedule.scorers,
+            schedule.eval_every,
+            uploads * traffic.up / training,
             nbytes,
             price * nbytes,
             seconds,
             samples,
-            np.log(np.maximum(np.array(loads) - 1e-9, 1)).sum(axis=0),
+            np.log(np.maximum(loads, 1)).sum(axis=0),
         )
 
     def settings(self, runs: Runs, row: int) -> Config:
@@ -179,8 +163,7 @@ class Space:
             "downlink": "selected",
             "codec": "lattice",
             "downlink-codec": "lattice",
-            # To the byte, and never above the bytes that the run was fitted into.
-            "pace-mb": math.floor(runs.nbytes[row] + 1e-3) / MEGABYTE,
+            "pace-mb": float(runs.nbytes[row]) / MEGABYTE,
             "upload-share": min(max(round(float(runs.upload_share[row]), 3), 0.001), 0.999),
             "local-steps": int(own["steps"]),
             "batch-size": math.ceil(own["batch"]),
@@ -193,8 +176,10 @@ class Space:
             "eval-clients": "all" if scorers == own["n_ac"] else scorers,
         }
         left_out = set(brief.fixed) | ({"local-steps"} if self._has("local-epochs") else set())
-        if brief.download_bytes is not None and brief.upload_bytes is not None:
+        if not self._is_paced:
             left_out |= {"pace-mb", "upload-share"}
+        planned |= brief.presets
+        left_out -= brief.presets.keys()
         return {key: value for key, value in planned.items() if key not in left_out}
 
     @property
@@ -202,7 +187,7 @@ class Space:
         return float(self.brief.config["learning-rate"])
 
     @property
-    def _keeps_work(self) -> bool:
+    def keeps_work(self) -> bool:
         return self._has("local-steps") or self._has("local-epochs")
 
     def _has(self, key: str) -> bool:
@@ -226,11 +211,64 @@ class Space:
         n_sc = self._fixed("n-sc", np.rint(drawn["cohort"]).clip(least, n_ac))
         return n_ac, n_sc * np.ones(len(share)), is_aware
 
-    def _scorers(self, n_ac: Floats, most_bytes: Floats) -> Floats:
-        share = _NATURAL_FINAL if self.brief.traits.is_natural else _FINAL
-        paid = np.floor(share * most_bytes / self.brief.final_bytes)
-        wanted = self._fixed("eval-clients", paid.clip(min=self.brief.least_scorers))
-        return n_ac if isinstance(wanted, str) else np.minimum(wanted, n_ac)
+    def _schedule(
+        self,
+        drawn: dict[str, Floats],
+        n_ac: Floats,
+        n_sc: Floats,
+        most_bytes: Floats,
+        steps: Floats,
+        batch: Floats,
+    ) -> _Schedule:
+        """Evaluations get their shares of the bytes only as far as the shortest run leaves any."""
+        brief, ones = self.brief, np.ones(len(n_ac))
+        receivers, fewest = n_ac if self._broadcasts else n_sc, self._fixed(_ROUNDS, FEWEST_ROUNDS)
+        traffic = self._traffic(drawn["bits"], drawn["upload_share"])
+        each_round = receivers * traffic.down + n_sc * traffic.up
+        # A paced run holds back what its last round takes at the least.
+        in_hand = (receivers + n_sc) * least_cap(self._size) * self._is_paced
+        once = n_ac * brief.enrolment_bytes + in_hand
+        slack = most_bytes - once - fewest * each_round
+        share = _NATURAL_FINAL if brief.traits.is_natural else _FINAL
+        scorers = np.floor(np.minimum(share * most_bytes, slack / 4) / brief.final_bytes)
+        scorers = self._fixed("eval-clients", scorers.clip(min=brief.least_scorers))
+        scorers = n_ac if isinstance(scorers, str) else np.minimum(scorers, n_ac)
+        once = once + scorers * brief.final_bytes
+        idle = np.minimum(scorers, n_ac - receivers) * brief.clients_score
+        paid = np.minimum(_EARLIER * most_bytes, slack / 4) / np.maximum(idle * traffic.down, 1e-9)
+        evaluations = np.floor(paid).clip(brief.least_evaluations, _MOST_EVALUATIONS)
+        rounds = (most_bytes - once - evaluations * idle * traffic.down) / each_round
+        if every := self._fixed("eval-every", 0):
+            rounds = (most_bytes - once) / (each_round + idle * traffic.down / every)
+        rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
+        least_steps = steps if self.keeps_work else 1
+        rounds = np.minimum(rounds, brief.most_samples / (n_sc * least_steps * batch))
+        rounds = ones * self._fixed(_ROUNDS, np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS))
+        every = np.where(evaluations > 0, np.ceil(rounds / (evaluations + 1)), 0)
+        every = ones * self._fixed("eval-every", every)
+        scoring = np.where(every > 0, (rounds - 1) // np.maximum(every, 1), 0) * (idle > 0)
+        return _Schedule(rounds, scorers, every, scoring, rounds * receivers + scoring * idle, once)
+
+    def _filled(
+        self, drawn: dict[str, Floats], downloads: Floats, uploads: Floats, nbytes: Floats
+    ) -> _Traffic:
+        """With the bits that take up these bytes. Finer steps would also take longer."""
+        traffic = self._traffic(drawn["bits"], drawn["upload_share"])
+        steered = downloads * traffic.down_steered + uploads * traffic.up_steered
+        spare = nbytes - downloads * traffic.down - uploads * traffic.up
+        bits = drawn["bits"] * (1 + spare / np.maximum(steered, 1e-9))
+        finest = _MOST_BITS if self.brief.budget_seconds == math.inf else drawn["bits"]
+        return self._traffic(bits.clip(self._least_bits, finest), drawn["upload_share"])
+
+    def _seconds(
+        self, schedule: _Schedule, n_sc: Floats, traffic: _Traffic, samples: Floats
+    ) -> Floats:
+        brief = self.brief
+        scored = brief.final_bytes + brief.enrolment_bytes + schedule.scoring * traffic.down
+        seconds = schedule.rounds * self._round_seconds(n_sc, traffic, samples)
+        seconds += brief.prices.stage_seconds(schedule.scorers, scored, 0 * scored)
+        is_limited = brief.budget_seconds < math.inf
+        return np.asarray(seconds + is_limited * self._seconds_in_hand(traffic, samples))
 
     def _work(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats]:
         """The samples of a batch, which a client splits its data into evenly, and the steps."""

@@ -230,3 +230,12 @@ def test_tensorboard_gets_each_round_once_across_a_resume(tmp_path):
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [each.step for each in logged.Scalars("train/loss")] == [1, 2, 3, 4]
     assert logged.Scalars("test/accuracy")[-1].value == pytest.approx(summary["test"]["accuracy"])
+
+
+def test_a_planned_runs_report_has_the_prediction_beside_the_measurement(tmp_path):
+    config = {"plan-scope": "all", "budget-mb": 0.05, "compute-limit": 0.03}
+    summary = fedmoo_app.run(config, output_dir=tmp_path, log=len)
+    page = (tmp_path / "report.html").read_text()
+    table = page[page.index("Predicted and measured") :].partition("</table>")[0]
+    for score in (summary["plan"]["chosen"]["predicted_accuracy"], summary["test"]["accuracy"]):
+        assert f"{score:.3f}" in table

@@ -246,3 +246,7 @@ class Restless(Adapted):
     def forward(self, x):
         self.calls += 0.01
         return super().forward(nn.functional.dropout(x, 0.3, training=True)) + self.calls
+
+
+def linear(input_shape, num_classes):
+    return nn.Linear(input_shape[0], num_classes)
