@@ -110,7 +110,10 @@ def read_source(path: Path) -> Source:
         if path.is_file() and path.name in (SUMMARY, ROUNDS):
             return read_run(path.parent)
         with path.open("rb") as file:
-            is_sweep = path.suffix == ".jsonl" or b'"settings"' in file.readline(10_000)
+            opening = file.readline(10_000)
+        is_sweep = path.suffix == ".jsonl" or (
+            b'"settings"' in opening and b'"chosen"' not in opening
+        )
         return _read_sweep(path) if is_sweep else _read_plan(path)
 
 

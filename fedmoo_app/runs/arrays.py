@@ -51,8 +51,8 @@ class Arrays:
         if self.clients is not None and "partition" in settings.model_fields_set and not is_by_site:
             problem = "would deal out samples that clients= has dealt already"
             raise SettingError("partition", settings.partition, problem, "site")
-        partition = settings.partition if self.clients is None else "site"
-        return settings.replaced(dataset=NAME, partition=partition)
+        settings = settings.replaced(dataset=NAME)
+        return settings if self.clients is None else settings.replaced(partition="site")
 
     def federation(self, settings: Settings) -> Federation:
         """As for a file without a test split, a fifth is held out."""

@@ -331,7 +331,7 @@ settings = parse_settings({"model": "mlp", "device": "cpu"})
 data = settings.pick(DataSettings, held_out=0, options=ReadOptions(), inherited=None)
 host = settings.pick(HostSettings)
 head = {"code": code_fingerprint(), "settings": messages.NodeSettings(data=data, host=host)}
-greeting = messages.Greeting(**head, wants_complexity=False)
+greeting = messages.Greeting(**head, wanted_scores=())
 card = wire.unpack(messages.Introduction, ask(greeting, "query")).card
 request = Request(1, np.zeros(int(sys.argv[2]), np.float32), {0: Work.TRAIN})
 briefing = messages.Briefing(**head, agreement=Agreement.of(federate([card])))

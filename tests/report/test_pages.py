@@ -186,7 +186,7 @@ def test_a_sweep_over_counts_is_compared_with_the_surrogate(tmp_path):
     ("name", "content", "message"),
     [
         ("notes.txt", "hello", "is not a run's folder"),
-        ("plan.json", '{"format": 2, "front": []}', "has format 2"),
+        ("plan.json", '{"format": 4, "front": []}', "has format 4"),
         ("empty.jsonl", "", "holds no design points"),
         ("thin.jsonl", '{"format": 1, "id": "a", "settings": {}}', r"point 1, is damaged \(n_ac"),
         ("rounds.jsonl", "{\n", "line 1, is damaged"),

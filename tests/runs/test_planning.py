@@ -197,6 +197,7 @@ def test_a_skewed_split_gets_a_real_plan_and_needs_more_clients():
 def test_clients_of_their_own_are_all_enrolled_unless_there_is_a_budget():
     x, y = blobs()
     job = {"x": x, "y": y, "clients": np.arange(len(y)) // 40, "plan_goal": "keep:0.01"}
+    job["model"] = "mlp"
     plan = fedmoo_app.plan(**job)
     assert (plan["chosen"]["n_ac"], plan["chosen"]["n_sc"], plan["warnings"]) == (10, 2, [])
     assert "Every client is enrolled" in plan["notes"][0]
