@@ -13,7 +13,7 @@ from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
-from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.data_settings import data_settings
@@ -31,9 +31,6 @@ def connect(
     """`plans` says whether `make_job` may need the sites' scores of their data."""
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
-    if settings.plan_scope == "all":
-        # An app must declare a key before `flwr run` can set it, so a default is no choice.
-        settings = parse_settings(settings.changed())
     settings = resolved_by_daemon(settings, log)
     job, known = None, {}
     if channel.on_ray:

@@ -41,6 +41,9 @@ class FedMooStrategy(Strategy):
         should_stop: Callable[[], bool] | None = None,
     ) -> None:
         self.settings = parse_settings(run_config or {})
+        if self.settings.plan_scope == "all":
+            # An app must declare a key before `flwr run` can set it, so a default is no choice.
+            self.settings = parse_settings(self.settings.changed())
         self.run_summary: dict[str, Any] = {}
         self._log, self._should_stop = log, should_stop or (lambda: False)
         self._session: tuple[Job, MessageTransport] | None = None

@@ -108,6 +108,8 @@ def _outcome(plan: Plan, runs: Sequence[Point]) -> Iterator[Table]:
     ]
     megabytes = _mean([run["cost"]["total_bytes"] / MEGABYTE for run in runs])
     rows.append(["MB", chosen.megabytes, None, None, megabytes])
+    rounds = chosen.rounds or plan.inputs.rounds
+    rows.append(["rounds", rounds, None, None, _mean([run["rounds"] for run in runs])])
     columns = {"": "", **dict.fromkeys(("predicted", "from", "to", "measured"), ",.3f")}
     yield Table("plan-outcome", "Predicted and measured", columns, rows)
 

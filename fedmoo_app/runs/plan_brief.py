@@ -1,6 +1,7 @@
 """What a run's settings, clients and model ask of the planner under `plan-scope=all`."""
 
 import math
+from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.data.model_names import ModelName
@@ -39,7 +40,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         fixed.add("aggregator")
     codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
     path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
-    start_bytes = 4 * path.parameters * (path.sends_differences and not model.builds_start)
+    may_steer = settings.pace_mb > 0 or "pace-mb" not in fixed
     needs = Need(0)
     for need in needs_of(settings).values():
         needs |= need
@@ -53,11 +54,11 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         fixed=frozenset(fixed),
         goal=settings.goal,
         is_familiar=is_familiar,
-        download_bytes=None if path.steers_downloads else path.usual_download_nbytes,
-        upload_bytes=None if path.steers_uploads else path.usual_nbytes,
+        download_bytes=None if may_steer and path.steers_downloads else path.usual_download_nbytes,
+        upload_bytes=None if may_steer and path.steers_uploads else path.usual_nbytes,
         final_bytes=path.usual_final_nbytes,
         buffer_bytes=4 * path.buffers,
-        enrolment_bytes=model.reference_bytes + model.frozen_download_bytes + start_bytes,
+        enrolment_bytes=replace(setup, path=path).enrolment_bytes,
         least_pool=int(setup.admission.required.sum()),
         least_cohort=2 if wants_company or not is_familiar else 1,
         least_scorers=_LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1,

@@ -70,7 +70,9 @@ def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[
     novelties = [novelty_of(setup, traits)]
     if not traits.learnability:
         sites = not setup.federation.data
-        novelties.append("sites that gave no scores" if sites else "samples too few to probe")
+        novelties.append(
+            "sites that gave no scores" if sites else "samples too few or too alike to probe"
+        )
     elif not setup.federation.data and traits.learnability.samples < ranges["samples"][0]:
         inputs.append(f"sites of about {traits.learnability.samples} samples")
     return Outside.of(inputs, [each for each in novelties if each])

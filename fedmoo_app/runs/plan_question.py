@@ -24,7 +24,7 @@ def question_of(
     A lattice's are the usual ones, which a run may miss either way.
     """
     settings, federation, admission = setup.settings, setup.federation, setup.admission
-    roster, model, path = federation.roster, setup.model, setup.path
+    roster, path = federation.roster, setup.path
     if admission.eligible.sum() == 1 < len(roster):
         problem = "leaves one client, and so nothing to plan"
         raise SettingError("excluded-clients", settings.excluded_clients, problem, "")
@@ -47,7 +47,7 @@ def question_of(
         download_bytes=path.usual_download_nbytes,
         upload_bytes=path.usual_nbytes,
         sizes_vary=path.codec.coarsens or path.sends_differences,
-        enrolment_bytes=model.reference_bytes + model.frozen_download_bytes + setup.start_bytes,
+        enrolment_bytes=setup.enrolment_bytes,
         scorers=None if schedule.eval_clients == "all" else schedule.scorer_count(partitions),
         scoring_rounds=schedule.scoring_rounds,
         final_bytes=path.usual_final_nbytes,

@@ -35,7 +35,7 @@ def plan_whole_run(setup: Setup, traits: Traits | None = None) -> Plan | SafePla
     )
 
 
-def what_all_would_reach(setup: Setup, traits: Traits | None = None) -> str:
+def what_all_would_reach(setup: Setup, traits: Traits) -> str:
     """One sentence for a budgeted plan of the counts, or nothing."""
     try:
         plan = plan_whole_run(setup, traits)

@@ -44,7 +44,8 @@ def planned(setup: Setup, log: Log) -> Counts:
         plan = plan_whole_run(setup)
         own = plan.chosen.settings
     else:
-        _refuse(settings, _FOR_WHOLE_RUNS, "needs plan-scope=all, or both n-ac and n-sc")
+        if settings.is_planned:
+            _refuse(settings, _FOR_WHOLE_RUNS, "needs plan-scope=all, or both n-ac and n-sc")
         plan = plan_counts(setup, log)
         own = {key: value for key, value in plan.chosen.settings.items() if key[:2] != "n-"}
     if settings.goal_is_in_doubt and isinstance(plan, Plan):

@@ -35,6 +35,7 @@ _FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds"}
 _BUDGETS = ("budget-mb", "pace-mb", "budget-spend", "budget-seconds")
 _FREE_KEYS |= {*_BUDGETS}
 
+_CLOSE = 0.8
 _LEAST_SECONDS_BETWEEN = 5.0
 _LARGEST_SHARE_OF_TIME = 0.02
 _SAMPLED_BYTES = 2**23
@@ -58,17 +59,33 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
 
 
 def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
-    """With the keys that its plan set. A larger budget, or more rounds, keep the bytes a round."""
+    """With the keys that its plan set. Larger limits, or more rounds, keep the bytes a round."""
     then: dict[str, Any] = DEFAULTS | saved.config
     planned = {key: then[key] for key in saved.counts.settings.keys() - settings.chosen_keys}
-    growth = settings.budget_mb / then["budget-mb"] if then["budget-mb"] else 1
-    if "num-server-rounds" in planned:
-        planned["num-server-rounds"] = math.floor(max(1, growth) * then["num-server-rounds"])
+    if "num-server-rounds" in planned and settings.schedule != "cosine":
+        growth = _growth(settings.as_config() | planned, then, saved.counts)
+        planned["num-server-rounds"] = math.floor(growth * then["num-server-rounds"])
     if "pace-mb" in planned:
         rounds = planned.get("num-server-rounds", settings.num_server_rounds)
         growth = max(1, rounds / then["num-server-rounds"])
         planned["pace-mb"] = round(growth * then["pace-mb"], 6)
     return settings.updated(planned)
+
+
+def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
+    """The least of any limit that the user set, and that the plan came close to."""
+    assert counts.plan is not None
+    chosen = counts.plan.chosen
+    share = then["num-server-rounds"] / (chosen.rounds or 1)
+    planned = (chosen.megabytes, chosen.megabytes, chosen.spend, chosen.modelled_seconds)
+    growths = [
+        now[key] / then[key]
+        for key, amount in zip(_BUDGETS, planned, strict=True)
+        if now[key]
+        and key not in counts.settings
+        and 0 < then[key] * _CLOSE < share * (amount or 0)
+    ]
+    return float(max(1, min(growths, default=1)))
 
 
 def began_under_first_rules(settings: Settings) -> bool:

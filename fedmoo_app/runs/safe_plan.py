@@ -31,12 +31,11 @@ def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: b
 
 def safe_plan(setup: Setup, novelty: str) -> SafePlan:
     """Every client, and up to ten a round; a budget takes from the cohort first."""
-    settings, path, model = setup.settings, setup.path, setup.model
+    settings, path = setup.settings, setup.path
     eligible, rounds = int(setup.admission.eligible.sum()), settings.num_server_rounds
     budget = settings.megabytes * MEGABYTE or float("inf")
 
     download, schedule = path.usual_download_nbytes, setup.schedule
-    enrolment = model.reference_bytes + model.frozen_download_bytes + setup.start_bytes
 
     def training(n_ac: int, n_sc: int) -> int:
         return receivers(n_ac, n_sc, settings.downlink) * download + n_sc * path.usual_nbytes
@@ -45,7 +44,7 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
         scorers = schedule.scorer_count(n_ac)
         idle = min(scorers, n_ac - receivers(n_ac, n_sc, settings.downlink))
         scoring = schedule.scoring_rounds * rounds // settings.num_server_rounds * idle * download
-        once = n_ac * enrolment + scorers * path.usual_final_nbytes
+        once = n_ac * setup.enrolment_bytes + scorers * path.usual_final_nbytes
         return rounds * training(n_ac, n_sc) + once + scoring
 
     def fits(n_ac: int, n_sc: int, rounds: int) -> bool:

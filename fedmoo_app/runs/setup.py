@@ -49,6 +49,11 @@ class Setup:
         is_needed = self.path.sends_differences and not self.model.builds_start
         return is_needed * 4 * self.path.parameters
 
+    @property
+    def enrolment_bytes(self) -> int:
+        """All that each enrolled client is sent once."""
+        return self.model.reference_bytes + self.model.frozen_download_bytes + self.start_bytes
+
     def planned(self, settings: Settings) -> "Setup":
         """With a plan's keys, which change neither the data nor the model."""
         if settings is self.settings:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Demand
+from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.strategies.update_path import UpdatePath
 
 # Uploads seldom grow faster from round to round, so a cap seldom makes one coarser.
@@ -19,6 +20,8 @@ class Allowance(NamedTuple):
     spare_bytes: float
     demand: Demand | None = None
     upload_coarseness: float = 0.0
+    # Those that the round can afford, if money or time is limited.
+    clients: Clients | None = None
 
 
 class UploadSizes:

@@ -98,8 +98,8 @@ class Ledger:
             (self.limits.budget_seconds or math.inf) - self.modelled_seconds - outlay.seconds,
         )
 
-    def room(self, clients: NDArray[np.int64], after: Outlay | None = None) -> Room:
-        nbytes, spend, seconds = self.left_after(after or Outlay())
+    def room(self, clients: NDArray[np.int64]) -> Room:
+        nbytes, spend, seconds = self.left_after(Outlay())
         if not (self.limits_costs and len(clients)):
             return Room(nbytes)
         price = max(float(self.costs.price[clients].sum()), 1e-300) / MEGABYTE

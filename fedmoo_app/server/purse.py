@@ -3,14 +3,12 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.server.allowance import Allowance, UploadSizes
+from fedmoo_app.server.cost_limits import CostLimits, Longest
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
-from fedmoo_app.server.ledger import Ledger, Outlay
+from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.pace import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.traffic import RoundTraffic
@@ -56,6 +54,7 @@ class Purse:
         self._scorers, self._downlink, self._frozen = scorers, downlink, frozen
         self._path = selector.enrolment.update_path
         self.uploads, self.pace = UploadSizes(self._path), pace
+        self._costs = CostLimits(ledger, selector.enrolment, selector.pool, scorers)
         self._aim: _Aim | None = None
 
     @property
@@ -92,7 +91,8 @@ class Purse:
             self._steer(self.pace, self.pace.bounded(Lengths(0, 0)), progress)
         if self._ledger.is_limited:
             download = self._downlink.download(progress.weights, 1)
-            needed = self._to_finish(download, progress, is_tight=True)
+            needed = self._costs.least(self._demand(0), self._longest(download, progress))
+            needed = needed._replace(nbytes=self._bytes_to_finish(download, progress, True))
             self._ledger.require(needed, "one round and the final evaluation")
 
     def _targets(self, pace: Pace, progress: Progress) -> Lengths:
@@ -104,14 +104,15 @@ class Purse:
             rounds * plain.downloads + schedule.scoring_rounds_from(progress.rounds) * scoring
         )
         to_come = Demand(downloads, rounds * plain.uploads)
-        others = self._downlink.final_reserve(progress.to_save, progress.trained, scorers, False)
+        others = self._final_bytes(progress, is_tight=False)
+        left = min(self._ledger.left, self._costs.bytes_left(others))
         others += self._frozen.bytes_in_advance() + 4 * self._path.buffers * sum(to_come)
         # Even the shortest last round must be able to send zeros.
         others += sum(plain) * least_cap(self._path.parameters)
         # The final reserve has the scorers' own starts.
         owed = self._downlink.starts_owed(self._selector.pool) - self._downlink.starts_owed(scorers)
         others += min(owed, downloads * 4 * self._path.parameters)
-        nbytes = (self._bytes_left() - others) * rounds / (rounds + _ROUNDS_IN_HAND)
+        nbytes = (left - others) * rounds / (rounds + _ROUNDS_IN_HAND)
         return pace.targets(nbytes, to_come)
 
     def _paced(
@@ -143,10 +144,17 @@ class Purse:
         demand = self._demand(progress.rounds)
         # A loose bound is quick, and serves while it leaves room for uploads to double.
         for is_tight, room in ((False, 2 * demand.uploads * self.uploads.expected), (True, 0)):
-            needed = self._to_finish(download, progress, is_tight)
-            if (surplus := self._surplus(needed)) >= room:
-                return download, self.uploads.allowance(demand, surplus)
-        return None
+            surplus = self._ledger.left - self._bytes_to_finish(download, progress, is_tight)
+            if surplus >= room:
+                break
+        else:
+            return None
+        if not self._ledger.limits_costs:
+            return download, self.uploads.allowance(demand, surplus)
+        if not (found := self._costs.affordable(demand, self._longest(download, progress))):
+            return None
+        allowance = self.uploads.allowance(demand, min(surplus, found[1]))
+        return download, allowance._replace(clients=found[0])
 
     def _demand(self, rounds: int, is_scored: bool | None = None) -> Demand:
         """The selector's for the next round, with the downloads of a broadcast or an evaluation."""
@@ -158,39 +166,23 @@ class Purse:
             downloads = min(n_ac, downloads + len(self._scorers))
         return Demand(downloads, uploads)
 
-    def _bytes_left(self) -> float:
-        """Under `budget-spend`, at the mean price so far."""
-        ledger, left = self._ledger, self._ledger.left_after(Outlay())
-        price = float(ledger.costs.price[self._selector.pool].mean()) / MEGABYTE
-        price = ledger.spend / ledger.total_bytes if ledger.total_bytes else price
-        return min(left.nbytes, left.spend / price) if price else left.nbytes
-
-    def _surplus(self, needed: Outlay) -> float:
-        """The bytes beyond it that any one client could move; below 0 if it cannot be paid."""
-        ledger, pool = self._ledger, self._selector.pool
-        if not ledger.limits_costs:
-            return ledger.left - needed.nbytes
-        dearest, slowest = ledger.costs.price[pool].argmax(), ledger.costs.bandwidth[pool].argmin()
-        return min(min(ledger.room(pool[[row]], needed)) for row in (dearest, slowest))
-
-    def _to_finish(self, download: Download, progress: Progress, is_tight: bool) -> Outlay:
-        """What one more round and the final evaluation can be held to, whoever is selected."""
-        pool, scorers, upload = self._selector.pool, self._scorers, self.uploads.expected
+    def _bytes_to_finish(self, download: Download, progress: Progress, is_tight: bool) -> int:
+        """What one more round and the final evaluation can be held to."""
         downloads, uploads = self._demand(progress.rounds)
-        final = self._downlink.final_reserve(progress.to_save, progress.trained, scorers, is_tight)
-        frozen = self._frozen.bytes_in_advance()
-        nbytes = download.most_bytes(pool, downloads, is_tight) + uploads * upload + final + frozen
-        if not self._ledger.limits_costs:
-            return Outlay(nbytes)
-        costs, owed = self._ledger.costs, self._downlink.starts_owed(scorers)
-        longest, frozen = download.most_bytes(pool, 1, is_tight), frozen // len(pool)
-        final = math.ceil((final - owed) / max(1, len(scorers)))
-        final += 4 * self._path.parameters * bool(owed)
-        prices = np.sort(costs.price[pool])[::-1]
-        spend = longest * prices[:downloads].sum() + upload * prices[:uploads].sum()
-        spend += final * costs.price[scorers].sum() + frozen * prices.sum()
-        training = self._selector.enrolment.training_seconds[pool]
-        seconds = (costs.transfer_seconds(pool, longest + upload) + training).max()
-        seconds += costs.transfer_seconds(scorers, final).max(initial=0)
-        seconds += costs.transfer_seconds(pool, frozen).max()
-        return Outlay(nbytes, float(spend) / MEGABYTE, float(seconds))
+        one_round = download.most_bytes(self._selector.pool, downloads, is_tight)
+        one_round += uploads * self.uploads.expected
+        return one_round + self._final_bytes(progress, is_tight) + self._frozen.bytes_in_advance()
+
+    def _final_bytes(self, progress: Progress, is_tight: bool) -> int:
+        to_save, trained = progress.to_save, progress.trained
+        return self._downlink.final_reserve(to_save, trained, self._scorers, is_tight)
+
+    def _longest(self, download: Download, progress: Progress) -> Longest:
+        pool, owed = self._selector.pool, self._downlink.starts_owed(self._scorers)
+        final = math.ceil((self._final_bytes(progress, False) - owed) / max(1, len(self._scorers)))
+        return Longest(
+            download.most_bytes(pool, 1, False),
+            self.uploads.expected,
+            final + 4 * self._path.parameters * bool(owed),
+            self._frozen.bytes_in_advance() // len(pool),
+        )

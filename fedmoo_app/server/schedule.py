@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.seeds import generator
@@ -22,9 +23,14 @@ class Schedule:
     def scorer_count(self, n_ac: int) -> int:
         return n_ac if self.eval_clients == "all" else min(n_ac, self.eval_clients)
 
-    def scorers(self, pool: Clients, seed: int) -> Clients:
-        """The same at every evaluation, so that its scores can be compared with the last's."""
-        return np.sort(generator(seed, "scorers").permutation(pool)[: self.scorer_count(len(pool))])
+    def scorers(self, pool: Clients, seed: int, prices: NDArray[np.float64] | None) -> Clients:
+        """The same at every evaluation, so that its scores can be compared with the last's.
+
+        With `prices`, they are the cheapest.
+        """
+        order = generator(seed, "scorers").permutation(pool)
+        order = order if prices is None else order[np.argsort(prices[order], stable=True)]
+        return np.sort(order[: self.scorer_count(len(pool))])
 
     @property
     def broadcasts(self) -> bool:

@@ -55,7 +55,8 @@ class Server:
         self.best: BestModel | None = None
         self.model, self.selector, self.schedule = model, selector, schedule
         self.enrolment = enrolment = selector.enrolment
-        self.scorers = schedule.scorers(selector.pool, enrolment.seed)
+        prices = enrolment.costs.price if limits.budget_spend else None
+        self.scorers = schedule.scorers(selector.pool, enrolment.seed, prices)
         self.ledger = Ledger(limits, enrolment.costs)
         self.health = Health(stops.quorum, enrolment.n_ac, model.local.suspects())
         self.weights = self._previous_weights = model.initial_weights
@@ -119,6 +120,8 @@ class Server:
         download, allowance = opened
         self._frozen_downloads.pay_in_advance(self.ledger)
         present = self.enrolment.present(self.selector.pool, number)
+        if allowance.clients is not None:
+            present = np.intersect1d(present, allowance.clients)
         scored = self._latest if self.schedule.is_scored(self.rounds) else None
         scorers = np.intersect1d(present, self.scorers) if scored else present[:0]
         listeners = present if self.schedule.broadcasts else scorers

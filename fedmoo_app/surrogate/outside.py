@@ -54,13 +54,11 @@ def sizes_of(traits: Traits) -> dict[str, float]:
 
 
 def beyond(sizes: Mapping[str, float], ranges: Mapping[str, Sequence[float]]) -> list[str]:
-    """A name with a hyphen is a run-config key."""
     found = []
     for name, size in sizes.items():
         least, most = ranges[name]
         if not least / MARGIN <= size <= most * MARGIN:
-            what = f"{name}={_figure(size)}" if "-" in name else f"{_figure(size)} {name}"
-            found.append(f"{what} (measured: {_figure(least)} to {_figure(most)})")
+            found.append(f"{_figure(size)} {name} (measured: {_figure(least)} to {_figure(most)})")
     return found
 
 

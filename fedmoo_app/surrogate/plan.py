@@ -47,12 +47,12 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
             "is the cheapest pair whose predicted accuracy no dearer one improves by 0.1%",
         ),
     }.get(question.goal, (most_accurate, "has the highest predicted accuracy"))
-    warnings = []
+    warnings, score = [], "accuracy" if question.classes else "r2"
     if (share := share_to_keep(question.goal)) is not None:
         if share * best_unbudgeted <= reachable:
             safer = 1 - (1 - share) / (surrogate.outside.widening if surrogate.outside else 1)
             chosen = landscape.optimum(_cheapest_with(min(safer * best_unbudgeted, reachable)))
-            reason = f"is the cheapest pair predicted to keep {100 * share:g}% of the best accuracy"
+            reason = f"is the cheapest pair predicted to keep {100 * share:g}% of the best {score}"
         else:
             warnings.append(
                 f"No pair within the budget is predicted to keep {100 * share:g}% of the best "
@@ -63,7 +63,7 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
     return Plan(
         format=1 if question.complexity else 3,
         scope="counts",
-        metric="accuracy" if question.classes else "r2",
+        metric=score,
         goal=question.goal,
         chosen=points[0],
         reason=f"n_ac={chosen[0]}, n_sc={chosen[1]} {reason}{_limits(question)}.",

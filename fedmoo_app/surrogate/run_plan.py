@@ -22,7 +22,7 @@ _LEVELS_A_DECADE, _MOST_LEVELS = 7, 32
 # A `keep` goal allows for this share of the way to the lower end of the share's interval.
 _KEEP_MARGIN = 0.6
 # A run that takes less of its budget has no use for the rest.
-BINDING_SHARE = 0.85
+_BINDING = 0.85
 
 
 def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
@@ -122,17 +122,20 @@ def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Ou
     warnings, notes = [], []
     if (share := share_to_keep(brief.goal)) is not None:
         what = f"keep {100 * share:g}% of full participation's score"
-        if (kept >= share).any():
+        if (kept >= share).any() and len(front) > 1:
             chosen, reason = front[int((kept >= share).argmax())], f"is the cheapest to {what}"
+        elif diminishing.accuracy_kept >= share:
+            chosen, reason = diminishing, f"is near the best, and the likeliest to {what}"
         elif best.accuracy_kept < share:
             warnings.append(
                 f"No run within the limits is predicted to {what}; the most is "
                 f"{best.accuracy_kept:.2%}."
             )
-    elif (
-        chosen is best and best.megabytes * MEGABYTE < BINDING_SHARE * brief.budget_bytes < math.inf
-    ):
-        notes.append("The budget does not bind: no run that takes more of it is predicted better.")
+    elif chosen is best and best.megabytes * MEGABYTE < _BINDING * brief.budget_bytes < math.inf:
+        notes.append(
+            "Part of budget-mb goes unspent: within the limits on computation, money and time, "
+            "no larger run is predicted better."
+        )
     if unused := traits.clients - chosen.n_ac:
         notes.append(f"The data of {unused} of {traits.clients} clients goes unused.")
     return Plan(
@@ -166,7 +169,9 @@ def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Ou
 
 
 def described(point: PlanPoint | SafePoint) -> str:
-    return f"n_ac={point.n_ac}, n_sc={point.n_sc} for {point.rounds} rounds"
+    return (
+        f"n_ac={point.n_ac}, n_sc={point.n_sc} for {point.rounds} round{'s' * (point.rounds != 1)}"
+    )
 
 
 def _limits(brief: Brief) -> str:

@@ -42,6 +42,7 @@ _CLIP = 2.0
 _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
 _MOST_EVALUATIONS = 9
 _SLOW_ROUNDS = 1.5
+_MOST_IF_CHEAPER = 3
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class Space:
             "downlink": "selected",
             "codec": "lattice",
             "downlink-codec": "lattice",
-            "pace-mb": float(runs.nbytes[row]) / MEGABYTE,
+            "pace-mb": self._pace(runs, row) / MEGABYTE,
             "upload-share": min(max(round(float(runs.upload_share[row]), 3), 0.001), 0.999),
             "local-steps": int(own["steps"]),
             "batch-size": math.ceil(own["batch"]),
@@ -181,6 +182,12 @@ class Space:
         planned |= brief.presets
         left_out -= brief.presets.keys()
         return {key: value for key, value in planned.items() if key not in left_out}
+
+    def _pace(self, runs: Runs, row: int) -> float:
+        """Where money binds, it sets the pace, since the clients drawn may well be cheaper."""
+        brief, nbytes = self.brief, float(runs.nbytes[row])
+        binds = runs.spend[row] > 0.95 * brief.budget_spend and brief.budget_seconds == math.inf
+        return min(_MOST_IF_CHEAPER * nbytes, brief.budget_bytes) if binds else nbytes
 
     @property
     def _given_rate(self) -> float:

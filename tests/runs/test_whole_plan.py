@@ -190,6 +190,25 @@ def test_a_larger_budget_goes_on_at_the_planned_pace(planned, tmp_path):
         run(config, budget_mb=0.3, learning_rate=0.5)
 
 
+@pytest.mark.parametrize("limit", [{"budget-spend": 0.1}, {"budget-seconds": 8}, {"pace-mb": 0.1}])
+def test_any_larger_limit_lengthens_a_resumed_run(tmp_path, limit):
+    config = DIGITS | {"budget-mb": 5, "output-dir": str(tmp_path), "resume": True} | limit
+    first = run(config)
+    assert run(config | {key: 2 * each for key, each in limit.items()})["rounds"] > first["rounds"]
+
+
+def test_one_very_dear_client_does_not_end_a_run_that_has_money_left():
+    config = DIGITS | {"budget-mb": 0, "client-costs": "lognormal:2", "budget-spend": 0.3}
+    summary = run(config, partition="dirichlet:0.1")
+    assert summary["stop_reason"] == "rounds" and 0.2 < summary["cost"]["spend"] <= 0.3
+    assert summary["test"]["accuracy"] > 0.7
+
+
+def test_a_strategy_keeps_a_default_that_its_start_is_given(make_grid, on_grid):
+    config = DIGITS | {"compute-limit": 0.03}
+    assert on_grid(make_grid(1), config, num_rounds=100).summary["rounds"] == 100
+
+
 def whole(name, folder):
     config = job(name, folder)
     for key in ("n-ac", "n-sc", "eval-every", "learning-rate", "lambda", "reference-samples"):
