@@ -40,21 +40,20 @@ def network_of(examples, tuning=TUNING):
     return Network(NetworkFile(format=1, **known, **errors, **fitted(examples, tuning)))
 
 
-def ranges_of(families):
-    jobs, traits, rows = stored_jobs(), stored_traits(), []
+def ranges_of(examples):
+    jobs, traits, rows, used = stored_jobs(), stored_traits(), [], set(examples.run)
     for run in all_runs():
         job, own = jobs[run["job"]], traits[run["job"]]
-        if job["family"] in families:
+        if f"{run['job']} {run['run']}" in used:
             values = design_values(DEFAULTS | job["settings"] | run["settings"], own)
-            rows.append(sizes_of(own) | {field: values[field] for field in RANGED_KEYS.values()})
+            row = sizes_of(own) | {field: values[field] for field in RANGED_KEYS.values()}
+            rows += [row | {"rounds": score[0]} for score in run["scores"]]
     ends = {name: np.quantile([row[name] for row in rows], (0, 1)) for name in rows[0]}
     return {name: [float(f"{end:.3g}") for end in pair] for name, pair in ends.items()}
 
 
-def save(network, residuals, path):
-    known = (
-        network.file.plain() | errors_of(residuals) | {"ranges": ranges_of(network.file.families)}
-    )
+def save(network, examples, residuals, path):
+    known = network.file.plain() | errors_of(residuals) | {"ranges": ranges_of(examples)}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(NetworkFile(**known).plain(), separators=(",", ":")) + "\n")
 
@@ -67,9 +66,10 @@ def fit_one(name, examples, tuning, folder, folds):
         residuals[fold] = held_out_errors(networks[fold], examples.rows(is_held))
     for fold in folds if folder else ():
         others = [residuals[other] for other in folds if other != fold]
+        seen = examples.rows(~np.isin(examples.family, fold))
         for family in fold:
-            save(networks[fold], others, Path(folder, family, f"{name}.json"))
-    save(network_of(examples, tuning), list(residuals.values()), SHIPPED / f"{name}.json")
+            save(networks[fold], seen, others, Path(folder, family, f"{name}.json"))
+    save(network_of(examples, tuning), examples, list(residuals.values()), SHIPPED / f"{name}.json")
 
 
 def main(folder=""):

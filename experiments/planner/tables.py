@@ -131,7 +131,7 @@ def predictions():
             whole = [
                 run["measured"]["rounds"] == run["settings"]["num-server-rounds"] for run in runs
             ]
-            paced = f"{sum(whole)} complete their rounds, on {min(used):.1%} to {max(used):.1%} of their bytes."
+            paced = f"{sum(whole)} complete their rounds, on {min(used):.1%} to {max(used):.1%}."
     header = ["plan", "runs", "mean error", "mean excess", "largest", "median width", "covered"]
     return f"{table(header, rows)}\n{paced}"
 

@@ -115,10 +115,14 @@ TIGHT = {f"all {percent}": (whole, percent) for percent in (0.01, 0.03, 0.1)}
 COUNTS = {f"counts {percent}": (counts, percent) for percent in COUNT_BUDGETS}
 PARTS = {
     "mnist": mnist,
-    "tight": lambda: standard(TIGHT | {"keep": (whole, 0), "recipe 0.01": (recipe, 0.01)}),
-    "counts": lambda: standard(COUNTS | {"trade-off": (counts, 0), "rule": (rule,)}, ["iid"]),
+    "fixed": lambda: itertools.chain(
+        standard({"recipe 0.01": (recipe, 0.01)}), standard({"rule": (rule,)}, ["iid"])
+    ),
+    "tight": lambda: standard(TIGHT | {"keep": (whole, 0)}),
+    "counts": lambda: standard(COUNTS | {"trade-off": (counts, 0)}, ["iid"]),
     "resnet": resnet,
-    "ample": lambda: standard({"all 1": (whole, 1), "recipe 1": (recipe, 1)}),
+    "ample recipe": lambda: standard({"recipe 1": (recipe, 1)}),
+    "ample": lambda: standard({"all 1": (whole, 1)}),
     "rivals": lambda: standard(
         {f"{name} {p}": (rival, p, name) for p in (0.01, 0.03, 0.1, 1) for name in RIVALS},
         seeds=[0],

@@ -19,8 +19,9 @@ from fedmoo_app.surrogate.search import objective
 from fedmoo_app.surrogate.space import Runs, Space
 
 _LEVELS_A_DECADE, _MOST_LEVELS = 7, 32
-# A `keep` goal allows for this share of the way to the lower end of the share's interval.
-_KEEP_MARGIN = 0.6
+# A `keep` goal aims as far above its share as the interval reaches below, but at most this far
+# towards the best run, where a little more takes many times the bytes.
+_MOST_HEADROOM = 0.6
 # A run that takes less of its budget has no use for the rest.
 _BINDING = 0.85
 
@@ -35,8 +36,8 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
     full = max(float(reference.score[0]), 1e-3)
     errors = network.file.errors if brief.traits.classes else network.file.regression_errors
 
-    def spread(score: Floats, ends: tuple[float, float], share: float = 1.0) -> Floats:
-        moves = np.outer(share * outside.widening * error_scale(score), ends)
+    def spread(score: Floats, ends: tuple[float, float]) -> Floats:
+        moves = np.outer(outside.widening * error_scale(score), ends)
         return unstretched(stretched(score)[:, None] + moves)
 
     scores, kept = spread(forecast.score, errors.score), spread(forecast.score, errors.kept) / full
@@ -61,8 +62,7 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
         )
         for row in rows
     ]
-    surely_kept = spread(forecast.score[rows], errors.kept, _KEEP_MARGIN)[:, 0] / full
-    return _chosen_from(front, surely_kept, brief, outside)
+    return _chosen_from(front, brief, outside)
 
 
 def _levels(space: Space) -> Floats:
@@ -109,7 +109,7 @@ def _front(runs: Runs, scores: Floats) -> list[int]:
     return rows
 
 
-def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Outside) -> Plan:
+def _chosen_from(front: list[PlanPoint], brief: Brief, outside: Outside) -> Plan:
     traits, best = brief.traits, front[-1]
     costs, losses = np.array([(point.cost_percent, point.predicted_loss) for point in front]).T
     trade_off = front[int(objective(costs, losses).argmin())]
@@ -122,11 +122,10 @@ def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Ou
     warnings, notes = [], []
     if (share := share_to_keep(brief.goal)) is not None:
         what = f"keep {100 * share:g}% of full participation's score"
-        if (kept >= share).any() and len(front) > 1:
-            chosen, reason = front[int((kept >= share).argmax())], f"is the cheapest to {what}"
-        elif diminishing.accuracy_kept >= share:
-            chosen, reason = diminishing, f"is near the best, and the likeliest to {what}"
-        elif best.accuracy_kept < share:
+        if best.accuracy_kept >= share:
+            chosen = _keeping(front, share)
+            reason = f"is {'the cheapest that is likely' if front[1:] else 'predicted'} to {what}"
+        else:
             warnings.append(
                 f"No run within the limits is predicted to {what}; the most is "
                 f"{best.accuracy_kept:.2%}."
@@ -165,6 +164,15 @@ def _chosen_from(front: list[PlanPoint], kept: Floats, brief: Brief, outside: Ou
             budget_bytes=None if brief.budget_bytes == math.inf else brief.budget_bytes,
             traits=traits,
         ),
+    )
+
+
+def _keeping(front: list[PlanPoint], share: float) -> PlanPoint:
+    enough = share + _MOST_HEADROOM * (front[-1].accuracy_kept - share)
+    return next(
+        point
+        for point in front
+        if point.accuracy_kept >= enough or (point.kept_interval or (0,))[0] >= share
     )
 
 
