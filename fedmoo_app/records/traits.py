@@ -20,6 +20,8 @@ class Learnability(Record):
     samples: PositiveInt
     errors: tuple[Size, Size, Size]
     linear_error: Size
+    # Of the inputs, along their main direction. The higher, the lower the rate that suits them.
+    curvature: Size
 
 
 class Traits(Record):

@@ -8,7 +8,7 @@ from fedmoo_app.records.traits import CURVE_PARTS, Learnability, Traits
 from fedmoo_app.surrogate.embeddings import Floats
 
 # Stands in where no probe could be made: a task of middling difficulty.
-_MIDDLING = Learnability(samples=4000, errors=(0.45, 0.34, 0.27), linear_error=0.4)
+_MIDDLING = Learnability(samples=4000, errors=(0.45, 0.34, 0.27), linear_error=0.4, curvature=25)
 # More than this is as good as float32.
 _MOST_BITS = 6.0
 
@@ -73,6 +73,7 @@ def job_columns(traits: Traits) -> Floats:
             *(not traits.classes, traits.baseline - chance(traits), np.log(traits.parameters)),
             *(traits.hidden == "none", traits.axes == 1, traits.axes > 1),
             *(np.sqrt(traits.target_skew), traits.size_skew**0.5, traits.is_natural),
+            np.log(_curvature(traits)),
         ],
         float,
     )
@@ -94,7 +95,7 @@ def design_columns(traits: Traits, designs: Designs) -> Floats:
         *(met, d.n_sc, d.rounds, d.steps, batch, d.rate, gain, local, travel, d.rate * gain),
         *(d.steps * batch / size, d.rounds * d.n_sc * d.steps * batch / met),
         *(d.n_ac / d.n_sc, size, 1 + memory, 0.02 + d.decay * travel, d.decay + 3e-4),
-        *(d.rounds / gain, down, up, up * d.n_sc),
+        *(d.rounds / gain, down, up, up * d.n_sc, d.rate * _curvature(traits)),
     )
     others = (
         *(sampling, skew * sampling, skew * left_out, skew * sampling / np.sqrt(1 + memory)),
@@ -102,6 +103,10 @@ def design_columns(traits: Traits, designs: Designs) -> Floats:
     )
     columns = np.broadcast_arrays(probe_badness(traits, met), *map(np.log, sizes), *others)
     return np.column_stack(columns)
+
+
+def _curvature(traits: Traits) -> float:
+    return max(0.5, (traits.learnability or _MIDDLING).curvature / traits.scale)
 
 
 def _odds(traits: Traits, relative_errors: Floats) -> Floats:

@@ -53,7 +53,7 @@ def measure_learnability(
         return None
     with torch_threads(1), threadpool_limits(1), torch.no_grad():
         flat = _narrowed(samples.flatten(1))
-        if hidden == "convolved" and samples.ndim > 2:
+        if is_convolved := hidden == "convolved" and samples.ndim > 2:
             features = torch.cat([_convolved(part) for part in torch.split(samples, _CHUNK)])
         elif hidden == "none":
             features = flat
@@ -62,7 +62,20 @@ def measure_learnability(
         features = _narrowed(features)
         errors = [_error(features, targets, has_classes, parts) for parts in CURVE_PARTS]
         linear = errors[-1] if hidden == "none" else _error(flat, targets, has_classes, 1)
-    return Learnability(samples=len(samples), errors=tuple(errors), linear_error=linear)
+        curvature = _curvature(samples if is_convolved else flat)
+    return Learnability(
+        samples=len(samples), errors=tuple(errors), linear_error=linear, curvature=curvature
+    )
+
+
+def _curvature(samples: Tensor) -> float:
+    """The largest second moment of what a first layer's unit sees: a patch, or the whole sample."""
+    # More channels would cost their square, and say little more.
+    seen = samples[: 2 * _CHUNK, : None if samples.ndim == 2 else _WIDTH // 5 ** (samples.ndim - 2)]
+    for axis in range(2, samples.ndim):
+        seen = seen.unfold(axis, min(5, seen.shape[axis]), 3)
+    seen = seen.movedim(1, samples.ndim - 1).flatten(samples.ndim - 1).flatten(0, -2).double()
+    return float(f"{float(torch.linalg.eigvalsh(seen.T @ seen)[-1]) / len(seen):.3g}")
 
 
 def _targets(y: NDArray[Any], has_classes: bool) -> Floats:

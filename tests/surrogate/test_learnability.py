@@ -44,6 +44,13 @@ def test_noise_is_as_good_as_a_constant_guess_and_a_curve_falls():
     assert few > some > many
 
 
+def test_curvature_is_a_patchs_size_for_flat_images_and_1_for_noise():
+    y, flat = np.arange(400) % 2, RNG.choice([-1.0, 1.0], (400, 1, 1, 1)) * np.ones((9, 9, 3))
+    assert measure_learnability(shrunk(flat), y, True, "convolved").curvature == 75
+    noise = shrunk(RNG.normal(size=(400, 30, 30, 1)))
+    assert measure_learnability(noise, y, True, "convolved").curvature == pytest.approx(1, abs=0.1)
+
+
 def test_too_little_gives_no_score():
     x = shrunk(RNG.normal(size=(40, 3)))
     assert measure_learnability(x, np.zeros(40, int), True, "dense") is None
@@ -62,10 +69,10 @@ def test_skew_is_0_for_an_even_deal_however_small_the_clients_and_1_for_one_clas
 def test_sites_scores_pool_by_their_samples_and_impossible_ones_are_left_out():
     def scores(samples, error):
         errors = dict.fromkeys(("probe_16", "probe_4", "probe_1", "probe_linear"), error)
-        return errors | {"probe_samples": samples}
+        return errors | {"probe_samples": samples, "curvature": 9}
 
     bad = [None, {"csg": 1}, scores(100, -1), scores(0, 0.1), scores(100, float("nan"))]
     assert pooled_learnability(bad) is None
-    one = Learnability(samples=300, errors=(0.2, 0.2, 0.2), linear_error=0.2)
+    one = Learnability(samples=300, errors=(0.2, 0.2, 0.2), linear_error=0.2, curvature=9)
     assert pooled_learnability([*bad, scores(300, 0.2)]) == one
     assert 0.2 < pooled_learnability([scores(300, 0.2), scores(30, 0.8)]).errors[0] < 0.25
