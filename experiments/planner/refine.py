@@ -25,6 +25,7 @@ from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.plan_brief import brief_of
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.surrogate.front import Search
+from fedmoo_app.surrogate.planned_keys import planned_keys
 from fedmoo_app.surrogate.space import Space
 
 PATIENCE = {3: 0.35, 6: 0.38, 13: 0.21, 35: 0.06}
@@ -46,7 +47,9 @@ def near_a_plan(config, job, traits, network, rng):
     seconds = [job.seconds(*each) for each in zip(d.rounds, d.n_sc, d.steps, d.batch, strict=True)]
     row = max([0, *np.flatnonzero(np.array(seconds) < 1.5 * patience)])
     unused = ("eval-every", "weight-average")
-    return {key: value for key, value in space.settings(runs, row).items() if key not in unused}
+    return {
+        key: value for key, value in planned_keys(brief, runs, row).items() if key not in unused
+    }
 
 
 def design(name, number, jobs, described, traits, network):

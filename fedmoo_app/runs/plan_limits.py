@@ -61,7 +61,7 @@ def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[
     settings, ranges = setup.settings, network.file.ranges
     config, changed = settings.as_config(), settings.changed()
     values = design_values(config, traits)
-    inputs = unmeasured_keys(config) + beyond(sizes_of(traits), ranges)
+    inputs = unmeasured_keys(changed) + beyond(sizes_of(traits), ranges)
     inputs += [
         f"{key}={changed[key]}"
         for key, field in RANGED_KEYS.items()

@@ -9,6 +9,7 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.design_point import Complexity, Measurement
+from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.surrogate.complexity import MEASURES, ceiling, dataset_complexity
@@ -57,6 +58,7 @@ def question_of(
         goal=settings.goal,
         budget_bytes=settings.megabytes * MEGABYTE or None,
         settings=config,
+        defaults=DEFAULTS,
         seed=settings.seed,
     )
 

@@ -1,8 +1,11 @@
 """What the planner learns of a job from its clients, its model and a sample of its data."""
 
+import contextlib
+
 import numpy as np
 import torch
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.protocol.layout import Layout, Role
 from fedmoo_app.records.schema import ID_KINDS
@@ -73,10 +76,14 @@ def _head_inputs(setup: Setup, hidden: Hidden) -> tuple[torch.Tensor, np.ndarray
     if settings.task not in MEASURED_TASKS or not dataset.y_train.size:
         return None
     rows = sampled_rows(np.arange(len(dataset.y_train)), MOST_SLOW_SAMPLES)
-    if (features := setup.model.head_inputs(rows)) is not None:
-        return features.flatten(1), dataset.y_train[rows]
     is_linear = hidden == "none" and dataset.schema.input_kind not in ID_KINDS
-    return probed_samples(dataset) if is_linear and is_probed(settings) else None
+    # As in `dataset_learnability`, a sample may be unreadable.
+    with contextlib.suppress(FedmooError):
+        if (features := setup.model.head_inputs(rows)) is not None:
+            return features.flatten(1), dataset.y_train[rows]
+        if is_linear and is_probed(settings):
+            return probed_samples(dataset)
+    return None
 
 
 def _target_skew(setup: Setup) -> float:

@@ -44,6 +44,10 @@ class Brief:
     most_samples: float
 
     @property
+    def is_paced(self) -> bool:
+        return None in (self.download_bytes, self.upload_bytes)
+
+    @property
     def reference_rounds(self) -> int:
         key = "num-server-rounds"
         return int(self.config[key]) if key in self.fixed else STANDARD_ROUNDS

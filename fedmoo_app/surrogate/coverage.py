@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from fedmoo_app.records.design_point import Measurement
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.surrogate.complexity import ceiling
 from fedmoo_app.surrogate.evaluation import TRAINING_KEYS, trained_with
 from fedmoo_app.surrogate.features import OVERLAP_NOISE
@@ -35,7 +34,7 @@ def coverage_warnings(
 
 def _keys(question: Question, points: Sequence[Measurement]) -> Iterator[str]:
     for key in (*TRAINING_KEYS, *_OTHER_KEYS):
-        usual = DEFAULTS[key] if key in _OTHER_KEYS else None
+        usual = question.defaults.get(key) if key in _OTHER_KEYS else None
         stated = (trained_with(point, key) for point in points)
         known = {usual if each is None else each for each in stated} - {None}
         if (value := question.settings.get(key)) is not None and known and value not in known:

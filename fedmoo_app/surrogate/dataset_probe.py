@@ -30,7 +30,11 @@ def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
     path = locations.cache() / f"learnability-v{_CACHE_FORMAT}" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
         return Learnability.model_validate_json(path.read_bytes())
-    found = measure_learnability(*probed_samples(dataset), bool(dataset.class_names), hidden)
+    try:
+        found = measure_learnability(*probed_samples(dataset), bool(dataset.class_names), hidden)
+    except FedmooError:
+        # A sample that cannot be read fails its client's round, and need not fail the plan.
+        return None
     # A cache that cannot be written costs time, not the answer.
     with contextlib.suppress(FedmooError):
         if found:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
 
 MARGIN = 1.25
@@ -37,10 +36,13 @@ class Outside(NamedTuple):
         return (f"Outside the evidence: {', '.join(self.inputs)}. {effect}",) * bool(self.inputs)
 
 
-def unmeasured_keys(config: Mapping[str, Any]) -> list[str]:
-    keys = [key for key in _NEVER_VARIED if config[key] != DEFAULTS[key]]
-    keys += [k for k, names in _MEASURED.items() if config[k].split(":")[0].strip() not in names]
-    return [f"{key}={config[key] if config[key] != '' else 'none'}" for key in keys]
+def unmeasured_keys(changed: Mapping[str, Any]) -> list[str]:
+    """Of the keys that are not at their defaults."""
+    keys = [key for key in _NEVER_VARIED if key in changed]
+    for key, names in _MEASURED.items():
+        if key in changed and changed[key].split(":")[0].strip() not in names:
+            keys.append(key)
+    return [f"{key}={changed[key] if changed[key] != '' else 'none'}" for key in keys]
 
 
 def sizes_of(traits: Traits) -> dict[str, float]:

@@ -61,6 +61,7 @@ class Question:
     goal: str = "trade-off"
     budget_bytes: float | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # run-config keys
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of those keys
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from fedmoo_app.surrogate.front import Search
 from fedmoo_app.surrogate.network import CHOICE, Network, error_scale, stretched, unstretched
 from fedmoo_app.surrogate.outside import Outside
 from fedmoo_app.surrogate.plan import NEGLIGIBLE_GAIN
+from fedmoo_app.surrogate.planned_keys import planned_keys
 from fedmoo_app.surrogate.question import share_to_keep
 from fedmoo_app.surrogate.search import objective
 from fedmoo_app.surrogate.space import Runs, Space
@@ -58,7 +59,7 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
             rounds=int(runs.designs.rounds[row]),
             spend=runs.spend[row],
             modelled_seconds=runs.seconds[row],
-            settings=space.settings(runs, row),
+            settings=planned_keys(brief, runs, row),
         )
         for row in rows
     ]

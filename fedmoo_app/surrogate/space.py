@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.records.base import Config
 from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.design_keys import criteria_decay, design_values
@@ -36,13 +34,11 @@ _ROUNDS = "num-server-rounds"
 _MOST_BITS = 20
 # In bytes a transfer. The evidence's own bits include the headers of larger models.
 _HEADERS, _HEADERS_FADE = 64, 16
-_CLIP = 2.0
 # Shares of the bytes for the final evaluation, where the clients are real ones and where they are
 # not, and for the evaluations before it.
 _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
 _MOST_EVALUATIONS = 9
 _SLOW_ROUNDS = 1.5
-_MOST_IF_CHEAPER = 3
 
 
 @dataclass(frozen=True)
@@ -86,7 +82,6 @@ class Space:
         self._ranges = np.log(list((RANGES | ({} if brief.is_familiar else _CAUTIOUS)).values()))
         self._broadcasts = self._fixed("downlink", "selected") == "broadcast"
         self._least_bits = math.exp(self._ranges[list(RANGES).index("bits"), 0])
-        self._is_paced = None in (brief.download_bytes, brief.upload_bytes)
         self._size = brief.traits.parameters
         self._overhead = brief.buffer_bytes + max(0, _HEADERS - self._size // _HEADERS_FADE)
         self._own_decay = criteria_decay(brief.config) / brief.traits.scale
@@ -151,48 +146,6 @@ class Space:
             np.log(np.maximum(loads, 1)).sum(axis=0),
         )
 
-    def settings(self, runs: Runs, row: int) -> Config:
-        """The keys that the plan sets for one of the runs."""
-        brief, scale = self.brief, self.brief.traits.scale
-        own = {name: float(values[row]) for name, values in vars(runs.designs).items()}
-        momentum, scorers = own["momentum"], int(runs.scorers[row])
-        planned: Config = {
-            "n-ac": int(own["n_ac"]),
-            "n-sc": int(own["n_sc"]),
-            "num-server-rounds": int(own["rounds"]),
-            "selector": "cyclic" if own["takes_turns"] else "cost-aware",
-            "downlink": "selected",
-            "codec": "lattice",
-            "downlink-codec": "lattice",
-            "pace-mb": self._pace(runs, row) / MEGABYTE,
-            "upload-share": min(max(round(float(runs.upload_share[row]), 3), 0.001), 0.999),
-            "local-steps": int(own["steps"]),
-            "batch-size": math.ceil(own["batch"]),
-            "learning-rate": _short(own["rate"] / self._given["rate"] * self._given_rate),
-            "clip-gradient": _short(_CLIP * math.sqrt(scale)),
-            "weight-decay": _short(max(0.0, own["decay"] - self._own_decay) * scale),
-            "aggregator": f"nesterov:{momentum:.2f}" if momentum else "mean",
-            "weight-average": own["average"],
-            "eval-every": int(runs.eval_every[row]),
-            "eval-clients": "all" if scorers == own["n_ac"] else scorers,
-        }
-        left_out = set(brief.fixed) | ({"local-steps"} if self._has("local-epochs") else set())
-        if not self._is_paced:
-            left_out |= {"pace-mb", "upload-share"}
-        planned |= brief.presets
-        left_out -= brief.presets.keys()
-        return {key: value for key, value in planned.items() if key not in left_out}
-
-    def _pace(self, runs: Runs, row: int) -> float:
-        """Where money binds, it sets the pace, since the clients drawn may well be cheaper."""
-        brief, nbytes = self.brief, float(runs.nbytes[row])
-        binds = runs.spend[row] > 0.95 * brief.budget_spend and brief.budget_seconds == math.inf
-        return min(_MOST_IF_CHEAPER * nbytes, brief.budget_bytes) if binds else nbytes
-
-    @property
-    def _given_rate(self) -> float:
-        return float(self.brief.config["learning-rate"])
-
     @property
     def keeps_work(self) -> bool:
         return self._has("local-steps") or self._has("local-epochs")
@@ -233,7 +186,7 @@ class Space:
         traffic = self._traffic(drawn["bits"], drawn["upload_share"])
         each_round = receivers * traffic.down + n_sc * traffic.up
         # A paced run holds back what its last round takes at the least.
-        in_hand = (receivers + n_sc) * least_cap(self._size) * self._is_paced
+        in_hand = (receivers + n_sc) * least_cap(self._size) * brief.is_paced
         once = n_ac * brief.enrolment_bytes + in_hand
         slack = most_bytes - once - fewest * each_round
         share = _NATURAL_FINAL if brief.traits.is_natural else _FINAL
@@ -324,7 +277,3 @@ class Space:
         left = seconds - self._seconds_in_hand(traffic, samples)
         # The evaluations take about as long as two rounds.
         return left / self._round_seconds(n_sc, traffic, samples) - 2
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.2g}")

@@ -20,7 +20,7 @@ from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.resources import Resources, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs import planning
+from fedmoo_app.runs import plan_counts
 from fedmoo_app.runs.paths import with_absolute_paths
 
 
@@ -122,8 +122,10 @@ def in_process(make_grid, monkeypatch):
 
 
 def test_a_run_on_flower_is_planned_once(in_process, small, monkeypatch):
-    plans, make_plan = [], planning.make_plan
-    monkeypatch.setattr(planning, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+    plans, make_plan = [], plan_counts.make_plan
+    monkeypatch.setattr(
+        plan_counts, "make_plan", lambda *given: plans.append(1) or make_plan(*given)
+    )
     config = {**small, "n-sc": "auto", "budget-mb": 100, "plan-goal": "keep:0.99"}
     log = []
     summary = fedmoo_app.run(config, engine="flower", log=log.append)

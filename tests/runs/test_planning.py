@@ -185,13 +185,13 @@ def test_limits_on_the_counts(small, changes, expected):
 
 
 def test_a_skewed_split_gets_a_real_plan_and_needs_more_clients():
-    config = {"num-partitions": 40, "plan-goal": "keep:0.95"}
+    config = {"num-partitions": 40, "plan-goal": "keep:0.99"}
     even, skewed = (fedmoo_app.plan(config, partition=p) for p in ("iid", "dirichlet:0.1"))
     assert even["warnings"] == skewed["warnings"] == []
     assert (
         even["inputs"]["traits"]["target_skew"] < 0.05 < skewed["inputs"]["traits"]["target_skew"]
     )
-    assert even["chosen"]["cost_percent"] < skewed["chosen"]["cost_percent"]
+    assert even["chosen"]["cost_percent"] < skewed["chosen"]["cost_percent"] < 100
 
 
 def test_clients_of_their_own_are_all_enrolled_unless_there_is_a_budget():
