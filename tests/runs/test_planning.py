@@ -184,14 +184,15 @@ def test_limits_on_the_counts(small, changes, expected):
     assert (counts.n_ac, counts.n_sc) == expected
 
 
-def test_a_skewed_split_gets_a_real_plan_and_needs_more_clients():
+def test_a_skewed_split_gets_a_real_plan_in_which_a_small_pool_keeps_less():
     config = {"num-partitions": 40, "plan-goal": "keep:0.99"}
     even, skewed = (fedmoo_app.plan(config, partition=p) for p in ("iid", "dirichlet:0.1"))
     assert even["warnings"] == skewed["warnings"] == []
     assert (
         even["inputs"]["traits"]["target_skew"] < 0.05 < skewed["inputs"]["traits"]["target_skew"]
     )
-    assert even["chosen"]["cost_percent"] < skewed["chosen"]["cost_percent"] < 100
+    assert skewed["chosen"]["n_ac"] < 40
+    assert skewed["front"][0]["accuracy_kept"] < even["front"][0]["accuracy_kept"]
 
 
 def test_clients_of_their_own_are_all_enrolled_unless_there_is_a_budget():
