@@ -73,7 +73,10 @@ def stored():
 
 
 def train_missing(cases):
-    """`cases` yields a case with what makes its record. Several processes may share the work."""
+    """`cases` yields a case with what makes its record.
+
+    Several processes may share the work. After an interruption, delete DATA/tasks/claims.
+    """
     claims, done = Path("tasks", "claims"), stored()
     claims.mkdir(parents=True, exist_ok=True)
     for case, make in cases:

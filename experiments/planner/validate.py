@@ -3,6 +3,7 @@
 python experiments/planner/validate.py DATA NETWORKS [PART ...]
 
 NETWORKS is the folder that fit.py filled. The parts are those of PARTS; by default, all.
+Stored runs are not trained again, so after a new fit remove those that have a prediction.
 """
 
 import functools
