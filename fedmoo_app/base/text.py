@@ -46,3 +46,7 @@ def score_text(value: float, interval: tuple[float, float] | None = None) -> str
         if decimals < 4:
             return f"{value:.{max(0, decimals)}f}"
     return f"{value:.3e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

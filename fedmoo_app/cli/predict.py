@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import counted
 from fedmoo_app.cli.arguments import OwnModel, OwnTask, TablePairs, table_keys
 
 
@@ -52,7 +53,7 @@ def predict(
     for note in notes:
         tell_once(f"Note: {note}.")
     if output:
-        print_now(f"Wrote {count:,} prediction{'s' * (count != 1)} to {output}.")
+        print_now(f"Wrote {counted(count, 'prediction')} to {output}.")
 
 
 def _check_output(output: Path, data: Path | None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fedmoo_app.base.log import Log
+from fedmoo_app.base.text import counted
 from fedmoo_app.client.host import HostSettings
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.federation import Federation
@@ -50,7 +51,7 @@ def connect(
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
-    log(f"Engine: Flower, {len(nodes)} node{'s' * (len(nodes) > 1)} hosting simulated clients.")
+    log(f"Engine: Flower, {counted(len(nodes), 'node')} hosting simulated clients.")
     transport = SimulationTransport(
         channel,
         _for_nodes(job.settings),

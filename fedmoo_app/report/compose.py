@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.report import method, plans, runs, sweeps
@@ -119,4 +120,4 @@ def _title(sources: Sequence[Source]) -> str:
         name = f"for {only.dataset}" if isinstance(only, Plan | SafePlan) else only.name
         return f"{names[0]} {name}"
     kinds = Counter(map(str.lower, names))
-    return ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
+    return ", ".join(counted(count, kind) for kind, count in kinds.items())

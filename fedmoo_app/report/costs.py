@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import counted
 from fedmoo_app.report.repeats import Repeats, mean
-from fedmoo_app.report.words import amount, counted
+from fedmoo_app.report.words import amount
 
 
 def cost_sentences(setting: Repeats) -> Iterator[str]:

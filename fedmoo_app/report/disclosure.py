@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.records.schema import UNSCALED_KINDS
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.report.page import Cell, Part, Table, Text
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import BREAK, counted, joined, quoted
+from fedmoo_app.report.words import BREAK, joined, quoted
 from fedmoo_app.tasks.ranking import MOST_COLUMNS
 
 _TERMS = {

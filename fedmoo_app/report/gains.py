@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.report.chance import Difference
 from fedmoo_app.report.comparisons import Comparison, compared_metrics, compared_on, each_client
 from fedmoo_app.report.page import Cell, Part, Score, Table, Text
 from fedmoo_app.report.quality import final_score
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
-from fedmoo_app.report.words import BREAK, counted, digits, joined, with_interval
+from fedmoo_app.report.words import BREAK, digits, joined, with_interval
 
 _MOST_NAMED = 5
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import STOPS, Scores
 from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.metric import ANY_SIZE
@@ -9,7 +10,6 @@ from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
 from fedmoo_app.report.repeats import Repeats
 from fedmoo_app.report.settings import has_criteria, shown_settings
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import counted
 
 
 def method_sections(setting: Repeats) -> Iterator[Section]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.report.chance import difference
 from fedmoo_app.report.costs import cost_sentences
@@ -12,7 +13,7 @@ from fedmoo_app.report.page import Answer, Part, Section, Text
 from fedmoo_app.report.quality import final_score, quality_sentences, score_parts
 from fedmoo_app.report.repeats import Repeats, interval_of
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import BREAK, counted, joined
+from fedmoo_app.report.words import BREAK, joined
 
 _MOST_LEADERS, _MOST_ALARMS = 3, 8
 

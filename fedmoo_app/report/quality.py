@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.report.metric import ACCURACY, AUC
 from fedmoo_app.report.page import Cell, Facts, Part, Score, Table, Text
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import amount, counted, digits, with_interval
+from fedmoo_app.report.words import amount, digits, with_interval
 
 
 def final_score(setting: Repeats, name: str) -> Score | None:

@@ -1,4 +1,4 @@
-"""Counts, lists and amounts as they stand in a sentence."""
+"""Lists and amounts as they stand in a sentence."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,6 @@ from fedmoo_app.report.page import Score
 
 # Among the sentences of an answer, it starts a new paragraph.
 BREAK = ""
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def joined(items: Sequence[str], most: int = 8) -> str:

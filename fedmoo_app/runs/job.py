@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedmoo_app.base.log import Log, one_plain_line
-from fedmoo_app.base.text import listed
+from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
@@ -104,8 +104,8 @@ def _opening_lines(setup: Setup) -> Iterator[str]:
         unnamed = f"targets of shape {schema.target_shape}" if schema.target_shape else "one target"
         targets = f"{settings.task} of {listed(schema.target_names, 10) or unnamed}"
     yield (
-        f"Data: {federation.name}, {targets}, "
-        f"{len(roster):,} clients ({settings.partition if federation.data else 'own data'}) "
+        f"Data: {federation.name}, {targets}, {counted(len(roster), 'client')} "
+        f"({settings.partition if federation.data else 'own data'}) "
         f"with {roster.sizes.mean():,.0f} training samples on average."
     )
     if federation.data and federation.data.dataset.guess:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.score_lines import bounded, score_lines, threshold_text
-from fedmoo_app.base.text import score_text
+from fedmoo_app.base.text import counted, score_text
 from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
@@ -16,7 +16,7 @@ from fedmoo_app.tasks.base import Task
 def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     parts = [
         f"round {line.round:>{len(str(total_rounds))}}/{total_rounds}",
-        f"{len(line.cohort)} clients",
+        counted(len(line.cohort), "client"),
         _outcome(line),
         _megabytes(line.bytes.total),
         f"{line.seconds:.2f} s",

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint, SafePoint
 from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.surrogate.brief import Brief
@@ -178,9 +179,7 @@ def _keeping(front: list[PlanPoint], share: float) -> PlanPoint:
 
 
 def described(point: PlanPoint | SafePoint) -> str:
-    return (
-        f"n_ac={point.n_ac}, n_sc={point.n_sc} for {point.rounds} round{'s' * (point.rounds != 1)}"
-    )
+    return f"n_ac={point.n_ac}, n_sc={point.n_sc} for {counted(point.rounds, 'round')}"
 
 
 def _limits(brief: Brief) -> str:
