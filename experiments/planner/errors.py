@@ -44,7 +44,8 @@ def held_out_errors(network, examples):
         **{
             field: {"score": scaled[rows], "log_loss": loss[rows], "kept": kept}
             for field, rows in (
-                ("errors", planned[has_classes]),
+                ("errors", planned[has_classes & examples.is_planned_unseen[planned]]),
+                # Too few of these were planned unseen.
                 ("regression_errors", planned[~has_classes]),
             )
         },

@@ -25,6 +25,8 @@ EARLIER = (
     RESULTS / "planner-validation.jsonl",
 )
 JOB_KEYS = ("partition", "num-partitions", "samples-per-client", "validation-fraction")
+# From this pass of refine.py on, runs are planned by a network that has not seen their family.
+UNSEEN_FROM = 4
 
 
 def lines_of(path):
@@ -66,6 +68,7 @@ class Examples(NamedTuple):
     is_plain: np.ndarray
     is_full: np.ndarray
     is_near_a_plan: np.ndarray
+    is_planned_unseen: np.ndarray
 
     def rows(self, chosen):
         return Examples(*(part[chosen] for part in self))
@@ -96,6 +99,7 @@ def examples_of(run, job):
             )
     designs = Designs.of(**values | {"rounds": rounds, "average": average})
     is_last = rounds == rounds.max()
+    script, _, number = run["run"].partition(" ")
     each = {
         "floor": chance(traits),
         "family": job["family"],
@@ -104,16 +108,18 @@ def examples_of(run, job):
         "run": f"{job['job']} {run['run']}",
         "is_plain": config["downlink"] == "broadcast",
         "is_full": config["n-sc"] == traits.clients and config["num-server-rounds"] >= 100,
-        "is_near_a_plan": run["run"].startswith("refine") and config["downlink"] == "selected",
+        "is_near_a_plan": script == "refine" and config["downlink"] == "selected",
+        "is_planned_unseen": script == "refine" and int(number) >= UNSEEN_FROM,
     }
+    # Runs near a plan matter most. Networks learn a pair's class from its halves, which no probe
+    # does: fitted, those tasks made held-out families' predictions worse. They count as errors.
+    weight = (1 + 2 * each["is_near_a_plan"]) * (not each["task"].endswith("-pairs"))
     return Examples(
         columns=all_columns(traits, designs),
         score=np.nan_to_num(score).clip(0.5 * chance(traits), 1),
         loss=(np.nan_to_num(loss, nan=9) / untrained_loss(traits)).clip(1e-3, 3),
-        # One run's scores err together. Those near a plan matter most.
-        weight=np.where(is_last, 1, 0.5)
-        / math.sqrt(len(rounds))
-        * (1 + 2 * each["is_near_a_plan"]),
+        # One run's scores err together.
+        weight=weight * np.where(is_last, 1, 0.5) / math.sqrt(len(rounds)),
         is_last=is_last,
         is_averaged=average > 0,
         **{name: np.full(len(rounds), value) for name, value in each.items()},

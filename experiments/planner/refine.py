@@ -3,7 +3,8 @@
 python experiments/planner/refine.py DATA FIRST_PASS LAST_PASS
 
 A space-filling design is mostly poor designs, and a search finds the corners where its network is
-too hopeful. These runs are where plans are made. A few are of full participation.
+too hopeful. These runs are where plans are made. A few are of full participation. From UNSEEN_FROM
+on, the network has not seen the job's family, so it errs as it will on a user's data.
 """
 
 import dataclasses
@@ -15,11 +16,12 @@ import zlib
 
 import numpy as np
 from descent import TUNING
-from evidence import all_examples, stored_traits
-from fit import network_of
+from evidence import UNSEEN_FROM, all_examples, stored_traits
+from fit import FOLDS, network_of
 from jobs import all_jobs, between
 from measure import measure_missing
 from spread import Job
+from tasks import TASKS
 
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.plan_brief import brief_of
@@ -60,13 +62,21 @@ def design(name, number, jobs, described, traits, network):
     return near_a_plan(jobs[name], job, traits[name], network(), rng)
 
 
+@functools.lru_cache(len(FOLDS))
+def quick_network(left_out, _stage):
+    examples = all_examples()
+    seen = examples.rows(~np.isin(examples.family, left_out))
+    return network_of(seen, TUNING._replace(members=4, steps=1500))
+
+
 def runs(jobs, passes):
     described, traits = functools.cache(lambda name: Job(name, jobs[name])), stored_traits()
-    quick = TUNING._replace(members=4, steps=1500)
-    fit = functools.lru_cache(1)(lambda _: network_of(all_examples(), quick))
     order = [(n, i) for n in passes for i in np.random.default_rng(n).permutation(len(jobs))]
     for count, (number, index) in enumerate(order):
-        name, network = list(jobs)[index], functools.partial(fit, count // REFIT_EVERY)
+        name = list(jobs)[index]
+        fold = next(fold for fold in FOLDS if TASKS[name.partition("/")[0]].family in fold)
+        knows = ((), count // REFIT_EVERY) if number < UNSEEN_FROM else (fold, number)
+        network = functools.partial(quick_network, *knows)
         yield (
             name,
             f"refine {number}",

@@ -37,6 +37,11 @@ class Samples(NamedTuple):
         return Samples(*(None if part is None else part[rows] for part in self))
 
 
+def scored_of(samples):
+    """So many of the first samples are held out of a task."""
+    return min(SCORED, len(samples.y) // 4)
+
+
 def read(name, most=11500, natural=False, input_kind="auto"):
     def source(_, rng):
         dataset = load_dataset(name, ".", site_folders=natural, options=ReadOptions(input_kind))
@@ -130,6 +135,21 @@ def shifted(samples, rng):
     moves = rng.integers(-3, 4, (len(samples.x), 2))
     pairs = zip(samples.x, moves, strict=True)
     return samples._replace(x=np.array([np.roll(x, move, (0, 1)) for x, move in pairs]))
+
+
+def turned(samples, rng):
+    """Each quarter turn of a class is a class of its own."""
+    turns = rng.integers(0, 4, len(samples.x))
+    x = np.array([np.rot90(x, turn) for x, turn in zip(samples.x, turns, strict=True)])
+    return Samples(x, 4 * samples.y + turns)
+
+
+def paired(samples, rng):
+    """Two images side by side, with a class for each pair. Scored ones pair among themselves."""
+    scored, count = scored_of(samples), len(samples.y)
+    other = np.concatenate([rng.permutation(scored), scored + rng.permutation(count - scored)])
+    x = np.concatenate([samples.x, samples.x[other]], axis=2)
+    return Samples(x, (samples.y.max() + 1) * samples.y + samples.y[other])
 
 
 def angles(samples, rng):
@@ -303,6 +323,13 @@ TASKS = {
     "cifar100-head": head("cifar", read("cifar100.npz", 6000), resnet_features),
     "kannada-head": head("kannada", read("kannada-mnist.npz", 3000), resnet_features),
     "sst2-head": head("sst2", sentences),
+    "mnist-pairs": image("mnist", read("mnist.npz"), halved, paired),
+    "notmnist-pairs": image("notmnist", NOTMNIST, classes(6), halved, paired),
+    "stl10-pairs": image("stl10", read("stl10.npz"), halved, paired),
+    "eurosat-pairs": image("eurosat", EUROSAT, classes(8), halved, paired),
+    "kannada-turns": image("kannada", KANNADA, turned),
+    "stl10-turns": image("stl10", read("stl10.npz"), turned),
+    "fashion-turns": image("fashion", read("fashion-mnist"), halved, backgrounds, turned),
 }
 
 
@@ -310,7 +337,7 @@ def write(name, folder):
     samples, rng = None, np.random.default_rng(0)
     for step in TASKS[name].steps:
         samples = step(samples, rng)
-    scored = min(SCORED, len(samples.y) // 4)
+    scored = scored_of(samples)
     arrays = {}
     for split, rows in (("train", slice(scored, None)), ("test", slice(scored))):
         x, y, sites = samples.rows(rows)

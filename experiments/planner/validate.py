@@ -125,9 +125,9 @@ PARTS = {
     "ample recipe": lambda: standard({"recipe 1": (recipe, 1)}),
     "ample": lambda: standard({"all 1": (whole, 1)}),
     "rivals": lambda: standard(
-        {f"{name} {p}": (rival, p, name) for p in (0.01, 0.03, 0.1, 1) for name in RIVALS},
-        seeds=[0],
+        {f"{name} {p}": (rival, p, name) for p in (0.01, 0.03, 0.1) for name in RIVALS}, seeds=[0]
     ),
+    "ample rival": lambda: standard({"more clients 1": (rival, 1, "more clients")}, seeds=[0]),
 }
 
 

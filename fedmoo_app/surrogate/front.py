@@ -20,6 +20,10 @@ _NEIGHBOURS, _DESCENTS = 32, 30
 # In stretched score: what a plan gives up to stay where the members agree, for each of their
 # spreads; and to do less work, or fewer rounds, for each factor of e.
 _CAUTION, _THRIFT = 1.0, 0.0008
+# Held-out runs fell short of their predictions by about so much: as a client passes more often
+# over its data in one visit, and as these genes near the ends of their ranges.
+_REPETITION, _HARMLESS_PASSES, _EXTREMITY = 0.008, 4, 0.016
+_MODERATE = np.isin(list(RANGES), ("upload_share", "batch", "rate", "damping", "decay"))
 _OUT_OF_BOUNDS = 10.0
 
 
@@ -53,10 +57,14 @@ class Search:
         genes[self._space.runs(genes, levels).excess > 0] = self._space.smallest_genes
         return Found(genes, self._space.runs(genes, levels))
 
-    def _error(self, runs: Runs) -> Floats:
-        forecast = self._network.predict(self._space.brief.traits, runs.designs)
-        work = np.log(runs.samples) + 0.5 * np.log(runs.designs.rounds)
-        error = _CAUTION * forecast.doubt + _THRIFT * work - stretched(forecast.score)
+    def _error(self, genes: Floats, runs: Runs) -> Floats:
+        traits, designs = self._space.brief.traits, runs.designs
+        forecast = self._network.predict(traits, designs)
+        passes = designs.steps * designs.batch / traits.samples_per_client
+        risk = _CAUTION * forecast.doubt + _REPETITION * np.log1p(passes / _HARMLESS_PASSES)
+        risk += _EXTREMITY * np.square(genes[:, _MODERATE] - 0.5).sum(axis=1)
+        work = np.log(runs.samples) + 0.5 * np.log(designs.rounds)
+        error = risk + _THRIFT * work - stretched(forecast.score)
         return np.asarray(error + _OUT_OF_BOUNDS * (runs.excess + (runs.excess > 0)))
 
     def _evolved(self, least: float, most: float) -> tuple[Floats, Floats]:
@@ -66,7 +74,8 @@ class Search:
 
         def scored(genomes: list[_Genome]) -> list[_Genome]:
             runs = runs_of(genomes)
-            pairs = np.column_stack([np.log(runs.nbytes), self._error(runs)]).tolist()
+            errors = self._error(np.array(genomes)[:, :-1], runs)
+            pairs = np.column_stack([np.log(runs.nbytes), errors]).tolist()
             for genome, pair in zip(genomes, pairs, strict=True):
                 genome.fitness.values = pair
             return genomes
@@ -92,6 +101,7 @@ class Search:
             tried = (genes[:, None] + moves * (rng.random(moves.shape) < 0.4)).clip(0, 1)
             for place, shift in enumerate((0, -1, 1)):
                 tried[:, place] = genes[(rows + shift).clip(0, len(rows) - 1)]
-            runs = self._space.runs(tried.reshape(-1, genes.shape[1]), levels.repeat(_NEIGHBOURS))
-            genes = tried[rows, self._error(runs).reshape(len(levels), -1).argmin(axis=1)]
+            flat = tried.reshape(-1, genes.shape[1])
+            errors = self._error(flat, self._space.runs(flat, levels.repeat(_NEIGHBOURS)))
+            genes = tried[rows, errors.reshape(len(levels), -1).argmin(axis=1)]
         return genes
