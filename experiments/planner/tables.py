@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 from evidence import RESULTS, earlier_points
 from held_out import DATASETS, stored
-from validate import COUNT_BUDGETS, RIVALS, SPLITS
+from validate import COUNT_BUDGETS, PAIRS, RIVALS, SPLITS
 
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.report.markdown import table
@@ -112,6 +112,8 @@ def counts():
     columns = {
         f"kept % at {p}%": (lambda d, p=p: kept(d, "iid", f"counts {p}"), 2) for p in COUNT_BUDGETS
     }
+    pairs = {f"kept % by {both}": name for name, both in PAIRS.items()}
+    columns |= {title: (lambda d, n=name: kept(d, "iid", n), 2) for title, name in pairs.items()}
     return by_dataset(columns | {"objective, over the rule's": (ratio, 2)})
 
 

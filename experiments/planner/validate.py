@@ -26,6 +26,8 @@ RECIPE = tomllib.loads(Path(__file__).parents[1].joinpath("thousandth.toml").rea
     "settings"
 ]
 COUNT_BUDGETS = (38.75, 63.125)
+# They cost what the plans within the smaller of those budgets do.
+PAIRS = {f"pair {n_ac}": (n_ac, 61 - n_ac) for n_ac in (57, 53, 47)}
 # How far each rival of a plan moves a key, as a factor.
 RIVALS = {
     "more clients": {"n-sc": 2, "num-server-rounds": 0.5},
@@ -75,8 +77,9 @@ def counts(networks, dataset, config, percent):
     return plan_of(networks, dataset, config | {"budget-mb": round(everyone * percent / 100, 6)})
 
 
-def rule(_, __, config):
-    return {"settings": config | {"n-ac": 40, "n-sc": 5, "num-server-rounds": 200, "eval-every": 0}}
+def pair(_, __, config, n_ac, n_sc):
+    own = {"n-ac": n_ac, "n-sc": n_sc, "num-server-rounds": 200, "eval-every": 0}
+    return {"settings": config | own}
 
 
 def recipe(_, dataset, config, percent):
@@ -117,10 +120,11 @@ COUNTS = {f"counts {percent}": (counts, percent) for percent in COUNT_BUDGETS}
 PARTS = {
     "mnist": mnist,
     "fixed": lambda: itertools.chain(
-        standard({"recipe 0.01": (recipe, 0.01)}), standard({"rule": (rule,)}, ["iid"])
+        standard({"recipe 0.01": (recipe, 0.01)}), standard({"rule": (pair, 40, 5)}, ["iid"])
     ),
     "tight": lambda: standard(TIGHT | {"keep": (whole, 0)}),
     "counts": lambda: standard(COUNTS | {"trade-off": (counts, 0)}, ["iid"]),
+    "pairs": lambda: standard({name: (pair, *both) for name, both in PAIRS.items()}, ["iid"]),
     "resnet": resnet,
     "ample recipe": lambda: standard({"recipe 1": (recipe, 1)}),
     "ample": lambda: standard({"all 1": (whole, 1)}),

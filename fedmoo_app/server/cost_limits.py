@@ -1,5 +1,6 @@
 """Which clients a round can still afford, in money and in modelled time."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +53,14 @@ class CostLimits:
         return Outlay(0, beside.spend + float(spend), beside.seconds + float(enough))
 
     def bytes_left(self, final_bytes: int) -> float:
-        """What the money pays for: the final evaluation, and the rest at the mean price so far."""
+        """What the money pays for: the final evaluation, and the rest at the pool's mean price.
+
+        A selector that has drawn cheaper clients will go on so; a dear draw is only bad luck.
+        """
         ledger, prices = self._ledger, self._costs.price / MEGABYTE
         final = final_bytes * float(prices[self._scorers].mean()) if len(self._scorers) else 0.0
-        price = ledger.spend / ledger.total_bytes if ledger.total_bytes else 0.0
-        price = price or max(float(prices[self._pool].mean()), 1e-300)
+        paid = ledger.spend / ledger.total_bytes if ledger.spend else math.inf
+        price = min(paid, max(float(prices[self._pool].mean()), 1e-300))
         return final_bytes + ledger.left_after(Outlay(spend=final)).spend / price
 
     def _beside_the_round(self, longest: Longest) -> Outlay:

@@ -104,9 +104,12 @@ class Space:
         return self.runs(self.smallest_genes[None], np.ones(1))
 
     def largest_bytes(self) -> float:
-        """More are of no use."""
-        genes = np.where(np.isin(list(RANGES), ("pool", "cohort", "bits")), 1, self.smallest_genes)
-        return float(self.runs(genes[None], np.full(1, 1e30)).nbytes[0])
+        """More are of no use. Money may buy the most from a small pool of cheap clients."""
+        most = np.isin(list(RANGES), ("bits", "awareness"))
+        genes = np.tile(np.where(most, 1, self.smallest_genes), (10, 1))
+        for name, values in zip(("pool", "cohort"), np.mgrid[0:1:5j, 0:1:2j], strict=True):
+            genes[:, list(RANGES).index(name)] = values.ravel()
+        return float(self.runs(genes, np.full(len(genes), 1e30)).nbytes.max())
 
     def runs(self, genes: Floats, most_bytes: Floats) -> Runs:
         """Each takes as many rounds as its limits allow, and then the finest steps."""

@@ -197,6 +197,13 @@ def test_any_larger_limit_lengthens_a_resumed_run(tmp_path, limit):
     assert run(config | {key: 2 * each for key, each in limit.items()})["rounds"] > first["rounds"]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pool_of_cheap_clients_gets_all_the_bytes_that_the_money_buys(seed):
+    config = DIGITS | {"budget-mb": 0, "client-costs": "lognormal:2", "budget-spend": 0.2}
+    plan = fedmoo_app.plan(config, selector="cost-aware", seed=seed)
+    assert 0.95 * 0.2 < plan["chosen"]["spend"] <= 0.2
+
+
 def test_one_very_dear_client_does_not_end_a_run_that_has_money_left():
     config = DIGITS | {"budget-mb": 0, "client-costs": "lognormal:2", "budget-spend": 0.3}
     summary = run(config, partition="dirichlet:0.1")

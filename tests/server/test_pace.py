@@ -1,5 +1,6 @@
 """Runs whose automatic steps are steered by the bytes left, and limits on money and time."""
 
+import json
 import random
 
 import numpy as np
@@ -95,6 +96,21 @@ def test_a_paced_run_spends_its_money_over_all_its_rounds(fit):
     job = JOB | {"client_costs": "lognormal:1", "num_server_rounds": 30, "pace_mb": 100}
     summary = fit(**job, budget_spend=1.0)
     assert summary["rounds"] == 30 and 0.85 < summary["cost"]["spend"] <= 1
+
+
+def test_an_early_dear_client_does_not_starve_the_rounds_after_it(fit, tmp_path):
+    def rounds(name, dear):
+        prices = (f"{client},{13 if str(client) == dear else 1}" for client in range(12))
+        (tmp_path / "costs.csv").write_text("\n".join(["client,price", *prices]))
+        job = JOB | {"n_sc": 1, "selector": "cyclic", "num_server_rounds": 12, "pace_mb": 100}
+        job |= {"client_costs": tmp_path / "costs.csv", "budget_spend": 0.2, "eval_every": 0}
+        fit(**job, output_dir=tmp_path / name)
+        return [*map(json.loads, (tmp_path / name / "rounds.jsonl").read_text().splitlines())]
+
+    first = rounds("even", None)[0]["cohort"]
+    lines = rounds("uneven", str(first[0]))
+    sizes = np.diff([0, *(line["bytes"]["total"] for line in lines)])
+    assert lines[0]["cohort"] == first and sizes[2:6].min() > sizes[0]
 
 
 def test_a_tiny_model_keeps_its_precision_though_headers_outweigh_it():
