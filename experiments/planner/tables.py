@@ -22,6 +22,11 @@ FULL = defaultdict(dict)
 for point in earlier_points():
     if point["n_sc"] == 80 and point["settings"]["samples-per-client"] == 100:
         FULL[point["dataset"], point["settings"]["partition"]][point["seed"]] = point["test"]
+RECIPE = defaultdict(list)
+for point in read_log(RESULTS / "thousandth.jsonl"):
+    percent = 1e8 * point["settings"]["budget-mb"] / (80 * 200 * 8 * point["parameters"])
+    case = point["dataset"], point["settings"]["partition"], round(percent, 2)
+    RECIPE[case].append(point["test"]["accuracy"])
 
 
 def scores(*case):
@@ -61,19 +66,18 @@ def whole_runs(split):
     return by_dataset(columns | {c: (lambda d, c=c: scores(d, split, c), 3) for c in checks})
 
 
+def recipe_scores(name, split, percent):
+    return scores(name, split, f"recipe {percent}") or RECIPE[name, split, percent]
+
+
 def against_rivals():
-    fixed = defaultdict(list)
-    for point in read_log(RESULTS / "thousandth.jsonl"):
-        percent = 1e8 * point["settings"]["budget-mb"] / (80 * 200 * 8 * point["parameters"])
-        case = point["dataset"], point["settings"]["partition"], round(percent, 2)
-        fixed[case].append(point["test"]["accuracy"])
     rows = []
     for split in SPLITS:
         for percent in PERCENTS:
             leads, gaps, rivals = [], [], []
             for name in DATASETS:
                 own = scores(name, split, f"all {percent}")
-                recipe = scores(name, split, f"recipe {percent}") or fixed[name, split, percent]
+                recipe = recipe_scores(name, split, percent)
                 if own and recipe:
                     others = [recipe, *(scores(name, split, f"{r} {percent}") for r in RIVALS)]
                     means = [np.mean(each) for each in others if each]

@@ -47,6 +47,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     sizes = federation.roster.sizes[setup.admission.eligible]
     # One site's failure would lose the round, and one update leaves an aggregator nothing to weigh.
     wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
+    by_epochs = bool(fixed & {"local-epochs", "local-steps"}) and not settings.local_steps
     return Brief(
         traits=traits,
         config=config | presets,
@@ -64,7 +65,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         least_scorers=_LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1,
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
         clients_score=setup.schedule.clients_score,
-        prices=Prices(setup.costs, federation.roster.sizes, setup.admission.eligible),
+        prices=Prices(setup.costs, federation.roster.sizes, setup.admission.eligible, by_epochs),
         budget_bytes=settings.megabytes * MEGABYTE or math.inf,
         budget_spend=settings.budget_spend or math.inf,
         budget_seconds=settings.budget_seconds or math.inf,

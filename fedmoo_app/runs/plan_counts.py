@@ -98,7 +98,9 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
 
 
 def network_surrogate(setup: Setup, traits: Traits) -> Surrogate:
-    is_plain = not setup.settings.changed().keys() & _TRAINING_KEYS
+    # The plain runs are nearly all of classifiers whose samples were dealt out.
+    is_plain = traits.classes and not traits.is_natural
+    is_plain = is_plain and not setup.settings.changed().keys() & _TRAINING_KEYS
     path, network = setup.path, shipped_network("plain" if is_plain else "general")
     values = design_values(setup.settings.as_config(), traits)
     for way, nbytes in (("down", path.usual_download_nbytes), ("up", path.usual_nbytes)):

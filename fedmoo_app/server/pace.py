@@ -9,6 +9,8 @@ from fedmoo_app.strategies.update_path import UpdatePath
 
 # Bits a weight. With fewer, a round is wasted, so the run ends early instead; more buy nothing.
 LEAST_BITS, MOST_BITS = 0.04, 12.0
+# One direction does not drive the other below this. Fewer rounds do less harm.
+_USABLE_BITS = 0.7
 # How far one round's miss moves a correction, as a power, and how far all of them may.
 _GAIN, _MOST_CORRECTION = 0.6, 8.0
 _MEMORY = 0.7
@@ -37,9 +39,11 @@ class Pace:
     def targets(self, nbytes: float, to_come: Demand) -> Lengths:
         down, up = (1 - self._share) * nbytes, self._share * nbytes
         if not self.steers_uploads:
-            down = nbytes - to_come.uploads * self._recent.upload
+            rest = nbytes - to_come.uploads * self._recent.upload
+            down = max(rest, min(down, to_come.downloads * _USABLE_BITS * self._size / 8))
         if not self.steers_downloads:
-            up = nbytes - to_come.downloads * self._recent.download
+            rest = nbytes - to_come.downloads * self._recent.download
+            up = max(rest, min(up, to_come.uploads * _USABLE_BITS * self._size / 8))
         return Lengths(down / max(1, to_come.downloads), up / max(1, to_come.uploads))
 
     def bounded(self, targets: Lengths) -> Lengths:

@@ -40,14 +40,15 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
 
     diminishing = landscape.optimum(_cheapest_with(reachable / (1 + NEGLIGIBLE_GAIN)))
     trade_off = landscape.optimum(weighted(1.0))
+    score = "accuracy" if question.classes else "r2"
     chosen, reason = {
         "trade-off": (trade_off, "weighs communication cost and predicted loss equally"),
         "diminishing-returns": (
             diminishing,
-            "is the cheapest pair whose predicted accuracy no dearer one improves by 0.1%",
+            f"is the cheapest pair whose predicted {score} no dearer one improves by 0.1%",
         ),
-    }.get(question.goal, (most_accurate, "has the highest predicted accuracy"))
-    warnings, score = [], "accuracy" if question.classes else "r2"
+    }.get(question.goal, (most_accurate, f"has the highest predicted {score}"))
+    warnings = []
     if (share := share_to_keep(question.goal)) is not None:
         if share * best_unbudgeted <= reachable:
             safer = 1 - (1 - share) / (surrogate.outside.widening if surrogate.outside else 1)
@@ -56,7 +57,7 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
         else:
             warnings.append(
                 f"No pair within the budget is predicted to keep {100 * share:g}% of the best "
-                f"accuracy; the most it allows is {reachable / best_unbudgeted:.2%}."
+                f"{score}; the most it allows is {reachable / best_unbudgeted:.2%}."
             )
     named = [chosen, trade_off, diminishing]
     points = _described(question, surrogate, named + landscape.front(), best_of_all)

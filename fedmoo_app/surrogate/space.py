@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +38,11 @@ _HEADERS, _HEADERS_FADE = 64, 16
 # Shares of the bytes for the final evaluation, where the clients are real ones and where they are
 # not, and for the evaluations before it.
 _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
+# Even the smallest run scores so many real clients, as far as that share of the budget pays.
+_FEW_SITES = 8
 _MOST_EVALUATIONS = 9
-_SLOW_ROUNDS = 1.5
+# Under a limit on time, since cohorts vary.
+_ROUNDS_IN_HAND = 1.5
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,10 @@ class Space:
         self._size = brief.traits.parameters
         self._overhead = brief.buffer_bytes + max(0, _HEADERS - self._size // _HEADERS_FADE)
         self._own_decay = criteria_decay(brief.config) / brief.traits.scale
+        self._least_scorers = brief.least_scorers
+        if brief.traits.is_natural and brief.budget_spend == math.inf:
+            paid = min(_FEW_SITES, _NATURAL_FINAL * brief.budget_bytes / brief.final_bytes)
+            self._least_scorers = max(brief.least_scorers, int(paid))
 
     def reference(self) -> Designs:
         """Full participation, with the user's own settings."""
@@ -94,11 +102,17 @@ class Space:
         )
         return Designs.of(**values, n_ac=everyone, n_sc=everyone, down_bits=32, up_bits=32)
 
-    @property
+    @cached_property
     def smallest_genes(self) -> Floats:
-        """The fewest clients, bits and samples, and otherwise middling."""
-        least = ("pool", "cohort", "bits", "steps", "batch", "awareness")
-        return np.array([0.0 if name in least else 0.5 for name in RANGES])
+        """The fewest clients, bits and samples, and otherwise middling.
+
+        The clients are the cheapest, if the money does not reach for others.
+        """
+        least = ("pool", "cohort", "bits", "steps", "batch")
+        genes = np.array([[0.0 if name in least else 0.5 for name in RANGES]] * 2)
+        genes[:, list(RANGES).index("awareness")] = 0, 1
+        plain, aware = self.runs(genes, np.ones(2)).spend
+        return np.asarray(genes[int(plain > max(aware, self.brief.budget_spend))])
 
     def smallest(self) -> Runs:
         return self.runs(self.smallest_genes[None], np.ones(1))
@@ -171,6 +185,10 @@ class Space:
         share = np.where(pool_costs | (is_aware & saves_money), drawn["pool"], 1)
         n_ac = np.rint(share * clients).clip(np.maximum(least, brief.least_pool), clients)
         n_ac = self._fixed("n-ac", n_ac) * np.ones(len(share))
+        steady = np.minimum(brief.prices.steady_cohort(n_ac), n_ac)
+        if self._has("n-sc") and not self._has("selector"):
+            is_aware &= steady <= least
+        least = np.maximum(least, is_aware * steady)
         n_sc = self._fixed("n-sc", np.rint(drawn["cohort"]).clip(least, n_ac))
         return n_ac, n_sc * np.ones(len(share)), is_aware
 
@@ -194,7 +212,7 @@ class Space:
         slack = most_bytes - once - fewest * each_round
         share = _NATURAL_FINAL if brief.traits.is_natural else _FINAL
         scorers = np.floor(np.minimum(share * most_bytes, slack / 4) / brief.final_bytes)
-        scorers = self._fixed("eval-clients", scorers.clip(min=brief.least_scorers))
+        scorers = self._fixed("eval-clients", scorers.clip(min=self._least_scorers))
         scorers = n_ac if isinstance(scorers, str) else np.minimum(scorers, n_ac)
         once = once + scorers * brief.final_bytes
         idle = np.minimum(scorers, n_ac - receivers) * brief.clients_score
@@ -228,10 +246,9 @@ class Space:
     ) -> Floats:
         brief = self.brief
         scored = brief.final_bytes + brief.enrolment_bytes + schedule.scoring * traffic.down
-        seconds = schedule.rounds * self._round_seconds(n_sc, traffic, samples)
-        seconds += brief.prices.stage_seconds(schedule.scorers, scored, 0 * scored)
-        is_limited = brief.budget_seconds < math.inf
-        return np.asarray(seconds + is_limited * self._seconds_in_hand(traffic, samples))
+        rounds = schedule.rounds + _ROUNDS_IN_HAND * (brief.budget_seconds < math.inf)
+        seconds = rounds * self._round_seconds(n_sc, traffic, samples)
+        return seconds + brief.prices.stage_seconds(schedule.scorers, scored, 0 * scored)
 
     def _work(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats]:
         """The samples of a batch, which a client splits its data into evenly, and the steps."""
@@ -270,13 +287,8 @@ class Space:
         listening = prices.slowest(traffic.down, 0 * samples) * self._broadcasts
         return np.asarray(np.maximum(seconds, listening))
 
-    def _seconds_in_hand(self, traffic: _Traffic, samples: Floats) -> Floats:
-        """A run begins no round that its slowest client could not finish, and cohorts vary."""
-        return _SLOW_ROUNDS * self.brief.prices.slowest(traffic.down + traffic.up, samples)
-
     def _rounds_in_time(self, n_sc: Floats, traffic: _Traffic, samples: Floats) -> Floats:
         if (seconds := self.brief.budget_seconds) == math.inf:
             return np.full(len(n_sc), math.inf)
-        left = seconds - self._seconds_in_hand(traffic, samples)
         # The evaluations take about as long as two rounds.
-        return left / self._round_seconds(n_sc, traffic, samples) - 2
+        return seconds / self._round_seconds(n_sc, traffic, samples) - 2 - _ROUNDS_IN_HAND

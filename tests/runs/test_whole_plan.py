@@ -204,6 +204,58 @@ def test_a_pool_of_cheap_clients_gets_all_the_bytes_that_the_money_buys(seed):
     assert 0.95 * 0.2 < plan["chosen"]["spend"] <= 0.2
 
 
+def costs_file(folder, column, values):
+    rows = (f"{client},{value}" for client, value in enumerate(values))
+    (folder / "costs.csv").write_text("\n".join([f"client,{column}", *rows]))
+    return DIGITS | {"budget-mb": 0, "client-costs": str(folder / "costs.csv")}
+
+
+@pytest.mark.parametrize("price", [0, 0.01])
+def test_a_dear_clients_magnified_update_does_not_wreck_the_model(tmp_path, price):
+    config = costs_file(tmp_path, "price", [price] * 5 + [1] * 15)
+    assert run(config, budget_spend=0.03)["test"]["accuracy"] > 0.9
+
+
+def test_the_smallest_spend_is_that_of_the_cheapest_clients():
+    config, least = DIGITS | {"client-costs": "lognormal:2", "budget-spend": 1e-9}, []
+    for selector in ({}, {"selector": "cost-aware"}):
+        with pytest.raises(SettingError, match="smallest possible budget") as refusal:
+            fedmoo_app.plan(config | selector)
+        least.append(refusal.value.args[3])
+    assert least[0] == least[1]
+    assert fedmoo_app.plan(config, budget_spend=least[0])["chosen"]["spend"] <= least[0]
+
+
+def test_one_straggler_does_not_leave_the_time_unspent(tmp_path):
+    summary = run(costs_file(tmp_path, "speed", [500] * 19 + [10]), budget_seconds=30)
+    assert 0.85 * 30 < summary["cost"]["modelled_seconds"] <= 30
+
+
+def unequal_sites(folder, sizes):
+    x = np.random.default_rng(0).normal(size=(sum(sizes), 2))
+    sites = np.repeat(range(len(sizes)), sizes)
+    rows = (f"{a},{b},{int(a > b)},s{site}" for (a, b), site in zip(x, sites, strict=True))
+    (folder / "sites.csv").write_text("\n".join(["a,b,label,site", *rows]))
+    return {"dataset": str(folder / "sites.csv"), "partition": "site:site", "plan-scope": "all"}
+
+
+def test_local_epochs_take_as_long_as_the_largest_client_needs(tmp_path):
+    config = unequal_sites(tmp_path, [900] + [30] * 5)
+    summary = run(config, budget_seconds=30, local_epochs=1, n_sc=3, num_server_rounds=20)
+    planned = summary["plan"]["chosen"]["modelled_seconds"]
+    assert summary["cost"]["modelled_seconds"] == pytest.approx(planned, rel=0.2)
+
+
+def test_a_few_real_clients_are_all_scored_by_a_run_that_leaves_bytes_unspent(tmp_path):
+    plan = fedmoo_app.plan(unequal_sites(tmp_path, [60] * 4), budget_mb=5)
+    assert {point["settings"]["eval-clients"] for point in plan["front"]} == {"all"}
+
+
+def test_a_fine_upload_step_costs_rounds_and_not_the_downloads():
+    with_step = run(DIGITS, codec="lattice:0.001", budget_mb=0.3)
+    assert with_step["cost"]["total_bytes"] <= 0.3e6 and with_step["test"]["accuracy"] > 0.93
+
+
 def test_one_very_dear_client_does_not_end_a_run_that_has_money_left():
     config = DIGITS | {"budget-mb": 0, "client-costs": "lognormal:2", "budget-spend": 0.3}
     summary = run(config, partition="dirichlet:0.1")
