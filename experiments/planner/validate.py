@@ -126,7 +126,7 @@ PARTS = {
     "counts": lambda: standard(COUNTS | {"trade-off": (counts, 0)}, ["iid"]),
     "pairs": lambda: standard({name: (pair, *both) for name, both in PAIRS.items()}, ["iid"]),
     "resnet": resnet,
-    "ample recipe": lambda: standard({"recipe 1": (recipe, 1)}),
+    "ample recipe": lambda: standard({"recipe 1": (recipe, 1)}, seeds=[0]),
     "ample": lambda: standard({"all 1": (whole, 1)}),
     "rivals": lambda: standard(
         {f"{name} {p}": (rival, p, name) for p in (0.01, 0.03, 0.1) for name in RIVALS}, seeds=[0]
