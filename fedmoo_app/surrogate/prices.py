@@ -46,7 +46,7 @@ class Prices:
 
     def steady_cohort(self, n_ac: Floats) -> Floats:
         """`cost-aware` magnifies a dear client's rare update. In a smaller cohort it overshoots."""
-        return np.rint(2 * self._heaviest[n_ac.astype(int) - 1] - 1)
+        return np.asarray(np.rint(2 * self._heaviest[n_ac.astype(int) - 1] - 1))
 
     def stage_seconds(self, count: Floats, nbytes: Floats, samples: Floats) -> Floats:
         """Until the slowest of `count` clients has moved its bytes and trained."""

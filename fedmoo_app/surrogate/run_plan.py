@@ -179,6 +179,7 @@ def _keeping(front: list[PlanPoint], share: float) -> PlanPoint:
 
 
 def described(point: PlanPoint | SafePoint) -> str:
+    assert point.rounds, "a whole run's point has its rounds"
     return f"n_ac={point.n_ac}, n_sc={point.n_sc} for {counted(point.rounds, 'round')}"
 
 
