@@ -59,7 +59,6 @@ def by_dataset(columns):
 
 def whole_runs(split):
     checks = ["all 0.01", "recipe 0.01", "all 0.03", "all 0.1", "all 1", "recipe 1"]
-    checks = [check for check in checks if all(RUNS[name, split, check] for name in DATASETS)]
     columns = {
         "full participation": (lambda d: [t["accuracy"] for t in FULL[d, split].values()], 3)
     }

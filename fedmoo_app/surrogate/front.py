@@ -68,13 +68,13 @@ class Search:
         return np.asarray(error + _OUT_OF_BOUNDS * (runs.excess + (runs.excess > 0)))
 
     def _evolved(self, least: float, most: float) -> tuple[Floats, Floats]:
-        def runs_of(genomes: list[_Genome]) -> Runs:
-            genes = np.array(genomes)
+        def runs_of(genes: Floats) -> Runs:
             return self._space.runs(genes[:, :-1], least * (most / least) ** genes[:, -1])
 
         def scored(genomes: list[_Genome]) -> list[_Genome]:
-            runs = runs_of(genomes)
-            errors = self._error(np.array(genomes)[:, :-1], runs)
+            genes = np.array(genomes)
+            runs = runs_of(genes)
+            errors = self._error(genes[:, :-1], runs)
             pairs = np.column_stack([np.log(runs.nbytes), errors]).tolist()
             for genome, pair in zip(genomes, pairs, strict=True):
                 genome.fitness.values = pair
@@ -91,7 +91,8 @@ class Search:
                 parents = tools.selRandom(population, POPULATION)
                 children = scored(algorithms.varAnd(parents, toolbox, cxpb=0.8, mutpb=0.8))
                 population = tools.selNSGA2(population + children, POPULATION, nd="log")
-        return np.array(population)[:, :-1], runs_of(population).nbytes
+        genes = np.array(population)
+        return genes[:, :-1], runs_of(genes).nbytes
 
     def _sharpened(self, genes: Floats, levels: Floats) -> Floats:
         """All levels in step. Each also tries the genes of the levels beside it."""
