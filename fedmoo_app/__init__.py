@@ -1,6 +1,6 @@
 """Multi-objective, cost-aware federated learning, with a planner for client counts.
 
-The names exported here are public. Every module beneath is internal.
+The names exported here are public, and so is `contracts`. Every other module beneath is internal.
 """
 
 from importlib import import_module
@@ -19,14 +19,22 @@ _EXPORTS = {
         ("Cohort", "Demand", "Probe", "Selector"), "fedmoo_app.strategies.selectors.base"
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
+    **dict.fromkeys(("Aggregator", "Contribution"), "fedmoo_app.strategies.aggregators.base"),
+    "Codec": "fedmoo_app.strategies.codecs.base",
+    "Correction": "fedmoo_app.strategies.corrections",
+    "Training": "fedmoo_app.strategies.client_steps",
     "Task": "fedmoo_app.tasks.base",
     "Schema": "fedmoo_app.records.schema",
     "State": "fedmoo_app.records.checkpoint",
     "Vector": "fedmoo_app.protocol.arrays",
 }
 __all__ = [
+    "Aggregator",
     "Clients",
+    "Codec",
     "Cohort",
+    "Contribution",
+    "Correction",
     "Demand",
     "DivergenceError",
     "Enrolment",
@@ -39,6 +47,7 @@ __all__ = [
     "SettingError",
     "State",
     "Task",
+    "Training",
     "Vector",
     "load_model",
     "plan",
@@ -53,6 +62,10 @@ if TYPE_CHECKING:
     from fedmoo_app.records.schema import Schema
     from fedmoo_app.runs.plan_only import plan
     from fedmoo_app.runs.saved import SavedModel, load_model
+    from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
+    from fedmoo_app.strategies.client_steps import Training
+    from fedmoo_app.strategies.codecs.base import Codec
+    from fedmoo_app.strategies.corrections import Correction
     from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
     from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
     from fedmoo_app.tasks.base import Task

@@ -18,7 +18,7 @@ CHOICES = {
     "downlink": ["broadcast", "selected"],
     "weight-average": [0.0, 0.6],
     "eval-clients": ["all", 2],
-    "aggregator": ["mean", "nesterov:0.5", "mgda", "qffl"],
+    "aggregator": ["mean", "nesterov:0.5", "mgda", "qffl", "yogi:0.001", "fednova"],
     "optimizer": ["sgd", "adamw"],
     "weight-decay": [0.0, 0.01],
     "clip-gradient": [0.0, 1.0],
@@ -30,9 +30,22 @@ CHOICES = {
 }
 
 
+# Each with what it needs of the others.
+EXTRAS = [
+    {},
+    {"correction": "scaffold", "optimizer": "sgd"},
+    {"correction": "feddyn", "personalise": "ditto", "eval-clients": "all"},
+    {"personalise": "finetune", "eval-clients": "all"},
+    {"constraints": "worst-loss<=0.1,l2<=1", "eval-clients": "all"},
+    {"constraints": "worst-loss<=0.1,rate<=1e-3", "correction": "feddyn", "eval-clients": "all"},
+]
+HAS_A_BODY = [name for name in JOBS if not name.endswith("head")]
+
+
 def drawn(name, seed):
     rng = random.Random(f"{name}{seed}")
-    return {key: rng.choice(values) for key, values in CHOICES.items()}
+    extras = EXTRAS + [{"personalise": "head", "eval-clients": "all"}] * 2 * (name in HAS_A_BODY)
+    return {key: rng.choice(values) for key, values in CHOICES.items()} | rng.choice(extras)
 
 
 def loaded(summary):
@@ -50,8 +63,10 @@ def test_a_run_begun_on_nodes_and_resumed_locally_ends_as_an_unbroken_one(
     config |= {"output-dir": str(tmp_path / "run"), "resume": True}
     run_until_round_two(lambda: on_grid(make_grid(2), config), monkeypatch)
     resumed = fedmoo_app.run(config)
-    for key in ("weights_sha256", "test", "validation", "clients", "best", *["baselines"] * seed):
+    for key in ("weights_sha256", "test", "validation", "clients", *["baselines"] * seed):
         assert resumed[key] == whole[key], key
+    for key in ("best", "constraints", "personal"):
+        assert resumed.get(key) == whole.get(key), key
     assert not seed or (whole["baselines"]["alone"] and whole["baselines"]["pooled"])
     assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
     assert not resumed["skipped_rounds"] and loaded(resumed).evaluate(config["dataset"])["samples"]

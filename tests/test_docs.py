@@ -8,8 +8,8 @@ from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.augmentation import AUGMENTATIONS
 from fedmoo_app.strategies.codecs import CODECS
-from fedmoo_app.strategies.criteria import CRITERIA
 from fedmoo_app.strategies.selectors import SELECTORS
+from fedmoo_app.strategies.terms import CRITERIA
 from fedmoo_app.tasks.build import TASKS
 from fedmoo_app.tasks.models import MODELS
 from fedmoo_app.tasks.objectives import OBJECTIVES

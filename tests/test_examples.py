@@ -157,3 +157,10 @@ def test_a_plain_flower_app_runs_the_strategy_with_a_custom_selector(tmp_path, m
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     local = fedmoo_app.run(summary["config"], output_dir="")
     assert summary["weights_sha256"] == local["weights_sha256"]
+
+
+def test_scaffold_from_outside_gets_the_built_ins_weights():
+    names = example("custom_scaffold")
+    assert names["own"]["weights_sha256"] == names["built_in"]["weights_sha256"]
+    assert names["own"]["weights_sha256"] != names["trained"]("")["weights_sha256"]
+    names["TestScaffold"]().check()

@@ -29,6 +29,7 @@ def test_the_layout_gives_each_tensor_its_role_in_the_order_of_the_vector(train)
         Role.SHARED: ["1.weight", "1.bias"],
         Role.BUFFER: ["0.2.running_mean", "0.2.running_var", "0.2.num_batches_tracked"],
         Role.FROZEN: ["0.1.weight", "0.1.bias", "0.2.weight", "0.2.bias"],
+        Role.LOCAL: [],
     }
     assert layout.non_negative.tolist() == [False] * 16 + [True] * 17
     state = run.server.model.state_dict(run.weights)

@@ -12,6 +12,7 @@ from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
+from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.tally import Tally, total
@@ -26,6 +27,8 @@ class Start:
     reference: Batch | None
     local: LocalTraining
     rate: float
+    # A correction's.
+    mean: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,14 @@ class Backend(ABC):
         """Each client's trained weights, valid until the backend is next used."""
         (own,) = team
         self.model.load(start.weights)
-        training = Training(
-            self.point(start.anchor, start.reference), start.rate, own.state, own.metrics
+        memory, mean = (
+            torch.zeros((), device=self.model.device).expand_as(start.anchor)
+            if values is None
+            else torch.tensor(values, device=self.model.device)
+            for values in (own.state.get(MEMORY), start.mean)
         )
+        point = self.point(start.anchor, start.reference)
+        training = Training(point, start.rate, own.state, own.metrics, memory, mean)
 
         def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor | float:
             return self.gradient(x, y, own.objective, out)

@@ -49,7 +49,7 @@ class Batched(Autograd):
     def _can_join(self, assignment: Assignment) -> bool:
         return (
             self.most_together > 1
-            and not self.model.layout.buffers
+            and not (self.model.layout.buffers or self.model.layout.local)
             and self.model.is_float32
             and assignment.objective == self.task.loss
             and all(step.elementwise for step in assignment.steps)

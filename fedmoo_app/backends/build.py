@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Backend
@@ -14,11 +16,15 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.schema import Schema
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.build import build_task
 from fedmoo_app.tasks.calling import channels_first, trying
+from fedmoo_app.tasks.decision import Decision, positive_class
+from fedmoo_app.tasks.pretrained.base import is_within
 from fedmoo_app.tasks.trainable import Trainable, head_of, parse_trainable
 from fedmoo_app.tasks.trial import trial_inputs
 
@@ -31,6 +37,8 @@ class ModelSettings:
     task: str
     model: str
     trainable: str
+    personalise: str
+    positive_class: str
     augment: str
     seed: int
     device: str
@@ -55,6 +63,10 @@ def build_backend(
     with blueprint.blamed(model.module), trying(model.module), torch.enable_grad():
         task = task.suited_to(task.read(model.call(channels_first(x.clone()))), len(x))
     model.load(initial)
+    if settings.positive_class and task.decision:
+        task = task.deciding(Decision(positive_class(schema.class_names, settings.positive_class)))
+    if (personal := parse_personalisation(settings.personalise)) and personal.local:
+        _keep_local(model, personal.local, channels_first(x).to(model.input_dtype), task, initial)
     is_head = parse_trainable(settings.trainable) == Trainable(freezes=True)
     if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
         head = head_of(model.module, channels_first(x).to(model.input_dtype), task.outputs)
@@ -63,6 +75,23 @@ def build_backend(
         tell_once("Note: features are not cached, as the model goes on computing after its head.")
     shape = schema.input_shape
     return next(filter(None, (kind.suited_to(model, task, shape) for kind in BACKENDS)))
+
+
+def _keep_local(model: FlatModel, kind: str, x: Tensor, task: Task, initial: Vector) -> None:
+    if kind == "head":
+        layers = head_of(model.module, x, task.outputs)
+    else:
+        layers = [
+            name for name, each in model.module.named_modules() if isinstance(each, _NormBase)
+        ]
+    model.load(initial)
+    model.keep_local({each.name for each in model.layout.entries if is_within(each.name, layers)})
+    if not model.layout.local:
+        problem = "the model has no such layer that trains"
+        raise SettingError("personalise", kind, problem, "finetune")
+    if not model.layout.parameters:
+        problem = "nothing else of the model trains, so the clients would share nothing"
+        raise SettingError("personalise", kind, problem, "finetune")
 
 
 def _varies(dataset: Dataset) -> bool:

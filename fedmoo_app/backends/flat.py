@@ -1,12 +1,13 @@
 """A torch model whose weights are one float32 vector, as its layout orders them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedmoo_app.backends.modes import Modes
@@ -23,6 +24,7 @@ from fedmoo_app.protocol.layout import Layout, Role
 from fedmoo_app.tasks.calling import channels_first, input_dtype
 
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_TRAVELS = (Role.SHARED, Role.BUFFER)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class _Binding:
 class FlatModel:
     """Rebinds the model's tensors to views of `vector`, so that one operation updates them all.
 
+    Where it has local tensors, `vector` is longer than the weights that travel: see `whole`.
     Frozen tensors stay where they are. `trial` is a batch, channels last, on the device to use.
     `build` is called a second time only for a model with frozen tensors that cannot be copied.
     """
@@ -76,6 +79,33 @@ class FlatModel:
         self._frozen = {entry.name: state[entry.name] for entry in layout.having(Role.FROZEN)}
         self._frozen_bindings = self._bindings_of(list(self._frozen.values()))
         self._note_frozen()
+        # A mask over `vector`, if it has local tensors, and their values before any training.
+        self.is_local: NDArray[np.bool_] = np.empty(0, bool)
+        self._first_local: Vector = np.empty(0, np.float32)
+
+    def keep_local(self, names: Collection[str]) -> None:
+        """Those of them that training changes."""
+        entries = [
+            replace(each, role=Role.LOCAL) if each.name in names and each.role in _TRAVELS else each
+            for each in self.layout.entries
+        ]
+        trained = [each for each in entries if each.role is not Role.FROZEN]
+        marks = np.array([each.role is Role.LOCAL for each in trained])
+        self.is_local = marks.repeat([each.size for each in trained])
+        self.layout, self._first_local = Layout(tuple(entries)), self.weights()[self.is_local]
+
+    def whole(self, weights: Vector, local: Vector | None = None) -> Vector:
+        """With the given local values, or else with those that it has or that all start from."""
+        is_whole = len(weights) == len(self.vector)
+        if is_whole and local is None:
+            return weights
+        whole = np.empty(len(self.vector), np.float32)
+        whole[~self.is_local] = self.travelling(weights) if is_whole else weights
+        whole[self.is_local] = self._first_local if local is None else local
+        return whole
+
+    def travelling(self, whole: Vector) -> Vector:
+        return whole[~self.is_local] if self.layout.local else whole
 
     def call(self, x: Tensor) -> Any:
         """What the model returns for a batch, channels first."""
@@ -106,6 +136,7 @@ class FlatModel:
 
     def load(self, weights: Vector) -> None:
         self.rebind(keep_values=False)
+        weights = self.whole(weights)
         if self.vector.is_cpu:
             np.copyto(self.vector.numpy(), weights)
         else:
@@ -116,7 +147,7 @@ class FlatModel:
             )
 
     def weights(self) -> Vector:
-        """The current ones. On the CPU they are a view, valid until the model next changes."""
+        """The whole of them. On the CPU they are a view, valid until the model next changes."""
         for each in self._converted:
             if not each.tensor.requires_grad:
                 each.view.copy_(each.tensor.detach())
@@ -124,12 +155,13 @@ class FlatModel:
 
     def anchor(self, weights: Vector) -> Tensor:
         """The trainable part of `weights`, shared rather than copied where torch allows it."""
-        trainable = weights[: self.layout.parameters]
+        weights = self.whole(weights)
+        trainable = weights[: len(self.parameters)]
         tensor = torch.from_numpy(trainable) if weights.flags.writeable else torch.tensor(trainable)
         return tensor.to(self.device)
 
     def frozen(self) -> Payload:
-        return frozen_values(self.module, self.layout)
+        return frozen_values(self.module, self.layout, self._first_local)
 
     def load_frozen(self, values: Payload) -> None:
         start = 0
@@ -138,6 +170,7 @@ class FlatModel:
                 raw = torch.tensor(values[start : start + tensor.nbytes])
                 tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
             start += tensor.nbytes
+        self._first_local = values[start:].copy().view(np.float32)
         self._note_frozen()
 
     def load_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
@@ -147,7 +180,10 @@ class FlatModel:
         for each in self._cast:
             each.view.copy_(each.tensor.detach())
         self._note_frozen()
-        return self.weights().copy()
+        whole = self.weights().copy()
+        if self.layout.local:
+            self._first_local = whole[self.is_local]
+        return self.travelling(whole)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Separate CPU tensors in their own dtypes, as the plain model loads them."""
@@ -191,8 +227,13 @@ class FlatModel:
         ]
 
 
-def frozen_values(module: nn.Module, layout: Layout) -> Payload:
+def frozen_values(module: nn.Module, layout: Layout, local: Vector | None = None) -> Payload:
+    """`local` stands in for the module's own local values."""
     state = state_of(module)
-    tensors = (state[entry.name].detach().cpu() for entry in layout.having(Role.FROZEN))
+    tensors = [state[entry.name].detach().cpu() for entry in layout.having(Role.FROZEN)]
+    if local is None:
+        tensors += [state[entry.name].detach().cpu().float() for entry in layout.having(Role.LOCAL)]
+    elif len(local):
+        tensors.append(torch.from_numpy(local))
     parts = [tensor.contiguous().reshape(-1).view(torch.uint8).numpy() for tensor in tensors]
     return np.concatenate([np.empty(0, np.uint8), *parts])

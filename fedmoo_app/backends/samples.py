@@ -58,6 +58,9 @@ class Samples:
         for start in range(0, len(indices), size):
             yield self.fetch(indices[start : start + size])
 
+    def groups(self, indices: Indices) -> dict[str, NDArray[np.int64]]:
+        return self._dataset.groups(self._split, indices)
+
     def batches(self, order: Indices, sizes: list[int]) -> Iterator[Batch]:
         """Consecutive batches of `order`, several to a fetch."""
         # Lazy samples cost the same either way, and `local-steps` may not use them all.

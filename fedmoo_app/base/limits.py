@@ -7,6 +7,7 @@ from fedmoo_app.base.errors import FedmooError
 CLIENTS = 100_000
 CLASSES = 25_000
 CATEGORIES = 250
+GROUPS = 50
 VOCABULARY = 1_000_000
 COLUMNS = 100_000
 CELLS = 200_000_000

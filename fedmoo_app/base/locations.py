@@ -15,6 +15,11 @@ def home() -> Path:
     return Path(os.environ.get("FEDMOO_HOME") or Path.home() / ".fedmoo").absolute()
 
 
+def site_runs() -> Path:
+    """Holds a folder for each run in which a real site has kept a state or a model."""
+    return home() / "sites"
+
+
 def cache() -> Path:
     """Holds what can be computed again; safe to delete."""
     return Path(os.environ.get(_CACHE) or user_cache() / "fedmoo")

@@ -1,10 +1,13 @@
-"""Users' own code, named as `module:function`."""
+"""Users' own code, named as `module:function` or `module:Class`."""
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.text import finite_number
+
+Base = TypeVar("Base")
 
 
 def load_callable(key: str, reference: str, example: str) -> Callable[..., Any]:
@@ -20,3 +23,26 @@ def load_callable(key: str, reference: str, example: str) -> Callable[..., Any]:
         problem = f"module {module_name!r} has no function {attribute!r}"
         raise SettingError(key, reference, problem, example)
     return function
+
+
+def load_subclass(key: str, reference: str, base: type[Base], example: str) -> type[Base]:
+    found = load_callable(key, reference, example)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise SettingError(key, reference, f"is no subclass of fedmoo_app.{base.__name__}", example)
+    return found
+
+
+def build_plugin(key: str, spec: str, base: type[Base], *arguments: object) -> Base:
+    """From `module:Class` or `module:Class:NUMBER`. The number is its last argument."""
+    example = f"my_methods:My{base.__name__}"
+    module, name, *rest = (part.strip() for part in spec.split(":", 2))
+    numbers = list(map(finite_number, rest))
+    if None in numbers:
+        raise SettingError(key, spec, "only a number may follow the class", f"{example}:0.1")
+    kind = load_subclass(key, f"{module}:{name}", base, example)
+    try:
+        return kind(*arguments, *numbers)
+    except FedmooError:
+        raise
+    except Exception as error:
+        raise SettingError(key, spec, f"cannot be built: {error!r}", example) from error

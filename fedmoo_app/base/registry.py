@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.plugins import build_plugin
 from fedmoo_app.base.text import finite_number
 
 Factory = TypeVar("Factory")
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,25 @@ def look_up(
         problem = f"{name} takes {method.number.meaning}"
         raise SettingError(key, spec, problem, _example(name, method.number))
     return method.factory, (number,)
+
+
+def build_method(
+    key: str,
+    spec: str,
+    methods: Mapping[str, Method[Callable[..., Built]]],
+    base: type[Built],
+    *arguments: object,
+) -> Built:
+    """One of `methods`, or the user's own subclass of `base`."""
+    if names_user_code(spec, methods):
+        return build_plugin(key, spec, base, *arguments)
+    factory, numbers = look_up(key, spec, methods, " or module:Class")
+    return factory(*arguments, *numbers)
+
+
+def is_none(spec: str) -> bool:
+    """For a key whose method is optional."""
+    return spec.strip().lower() in ("", "none")
 
 
 def names_user_code(spec: str, methods: Mapping[str, object]) -> bool:

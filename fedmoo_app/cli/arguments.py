@@ -29,6 +29,9 @@ OwnModel = Annotated[
         help="The run's own module:factory, to allow importing it; or its base's new folder."
     ),
 ]
+OwnClient = Annotated[
+    str | None, typer.Option(help="Use this client's own model, of a run that set personalise.")
+]
 OwnTask = Annotated[str, typer.Option(help="The run's own module:Name, to allow importing it.")]
 # Lets `--dataset x` reach `parse_pairs`, which can say how to write it.
 TAKES_PAIRS = {"ignore_unknown_options": True}

@@ -9,7 +9,7 @@ import typer
 
 from fedmoo_app.base.score_lines import bounded, confusion_lines, score_lines, threshold_text
 from fedmoo_app.base.text import plain
-from fedmoo_app.cli.arguments import AsJson, OwnModel, OwnTask, TablePairs, table_keys
+from fedmoo_app.cli.arguments import AsJson, OwnClient, OwnModel, OwnTask, TablePairs, table_keys
 
 _LISTED_CLASSES, _CLASSES_IN_A_MATRIX = 30, 12
 
@@ -25,6 +25,7 @@ def evaluate(
     sites: Annotated[
         bool, typer.Option("--sites", help="DATA has a folder or file for each site.")
     ] = False,
+    client: OwnClient = None,
     model: OwnModel = "",
     task: OwnTask = "",
     as_json: AsJson = False,
@@ -33,7 +34,7 @@ def evaluate(
     from fedmoo_app.records.base import finite_only
     from fedmoo_app.runs.saved import load_model
 
-    saved = load_model(run, model=model, task=task, **table_keys(data, pairs))
+    saved = load_model(run, client=client, model=model, task=task, **table_keys(data, pairs))
     result = saved.evaluate(data, data_dir=data_dir, label_column=label_column, site_folders=sites)
     if as_json:
         print(json.dumps(finite_only(result), indent=2))

@@ -9,7 +9,7 @@ import typer
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import counted
-from fedmoo_app.cli.arguments import OwnModel, OwnTask, TablePairs, table_keys
+from fedmoo_app.cli.arguments import OwnClient, OwnModel, OwnTask, TablePairs, table_keys
 
 
 def predict(
@@ -25,6 +25,7 @@ def predict(
         str, typer.Option(help="The columns to copy; by default all that the model does not read.")
     ] = "",
     data_dir: Annotated[str, typer.Option(help="Where datasets lie.")] = "",
+    client: OwnClient = None,
     model: OwnModel = "",
     task: OwnTask = "",
 ) -> None:
@@ -38,7 +39,7 @@ def predict(
     from fedmoo_app.runs.prediction import write_predictions
     from fedmoo_app.runs.saved import load_model
 
-    saved = load_model(run, model=model, task=task, **keys)
+    saved = load_model(run, client=client, model=model, task=task, **keys)
     notes: list[str] = []
     parts = new_data(data, data_dir, saved.preprocessing, id_columns, notes)
     if output:

@@ -24,9 +24,9 @@ def train_alone(
     is_cancelled: Callable[[], bool],
 ) -> Vector:
     """The weights of the chosen round; of the last, without validation samples."""
-    size, samples = backend.model.layout.parameters, trainer.validation_samples(client)
+    size, samples = len(backend.model.parameters), trainer.validation_samples(client)
     # A rate that was tuned under a server's momentum would be too low without it.
-    optimizer = build_aggregator(plan.aggregator, size, 1.0).optimizer
+    optimizer = build_aggregator(plan.aggregator, size)
     rounds = candidate_rounds(plan.rounds, weights.nbytes) if samples else [plan.rounds]
     state: ClientState = {}
     candidates, losses = [], []

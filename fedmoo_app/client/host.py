@@ -64,8 +64,9 @@ class ClientHost:
         self._path = UpdatePath(settings.codecs, layout, beside_server)
         self._held: HeldModels | None = None
         if self._path.sends_differences:
-            self._held = HeldModels(first.model.weights()[: layout.parameters].copy(), model_files)
-        local = LocalTraining(settings.local)
+            built = first.model.travelling(first.model.weights())[: layout.parameters]
+            self._held = HeldModels(built.copy(), model_files)
+        self.local = local = LocalTraining(settings.local)
         self._trainer = Trainer(data, local, self._path, first, settings.model.seed)
         # Torch has one generator a process, so a model with dropout cannot share it among threads.
         self._workers = 1 if self.device.type != "cpu" or self._trainer.draws_randomly else workers
@@ -83,6 +84,7 @@ class ClientHost:
             return
         try:
             weights = self.downloaded(request.weights)
+            mean = None if request.mean is None else self._path.unpack_mean(request.mean)
         except LacksError as error:
             yield from (Reply(client, lacks=error.what) for client in clients)
             return
@@ -91,11 +93,12 @@ class ClientHost:
             yield from (Reply(client, failure=failure) for client in clients)
             return
         if request.baseline and not len(weights):
-            weights = self._new_backend().model.weights().copy()
+            built = self._new_backend().model
+            weights = built.travelling(built.weights()).copy()
             if digest_of(weights) != request.baseline.start_digest:
                 yield from (Reply(client, failure=LACKS_START) for client in clients)
                 return
-        start = self._trainer.start(self.backend, weights, request.server_round)
+        start = self._trainer.start(self.backend, weights, request.server_round, mean)
 
         def serve(backend: Backend, group: list[int]) -> list[Reply]:
             if request.baseline:
@@ -157,6 +160,7 @@ class ClientHost:
     ) -> tuple[Vector, Reply]:
         plan, trainer = request.baseline, self._trainer
         assert plan is not None
+        weights = backend.model.whole(weights)
         own = train_alone(trainer, backend, plan, weights, client, lambda: self._is_closed)
         return own, trainer.scored(backend, request, trainer.start(backend, own, 1), client)
 

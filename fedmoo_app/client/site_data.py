@@ -24,7 +24,7 @@ from fedmoo_app.records.site_config import SiteConfig
 
 _UNREADABLE = "cannot be read; the SuperNode's own log says why"
 # What is wrong with these is no secret of the data's.
-_OPEN_KEYS = ("model", "columns", "encoding", "label-map")
+_OPEN_KEYS = ("model", "columns", "encoding", "label-map", "groups")
 
 
 def model_at(site: SiteConfig, model: str) -> str:

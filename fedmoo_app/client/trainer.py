@@ -1,28 +1,31 @@
 """What a client does with a request: score the model, train it, and pack the update."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count, islice
 
 import numpy as np
 import torch
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
-from fedmoo_app.backends.samples import Indices, Samples, batch_sizes
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator, integer_seed
+from fedmoo_app.client.assignments import Assigner
+from fedmoo_app.client.scoring import Scorer
 from fedmoo_app.data.federation import HostData
-from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
-from fedmoo_app.strategies.client_steps import Batch
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import ClientState, Pulls, Reply, Request, Work
+from fedmoo_app.strategies.aggregators.base import Contribution
+from fedmoo_app.strategies.client_steps import Batch, ClientStep
+from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL, Masked, Pull
 from fedmoo_app.strategies.update_path import UpdatePath
-from fedmoo_app.tasks.base import Objective
-from fedmoo_app.tasks.objectives import build_objective
-from fedmoo_app.tasks.ranking import sealed
+from fedmoo_app.strategies.vectors import as_vector
 from fedmoo_app.tasks.trial import trial_batch
 
-_SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS
+_SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS | Work.SURVEY
 
 
 class Trainer:
@@ -35,14 +38,19 @@ class Trainer:
         self, data: HostData, local: LocalTraining, path: UpdatePath, first: Backend, seed: int
     ) -> None:
         self._clients, self._local, self._path, self._seed = data.clients, local, path, seed
-        self._train = Samples(data.dataset, "train", first.model.device)
-        self._test = Samples(data.dataset, "test", first.model.device)
-        self._reference = self._train.fetch(data.held_out) if len(data.held_out) else None
+        train = Samples(data.dataset, "train", first.model.device)
+        test = Samples(data.dataset, "test", first.model.device)
+        self._assigner = Assigner(data, train, local, seed)
+        self._scorer = Scorer(train, test, local.surveyed)
+        self._reference = train.fetch(data.held_out) if len(data.held_out) else None
         self.draws_randomly = self._uses_torch_generator(first)
 
-    def start(self, backend: Backend, weights: Vector, server_round: int) -> Start:
-        anchor, rate = backend.model.anchor(weights), self._local.rate(server_round)
-        return Start(weights, anchor, self._reference, self._local, rate)
+    def start(
+        self, backend: Backend, weights: Vector, server_round: int, mean: Vector | None = None
+    ) -> Start:
+        weights, rate = backend.model.whole(weights), self._local.rate(server_round)
+        anchor = backend.model.anchor(weights)
+        return Start(weights, anchor, self._reference, self._local, rate, mean)
 
     def serve(
         self, backend: Backend, request: Request, start: Start, clients: Sequence[int]
@@ -51,9 +59,11 @@ class Trainer:
         replies, assignments = {}, []
         for client in clients:
             try:
-                replies[client] = self.scored(backend, request, start, client)
+                replies[client] = reply = self.scored(backend, request, start, client)
                 if Work.TRAIN in request.work[client]:
-                    assignments.append(self._assignment(backend, request, replies[client]))
+                    assignments.append(self._assignment(backend, request, reply))
+                elif Work.PERSONALISE in request.work[client]:
+                    self._personalise(backend, request, start, reply)
             except Exception as error:
                 replies[client] = failed_reply(client, error)
         teams = backend.teams(assignments)
@@ -78,74 +88,41 @@ class Trainer:
         state: ClientState,
     ) -> tuple[Vector, float]:
         """A baseline's round: the weights, valid until the backend is next used, and the loss."""
-        request = Request(number, weights, {client: Work.TRAIN})
-        own = replace(self._assignment(backend, request, Reply(client), steps), state=state)
-        self._seed_torch(request, client)
-        (trained,) = backend.train(self.start(backend, weights, number), [own])
-        backend.model.check_frozen()
-        return trained, own.metrics["train_loss"]
+        reply, chain = Reply(client, client_state=state), self._local.personal_steps()
+        own = self._assigner.assignment(backend.task, number, reply, chain, Pulls(), steps)
+        trained = self._trained(backend, self.start(backend, weights, number), [own], number)
+        return trained[0], own.metrics["train_loss"]
 
     def validation_samples(self, client: int) -> int:
         return len(self._clients[client].shard.validation)
 
     def validation_objective(self, backend: Backend, weights: Vector, client: int) -> float:
         backend.model.load(weights)
-        return self._mean_objective(backend, client, self._clients[client].shard.validation)
+        objective = self._assigner.objective(backend.task, client)
+        rows = self._clients[client].shard.validation
+        return self._scorer.mean_objective(backend, objective, rows)
 
     def scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
+        """Test scores are of the model as it is saved. The others are with the local tensors."""
         reply, work, shard = Reply(client), request.work[client], self._clients[client].shard
         if not work & _SCORES:
             return reply
-        self._seed_torch(request, client)
-        backend.model.load(start.weights)
-        if Work.OBJECTIVE in work:
-            reply.metrics["objective"] = self._mean_objective(backend, client, shard.train)
-        if Work.VALIDATE in work and len(shard.validation):
-            reply.tallies["validation"] = backend.tally(self._train.chunks(shard.validation))
-        if Work.TEST in work and len(shard.test):
-            reply.tallies["test"] = backend.tally(self._test.chunks(shard.test))
-        for split, tally in reply.tallies.items():
-            ranks = sealed(tally.ranks, Work.EXACT_RANKS in work)
-            reply.tallies[split] = replace(tally, ranks=ranks)
-        if Work.RMS_LOSS in work:
-            chunks = self._train.chunks(shard.train)
-            losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]
-            reply.metrics["rms_loss"] = float(
-                np.sqrt(torch.cat(losses).double().square().mean().item())
-            )
+        self._seed_torch(request.server_round, client)
+        own = self._with_local(backend, start, request.client_state.get(client, {}))
+        parts = [(own, work & ~Work.TEST), (start, work & (Work.TEST | Work.EXACT_RANKS))]
+        objective = self._assigner.objective(backend.task, client)
+        for model, part in [(start, work)] if own is start else parts:
+            backend.model.load(model.weights)
+            self._scorer.score(backend, shard, objective, part, reply)
         backend.model.check_frozen()
         return reply
 
-    @torch.no_grad()
-    def _mean_objective(self, backend: Backend, client: int, rows: Indices) -> float:
-        objective, chunks = self._objective(backend, client), self._train.chunks(rows)
-        return sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks) / len(rows)
-
-    def _assignment(
-        self, backend: Backend, request: Request, reply: Reply, own_steps: int = 0
-    ) -> Assignment:
-        client, settings = reply.client, self._local.settings
-        rows, local_steps = self._clients[client].shard.train, own_steps or settings.local_steps
-
-        def batches() -> Iterator[Batch]:
-            shuffler = generator(self._seed, "batches", request.server_round, client)
-            sizes = batch_sizes(len(rows), settings.batch_size)
-            epochs = count() if local_steps else range(settings.local_epochs)
-            every = chain.from_iterable(
-                self._train.batches(shuffler.permutation(rows), sizes) for _ in epochs
-            )
-            taken = islice(every, local_steps or None)
-            if not settings.augment:
-                return taken
-            rng = generator(self._seed, "augment", request.server_round, client)
-            return (self._local.augmentation(batch, rng) for batch in taken)
-
+    def _assignment(self, backend: Backend, request: Request, reply: Reply) -> Assignment:
+        client, pulls = reply.client, request.pulls
         reply.client_state = dict(request.client_state.get(client, {}))
-        steps = self._local.steps_for(request.work[client])
-        objective = self._objective(backend, client)
-        return Assignment(
-            client, len(rows), batches, objective, steps, reply.client_state, reply.metrics
-        )
+        emphasis = pulls.emphasis.get(client, 1.0)
+        steps = self._local.steps_for(request.work[client], pulls.weights, emphasis)
+        return self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
 
     def _train_team(
         self,
@@ -155,25 +132,83 @@ class Trainer:
         team: Sequence[Assignment],
         replies: dict[int, Reply],
     ) -> None:
-        self._seed_torch(request, team[0].client)
-        trained = backend.train(start, team)
-        backend.model.check_frozen()
-        for each, weights in zip(team, trained, strict=True):
-            rng = generator(self._seed, "codec", request.server_round, each.client)
+        number, model, personal = request.server_round, backend.model, self._local.personalisation
+        # Clients with local tensors train one at a time.
+        start = self._with_local(backend, start, team[0].state)
+        for each, weights in zip(team, self._trained(backend, start, team, number), strict=True):
+            if model.layout.local:
+                each.state[LOCAL] = weights[model.is_local]
+            rng = generator(self._seed, "codec", number, each.client)
             with np.errstate(all="ignore"):
-                delta = weights - start.weights
+                delta = model.travelling(weights - start.weights)
                 update = self._path.upload(
                     delta, each.state, rng, request.upload_cap, request.upload_coarseness
                 )
+                self._remember(each, start, update)
+            if personal and personal.pull is not None:
+                own = replace(start, weights=each.state.get(PERSONAL, start.weights))
+                each.state[PERSONAL] = self._adapted(backend, request, own, each.client, number)
             replies[each.client].update = update
 
-    def _objective(self, backend: Backend, client: int) -> Objective:
-        own = self._clients[client]
-        return build_objective(own.objective, backend.task, own.label_counts)
+    def _remember(self, own: Assignment, start: Start, update: Payload) -> None:
+        correction, size = self._local.correction, self._path.parameters
+        if correction and correction.has_memory:
+            steps = float(self._local.steps_counted(np.array([own.samples]))[0])
+            delta = self._path.uploaded(update).parameters
+            sent = Contribution(own.client, math.nan, delta, math.nan, steps, start.rate)
+            mean = np.zeros(size, np.float32) if start.mean is None else start.mean
+            change = as_vector(correction.change(sent, mean), size, "The correction's change")
+            own.state[MEMORY] = own.state.get(MEMORY, np.float32(0)) + change
 
-    def _seed_torch(self, request: Request, client: int) -> None:
+    def _personalise(self, backend: Backend, request: Request, start: Start, reply: Reply) -> None:
+        """At the rate of the run's middle round, since a schedule may have ended at nothing."""
+        personal, model, client = self._local.personalisation, backend.model, reply.client
+        assert personal is not None
+        state, last = request.client_state.get(client, {}), request.server_round
+        own = self._with_local(backend, start, state)
+        own = replace(own, rate=self._local.rate(max(1, last // 2)))
+        weights = state.get(PERSONAL, own.weights)
+        for number in range(last, last + personal.passes):
+            weights = self._adapted(backend, request, replace(own, weights=weights), client, number)
+        reply.client_state = {PERSONAL: weights}
+        if model.layout.local:
+            reply.client_state = {LOCAL: weights[model.is_local]}
+            weights = model.whole(start.weights, reply.client_state[LOCAL])
+        model.load(weights)
+        self._scorer.score_personal(
+            backend, self._clients[client].shard, request.work[client], reply
+        )
+
+    def _adapted(
+        self, backend: Backend, request: Request, start: Start, client: int, number: int
+    ) -> Vector:
+        """A round of training for the client's own model."""
+        personal, model = self._local.personalisation, backend.model
+        last: list[ClientStep] = [Pull(personal.pull)] if personal and personal.pull else []
+        if model.layout.local:
+            mask = torch.tensor(model.is_local[: len(model.parameters)], device=model.device)
+            last.append(Masked(mask))
+        steps = self._local.personal_steps(*last)
+        own = self._assigner.assignment(backend.task, number, Reply(client), steps, request.pulls)
+        return self._trained(backend, start, [own], number)[0].copy()
+
+    def _trained(
+        self, backend: Backend, start: Start, team: Sequence[Assignment], number: int
+    ) -> list[Vector]:
+        self._seed_torch(number, team[0].client)
+        trained = backend.train(start, team)
+        backend.model.check_frozen()
+        return trained
+
+    def _with_local(self, backend: Backend, start: Start, state: ClientState) -> Start:
+        if LOCAL not in state:
+            return start
+        weights = backend.model.whole(start.weights, state[LOCAL])
+        return replace(start, weights=weights, anchor=backend.model.anchor(weights))
+
+    def _seed_torch(self, server_round: int, client: int) -> None:
         if self.draws_randomly:
-            torch.manual_seed(integer_seed(self._seed, "dropout", request.server_round, client))
+            torch.manual_seed(integer_seed(self._seed, "dropout", server_round, client))
 
     def _uses_torch_generator(self, backend: Backend) -> bool:
         device = backend.model.device
@@ -186,9 +221,9 @@ class Trainer:
             yield trial_batch(backend.task, device)
 
         before, start = states(), self.start(backend, backend.model.weights().copy(), 1)
-        steps = self._local.steps_for(Work.TRAIN)
+        steps = self._local.steps_for(Work.TRAIN, dict.fromkeys(self._local.restrained, 1.0))
         for client in {own.objective: number for number, own in self._clients.items()}.values():
-            objective = self._objective(backend, client)
+            objective = self._assigner.objective(backend.task, client)
             backend.train(start, [Assignment(client, 0, batches, objective, steps, {}, {})])
         backend.outputs(next(batches())[0])
         # On a GPU, a user's augmentation draws from a generator that only `_seed_torch` seeds.

@@ -18,6 +18,7 @@ from fedmoo_app.data.content import Content, Piece, Table
 from fedmoo_app.data.dataset import Dataset, features_of, rows_by
 from fedmoo_app.data.encoding import encode_inputs, holds_tables
 from fedmoo_app.data.gaps import complete_rows
+from fedmoo_app.data.groups import check_group_count, refused
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.label_map import with_label_map
 from fedmoo_app.data.labels import (
@@ -104,10 +105,32 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         target_names=() if has_classes else content.target_names,
     )
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
+    if options.group_columns:
+        dataset = _with_groups(dataset, content.pieces, options.group_columns, is_test)
     if not site_names:
         return dataset
     return replace(
         dataset, site_names=site_names, site_train=sites[~is_test], site_test=sites[is_test]
+    )
+
+
+def _with_groups(
+    dataset: Dataset, pieces: list[Piece], columns: tuple[str, ...], is_test: NDArray[np.bool_]
+) -> Dataset:
+    known = [piece.groups for piece in pieces if piece.groups is not None]
+    if len(known) < len(pieces):
+        raise refused(columns[0], "needs a table, or an .npz file with an array of that name")
+    keys, notes = np.concatenate(known), list(dataset.notes)
+    for column, own in zip(columns, keys.T, strict=True):
+        check_group_count(column, int(np.count_nonzero(np.unique(own))))
+        if gaps := int((own == 0).sum()):
+            notes.append(f'{gaps:,} samples have no "{column}", and count for no group')
+    return replace(
+        dataset,
+        group_columns=columns,
+        group_train=keys[~is_test],
+        group_test=keys[is_test],
+        notes=tuple(notes),
     )
 
 

@@ -63,6 +63,8 @@ class Piece:
     sites: np.ndarray | None = None
     # Set where the whole piece is one site's own file.
     owner: str = ""
+    # As `data.groups` keys them.
+    groups: NDArray[np.int64] | None = None
 
     @property
     def whose(self) -> str:
@@ -72,7 +74,8 @@ class Piece:
         """Of a table's."""
         sites = None if self.sites is None else self.sites[rows]
         table = cast(Table, self.inputs).only(rows)
-        return replace(self, inputs=table, labels=self.labels[rows], sites=sites)
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, inputs=table, labels=self.labels[rows], sites=sites, groups=groups)
 
 
 @dataclass(frozen=True, eq=False)

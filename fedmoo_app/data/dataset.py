@@ -82,6 +82,10 @@ class Dataset:
     guess: str = ""
     # Of a table, but for those that the user named as labels, sites or dropped.
     columns: tuple[Column, ...] = ()
+    # Samples x `group_columns`, as `data.groups` keys them.
+    group_columns: tuple[str, ...] = ()
+    group_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    group_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -126,6 +130,11 @@ class Dataset:
         samples, targets = x.read(rows, seed)
         kind = self.schema.target_kind
         return samples, y[rows] if kind == "class" else target_array("the targets", targets, kind)
+
+    def groups(self, split: str, rows: Rows) -> dict[str, NDArray[np.int64]]:
+        """Each sample's key, by column."""
+        keys = self.group_test if split == "test" else self.group_train
+        return {name: keys[rows, place] for place, name in enumerate(self.group_columns)}
 
     def label_counts(self, rows: Rows) -> NDArray[np.int64]:
         """Of training samples, by class; without classes, just their number."""

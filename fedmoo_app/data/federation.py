@@ -13,6 +13,7 @@ from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.conforming import check_fits, conformed
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.disagreements import simulated_disagreements
+from fedmoo_app.data.groups import refused
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
@@ -123,6 +124,9 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
     if settings.inherited:
         check_inherited(dataset, settings)
         dataset = conformed(dataset, settings.inherited)
+    for column, keys in dataset.groups("train", np.arange(len(dataset.y_train))).items():
+        if np.count_nonzero(np.unique(keys)) < 2:
+            raise refused(column, "has fewer than two groups in the training data")
     reserved = settings.held_out
     if reserved > len(dataset.y_train) // 2:
         problem = f"is more than half of the {len(dataset.y_train)} training samples"

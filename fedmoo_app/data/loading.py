@@ -123,7 +123,7 @@ def find_source(name: str, data_dir: str, columns: Columns, site_folders: bool =
     if path is None:
         return hub.source(name, columns)
     if site_folders:
-        return npz.find(path, by_client=True) or site_folder.find(
+        return npz.find(path, True, columns.options) or site_folder.find(
             path, lambda entry: _source_at(entry, columns), columns
         )
     return _source_at(path, columns)
@@ -138,7 +138,7 @@ def _with_tokenizer(source: Source, options: ReadOptions) -> Source:
 
 
 def _source_at(path: Path, columns: Columns) -> Source:
-    if source := npz.find(path) or idx.find(path):
+    if source := npz.find(path, options=columns.options) or idx.find(path):
         return source
     source = table_files.find(path, columns)
     # A train.csv beside a train folder lists the images in it; it is not the data.

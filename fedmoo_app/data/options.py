@@ -21,6 +21,8 @@ class ReadOptions:
     min_category_rows: int = 0
     # A table's features, where all sites or an earlier run have fixed them.
     features: tuple[str, ...] = ()
+    # Those that the fairness criteria name, whether they are features or not.
+    group_columns: tuple[str, ...] = ()
     # For resuming a run that began before dates and names were left out.
     has_first_rules: bool = False
 

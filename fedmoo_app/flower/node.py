@@ -1,6 +1,5 @@
 """A node's side of every message: it hosts simulated clients, or is one real site."""
 
-import contextlib
 import sys
 from dataclasses import replace
 
@@ -12,11 +11,9 @@ from fedmoo_app.flower.startup import importing_torch
 
 with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
-    from fedmoo_app.client.frozen_file import FrozenFile
-    from fedmoo_app.client.held_models import ModelFiles
     from fedmoo_app.client.host import ClientHost
     from fedmoo_app.client.site import Site
-    from fedmoo_app.client.site_data import model_at
+    from fedmoo_app.client.site_round import answer_as_site
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
@@ -131,15 +128,9 @@ def _as_site(briefing: Briefing, request: Request, context: Context) -> Reply:
     data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
     if request.work.keys() != data.clients.keys():
         raise FedmooError("it was sent another site's work")
-    (client,) = data.clients
     stored = context.state.array_records.get(_STATE, ArrayRecord())
     state = {name: array.numpy() for name, array in stored.items()}
-    names = config.name, settings.host.model.model
-    model = replace(settings.host.model, model=model_at(config, settings.host.model.model))
-    own = replace(settings.host, model=model)
-    host = ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
-    with contextlib.closing(host):
-        (reply,) = host.answer(replace(request, client_state={client: state}))
+    reply = answer_as_site(request, data, config, settings.host, settings.data, state)
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}
         context.state[_STATE] = ArrayRecord(arrays)

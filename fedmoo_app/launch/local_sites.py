@@ -53,9 +53,13 @@ def split_into_sites(
     for number, client in pooled.clients.items():
         path = folder / f"{number}.npz"
         rows = {"train": client.shard.train, "test": client.shard.test}
-        npz.write_prepared(
-            path, data.schema, {k: data.raw(k, v) for k, v in rows.items() if len(v)}
-        )
+        rows = {split: own for split, own in rows.items() if len(own)}
+        groups = {
+            f"{column}_{split}": keys
+            for split, own in rows.items()
+            for column, keys in data.groups(split, own).items()
+        }
+        npz.write_prepared(path, data.schema, {k: data.raw(k, v) for k, v in rows.items()}, groups)
         terms = {"objective": client.objective, "priority": float(roster.priorities[number])}
         # The data were read as one, so the run's own minimum has been applied already.
         terms["min-category-rows"] = 1

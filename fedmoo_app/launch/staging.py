@@ -11,6 +11,10 @@ from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.records.settings import DEFAULTS, Settings
 
 _MODULES = ("server_app", "client_app")
+_MAY_NAME_CODE = (
+    *("dataset", "task", "model", "criteria", "constraints", "objectives", "selector", "augment"),
+    *("aggregator", "correction", "codec", "downlink-codec"),
+)
 _ENTRY = """\
 import fedmoo_app.{module}
 
@@ -58,7 +62,7 @@ def write_thin_app(settings: Settings, folder: Path) -> None:
 
 def _check_travels(settings: Settings) -> None:
     config = settings.as_config()
-    for key in ("dataset", "task", "model", "criteria", "objectives", "selector", "augment"):
+    for key in _MAY_NAME_CODE:
         if "__main__:" in str(config[key]):
             problem = "Flower's processes cannot import __main__; move the function to a module"
             raise SettingError(key, config[key], problem, "my_module:function")

@@ -1,19 +1,29 @@
 """What the server and the clients say to each other, whatever carries it."""
 
 import enum
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.tasks.tally import Tally
 
+Value = TypeVar("Value")
+# A folder of the site's, and the round.
+STATE_TAG = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{12})/(\d{1,12})", re.ASCII)
 # What a client's steps keep from one of its rounds to the next: a value for each parameter, by
 # name. Checkpoints share the arrays, so a step replaces them and never writes into them.
 ClientState = dict[str, SentVector]
 # What a difference builds on: the model that the client held, or the run's initial weights.
 Lack = Literal["", "base", "start"]
+# By group: its samples, and the sum of a value over them.
+GroupSums = dict[int, tuple[int, float]]
+# Those of one split, by criterion.
+Survey = dict[str, GroupSums]
+# The names in `Reply.tallies` of the scores of a client's own model, by split.
+PERSONAL_SPLITS = {"validation": "personal validation", "test": "personal test"}
 
 
 class Work(enum.IntFlag):
@@ -28,6 +38,26 @@ class Work(enum.IntFlag):
     GRADIENT_NORM = enum.auto()
     # The tallies' ranks are not thinned, so that the server can count them at any threshold.
     EXACT_RANKS = enum.auto()
+    # The sums by which the server weighs criteria. VALIDATE and TEST bring their splits' too.
+    SURVEY = enum.auto()
+    # It finishes its own model, and scores that as well.
+    PERSONALISE = enum.auto()
+
+
+# By split: any of these brings its survey.
+SURVEYS = {"train": Work.SURVEY, "validation": Work.SURVEY | Work.VALIDATE, "test": Work.TEST}
+
+
+@dataclass(frozen=True)
+class Pulls:
+    """How hard the server's constraints, and the criteria that it weighs, pull in one round."""
+
+    # By criterion.
+    weights: dict[str, float] = field(default_factory=dict)
+    # By criterion and group: what a sample's positive probability adds to the loss.
+    tilts: dict[str, dict[int, float]] = field(default_factory=dict)
+    # By client: what its objective is multiplied by.
+    emphasis: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,8 +69,9 @@ class Request:
     step is `upload_coarseness` times the update's root mean square; 0 leaves that to the codec.
 
     `client_state` is what each client's last reply left. The server keeps it for simulated
-    clients; a site keeps its own, which never travels. `frozen` comes only to clients that
-    answered that they lack the tensors of `frozen_digest`.
+    clients; a site keeps its own, which never travels, and `state_tags` say which version counts.
+    `frozen` comes only to clients that answered that they lack the tensors of `frozen_digest`.
+    `mean` is a correction's, for the clients that train.
 
     With `baseline`, each client trains a model of its own from `weights`, which may be empty, and
     scores that one.
@@ -56,6 +87,9 @@ class Request:
     upload_cap: int = 0
     upload_coarseness: float = 0.0
     own_weights: dict[int, SentPayload] = field(default_factory=dict)
+    state_tags: dict[int, str] = field(default_factory=dict)
+    mean: SentPayload | None = None
+    pulls: Pulls = field(default_factory=Pulls)
 
     @property
     def span(self) -> int:
@@ -64,15 +98,27 @@ class Request:
 
     def only(self, clients: Iterable[int]) -> "Request":
         work = {client: self.work[client] for client in clients}
-        held = self.client_state
-        state = {client: held[client] for client in work if client in held}
+        # A state that is on disk is read here.
+        state = {client: dict(each) for client, each in among(self.client_state, work).items()}
         plan = self.baseline
         plan = plan and replace(plan, steps={client: plan.steps[client] for client in work})
-        own = {client: self.own_weights[client] for client in work if client in self.own_weights}
+        own = among(self.own_weights, work)
         weights = own.popitem()[1] if len(own) == len(work) == 1 else self.weights
         return replace(
-            self, weights=weights, work=work, client_state=state, baseline=plan, own_weights=own
+            self,
+            weights=weights,
+            work=work,
+            client_state=state,
+            baseline=plan,
+            own_weights=own,
+            state_tags=among(self.state_tags, work),
+            mean=self.mean if any(Work.TRAIN in each for each in work.values()) else None,
+            pulls=replace(self.pulls, emphasis=among(self.pulls.emphasis, work)),
         )
+
+
+def among(values: Mapping[int, Value], clients: Iterable[int]) -> dict[int, Value]:
+    return {client: values[client] for client in clients if client in values}
 
 
 @dataclass
@@ -85,6 +131,10 @@ class Reply:
     client_state: ClientState = field(default_factory=dict)
     lacks_frozen: bool = False
     lacks: Lack = ""
+    # By split.
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    # Under which a site has kept its state.
+    state_tag: str = ""
 
 
 class Transport(Protocol):

@@ -23,6 +23,8 @@ class Role(enum.StrEnum):
     BUFFER = enum.auto()
     # Never changes, so it never goes up, and comes down only to a client that builds another.
     FROZEN = enum.auto()
+    # Each client trains its own, which never travels. Its first values come down as if frozen.
+    LOCAL = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class Entry:
 class Layout:
     """A model's weights are one float32 vector: the shared entries, then the buffers.
 
-    Its frozen entries are one payload, each in its own dtype.
+    Its frozen entries are one payload, each in its own dtype, and the local ones' first values
+    follow them in float32.
     """
 
     entries: tuple[Entry, ...]
@@ -66,8 +69,13 @@ class Layout:
         return sum(entry.size for entry in self.having(Role.FROZEN))
 
     @cached_property
+    def local(self) -> int:
+        return sum(entry.size for entry in self.having(Role.LOCAL))
+
+    @cached_property
     def frozen_nbytes(self) -> int:
-        return sum(entry.size * entry.item_bytes for entry in self.having(Role.FROZEN))
+        frozen = sum(entry.size * entry.item_bytes for entry in self.having(Role.FROZEN))
+        return frozen + 4 * self.local
 
     @cached_property
     def largest_change(self) -> NDArray[np.float64]:
@@ -81,7 +89,7 @@ class Layout:
 
     def frozen_digest(self, values: Payload) -> str:
         """Equal only for the same values in the same layout; empty where nothing is frozen."""
-        if not self.frozen:
+        if not self.frozen_nbytes:
             return ""
         digest = hashlib.sha256(ascii(self.entries).encode())
         digest.update(values.data)

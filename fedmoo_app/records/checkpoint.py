@@ -17,7 +17,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.base import Config, format_number
 from fedmoo_app.records.plan import Counts
 
-FORMAT = 3
+FORMAT = 4
 FROZEN = "frozen-{}.safetensors"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -34,6 +34,7 @@ class Checkpoint:
     In format 1 the weights were the model's whole state, frozen tensors too. Only a model can
     tell them apart, so such a checkpoint has `weights_hold_frozen` and `runs.resume` does the rest.
     Format 2 held them apart. Format 3 only names them: see `runs.frozen_tensors`.
+    Format 4 may name a client's state too: see `server.client_states`.
     """
 
     config: Config

@@ -74,6 +74,27 @@ class Baselines(ClientBaselines):
     notes: list[str] = Field(default_factory=list)
 
 
+class Standing(Record):
+    """Of a constraint. `met` goes by `validation` or, where that is null, by `test`."""
+
+    limit: float
+    validation: float | None = None
+    test: float | None = None
+    weight: float | None = None
+    met: bool
+
+
+class Personal(Scores):
+    """The scores of the clients' own models, each on its client's test samples, taken together."""
+
+    worst_client: str | None = None
+    worst_client_accuracy: float | None = None
+    validation: Scores | None = None
+    clients: dict[str, Scores] = Field(default_factory=dict)
+    # Of real sites: the folder in which each keeps its model.
+    kept_in: dict[str, str] = Field(default_factory=dict)
+
+
 class Cost(Record):
     """`modelled_bits` is the cost formula; `message_bytes` is what the engine really carried."""
 
@@ -122,6 +143,8 @@ class Results(RunSize, Evidence):
     positive_class: str | None = None
     threshold: float | None = None
     baselines: Baselines | None = None
+    constraints: dict[str, Standing] | None = None
+    personal: Personal | None = None
 
 
 def fixed_criteria(results: Mapping[str, Any]) -> list[str]:

@@ -9,13 +9,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from fedmoo_app.base.files import reading
 from fedmoo_app.records.base import Config, Record, Versioned
 from fedmoo_app.records.plan import Plan, SafePlan
-from fedmoo_app.records.results import ClientScores, Results, Scores
+from fedmoo_app.records.results import ClientScores, Results, Scores, Standing
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import TableKeys
 
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
 BEST_MODEL, EARLIER_BEST_MODEL = "model.best.safetensors", "model.earlier.best.safetensors"
+# Folders: of each simulated client's own tensors, and of state that did not fit in memory.
+OWN_MODELS, CLIENT_STATE = "personal", "client-state"
 # The key of a `ModelDescription` in the model file's metadata.
 DESCRIPTION = "fedmoo"
 
@@ -56,6 +58,7 @@ class RoundLine(Versioned):
     train_loss: float | None
     objective: float | None = None
     criteria: dict[str, float | None] | None = None
+    constraints: dict[str, Standing] | None = None
     validation: Scores | None
     test: Scores | None
     clients: dict[str, ClientScores]

@@ -81,6 +81,7 @@ class Settings(BaseModel):
 
     lambda_: float = Field(0.1, ge=0, lt=1)
     criteria: str = "l2:0.001"
+    constraints: str = ""
     reference_samples: int = Field(100, ge=1)
     scalarization: str = "weighted-sum"
     objectives: str = "cross-entropy"
@@ -105,6 +106,8 @@ class Settings(BaseModel):
     required_clients: str = ""
     excluded_clients: str = ""
     aggregator: str = "mean"
+    correction: str = ""
+    personalise: str = ""
     downlink: Downlink = "broadcast"
     codec: str = "float32"
     downlink_codec: str = "float32"

@@ -9,10 +9,12 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.report import method, plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
+from fedmoo_app.report.constraints import constraint_sections, front_parts
 from fedmoo_app.report.groups import Point, completed, group_seeds, with_defaults
 from fedmoo_app.report.metric import by_metric
 from fedmoo_app.report.opening import opening_section, result_sections
 from fedmoo_app.report.page import Page, Section
+from fedmoo_app.report.personal import personal_sections
 from fedmoo_app.report.plans import Forecast
 from fedmoo_app.report.repeats import Repeats, of_runs, of_sweep
 from fedmoo_app.report.stored import Run, Source, Sweep
@@ -42,6 +44,8 @@ def compose(
     sections += result_sections(settings)
     if given[1:]:
         sections += _comparisons(given, repeated)
+    elif given:
+        sections += [*constraint_sections(given[0]), *personal_sections(given[0])]
     if len(repeated) == 1:
         sections += method.method_sections(repeated[0])
     if len(given) == 1:
@@ -67,6 +71,8 @@ def _comparisons(given: list[Run], repeated: list[Repeats]) -> Iterator[Section]
         finished = [point for run in own if (point := run.as_point())]
         if parts := list(sweeps.lambda_parts(group_seeds(finished))):
             yield Section(f"Lambda front{which}", parts)
+        if parts := list(front_parts(group_seeds(finished))):
+            yield Section(f"Constraint fronts{which}", parts, folded=False)
 
 
 def _plan_sections(

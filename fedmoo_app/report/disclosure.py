@@ -48,6 +48,12 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         )
     else:
         yield f"For scoring, they {sent} totals over their held-out {sample}s."
+    criteria = f"{run.config.get('criteria')},{run.config.get('constraints')}".lower()
+    if "parity:" in criteria or "opportunity:" in criteria:
+        yield (
+            f"For fairness, they {sent} each group's counts of {sample}s and of positive "
+            "predictions, under a digest of the group's name."
+        )
 
 
 def _sends_ranks(run: Run) -> bool:

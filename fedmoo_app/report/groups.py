@@ -85,11 +85,14 @@ def score_paths(groups: list[Group]) -> dict[str, tuple[str, ...]]:
     """The headings of a table of results, and where a point has each one's number."""
     metric = groups[0].metric
     tested = metric.with_others(point.get("test") or {} for g in groups for point in g.points)
+    constrained = (spec for group in groups for spec in group.points[0].get("constraints") or {})
     return {
         **{f"test {label}": ("test", name) for label, name in tested.items()},
         "worst client": ("worst_client_accuracy",),
         f"validation {metric.label}": ("validation", metric.name),
         "worst validation": ("worst_validation_accuracy",),
+        f"personal {metric.label}": ("personal", metric.name),
+        **{f"test {spec}": ("constraints", spec, "test") for spec in constrained},
     }
 
 

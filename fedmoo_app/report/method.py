@@ -33,6 +33,9 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
     yield f"Model: {config.get('model', 'unknown')}, {summary.parameters:,} parameters."
     if has_criteria(run):
         yield f"Criteria: {config['criteria']}, at lambda {config['lambda']}."
+    for key in ("constraints", "correction", "personalise"):
+        if key in config:
+            yield f"{key.capitalize()}: {config[key]}."
     if "selector" in config and not (roster and summary.n_sc >= len(roster.clients)):
         yield f"Selector: {config['selector']}."
     if summary.stop_reason in STOPS:

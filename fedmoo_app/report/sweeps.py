@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.report import drawing
+from fedmoo_app.report.constraints import front_parts
 from fedmoo_app.report.curves import (
     MOST_NAMED,
     OVER_SEEDS,
@@ -63,6 +64,7 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
         (metric.title, _curves(by_dataset, metric)),
         (f"Clients{which}", _clients(groups, keys, metric)),
         (f"Lambda front{which}", lambda_parts(groups)),
+        (f"Constraint fronts{which}", front_parts(groups)),
     ):
         if listed := list(parts):
             yield Section(title, listed)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmoo_app.base.text import listed, score_text
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -30,16 +31,42 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     last = last.recounted(task)
     yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)
-    if test := last.overall_test():
+    yield from _on_constraints(job, last)
+    yield from _on_lost_state(job)
+    # The saved model lacks what its clients keep local, so theirs are judged.
+    has_local = job.server.model.layout.local
+    if test := last.pooled_tally(PERSONAL_SPLITS["test"]) if has_local else last.overall_test():
         judge = _on_classes if isinstance(task, Classification) else _on_other_tasks
         yield from judge(job, task, test)
-    yield from _on_reversed_labels(job, task, last)
+    if not has_local:
+        yield from _on_reversed_labels(job, task, last)
     # A simulation tests on the whole test set, but real sites only on the pool's.
     scored, clients = len(last.tallies.get("test", ())), len(job.federation.roster)
     if job.federation.data is None and 0 < scored < clients:
         yield (
             f"The test scores cover {scored} of the {clients} sites. "
             "The model may serve the others worse."
+        )
+
+
+def _on_constraints(job: Job, last: RoundResult) -> Iterator[str]:
+    for spec, own in job.server.constraints.standings(last).items():
+        value = own["test"] if math.isnan(own["validation"]) else own["validation"]
+        if math.isnan(value):
+            yield f"The constraint on {spec} could not be measured, as too few groups were scored."
+        elif not own["met"]:
+            yield (
+                f"The constraint on {spec} is not met: it is {value:.4g}, and the limit is "
+                f"{own['limit']:g}. It may need more rounds, or lie beyond this model."
+            )
+
+
+def _on_lost_state(job: Job) -> Iterator[str]:
+    states, names = job.server.states, job.federation.roster.names
+    if losers := [repr(names[client]) for client in sorted({*states.losers, *states.newly_lost()})]:
+        yield (
+            f"Site {listed(losers, 5)} lost the state that it had kept under its FEDMOO_HOME, and "
+            "began it afresh. That weakens its own model, and biases a correction."
         )
 
 

@@ -4,11 +4,14 @@ import enum
 from collections.abc import Mapping
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
-from fedmoo_app.strategies.criteria import parse_criteria
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
+from fedmoo_app.strategies.surveys import Parity, WorstLoss
+from fedmoo_app.strategies.terms import Term, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.threshold import ThresholdRule
@@ -27,18 +30,31 @@ class Need(enum.Flag):
     SCORERS = enum.auto()
     LATTICE_DOWNLINK = enum.auto()
     AUTOMATIC_STEP = enum.auto()
+    # Every enrolled client gets the saved model.
+    EVERY_SCORER = enum.auto()
+    # The model predicts the likelier class.
+    NO_THRESHOLD = enum.auto()
+    # All clients use the model that is saved.
+    ONE_MODEL = enum.auto()
+    # Every parameter that trains travels.
+    NO_LOCAL_TENSORS = enum.auto()
+
+
+def terms_of(settings: Settings) -> list[Term]:
+    return [*parse_criteria(settings.criteria), *parse_constraints(settings.constraints)]
 
 
 def needs_of(settings: Settings) -> dict[str, Need]:
     """By the key that has them."""
-    criteria = (term.criterion for term in parse_criteria(settings.criteria))
     scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS | Need.SCORERS
     rule = ThresholdRule.parse(settings.threshold)
     choosing = Need.VALIDATION_SAMPLES | Need.SCORERS if rule.goal else Need(0)
     # A plan of the whole run chooses the lattice for the others.
     kept = settings.chosen_keys if settings.plan_scope == "all" else set(DEFAULTS)
     declared = (
-        ("criteria", any(criterion.needs_held_out for criterion in criteria), Need.HELD_OUT),
+        *((term.key, True, _needs_of_term(term)) for term in terms_of(settings)),
+        ("correction", not is_none(settings.correction), Need.NO_LOCAL_TENSORS),
+        ("personalise", not is_none(settings.personalise), Need.EVERY_SCORER | Need.NO_THRESHOLD),
         ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
         ("target-accuracy", settings.target_accuracy > 0, scores),
         ("patience", settings.patience > 0, scores),
@@ -53,11 +69,25 @@ def needs_of(settings: Settings) -> dict[str, Need]:
             Need.AUTOMATIC_STEP,
         ),
     )
-    return {key: need for key, applies, need in declared if applies}
+    needs: dict[str, Need] = {}
+    for key, applies, need in declared:
+        if applies:
+            needs[key] = needs.get(key, Need(0)) | need
+    return needs
+
+
+def _needs_of_term(term: Term) -> Need:
+    need = Need(0) if term.limit is None else Need.ONE_MODEL
+    if isinstance(term.criterion, Parity):
+        return need | Need.TWO_CLASSES | Need.NO_THRESHOLD
+    if isinstance(term.criterion, WorstLoss):
+        return need | Need.EVERY_SCORER
+    return need | Need.HELD_OUT if term.criterion.needs_held_out else need
 
 
 def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:
     config, data = settings.as_config(), federation.data
+    personal = parse_personalisation(settings.personalise)
     for key, need in needs.items():
         asker = f"{key}={str(config[key]).lower()}"
         if Need.HELD_OUT in need and data is None:
@@ -78,6 +108,18 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.SCORERS in need and settings.eval_clients == 0:
             problem = f"leaves {asker} without the clients' scores that it needs"
             raise SettingError("eval-clients", 0, problem, DEFAULTS["eval-clients"])
+        if Need.EVERY_SCORER in need and settings.eval_clients != "all":
+            problem = f"leaves out clients, and {asker} needs every one to get the saved model"
+            raise SettingError("eval-clients", settings.eval_clients, problem, "all")
+        if Need.NO_THRESHOLD in need and not ThresholdRule.parse(settings.threshold).is_argmax:
+            problem = f"does not go with {asker}, which is measured at the likelier class"
+            raise SettingError("threshold", settings.threshold, problem, DEFAULTS["threshold"])
+        if Need.ONE_MODEL in need and personal:
+            problem = f"gives each client its own model, and {asker} holds for the shared one alone"
+            raise SettingError("personalise", settings.personalise, problem, "")
+        if Need.NO_LOCAL_TENSORS in need and personal and personal.local:
+            problem = f"keeps parameters local, and {asker} needs all of them to be shared"
+            raise SettingError("personalise", settings.personalise, problem, "finetune")
         if Need.AUTOMATIC_STEP in need and not _has_automatic_step(settings):
             problem = "needs codec=lattice or downlink-codec=lattice, without a step, to steer"
             raise SettingError(key, config[key], problem, DEFAULTS[key])

@@ -76,6 +76,7 @@ def train_point(settings: Settings) -> DesignPoint:
     }
     if job.counts.n_ac > _MOST_CLIENTS_LISTED or settings.validation_fraction == 0:
         del results["clients"]
+        results.get("personal", {}).pop("clients", None)
     if baselines:
         is_listed = job.counts.n_ac <= _MOST_CLIENTS_LISTED
         omitted = set() if is_listed else {"clients"}

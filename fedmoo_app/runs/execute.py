@@ -23,6 +23,7 @@ from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.cautions import closing_warnings
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.own_models import save_own_models
 from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
 from fedmoo_app.runs.resume import Checkpointer
 from fedmoo_app.runs.saving import save_models
@@ -90,6 +91,8 @@ class _Recorder(Observer):
             self._salvage(error)
             raise
         results = save_models(self._job, self._folder, last.pooled_ranks("validation"))
+        if self._server.model.local.personalisation:
+            save_own_models(self._server, self._folder.path)
         results |= final_scores(self._server, last)
         warnings = list(closing_warnings(self._job, last))
         if self._job.settings.baselines:

@@ -90,7 +90,7 @@ def _job(setup: Setup, counts: Counts, saved: Checkpoint | None) -> Job:
     setup = setup.planned(
         as_resumed(setup.settings, saved) if saved else counts.onto(setup.settings)
     )
-    server = setup.server(counts.n_ac, counts.n_sc)
+    server = setup.server(counts.n_ac, counts.n_sc, saved.pool if saved else None)
     if saved:
         restore(server, setup.settings, saved)
     return Job(setup.settings, setup.federation, counts, server)
@@ -117,3 +117,8 @@ def _opening_lines(setup: Setup) -> Iterator[str]:
         f"Lambda {settings.lambda_:g} (alpha {model.local.scalarization.alpha:.4g}), "
         f"criteria {settings.criteria or 'none'}."
     )
+    if model.layout.local:
+        yield (
+            f"Each client keeps {model.layout.local:,} more values local. The saved model, and so "
+            "the test scores, have those untrained; the clients' own models are the result."
+        )

@@ -19,8 +19,8 @@ class LocalTransport:
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         self.message_bytes += request.weights.nbytes
-        if request.frozen is not None:
-            self.message_bytes += request.frozen.nbytes
+        for payload in (request.frozen, request.mean):
+            self.message_bytes += 0 if payload is None else payload.nbytes
         for reply in self.host.answer(request):
             if reply.update is not None:
                 self.message_bytes += reply.update.nbytes

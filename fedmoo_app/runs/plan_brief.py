@@ -38,12 +38,20 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     if "clip-gradient" in fixed and not model.local.settings.longest_gradient:
         # Nothing would hold back the steps that momentum lengthens.
         fixed.add("aggregator")
+    if model.local.correction:
+        # The evidence for momentum on the server is of runs without one.
+        fixed.add("aggregator")
     codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
     path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
     may_steer = settings.pace_mb > 0 or "pace-mb" not in fixed
     needs = Need(0)
     for need in needs_of(settings).values():
         needs |= need
+    # Whether a limit is met is judged on everyone's validation samples.
+    if Need.EVERY_SCORER in needs or model.local.fairness:
+        least_scorers = traits.clients
+    else:
+        least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
     sizes = federation.roster.sizes[setup.admission.eligible]
     # One site's failure would lose the round, and one update leaves an aggregator nothing to weigh.
     wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
@@ -62,7 +70,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         enrolment_bytes=replace(setup, path=path).enrolment_bytes,
         least_pool=int(setup.admission.required.sum()),
         least_cohort=2 if wants_company or not is_familiar else 1,
-        least_scorers=_LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1,
+        least_scorers=least_scorers,
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
         clients_score=setup.schedule.clients_score,
         prices=Prices(setup.costs, federation.roster.sizes, setup.admission.eligible, by_epochs),

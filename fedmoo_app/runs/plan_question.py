@@ -46,7 +46,7 @@ def question_of(
         iid=federation.iid,
         downlink=settings.downlink,
         download_bytes=path.usual_download_nbytes,
-        upload_bytes=path.usual_nbytes,
+        upload_bytes=setup.training_bytes,
         sizes_vary=path.codec.coarsens or path.sends_differences,
         enrolment_bytes=setup.enrolment_bytes,
         scorers=None if schedule.eval_clients == "all" else schedule.scorer_count(partitions),

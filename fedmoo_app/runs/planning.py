@@ -9,6 +9,7 @@ from fedmoo_app.runs.plan_counts import plan_counts
 from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.plan_whole import plan_whole_run
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.surrogate.question import share_to_keep
 from fedmoo_app.surrogate.regressors import check_names
 
@@ -75,6 +76,9 @@ def _check_keys(settings: Settings) -> None:
         check_names(settings.regressor)
     if settings.plan_scope == "all":
         _refuse(settings, _FOR_COUNTS_ALONE, "is for plan-scope=counts, and this plan's is all")
+        if (correction := build_correction(settings.correction)) and correction.sends_mean:
+            problem = "sends a mean whose bytes plan-scope=all cannot plan; set pace-mb yourself"
+            raise SettingError("correction", settings.correction, problem, "feddyn:0.1")
 
 
 def _refuse(settings: Settings, keys: tuple[str, ...], problem: str) -> None:

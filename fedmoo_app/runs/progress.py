@@ -1,5 +1,6 @@
 """What a run tells the person who watches it."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
@@ -24,10 +25,17 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     for split, scores in (("validation", line.validation), ("test", line.test)):
         if scores and (score := scores.of(metric)) is not None:
             parts.append(f"{split} {metric} {score_text(score)}")
+    for spec, own in (line.constraints or {}).items():
+        if (value := next(filter(_is_known, (own.validation, own.test)), None)) is not None:
+            parts.append(f"{spec} {value:.4g}")
     if line.failures:
         name, reason = next(iter(line.failures.items()))
         parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
     return " | ".join(parts)
+
+
+def _is_known(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
 
 
 def _megabytes(nbytes: int) -> str:
@@ -65,6 +73,8 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
             f"{score_text(summary.client_accuracy_std or 0, bounds)}, each on its own test samples"
             f"{few}"
         )
+    yield from _labelled("personal", _personal_lines(summary, metric))
+    yield from _labelled("limits", _constraint_lines(summary))
     if isinstance(summary.plan, Plan):
         yield outcome_line(summary.plan)
     yield from baseline_lines(summary)
@@ -94,6 +104,22 @@ def _test_lines(summary: Summary, metric: str) -> Iterator[str]:
         yield f"on {summary.test_samples:,} samples, with 95% intervals"
     if summary.positive_class is not None and summary.threshold is not None:
         yield threshold_text(summary.positive_class, summary.threshold)
+
+
+def _personal_lines(summary: Summary, metric: str) -> Iterator[str]:
+    if (personal := summary.personal) and (score := personal.of(metric)) is not None:
+        yield (
+            f"{metric} {score_text(score)} with each client's own model on its own test samples; "
+            f"worst {score_text(personal.worst_client_accuracy or 0)} at client "
+            f"{personal.worst_client}"
+        )
+
+
+def _constraint_lines(summary: Summary) -> Iterator[str]:
+    for spec, own in (summary.constraints or {}).items():
+        values = {"validation": own.validation, "test": own.test, "weight": own.weight}
+        figures = ", ".join(f"{name} {v:.4g}" for name, v in values.items() if _is_known(v))
+        yield f"{spec} <= {own.limit:g} is {'met' if own.met else 'not met'}: {figures}"
 
 
 def _labelled(label: str, lines: Iterable[str]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import Checkpoint, State, has_first_rules, read_checkpoint
 from fedmoo_app.records.plan import Counts
+from fedmoo_app.records.run_folder import CLIENT_STATE
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
@@ -174,6 +175,7 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
             "The pool comes out otherwise than in the run to resume. Resume with the releases "
             "of fedmoo, NumPy and SciPy that began it."
         )
+    server.states.spill_to(expanded(settings.output_dir).absolute() / CLIENT_STATE)
     server.restore(_frozen_taken_out(state, server.model) if saved.weights_hold_frozen else state)
 
 
@@ -210,6 +212,7 @@ class Checkpointer:
         counts: Counts,
     ) -> None:
         self._folder, self._server = folder, server
+        server.states.spill_to(folder.path / CLIENT_STATE)
         self.boundary = server.state()
         self._identity = Checkpoint(
             config=settings.as_config(),
@@ -227,7 +230,8 @@ class Checkpointer:
 
     def note_boundary(self) -> None:
         self.boundary = self._server.state()
-        if time.monotonic() >= self._due:
+        # Real sites keep their state of only the last few rounds.
+        if self._server.states.tags or time.monotonic() >= self._due:
             self.write()
 
     def write(self) -> None:
@@ -237,6 +241,7 @@ class Checkpointer:
         start = time.monotonic()
         state = without_frozen(self.boundary, self._server.model)
         self._folder.write_checkpoint(replace(self._identity, server=state))
+        self._server.states.note_checkpoint(state)
         self._written, took = self.boundary, time.monotonic() - start
         self._due = time.monotonic() + pause_after(took)
 

@@ -38,7 +38,7 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
     download, schedule = path.usual_download_nbytes, setup.schedule
 
     def training(n_ac: int, n_sc: int) -> int:
-        return receivers(n_ac, n_sc, settings.downlink) * download + n_sc * path.usual_nbytes
+        return receivers(n_ac, n_sc, settings.downlink) * download + n_sc * setup.training_bytes
 
     def total(n_ac: int, n_sc: int, rounds: int) -> int:
         scorers = schedule.scorer_count(n_ac)

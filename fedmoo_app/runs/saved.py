@@ -22,6 +22,7 @@ from fedmoo_app.records.base import finite_only
 from fedmoo_app.records.run_folder import SUMMARY, ModelDescription, Summary
 from fedmoo_app.runs.export import export
 from fedmoo_app.runs.model_file import description_in, model_file, restored
+from fedmoo_app.runs.own_models import own_tensors
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
@@ -175,9 +176,16 @@ class SavedModel:
 
 
 def load_model(
-    run_folder: PathLike, *, model: str = "", task: str = "", **table_keys: str
+    run_folder: PathLike,
+    *,
+    client: str | int | None = None,
+    model: str = "",
+    task: str = "",
+    **table_keys: str,
 ) -> SavedModel:
     """Load the model of a run folder, or a `model.safetensors` file.
+
+    With `client`, it is that client's own model, of a run that set `personalise`.
 
     `table_keys`, such as `encoding`, say how new tables are read where that differs from the run.
 
@@ -192,6 +200,13 @@ def load_model(
     model, schema = model or description.model, description.changed()
     built = build_task(task or description.task, schema)
     module = restored(file, description, model, built.outputs)
+    if client is not None:
+        try:
+            unknown = module.load_state_dict(own_tensors(file, str(client)), False).unexpected_keys
+        except RuntimeError as error:
+            unknown = [error]
+        if unknown:
+            raise FedmooError(f"the own model of client {client!r} does not fit {file}")
     # In format 1 every model's outputs counted as logits.
     if description.format > 1:
         x = channels_first(trial_inputs(schema))

@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from fedmoo_app.base.text import listed
 from fedmoo_app.server.server import Server
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
+from fedmoo_app.strategies.selectors.cost_aware import CostAware
+
+# A step of more than twice the way to an optimum ends further from it than it began.
+_MOST_STEADY_WEIGHT = 2
 
 
 def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -> Iterator[str]:
@@ -16,6 +22,13 @@ def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -
         )
     else:
         yield f"Selection: {selector}; no prices were given, so all clients count as equally dear."
+    own = server.selector
+    if isinstance(own, CostAware) and np.ptp(price) and own.heaviest_weight > _MOST_STEADY_WEIGHT:
+        yield (
+            f"Warning: the prices differ so much that a dear client's rare update is multiplied by "
+            f"up to {own.heaviest_weight:.1f}, which can throw training back. Raise n-sc, or set "
+            "selector=uniform."
+        )
     if not enrolment.iid and len(thin := thin_classes(enrolment, pool)):
         yield (
             f"Warning: the pool has few or no samples of class "

@@ -26,7 +26,7 @@ from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
-from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
+from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 from fedmoo_app.tasks.threshold import ThresholdRule
 
@@ -50,6 +50,14 @@ class Setup:
         return is_needed * 4 * self.path.parameters
 
     @property
+    def training_bytes(self) -> int:
+        """What a client usually adds by training: its upload, and a correction's mean."""
+        path, correction = self.path, self.model.local.correction
+        return path.usual_nbytes + (
+            path.usual_mean_nbytes if correction and correction.sends_mean else 0
+        )
+
+    @property
     def enrolment_bytes(self) -> int:
         """All that each enrolled client is sent once."""
         return self.model.reference_bytes + self.model.frozen_download_bytes + self.start_bytes
@@ -65,7 +73,7 @@ class Setup:
         path, schedule = _traffic(settings, model)
         return replace(self, settings=settings, model=model, path=path, schedule=schedule)
 
-    def server(self, n_ac: int, n_sc: int) -> Server:
+    def server(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Server:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
         enrolment = Enrolment(
             roster,
@@ -78,12 +86,13 @@ class Setup:
             presence=costs.availability if self.federation.data else np.ones(len(roster)),
             training_seconds=self.model.local.samples_trained(roster.sizes) / costs.speed,
             update_path=self.path,
+            resumed_pool=resumed_pool,
         )
         self.admission.check_counts(n_ac, n_sc)
         server = Server(
             self.model,
             build_selector(settings.selector, enrolment),
-            build_aggregator(settings.aggregator, self.path.parameters, settings.learning_rate),
+            build_aggregator(settings.aggregator, self.path.parameters),
             self.schedule,
             settings.pick(StopSettings),
             settings.pick(Limits),
@@ -117,7 +126,7 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     admission.check_counts(*settings.fixed_counts)
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
-    model = ServerModel(settings.pick(ModelSettings), local, federation, settings.positive_class)
+    model = ServerModel(settings.pick(ModelSettings), local, federation)
     if settings.init_from:
         start_from(settings, model)
     return Setup(settings, federation, admission, costs, model, *_traffic(settings, model))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedmoo_app.base.cost import modelled_bits
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.server.ledger import Directions
 from fedmoo_app.server.round_result import RoundResult
@@ -58,7 +59,7 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
     """At the threshold of the saved model, where the rounds' lines have the likelier class."""
     task = deciding_task(server, last.pooled_ranks("validation"))
     last, names = last.recounted(task), server.enrolment.roster.names
-    line, terms = last.line(server.enrolment.roster, task), server.model.local.scalarization.terms
+    line, terms = server.line(last, task), server.model.local.scalarization.terms
     test, validation = (last.main_scores(split, task) for split in ("test", "validation"))
     worst_of = min if task.higher_is_better else max
     worst = worst_of(test, key=test.__getitem__, default=None)
@@ -79,6 +80,26 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         "client_accuracy_std": statistics.pstdev(test.values()) if test else None,
         "worst_validation_accuracy": worst_of(validation.values(), default=None),
         "clients": clients,
+        **({"constraints": line.constraints} if line.constraints else {}),
+        **({"personal": _personal(server, last)} if server.model.local.personalisation else {}),
+    }
+
+
+def _personal(server: Server, last: RoundResult) -> dict[str, Any]:
+    task, names, split = server.model.task, server.enrolment.roster.names, PERSONAL_SPLITS["test"]
+    own, tallies = last.main_scores(split, task), last.tallies.get(split, {})
+    worst = (min if task.higher_is_better else max)(own, key=own.__getitem__, default=None)
+    tags = server.states.staged_tags.items()
+    return {
+        **(last.pooled(split, task) or {}),
+        "worst_client": None if worst is None else names[worst],
+        "worst_client_accuracy": None if worst is None else own[worst],
+        "validation": last.pooled(PERSONAL_SPLITS["validation"], task),
+        "clients": {
+            names[client]: task.scores(tally if last.is_detailed else tally.unranked())
+            for client, tally in tallies.items()
+        },
+        **({"kept_in": {names[client]: tag for client, tag in tags}} if tags else {}),
     }
 
 

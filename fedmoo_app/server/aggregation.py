@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import ClientState, Reply
+from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.protocol.layout import Layout
-from fedmoo_app.strategies.aggregators import Aggregator
-from fedmoo_app.strategies.aggregators.reducers import Contribution, add_scaled
+from fedmoo_app.server.memories import Memories
+from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
 from fedmoo_app.strategies.selectors.base import Cohort
 from fedmoo_app.strategies.update_path import Update
+from fedmoo_app.strategies.vectors import add_scaled, as_vector
 
 
 class Aggregation:
@@ -20,27 +21,33 @@ class Aggregation:
     Until `applied_to`, it changes nothing else, so a round that does not count is just dropped.
     """
 
-    def __init__(self, aggregator: Aggregator, layout: Layout, cohort: Cohort) -> None:
-        self._reducer, self._optimizer = aggregator.new_reducer(), aggregator.optimizer
-        self._boundary, self._cohort = layout.parameters, cohort
+    def __init__(
+        self, aggregator: Aggregator, layout: Layout, cohort: Cohort, memories: Memories | None
+    ) -> None:
+        self._aggregator, self._reducer = aggregator, aggregator.new_reducer()
+        self._boundary, self._cohort, self._memories = layout.parameters, cohort, memories
         self._buffers = np.zeros(layout.buffers, np.float32)
         self.train_losses: dict[int, float] = {}
-        self.client_state: dict[int, ClientState] = {}
 
-    def add(self, reply: Reply, update: Update) -> None:
+    def add(self, reply: Reply, update: Update, steps: float, rate: float) -> None:
         weight, objective = self._cohort[reply.client], reply.metrics.get("objective", math.nan)
+        contribution = Contribution(reply.client, weight, update.parameters, objective, steps, rate)
         with np.errstate(all="ignore"):
-            self._reducer.add(Contribution(reply.client, weight, update.parameters, objective))
+            if self._memories:
+                self._memories.add(contribution)
+            self._reducer.add(contribution)
             add_scaled(self._buffers, weight, update.buffers)
         self.train_losses[reply.client] = reply.metrics["train_loss"]
-        if reply.client_state:
-            self.client_state[reply.client] = reply.client_state
 
     def applied_to(self, weights: Vector) -> Vector:
         accepted = math.fsum(self._cohort[client] for client in self.train_losses)
         boundary, result = self._boundary, np.empty_like(weights)
         with np.errstate(all="ignore"):
             reduced = self._reducer.result(math.fsum(self._cohort.values()) / accepted)
-            np.add(weights[:boundary], self._optimizer.step(reduced), out=result[:boundary])
+            reduced = as_vector(reduced, boundary, "The aggregator's reduce")
+            if self._memories:
+                reduced = self._memories.close_round(reduced)
+            step = as_vector(self._aggregator.step(reduced), boundary, "The aggregator's step")
+            np.add(weights[:boundary], step, out=result[:boundary])
             result[boundary:] = weights[boundary:] + self._buffers / np.float32(accepted)
         return result

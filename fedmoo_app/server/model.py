@@ -15,11 +15,15 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.strategies.client_steps import Batch
+from fedmoo_app.strategies.client_steps import Batch, Point, Training
+from fedmoo_app.strategies.corrections import try_correction
+from fedmoo_app.strategies.criteria import Criterion
 from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
+from fedmoo_app.strategies.surveys import survey
 from fedmoo_app.tasks.calling import channels_first
-from fedmoo_app.tasks.decision import Decision, positive_class
 from fedmoo_app.tasks.objectives import build_objective
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.tally import Tally
@@ -37,7 +41,6 @@ class ServerModel:
         settings: ModelSettings,
         local: LocalTraining,
         federation: Federation,
-        positive: str = "",
     ) -> None:
         self._settings, self.local, self._data = settings, local, federation.data
         # The clients may have a GPU where the server has none.
@@ -45,20 +48,18 @@ class ServerModel:
         own = self._data.dataset if self._data else None
         self._backend = build_backend(settings, federation.schema, device, own)
         self.task = self._backend.task
-        if positive:
-            names = federation.schema.class_names
-            self.task = self.task.deciding(Decision(positive_class(names, positive)))
         self.blueprint = settings.blueprint(self.task)
         self._model = self._backend.model
         self.layout = self._model.layout
-        self.initial_weights = self._built_weights = self._model.weights().copy()
+        self._built_weights = self._model.travelling(self._model.weights()).copy()
+        self.initial_weights = self._built_weights
         self.frozen = self._model.frozen()
         self.frozen_digest = self._built_digest = self.layout.frozen_digest(self.frozen)
         self._test = Samples(self._data.dataset, "test", device) if self._data else None
         self._reference: Batch | None = None
         # What each client of the pool is sent of the held-out samples.
         self.reference_bytes = 0
-        if self._data and local.scalarization.needs_held_out:
+        if self._data and local.needs_held_out:
             dataset, rows = self._data.dataset, self._data.held_out
             x, y = Samples(dataset, "train", _CPU).fetch(rows)
             self._reference = x.to(device), y.to(device)
@@ -124,9 +125,34 @@ class ServerModel:
         return torch.cat([self._backend.head_inputs(x.to(device)).cpu() for x, _ in chunks])
 
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
-        self._model.load(weights)
-        point = self._backend.point(self._model.anchor(previous), self._reference)
-        return self.local.scalarization.values(point)
+        return self.local.scalarization.values(self._point(weights, previous))
+
+    def central_values(self, weights: Vector, previous: Vector) -> dict[str, float]:
+        """Of the model's own criteria that have a limit, and of the groups in the test set."""
+        point = self._point(weights, previous)
+        values = {spec: own.value(point) for spec, own in self.local.restrained.items()}
+        if self._test and (criteria := self.local.fairness):
+            rows = np.arange(len(self._test))
+            scored = ((self._backend.outputs(x), y) for x, y in self._test.chunks(rows))
+            sums = survey(criteria, self.task, scored, self._test.groups(rows))
+            values |= {spec: own.value([sums[spec]]) for spec, own in criteria.items()}
+        return values
+
+    def slope(self, spec: str, weights: Vector, previous: Vector) -> tuple[float, float]:
+        """The value of a criterion that has a limit, and the length of its gradient."""
+        criterion, point = self.local.restrained[spec], self._point(weights, previous)
+        gradient = torch.zeros_like(point.theta)
+        criterion.correct(Training(point, 0.0, {}, {}), 1.0, gradient)
+        return criterion.value(point), float(gradient.norm())
+
+    def own_tensors(self, weights: Vector, state: ClientState) -> dict[str, Tensor]:
+        """Those in which a client's own model differs from `weights`."""
+        is_whole = PERSONAL in state
+        self._model.load(state[PERSONAL] if is_whole else self._model.whole(weights, state[LOCAL]))
+        roles = (Role.SHARED, Role.BUFFER) if is_whole else (Role.LOCAL,)
+        tensors = self._model.module.state_dict()
+        names = (entry.name for entry in self.layout.entries if entry.role in roles)
+        return {name: tensors[name].cpu().clone() for name in names}
 
     def state_dict(self, weights: Vector) -> dict[str, Tensor]:
         self._model.load(weights)
@@ -167,9 +193,13 @@ class ServerModel:
             self._model.load_frozen(values)
             self.frozen, self.frozen_digest = values, self.layout.frozen_digest(values)
 
+    def _point(self, weights: Vector, previous: Vector) -> Point:
+        self._model.load(weights)
+        return self._backend.point(self._model.anchor(previous), self._reference)
+
     @cached_property
     def _is_repeatable(self) -> bool:
-        if not self.layout.frozen or isinstance(self._model.module, Pretrained):
+        if not self.layout.frozen_nbytes or isinstance(self._model.module, Pretrained):
             return True
         again = self.blueprint.build()
         return self.layout.frozen_digest(frozen_values(again, self.layout)) == self._built_digest
@@ -207,11 +237,14 @@ class ServerModel:
         if settings.augment:
             with blaming("augment", settings.augment, "flip,crop"):
                 self.task.loss(outputs, augmentation((x, y), np.random.default_rng(0))[1])
-        model.load(self.initial_weights)
-        point = backend.point(model.anchor(self.initial_weights), self._reference)
-        for term in self.local.scalarization.terms:
-            with blaming("criteria", term.spec, "l2:0.01"):
-                term.criterion.check(point)
+        point = self._point(self.initial_weights, self.initial_weights)
+        for term in self.local.terms:
+            if isinstance(term.criterion, Criterion):
+                with blaming(term.key, term.spec, "l2:0.01" if term.limit is None else "l2<=100"):
+                    term.criterion.check(point)
+        if correction := self.local.correction:
+            with blaming("correction", self.local.settings.correction, "scaffold"):
+                try_correction(correction, point)
         self.local.check_stability()
         if self._data:
             label_counts = federation.roster.label_counts.sum(axis=0)

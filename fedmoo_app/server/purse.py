@@ -29,6 +29,8 @@ class Progress(NamedTuple):
     to_save: Vector
     rounds: int
     trained: int
+    # What each client that trains is sent beside the model: a correction's mean.
+    beside: int = 0
 
 
 class _Aim(NamedTuple):
@@ -107,6 +109,7 @@ class Purse:
         others = self._final_bytes(progress, is_tight=False)
         left = min(self._ledger.left, self._costs.bytes_left(others))
         others += self._frozen.bytes_in_advance() + 4 * self._path.buffers * sum(to_come)
+        others += to_come.uploads * progress.beside
         # Even the shortest last round must be able to send zeros.
         others += sum(plain) * least_cap(self._path.parameters)
         # The final reserve has the scorers' own starts.
@@ -122,8 +125,10 @@ class Purse:
         if not (opened := self._afforded(progress)):
             return None
         download, allowance = opened
-        downloads = self._demand(progress.rounds).downloads
-        self._aim = _Aim(targets, downloads, self._bytes_charged_or_owed())
+        downloads, uploads = self._demand(progress.rounds)
+        self._aim = _Aim(
+            targets, downloads, self._bytes_charged_or_owed() + uploads * progress.beside
+        )
         return download, allowance._replace(upload_coarseness=pace.upload_coarseness(targets))
 
     def _steer(self, pace: Pace, targets: Lengths, progress: Progress) -> None:
@@ -170,7 +175,7 @@ class Purse:
         """What one more round and the final evaluation can be held to."""
         downloads, uploads = self._demand(progress.rounds)
         one_round = download.most_bytes(self._selector.pool, downloads, is_tight)
-        one_round += uploads * self.uploads.expected
+        one_round += uploads * (self.uploads.expected + progress.beside)
         return one_round + self._final_bytes(progress, is_tight) + self._frozen.bytes_in_advance()
 
     def _final_bytes(self, progress: Progress, is_tight: bool) -> int:
@@ -182,7 +187,7 @@ class Purse:
         final = math.ceil((self._final_bytes(progress, False) - owed) / max(1, len(self._scorers)))
         return Longest(
             download.most_bytes(pool, 1, False),
-            self.uploads.expected,
+            self.uploads.expected + progress.beside,
             final + 4 * self._path.parameters * bool(owed),
             self._frozen.bytes_in_advance() // len(pool),
         )

@@ -6,11 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmoo_app.base.limits import GROUPS
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
+from fedmoo_app.protocol.exchange import (
+    PERSONAL_SPLITS,
+    STATE_TAG,
+    SURVEYS,
+    ClientState,
+    Reply,
+    Request,
+    Survey,
+    Work,
+)
 from fedmoo_app.protocol.layout import LARGEST_STEP
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.strategies.corrections import MEMORY
+from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 from fedmoo_app.strategies.update_path import Update, UpdatePath
 from fedmoo_app.tasks.tally import Tally
 
@@ -23,7 +35,8 @@ _METRICS = {
     Work.RMS_LOSS: "rms_loss",
     Work.GRADIENT_NORM: "gradient_norm",
 }
-_SPLITS = {Work.VALIDATE: "validation", Work.TEST: "test"}
+_TALLIES = {"validation": Work.VALIDATE, "test": Work.TEST}
+_TALLIES |= dict.fromkeys(PERSONAL_SPLITS.values(), Work.PERSONALISE)
 
 
 class BadReplyError(Exception):
@@ -63,8 +76,13 @@ class ReplyChecker:
         self, model: ServerModel, path: UpdatePath, roster: Roster, weights: Vector, cap: int
     ) -> None:
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
-        self._kept = {*path.keeps, *model.local.keeps}
-        buffers, layout = weights[path.parameters :].astype(float), model.layout
+        self._surveyed, layout = model.local.surveyed, model.layout
+        self._kept = dict.fromkeys((*path.keeps, *model.local.keeps), path.parameters)
+        if model.local.correction:
+            self._kept[MEMORY] = path.parameters
+        if model.local.personalisation:
+            self._kept |= {LOCAL: layout.local} if layout.local else {PERSONAL: len(weights)}
+        buffers = weights[path.parameters :].astype(float)
         self._highest = np.maximum(layout.largest_change, LARGEST_STEP * abs(buffers))
         self._lowest = np.where(layout.non_negative, -buffers.clip(0), -np.inf)
 
@@ -74,13 +92,18 @@ class ReplyChecker:
         sound, update = Reply(reply.client), None
         if Work.TRAIN in work:
             update = self._update(reply.update)
+        if work & (Work.TRAIN | Work.PERSONALISE):
             sound.client_state = self._state(reply.client_state)
+            sound.state_tag = reply.state_tag if STATE_TAG.fullmatch(reply.state_tag) else ""
         for flag, name in _METRICS.items():
             if flag in work:
                 sound.metrics[name] = _metric(reply, name)
-        for flag, split in _SPLITS.items():
+        for split, flag in _TALLIES.items():
             if split in reply.tallies and flag in work:
                 sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
+        for split, flags in SURVEYS.items():
+            if split in reply.surveys and flags & work:
+                sound.surveys[split] = self._survey(reply.surveys[split], split, reply.client)
         return CheckedReply(sound, update)
 
     def _update(self, payload: Payload | None) -> Update:
@@ -109,15 +132,30 @@ class ReplyChecker:
     def _state(self, state: ClientState) -> ClientState:
         kept = {name: state[name] for name in state if name in self._kept}
         for name, values in kept.items():
-            fits = values.dtype == np.float32 and values.shape == (self._path.parameters,)
+            fits = values.dtype == np.float32 and values.shape == (self._kept[name],)
             if not (fits and all_finite(values, _LARGEST_METRIC)):
                 raise BadReplyError(f"its {name} is mis-shaped, not finite or absurdly large")
         return kept
 
-    def _tally(self, tally: Tally, split: str, client: int) -> Tally:
+    def _survey(self, survey: Survey, split: str, client: int) -> Survey:
+        asked = {name: sums for name, sums in survey.items() if name in self._surveyed and sums}
+        for name, sums in asked.items():
+            is_gap, counts = self._surveyed[name].column, [count for count, _ in sums.values()]
+            if not all(abs(total) < _LARGEST_METRIC for _, total in sums.values()):
+                raise BadReplyError(NOT_FINITE)
+            fits = sums.keys() == {0}
+            if is_gap:
+                fits = len(sums) <= GROUPS and all(0 <= hits <= n for n, hits in sums.values())
+            if not (fits and min(counts) > 0 and sum(counts) <= self._most_samples(client)):
+                raise BadReplyError(f"its {split} sums for {name} are impossible")
+        return asked
+
+    def _most_samples(self, client: int) -> int:
         # Generous, since a simulated client's test set is a share of the official one.
-        most_samples = 10**6 + 100 * int(self._roster.sizes[client])
-        is_count = 0 < tally.samples <= most_samples
+        return 10**6 + 100 * int(self._roster.sizes[client])
+
+    def _tally(self, tally: Tally, split: str, client: int) -> Tally:
+        is_count = 0 < tally.samples <= self._most_samples(client)
         if is_count and not abs(tally.loss_sum) < self._task.diverged_loss * tally.samples:
             raise BadReplyError(NOT_FINITE)
         is_whole = bool(tally.ranks) == self._task.is_ranked

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.protocol.exchange import Reply
+from fedmoo_app.protocol.exchange import Reply, Survey
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
@@ -14,7 +14,7 @@ from fedmoo_app.tasks.tally import Tally, total
 # Of more clients than this, none has its own AUC, intervals or confusion matrix.
 MOST_CLIENTS_DETAILED = 200
 
-_SCORES = ("objectives", "tallies", "central_test")
+_SCORES = ("objectives", "tallies", "central_test", "surveys")
 _BY_CLIENT = ("failures", "train_losses")
 
 
@@ -40,6 +40,11 @@ class RoundResult:
     skipped: bool = False
     # What `test` was computed from.
     central_test: Tally | None = None
+    # The scorers', by split.
+    surveys: dict[str, list[Survey]] = field(default_factory=dict)
+    # What the server itself found of the constraints and the surveyed criteria.
+    central_values: dict[str, float] = field(default_factory=dict)
+    constraint_weights: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_detailed(self) -> bool:
@@ -60,6 +65,8 @@ class RoundResult:
             self.objectives[reply.client] = reply.metrics["objective"]
         for split, tally in reply.tallies.items():
             self.tallies.setdefault(split, {})[reply.client] = tally
+        for split, survey in reply.surveys.items():
+            self.surveys.setdefault(split, []).append(survey)
 
     def pooled(self, split: str, task: Task) -> dict[str, float] | None:
         """The scores over all clients' samples of a split."""
@@ -95,14 +102,14 @@ class RoundResult:
         scores = {client: task.scores(each.unranked())[metric] for client, each in tallies.items()}
         return {client: score for client, score in scores.items() if math.isfinite(score)}
 
-    def line(self, roster: Roster, task: Task) -> RoundLine:
+    def line(self, roster: Roster, task: Task, **others: Any) -> RoundLine:
         clients: dict[int, dict[str, Any]] = {}
         for key, values in (("train_loss", self.train_losses), ("objective", self.objectives)):
             for client, value in values.items():
                 clients.setdefault(client, {})[key] = value
         is_detailed = self.is_detailed
-        for split, tallies in self.tallies.items():
-            for client, tally in tallies.items():
+        for split in ("validation", "test"):
+            for client, tally in self.tallies.get(split, {}).items():
                 scores = task.scores(tally if is_detailed else tally.unranked())
                 clients.setdefault(client, {})[split] = scores
         return RoundLine(
@@ -113,7 +120,6 @@ class RoundResult:
             skipped=self.skipped,
             train_loss=_weighted_mean(self.train_losses, roster),
             objective=_weighted_mean(self.objectives, roster),
-            criteria=self.criteria,
             validation=self.pooled("validation", task),
             # The server's own scores or, where it has no data, the sites' combined.
             test=self.test or self.pooled("test", task),
@@ -122,6 +128,7 @@ class RoundResult:
             spend=self.spend,
             modelled_seconds=self.modelled_seconds,
             seconds=self.seconds,
+            **{"criteria": self.criteria} | others,
         )
 
 

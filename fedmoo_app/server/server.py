@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Transport, Work
+from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation
 from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.best import BestModel
+from fedmoo_app.server.client_states import ClientStates
+from fedmoo_app.server.constraints import Constraints
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger, Limits
+from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.probe import MeteredProbe
@@ -31,7 +34,8 @@ from fedmoo_app.server.stops import EarlyStop, Health, StopSettings, validated
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import Aggregator
-from fedmoo_app.strategies.selectors.base import Selector
+from fedmoo_app.strategies.selectors.base import Cohort, Selector
+from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.threshold import ThresholdRule
 
 
@@ -70,13 +74,18 @@ class Server:
         )
         # The download of the model to save, and the weights that it was made of.
         self._final: tuple[Download, Vector] | None = None
-        self._client_state: dict[int, ClientState] = {}
+        self.states, self.constraints = ClientStates(), Constraints(model, selector)
+        correction = model.local.correction
+        self._memories = Memories(correction, selector) if correction else None
+        self._steps = model.local.steps_counted(enrolment.roster.sizes)
         self._centrally_scored: Vector | None = None
         self._latest: RoundResult | None = None
         self._unreported: deque[RoundResult] = deque(maxlen=2)
         self._train = Work.TRAIN | selector.signals
-        if aggregator.new_reducer().needs_objective:
+        if aggregator.needs_objective:
             self._train |= Work.OBJECTIVE
+        if model.local.surveyed:
+            self._train |= Work.SURVEY
         self._score = Work.OBJECTIVE | Work.VALIDATE
         if not threshold.is_argmax:
             self._score |= Work.EXACT_RANKS
@@ -114,7 +123,7 @@ class Server:
             self.stop_reason = "rounds"
         if self.stop_reason:
             return None
-        if not (opened := self._purse.open(self._progress())):
+        if not (opened := self._purse.open(self._before_round())):
             self.stop_reason = "budget"
             return None
         download, allowance = opened
@@ -125,13 +134,15 @@ class Server:
         scored = self._latest if self.schedule.is_scored(self.rounds) else None
         scorers = np.intersect1d(present, self.scorers) if scored else present[:0]
         listeners = present if self.schedule.broadcasts else scorers
-        traffic = self.traffic(transport, download, allowance)
+        mean = self._memories.payload if self._memories else None
+        traffic = self.traffic(transport, download, allowance, mean)
         held_out_loss = self.model.held_out_loss if self.model.has_held_out else None
         upload = self._purse.uploads.expected
         probe = MeteredProbe(
             traffic, present, self._train, self.weights, held_out_loss, upload, listeners
         )
         cohort = self.selector.select(number, present, probe) if len(present) else {}
+        cohort = self.constraints.weighed(cohort)
         probed = [probe.trained[client] for client in sorted(cohort) if client in probe.trained]
         work = {client: self._train for client in cohort if client not in probe.trained}
         for client in scorers.tolist():
@@ -147,7 +158,9 @@ class Server:
         If the clients' scores show that the model they received ends the run, that model stays.
         """
         aggregation, scored = self._aggregated(current, replies), current.scored
-        self.stop_reason = self._early_stop.verdict(scored, len(current.scorers)) if scored else ""
+        self.stop_reason = ""
+        if scored and self.constraints.are_met(scored):
+            self.stop_reason = self._early_stop.verdict(scored, len(current.scorers))
         self._keep_if_best(current)
         audience = current.present if self.schedule.broadcasts else None
         current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
@@ -168,7 +181,8 @@ class Server:
         self.selector.conclude(number, [client for client in result.cohort if client in failures])
         result.skipped = not self.health.admit(result)
         if not result.skipped:
-            self._advance(aggregation)
+            self._advance(aggregation, current.cohort)
+        result.constraint_weights = self.constraints.weights()
         self.rounds, self._latest = number, result
         self._unreported.append(result)
         self._note_costs(result)
@@ -183,7 +197,10 @@ class Server:
         scorers, download = self.scorers, self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, Allowance(0, spare))
-        request = traffic.request(dict.fromkeys(scorers.tolist(), self._score | Work.TEST))
+        personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
+        request = traffic.request(
+            dict.fromkeys(scorers.tolist(), self._score | Work.TEST | personal)
+        )
         return Round(request, traffic, scorers, scorers, self._latest)
 
     def close_final(self, final: Round, replies: Iterable[Reply]) -> RoundResult:
@@ -192,9 +209,12 @@ class Server:
         is_scored = result.criteria is not None and (result.central_test or not self.model.has_data)
         if not is_scored or self.model_to_save is not self._centrally_scored:
             self._score_centrally(result)
-        result.objectives, result.tallies = {}, {}
+        result.objectives, result.tallies, result.surveys = {}, {}, {}
+        # The clients' own models stay staged: a run that goes on must not build on them.
+        self.states.open_round()
         for each in traffic.checked(final.request, replies):
             result.add_scores(each.reply)
+            self.states.stage(each.reply, "own")
         self._keep_if_best(final)
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
@@ -204,7 +224,11 @@ class Server:
         return result
 
     def traffic(
-        self, transport: Transport, download: Download, allowance: Allowance
+        self,
+        transport: Transport,
+        download: Download,
+        allowance: Allowance,
+        mean: Payload | None = None,
     ) -> RoundTraffic:
         """For exchanges of one model."""
         model, path, cap = self.model, self._path, allowance.upload_cap
@@ -212,23 +236,32 @@ class Server:
             self.rounds + 1,
             download.payload,
             {},
-            self._client_state,
+            self.states.held,
             model.frozen_digest,
             upload_cap=cap if cap < path.nbytes else 0,
             upload_coarseness=allowance.upload_coarseness,
+            state_tags=self.states.tags,
+            mean=mean,
+            pulls=self.constraints.pulls(),
         )
         checker = ReplyChecker(model, path, self.enrolment.roster, self.weights, cap)
         resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
+        is_personal = bool(model.local.personalisation)
         return RoundTraffic(
-            template, download, transport, self.enrolment, checker, resupply, allowance
+            template, download, transport, self.enrolment, checker, resupply, allowance, is_personal
         )
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
-        self._purse.check_first_round(self._progress())
+        self._purse.check_first_round(self._before_round())
 
-    def line(self, result: RoundResult) -> RoundLine:
-        return result.line(self.enrolment.roster, self.model.task)
+    def line(self, result: RoundResult, task: Task | None = None) -> RoundLine:
+        others: dict[str, Any] = {}
+        if result.criteria is not None:
+            others["criteria"] = result.criteria | self.constraints.surveyed_criteria(result)
+            if standings := self.constraints.standings(result):
+                others["constraints"] = standings
+        return result.line(self.enrolment.roster, task or self.model.task, **others)
 
     def state(self) -> State:
         """All that a later run needs to go on from here. It copies no array."""
@@ -239,7 +272,7 @@ class Server:
             # A resumed run may build other initial weights than it began with.
             "start": self.model.initial_weights if self._keeps_start else None,
             "best": self.best and self.best.state(models),
-            "client_state": {str(client): each for client, each in self._client_state.items()},
+            **self.states.state(),
             "record": self._latest and self._latest.state(),
             **{name: part.state() for name, part in self._stateful().items()},
         }
@@ -250,7 +283,7 @@ class Server:
         if state.get("start") is not None:
             self.model.initial_weights = state["start"]
         self.best = BestModel.restored(state["best"], state) if state.get("best") else None
-        self._client_state = {int(client): each for client, each in state["client_state"].items()}
+        self.states.restore(state)
         self._latest = state["record"] and RoundResult.restored(state["record"])
         self._unreported = deque([self._latest] if self._latest else [], maxlen=2)
         for name, part in self._stateful().items():
@@ -261,7 +294,9 @@ class Server:
     def _stateful(self) -> dict[str, Any]:
         return {
             "selector": self.selector,
-            "aggregator": self._aggregator.optimizer,
+            "aggregator": self._aggregator,
+            "constraints": self.constraints,
+            **({"memories": self._memories} if self._memories else {}),
             "ledger": self.ledger,
             "early_stop": self._early_stop,
             "health": self.health,
@@ -272,7 +307,10 @@ class Server:
         }
 
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
-        aggregation = Aggregation(self._aggregator, self.model.layout, current.cohort)
+        layout, rate = self.model.layout, self.model.local.rate(self.rounds + 1)
+        aggregation = Aggregation(self._aggregator, layout, current.cohort, self._memories)
+        self.states.open_round()
+        self.constraints.open_round()
         fresh = current.traffic.checked(current.request, replies)
         scorers = set(current.scorers.tolist())
         for each in heapq.merge(current.probed, fresh, key=lambda each: each.reply.client):
@@ -281,26 +319,32 @@ class Server:
             if current.scored and reply.client in scorers:
                 current.scored.add_scores(reply)
             if each.update:
-                aggregation.add(reply, each.update)
+                aggregation.add(reply, each.update, float(self._steps[reply.client]), rate)
+                self.states.stage(reply, self.rounds + 1)
+                self.constraints.observe(reply)
                 self.selector.observe(reply.client, each.update.parameters, reply.metrics)
         return aggregation
 
     def _keep_if_best(self, current: Round) -> None:
         scored = current.scored
         tally = scored and validated(scored, len(current.scorers), self._quorum)
-        if scored and tally and not (self.best and self.best.loss < tally.loss):
+        if not (scored and tally and self.constraints.are_met(scored)):
+            return
+        if not (self.best and self.best.loss < tally.loss):
             ranks = tally.ranks if self.model.task.decision else b""
             kept = current.traffic.download.kept
             self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
 
-    def _advance(self, aggregation: Aggregation) -> None:
+    def _advance(self, aggregation: Aggregation, cohort: Cohort) -> None:
         weights = aggregation.applied_to(self.weights)
         if not all_finite(weights):
             raise self.health.divergence(self.rounds + 1, "the averaged model is not finite")
         self._downlink.note_step(self.weights, weights)
         self._average.add(weights)
         self._previous_weights, self.weights = self.weights, weights
-        self._client_state |= aggregation.client_state
+        self.states.commit()
+        rate = self.model.local.rate(self.rounds + 1)
+        self.constraints.close_round(cohort, weights, self._previous_weights, rate)
 
     def _report(self, observer: Observer, keep: bool) -> None:
         """Pass on the results, except for the latest if `keep`."""
@@ -319,6 +363,7 @@ class Server:
             # A moving criterion is about the round's step, whatever model is saved.
             previous = previous + (weights - self.weights)
         result.criteria = self.model.criteria(weights, previous)
+        result.central_values = self.model.central_values(weights, previous)
         if self.model.has_data:
             result.central_test = self.model.test_tally(weights)
             result.test = self.model.task.scores(result.central_test)
@@ -331,6 +376,12 @@ class Server:
             final = self._downlink.final(weights, self.scorers, self.ledger.room(self.scorers))
             self._final = final, self.weights
         return self._final[0]
+
+    def _before_round(self) -> Progress:
+        if self._memories:
+            self._memories.open_round(self.rounds + 1)
+        mean = self._memories.payload if self._memories else None
+        return self._progress()._replace(beside=0 if mean is None else mean.nbytes)
 
     def _progress(self) -> Progress:
         trained = self.rounds - self.health.skipped_rounds

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.baseline import BaselinePlan
-from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
+from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work, among
 from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
@@ -28,6 +28,7 @@ class RoundTraffic:
     checker: ReplyChecker
     resupply: Resupply
     allowance: Allowance
+    scores_need_state: bool
     failures: dict[int, str] = field(default_factory=dict)
     # The bytes of each, by client.
     _downloads: dict[int, int] = field(default_factory=dict)
@@ -50,9 +51,12 @@ class RoundTraffic:
         trainers = [client for client in work if Work.TRAIN in work[client]]
         held, own = self.template.client_state, self.download.own_payloads(list(work))
         self._meter(np.array(list(work.keys() - self._downloads.keys()), np.int64))
+        if (mean := self.template.mean) is not None:
+            for client in set(trainers) - self._trainers:
+                self._downloads[client] += mean.nbytes
         self._trainers.update(trainers)
         self._check_allowance()
-        state = {client: held[client] for client in trainers if client in held}
+        state = among(held, work if self.scores_need_state else trainers)
         return replace(
             self.template, work=work, client_state=state, baseline=baseline, own_weights=own
         )

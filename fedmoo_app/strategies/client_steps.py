@@ -1,8 +1,9 @@
 """The Client step seam: what acts on a gradient between the backend and the optimiser."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fedmoo_app.protocol.exchange import ClientState
@@ -39,12 +40,17 @@ class Point:
 
 @dataclass(frozen=True)
 class Training:
-    """One client's training in one round. Its `metrics` go to the server."""
+    """One client's training in one round. Its `metrics` go to the server.
+
+    `memory` and `mean` are a correction's, and zeros where it has none.
+    """
 
     point: Point
     rate: float
     state: ClientState
     metrics: dict[str, float]
+    memory: Tensor = field(default_factory=lambda: torch.zeros(()))
+    mean: Tensor = field(default_factory=lambda: torch.zeros(()))
 
 
 class ClientStep:
@@ -73,6 +79,14 @@ class ClipGradient(ClientStep):
     def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
         length = gradient.norm(dim=-1, keepdim=True)
         gradient.mul_((self._limit / (length + 1e-6)).clamp(max=1))
+
+
+class Scale(ClientStep):
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
+        gradient.mul_(self._factor)
 
 
 class GradientNorm(ClientStep):

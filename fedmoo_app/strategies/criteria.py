@@ -1,17 +1,16 @@
-"""The server's criteria S_j. They act on trainable parameters, never on buffers."""
+"""The criteria S_j that the model alone decides. They act on parameters, never on buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.plugins import load_callable
-from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
-from fedmoo_app.base.text import finite_number
-from fedmoo_app.strategies.client_steps import Batch, Point, Training
+from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
 from fedmoo_app.tasks.trial import check_scalar
+
+# About the length of a gradient of the loss.
+LONGEST_PULL = 2.0
 
 
 class Criterion:
@@ -117,7 +116,7 @@ class Reference(Criterion):
         return x.clone(), y
 
 
-@dataclass
+@dataclass(eq=False)
 class UserCriterion(Criterion):
     """`function(model)`, a scalar tensor; the model is in evaluation mode."""
 
@@ -138,46 +137,18 @@ class UserCriterion(Criterion):
         gradient.add_(own, alpha=scale)
 
 
-def _coefficient(default: float) -> Number:
-    return Number("a coefficient from 0 to 1e15", default, lambda value: 0 <= value <= 1e15)
+class Restraint(ClientStep):
+    """Criteria under the weights that the server has given their constraints.
 
+    Each one's gradient is shortened to `LONGEST_PULL`, so that no limit makes training diverge.
+    """
 
-CRITERIA: dict[str, Method[Callable[[], Criterion]]] = {
-    "l2": Method(L2, _coefficient(0.001)),
-    "l1": Method(L1, _coefficient(0.0001)),
-    "proximal": Method(Proximal, _coefficient(0.05)),
-    "rate": Method(Rate, _coefficient(0.005)),
-    "reference": Method(Reference, _coefficient(1)),
-}
+    def __init__(self, weighted: Sequence[tuple[Criterion, float]]) -> None:
+        self._weighted = weighted
 
-
-@dataclass(frozen=True)
-class Term:
-    """S_j = coefficient * criterion."""
-
-    spec: str
-    coefficient: float
-    criterion: Criterion
-
-
-def parse_criteria(text: str) -> list[Term]:
-    """Read `name:coefficient` and `module:function:coefficient` entries between commas."""
-    specs = [spec.strip() for spec in text.split(",") if spec.strip()]
-    for spec in specs:
-        if specs.count(spec) > 1:
-            raise SettingError("criteria", text, f"lists {spec} twice", "l2:0.01,proximal:0.05")
-    return [_term(spec) for spec in specs]
-
-
-def _term(spec: str) -> Term:
-    if not names_user_code(spec, CRITERIA):
-        factory, (number,) = look_up("criteria", spec, CRITERIA, " or module:function")
-        return Term(spec, number, factory())
-    example = "my_criteria:smoothness:0.1"
-    module, function, *rest = spec.split(":", 2)
-    coefficient = finite_number(rest[0]) if rest else 1.0
-    allowed = _coefficient(1)
-    if coefficient is None or not allowed.is_valid(coefficient):
-        raise SettingError("criteria", spec, f"{function} takes {allowed.meaning}", example)
-    user_function = load_callable("criteria", f"{module}:{function}", example)
-    return Term(spec, coefficient, UserCriterion(user_function))
+    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
+        for criterion, weight in self._weighted:
+            pull = gradient.clone()
+            criterion.correct(training, weight, pull)
+            pull.sub_(gradient)
+            gradient.add_(pull, alpha=min(1.0, LONGEST_PULL / max(float(pull.norm()), 1e-30)))

@@ -1,7 +1,7 @@
 """The local loop: each batch's gradient, then the client steps, then the optimiser."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +17,21 @@ from fedmoo_app.strategies.client_steps import (
     ClientStep,
     ClipGradient,
     GradientNorm,
+    Scale,
     Training,
 )
+from fedmoo_app.strategies.corrections import build_correction
+from fedmoo_app.strategies.criteria import Criterion, Restraint
 from fedmoo_app.strategies.optimizers import OPTIMIZERS, Tuning
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
+from fedmoo_app.strategies.surveys import Parity, Surveyed
+from fedmoo_app.strategies.terms import parse_constraints
 from fedmoo_app.tasks.build import task_class
 
 # Writes a batch's gradient into its last argument and returns the objective's value.
 Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
+_LEAST_RATE = 1e-25
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,9 @@ class LocalSettings:
     lambda_: float
     criteria: str
     scalarization: str
+    constraints: str
+    correction: str
+    personalise: str
 
     @property
     def longest_gradient(self) -> float:
@@ -64,11 +74,33 @@ class LocalTraining:
         self.scalarization = Scalarization(
             settings.lambda_, settings.criteria, settings.scalarization
         )
+        self.terms = [*self.scalarization.terms, *parse_constraints(settings.constraints)]
+        self.surveyed: dict[str, Surveyed] = {
+            term.spec: term.criterion for term in self.terms if isinstance(term.criterion, Surveyed)
+        }
+        self.fairness = {s: each for s, each in self.surveyed.items() if isinstance(each, Parity)}
+        # The model's own criteria that have a limit.
+        self.restrained = {
+            term.spec: term.criterion
+            for term in self.terms
+            if isinstance(term.criterion, Criterion) and term.limit is not None
+        }
+        self.correction = build_correction(settings.correction)
+        self.personalisation = parse_personalisation(settings.personalise)
         self._optimizer = OPTIMIZERS[settings.optimizer]
         self._refuse_clashes()
         self.augmentation = Augmentation(settings.augment)
         self._steps = standing_steps(settings, self.scalarization)
-        self.keeps = tuple(name for step in self._steps for name in step.keeps)
+        self.keeps = tuple(name for step in self.steps_for(Work.TRAIN) for name in step.keeps)
+
+    @property
+    def has_lasting_state(self) -> bool:
+        """Whether a client's state is too valuable to lose with a restart."""
+        return bool(self.correction or self.personalisation)
+
+    @property
+    def needs_held_out(self) -> bool:
+        return any(term.criterion.needs_held_out for term in self.terms)
 
     def rate(self, server_round: int) -> float:
         """It rises evenly to its full value in the last warm-up round. The cosine follows, and
@@ -76,7 +108,8 @@ class LocalTraining:
         """
         settings = self.settings
         rate = settings.learning_rate * settings.learning_rate_decay ** (server_round - 1)
-        warmup = settings.warmup_rounds
+        # Methods divide by it.
+        rate, warmup = max(rate, _LEAST_RATE), settings.warmup_rounds
         if server_round <= warmup:
             return rate * server_round / warmup
         if settings.schedule == "cosine":
@@ -98,14 +131,29 @@ class LocalTraining:
             return np.full(len(sizes), self.settings.local_steps)
         return np.asarray(self.settings.local_epochs * self.batches(sizes))
 
+    def steps_counted(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Each step counts for as far as momentum carries its gradient within the round."""
+        steps, momentum = self.steps_taken(sizes), self.settings.momentum
+        cut_off = momentum * (1 - momentum**steps) / (1 - momentum)
+        return np.asarray((steps - cut_off) / (1 - momentum))
+
     def batches(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         """In an epoch."""
         return np.asarray(np.ceil(sizes / self.settings.batch_size))
 
-    def steps_for(self, work: Work) -> tuple[ClientStep, ...]:
-        if Work.GRADIENT_NORM in work:
-            return (GradientNorm(self.settings.local_epochs), *self._steps)
-        return self._steps
+    def steps_for(
+        self, work: Work, weights: Mapping[str, float] = {}, emphasis: float = 1.0
+    ) -> tuple[ClientStep, ...]:
+        """For the global model. `weights` are those of the `restrained` criteria."""
+        norm = [GradientNorm(self.settings.local_epochs)] if Work.GRADIENT_NORM in work else []
+        weighted = [(self.restrained[spec], weight) for spec, weight in weights.items() if weight]
+        restraint = [Restraint(weighted)] if weighted else []
+        scaling = [Scale(emphasis)] if emphasis != 1 else []
+        return (*norm, *scaling, *restraint, *self._steps, *filter(None, [self.correction]))
+
+    def personal_steps(self, *last: ClientStep) -> tuple[ClientStep, ...]:
+        """For a client's own model."""
+        return (*self._steps, *last)
 
     def descend(
         self,
@@ -150,13 +198,20 @@ class LocalTraining:
         text = f"learning-rate={settings.learning_rate:g}"
         if self.scalarization.alpha:
             text += f', lambda={settings.lambda_:g} or criteria="{settings.criteria}"'
-        return text
+        return text + (f", or change correction={settings.correction}" if self.correction else "")
 
     def _refuse_clashes(self) -> None:
         settings = self.settings
         if settings.momentum and not self._optimizer.takes_momentum:
             problem = f"is for optimizer=sgd, and {settings.optimizer} has its own"
             raise SettingError("momentum", settings.momentum, problem, 0.0)
+        if self.correction and self.correction.needs_sgd and settings.optimizer != "sgd":
+            problem = f"reads updates as steps of SGD, and this run has {settings.optimizer}"
+            raise SettingError("correction", settings.correction, problem, "feddyn:0.1")
+        pull = self.personalisation and self.personalisation.pull
+        if pull and pull * settings.learning_rate >= self._optimizer.stable_below:
+            problem = f"must diverge at learning-rate={settings.learning_rate:g}; lower either"
+            raise SettingError("personalise", settings.personalise, problem, "ditto:0.1")
         if settings.local_steps and settings.local_epochs != 1:
             problem = (
                 f"and local-epochs={settings.local_epochs} both say how long to train; set one"

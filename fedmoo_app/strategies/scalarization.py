@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import Method, Number, look_up
 from fedmoo_app.strategies.client_steps import ClientStep, Point, Training
-from fedmoo_app.strategies.criteria import parse_criteria
+from fedmoo_app.strategies.criteria import Criterion
+from fedmoo_app.strategies.terms import parse_criteria
 
 # From b - a, the share w that the criteria get; None where the two simply add.
 _Share = Callable[[float], float] | None
@@ -36,18 +38,22 @@ class Scalarization(ClientStep):
     def __init__(self, lambda_: float, criteria: str, form: str) -> None:
         self._lambda = lambda_
         self.terms = terms = parse_criteria(criteria)
-        self._in_order = sorted(terms, key=lambda term: term.criterion.comes_last)
+        # The server weighs the others, by what the clients report.
+        self._own = own = {t: t.criterion for t in terms if isinstance(t.criterion, Criterion)}
+        self._in_order = sorted(own.items(), key=lambda pair: pair[1].comes_last)
         factory, numbers = look_up("scalarization", form, SCALARIZATIONS)
         self._share = factory(*numbers)
         self.alpha = lambda_ / ((1 - lambda_) * len(terms)) if terms else 0.0
-        self.curvature = self.alpha * sum(t.coefficient * t.criterion.curvature for t in terms)
-        self.needs_held_out = any(term.criterion.needs_held_out for term in terms)
+        if self._share and len(own) < len(terms):
+            problem = f"needs every criterion's value at each step, which {criteria} cannot give"
+            raise SettingError("scalarization", form, problem, "weighted-sum")
+        self.curvature = self.alpha * sum(t.coefficient * own[t].curvature for t in own)
         self.elementwise = self.alpha == 0 or (
-            self._share is None and all(term.criterion.elementwise for term in terms)
+            self._share is None and all(criterion.elementwise for criterion in own.values())
         )
 
     def values(self, point: Point) -> dict[str, float]:
-        return {term.spec: term.coefficient * term.criterion.value(point) for term in self.terms}
+        return {term.spec: term.coefficient * own.value(point) for term, own in self._own.items()}
 
     def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
         if self.alpha == 0:
@@ -58,5 +64,5 @@ class Scalarization(ClientStep):
             share = self._share((1 - self._lambda) * (criteria - float(loss)))
             gradient.mul_(1 - share)
             scale *= share
-        for term in self._in_order:
-            term.criterion.correct(training, scale * term.coefficient, gradient)
+        for term, criterion in self._in_order:
+            criterion.correct(training, scale * term.coefficient, gradient)

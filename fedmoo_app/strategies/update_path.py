@@ -16,7 +16,7 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
-from fedmoo_app.strategies.codecs.lattice import least_cap, usual_nbytes
+from fedmoo_app.strategies.codecs.lattice import Lattice, least_cap, usual_nbytes
 from fedmoo_app.strategies.update_steps import update_steps
 
 # Of a difference under automatic steps, for each weight: in a round, and of the saved model.
@@ -137,6 +137,22 @@ class UpdatePath:
             return download
         return np.concatenate(self._unpack(self.downlink_codec, download))
 
+    def pack_mean(self, mean: Vector, seed: int, server_round: int) -> Payload:
+        """A correction's, which goes down beside the model."""
+        return self._mean_codec.encode(mean, generator(seed, "mean", server_round))
+
+    def unpack_mean(self, payload: Payload) -> Vector:
+        return self._mean_codec.decode(payload, self.parameters)
+
+    @property
+    def usual_mean_nbytes(self) -> int:
+        return self._mean_codec.usual_nbytes(self.parameters)
+
+    @property
+    def _mean_codec(self) -> Codec:
+        # A step that suits the weights says nothing of the mean's scale.
+        return Lattice() if self.sends_differences else self.downlink_codec
+
     def _difference(self, bits: float) -> int:
         return usual_nbytes(self.parameters, bits) + 4 * self.buffers
 
@@ -163,5 +179,7 @@ class UpdatePath:
         if not (most if codec.fixed_length else 0) <= boundary <= most:
             due = f"{'' if codec.fixed_length else 'up to '}{most + 4 * self.buffers}"
             raise ValueError(f"it has {len(payload)} bytes, not {due}")
-        parameters = codec.decode(payload[:boundary], self.parameters)
+        parameters = codec.decode(payload[:boundary], self.parameters).astype(
+            np.float32, copy=False
+        )
         return Update(parameters, payload[boundary:].view(np.float32))

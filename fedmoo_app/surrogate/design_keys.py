@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fedmoo_app.base.registry import look_up
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.strategies.aggregators import AGGREGATORS
+from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.criteria import L2
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.build import task_class
@@ -46,5 +46,5 @@ def criteria_decay(config: Mapping[str, Any]) -> float:
 
 
 def _server_momentum(aggregator: str) -> float:
-    numbers = look_up("aggregator", aggregator, AGGREGATORS)[1]
-    return numbers[0] if aggregator.strip().startswith(("momentum", "nesterov")) else 0.0
+    built = build_aggregator(aggregator, 1)
+    return built.beta if isinstance(built, Momentum) else 0.0

@@ -10,6 +10,7 @@ MARGIN = 1.25
 _NEVER_VARIED = (
     *("lambda", "criteria", "scalarization", "objectives", "priorities", "optimizer", "momentum"),
     *("learning-rate-decay", "schedule", "warmup-rounds", "augment"),
+    *("constraints", "correction", "personalise"),
 )
 _MEASURED = {
     "selector": ("cyclic", "cost-aware", "uniform"),

@@ -1,20 +1,24 @@
 import numpy as np
 import pytest
+from scipy.optimize import Bounds, LinearConstraint, minimize
 
 from fedmoo_app.strategies.aggregators import AGGREGATORS, build_aggregator
-from fedmoo_app.strategies.aggregators.reducers import Contribution
+from fedmoo_app.strategies.aggregators.base import Contribution
+from fedmoo_app.strategies.aggregators.reducers import minimum_norm_weights
 
 
 def aggregator_of(spec, size=2):
-    return build_aggregator(spec, size, learning_rate=0.1)
+    return build_aggregator(spec, size)
 
 
-def step(aggregator, deltas, weights=None, losses=None):
+def step(aggregator, deltas, weights=None, losses=None, steps=None):
+    steps = steps or [1 + client for client in range(len(deltas))]
     reducer = aggregator.new_reducer()
     for client, delta in enumerate(np.array(deltas, np.float32)):
         weight = weights[client] if weights else 1 / len(deltas)
-        reducer.add(Contribution(client, weight, delta, losses[client] if losses else 1.0))
-    return aggregator.optimizer.step(reducer.result(1.0))
+        loss = losses[client] if losses else 1.0
+        reducer.add(Contribution(client, weight, delta, loss, steps[client], 0.1))
+    return aggregator.step(reducer.result(1.0))
 
 
 def test_mean_is_the_weighted_sum():
@@ -73,3 +77,61 @@ def test_mgda_without_slack_takes_the_weighted_direction_at_the_weighted_length(
     deltas[0, 0], deltas[1, -1] = 4, 8
     found = step(aggregator_of("mgda:0", 100_000), deltas, [0.75, 0.25])
     assert found[[0, -1]] == pytest.approx([0.75 * 5, 0.25 * 5])
+
+
+@pytest.mark.parametrize("name", ["adam", "yogi", "adagrad"])
+def test_adaptive_aggregators_equal_flowers(name, monkeypatch):
+    from flwr.app import Array, ArrayRecord
+    from flwr.serverapp import strategy
+
+    theirs, ours = (
+        getattr(strategy, f"Fed{name.title()}")(eta=0.03),
+        aggregator_of(f"{name}:0.03", 5),
+    )
+    weights = np.zeros(5)
+    theirs.current_arrays = {"w": weights}
+    for number, deltas in enumerate(np.random.default_rng(0).normal(0, 0.05, (6, 3, 5)), start=1):
+        mean = ArrayRecord({"w": Array(theirs.current_arrays["w"] + deltas.mean(axis=0))})
+        monkeypatch.setattr(strategy.FedAvg, "aggregate_train", lambda *_, mean=mean: (mean, None))
+        expected = theirs.aggregate_train(number, [])[0]["w"].numpy()
+        theirs.current_arrays, weights = {"w": expected}, weights + step(ours, deltas)
+        np.testing.assert_allclose(weights, expected, atol=1e-6)
+
+
+def test_fednova_by_hand():
+    """Both clients go 2 a step, and the mean client takes 0.75 * 1 + 0.25 * 5 steps."""
+    found = step(aggregator_of("fednova"), [[2, 0], [0, 10]], [0.75, 0.25], steps=[1, 5])
+    assert found.tolist() == [2 * 0.75 * 2, 2 * 0.25 * 2]
+
+
+def test_a_step_counts_for_as_far_as_momentum_carries_it(train):
+    local = train(momentum=0.5, batch_size=10, num_server_rounds=1).server.model.local
+    assert local.steps_counted(np.array([10, 30])).tolist() == [1, 1 + 1.5 + 1.75]
+
+
+def test_qffl_takes_each_rounds_own_rate(train):
+    run = train(aggregator="qffl:1", learning_rate_decay=0.5, n_sc=1, num_server_rounds=2)
+    (reply,) = run.exchanges[1][1]
+    delta = reply.update.view(np.float32)
+    expected = delta / (1 + (delta @ delta) / 0.025 / reply.metrics["objective"])
+    np.testing.assert_allclose(run.models[1] - run.models[0], expected, atol=1e-7)
+
+
+@pytest.mark.parametrize(("count", "epsilon"), [(5, 1.0), (40, 0.01), (40, 0.1)])
+def test_mgdas_weights_are_as_good_as_a_general_solvers(count, epsilon):
+    rng = np.random.default_rng(count)
+    directions = rng.normal(size=(count, 30)) + rng.normal(size=30)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    gram, shares = directions @ directions.T, rng.dirichlet(np.ones(count))
+    bounds = Bounds((shares - epsilon).clip(0), shares + epsilon)
+    best = minimize(
+        lambda w: w @ gram @ w,
+        shares,
+        method="SLSQP",
+        bounds=bounds,
+        constraints=LinearConstraint(np.ones(count), 1, 1),
+        options={"ftol": 1e-12, "maxiter": 500},
+    )
+    found = minimum_norm_weights(gram, shares, epsilon)
+    assert found.sum() == pytest.approx(1) and min(np.min(bounds.residual(found)), 0) == 0
+    assert found @ gram @ found == pytest.approx(best.fun, abs=1e-7)

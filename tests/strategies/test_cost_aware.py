@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,3 +95,31 @@ def test_spend_and_modelled_time_by_hand(train, tmp_path):
     slowest = max(2 * model_mb + size / 10, 200 * model_mb + size / 1000)
     assert run.records[0]["modelled_seconds"] == pytest.approx(slowest)
     assert run.ledger.modelled_seconds == pytest.approx(3 * slowest + 100 * model_mb)
+
+
+def test_many_classes_are_covered_by_swaps_at_nearly_the_programmes_price(enrol, monkeypatch):
+    rng = np.random.default_rng(0)
+    counts, price = rng.multinomial(100, rng.dirichlet([0.1] * 40, 200)), rng.lognormal(size=200)
+    dearest = int(price.argmax())
+    enrolment = enrol(
+        counts, 30, 1, {"price": price}, partition="dirichlet:1", required_clients=dearest
+    )
+    swapped = CostAware(enrolment).pool
+    assert (
+        len(thin_classes(enrolment, np.argsort(price)[:30]))
+        > 0
+        == len(thin_classes(enrolment, swapped))
+    )
+    assert len(swapped) == 30 and dearest in swapped
+    monkeypatch.setattr("fedmoo_app.strategies.selectors.cheap_pool._MOST_CLASSES_SOLVED", 40)
+    solved = CostAware(enrolment).pool
+    assert price[swapped].sum() < 1.2 * price[solved].sum()
+    monkeypatch.undo()
+    assert np.array_equal(CostAware(replace(enrolment, resumed_pool=solved)).pool, solved)
+
+
+def test_a_weight_that_overshoots_is_warned_of(train, tmp_path):
+    (costs := tmp_path / "costs.csv").write_text("client,price\n0,0\n1,0\n2,0\n3,1\n")
+    settings = {"client_costs": str(costs), "num_partitions": 4, "n_ac": 4, "num_server_rounds": 1}
+    assert "multiplied by up to 5.0" in train(**settings, n_sc=2).log
+    assert "multiplied" not in train(**settings, n_sc=4).log

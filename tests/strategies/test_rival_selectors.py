@@ -156,3 +156,16 @@ def test_oorts_signal_is_the_root_mean_square_of_the_sample_losses(train):
     x = torch.tensor(dataset.standardised(dataset.x_train[rows])).permute(0, 3, 1, 2)
     losses = -model(x).log_softmax(1).detach().numpy()[np.arange(len(rows)), dataset.y_train[rows]]
     assert reply.metrics["rms_loss"] == pytest.approx(np.sqrt(np.square(losses).mean()), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_lazy_greedy_picks_what_the_plain_one_does(seed):
+    points = np.random.default_rng(seed).integers(6, size=(40, 3))
+    distances = abs(points[:30, None] - points).sum(axis=2).astype(float)
+    nearest, expected = np.full(40, np.inf), []
+    for _ in range(30):
+        totals = np.minimum(distances, nearest).sum(axis=1)
+        totals[expected] = np.inf
+        expected.append(int(totals.argmin()))
+        nearest = np.minimum(nearest, distances[expected[-1]])
+    assert greedy_facilities(distances, 99) == expected

@@ -12,8 +12,11 @@ import numpy as np
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
-from fedmoo_app.data.content import Content
+from fedmoo_app.data.content import Content, Piece
+from fedmoo_app.data.groups import group_keys, refused
+from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.readers import Source, reading
+from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.schema import Schema
 
 _SPELLINGS: tuple[tuple[str, ...], ...] = (
@@ -29,25 +32,31 @@ _CLIENTS = ("client_train", "clients_train", "train_clients", "clients", "client
 _TEST_CLIENTS = ("client_test", "clients_test", "test_clients")
 
 
-def find(path: Path, by_client: bool = False) -> Source | None:
+def find(path: Path, by_client: bool = False, options: ReadOptions = CLASSIFYING) -> Source | None:
     if path.suffix.lower() != ".npz" or not path.is_file():
         return None
-    return Source(path.stem, path.resolve(), [path.resolve()], lambda: _read(path, by_client))
+    files = [path.resolve()]
+    return Source(path.stem, path.resolve(), files, lambda: _read(path, by_client, options))
 
 
 def write_prepared(
-    path: Path, schema: Schema, splits: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    path: Path,
+    schema: Schema,
+    splits: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    groups: Mapping[str, np.ndarray] = {},
 ) -> None:
     """Stored samples, with what their arrays cannot say: their kind and their columns' names."""
     arrays: dict[str, Any] = {_SCHEMA: np.array(schema.model_dump_json())}
     for split, (x, y) in splits.items():
         arrays |= {f"x_{split}": x, f"y_{split}": y}
+    for name, keys in groups.items():
+        arrays[name] = np.where(keys == 0, "", keys.astype(str))
     if schema.class_names:
         arrays["class_names"] = np.array(schema.class_names)
     np.savez(path, **arrays)
 
 
-def _read(path: Path, by_client: bool) -> Content:
+def _read(path: Path, by_client: bool, options: ReadOptions) -> Content:
     limits.check_file_size(path, limits.FILE_BYTES)
     with reading(path), zipfile.ZipFile(path) as archive:
         limits.check_decoded_size(path, sum(member.file_size for member in archive.infolist()))
@@ -74,8 +83,14 @@ def _read(path: Path, by_client: bool) -> Content:
         class_names, target_names = optional("class_names"), optional("target_names")
         schema = optional(_SCHEMA)
         clients = [optional(*each) if by_client else None for each in (_CLIENTS, _TEST_CLIENTS)]
+        members |= {normalise_name(name): member for name, member in members.items()}
+        columns = options.group_columns
+        groups = [[optional(f"{name}_train", name) for name in columns]]
+        groups.append([optional(f"{name}_test") for name in columns])
     x_test, y_test = test or (None, None)
     content = Content.of_arrays(x_train, y_train, x_test, y_test, class_names)
+    pairs = zip(content.pieces, groups, strict=False)
+    content = replace(content, pieces=[_with_groups(*pair, options) for pair in pairs])
     if class_names is not None and y_train.dtype.kind in "iuf" and y_train.size:
         lowest, highest = y_train.min(), y_train.max()
         if lowest < 0 or highest >= class_names.size:
@@ -97,6 +112,14 @@ def _read(path: Path, by_client: bool) -> Content:
     if "client_train" in members:
         content.notes.append('its client_train is not used; partition="site" would use it')
     return content
+
+
+def _with_groups(piece: Piece, arrays: list[np.ndarray | None], options: ReadOptions) -> Piece:
+    for column, values in zip(options.group_columns, arrays, strict=True):
+        if values is None or values.size != len(piece.labels):
+            name = f"{column}_{'test' if piece.is_test else 'train'}"
+            raise refused(column, f"needs an array {name}, with each sample's group")
+    return replace(piece, groups=group_keys([each for each in arrays if each is not None], options))
 
 
 def _with_clients(

@@ -11,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Inputs, Piece, Table
+from fedmoo_app.data.groups import group_keys, refused
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.readers.cells import MISSING, is_missing, listed_names, normalise_name
 from fedmoo_app.data.readers.header import Sought
@@ -71,8 +72,12 @@ class Columns:
         return frozenset({*self.labels_in(table), normalise_name(self.site), *dropped})
 
     def piece(self, table: Table, inputs: Inputs, labels: np.ndarray, is_test: bool) -> Piece:
+        for column in self.options.group_columns:
+            if column not in table.header:
+                raise refused(column, f"is not in the {'test' if is_test else 'training'} data")
+        groups = group_keys(list(map(table.column, self.options.group_columns)), self.options)
         if not self.site:
-            return Piece(inputs, labels, is_test)
+            return Piece(inputs, labels, is_test, groups=groups)
         site = normalise_name(self.site)
         if site not in table.header:
             raise FedmooError(f'{table.path} has no site column "{self.site}"; {_choices(table)}')
@@ -80,7 +85,7 @@ class Columns:
         gaps = is_missing(names, has_codes=True)
         if self.options.table.missing == "refuse":
             reject_gaps(table, site, gaps)
-        return Piece(inputs, labels, is_test, np.where(gaps, MISSING, names))
+        return Piece(inputs, labels, is_test, np.where(gaps, MISSING, names), groups=groups)
 
 
 def named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:

@@ -1,48 +1,36 @@
-"""Aggregators by name. Each is a reducer, followed by a server optimiser."""
+"""Aggregators by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 
-from fedmoo_app.base.registry import Method, Number, look_up
-from fedmoo_app.strategies.aggregators.reducers import MGDA, QFFL, Mean, Reducer
-from fedmoo_app.strategies.aggregators.server_optimizers import Momentum, Nesterov, ServerOptimizer
+from fedmoo_app.base.registry import Method, Number, build_method
+from fedmoo_app.strategies.aggregators.base import Aggregator
+from fedmoo_app.strategies.aggregators.optimizers import Adagrad, Adam, Momentum, Nesterov, Yogi
+from fedmoo_app.strategies.aggregators.reducers import MGDA, QFFL, FedNova
 
-
-@dataclass(frozen=True)
-class Aggregator:
-    """`new_reducer()` serves one round; the optimiser lasts for the run."""
-
-    new_reducer: Callable[[], Reducer]
-    optimizer: ServerOptimizer = field(default_factory=ServerOptimizer)
+__all__ = ["AGGREGATORS", "Aggregator", "build_aggregator"]
 
 
 def _momentum(default: float) -> Number:
     return Number("a momentum in [0, 1)", default, lambda beta: 0 <= beta < 1)
 
 
-# Each takes the number of parameters, the clients' learning rate and its own number.
+def _rate(default: float) -> Number:
+    return Number("a rate above 0 and up to 1000", default, lambda rate: 0 < rate <= 1000)
+
+
+# Each takes the number of parameters and its own number.
 AGGREGATORS: dict[str, Method[Callable[..., Aggregator]]] = {
-    "mean": Method(lambda size, rate: Aggregator(partial(Mean, size))),
-    "momentum": Method(
-        lambda size, rate, beta: Aggregator(partial(Mean, size), Momentum(size, beta)),
-        _momentum(0.8),
-    ),
-    "nesterov": Method(
-        lambda size, rate, beta: Aggregator(partial(Mean, size), Nesterov(size, beta)),
-        _momentum(0.9),
-    ),
-    "mgda": Method(
-        lambda size, rate, epsilon: Aggregator(partial(MGDA, size, epsilon)),
-        Number("an epsilon in [0, 1]", 0.1, lambda epsilon: 0 <= epsilon <= 1),
-    ),
-    "qffl": Method(
-        lambda size, rate, q: Aggregator(partial(QFFL, size, q, rate)),
-        Number("a q of 0 or more", 1, lambda q: q >= 0),
-    ),
+    "mean": Method(Aggregator),
+    "momentum": Method(Momentum, _momentum(0.8)),
+    "nesterov": Method(Nesterov, _momentum(0.9)),
+    "adam": Method(Adam, _rate(0.01)),
+    "yogi": Method(Yogi, _rate(0.01)),
+    "adagrad": Method(Adagrad, _rate(0.03)),
+    "fednova": Method(FedNova),
+    "mgda": Method(MGDA, Number("an epsilon in [0, 1]", 0.1, lambda epsilon: 0 <= epsilon <= 1)),
+    "qffl": Method(QFFL, Number("a q of 0 or more", 1, lambda q: q >= 0)),
 }
 
 
-def build_aggregator(spec: str, size: int, learning_rate: float) -> Aggregator:
-    factory, numbers = look_up("aggregator", spec, AGGREGATORS)
-    return factory(size, learning_rate, *numbers)
+def build_aggregator(spec: str, size: int) -> Aggregator:
+    return build_method("aggregator", spec, AGGREGATORS, Aggregator, size)

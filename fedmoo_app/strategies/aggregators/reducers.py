@@ -1,74 +1,68 @@
-"""Reducers turn a round's updates, in client order, into one. Each serves a single round."""
+"""Aggregators that weigh a round's updates otherwise than by their clients' data."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution, Reducer
+from fedmoo_app.strategies.vectors import (
+    Floats,
+    add_scaled,
+    inner_products,
+    nearest_with_sum,
+    squared_norm,
+)
 
-_BLOCK = 2**16
-
-
-@dataclass(frozen=True)
-class Contribution:
-    """`delta` is the client's parameters minus the global ones; `objective` is C_i before it."""
-
-    client: int
-    weight: float
-    delta: Vector
-    objective: float = float("nan")
+_MOST_ITERATIONS, _TOLERANCE = 2000, 1e-6
 
 
-def add_scaled(total: Vector, scale: float, vector: Vector) -> None:
-    """total += scale * vector, in blocks that stay in cache, rounded alike on every machine."""
-    factor = np.float32(scale)
-    for start in range(0, len(total), _BLOCK):
-        total[start : start + _BLOCK] += factor * vector[start : start + _BLOCK]
+class FedNova(Aggregator):
+    """Wang et al. (2020): no client pulls harder for taking more local steps a_k.
+
+    step = (sum w_k a_k / sum w_k) sum w_k delta_k / a_k
+    """
+
+    def new_reducer(self) -> Reducer:
+        return _NormalisedMean(self.size)
 
 
-class Reducer:
-    # True if the weighted sum is all that it uses: then it may be taken anywhere, or under masks.
-    needs_only_sum = False
-    # True if clients must report their objective before they train.
-    needs_objective = False
-
+class _NormalisedMean(Reducer):
     def __init__(self, size: int) -> None:
-        self._total = np.zeros(size, np.float32)
+        super().__init__(size)
+        self._weight = self._steps = 0.0
 
     def add(self, contribution: Contribution) -> None:
-        raise NotImplementedError
+        add_scaled(self._total, contribution.weight / contribution.steps, contribution.delta)
+        self._weight += contribution.weight
+        self._steps += contribution.weight * contribution.steps
 
     def result(self, rescale: float) -> Vector:
-        """Called once. `rescale` multiplies every weight, to make up for failed clients."""
-        raise NotImplementedError
+        return self._total * np.float32(rescale * self._steps / self._weight)
 
 
-class Mean(Reducer):
-    """The sum of weight * delta: FedAvg (McMahan et al., 2017)."""
-
-    needs_only_sum = True
-
-    def add(self, contribution: Contribution) -> None:
-        add_scaled(self._total, contribution.weight, contribution.delta)
-
-    def result(self, rescale: float) -> Vector:
-        if rescale != 1:
-            self._total *= np.float32(rescale)
-        return self._total
-
-
-class QFFL(Reducer):
-    """q-FedAvg (Li et al., 2020), with L = 1 / learning rate and F_k the client's objective:
+class QFFL(Aggregator):
+    """q-FedAvg (Li et al., 2020), with L = 1 / the round's rate and F_k the client's objective:
 
     step = sum w_k F_k^q delta_k / sum w_k (F_k^q + q F_k^(q-1) L |delta_k|^2)
     """
 
     needs_objective = True
 
-    def __init__(self, size: int, q: float, learning_rate: float) -> None:
+    def __init__(self, size: int, q: float) -> None:
         super().__init__(size)
-        self._q, self._lipschitz = q, 1 / learning_rate
+        self._q = q
+
+    def new_reducer(self) -> Reducer:
+        return _LossWeighted(self.size, self._q)
+
+
+class _LossWeighted(Reducer):
+    def __init__(self, size: int, q: float) -> None:
+        super().__init__(size)
+        self._q = q
         self._denominator = 0.0
         self._largest = 0.0
 
@@ -82,66 +76,54 @@ class QFFL(Reducer):
             self._largest = loss
         weight = contribution.weight * (loss / self._largest) ** self._q
         add_scaled(self._total, weight, contribution.delta)
-        curvature = self._q * self._lipschitz * _squared_norm(contribution.delta) / loss
+        curvature = self._q * (1 / contribution.rate) * squared_norm(contribution.delta) / loss
         self._denominator += weight * (1 + curvature)
 
     def result(self, rescale: float) -> Vector:
         return self._total * np.float32(1 / self._denominator)
 
 
-class MGDA(Reducer):
+class MGDA(Aggregator):
     """FedMGDA+ (Hu et al., 2022): the shortest convex combination of the normalised updates whose
     weights lie within epsilon of the data shares.
 
     The paper leaves the step length to a tuned global rate; here it is the mean update length.
-    It keeps every update until the round ends.
     """
 
     def __init__(self, size: int, epsilon: float) -> None:
         super().__init__(size)
         self._epsilon = epsilon
-        self._held: list[Contribution] = []
 
-    def add(self, contribution: Contribution) -> None:
-        self._held.append(contribution)
-
-    def result(self, rescale: float) -> Vector:
-        held = self._held
-        shares = np.array([each.weight for each in held]) / sum(each.weight for each in held)
-        products = np.zeros((len(held), len(held)))
-        for start in range(0, len(self._total), _BLOCK):
-            block = np.stack([each.delta[start : start + _BLOCK] for each in held]).astype(float)
-            products += np.einsum("ik,jk->ij", block, block)
+    def reduce(self, contributions: Sequence[Contribution]) -> Vector:
+        deltas = [each.delta for each in contributions]
+        shares = np.array([each.weight for each in contributions])
+        shares /= shares.sum()
+        products = inner_products(deltas, deltas)
         lengths = np.sqrt(products.diagonal()).clip(min=1e-20)
         weights = minimum_norm_weights(products / np.outer(lengths, lengths), shares, self._epsilon)
-        mean_length = (shares * lengths).sum()
-        for each, weight, length in zip(held, weights, lengths, strict=True):
-            add_scaled(self._total, weight * mean_length / length, each.delta)
-        return self._total
+        mean_length, total = (shares * lengths).sum(), np.zeros(self.size, np.float32)
+        for delta, weight, length in zip(deltas, weights, lengths, strict=True):
+            add_scaled(total, weight * mean_length / length, delta)
+        return total
 
 
-def minimum_norm_weights(
-    gram: NDArray[np.float64], shares: NDArray[np.float64], epsilon: float
-) -> NDArray[np.float64]:
-    """Minimise w' gram w over the simplex, with |w - shares| <= epsilon in every entry."""
-    from scipy.optimize import Bounds, LinearConstraint, minimize
-    from threadpoolctl import threadpool_limits
+def minimum_norm_weights(gram: Floats, shares: Floats, epsilon: float) -> Floats:
+    """Minimise w' gram w over the simplex, with |w - shares| <= epsilon in every entry.
 
+    By projected gradients with momentum, which restarts when it leads uphill.
+    """
     if epsilon == 0 or len(shares) == 1:
         return shares
-    # One BLAS thread, so that the weights do not depend on the machine's core count.
+    lowest, highest = (shares - epsilon).clip(min=0), (shares + epsilon).clip(max=1)
+    # What all updates have in common bends nothing along the simplex.
+    centred = gram - gram.mean(axis=0) - gram.mean(axis=1, keepdims=True) + gram.mean()
+    curvature = max(math.sqrt(np.square(centred).sum()), 1e-9)
+    weights, ahead, streak = shares, shares, 0
     with threadpool_limits(1, user_api="blas"):
-        solution = minimize(
-            lambda w: (w @ gram @ w, 2 * gram @ w),
-            shares,
-            jac=True,
-            method="SLSQP",
-            bounds=Bounds((shares - epsilon).clip(min=0), (shares + epsilon).clip(max=1)),
-            constraints=LinearConstraint(np.ones(len(shares)), 1, 1),
-            options={"ftol": 1e-12, "maxiter": 500},
-        )
-    return np.asarray(solution.x)
-
-
-def _squared_norm(vector: Vector) -> float:
-    return float(np.einsum("k,k->", vector, vector, dtype=np.float64))
+        for _ in range(_MOST_ITERATIONS):
+            moved = nearest_with_sum(ahead - gram @ ahead / curvature, 1, lowest, highest)
+            if curvature * abs(moved - ahead).max() < _TOLERANCE:
+                break
+            streak = 0 if (ahead - moved) @ (moved - weights) > 0 else streak + 1
+            weights, ahead = moved, moved + streak / (streak + 3) * (moved - weights)
+    return moved

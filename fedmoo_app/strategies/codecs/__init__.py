@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
-from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.registry import Method, Number, look_up
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.registry import Method, Number, build_method, names_user_code
 from fedmoo_app.strategies.codecs.base import Codec, Float32
 from fedmoo_app.strategies.codecs.lattice import Lattice
 from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
 from fedmoo_app.strategies.codecs.top_k import TopK
+from fedmoo_app.strategies.vectors import as_vector
+from fedmoo_app.tasks.trial import blaming
 
 __all__ = ["CODECS", "Codec", "build_codec", "build_downlink_codec"]
 
@@ -24,8 +28,11 @@ CODECS: dict[str, Method[Callable[..., Codec]]] = {
 
 
 def build_codec(spec: str, key: str = "codec") -> Codec:
-    factory, numbers = look_up(key, spec, CODECS)
-    return factory(*numbers)
+    codec = build_method(key, spec, CODECS, Codec)  # type: ignore[type-abstract]
+    if names_user_code(spec, CODECS):
+        with blaming(key, spec, "dither:4"):
+            _try_out(codec)
+    return codec
 
 
 def build_downlink_codec(spec: str) -> Codec:
@@ -34,3 +41,17 @@ def build_downlink_codec(spec: str) -> Codec:
         problem = "leaves out most weights, but a client that missed rounds needs the whole model"
         raise SettingError("downlink-codec", spec, problem, "dither:6")
     return codec
+
+
+def _try_out(codec: Codec) -> None:
+    rng, size = np.random.default_rng(0), 1000
+    payload = codec.encode(rng.normal(0, 0.01, size).astype(np.float32), rng)
+    if not (isinstance(payload, np.ndarray) and payload.dtype == np.uint8 and payload.ndim == 1):
+        raise FedmooError("encode must return a flat array of uint8")
+    most = codec.nbytes(size)
+    if not (most if codec.fixed_length else 0) <= len(payload) <= most:
+        raise FedmooError(
+            f"encode made {len(payload)} bytes of {size} values, and nbytes says {most}. If that "
+            "is an upper bound, set fixed_length = False"
+        )
+    as_vector(codec.decode(payload, size), size, "decode")

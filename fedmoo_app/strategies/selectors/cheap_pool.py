@@ -4,12 +4,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.vectors import Floats
+
+Mask = NDArray[np.bool_]
 
 # A class's share of the pool's samples is at least this fraction of its share of everyone's.
 FAIR_SHARE = 0.5
 # Beside costs of at most 1 a client, these rank losing a class, then thinning one, then money.
 _LOST_CLASS, _THIN_CLASS = 1e6, 1e4
 _SPARES_PER_CLASS = 20
+# The integer programme's time grows steeply with the classes.
+_MOST_CLASSES_SOLVED = 30
+_TRIED_FOR_A_SWAP = 8
 
 
 def cheap_pool(enrolment: Enrolment, candidates: Clients) -> Clients:
@@ -46,11 +52,12 @@ def _surplus(enrolment: Enrolment, clients: Clients) -> NDArray[np.float64]:
 
 
 def _covering_pool(enrolment: Enrolment, ranked: Clients, dearness: NDArray[np.float64]) -> Clients:
-    """An integer programme. Its slacks make it solvable where n_ac is too small for all classes."""
-    from scipy.optimize import Bounds, LinearConstraint, milp
-
     n_ac, shares = enrolment.n_ac, _fair_shares(enrolment)
     held = shares > 0
+    is_solved = held.sum() <= _MOST_CLASSES_SOLVED
+    if enrolment.resumed_pool is not None and not is_solved:
+        # An earlier release may have solved it.
+        return enrolment.resumed_pool
     fair_samples = shares[held] * n_ac * enrolment.roster.sizes[ranked].mean()
     surplus = _surplus(enrolment, ranked)[:, held] / fair_samples
     # Of a large federation, only the cheapest overall and for each class are worth weighing.
@@ -59,16 +66,51 @@ def _covering_pool(enrolment: Enrolment, ranked: Clients, dearness: NDArray[np.f
         listed[np.flatnonzero(column > 0)[: n_ac + _SPARES_PER_CLASS]] = True
     ranked, dearness, surplus = ranked[listed], dearness[listed], surplus[listed]
     holds = enrolment.roster.label_counts[ranked][:, held] > 0
+    search = _solved if is_solved else _swapped
+    required = enrolment.admission.required[ranked]
+    return ranked[search(dearness / (dearness.max() or 1), surplus, holds, required, n_ac)]
+
+
+def _swapped(costs: Floats, surplus: Floats, holds: Mask, required: Mask, n_ac: int) -> Mask:
+    """From the cheapest pool, it swaps one client for another for as long as that helps."""
+
+    def faults(totals: Floats, holders: NDArray[np.int64]) -> Floats:
+        thin, lost = -totals.clip(max=0).sum(axis=-1), (holders == 0).sum(axis=-1)
+        return np.asarray(_THIN_CLASS * thin + _LOST_CLASS * lost)
+
+    is_in = np.arange(len(costs)) < n_ac
+    totals, holders = surplus[is_in].sum(axis=0), holds[is_in].sum(axis=0)
+    for _ in range(4 * n_ac if (is_in & ~required).any() else 0):
+        members, short = np.flatnonzero(is_in & ~required), (totals < 0) | (holders == 0)
+        # Newcomers are ranked by the classes that are short, and the best few tried in full.
+        promise = costs + faults(
+            totals[short] + surplus[:, short], holders[short] + holds[:, short]
+        )
+        ranking = np.argsort(promise, kind="stable")
+        best = float(faults(totals, holders)) - 1e-9, -1, -1
+        for new in ranking[~is_in[ranking]][:_TRIED_FOR_A_SWAP].tolist():
+            after = totals + surplus[new] - surplus[members], holders + holds[new] - holds[members]
+            values = faults(*after) + costs[new] - costs[members]
+            best = min(best, (float(values.min()), new, int(members[values.argmin()])))
+        _, new, old = best
+        if new < 0:
+            break
+        is_in[new], is_in[old] = True, False
+        totals, holders = totals + surplus[new] - surplus[old], holders + holds[new] - holds[old]
+    return is_in
+
+
+def _solved(costs: Floats, surplus: Floats, holds: Mask, required: Mask, n_ac: int) -> Mask:
+    """An integer programme. Its slacks make it solvable where n_ac is too small for all classes."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
     clients, classes = surplus.shape
     one, none = np.eye(classes), np.zeros((classes, classes))
     is_client = np.arange(clients + 2 * classes) < clients
-    required = np.pad(enrolment.admission.required[ranked], (0, 2 * classes))
     solution = milp(
-        np.concatenate(
-            [dearness / (dearness.max() or 1), np.repeat([_THIN_CLASS, _LOST_CLASS], classes)]
-        ),
+        np.concatenate([costs, np.repeat([_THIN_CLASS, _LOST_CLASS], classes)]),
         integrality=is_client,
-        bounds=Bounds(required, np.where(is_client, 1, np.inf)),
+        bounds=Bounds(np.pad(required, (0, 2 * classes)), np.where(is_client, 1, np.inf)),
         constraints=[
             LinearConstraint(is_client.astype(float), n_ac, n_ac),
             LinearConstraint(np.hstack([surplus.T, one, none]), 0),
@@ -77,4 +119,4 @@ def _covering_pool(enrolment: Enrolment, ranked: Clients, dearness: NDArray[np.f
         # A limit on nodes, unlike one on time, gives the same pool on every run.
         options={"node_limit": 200, "mip_rel_gap": 0.001},
     )
-    return ranked[:n_ac] if solution.x is None else ranked[solution.x[:clients] > 0.5]
+    return np.arange(clients) < n_ac if solution.x is None else solution.x[:clients] > 0.5

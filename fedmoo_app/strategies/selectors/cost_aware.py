@@ -28,6 +28,10 @@ class CostAware(Selector):
         self._scores = self._shares / np.sqrt(enrolment.costs.price.clip(min=1e-12))
         self.probabilities = inclusion_probabilities(self._scores[self.pool], enrolment.n_sc)
 
+    @property
+    def heaviest_weight(self) -> float:
+        return float((self._shares[self.pool] / self.probabilities).max())
+
     def enrol(self) -> Clients:
         return cheap_pool(self.enrolment, self.candidates())
 

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.base.plugins import load_subclass
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
@@ -17,9 +17,7 @@ _EXAMPLE = "my_selectors:RoundRobin"
 
 
 def load_selector(spec: str) -> type[Selector]:
-    found = load_callable("selector", spec.strip(), _EXAMPLE)
-    if not (isinstance(found, type) and issubclass(found, Selector)):
-        raise SettingError("selector", spec, "is no subclass of fedmoo_app.Selector", _EXAMPLE)
+    found = load_subclass("selector", spec.strip(), Selector, _EXAMPLE)
     if found.select is Selector.select:
         raise SettingError("selector", spec, "has no select method of its own", _EXAMPLE)
     return found

@@ -1,5 +1,6 @@
 """DivFL (Balakrishnan et al., 2022), in its form that refreshes only the selected clients."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,8 +10,11 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.vectors import inner_products, squared_norm
 
 _MOST_CLIENTS = 2000
+# A squared distance below this share of the squared lengths is rounding.
+_ALIKE = 1e-12
 
 
 class DivFL(Selector):
@@ -19,7 +23,7 @@ class DivFL(Selector):
     def __init__(self, enrolment: Enrolment) -> None:
         super().__init__(enrolment)
         self.check_pool_fits("divfl", _MOST_CLIENTS)
-        self._row = {client: row for row, client in enumerate(self.pool.tolist())}
+        self._squares: dict[int, float] = {}
         self._updates: dict[int, Vector] = {}
         self._changed: set[int] = set()
         self._distances = np.zeros((len(self.pool), len(self.pool)))
@@ -58,22 +62,37 @@ class DivFL(Selector):
         self._changed = set(self._updates)
 
     def _refresh_distances(self) -> None:
-        while self._changed:
-            client = self._changed.pop()
-            for other in self._updates.keys() - self._changed:
-                gap = self._updates[client] - self._updates[other]
-                pair = self._row[client], self._row[other]
-                distance = np.sqrt(np.einsum("k,k->", gap, gap))
-                self._distances[pair] = self._distances[pair[::-1]] = distance
+        if not self._changed:
+            return
+        changed, known = sorted(self._changed), sorted(self._updates)
+        self._squares |= {client: squared_norm(self._updates[client]) for client in changed}
+        products = inner_products(*([self._updates[c] for c in each] for each in (changed, known)))
+        squares = np.add.outer(*([self._squares[c] for c in each] for each in (changed, known)))
+        # Rounded, so that they do not depend on which were computed together, as after a resume.
+        is_apart = squares - 2 * products > _ALIKE * squares
+        distances = np.sqrt((squares - 2 * products) * is_apart).astype(np.float32)
+        rows, columns = (np.searchsorted(self.pool, each) for each in (changed, known))
+        self._distances[np.ix_(rows, columns)] = distances
+        self._distances[np.ix_(columns, rows)] = distances.T
+        self._changed = set()
 
 
 def greedy_facilities(distances: NDArray[np.float64], count: int) -> list[int]:
-    """Rows that, one by one, most lower the sum over the columns of the nearest row's distance."""
-    nearest = np.full(distances.shape[1], np.inf)
-    chosen: list[int] = []
-    for _ in range(min(count, len(distances))):
-        totals = np.minimum(distances, nearest).sum(axis=1)
-        totals[chosen] = np.inf
-        chosen.append(int(totals.argmin()))
-        nearest = np.minimum(nearest, distances[chosen[-1]])
+    """Rows that, one by one, most lower the sum over the columns of the nearest row's distance.
+
+    A row's gain only shrinks, so few need be computed anew for each pick (Minoux, 1978).
+    """
+    if not len(distances):
+        return []
+    chosen = [int(distances.sum(axis=1).argmin())]
+    nearest = distances[chosen[0]]
+    bounds = [(-np.inf, row) for row in range(len(distances)) if row != chosen[0]]
+    while bounds and len(chosen) < count:
+        _, row = heapq.heappop(bounds)
+        entry = float(np.minimum(distances[row] - nearest, 0).sum()), row
+        if bounds and entry > bounds[0]:
+            heapq.heappush(bounds, entry)
+        else:
+            chosen.append(row)
+            nearest = np.minimum(nearest, distances[row])
     return chosen

@@ -77,6 +77,7 @@ class Enrolment:
     presence: Values
     training_seconds: Values
     update_path: UpdatePath
+    resumed_pool: Clients | None = None
 
     @property
     def update_format(self) -> UpdatePath:

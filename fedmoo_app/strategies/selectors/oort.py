@@ -15,9 +15,8 @@ from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 _FIRST_EXPLORATION, _DECAY, _LEAST_EXPLORATION = 0.9, 0.98, 0.2
 _CLIPPED_QUANTILE = 0.95
-_CUT_OFF = 0.95
 _EXPLORATION_WINDOW = 5
-_FIRST_PERCENTILE, _PACER_STEP, _PACER_ROUNDS = 30, 5, 20
+_PACER_ROUNDS = 20
 
 
 class Oort(Selector):
@@ -26,6 +25,8 @@ class Oort(Selector):
     """
 
     signals = Work.RMS_LOSS
+    # These three differ from the defaults of the authors' code; docs/reference/methods.md says why.
+    cut_off, first_percentile, pacer_step = 0.95, 30, 5
 
     def __init__(self, enrolment: Enrolment, penalty: float) -> None:
         super().__init__(enrolment)
@@ -33,7 +34,7 @@ class Oort(Selector):
         self._durations = enrolment.round_seconds()
         self._utility = np.zeros(len(enrolment.roster))
         self._last_round = np.zeros(len(enrolment.roster), np.int64)
-        self._percentile = _FIRST_PERCENTILE
+        self._percentile = self.first_percentile
         self._history: list[float] = []
         self._exploited: list[int] = []
         self._observed: dict[int, float] = {}
@@ -64,9 +65,9 @@ class Oort(Selector):
         if len(self._history) == 2 * _PACER_ROUNDS and server_round % _PACER_ROUNDS == 0:
             before, since = sum(self._history[:_PACER_ROUNDS]), sum(self._history[_PACER_ROUNDS:])
             if abs(since - before) <= 0.1 * before:
-                self._percentile = min(100, self._percentile + _PACER_STEP)
+                self._percentile = min(100, self._percentile + self.pacer_step)
             elif abs(since - before) >= 5 * before:
-                self._percentile = max(_PACER_STEP, self._percentile - _PACER_STEP)
+                self._percentile = max(self.pacer_step, self._percentile - self.pacer_step)
 
     def state(self) -> State:
         return {
@@ -91,7 +92,7 @@ class Oort(Selector):
         relative = (clipped - utility.min()) / max(np.ptp(utility), 1e-4)
         staleness = np.sqrt(0.1 * math.log(server_round) / self._last_round[known])
         scores = (relative + staleness) * self._promptness(known)
-        admitted = scores >= _CUT_OFF * np.sort(scores)[-count - 1]
+        admitted = scores >= self.cut_off * np.sort(scores)[-count - 1]
         return _by_score(known[admitted], scores[admitted], count, rng)
 
     def _explore(self, new: Clients, count: int, rng: np.random.Generator) -> Clients:

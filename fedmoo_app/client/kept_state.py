@@ -1,0 +1,71 @@
+"""What a real site keeps of a run on its own disk: its state, and at the end its own model."""
+
+import contextlib
+import json
+import logging
+import secrets
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+from safetensors.torch import save as save_tensors
+
+from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.base import locations
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import write_atomically
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import STATE_TAG, ClientState
+from fedmoo_app.records.run_folder import DESCRIPTION, MODEL, ModelDescription
+
+# Beside the one that the server names: it may resume from the checkpoint before its latest.
+_VERSIONS_KEPT = 3
+
+
+class KeptState:
+    """Each round leaves a version, and the server's `tag` names the last that counted.
+
+    Without that version it starts afresh, in another folder, which tells the server of the loss.
+    """
+
+    def __init__(self, tag: str) -> None:
+        self.state: ClientState = {}
+        self._run, self._round = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(6)}", ""
+        if named := STATE_TAG.fullmatch(tag):
+            with contextlib.suppress(OSError, SafetensorError):
+                stored = load(_state_file(*named.groups()).read_bytes())
+                self.state = {name: np.array(values) for name, values in stored.items()}
+                self._run, self._round = named.groups()
+
+    def keep(self, state: ClientState, server_round: int) -> str:
+        """Returns its tag."""
+        file = _state_file(self._run, str(server_round))
+        self._write(file, save(state, {"format": "1"}))
+        with contextlib.suppress(OSError):
+            by_age = sorted(file.parent.glob("state-*"), key=lambda path: path.stat().st_mtime_ns)
+            for path in {*by_age[:-_VERSIONS_KEPT]} - {file, _state_file(self._run, self._round)}:
+                path.unlink()
+        return f"{self._run}/{server_round}"
+
+    def keep_model(
+        self, model: FlatModel, weights: Vector, description: ModelDescription, server_round: int
+    ) -> str:
+        file = locations.site_runs() / self._run / MODEL
+        model.load(weights)
+        metadata = {DESCRIPTION: json.dumps(description.plain()), "round": str(server_round)}
+        self._write(file, save_tensors(model.state_dict(), metadata))
+        logging.getLogger("fedmoo").warning("This site's own model is %s", file)
+        return f"{self._run}/{server_round}"
+
+    def _write(self, file: Path, content: bytes) -> None:
+        try:
+            write_atomically(file, content)
+        except FedmooError as error:
+            logging.getLogger("fedmoo").error("%s", error)
+            raise FedmooError("it cannot keep its state; give it a writable FEDMOO_HOME") from None
+
+
+def _state_file(run: str, server_round: str) -> Path:
+    return locations.site_runs() / run / f"state-{server_round}.safetensors"

@@ -1,0 +1,72 @@
+"""What a client measures of a model, on its own samples."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.data.partitions import Shard
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, SURVEYS, Reply, Survey, Work
+from fedmoo_app.strategies.surveys import Surveyed, survey
+from fedmoo_app.tasks.base import Objective
+from fedmoo_app.tasks.ranking import sealed
+
+
+class Scorer:
+    """Of the model that a backend holds."""
+
+    def __init__(self, train: Samples, test: Samples, surveyed: dict[str, Surveyed]) -> None:
+        self._train, self._test, self._surveyed = train, test, surveyed
+
+    def score(
+        self, backend: Backend, shard: Shard, objective: Objective, work: Work, reply: Reply
+    ) -> None:
+        if Work.OBJECTIVE in work:
+            reply.metrics["objective"] = self.mean_objective(backend, objective, shard.train)
+        for flag, split in ((Work.VALIDATE, "validation"), (Work.TEST, "test")):
+            if flag in work:
+                self._tally(backend, shard, split, split, work, reply)
+        if Work.RMS_LOSS in work:
+            chunks = self._train.chunks(shard.train)
+            losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]
+            reply.metrics["rms_loss"] = float(
+                np.sqrt(torch.cat(losses).double().square().mean().item())
+            )
+        for split, flags in SURVEYS.items():
+            if flags & work and (found := self._survey(backend, shard, split)):
+                reply.surveys[split] = found
+
+    def score_personal(self, backend: Backend, shard: Shard, work: Work, reply: Reply) -> None:
+        for split, name in PERSONAL_SPLITS.items():
+            self._tally(backend, shard, split, name, work, reply)
+
+    @torch.no_grad()
+    def mean_objective(self, backend: Backend, objective: Objective, rows: Indices) -> float:
+        chunks = self._train.chunks(rows)
+        return sum(len(y) * float(objective(backend.outputs(x), y)) for x, y in chunks) / len(rows)
+
+    def _tally(
+        self, backend: Backend, shard: Shard, split: str, name: str, work: Work, reply: Reply
+    ) -> None:
+        samples, rows = self._split(shard, split)
+        if len(rows):
+            tally = backend.tally(samples.chunks(rows))
+            reply.tallies[name] = replace(
+                tally, ranks=sealed(tally.ranks, Work.EXACT_RANKS in work)
+            )
+
+    def _survey(self, backend: Backend, shard: Shard, split: str) -> Survey:
+        samples, rows = self._split(shard, split)
+        criteria = self._surveyed
+        if split == "train" and len(shard.validation):
+            # A loss is judged on samples that the model has not seen, wherever there are any.
+            criteria = {name: each for name, each in criteria.items() if each.column}
+        if not (criteria and len(rows)):
+            return {}
+        scored = ((backend.outputs(x), y) for x, y in samples.chunks(rows))
+        return survey(criteria, backend.task, scored, samples.groups(rows))
+
+    def _split(self, shard: Shard, split: str) -> tuple[Samples, Indices]:
+        return self._test if split == "test" else self._train, getattr(shard, split)

@@ -1,0 +1,187 @@
+"""The weight of one constraint or surveyed criterion, round by round.
+
+Each is the largest of some pieces: a gap for each pair of groups, a loss for each client, or a
+single value. Every piece has a multiplier, mu <- max(0, mu + rate (piece - aim)), and their sum is
+capped. So a limit that cannot be met pulls no harder than the cap, on the worst pieces. A criterion
+under lambda is the same with an aim of 0, and with its weight for the cap.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedmoo_app.protocol.exchange import GroupSums
+from fedmoo_app.records.checkpoint import State
+from fedmoo_app.strategies.criteria import LONGEST_PULL
+from fedmoo_app.strategies.surveys import added, means
+from fedmoo_app.strategies.terms import Term
+from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
+
+# The aim lies this share below the limit, so that the noise of the last rounds stays under it.
+MARGIN = 0.1
+_GAP_RATE, _GAP_CAP, _MOST_TILT = 0.7, 2.0, 20.0
+_LOSS_RATE, _LOSS_CAP = 0.5, 4.0
+_VALUE_RATE, _DAMPING = 0.05, 8.0
+_GAINS = (1 / 64, 64.0)
+
+
+def aim_of(term: Term) -> float:
+    """For the criterion before its coefficient."""
+    limit = term.limit or 0.0
+    return (limit - MARGIN * abs(limit)) / term.coefficient if limit else 0.0
+
+
+def capped(multipliers: Floats, cap: float) -> Floats:
+    flat, zeros = multipliers.ravel(), np.zeros(multipliers.size)
+    if flat.clip(min=0).sum() <= cap:
+        return multipliers.clip(min=0)
+    return nearest_with_sum(flat, cap, zeros, zeros + cap).reshape(multipliers.shape)
+
+
+class Gaps:
+    """Of a fairness criterion. It keeps each client's latest sums, as a cohort may lack a group."""
+
+    def __init__(self, term: Term, alpha: float, shares: Floats, sizes: Floats) -> None:
+        self._aim, self._shares, self._sizes = aim_of(term), shares, sizes
+        self._cap = alpha * term.coefficient if term.limit is None else _GAP_CAP
+        self._latest: dict[str, dict[int, GroupSums]] = {"train": {}, "validation": {}}
+        self._groups: list[int] = []
+        # Row g and column h: for the rate of g less that of h.
+        self._multipliers = np.zeros((0, 0))
+        self.tilts: dict[int, float] = {}
+
+    @property
+    def weight(self) -> float:
+        return float(self._multipliers.sum())
+
+    def update(
+        self, fresh: Mapping[str, dict[int, GroupSums]], cohort: Mapping[int, float]
+    ) -> None:
+        sums = {split: self._estimated(split, fresh[split], cohort) for split in self._latest}
+        known = len(self._groups)
+        self._groups = groups = self._groups + sorted(sums["train"].keys() - self._groups)
+        if len(groups) < 2:
+            return
+        multipliers = np.pad(self._multipliers, (0, len(groups) - known)) if known > 1 else 0.0
+        train, validation = (_gaps(sums[split], groups) for split in ("train", "validation"))
+        # Validation samples may be few, so they can lower the aim, but not past 0.
+        errors = train + np.nan_to_num(validation - train).clip(0, max(0, self._aim)) - self._aim
+        counts = np.array([sums["train"].get(group, (1, 0))[0] for group in groups])
+        shares = counts / self._sizes[list(self._latest["train"])].sum()
+        # A small group's rate answers the more strongly to the same weight.
+        rates = 4 * _GAP_RATE / np.add.outer(1 / shares, 1 / shares) / (len(groups) - 1)
+        steps = rates * np.nan_to_num(errors) * (1 - np.eye(len(groups)))
+        multipliers = capped(multipliers + steps, self._cap)
+        self._multipliers = multipliers - np.minimum(multipliers, multipliers.T)
+        net = self._multipliers.sum(axis=1) - self._multipliers.sum(axis=0)
+        tilts = (net / shares).clip(-_MOST_TILT, _MOST_TILT)
+        self.tilts = {
+            group: tilt for group, tilt in zip(groups, tilts.tolist(), strict=True) if tilt
+        }
+
+    def state(self) -> State:
+        latest = {
+            split: [[client, list(sums.items())] for client, sums in by_client.items()]
+            for split, by_client in self._latest.items()
+        }
+        tilts = list(self.tilts.items())
+        return {**latest, "groups": self._groups, "multipliers": self._multipliers, "tilts": tilts}
+
+    def restore(self, state: State) -> None:
+        self._latest = {
+            split: {client: dict(sums) for client, sums in state[split]} for split in self._latest
+        }
+        self._groups, self._multipliers = state["groups"], state["multipliers"]
+        self.tilts = dict(state["tilts"])
+
+    def _estimated(
+        self, split: str, fresh: dict[int, GroupSums], cohort: Mapping[int, float]
+    ) -> GroupSums:
+        """The latest sums, where the cohort's change stands in for that of the others."""
+        before = self._latest[split]
+        self._latest[split] = latest = before | fresh
+        whole = added(latest.values())
+        seen = [client for client in fresh if client in before]
+        weight = math.fsum(cohort[client] for client in seen)
+        known = float(self._shares[list(before)].sum())
+        for client in seen:
+            stands_for = known * cohort[client] / weight / self._shares[client] - 1
+            for group in fresh[client].keys() & before[client].keys():
+                change = fresh[client][group][1] - before[client][group][1]
+                count, total = whole[group]
+                whole[group] = count, total + stands_for * change
+        return {group: (n, min(max(total, 0), n)) for group, (n, total) in whole.items()}
+
+
+def _gaps(sums: GroupSums, groups: list[int]) -> Floats:
+    rates = means(sums)
+    values = np.array([rates.get(group, np.nan) for group in groups])
+    return np.asarray(values[:, None] - values)
+
+
+class Losses:
+    """Of `worst-loss`. A client's multiplier adds to its share of the objective."""
+
+    def __init__(self, term: Term, alpha: float, clients: int, pool_size: int) -> None:
+        self._aim, self._pool_size = aim_of(term), pool_size
+        self._cap = alpha * term.coefficient if term.limit is None else _LOSS_CAP
+        self.multipliers, self._losses = np.zeros(clients), np.full(clients, np.nan)
+
+    @property
+    def weight(self) -> float:
+        return float(self.multipliers.sum())
+
+    def update(
+        self, fresh: Mapping[str, dict[int, GroupSums]], cohort: Mapping[int, float]
+    ) -> None:
+        self._losses = losses = self._losses.copy()
+        for client, sums in (fresh["train"] | fresh["validation"]).items():
+            losses[client] = means(sums)[0]
+        if (is_known := np.isfinite(losses)).any():
+            scale = max(float(abs(losses[is_known]).mean()), abs(self._aim), 1e-12)
+            errors = ((losses[is_known] - self._aim) / scale).clip(-2, 2)
+            rate = _LOSS_RATE * (1 + self.weight) / self._pool_size
+            self.multipliers = self.multipliers.copy()
+            self.multipliers[is_known] = capped(
+                self.multipliers[is_known] + rate * errors, self._cap
+            )
+
+    def state(self) -> State:
+        return {"multipliers": self.multipliers, "losses": self._losses}
+
+    def restore(self, state: State) -> None:
+        self.multipliers, self._losses = state["multipliers"], state["losses"]
+
+
+class Value:
+    """Of a criterion that the server computes itself, in units that it knows nothing of.
+
+    So its rate is a share of the weight that would close the error in one round. That share grows
+    while the error stands still, and halves when the error changes its sign.
+    """
+
+    def __init__(self, term: Term) -> None:
+        self._aim = aim_of(term)
+        self.weight = self._multiplier = self._error = 0.0
+        self._gain = 1.0
+
+    def update(self, value: float, slope: float, reach: float) -> None:
+        """`slope` is the length of its gradient, and `reach` a round's steps times their rate."""
+        error = value - self._aim
+        if not (math.isfinite(error) and 1e-15 < slope < math.inf):
+            return
+        if error * self._error < 0:
+            self._gain = max(self._gain / 2, _GAINS[0])
+        elif abs(error) > 0.9 * abs(self._error) and self.weight:
+            self._gain = min(self._gain * 1.3, _GAINS[1])
+        step, cap = _VALUE_RATE * error / (reach * slope**2), LONGEST_PULL / slope
+        self._error = error
+        self._multiplier = min(max(self._multiplier + self._gain * step, 0), cap)
+        self.weight = min(max(self._multiplier + _DAMPING * step, 0), cap)
+
+    def state(self) -> State:
+        return {"numbers": [self.weight, self._multiplier, self._error, self._gain]}
+
+    def restore(self, state: State) -> None:
+        self.weight, self._multiplier, self._error, self._gain = state["numbers"]

@@ -1,0 +1,101 @@
+"""What an aggregator is given, and what it returns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.records.checkpoint import State
+from fedmoo_app.strategies.vectors import add_scaled
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """`delta` is the client's parameters minus the global ones, as the codec delivered them.
+
+    `objective` is C_i before it trained. It took `steps` steps at the learning rate `rate`; under
+    local momentum each counts for as far as its gradient was carried.
+    """
+
+    client: int
+    weight: float
+    delta: Vector
+    objective: float = math.nan
+    steps: float = 1.0
+    rate: float = 1.0
+
+
+class Reducer:
+    """Takes one round's updates in client order, so that it need not hold them."""
+
+    # True if the weighted sum is all that it uses: then it may be taken anywhere, or under masks.
+    needs_only_sum = False
+
+    def __init__(self, size: int) -> None:
+        self._total = np.zeros(size, np.float32)
+
+    def add(self, contribution: Contribution) -> None:
+        raise NotImplementedError
+
+    def result(self, rescale: float) -> Vector:
+        """Called once. `rescale` multiplies every weight, to make up for failed clients."""
+        raise NotImplementedError
+
+
+class Mean(Reducer):
+    needs_only_sum = True
+
+    def add(self, contribution: Contribution) -> None:
+        add_scaled(self._total, contribution.weight, contribution.delta)
+
+    def result(self, rescale: float) -> Vector:
+        if rescale != 1:
+            self._total *= np.float32(rescale)
+        return self._total
+
+
+class _Holding(Reducer):
+    def __init__(self, reduce: Callable[[Sequence[Contribution]], Vector]) -> None:
+        self._reduce = reduce
+        self._held: list[Contribution] = []
+
+    def add(self, contribution: Contribution) -> None:
+        self._held.append(contribution)
+
+    def result(self, rescale: float) -> Vector:
+        return self._reduce([replace(each, weight=rescale * each.weight) for each in self._held])
+
+
+class Aggregator:
+    """FedAvg (McMahan et al., 2017), until a subclass overrides `reduce`, `step` or both.
+
+    Neither is called for a round that does not count. `size` is the number of parameters.
+    """
+
+    # True if clients must report their objective before they train.
+    needs_objective = False
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def reduce(self, contributions: Sequence[Contribution]) -> Vector:
+        """A round's updates as one. With an override, the server holds them all in memory."""
+        mean = Mean(self.size)
+        for each in contributions:
+            mean.add(each)
+        return mean.result(1)
+
+    def step(self, update: Vector) -> Vector:
+        """From the reduced update to the step that the global model takes."""
+        return update
+
+    def state(self) -> State:
+        return {}
+
+    def restore(self, state: State) -> None:
+        pass
+
+    def new_reducer(self) -> Reducer:
+        return Mean(self.size) if type(self).reduce is Aggregator.reduce else _Holding(self.reduce)

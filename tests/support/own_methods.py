@@ -1,0 +1,100 @@
+"""Users' aggregators, corrections and codecs, sound and faulty."""
+
+import numpy as np
+import torch
+
+from fedmoo_app import Aggregator, Codec, Correction
+
+
+class Median(Aggregator):
+    def reduce(self, contributions):
+        return np.median([each.delta for each in contributions], axis=0)
+
+
+class Heavy(Aggregator):
+    def __init__(self, size, beta=0.5):
+        super().__init__(size)
+        self.beta, self.velocity = beta, np.zeros(size, np.float32)
+
+    def step(self, update):
+        self.velocity = self.beta * self.velocity + update
+        return self.velocity
+
+    def state(self):
+        return {"velocity": self.velocity}
+
+    def restore(self, state):
+        self.velocity = state["velocity"]
+
+
+class Forgetful(Heavy):
+    def restore(self, state):
+        pass
+
+
+class Overwriting(Heavy):
+    def step(self, update):
+        self.velocity *= self.beta
+        self.velocity += update
+        return self.velocity
+
+
+class Short(Aggregator):
+    def step(self, update):
+        return update[:3]
+
+
+class Half(Codec):
+    def nbytes(self, size):
+        return 2 * size
+
+    def encode(self, vector, rng):
+        return vector.astype(np.float16).view(np.uint8)
+
+    def decode(self, payload, size):
+        return payload.view(np.float16)
+
+
+class Boastful(Half):
+    def nbytes(self, size):
+        return size
+
+
+class Bytes(Half):
+    def encode(self, vector, rng):
+        return vector.tobytes()
+
+
+class Homesick(Correction):
+    """Pulls towards where the client's last round ended."""
+
+    keeps = ("home",)
+
+    def correct(self, training, loss, gradient):
+        if "home" in training.state:
+            gradient += 0.1 * (training.point.theta - torch.tensor(training.state["home"]))
+
+    def finish(self, training):
+        training.state["home"] = training.point.theta.numpy().copy()
+
+
+class Undeclared(Homesick):
+    keeps = ()
+
+
+class Counting(Correction):
+    """Its count is in none of the states."""
+
+    calls = 0
+
+    def correct(self, training, loss, gradient):
+        self.calls += 1
+        gradient *= 1 + self.calls % 3
+
+
+def first_weight(model):
+    return next(model.parameters()).mean()
+
+
+def softmax(input_shape, classes):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(np.prod(input_shape), classes))
