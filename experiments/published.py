@@ -73,7 +73,7 @@ def standardised(name, data):
     return {"dataset": name}
 
 
-def mcmahan_cell(split, rounds, inputs, data):
+def mcmahan_cell(split, rounds, inputs, data, also=()):
     def run(dataset, cases):
         common = FEDAVG | MCMAHAN | inputs(dataset, data) | {"num-server-rounds": rounds}
         configs = [
@@ -83,9 +83,11 @@ def mcmahan_cell(split, rounds, inputs, data):
         return list(map(rounds_to_target, trained(configs, "published-mcmahan.jsonl", data)))
 
     tried = run("mnist-large-validation.npz", [(TUNING_SEED, rate) for rate in RATES])
-    rate = RATES[tried.index(min(tried))]
-    found = run("mnist.npz", [(seed, rate) for seed in SEEDS])
-    return f"validation {tried}; rate {rate}: rounds {found}, mean {statistics.fmean(found):.0f}"
+    lines = [f"on validation, at the rates {RATES}: {tried}"]
+    for rate in {RATES[tried.index(min(tried))], *also}:
+        found = run("mnist.npz", [(seed, rate) for seed in SEEDS])
+        lines.append(f"at {rate}: {found}, mean {statistics.fmean(found):.0f}")
+    return "; ".join(lines)
 
 
 def niid_bench(data):
@@ -100,14 +102,18 @@ def niid_bench(data):
     for place, name in enumerate(splits):
         own = points[place :: len(splits)]
         last = spread((100 * point["test"]["accuracy"] for point in own), 2)
-        print(f"NIID-Bench, {name}: {last}")
+        each = [round(100 * point["test"]["accuracy"], 1) for point in own]
+        print(f"NIID-Bench, {name}: {last}, from {each}")
+
+
+def mcmahan(data):
+    print("IID:", mcmahan_cell(lambda seed: "iid", 120, with_unit_pixels, data, [0.05]))
+    print("two shards:", mcmahan_cell(two_shards, 800, with_unit_pixels, data, [0.05]))
+    print("IID, standardised:", mcmahan_cell(lambda seed: "iid", 120, standardised, data))
 
 
 def main(data=""):
-    for inputs, rounds in ((with_unit_pixels, 800), (standardised, 300)):
-        print(f"McMahan, {inputs.__name__}")
-        print("IID:", mcmahan_cell(lambda seed: "iid", 120, inputs, data))
-        print("two shards:", mcmahan_cell(two_shards, rounds, inputs, data))
+    mcmahan(data)
     niid_bench(data)
 
 

@@ -52,7 +52,7 @@ def timed(work):
 
 def mgda(count):
     given = [Contribution(n, 1 / count, delta) for n, delta in enumerate(updates(count))]
-    return timed(lambda: build_aggregator("mgda:0.1", SIZE).reduce(given))[0]
+    return timed(lambda: build_aggregator("mgda:0.1", [(SIZE,)]).reduce(given))[0]
 
 
 def divfl(count):

@@ -25,8 +25,9 @@ def train_alone(
 ) -> Vector:
     """The weights of the chosen round; of the last, without validation samples."""
     size, samples = len(backend.model.parameters), trainer.validation_samples(client)
+    shapes = [tuple(each.shape) for each in backend.model.trainable.values()]
     # A rate that was tuned under a server's momentum would be too low without it.
-    optimizer = build_aggregator(plan.aggregator, size)
+    optimizer = build_aggregator(plan.aggregator, shapes)
     rounds = candidate_rounds(plan.rounds, weights.nbytes) if samples else [plan.rounds]
     state: ClientState = {}
     candidates, losses = [], []
@@ -38,7 +39,7 @@ def train_alone(
         )
         with np.errstate(all="ignore"):
             update = trained - weights
-            update[:size] = optimizer.step(update[:size].copy())
+            update[:size] = optimizer.step(update[:size].copy(), trainer.local.decay(number))
             weights = weights + update
         if not (abs(loss) < backend.task.diverged_loss and np.isfinite(weights).all()):
             raise FedmooError(f"it diverged in round {number}")

@@ -37,7 +37,7 @@ class Trainer:
     def __init__(
         self, data: HostData, local: LocalTraining, path: UpdatePath, first: Backend, seed: int
     ) -> None:
-        self._clients, self._local, self._path, self._seed = data.clients, local, path, seed
+        self._clients, self.local, self._path, self._seed = data.clients, local, path, seed
         train = Samples(data.dataset, "train", first.model.device)
         test = Samples(data.dataset, "test", first.model.device)
         self._assigner = Assigner(data, train, local, seed)
@@ -48,9 +48,9 @@ class Trainer:
     def start(
         self, backend: Backend, weights: Vector, server_round: int, mean: Vector | None = None
     ) -> Start:
-        weights, rate = backend.model.whole(weights), self._local.rate(server_round)
+        weights, rate = backend.model.whole(weights), self.local.rate(server_round)
         anchor = backend.model.anchor(weights)
-        return Start(weights, anchor, self._reference, self._local, rate, mean)
+        return Start(weights, anchor, self._reference, self.local, rate, mean)
 
     def serve(
         self, backend: Backend, request: Request, start: Start, clients: Sequence[int]
@@ -88,7 +88,7 @@ class Trainer:
         state: ClientState,
     ) -> tuple[Vector, float]:
         """A baseline's round: the weights, valid until the backend is next used, and the loss."""
-        reply, chain = Reply(client, client_state=state), self._local.personal_steps()
+        reply, chain = Reply(client, client_state=state), self.local.personal_steps()
         own = self._assigner.assignment(backend.task, number, reply, chain, Pulls(), steps)
         trained = self._trained(backend, self.start(backend, weights, number), [own], number)
         return trained[0], own.metrics["train_loss"]
@@ -121,7 +121,7 @@ class Trainer:
         client, pulls = reply.client, request.pulls
         reply.client_state = dict(request.client_state.get(client, {}))
         emphasis = pulls.emphasis.get(client, 1.0)
-        steps = self._local.steps_for(request.work[client], pulls.weights, emphasis)
+        steps = self.local.steps_for(request.work[client], pulls.weights, emphasis)
         return self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
 
     def _train_team(
@@ -132,7 +132,7 @@ class Trainer:
         team: Sequence[Assignment],
         replies: dict[int, Reply],
     ) -> None:
-        number, model, personal = request.server_round, backend.model, self._local.personalisation
+        number, model, personal = request.server_round, backend.model, self.local.personalisation
         # Clients with local tensors train one at a time.
         start = self._with_local(backend, start, team[0].state)
         for each, weights in zip(team, self._trained(backend, start, team, number), strict=True):
@@ -151,9 +151,9 @@ class Trainer:
             replies[each.client].update = update
 
     def _remember(self, own: Assignment, start: Start, update: Payload) -> None:
-        correction, size = self._local.correction, self._path.parameters
+        correction, size = self.local.correction, self._path.parameters
         if correction and correction.has_memory:
-            steps = float(self._local.steps_counted(np.array([own.samples]))[0])
+            steps = float(self.local.steps_counted(np.array([own.samples]))[0])
             delta = self._path.uploaded(update).parameters
             sent = Contribution(own.client, math.nan, delta, math.nan, steps, start.rate)
             mean = np.zeros(size, np.float32) if start.mean is None else start.mean
@@ -162,11 +162,11 @@ class Trainer:
 
     def _personalise(self, backend: Backend, request: Request, start: Start, reply: Reply) -> None:
         """At the rate of the run's middle round, since a schedule may have ended at nothing."""
-        personal, model, client = self._local.personalisation, backend.model, reply.client
+        personal, model, client = self.local.personalisation, backend.model, reply.client
         assert personal is not None
         state, last = request.client_state.get(client, {}), request.server_round
         own = self._with_local(backend, start, state)
-        own = replace(own, rate=self._local.rate(max(1, last // 2)))
+        own = replace(own, rate=self.local.rate(max(1, last // 2)))
         weights = state.get(PERSONAL, own.weights)
         for number in range(last, last + personal.passes):
             weights = self._adapted(backend, request, replace(own, weights=weights), client, number)
@@ -183,12 +183,12 @@ class Trainer:
         self, backend: Backend, request: Request, start: Start, client: int, number: int
     ) -> Vector:
         """A round of training for the client's own model."""
-        personal, model = self._local.personalisation, backend.model
+        personal, model = self.local.personalisation, backend.model
         last: list[ClientStep] = [Pull(personal.pull)] if personal and personal.pull else []
         if model.layout.local:
             mask = torch.tensor(model.is_local[: len(model.parameters)], device=model.device)
             last.append(Masked(mask))
-        steps = self._local.personal_steps(*last)
+        steps = self.local.personal_steps(*last)
         own = self._assigner.assignment(backend.task, number, Reply(client), steps, request.pulls)
         return self._trained(backend, start, [own], number)[0].copy()
 
@@ -221,13 +221,13 @@ class Trainer:
             yield trial_batch(backend.task, device)
 
         before, start = states(), self.start(backend, backend.model.weights().copy(), 1)
-        steps = self._local.steps_for(Work.TRAIN, dict.fromkeys(self._local.restrained, 1.0))
+        steps = self.local.steps_for(Work.TRAIN, dict.fromkeys(self.local.restrained, 1.0))
         for client in {own.objective: number for number, own in self._clients.items()}.values():
             objective = self._assigner.objective(backend.task, client)
             backend.train(start, [Assignment(client, 0, batches, objective, steps, {}, {})])
         backend.outputs(next(batches())[0])
         # On a GPU, a user's augmentation draws from a generator that only `_seed_torch` seeds.
-        return self._local.augmentation.is_users or not torch.equal(before, states())
+        return self.local.augmentation.is_users or not torch.equal(before, states())
 
 
 def failed_reply(client: int, error: Exception) -> Reply:

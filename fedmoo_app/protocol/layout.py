@@ -60,6 +60,10 @@ class Layout:
     def parameters(self) -> int:
         return sum(entry.size for entry in self.having(Role.SHARED))
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [entry.shape for entry in self.having(Role.SHARED)]
+
     @cached_property
     def buffers(self) -> int:
         return sum(entry.size for entry in self.having(Role.BUFFER))

@@ -9,6 +9,7 @@ import numpy as np
 from fedmoo_app.base.text import listed, score_text
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
+from fedmoo_app.records.run_folder import BEST_MODEL
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -55,9 +56,12 @@ def _on_constraints(job: Job, last: RoundResult) -> Iterator[str]:
         if math.isnan(value):
             yield f"The constraint on {spec} could not be measured, as too few groups were scored."
         elif not own["met"]:
+            advice = "It may need more rounds, or lie beyond this model."
+            if best := job.server.best:
+                advice = f"{BEST_MODEL}, of round {best.server_round}, meets every limit."
             yield (
                 f"The constraint on {spec} is not met: it is {value:.4g}, and the limit is "
-                f"{own['limit']:g}. It may need more rounds, or lie beyond this model."
+                f"{own['limit']:g}. {advice}"
             )
 
 

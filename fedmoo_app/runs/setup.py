@@ -92,7 +92,7 @@ class Setup:
         server = Server(
             self.model,
             build_selector(settings.selector, enrolment),
-            build_aggregator(settings.aggregator, self.path.parameters),
+            build_aggregator(settings.aggregator, self.model.layout.shapes),
             self.schedule,
             settings.pick(StopSettings),
             settings.pick(Limits),

@@ -39,7 +39,7 @@ class Aggregation:
             add_scaled(self._buffers, weight, update.buffers)
         self.train_losses[reply.client] = reply.metrics["train_loss"]
 
-    def applied_to(self, weights: Vector) -> Vector:
+    def applied_to(self, weights: Vector, decay: float) -> Vector:
         accepted = math.fsum(self._cohort[client] for client in self.train_losses)
         boundary, result = self._boundary, np.empty_like(weights)
         with np.errstate(all="ignore"):
@@ -47,7 +47,8 @@ class Aggregation:
             reduced = as_vector(reduced, boundary, "The aggregator's reduce")
             if self._memories:
                 reduced = self._memories.close_round(reduced)
-            step = as_vector(self._aggregator.step(reduced), boundary, "The aggregator's step")
+            step = self._aggregator.step(reduced, decay)
+            step = as_vector(step, boundary, "The aggregator's step")
             np.add(weights[:boundary], step, out=result[:boundary])
             result[boundary:] = weights[boundary:] + self._buffers / np.float32(accepted)
         return result

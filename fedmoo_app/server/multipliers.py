@@ -20,9 +20,11 @@ from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 
 # The aim lies this share below the limit, so that the noise of the last rounds stays under it.
 MARGIN = 0.1
-_GAP_RATE, _GAP_CAP, _MOST_TILT = 0.7, 2.0, 20.0
+# A damping adds so many times the latest step to the weight, but not to the multiplier.
+_GAP_RATE, _GAP_DAMPING, _GAP_CAP, _MOST_TILT = 0.5, 2.0, 2.0, 20.0
+_JITTER_RATE = 0.2
 _LOSS_RATE, _LOSS_CAP = 0.5, 4.0
-_VALUE_RATE, _DAMPING = 0.05, 8.0
+_VALUE_RATE, _VALUE_DAMPING = 0.05, 8.0
 _GAINS = (1 / 64, 64.0)
 
 
@@ -50,6 +52,7 @@ class Gaps:
         # Row g and column h: for the rate of g less that of h.
         self._multipliers = np.zeros((0, 0))
         self.tilts: dict[int, float] = {}
+        self._gap = self._jitter = 0.0
 
     @property
     def weight(self) -> float:
@@ -65,8 +68,9 @@ class Gaps:
             return
         multipliers = np.pad(self._multipliers, (0, len(groups) - known)) if known > 1 else 0.0
         train, validation = (_gaps(sums[split], groups) for split in ("train", "validation"))
+        aim = self._aim_for(float(np.nanmax(train)))
         # Validation samples may be few, so they can lower the aim, but not past 0.
-        errors = train + np.nan_to_num(validation - train).clip(0, max(0, self._aim)) - self._aim
+        errors = train + np.nan_to_num(validation - train).clip(0, max(0, aim)) - aim
         counts = np.array([sums["train"].get(group, (1, 0))[0] for group in groups])
         shares = counts / self._sizes[list(self._latest["train"])].sum()
         # A small group's rate answers the more strongly to the same weight.
@@ -74,7 +78,8 @@ class Gaps:
         steps = rates * np.nan_to_num(errors) * (1 - np.eye(len(groups)))
         multipliers = capped(multipliers + steps, self._cap)
         self._multipliers = multipliers - np.minimum(multipliers, multipliers.T)
-        net = self._multipliers.sum(axis=1) - self._multipliers.sum(axis=0)
+        damped = capped(self._multipliers + _GAP_DAMPING * steps, self._cap)
+        net = damped.sum(axis=1) - damped.sum(axis=0)
         tilts = (net / shares).clip(-_MOST_TILT, _MOST_TILT)
         self.tilts = {
             group: tilt for group, tilt in zip(groups, tilts.tolist(), strict=True) if tilt
@@ -85,15 +90,27 @@ class Gaps:
             split: [[client, list(sums.items())] for client, sums in by_client.items()]
             for split, by_client in self._latest.items()
         }
-        tilts = list(self.tilts.items())
-        return {**latest, "groups": self._groups, "multipliers": self._multipliers, "tilts": tilts}
+        return latest | {
+            "groups": self._groups,
+            "multipliers": self._multipliers,
+            "tilts": list(self.tilts.items()),
+            "gap": self._gap,
+            "jitter": self._jitter,
+        }
 
     def restore(self, state: State) -> None:
         self._latest = {
             split: {client: dict(sums) for client, sums in state[split]} for split in self._latest
         }
         self._groups, self._multipliers = state["groups"], state["multipliers"]
-        self.tilts = dict(state["tilts"])
+        self.tilts, self._gap, self._jitter = dict(state["tilts"]), state["gap"], state["jitter"]
+
+    def _aim_for(self, gap: float) -> float:
+        """Lower by as much as the gap jumps from round to round, but by no more than half."""
+        self._jitter += _JITTER_RATE * (abs(gap - self._gap) - self._jitter)
+        self._gap = gap
+        limit = self._aim / (1 - MARGIN)
+        return min(self._aim, max(limit - self._jitter, limit / 2))
 
     def _estimated(
         self, split: str, fresh: dict[int, GroupSums], cohort: Mapping[int, float]
@@ -178,7 +195,7 @@ class Value:
         step, cap = _VALUE_RATE * error / (reach * slope**2), LONGEST_PULL / slope
         self._error = error
         self._multiplier = min(max(self._multiplier + self._gain * step, 0), cap)
-        self.weight = min(max(self._multiplier + _DAMPING * step, 0), cap)
+        self.weight = min(max(self._multiplier + _VALUE_DAMPING * step, 0), cap)
 
     def state(self) -> State:
         return {"numbers": [self.weight, self._multiplier, self._error, self._gain]}

@@ -336,7 +336,7 @@ class Server:
             self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
 
     def _advance(self, aggregation: Aggregation, cohort: Cohort) -> None:
-        weights = aggregation.applied_to(self.weights)
+        weights = aggregation.applied_to(self.weights, self.model.local.decay(self.rounds + 1))
         if not all_finite(weights):
             raise self.health.divergence(self.rounds + 1, "the averaged model is not finite")
         self._downlink.note_step(self.weights, weights)

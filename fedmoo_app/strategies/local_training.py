@@ -117,6 +117,9 @@ class LocalTraining:
             return rate * (1 + math.cos(math.pi * min(1, progress))) / 2
         return rate
 
+    def decay(self, server_round: int) -> float:
+        return self.rate(server_round) / self.settings.learning_rate
+
     def samples_trained(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         """In one round, by clients of these sizes."""
         settings = self.settings

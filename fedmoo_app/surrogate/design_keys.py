@@ -46,5 +46,5 @@ def criteria_decay(config: Mapping[str, Any]) -> float:
 
 
 def _server_momentum(aggregator: str) -> float:
-    built = build_aggregator(aggregator, 1)
+    built = build_aggregator(aggregator, [(1,)])
     return built.beta if isinstance(built, Momentum) else 0.0

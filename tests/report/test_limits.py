@@ -30,7 +30,7 @@ def test_a_report_draws_the_front_against_each_constraint(tmp_path):
     assert table.rows[0][:4] == ["parity:sex", 0.05, own["validation"], own["test"]]
     assert [type(each) for each in charts] == [Chart, Chart]
     page = Path(runs[0]["folder"], "report.html").read_text()
-    assert "validation parity:sex" in page and "each group&#x27;s counts" in page
+    assert "Chart: constraint front" in page and "each group&#x27;s counts" in page
     fronts = [each for each in parts(runs, "Constraint fronts") if isinstance(each, Table)]
     assert [(row[0], row[-1]) for row in fronts[0].rows] == [
         (0.05, "on the front"),

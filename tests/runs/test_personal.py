@@ -47,21 +47,25 @@ def nodes(wards):
 
 
 def own_accuracy(summary, wards, name):
-    own = fedmoo_app.load_model(summary["folder"], client=name, model=NORMED)
+    own = fedmoo_app.load_model(summary["folder"], client=name, model=summary["config"]["model"])
     return own.evaluate(wards / f"{name}.npz")["accuracy"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_own_models_beat_the_shared_one_and_load_as_they_were_scored(wards, kind):
-    summary = fedmoo_app.run(simulation(wards, personalise=kind, baselines=True))
+    model = NORMED if kind == "batchnorm" else "mlp"
+    summary = fedmoo_app.run(simulation(wards, personalise=kind, baselines=True, model=model))
     personal = summary["personal"]
     assert summary["test"].keys() <= personal.keys() and summary["baselines"]["alone"]
-    assert personal["accuracy"] > fedmoo_app.run(simulation(wards))["test"]["accuracy"] + 0.08
+    assert (
+        personal["accuracy"]
+        > fedmoo_app.run(simulation(wards, model=model))["test"]["accuracy"] + 0.08
+    )
     own = {name: own_accuracy(summary, wards, name) for name in ("east", "north", "west")}
     assert own == {name: each["accuracy"] for name, each in personal["clients"].items()}
     assert personal["accuracy"] == pytest.approx(np.mean(list(own.values())))
     assert personal["worst_client_accuracy"] == own[personal["worst_client"]] == min(own.values())
-    shared = fedmoo_app.load_model(summary["folder"], model=NORMED)
+    shared = fedmoo_app.load_model(summary["folder"], model=model)
     assert shared.evaluate(wards, site_folders=True)["accuracy"] == summary["test"]["accuracy"]
 
 
@@ -74,7 +78,13 @@ def test_whole_own_models_leave_the_shared_one_and_the_bytes_as_they_are(train, 
 
 def test_ditto_follows_its_equation(train):
     """One full batch a round, so that the global update is minus the rate times the gradient."""
-    settings = {"model": "own_methods:softmax", "n_ac": 2, "n_sc": 2, "batch_size": 100, "lambda_": 0}
+    settings = {
+        "model": "own_methods:softmax",
+        "n_ac": 2,
+        "n_sc": 2,
+        "batch_size": 100,
+        "lambda_": 0,
+    }
     free, pulled = (
         train(**settings, personalise=f"ditto:{mu}", num_server_rounds=2) for mu in (0, 3)
     )

@@ -72,7 +72,7 @@ def test_several_hold_at_once_with_many_groups_and_a_small_cohort(hiring):
 
 
 def test_under_lambda_a_gap_falls_as_its_weight_rises(hiring):
-    runs = [run(hiring[0], criteria="parity:sex:2", lambda_=each) for each in (0, 0.05, 0.4)]
+    runs = [run(hiring[0], criteria="parity:sex:2", lambda_=each) for each in (0, 0.25, 0.6)]
     none, some, much = (each["criteria"]["parity:sex:2"] / 2 for each in runs)
     assert none > some + 0.05 and some > much + 0.05 and much < 0.06
     assert "constraints" not in runs[0]
@@ -92,6 +92,7 @@ def test_under_lambda_a_gap_falls_as_its_weight_rises(hiring):
 )
 def test_a_criterion_of_any_scale_ends_just_under_its_limit(train, spec, changes):
     common = {"model": "mlp", "n_sc": 6, "num_server_rounds": 50, "eval_every": 0, **changes}
+    common |= {"batch_size": 8}
     free = train(**common, constraints=f"{spec}<=1e9").records[-1]["constraints"][spec]["test"]
     last = train(**common, constraints=f"{spec}<={free / 2}").records[-1]
     own = last["constraints"][spec]
@@ -114,7 +115,7 @@ def test_a_users_function_can_have_a_negative_limit(fit):
 def test_a_neglected_client_is_lifted(fit, asked, changes):
     common = PAIRS | {
         "model": "mlp",
-        "priorities": "0.1/1/1/1/1",
+        "priorities": "0.3/1/1/1/1",
         "num_server_rounds": 40,
         **changes,
     }

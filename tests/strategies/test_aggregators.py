@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy.optimize import Bounds, LinearConstraint, minimize
 
 from fedmoo_app.strategies.aggregators import AGGREGATORS, build_aggregator
@@ -8,7 +9,7 @@ from fedmoo_app.strategies.aggregators.reducers import minimum_norm_weights
 
 
 def aggregator_of(spec, size=2):
-    return build_aggregator(spec, size)
+    return build_aggregator(spec, [(size,)])
 
 
 def step(aggregator, deltas, weights=None, losses=None, steps=None):
@@ -18,7 +19,7 @@ def step(aggregator, deltas, weights=None, losses=None, steps=None):
         weight = weights[client] if weights else 1 / len(deltas)
         loss = losses[client] if losses else 1.0
         reducer.add(Contribution(client, weight, delta, loss, steps[client], 0.1))
-    return aggregator.step(reducer.result(1.0))
+    return aggregator.step(reducer.result(1.0), 1.0)
 
 
 def test_mean_is_the_weighted_sum():
@@ -135,3 +136,18 @@ def test_mgdas_weights_are_as_good_as_a_general_solvers(count, epsilon):
     found = minimum_norm_weights(gram, shares, epsilon)
     assert found.sum() == pytest.approx(1) and min(np.min(bounds.residual(found)), 0) == 0
     assert found @ gram @ found == pytest.approx(best.fun, abs=1e-7)
+
+
+def test_muon_steps_as_torchs_does():
+    layer = torch.nn.Parameter(torch.zeros(6, 20))
+    theirs = torch.optim.Muon([layer], lr=0.05, momentum=0.8, weight_decay=0)
+    ours, weights = build_aggregator("muon:0.1", [(6, 4, 5), (3,)]), np.zeros(123)
+    for update in np.random.default_rng(0).normal(size=(4, 123)).astype(np.float32):
+        layer.grad = -torch.tensor(update[:120]).view(6, 20)
+        theirs.step()
+        moved = ours.step(update, 0.5)
+        weights += moved
+        # Torch iterates in bfloat16.
+        np.testing.assert_allclose(weights[:120], layer.detach().flatten(), atol=0.002)
+        assert np.linalg.norm(moved[120:]) == pytest.approx(0.3 * 0.05)
+    assert abs(weights).max() > 0.04

@@ -12,11 +12,11 @@ class Median(Aggregator):
 
 
 class Heavy(Aggregator):
-    def __init__(self, size, beta=0.5):
-        super().__init__(size)
-        self.beta, self.velocity = beta, np.zeros(size, np.float32)
+    def __init__(self, shapes, beta=0.5):
+        super().__init__(shapes)
+        self.beta, self.velocity = beta, np.zeros(self.size, np.float32)
 
-    def step(self, update):
+    def step(self, update, decay):
         self.velocity = self.beta * self.velocity + update
         return self.velocity
 
@@ -33,14 +33,14 @@ class Forgetful(Heavy):
 
 
 class Overwriting(Heavy):
-    def step(self, update):
+    def step(self, update, decay):
         self.velocity *= self.beta
         self.velocity += update
         return self.velocity
 
 
 class Short(Aggregator):
-    def step(self, update):
+    def step(self, update, decay):
         return update[:3]
 
 

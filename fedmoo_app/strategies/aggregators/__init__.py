@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from fedmoo_app.base.registry import Method, Number, build_method
-from fedmoo_app.strategies.aggregators.base import Aggregator
+from fedmoo_app.strategies.aggregators.base import Aggregator, Shapes
+from fedmoo_app.strategies.aggregators.muon import Muon
 from fedmoo_app.strategies.aggregators.optimizers import Adagrad, Adam, Momentum, Nesterov, Yogi
 from fedmoo_app.strategies.aggregators.reducers import MGDA, QFFL, FedNova
 
@@ -18,7 +19,7 @@ def _rate(default: float) -> Number:
     return Number("a rate above 0 and up to 1000", default, lambda rate: 0 < rate <= 1000)
 
 
-# Each takes the number of parameters and its own number.
+# Each takes the parameters' shapes and its own number.
 AGGREGATORS: dict[str, Method[Callable[..., Aggregator]]] = {
     "mean": Method(Aggregator),
     "momentum": Method(Momentum, _momentum(0.8)),
@@ -26,11 +27,12 @@ AGGREGATORS: dict[str, Method[Callable[..., Aggregator]]] = {
     "adam": Method(Adam, _rate(0.01)),
     "yogi": Method(Yogi, _rate(0.01)),
     "adagrad": Method(Adagrad, _rate(0.03)),
+    "muon": Method(Muon, _rate(0.1)),
     "fednova": Method(FedNova),
     "mgda": Method(MGDA, Number("an epsilon in [0, 1]", 0.1, lambda epsilon: 0 <= epsilon <= 1)),
     "qffl": Method(QFFL, Number("a q of 0 or more", 1, lambda q: q >= 0)),
 }
 
 
-def build_aggregator(spec: str, size: int) -> Aggregator:
-    return build_method("aggregator", spec, AGGREGATORS, Aggregator, size)
+def build_aggregator(spec: str, shapes: Shapes) -> Aggregator:
+    return build_method("aggregator", spec, AGGREGATORS, Aggregator, shapes)

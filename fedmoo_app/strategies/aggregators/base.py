@@ -10,6 +10,8 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.vectors import add_scaled
 
+Shapes = Sequence[tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Contribution:
@@ -71,14 +73,15 @@ class _Holding(Reducer):
 class Aggregator:
     """FedAvg (McMahan et al., 2017), until a subclass overrides `reduce`, `step` or both.
 
-    Neither is called for a round that does not count. `size` is the number of parameters.
+    Neither is called for a round that does not count. An update is one vector of `size` values:
+    the model's parameters, which have these `shapes`.
     """
 
     # True if clients must report their objective before they train.
     needs_objective = False
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes, self.size = shapes, sum(map(math.prod, shapes))
 
     def reduce(self, contributions: Sequence[Contribution]) -> Vector:
         """A round's updates as one. With an override, the server holds them all in memory."""
@@ -87,8 +90,11 @@ class Aggregator:
             mean.add(each)
         return mean.result(1)
 
-    def step(self, update: Vector) -> Vector:
-        """From the reduced update to the step that the global model takes."""
+    def step(self, update: Vector, decay: float) -> Vector:
+        """From the reduced update to the step that the global model takes.
+
+        `decay` is the share of `learning-rate` that the schedule gave the clients in this round.
+        """
         return update
 
     def state(self) -> State:

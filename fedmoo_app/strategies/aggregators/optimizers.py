@@ -6,7 +6,7 @@ import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.aggregators.base import Aggregator
+from fedmoo_app.strategies.aggregators.base import Aggregator, Shapes
 
 # Those of Reddi et al. (2021), and of Flower's strategies.
 _BETA_1, _BETA_2, _TAU = 0.9, 0.99, 1e-3
@@ -15,12 +15,12 @@ _BETA_1, _BETA_2, _TAU = 0.9, 0.99, 1e-3
 class Momentum(Aggregator):
     """v = beta v + update; the step is v. FedAvgM (Hsu et al., 2019)."""
 
-    def __init__(self, size: int, beta: float) -> None:
-        super().__init__(size)
+    def __init__(self, shapes: Shapes, beta: float) -> None:
+        super().__init__(shapes)
         self.beta = beta
-        self._velocity = np.zeros(size, np.float32)
+        self._velocity = np.zeros(self.size, np.float32)
 
-    def step(self, update: Vector) -> Vector:
+    def step(self, update: Vector, decay: float) -> Vector:
         self._velocity = np.float32(self.beta) * self._velocity + update
         return self._velocity
 
@@ -34,9 +34,9 @@ class Momentum(Aggregator):
 class Nesterov(Momentum):
     """The step is beta v + update, which damps the swings of plain momentum."""
 
-    def step(self, update: Vector) -> Vector:
+    def step(self, update: Vector, decay: float) -> Vector:
         before, beta = self._velocity, np.float32(self.beta)
-        return (1 + beta) * super().step(update) - beta * before
+        return (1 + beta) * super().step(update, decay) - beta * before
 
 
 class Adagrad(Aggregator):
@@ -44,12 +44,12 @@ class Adagrad(Aggregator):
 
     _beta = 0.0
 
-    def __init__(self, size: int, rate: float) -> None:
-        super().__init__(size)
+    def __init__(self, shapes: Shapes, rate: float) -> None:
+        super().__init__(shapes)
         self._rate, self._rounds = rate, 0
-        self._mean = self._square = np.zeros(size, np.float32)
+        self._mean = self._square = np.zeros(self.size, np.float32)
 
-    def step(self, update: Vector) -> Vector:
+    def step(self, update: Vector, decay: float) -> Vector:
         self._rounds += 1
         self._mean = self._beta * self._mean + (1 - self._beta) * update
         self._square = self._next_square(update * update)

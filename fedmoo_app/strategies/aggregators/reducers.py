@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution, Reducer
+from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution, Reducer, Shapes
 from fedmoo_app.strategies.vectors import (
     Floats,
     add_scaled,
@@ -51,8 +51,8 @@ class QFFL(Aggregator):
 
     needs_objective = True
 
-    def __init__(self, size: int, q: float) -> None:
-        super().__init__(size)
+    def __init__(self, shapes: Shapes, q: float) -> None:
+        super().__init__(shapes)
         self._q = q
 
     def new_reducer(self) -> Reducer:
@@ -90,8 +90,8 @@ class MGDA(Aggregator):
     The paper leaves the step length to a tuned global rate; here it is the mean update length.
     """
 
-    def __init__(self, size: int, epsilon: float) -> None:
-        super().__init__(size)
+    def __init__(self, shapes: Shapes, epsilon: float) -> None:
+        super().__init__(shapes)
         self._epsilon = epsilon
 
     def reduce(self, contributions: Sequence[Contribution]) -> Vector:
