@@ -18,8 +18,20 @@ CASES = {
         **{"dataset": "mnist.npz", "partition": "dirichlet:0.1", "num-partitions": 80},
         **{"samples-per-client": 100, "n-ac": 80, "n-sc": 8, "batch-size": 16},
     },
-    "writers": {"dataset": "writers.npz", "partition": "site", "n-ac": 200, "n-sc": 10, "batch-size": 16},
-    "HAR": {"dataset": "har.npz", "input-kind": "signal", "partition": "site", "n-ac": 30, "n-sc": 3},
+    "writers": {
+        "dataset": "writers.npz",
+        "partition": "site",
+        "n-ac": 200,
+        "n-sc": 10,
+        "batch-size": 16,
+    },
+    "HAR": {
+        "dataset": "har.npz",
+        "input-kind": "signal",
+        "partition": "site",
+        "n-ac": 30,
+        "n-sc": 3,
+    },
 }
 ROUNDS, TUNING_SEED = 60, 100
 

@@ -120,8 +120,7 @@ class Trainer:
     def _assignment(self, backend: Backend, request: Request, reply: Reply) -> Assignment:
         client, pulls = reply.client, request.pulls
         reply.client_state = dict(request.client_state.get(client, {}))
-        emphasis = pulls.emphasis.get(client, 1.0)
-        steps = self.local.steps_for(request.work[client], pulls.weights, emphasis)
+        steps = self.local.steps_for(request.work[client], pulls.weights)
         return self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
 
     def _train_team(

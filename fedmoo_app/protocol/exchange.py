@@ -56,8 +56,6 @@ class Pulls:
     weights: dict[str, float] = field(default_factory=dict)
     # By criterion and group: what a sample's positive probability adds to the loss.
     tilts: dict[str, dict[int, float]] = field(default_factory=dict)
-    # By client: what its objective is multiplied by.
-    emphasis: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,6 @@ class Request:
             own_weights=own,
             state_tags=among(self.state_tags, work),
             mean=self.mean if any(Work.TRAIN in each for each in work.values()) else None,
-            pulls=replace(self.pulls, emphasis=among(self.pulls.emphasis, work)),
         )
 
 

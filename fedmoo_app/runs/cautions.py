@@ -56,7 +56,8 @@ def _on_constraints(job: Job, last: RoundResult) -> Iterator[str]:
         if math.isnan(value):
             yield f"The constraint on {spec} could not be measured, as too few groups were scored."
         elif not own["met"]:
-            advice = "It may need more rounds, or lie beyond this model."
+            steadier = " or schedule=cosine" * (job.settings.schedule != "cosine")
+            advice = f"It may need more rounds{steadier}, or lie beyond this model."
             if best := job.server.best:
                 advice = f"{BEST_MODEL}, of round {best.server_round}, meets every limit."
             yield (

@@ -16,9 +16,6 @@ from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.surveys import Parity
 from fedmoo_app.strategies.terms import Term
 
-# Scaling an objective scales its client's steps, which must stay stable.
-_MOST_EMPHASIS = 3.0
-
 
 class Constraints:
     def __init__(self, model: ServerModel, selector: Selector) -> None:
@@ -33,9 +30,8 @@ class Constraints:
             elif not isinstance(term.criterion, Criterion):
                 self._multipliers[term] = Losses(term, alpha, len(roster), len(pool))
             elif term.limit is not None:
-                self._multipliers[term] = Value(term)
-        # A correction's memories cancel any weight that the server gives an update.
-        self._weighs_updates = not (model.local.correction and model.local.correction.has_memory)
+                self._multipliers[term] = Value(term, term.criterion)
+        self.weighs_clients = any(isinstance(each, Losses) for each in self._multipliers.values())
         self._surveys: dict[int, dict[str, Survey]] = {}
 
     def pulls(self) -> Pulls:
@@ -47,13 +43,19 @@ class Constraints:
                 for group, tilt in own.tilts.items():
                     tilts = pulls.tilts.setdefault(term.spec, {})
                     tilts[group] = tilts.get(group, 0.0) + tilt
-        if not self._weighs_updates and (factors := self._factors()) is not None:
-            pulls.emphasis.update(enumerate(factors.clip(max=_MOST_EMPHASIS).tolist()))
         return pulls
+
+    def factors(self) -> np.ndarray | None:
+        """By client. Their mean over the pool's data is 1."""
+        own = [each.multipliers for each in self._multipliers.values() if isinstance(each, Losses)]
+        if not any(each.any() for each in own):
+            return None
+        multipliers = np.sum(own, axis=0)
+        return np.asarray((1 + multipliers / self._shares) / (1 + multipliers.sum()))
 
     def weighed(self, cohort: Cohort) -> Cohort:
         """With more weight for the clients that are served worst, and the same in all."""
-        if not (self._weighs_updates and cohort) or (factors := self._factors()) is None:
+        if not cohort or (factors := self.factors()) is None:
             return cohort
         clients, weights = list(cohort), np.array(list(cohort.values()))
         shifted = weights * factors[clients]
@@ -70,7 +72,7 @@ class Constraints:
         """The surveys are of the `previous` model."""
         for term, own in self._multipliers.items():
             if isinstance(own, Value):
-                own.update(*self._model.slope(term.spec, weights, previous), self._steps * rate)
+                own.update(*self._model.slope(term.spec, weights, previous), self._steps, rate)
             else:
                 fresh = {
                     split: {
@@ -121,14 +123,6 @@ class Constraints:
     def restore(self, state: State) -> None:
         for place, own in enumerate(self._multipliers.values()):
             own.restore(state[str(place)])
-
-    def _factors(self) -> np.ndarray | None:
-        """By client. Their mean over the pool's data is 1."""
-        own = [each.multipliers for each in self._multipliers.values() if isinstance(each, Losses)]
-        if not any(each.any() for each in own):
-            return None
-        multipliers = np.sum(own, axis=0)
-        return np.asarray((1 + multipliers / self._shares) / (1 + multipliers.sum()))
 
     def _values(self, term: Term, result: RoundResult) -> tuple[float, float]:
         """On the validation and on the test samples; NaN where there are none."""

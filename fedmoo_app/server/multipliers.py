@@ -13,7 +13,7 @@ import numpy as np
 
 from fedmoo_app.protocol.exchange import GroupSums
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.criteria import LONGEST_PULL
+from fedmoo_app.strategies.criteria import LONGEST_PULL, Criterion
 from fedmoo_app.strategies.surveys import added, means
 from fedmoo_app.strategies.terms import Term
 from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
@@ -25,6 +25,11 @@ _GAP_RATE, _GAP_DAMPING, _GAP_CAP, _MOST_TILT = 0.5, 2.0, 2.0, 20.0
 _JITTER_RATE = 0.2
 _LOSS_RATE, _LOSS_CAP = 0.5, 4.0
 _VALUE_RATE, _VALUE_DAMPING = 0.05, 8.0
+# A weight's effect on a moving criterion does not add up over the rounds, and its slope at a
+# round's end overstates its pull.
+_MOVING_RATE, _MOVING_SLACK = 1.0, 8.0
+# A value is judged by where its trend leads in so many rounds, since momentum carries it on.
+_LOOK_AHEAD = 4
 _GAINS = (1 / 64, 64.0)
 
 
@@ -178,27 +183,35 @@ class Value:
     while the error stands still, and halves when the error changes its sign.
     """
 
-    def __init__(self, term: Term) -> None:
-        self._aim = aim_of(term)
+    def __init__(self, term: Term, criterion: Criterion) -> None:
+        self._aim, self._criterion = aim_of(term), criterion
         self.weight = self._multiplier = self._error = 0.0
         self._gain = 1.0
+        self._value: float | None = None
 
-    def update(self, value: float, slope: float, reach: float) -> None:
-        """`slope` is the length of its gradient, and `reach` a round's steps times their rate."""
-        error = value - self._aim
-        if not (math.isfinite(error) and 1e-15 < slope < math.inf):
+    def update(self, value: float, slope: float, steps: float, rate: float) -> None:
+        """`slope` is the length of its gradient. A round has `steps` at the learning `rate`."""
+        if not (math.isfinite(value) and 1e-15 < slope < math.inf):
             return
+        before, self._value = self._value, value
+        error, is_moving = value - self._aim, self._criterion.is_moving
+        if before is not None and not is_moving:
+            error += _LOOK_AHEAD * min(value - before, 0)
         if error * self._error < 0:
             self._gain = max(self._gain / 2, _GAINS[0])
         elif abs(error) > 0.9 * abs(self._error) and self.weight:
             self._gain = min(self._gain * 1.3, _GAINS[1])
-        step, cap = _VALUE_RATE * error / (reach * slope**2), LONGEST_PULL / slope
+        share, damping = (_MOVING_RATE, 0) if is_moving else (_VALUE_RATE, _VALUE_DAMPING)
+        step = share * error / (steps * rate * slope**2)
+        longest = LONGEST_PULL * (_MOVING_SLACK if is_moving else 1)
+        # Past the second bound, a step would overshoot the criterion's minimum.
+        cap = 1 / max(slope / longest, rate * self._criterion.curvature)
         self._error = error
         self._multiplier = min(max(self._multiplier + self._gain * step, 0), cap)
-        self.weight = min(max(self._multiplier + _VALUE_DAMPING * step, 0), cap)
+        self.weight = min(max(self._multiplier + damping * step, 0), cap)
 
     def state(self) -> State:
-        return {"numbers": [self.weight, self._multiplier, self._error, self._gain]}
+        return {"numbers": [self.weight, self._multiplier, self._error, self._gain, self._value]}
 
     def restore(self, state: State) -> None:
-        self.weight, self._multiplier, self._error, self._gain = state["numbers"]
+        self.weight, self._multiplier, self._error, self._gain, self._value = state["numbers"]

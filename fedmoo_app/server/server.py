@@ -76,7 +76,8 @@ class Server:
         self._final: tuple[Download, Vector] | None = None
         self.states, self.constraints = ClientStates(), Constraints(model, selector)
         correction = model.local.correction
-        self._memories = Memories(correction, selector) if correction else None
+        is_reweighted = self.constraints.weighs_clients
+        self._memories = Memories(correction, selector, is_reweighted) if correction else None
         self._steps = model.local.steps_counted(enrolment.roster.sizes)
         self._centrally_scored: Vector | None = None
         self._latest: RoundResult | None = None
@@ -379,7 +380,7 @@ class Server:
 
     def _before_round(self) -> Progress:
         if self._memories:
-            self._memories.open_round(self.rounds + 1)
+            self._memories.open_round(self.rounds + 1, self.constraints.factors())
         mean = self._memories.payload if self._memories else None
         return self._progress()._replace(beside=0 if mean is None else mean.nbytes)
 

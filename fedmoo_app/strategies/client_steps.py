@@ -81,14 +81,6 @@ class ClipGradient(ClientStep):
         gradient.mul_((self._limit / (length + 1e-6)).clamp(max=1))
 
 
-class Scale(ClientStep):
-    def __init__(self, factor: float) -> None:
-        self._factor = factor
-
-    def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
-        gradient.mul_(self._factor)
-
-
 class GradientNorm(ClientStep):
     """Reports learning rate * the sum of an epoch's squared gradient norms."""
 

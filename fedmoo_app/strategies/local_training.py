@@ -17,7 +17,6 @@ from fedmoo_app.strategies.client_steps import (
     ClientStep,
     ClipGradient,
     GradientNorm,
-    Scale,
     Training,
 )
 from fedmoo_app.strategies.corrections import build_correction
@@ -144,15 +143,12 @@ class LocalTraining:
         """In an epoch."""
         return np.asarray(np.ceil(sizes / self.settings.batch_size))
 
-    def steps_for(
-        self, work: Work, weights: Mapping[str, float] = {}, emphasis: float = 1.0
-    ) -> tuple[ClientStep, ...]:
+    def steps_for(self, work: Work, weights: Mapping[str, float] = {}) -> tuple[ClientStep, ...]:
         """For the global model. `weights` are those of the `restrained` criteria."""
         norm = [GradientNorm(self.settings.local_epochs)] if Work.GRADIENT_NORM in work else []
         weighted = [(self.restrained[spec], weight) for spec, weight in weights.items() if weight]
         restraint = [Restraint(weighted)] if weighted else []
-        scaling = [Scale(emphasis)] if emphasis != 1 else []
-        return (*norm, *scaling, *restraint, *self._steps, *filter(None, [self.correction]))
+        return (*norm, *restraint, *self._steps, *filter(None, [self.correction]))
 
     def personal_steps(self, *last: ClientStep) -> tuple[ClientStep, ...]:
         """For a client's own model."""

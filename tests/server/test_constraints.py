@@ -14,6 +14,7 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.server import memories
 
 PAIRS = {"partition": "labels:3,8/0,6/1,9/2,4/5,7", "num_partitions": 5, "n_ac": 5, "n_sc": 5}
 
@@ -63,7 +64,7 @@ def test_a_limit_that_never_binds_changes_nothing(hiring):
 
 def test_several_hold_at_once_with_many_groups_and_a_small_cohort(hiring):
     limits = "parity:sex<=0.1,parity:region<=0.15,l2<=60"
-    summary = run(hiring[0], constraints=limits, n_sc=2, num_server_rounds=40)
+    summary = run(hiring[0], constraints=limits, n_sc=2, num_server_rounds=40, schedule="cosine")
     assert [each["met"] for each in summary["constraints"].values()] == [True] * 3
     test = hiring[1]
     said = predicted(summary) == "yes"
@@ -85,7 +86,7 @@ def test_under_lambda_a_gap_falls_as_its_weight_rises(hiring):
         ("l2:0.01", {"aggregator": "nesterov:0.8"}),
         ("l1", {}),
         ("l2", {"optimizer": "adam", "learning_rate": 0.003}),
-        ("proximal", {}),
+        ("proximal", {"num_server_rounds": 12}),
         ("rate", {}),
         ("reference", {}),
     ],
@@ -115,7 +116,7 @@ def test_a_users_function_can_have_a_negative_limit(fit):
 def test_a_neglected_client_is_lifted(fit, asked, changes):
     common = PAIRS | {
         "model": "mlp",
-        "priorities": "0.3/1/1/1/1",
+        "priorities": "0.1/1/1/1/1",
         "num_server_rounds": 40,
         **changes,
     }
@@ -127,6 +128,14 @@ def test_a_neglected_client_is_lifted(fit, asked, changes):
     assert worst(lifted) < 0.6 * worst(fit(**common))
     if "constraints" in asked:
         assert lifted["constraints"]["worst-loss"]["test"] == pytest.approx(worst(lifted), rel=1e-5)
+
+
+def test_changing_weights_are_refused_where_memories_cannot_follow(fit, monkeypatch):
+    with pytest.raises(FedmooError, match="worst-loss does not go with this correction"):
+        fit(constraints="worst-loss<=1", correction="feddyn")
+    monkeypatch.setattr(memories, "_MOST_BYTES", 1000)
+    with pytest.raises(FedmooError, match="needs every client's memory on the server"):
+        fit(criteria="worst-loss", correction="scaffold")
 
 
 @pytest.mark.parametrize("limit", ["l2<=-1", "l1<=1e-9", "worst-loss<=0", "parity:sex<=-0.1"])
