@@ -8,6 +8,8 @@ from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.augmentation import AUGMENTATIONS
 from fedmoo_app.strategies.codecs import CODECS
+from fedmoo_app.strategies.corrections import CORRECTIONS
+from fedmoo_app.strategies.personalisation import PERSONALISATIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 from fedmoo_app.strategies.terms import CRITERIA
 from fedmoo_app.tasks.build import TASKS
@@ -30,7 +32,9 @@ def test_the_reference_has_every_key_with_its_default():
     [
         ("aggregator", AGGREGATORS),
         ("codec", CODECS),
+        ("correction", CORRECTIONS),
         ("criteria", CRITERIA),
+        ("personalise", PERSONALISATIONS),
         ("model", MODELS),
         ("objectives", OBJECTIVES),
         ("selector", SELECTORS),
