@@ -12,6 +12,7 @@ from fedmoo_app.base.errors import FedmooError, NoSamplesError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.groups import refused
 from fedmoo_app.data.identifiers import classes_identify
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
@@ -69,6 +70,7 @@ def load_own(
                 problem = f"there is no {Path(name).absolute()}"
                 raise SettingError("data-path", name, problem, "/data/ward.csv") from None
     options = options_at(config, settings.options)
+    _check_groups_may_leave(options.group_columns, config)
     label_column = config.label_column or settings.label_column
     key = hashlib.sha256(ascii((config.name, name, path, label_column, options)).encode())
     memo = own.Memo(locations.cache() / "labels" / key.hexdigest()[:24], has_joined)
@@ -104,6 +106,14 @@ def _check_labels_may_leave(dataset: Dataset, label_column: str, dropped: str) -
         return
     problem += "; a site allows that by setting `label-column` in its node config"
     raise SettingError("label-column", label_column, problem, "diagnosis")
+
+
+def _check_groups_may_leave(columns: tuple[str, ...], config: SiteConfig) -> None:
+    """Counts by group are disclosed, so the run's key alone must not reach what the site drops."""
+    withheld = {*listed_names(config.drop_columns)} - {*listed_names(config.category_columns)}
+    if asked := withheld.intersection(columns):
+        problem = "is among this site's drop-columns; it allows counts of it by category-columns"
+        raise refused(min(asked), problem)
 
 
 def _is_for_lack_of_samples(error: BaseException | None) -> bool:

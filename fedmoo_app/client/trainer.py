@@ -108,7 +108,8 @@ class Trainer:
         if not work & _SCORES:
             return reply
         self._seed_torch(request.server_round, client)
-        own = self._with_local(backend, start, request.client_state.get(client, {}))
+        state = {} if request.baseline else request.client_state.get(client, {})
+        own = self._with_local(backend, start, state)
         parts = [(own, work & ~Work.TEST), (start, work & (Work.TEST | Work.EXACT_RANKS))]
         objective = self._assigner.objective(backend.task, client)
         for model, part in [(start, work)] if own is start else parts:

@@ -36,7 +36,7 @@ class SimulationTransport(MessageTransport):
     def exchange(self, request: Request) -> Iterator[Reply]:
         deadline = time.monotonic() + self._timeout(request)
         sizes = {
-            client: self._model_bytes if Work.TRAIN in work else 0
+            client: self._model_bytes if work & (Work.TRAIN | Work.PERSONALISE) else 0
             for client, work in sorted(request.work.items())
         }
         for client in sizes.keys() & request.client_state.keys():

@@ -51,7 +51,13 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
 
 
 def _on_constraints(job: Job, last: RoundResult) -> Iterator[str]:
-    for spec, own in job.server.constraints.standings(last).items():
+    standings, local = job.server.constraints.standings(last), job.server.model.local
+    unheard = [
+        job.federation.roster.names[c] for c in job.server.scorers if c not in last.objectives
+    ]
+    if unheard and standings.keys() & local.surveyed.keys():
+        yield f"Client {listed(unheard, 5)} did not score, so the constraints leave it out."
+    for spec, own in standings.items():
         value = own["test"] if math.isnan(own["validation"]) else own["validation"]
         if math.isnan(value):
             yield f"The constraint on {spec} could not be measured, as too few groups were scored."

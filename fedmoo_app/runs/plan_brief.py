@@ -55,6 +55,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     sizes = federation.roster.sizes[setup.admission.eligible]
     # One site's failure would lose the round, and one update leaves an aggregator nothing to weigh.
     wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
+    wants_company |= len(model.local.surveyed) > len(model.local.fairness)
     by_epochs = bool(fixed & {"local-epochs", "local-steps"}) and not settings.local_steps
     return Brief(
         traits=traits,

@@ -255,7 +255,7 @@ def _data_digest(federation: Federation) -> str:
     arrays += [np.array(schema.class_names, str), np.array(schema.target_mean, np.float32)]
     if federation.data:
         dataset = federation.data.dataset
-        arrays += [dataset.y_train, dataset.y_test]
+        arrays += [dataset.y_train, dataset.y_test, dataset.group_train, dataset.group_test]
         for x in (dataset.x_train, dataset.x_test):
             if isinstance(x, np.ndarray):
                 arrays.append(x[:: 1 + x.nbytes // _SAMPLED_BYTES])

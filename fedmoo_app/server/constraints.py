@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Pulls, Reply, Survey
 from fedmoo_app.records.checkpoint import State
@@ -32,6 +33,8 @@ class Constraints:
             elif term.limit is not None:
                 self._multipliers[term] = Value(term, term.criterion)
         self.weighs_clients = any(isinstance(each, Losses) for each in self._multipliers.values())
+        if self.weighs_clients and selector.enrolment.n_sc == 1 < len(pool):
+            raise SettingError("n-sc", 1, "leaves worst-loss no client to weigh against another", 2)
         self._surveys: dict[int, dict[str, Survey]] = {}
 
     def pulls(self) -> Pulls:
@@ -76,9 +79,8 @@ class Constraints:
             else:
                 fresh = {
                     split: {
-                        client: sums
+                        client: surveys.get(split, {}).get(term.spec, {})
                         for client, surveys in self._surveys.items()
-                        if (sums := surveys.get(split, {}).get(term.spec))
                     }
                     for split in ("train", "validation")
                 }
@@ -116,6 +118,14 @@ class Constraints:
     def are_met(self, result: RoundResult) -> bool:
         """On validation samples, since this decides about a stop and the best model."""
         return all(each["validation"] <= each["limit"] for each in self.standings(result).values())
+
+    def allow(self, weights: Vector) -> bool:
+        """Of the limits on the weights themselves, for a model that is not the one to save."""
+        return all(
+            term.coefficient * self._model.slope(term.spec, weights, weights)[0] <= term.limit
+            for term, own in self._multipliers.items()
+            if isinstance(own, Value) and term.limit is not None and not term.criterion.is_moving
+        )
 
     def state(self) -> State:
         return {str(place): own.state() for place, own in enumerate(self._multipliers.values())}

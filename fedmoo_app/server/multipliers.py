@@ -13,8 +13,9 @@ import numpy as np
 
 from fedmoo_app.protocol.exchange import GroupSums
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.server.group_sums import LatestSums
 from fedmoo_app.strategies.criteria import LONGEST_PULL, Criterion
-from fedmoo_app.strategies.surveys import added, means
+from fedmoo_app.strategies.surveys import means
 from fedmoo_app.strategies.terms import Term
 from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 
@@ -22,7 +23,7 @@ from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 MARGIN = 0.1
 # A damping adds so many times the latest step to the weight, but not to the multiplier.
 _GAP_RATE, _GAP_DAMPING, _GAP_CAP, _MOST_TILT = 0.5, 2.0, 2.0, 20.0
-_JITTER_RATE = 0.2
+_JITTER_RATE, _MOST_GAP_GAIN = 0.2, 8.0
 _LOSS_RATE, _LOSS_CAP = 0.5, 4.0
 _VALUE_RATE, _VALUE_DAMPING = 0.05, 8.0
 # A weight's effect on a moving criterion does not add up over the rounds, and its slope at a
@@ -47,17 +48,18 @@ def capped(multipliers: Floats, cap: float) -> Floats:
 
 
 class Gaps:
-    """Of a fairness criterion. It keeps each client's latest sums, as a cohort may lack a group."""
+    """Of a fairness criterion."""
 
     def __init__(self, term: Term, alpha: float, shares: Floats, sizes: Floats) -> None:
-        self._aim, self._shares, self._sizes = aim_of(term), shares, sizes
+        self._aim, self._sizes = aim_of(term), sizes
         self._cap = alpha * term.coefficient if term.limit is None else _GAP_CAP
-        self._latest: dict[str, dict[int, GroupSums]] = {"train": {}, "validation": {}}
+        self._latest = {split: LatestSums(shares) for split in ("train", "validation")}
         self._groups: list[int] = []
         # Row g and column h: for the rate of g less that of h.
         self._multipliers = np.zeros((0, 0))
         self.tilts: dict[int, float] = {}
         self._gap = self._jitter = 0.0
+        self._gain = 1.0
 
     @property
     def weight(self) -> float:
@@ -66,22 +68,27 @@ class Gaps:
     def update(
         self, fresh: Mapping[str, dict[int, GroupSums]], cohort: Mapping[int, float]
     ) -> None:
-        sums = {split: self._estimated(split, fresh[split], cohort) for split in self._latest}
-        known = len(self._groups)
-        self._groups = groups = self._groups + sorted(sums["train"].keys() - self._groups)
+        known, reported = len(self._groups), {key for own in fresh["train"].values() for key in own}
+        self._groups = groups = self._groups + sorted(reported.difference(self._groups))
+        (counts, on_train), (_, on_validation) = (
+            latest.estimate(fresh[split], groups, cohort) for split, latest in self._latest.items()
+        )
         if len(groups) < 2:
             return
         multipliers = np.pad(self._multipliers, (0, len(groups) - known)) if known > 1 else 0.0
-        train, validation = (_gaps(sums[split], groups) for split in ("train", "validation"))
-        aim = self._aim_for(float(np.nanmax(train)))
+        train, validation = (np.subtract.outer(each, each) for each in (on_train, on_validation))
+        before, aim = self._gap, self._aim_for(float(np.nanmax(train)))
+        # A gap that hardly answers its weight, as among sure positives, needs a higher rate.
+        is_stuck = 0 < aim < self._gap and self._gap - aim > 0.8 * (before - aim)
+        gain = self._gain * 1.4 if is_stuck else self._gain / (2 if self._gap <= aim else 1)
+        self._gain = min(max(gain, 1), _MOST_GAP_GAIN)
         # Validation samples may be few, so they can lower the aim, but not past 0.
         errors = train + np.nan_to_num(validation - train).clip(0, max(0, aim)) - aim
-        counts = np.array([sums["train"].get(group, (1, 0))[0] for group in groups])
-        shares = counts / self._sizes[list(self._latest["train"])].sum()
+        shares = counts.clip(min=1) / self._sizes[self._latest["train"].has_reported].sum()
         # A small group's rate answers the more strongly to the same weight.
         rates = 4 * _GAP_RATE / np.add.outer(1 / shares, 1 / shares) / (len(groups) - 1)
         steps = rates * np.nan_to_num(errors) * (1 - np.eye(len(groups)))
-        multipliers = capped(multipliers + steps, self._cap)
+        multipliers = capped(multipliers + self._gain * steps, self._cap)
         self._multipliers = multipliers - np.minimum(multipliers, multipliers.T)
         damped = capped(self._multipliers + _GAP_DAMPING * steps, self._cap)
         net = damped.sum(axis=1) - damped.sum(axis=0)
@@ -91,23 +98,20 @@ class Gaps:
         }
 
     def state(self) -> State:
-        latest = {
-            split: [[client, list(sums.items())] for client, sums in by_client.items()]
-            for split, by_client in self._latest.items()
-        }
-        return latest | {
+        return {split: latest.state() for split, latest in self._latest.items()} | {
             "groups": self._groups,
             "multipliers": self._multipliers,
             "tilts": list(self.tilts.items()),
             "gap": self._gap,
             "jitter": self._jitter,
+            "gain": self._gain,
         }
 
     def restore(self, state: State) -> None:
-        self._latest = {
-            split: {client: dict(sums) for client, sums in state[split]} for split in self._latest
-        }
+        for split, latest in self._latest.items():
+            latest.restore(state[split])
         self._groups, self._multipliers = state["groups"], state["multipliers"]
+        self._gain = state["gain"]
         self.tilts, self._gap, self._jitter = dict(state["tilts"]), state["gap"], state["jitter"]
 
     def _aim_for(self, gap: float) -> float:
@@ -116,30 +120,6 @@ class Gaps:
         self._gap = gap
         limit = self._aim / (1 - MARGIN)
         return min(self._aim, max(limit - self._jitter, limit / 2))
-
-    def _estimated(
-        self, split: str, fresh: dict[int, GroupSums], cohort: Mapping[int, float]
-    ) -> GroupSums:
-        """The latest sums, where the cohort's change stands in for that of the others."""
-        before = self._latest[split]
-        self._latest[split] = latest = before | fresh
-        whole = added(latest.values())
-        seen = [client for client in fresh if client in before]
-        weight = math.fsum(cohort[client] for client in seen)
-        known = float(self._shares[list(before)].sum())
-        for client in seen:
-            stands_for = known * cohort[client] / weight / self._shares[client] - 1
-            for group in fresh[client].keys() & before[client].keys():
-                change = fresh[client][group][1] - before[client][group][1]
-                count, total = whole[group]
-                whole[group] = count, total + stands_for * change
-        return {group: (n, min(max(total, 0), n)) for group, (n, total) in whole.items()}
-
-
-def _gaps(sums: GroupSums, groups: list[int]) -> Floats:
-    rates = means(sums)
-    values = np.array([rates.get(group, np.nan) for group in groups])
-    return np.asarray(values[:, None] - values)
 
 
 class Losses:
@@ -158,8 +138,8 @@ class Losses:
         self, fresh: Mapping[str, dict[int, GroupSums]], cohort: Mapping[int, float]
     ) -> None:
         self._losses = losses = self._losses.copy()
-        for client, sums in (fresh["train"] | fresh["validation"]).items():
-            losses[client] = means(sums)[0]
+        for client, sums in fresh["train"].items():
+            losses[client] = means(fresh["validation"][client] or sums).get(0, losses[client])
         if (is_known := np.isfinite(losses)).any():
             scale = max(float(abs(losses[is_known]).mean()), abs(self._aim), 1e-12)
             errors = ((losses[is_known] - self._aim) / scale).clip(-2, 2)

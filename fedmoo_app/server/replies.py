@@ -1,5 +1,6 @@
 """Nothing that a client sends is trusted before it has passed through here."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -77,6 +78,7 @@ class ReplyChecker:
     ) -> None:
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
         self._surveyed, layout = model.local.surveyed, model.layout
+        self._has_local = bool(layout.local)
         self._kept = dict.fromkeys((*path.keeps, *model.local.keeps), path.parameters)
         if model.local.correction:
             self._kept[MEMORY] = path.parameters
@@ -100,7 +102,10 @@ class ReplyChecker:
                 sound.metrics[name] = _metric(reply, name)
         for split, flag in _TALLIES.items():
             if split in reply.tallies and flag in work:
-                sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
+                # The shared model lacks the local layers, so its loss may be any.
+                excused = [BadReplyError] if split == "test" and self._has_local else []
+                with contextlib.suppress(*excused):
+                    sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
         for split, flags in SURVEYS.items():
             if split in reply.surveys and flags & work:
                 sound.surveys[split] = self._survey(reply.surveys[split], split, reply.client)

@@ -49,8 +49,10 @@ class Resupply:
     def _with_whole(self, request: Request, lack: Lack) -> Iterator[Reply]:
         whole, paid = self.download.whole(with_start=lack == "start"), []
         for client in request.work:
-            if self._spend(whole.nbytes):
-                self._whole_models.append((client, whole.nbytes))
+            mean = request.only([client]).mean
+            nbytes = whole.nbytes + (0 if mean is None else mean.nbytes)
+            if self._spend(nbytes):
+                self._whole_models.append((client, nbytes))
                 paid.append(client)
             else:
                 yield Reply(client, failure=_NO_ROOM_FOR_WHOLE)

@@ -247,9 +247,9 @@ class Server:
         )
         checker = ReplyChecker(model, path, self.enrolment.roster, self.weights, cap)
         resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
-        is_personal = bool(model.local.personalisation)
+        has_local = bool(model.layout.local)
         return RoundTraffic(
-            template, download, transport, self.enrolment, checker, resupply, allowance, is_personal
+            template, download, transport, self.enrolment, checker, resupply, allowance, has_local
         )
 
     def check_budget(self) -> None:
@@ -331,9 +331,9 @@ class Server:
         tally = scored and validated(scored, len(current.scorers), self._quorum)
         if not (scored and tally and self.constraints.are_met(scored)):
             return
-        if not (self.best and self.best.loss < tally.loss):
+        kept = current.traffic.download.kept
+        if not (self.best and self.best.loss < tally.loss) and self.constraints.allow(kept):
             ranks = tally.ranks if self.model.task.decision else b""
-            kept = current.traffic.download.kept
             self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
 
     def _advance(self, aggregation: Aggregation, cohort: Cohort) -> None:
@@ -368,8 +368,10 @@ class Server:
         if self.model.has_data:
             result.central_test = self.model.test_tally(weights)
             result.test = self.model.task.scores(result.central_test)
-            limit = self.model.task.diverged_loss
-            self.health.check_test_loss(result.server_round, result.test["loss"], limit)
+            # Without the layers that clients keep local, any loss is possible.
+            if not self.model.layout.local:
+                limit = self.model.task.diverged_loss
+                self.health.check_test_loss(result.server_round, result.test["loss"], limit)
 
     def _final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:

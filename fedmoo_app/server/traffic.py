@@ -56,7 +56,8 @@ class RoundTraffic:
                 self._downloads[client] += mean.nbytes
         self._trainers.update(trainers)
         self._check_allowance()
-        state = among(held, work if self.scores_need_state else trainers)
+        finishers = [client for client in work if Work.PERSONALISE in work[client]]
+        state = among(held, work if self.scores_need_state else trainers + finishers)
         return replace(
             self.template, work=work, client_state=state, baseline=baseline, own_weights=own
         )

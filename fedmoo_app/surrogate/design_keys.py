@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from fedmoo_app.base.registry import names_user_code
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.aggregators import AGGREGATORS, build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.criteria import L2
 from fedmoo_app.strategies.scalarization import Scalarization
@@ -46,5 +47,7 @@ def criteria_decay(config: Mapping[str, Any]) -> float:
 
 
 def _server_momentum(aggregator: str) -> float:
+    if names_user_code(aggregator, AGGREGATORS):
+        return 0.0
     built = build_aggregator(aggregator, [(1,)])
     return built.beta if isinstance(built, Momentum) else 0.0

@@ -17,6 +17,7 @@ from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.server import client_states
+from fedmoo_app.tasks.classification import Classification
 
 NORMED = "user_code:normed"
 KINDS = ["finetune:3", "ditto:0.1", "head", "batchnorm"]
@@ -258,3 +259,16 @@ def test_a_plan_of_the_whole_run_serves_every_client(fit):
 def test_a_clash_is_named(train, changes, message):
     with pytest.raises(SettingError, match=message):
         train(**changes)
+
+
+def test_a_client_alone_owes_nothing_to_its_local_layers(fit):
+    plain, own = (fit(model="mlp", baselines=True, personalise=each) for each in ("", "head"))
+    assert own["baselines"]["validation"]["alone"] == plain["baselines"]["validation"]["alone"]
+
+
+def test_the_loss_without_the_local_layers_ends_no_run(fit, monkeypatch):
+    """Untrained, the local head leaves the shared model near chance, which is 2.3."""
+    monkeypatch.setattr(Classification, "diverged_loss", 1.0)
+    summary = fit(model="mlp", personalise="head", local_epochs=3, eval_every=0)
+    assert summary["test"]["loss"] > 1 and summary["personal"]["accuracy"] > 0.9
+    assert len(summary["personal"]["clients"]) == 4

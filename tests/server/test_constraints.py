@@ -180,6 +180,34 @@ def test_a_site_without_the_column_says_so(make_grid, on_grid, tmp_path):
         on_grid(make_grid(offices(tmp_path)), {"constraints": "parity:age<=0.1", "sites": "3"})
 
 
+def test_a_site_counts_a_column_that_it_drops_only_if_it_says_so(make_grid, on_grid, tmp_path):
+    config = {"constraints": "parity:sex<=1", "sites": "3", "num-server-rounds": 1}
+    config |= {"n-ac": 3, "n-sc": 3}
+    nodes = [each | {"drop-columns": "Sex"} for each in offices(tmp_path)]
+    with pytest.raises(FedmooError, match=r'"sex" .* is among this site.s drop-columns'):
+        on_grid(make_grid(nodes), config)
+    summary = on_grid(make_grid([n | {"category-columns": "sex"} for n in nodes]), config).summary
+    assert summary["constraints"]["parity:sex"]["test"] > 0.1
+    assert not any("sex" in each for each in fedmoo_app.load_model(summary["folder"]).feature_names)
+
+
+def test_a_resume_refuses_other_groups(tmp_path):
+    config = {"constraints": "parity:sex<=1", "num-server-rounds": 1, "resume": True}
+    config |= {"output-dir": str(tmp_path / "run")}
+    run(save_applicants(tmp_path / "a")[0] | config)
+    other = save_applicants(tmp_path / "b", lambda table: table.assign(sex=table.region))[0]
+    with pytest.raises(SettingError, match="its samples differ"):
+        run(other | config)
+
+
+def test_the_best_model_itself_is_within_a_limit(fit):
+    common = {"model": "mlp", "weight_average": 0.9, "eval_every": 1, "num_server_rounds": 15}
+    limit = fit(**common, constraints="l2<=1e9")["constraints"]["l2"]["test"]
+    summary = fit(**common, constraints=f"l2<={limit}")
+    best = fedmoo_app.load_model(Path(summary["folder"], "model.best.safetensors")).module
+    assert sum(each.square().sum().item() for each in best.parameters()) <= limit
+
+
 def test_groups_go_with_the_parts_of_a_split_dataset(make_grid, on_grid, hiring, tmp_path):
     config, test = hiring[0] | {"constraints": "parity:sex<=0.1", "num-server-rounds": 3}, hiring[1]
     settings, sites = split_into_sites(parse_settings(config), 3, tmp_path / "sites")
@@ -241,6 +269,7 @@ def test_impossible_sums_fail_their_client(train, hiring, sums):
         ({"constraints": "parity:sex<=0.1", "threshold": "0.3"}, "threshold=.*likelier class"),
         ({"constraints": "parity:sex<=0.1", "label_column": "region"}, "has 3 classes"),
         ({"constraints": "worst-loss<=1", "eval_clients": 2}, "eval-clients=2: leaves out"),
+        ({"constraints": "worst-loss<=1", "n_sc": 1}, "n-sc=1: leaves worst-loss no client"),
         ({"constraints": "l2<=1", "personalise": "ditto"}, "holds for the shared one alone"),
         ({"criteria": "parity:sex", "scalarization": "chebyshev"}, "value at each step"),
         ({"constraints": "parity:sex<=0.1", "dataset": "digits", "drop_columns": ""}, "a table"),
