@@ -47,7 +47,8 @@ class Contract:
 
     def check(self) -> None:
         """Raises AssertionError at the first test that fails."""
-        for name in dir(self):
+        # The later tests take the earlier ones for granted.
+        for name in dict.fromkeys([*vars(Contract), *dir(self)]):
             if name.startswith("test_"):
                 getattr(self, name)()
 

@@ -37,7 +37,8 @@ EXTRAS = [
     {"correction": "feddyn", "personalise": "ditto", "eval-clients": "all"},
     {"personalise": "finetune", "eval-clients": "all"},
     {"constraints": "worst-loss<=0.1,l2<=1", "eval-clients": "all"},
-    {"constraints": "worst-loss<=0.1,rate<=1e-3", "correction": "scaffold", "eval-clients": "all"},
+    {"constraints": "worst-loss<=0.1,rate<=1e-3", "correction": "scaffold"}
+    | {"optimizer": "sgd", "eval-clients": "all"},
 ]
 HAS_A_BODY = [name for name in JOBS if not name.endswith("head")]
 

@@ -20,7 +20,8 @@ def load_callable(key: str, reference: str, example: str) -> Callable[..., Any]:
         raise SettingError(key, reference, problem, example) from error
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
-        problem = f"module {module_name!r} has no function {attribute!r}"
+        kind = "class" if attribute[:1].isupper() else "function"
+        problem = f"module {module_name!r} has no {kind} {attribute!r}"
         raise SettingError(key, reference, problem, example)
     return function
 
@@ -41,8 +42,19 @@ def build_plugin(key: str, spec: str, base: type[Base], *arguments: object) -> B
         raise SettingError(key, spec, "only a number may follow the class", f"{example}:0.1")
     kind = load_subclass(key, f"{module}:{name}", base, example)
     try:
-        return kind(*arguments, *numbers)
+        return kind(
+            *arguments, *(int(n) if rest[0].isdecimal() else n for n in numbers if n is not None)
+        )
     except FedmooError:
         raise
     except Exception as error:
         raise SettingError(key, spec, f"cannot be built: {error!r}", example) from error
+
+
+def require_override(
+    key: str, spec: str, built: object, base: type, names: tuple[str, ...]
+) -> None:
+    """A misspelt method would silently leave the base class's in place."""
+    if all(getattr(type(built), name) is getattr(base, name) for name in names):
+        problem = f"overrides none of {', '.join(names)}, so it would change nothing"
+        raise SettingError(key, spec, problem, f"my_methods:My{base.__name__}")

@@ -12,7 +12,7 @@ from fedmoo_app.client.site_data import load_own, model_at, options_at
 from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.conforming import conformed
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.disclosure import disclosed
+from fedmoo_app.data.disclosure import disclosed, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
@@ -91,7 +91,7 @@ class Site:
         dataset = self._with_features_of(agreed)
         if dataset.columns and agreed.feature_names not in ((), dataset.feature_names):
             raise FedmooError("it leaves out a column that the run's model needs")
-        dataset = conformed(dataset, agreed)
+        dataset = without_rare_groups(conformed(dataset, agreed), self.least_rows)
         client = client_of(dataset, self._shard, self._objective)
         number = agreement.names.index(self.config.name)
         return HostData(dataset, {number: client}, np.empty(0, np.int64))

@@ -1,5 +1,6 @@
 """What a site may tell others of its table."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,3 +43,15 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
         )
     fields |= {key: [fields[key][n] for n in positions] for key in ("feature_names", "mean", "std")}
     return fields | {"input_shape": (len(positions),), "column_terms": dict(sorted(terms.items()))}
+
+
+def without_rare_groups(dataset: Dataset, least_rows: int) -> Dataset:
+    """Their samples are in no group, so that no count gives one of a few away."""
+    if not dataset.group_columns:
+        return dataset
+    train, test = np.array(dataset.group_train), np.array(dataset.group_test)
+    for column in range(len(dataset.group_columns)):
+        keys, rows = np.unique(train[:, column], return_counts=True)
+        for own in (train[:, column], test[:, column]):
+            own[~np.isin(own, keys[rows >= least_rows])] = 0
+    return replace(dataset, group_train=train, group_test=test)

@@ -1,7 +1,7 @@
 """How a run went: what its summary and a design point have in common."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -145,6 +145,25 @@ class Results(RunSize, Evidence):
     baselines: Baselines | None = None
     constraints: dict[str, Standing] | None = None
     personal: Personal | None = None
+
+    def as_used(self) -> Self:
+        """With the scores of the clients' own models, if any, in place of the shared one's."""
+        if not (personal := self.personal):
+            return self
+        unknown = {"intervals": None, "confusion": None}
+        clients = {
+            name: own.model_copy(update=unknown | {"test": personal.clients.get(name)})
+            for name, own in self.clients.items()
+        }
+        worst = personal.model_dump(include={"worst_client", "worst_client_accuracy"})
+        scores = personal.model_dump(
+            exclude=Personal.model_fields.keys() - Scores.model_fields.keys()
+        )
+        samples = sum(
+            self.clients[name].test_samples or 0 for name in personal.clients.keys() & self.clients
+        )
+        own = {"test": Scores(**scores), "validation": personal.validation, "clients": clients}
+        return self.model_copy(update=unknown | worst | own | {"test_samples": samples})
 
 
 def fixed_criteria(results: Mapping[str, Any]) -> list[str]:

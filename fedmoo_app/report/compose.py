@@ -38,7 +38,9 @@ def compose(
     ]
     asked = [source for source in sources if isinstance(source, Plan | SafePlan)]
     finished = [point for run in given if (point := run.as_point())]
-    repeated = of_runs(given)
+    repeated = of_runs(
+        [replace(run, summary=run.summary and run.summary.as_used()) for run in given]
+    )
     settings = [*repeated, *(each for sweep in swept for each in of_sweep(sweep))]
     sections = [opening_section(settings)] if settings else []
     sections += result_sections(settings)

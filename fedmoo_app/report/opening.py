@@ -27,6 +27,8 @@ def opening_section(settings: Sequence[Repeats]) -> Section:
         parts += [Text(" ".join(_choice(ranking))) for ranking in told]
         if rest := len(rankings) - len(told):
             parts.append(Text(f"The tables below have {counted(rest, 'more dataset')}."))
+    if any(run.summary and run.summary.personal for each in settings for run in each.runs):
+        parts.append(Text("Under personalise, these scores are of each client's own model."))
     best, holder = [ranking[0] for ranking in told], told[0][0].holder
     # The simulation that scored best must not hide that other runs were on real sites.
     on_sites = [each for each in settings if each.first.has_sites]
@@ -148,4 +150,8 @@ def _troubles(run: Run) -> Iterator[str]:
         yield f"The run {summary.stop_reason} {ended}. {summary.error}".strip()
     if summary.skipped_rounds:
         yield f"Rounds skipped for want of a quorum: {summary.skipped_rounds}."
+    for spec, own in (summary.constraints or {}).items():
+        # A sweep's points have no warnings.
+        if not (own.met or summary.warnings):
+            yield f"The limit of {own.limit:g} on {spec} is not met."
     yield from summary.warnings

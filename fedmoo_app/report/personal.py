@@ -29,7 +29,7 @@ def personal_sections(run: Run) -> Iterator[Section]:
     columns = {"client": ""} | dict.fromkeys(("own model", "shared model", "alone"), metric.style)
     text = Text(
         f"With personalise={run.config.get('personalise')}, each client has a model of its own, "
-        "scored on its own test samples. The rest of this page is about the shared model."
+        "scored on its own test samples. The curves and details below are of the shared model."
     )
     facts = Facts(
         {name: metric.text(value) for name, value in figures.items() if value is not None}

@@ -107,7 +107,10 @@ def of_sweep(sweep: Sweep) -> list[Repeats]:
                 {**point, "format": 1, "config": point["settings"] | {"dataset": point["dataset"]}}
                 for point in group.points
             ]
-            runs = [Run(sweep.name, Summary.parse(each, sweep.name), None, []) for each in stored]
+            runs = [
+                Run(sweep.name, Summary.parse(each, sweep.name).as_used(), None, [])
+                for each in stored
+            ]
             own = spelled_out(shown_settings(runs[0]), keys)
             names = [dataset[0] if len(datasets) > 1 else "", own]
             found.append(Repeats(", ".join(filter(None, names)) or sweep.name, runs))

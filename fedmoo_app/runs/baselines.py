@@ -13,7 +13,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.client.host import ClientHost, HostSettings
 from fedmoo_app.data.federation import HostData, client_of
 from fedmoo_app.data.partitions import Shard
-from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Request, Transport, Work
 from fedmoo_app.records.results import Baselines, ClientBaselines
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
@@ -42,7 +42,8 @@ def train_baselines(job: Job, transport: Transport, last: RoundResult, log: Log)
         with trainer.noting_failure("The pooled model has"):
             pooled = trainer.pooled(data)
     task = deciding_task(job.server, last.pooled_ranks("validation"))
-    tested, is_detailed = last.tallies.get("test", {}), last.is_detailed
+    split = PERSONAL_SPLITS["test"] if job.server.model.local.personalisation else "test"
+    tested, is_detailed = last.tallies.get(split, {}), last.is_detailed
     is_comparable = alone.test and alone.clients.keys() == tested.keys()
     federated = task.recounted(total(tested.values())) if is_comparable else None
 

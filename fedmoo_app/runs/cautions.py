@@ -9,7 +9,7 @@ import numpy as np
 from fedmoo_app.base.text import listed, score_text
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
-from fedmoo_app.records.run_folder import BEST_MODEL
+from fedmoo_app.runs.constraint_cautions import constraint_warnings
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -32,7 +32,7 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     last = last.recounted(task)
     yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)
-    yield from _on_constraints(job, last)
+    yield from constraint_warnings(job, last)
     yield from _on_lost_state(job)
     # The saved model lacks what its clients keep local, so theirs are judged.
     has_local = job.server.model.layout.local
@@ -48,28 +48,6 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
             f"The test scores cover {scored} of the {clients} sites. "
             "The model may serve the others worse."
         )
-
-
-def _on_constraints(job: Job, last: RoundResult) -> Iterator[str]:
-    standings, local = job.server.constraints.standings(last), job.server.model.local
-    unheard = [
-        job.federation.roster.names[c] for c in job.server.scorers if c not in last.objectives
-    ]
-    if unheard and standings.keys() & local.surveyed.keys():
-        yield f"Client {listed(unheard, 5)} did not score, so the constraints leave it out."
-    for spec, own in standings.items():
-        value = own["test"] if math.isnan(own["validation"]) else own["validation"]
-        if math.isnan(value):
-            yield f"The constraint on {spec} could not be measured, as too few groups were scored."
-        elif not own["met"]:
-            steadier = " or schedule=cosine" * (job.settings.schedule != "cosine")
-            advice = f"It may need more rounds{steadier}, or lie beyond this model."
-            if best := job.server.best:
-                advice = f"{BEST_MODEL}, of round {best.server_round}, meets every limit."
-            yield (
-                f"The constraint on {spec} is not met: it is {value:.4g}, and the limit is "
-                f"{own['limit']:g}. {advice}"
-            )
 
 
 def _on_lost_state(job: Job) -> Iterator[str]:

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.groups import refused
+from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.strategies.surveys import Parity, WorstLoss
-from fedmoo_app.strategies.terms import Term, parse_constraints, parse_criteria
+from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.threshold import ThresholdRule
@@ -88,6 +90,8 @@ def _needs_of_term(term: Term) -> Need:
 def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:
     config, data = settings.as_config(), federation.data
     personal = parse_personalisation(settings.personalise)
+    if normalise_name(settings.label_column) in group_columns(terms_of(settings)):
+        raise refused(settings.label_column, "is the label itself")
     for key, need in needs.items():
         asker = f"{key}={str(config[key]).lower()}"
         if Need.HELD_OUT in need and data is None:

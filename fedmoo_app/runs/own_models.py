@@ -3,6 +3,7 @@
 A real site keeps its whole model itself, so that one is found only on the site's machine.
 """
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from torch import Tensor
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
 from fedmoo_app.protocol.exchange import STATE_TAG
 from fedmoo_app.records.base import format_number
 from fedmoo_app.records.run_folder import CLIENTS, MODEL, OWN_MODELS, SUMMARY, ClientList, Summary
 from fedmoo_app.server.server import Server
+from fedmoo_app.strategies.personalisation import parse_personalisation
 
 
 def save_own_models(server: Server, folder: Path) -> None:
@@ -29,11 +32,25 @@ def save_own_models(server: Server, folder: Path) -> None:
     server.states.sweep()
 
 
+def note_missing_layers(file: Path) -> None:
+    """For one who loads the shared model."""
+    with contextlib.suppress(FedmooError):
+        spec = str(Summary.load(file.with_name(SUMMARY)).config.get("personalise", ""))
+        if (personal := parse_personalisation(spec)) and personal.local:
+            tell_once(
+                f"Warning: under personalise={spec}, this shared model's local layers are "
+                "untrained. Name a client, as in --client NAME."
+            )
+
+
 def own_tensors(file: Path, client: str) -> dict[str, Tensor]:
     """Those to lay over the model in `file`."""
     folder = file.parent
     if not (file.name == MODEL and (folder / SUMMARY).exists()):
-        raise FedmooError(f"A client's own model goes with a run's folder, which {file} is not.")
+        raise FedmooError(
+            f"A client's name goes with a run's folder, which {file} is not. A site's own folder "
+            "needs none."
+        )
     summary = Summary.load(folder / SUMMARY)
     if not summary.personal:
         cause = "did not finish" if summary.config.get("personalise") else "did not set personalise"

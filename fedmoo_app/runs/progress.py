@@ -77,7 +77,7 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield from _labelled("limits", _constraint_lines(summary))
     if isinstance(summary.plan, Plan):
         yield outcome_line(summary.plan)
-    yield from baseline_lines(summary)
+    yield from baseline_lines(summary.as_used())
     if summary.best and summary.best.round != summary.rounds:
         yield (
             f"  best     round {summary.best.round} had the lowest validation loss, "
@@ -108,10 +108,13 @@ def _test_lines(summary: Summary, metric: str) -> Iterator[str]:
 
 def _personal_lines(summary: Summary, metric: str) -> Iterator[str]:
     if (personal := summary.personal) and (score := personal.of(metric)) is not None:
+        few = f"; that covers the {len(personal.clients):,} enrolled" * (
+            summary.test_samples != summary.as_used().test_samples
+        )
         yield (
             f"{metric} {score_text(score)} with each client's own model on its own test samples; "
             f"worst {score_text(personal.worst_client_accuracy or 0)} at client "
-            f"{personal.worst_client}"
+            f"{personal.worst_client}{few}"
         )
 
 

@@ -19,10 +19,10 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
 from fedmoo_app.data.scoring_data import scoring_data
 from fedmoo_app.records.base import finite_only
-from fedmoo_app.records.run_folder import SUMMARY, ModelDescription, Summary
+from fedmoo_app.records.run_folder import OWN_MODELS, SUMMARY, ModelDescription, Summary
 from fedmoo_app.runs.export import export
 from fedmoo_app.runs.model_file import description_in, model_file, restored
-from fedmoo_app.runs.own_models import own_tensors
+from fedmoo_app.runs.own_models import note_missing_layers, own_tensors
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
@@ -194,13 +194,17 @@ def load_model(
     """
     file = model_file(run_folder)
     description = description_in(file)
+    if description is None and file.parent.name == OWN_MODELS:
+        raise FedmooError(f"{file} is only a part of a model; load the run, and name the client")
     if description is None:
         raise FedmooError(f"{file} is damaged, or was not saved by fedmoo")
     _refuse_unnamed_code(file, description, model, task)
     model, schema = model or description.model, description.changed()
     built = build_task(task or description.task, schema)
     module = restored(file, description, model, built.outputs)
-    if client is not None:
+    if client is None:
+        note_missing_layers(file)
+    else:
         try:
             unknown = module.load_state_dict(own_tensors(file, str(client)), False).unexpected_keys
         except RuntimeError as error:

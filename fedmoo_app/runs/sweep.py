@@ -54,6 +54,8 @@ def _train_all(
                 work_done += _work(settings)
                 score = result.accuracy if result.score is None else result.score
                 outcome = f"{result.metric} {score_text(math.nan if score is None else score)}"
+                unmet = [spec for spec, own in (result.constraints or {}).items() if not own.met]
+                outcome += f", over the limit on {', '.join(unmet)}" * bool(unmet)
                 left = (time.monotonic() - started) * max(work_left, 0) / work_done
                 outcome += f" | about {timedelta(seconds=round(left))} left"
             config = settings.as_config()

@@ -23,7 +23,9 @@ from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 MARGIN = 0.1
 # A damping adds so many times the latest step to the weight, but not to the multiplier.
 _GAP_RATE, _GAP_DAMPING, _GAP_CAP, _MOST_TILT = 0.5, 2.0, 2.0, 20.0
-_JITTER_RATE, _MOST_GAP_GAIN = 0.2, 8.0
+_JITTER_RATE = 0.2
+# A gap that hardly answers its weight, as among sure positives, has it grow by this factor too.
+_GROWTH_WHEN_STUCK = 1.12
 _LOSS_RATE, _LOSS_CAP = 0.5, 4.0
 _VALUE_RATE, _VALUE_DAMPING = 0.05, 8.0
 # A weight's effect on a moving criterion does not add up over the rounds, and its slope at a
@@ -59,7 +61,6 @@ class Gaps:
         self._multipliers = np.zeros((0, 0))
         self.tilts: dict[int, float] = {}
         self._gap = self._jitter = 0.0
-        self._gain = 1.0
 
     @property
     def weight(self) -> float:
@@ -78,17 +79,15 @@ class Gaps:
         multipliers = np.pad(self._multipliers, (0, len(groups) - known)) if known > 1 else 0.0
         train, validation = (np.subtract.outer(each, each) for each in (on_train, on_validation))
         before, aim = self._gap, self._aim_for(float(np.nanmax(train)))
-        # A gap that hardly answers its weight, as among sure positives, needs a higher rate.
-        is_stuck = 0 < aim < self._gap and self._gap - aim > 0.8 * (before - aim)
-        gain = self._gain * 1.4 if is_stuck else self._gain / (2 if self._gap <= aim else 1)
-        self._gain = min(max(gain, 1), _MOST_GAP_GAIN)
+        is_stuck = aim > 0 and abs(self._gap - before) < (self._gap - aim) / 4
         # Validation samples may be few, so they can lower the aim, but not past 0.
         errors = train + np.nan_to_num(validation - train).clip(0, max(0, aim)) - aim
         shares = counts.clip(min=1) / self._sizes[self._latest["train"].has_reported].sum()
         # A small group's rate answers the more strongly to the same weight.
         rates = 4 * _GAP_RATE / np.add.outer(1 / shares, 1 / shares) / (len(groups) - 1)
         steps = rates * np.nan_to_num(errors) * (1 - np.eye(len(groups)))
-        multipliers = capped(multipliers + self._gain * steps, self._cap)
+        growth = np.where(is_stuck & (steps > 0), _GROWTH_WHEN_STUCK, 1)
+        multipliers = capped(growth * multipliers + steps, self._cap)
         self._multipliers = multipliers - np.minimum(multipliers, multipliers.T)
         damped = capped(self._multipliers + _GAP_DAMPING * steps, self._cap)
         net = damped.sum(axis=1) - damped.sum(axis=0)
@@ -104,14 +103,12 @@ class Gaps:
             "tilts": list(self.tilts.items()),
             "gap": self._gap,
             "jitter": self._jitter,
-            "gain": self._gain,
         }
 
     def restore(self, state: State) -> None:
         for split, latest in self._latest.items():
             latest.restore(state[split])
         self._groups, self._multipliers = state["groups"], state["multipliers"]
-        self._gain = state["gain"]
         self.tilts, self._gap, self._jitter = dict(state["tilts"]), state["gap"], state["jitter"]
 
     def _aim_for(self, gap: float) -> float:
@@ -176,7 +173,9 @@ class Value:
         before, self._value = self._value, value
         error, is_moving = value - self._aim, self._criterion.is_moving
         if before is not None and not is_moving:
-            error += _LOOK_AHEAD * min(value - before, 0)
+            # One that is positive falls by a share, and does not pass 0.
+            by_shares = 0 < value < before and value * (value / before) ** _LOOK_AHEAD
+            error = (by_shares or value + _LOOK_AHEAD * min(value - before, 0)) - self._aim
         if error * self._error < 0:
             self._gain = max(self._gain / 2, _GAINS[0])
         elif abs(error) > 0.9 * abs(self._error) and self.weight:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.plugins import require_override
 from fedmoo_app.base.registry import Method, Number, build_method, is_none
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.strategies.aggregators.base import Contribution
@@ -90,20 +91,36 @@ CORRECTIONS: dict[str, Method[Callable[..., Correction]]] = {
 
 
 def build_correction(spec: str) -> Correction | None:
-    return None if is_none(spec) else build_method("correction", spec, CORRECTIONS, Correction)
+    if is_none(spec):
+        return None
+    built = build_method("correction", spec, CORRECTIONS, Correction)
+    require_override("correction", spec, built, Correction, ("correct", "finish", "step"))
+    return built
 
 
 def try_correction(correction: Correction, point: Point) -> None:
     """So that a user's faults are named before training."""
     zeros = torch.zeros_like(point.theta)
-    training, size = Training(point, 0.01, {}, {}, zeros.clone(), zeros.clone()), len(zeros)
-    correction.correct(training, 1.0, zeros)
+    # NaN shows where it reads what it has not asked for.
+    memory, mean = (
+        zeros + (0 if has else math.nan) for has in (correction.has_memory, correction.sends_mean)
+    )
+    training, size = Training(point, 0.01, {}, {}, memory, mean), len(zeros)
+    correct: Callable[..., object] = correction.correct
+    if (returned := correct(training, 1.0, zeros)) is not None and returned is not zeros:
+        raise FedmooError("correct must change the gradient in place, and return nothing")
+    if zeros.isnan().any():
+        raise FedmooError(
+            "correct makes NaN; `mean` needs sends_mean = True, and `memory` a change"
+        )
     correction.finish(training)
     if unnamed := training.state.keys() - set(correction.keeps):
         raise FedmooError(f"it writes {min(unnamed)!r} into the state, which `keeps` must list")
     for name, values in training.state.items():
-        if as_vector(values, size, f"the state's {name!r}") is not values:
-            raise FedmooError(f"the state's {name!r} must be float32")
+        if not (isinstance(values, np.ndarray) and as_vector(values, size, name) is values):
+            raise FedmooError(f"the state's {name!r} must be a NumPy array of float32")
+        if np.may_share_memory(values, point.theta.cpu().numpy()):
+            raise FedmooError(f"the state's {name!r} must be a copy, as the parameters change")
     update = np.zeros(size, np.float32)
     if correction.has_memory:
         as_vector(correction.change(Contribution(0, math.nan, update), update), size, "change")

@@ -92,10 +92,12 @@ def _distinct(key: str, text: str, terms: list[Term]) -> list[Term]:
 def _constraint(entry: str) -> Term:
     parts = re.fullmatch(r"(.+?)\s*(?:<=?|\u2264)\s*([^<]+)", entry)
     limit = finite_number(parts[2]) if parts else None
-    if not parts or limit is None or abs(limit) > 1e15:
+    if not parts or "<" in parts[1] or limit is None or abs(limit) > 1e15:
         problem = "needs a criterion, <= and a number with a decimal point; commas part constraints"
         raise SettingError("constraints", entry, problem, _EXAMPLE)
     term = _term("constraints", parts[1])
+    if isinstance(term.criterion, Parity) and limit > term.coefficient > 0:
+        raise SettingError("constraints", entry, "limits a share, so 5% is 0.05", _EXAMPLE)
     if term.coefficient == 0:
         raise SettingError("constraints", entry, "needs a coefficient above 0, or none", _EXAMPLE)
     # The limit is on the criterion itself, and not on its usual coefficient times that.

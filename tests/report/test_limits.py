@@ -49,3 +49,10 @@ def test_a_report_shows_each_clients_own_model_beside_it_alone(fit):
     )
     assert rows["0"] == [each["accuracy"] for each in scores]
     assert "Personal models" in Path(summary["folder"], "report.html").read_text()
+
+
+def test_the_opening_goes_by_the_own_models(fit):
+    summary = fit(model="mlp", personalise="head", partition="dirichlet:0.2", baselines=True)
+    opening = Path(summary["folder"], "report.html").read_text().partition("What did it cost")[0]
+    own, shared = (f"{summary[key]['accuracy']:.2f}" for key in ("personal", "test"))
+    assert "own model" in opening and own in opening and shared not in opening

@@ -52,7 +52,7 @@ def test_a_continuation_that_diverges_sets_the_earlier_model_aside(tmp_path, mon
     config = CONFIG | {"output-dir": str(tmp_path)}
     run_locally(parse_settings(config), print)
     finished = (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(Mean, "result", lambda self, rescale: float("nan"))
+    monkeypatch.setattr(Mean, "result", lambda self, rescale: self._total * float("nan"))
     with pytest.raises(DivergenceError):
         run_locally(parse_settings(config | {"resume": True, "num-server-rounds": 13}), print)
     assert not (tmp_path / "model.safetensors").exists()

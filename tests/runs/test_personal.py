@@ -272,3 +272,13 @@ def test_the_loss_without_the_local_layers_ends_no_run(fit, monkeypatch):
     summary = fit(model="mlp", personalise="head", local_epochs=3, eval_every=0)
     assert summary["test"]["loss"] > 1 and summary["personal"]["accuracy"] > 0.9
     assert len(summary["personal"]["clients"]) == 4
+
+
+def test_the_verdicts_go_by_the_own_models(fit, caplog):
+    summary = fit(model="mlp", personalise="head", partition="dirichlet:0.2", baselines=True)
+    own = summary["personal"]["accuracy"]
+    assert summary["baselines"]["federated"]["accuracy"] == own > summary["test"]["accuracy"] + 0.1
+    fedmoo_app.load_model(summary["folder"], client=0)
+    assert "untrained" not in caplog.text
+    fedmoo_app.load_model(summary["folder"])
+    assert "local layers are untrained" in caplog.text

@@ -1,8 +1,10 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from applicants import offices, save_applicants
 from fairlearn.metrics import demographic_parity_difference, equal_opportunity_difference
@@ -88,7 +90,6 @@ def test_under_lambda_a_gap_falls_as_its_weight_rises(hiring):
         ("l2", {"optimizer": "adam", "learning_rate": 0.003}),
         ("proximal", {"num_server_rounds": 12}),
         ("rate", {}),
-        ("reference", {}),
     ],
 )
 def test_a_criterion_of_any_scale_ends_just_under_its_limit(train, spec, changes):
@@ -99,6 +100,14 @@ def test_a_criterion_of_any_scale_ends_just_under_its_limit(train, spec, changes
     own = last["constraints"][spec]
     assert own["met"] and own["validation"] == own["test"] > 0.6 * own["limit"]
     assert last["test"]["accuracy"] > 0.7
+
+
+def test_the_weight_ends_at_0_once_the_shared_samples_are_learnt(train):
+    common = {"model": "mlp", "n_sc": 6, "num_server_rounds": 50, "eval_every": 0, "batch_size": 8}
+    free = train(**common, constraints="reference<=1e9").records[-1]["constraints"]["reference"]
+    last = train(**common, constraints=f"reference<={free['test'] / 2}").records[-1]
+    own = last["constraints"]["reference"]
+    assert own["met"] and own["weight"] == 0 and last["test"]["accuracy"] > 0.7
 
 
 def test_a_users_function_can_have_a_negative_limit(fit):
@@ -191,6 +200,36 @@ def test_a_site_counts_a_column_that_it_drops_only_if_it_says_so(make_grid, on_g
     assert not any("sex" in each for each in fedmoo_app.load_model(summary["folder"]).feature_names)
 
 
+def test_a_site_counts_no_group_below_its_least_rows(make_grid, on_grid, tmp_path):
+    nodes = offices(tmp_path)
+    table = pd.read_csv(nodes[0]["data-path"])
+    table.assign(sex=table.sex.where(table.index > 3, "other")).to_csv(
+        nodes[0]["data-path"], index=False
+    )
+    config = {"constraints": "parity:sex<=1", "num-server-rounds": 1, "n-ac": 3, "n-sc": 3}
+
+    def groups(own):
+        on_grid(grid := make_grid([nodes[0] | own, *nodes[1:]]), config | {"sites": "3"})
+        replies = [wire.unpack(ReplyMessage, each.content).replies[0] for each in grid.received[3:]]
+        return {key for r in replies for s in r.surveys.values() for key in s["parity:sex"]}
+
+    assert len(groups({})) == 2 and len(groups({"min-category-rows": 1})) == 3
+
+
+@pytest.mark.parametrize(
+    ("sex", "warning"),
+    [
+        (lambda t: t.sex, None),
+        (lambda t: t.sex.where(t.index % 100 > 0, "other"), "Of the 3 groups .* largely chance"),
+        (lambda t: t.sex.where(t.office != "east", t.sex.str[0]), "no group .* in common"),
+    ],
+)
+def test_doubtful_groups_are_warned_of(tmp_path, sex, warning):
+    config, _ = save_applicants(tmp_path, lambda table: table.assign(sex=sex(table)))
+    found = " ".join(run(config, constraints="parity:sex<=1", num_server_rounds=1)["warnings"])
+    assert re.search(warning, found) if warning else "group" not in found
+
+
 def test_a_resume_refuses_other_groups(tmp_path):
     config = {"constraints": "parity:sex<=1", "num-server-rounds": 1, "resume": True}
     config |= {"output-dir": str(tmp_path / "run")}
@@ -262,6 +301,9 @@ def test_impossible_sums_fail_their_client(train, hiring, sums):
         ({"constraints": "parity:sex<=0,05"}, "with a decimal point"),
         ({"constraints": "parity<=0.1"}, "needs the groups' column"),
         ({"constraints": "fairness<=0.1"}, "not one of l2, .*parity.*Example: constraints="),
+        ({"constraints": "parity:sex<=0.1;l2<=3"}, "commas part constraints"),
+        ({"constraints": "parity:sex<=5"}, "5% is 0.05"),
+        ({"constraints": "parity:Label<=0.1"}, "is the label itself"),
         ({"constraints": "l2<=1,l2<=2"}, "lists l2 twice"),
         ({"criteria": "parity:sex<=0.1"}, "takes no limits; constraints does"),
         ({"constraints": "parity:gender<=0.1"}, '"gender" .* is not in the training data'),

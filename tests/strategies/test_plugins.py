@@ -68,6 +68,11 @@ def test_they_work_on_nodes_and_under_a_plan(make_grid, on_grid, small):
         ({"codec": "own_methods:Boastful"}, "made 2000 bytes of 1000 values, and nbytes says 1000"),
         ({"downlink_codec": "own_methods:Bytes"}, "downlink-codec=.*flat array of uint8"),
         ({"correction": "own_methods:Undeclared"}, "'home' into the state, which `keeps` must"),
+        ({"aggregator": "own_methods:Misspelt"}, "overrides none of reduce, step"),
+        ({"correction": "own_methods:Returning"}, "must change the gradient in place"),
+        ({"correction": "own_methods:Unasked"}, "needs sends_mean = True"),
+        ({"correction": "own_methods:Aliasing"}, "must be a copy"),
+        ({"codec": "own_methods:Hiding"}, "NaN decodes to finite values"),
         ({"correction": "scafold"}, "not one of scaffold, feddyn or module:Class"),
     ],
 )
@@ -79,3 +84,8 @@ def test_a_faulty_one_is_refused_before_training(train, changes, message):
 def test_a_step_of_the_wrong_shape_is_named(train):
     with pytest.raises(FedmooError, match=r"step must give a NumPy vector of \d+ values"):
         train(aggregator="own_methods:Short")
+
+
+def test_an_objective_that_was_not_asked_for_is_named(train):
+    with pytest.raises(FedmooError, match="must set needs_objective"):
+        train(aggregator="own_methods:Curious")

@@ -98,3 +98,33 @@ def first_weight(model):
 
 def softmax(input_shape, classes):
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(np.prod(input_shape), classes))
+
+
+class Misspelt(Aggregator):
+    def aggregate(self, contributions):
+        return contributions[0].delta
+
+
+class Curious(Aggregator):
+    def reduce(self, contributions):
+        return sum(each.objective * each.delta for each in contributions)
+
+
+class Returning(Correction):
+    def correct(self, training, loss, gradient):
+        return gradient * 2
+
+
+class Unasked(Correction):
+    def correct(self, training, loss, gradient):
+        gradient += training.mean
+
+
+class Aliasing(Homesick):
+    def finish(self, training):
+        training.state["home"] = training.point.theta.numpy()
+
+
+class Hiding(Half):
+    def encode(self, vector, rng):
+        return super().encode(np.nan_to_num(vector), rng)

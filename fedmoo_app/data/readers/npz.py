@@ -118,7 +118,9 @@ def _with_groups(piece: Piece, arrays: list[np.ndarray | None], options: ReadOpt
     for column, values in zip(options.group_columns, arrays, strict=True):
         if values is None or values.size != len(piece.labels):
             name = f"{column}_{'test' if piece.is_test else 'train'}"
-            raise refused(column, f"needs an array {name}, with each sample's group")
+            raise refused(
+                column, f"needs an array {name}, of {len(piece.labels):,} groups, one a sample"
+            )
     return replace(piece, groups=group_keys([each for each in arrays if each is not None], options))
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from fedmoo_app.base.registry import Method, Number, build_method
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.plugins import require_override
+from fedmoo_app.base.registry import Method, Number, build_method, names_user_code
 from fedmoo_app.strategies.aggregators.base import Aggregator, Shapes
 from fedmoo_app.strategies.aggregators.muon import Muon
 from fedmoo_app.strategies.aggregators.optimizers import Adagrad, Adam, Momentum, Nesterov, Yogi
@@ -35,4 +37,9 @@ AGGREGATORS: dict[str, Method[Callable[..., Aggregator]]] = {
 
 
 def build_aggregator(spec: str, shapes: Shapes) -> Aggregator:
-    return build_method("aggregator", spec, AGGREGATORS, Aggregator, shapes)
+    built = build_method("aggregator", spec, AGGREGATORS, Aggregator, shapes)
+    if names_user_code(spec, AGGREGATORS):
+        require_override("aggregator", spec, built, Aggregator, ("reduce", "step", "new_reducer"))
+        if not hasattr(built, "size"):
+            raise SettingError("aggregator", spec, "must call super().__init__(shapes)", "mean")
+    return built

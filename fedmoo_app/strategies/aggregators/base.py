@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.vectors import add_scaled
@@ -67,7 +68,13 @@ class _Holding(Reducer):
         self._held.append(contribution)
 
     def result(self, rescale: float) -> Vector:
-        return self._reduce([replace(each, weight=rescale * each.weight) for each in self._held])
+        reduced = self._reduce([replace(each, weight=rescale * each.weight) for each in self._held])
+        if isinstance(reduced, np.ndarray) and np.isnan(reduced).any():
+            raise FedmooError(
+                "The aggregator's reduce made NaN of finite updates. If it reads their objective, "
+                "its class must set needs_objective = True."
+            )
+        return reduced
 
 
 class Aggregator:

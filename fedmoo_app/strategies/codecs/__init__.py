@@ -1,5 +1,6 @@
 """Codecs by name. They turn a vector into the bytes that really travel."""
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -55,3 +56,9 @@ def _try_out(codec: Codec) -> None:
             "is an upper bound, set fixed_length = False"
         )
     as_vector(codec.decode(payload, size), size, "decode")
+    with np.errstate(all="ignore"), contextlib.suppress(ValueError):
+        broken = codec.encode(np.full(size, np.nan, np.float32), rng)
+        if np.isfinite(codec.decode(broken, size)).all():
+            raise FedmooError(
+                "NaN decodes to finite values, which would hide a client's divergence"
+            )
