@@ -73,7 +73,7 @@ def standardised(name, data):
     return {"dataset": name}
 
 
-def mcmahan_cell(split, rounds, inputs, data, also=()):
+def mcmahan_cell(split, rounds, inputs, data):
     def run(dataset, cases):
         common = FEDAVG | MCMAHAN | inputs(dataset, data) | {"num-server-rounds": rounds}
         configs = [
@@ -83,32 +83,31 @@ def mcmahan_cell(split, rounds, inputs, data, also=()):
         return list(map(rounds_to_target, trained(configs, "published-mcmahan.jsonl", data)))
 
     tried = run("mnist-large-validation.npz", [(TUNING_SEED, rate) for rate in RATES])
-    lines = [f"on validation, at the rates {RATES}: {tried}"]
-    for rate in {RATES[tried.index(min(tried))], *also}:
-        found = run("mnist.npz", [(seed, rate) for seed in SEEDS])
-        lines.append(f"at {rate}: {found}, mean {statistics.fmean(found):.0f}")
-    return "; ".join(lines)
+    rate = RATES[tried.index(min(tried))]
+    found = run("mnist.npz", [(seed, rate) for seed in SEEDS])
+    mean = statistics.fmean(found)
+    return f"on validation, at the rates {RATES}: {tried}; at {rate}: {found}, mean {mean:.0f}"
 
 
 def niid_bench(data):
-    splits = {"IID": lambda seed: "iid", "Dirichlet 0.5": lambda seed: "dirichlet:0.5"}
-    splits["two labels"] = two_labels
+    splits = {"two labels": two_labels, "Dirichlet 0.5": lambda seed: "dirichlet:0.5"}
+    splits["IID"] = lambda seed: "iid"
     configs = [
         FEDAVG | NIID_BENCH | {"partition": split(seed), "seed": seed}
-        for seed in SEEDS
         for split in splits.values()
+        for seed in SEEDS
     ]
     points = trained(configs, "published-niid-bench.jsonl", data)
     for place, name in enumerate(splits):
-        own = points[place :: len(splits)]
+        own = points[place * len(SEEDS) :][: len(SEEDS)]
         last = spread((100 * point["test"]["accuracy"] for point in own), 2)
         each = [round(100 * point["test"]["accuracy"], 1) for point in own]
         print(f"NIID-Bench, {name}: {last}, from {each}")
 
 
 def mcmahan(data):
-    print("IID:", mcmahan_cell(lambda seed: "iid", 120, with_unit_pixels, data, [0.05]))
-    print("two shards:", mcmahan_cell(two_shards, 800, with_unit_pixels, data, [0.05]))
+    print("IID:", mcmahan_cell(lambda seed: "iid", 120, with_unit_pixels, data))
+    print("two shards:", mcmahan_cell(two_shards, 800, with_unit_pixels, data))
     print("IID, standardised:", mcmahan_cell(lambda seed: "iid", 120, standardised, data))
 
 

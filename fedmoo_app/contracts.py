@@ -11,7 +11,7 @@ Pytest collects such a class. Without pytest, `TestMine().check()` runs all of i
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import ClassVar
@@ -53,7 +53,7 @@ class Contract:
                 getattr(self, name)()
 
     def test_it_learns(self) -> None:
-        run = _plain(type(self))
+        run = _plain(self)
         _require(not run.failures, f"a client failed: {run.failures[:1]}")
         model = run.server.model
         before, after = (model.test_scores(each) for each in (model.initial_weights, run.weights))
@@ -61,13 +61,13 @@ class Contract:
 
     def test_the_seed_alone_decides(self) -> None:
         """Hosts that each build the method anew, their threads and the replies' order do not."""
-        _require_same(_plain(type(self)), _run(self.settings, hosts=3), "with other hosts")
+        _require_same(_plain(self), _run(self.settings, hosts=3), "with other hosts")
         other = _run({**self.settings, "seed": 1})
-        _require(not np.array_equal(other.weights, _plain(type(self)).weights), "ignores the seed")
+        _require(not np.array_equal(other.weights, _plain(self).weights), "ignores the seed")
 
     def test_it_resumes_exactly(self) -> None:
         """`state` has all that it remembers, and it never writes into an array that it gave out."""
-        whole = _plain(type(self))
+        whole = _plain(self)
         with TemporaryDirectory() as folder:
             (file := Path(folder, "state")).write_bytes(encode(whole.states[2]))
             _require_same(whole, _run(self.settings, state=read_state(file)[0]), "after a resume")
@@ -87,13 +87,13 @@ class Contract:
 
     def test_it_keeps_to_a_budget(self) -> None:
         for share in (0.7, 0.999):
-            budget = share * _plain(type(self)).server.ledger.total_bytes
+            budget = share * _plain(self).server.ledger.total_bytes
             server = _run({**self.settings, "budget-mb": budget / 1e6}).server
             _require(server.ledger.total_bytes <= budget, "the run went over its budget")
             _require(server.stop_reason == "budget", "the budget did not end the run")
 
     def test_it_goes_on_when_a_client_dies(self) -> None:
-        dead = _plain(type(self)).cohorts[0][0]
+        dead = _plain(self).cohorts[0][0]
         run = _run(
             self.settings, fails=lambda asked, own: own.client == dead and asked.server_round > 1
         )
@@ -153,9 +153,13 @@ def _run(
     return run
 
 
-@cache
-def _plain(contract: type[Contract]) -> _Run:
-    return _run(contract.settings)
+def _plain(contract: Contract) -> _Run:
+    return _once(tuple(contract.settings.items()))
+
+
+@lru_cache(maxsize=1)
+def _once(settings: tuple[tuple[str, object], ...]) -> _Run:
+    return _run(dict(settings))
 
 
 def _require(holds: bool, fault: str) -> None:
