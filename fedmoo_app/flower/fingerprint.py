@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # Nothing that Flower runs imports these, so the bundle leaves them out.
-_UNBUNDLED = ("cli/", "launch/", "__main__.py")
+_UNBUNDLED = ("cli/", "launch/", "__main__.py", "contracts.py")
 
 
 @functools.cache

@@ -1,12 +1,13 @@
 import json
 import math
+import tomllib
 import zlib
 
 import numpy as np
 import pytest
 
 from fedmoo_app.client.host import HostSettings
-from fedmoo_app.flower import wire
+from fedmoo_app.flower import fingerprint, wire
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.protocol.exchange import Reply, Request, Work
@@ -119,3 +120,10 @@ def test_the_fingerprint_follows_the_source_but_not_its_place_or_line_endings(tm
         (tmp_path / name / "sub" / "module.py").write_bytes(text)
     a, b, c = (code_fingerprint(tmp_path / name) for name in "abc")
     assert a == b != c
+
+
+def test_the_fingerprint_leaves_out_what_the_bundle_does():
+    project = tomllib.loads((fingerprint.PACKAGE.parent / "pyproject.toml").read_text())
+    excluded = project["tool"]["flwr"]["app"]["fab-exclude"]
+    names = {each.removeprefix("fedmoo_app/").removesuffix("**") for each in excluded}
+    assert names == set(fingerprint._UNBUNDLED)
