@@ -15,7 +15,7 @@ from fedmoo_app.protocol.exchange import GroupSums
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.group_sums import LatestSums
 from fedmoo_app.strategies.criteria import LONGEST_PULL, Criterion
-from fedmoo_app.strategies.surveys import means
+from fedmoo_app.strategies.surveys import Opportunity, means
 from fedmoo_app.strategies.terms import Term
 from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 
@@ -24,9 +24,10 @@ MARGIN = 0.1
 # A damping adds so many times the latest step to the weight, but not to the multiplier.
 _GAP_RATE, _GAP_DAMPING, _GAP_CAP, _MOST_TILT = 0.5, 2.0, 2.0, 20.0
 _JITTER_RATE = 0.2
-# A gap that hardly answers its weight, as among sure positives, has it grow by this factor too.
+# Among true positives, a gap may hardly answer its weight, which then grows by this factor too.
 _GROWTH_WHEN_STUCK = 1.12
-_LOSS_RATE, _LOSS_CAP = 0.5, 4.0
+# At five times this rate, the clients take turns at being the worst.
+_LOSS_RATE, _LOSS_CAP = 0.1, 4.0
 _VALUE_RATE, _VALUE_DAMPING = 0.05, 8.0
 # A weight's effect on a moving criterion does not add up over the rounds, and its slope at a
 # round's end overstates its pull.
@@ -61,6 +62,7 @@ class Gaps:
         self._multipliers = np.zeros((0, 0))
         self.tilts: dict[int, float] = {}
         self._gap = self._jitter = 0.0
+        self._may_stick = isinstance(term.criterion, Opportunity)
 
     @property
     def weight(self) -> float:
@@ -79,7 +81,8 @@ class Gaps:
         multipliers = np.pad(self._multipliers, (0, len(groups) - known)) if known > 1 else 0.0
         train, validation = (np.subtract.outer(each, each) for each in (on_train, on_validation))
         before, aim = self._gap, self._aim_for(float(np.nanmax(train)))
-        is_stuck = aim > 0 and abs(self._gap - before) < (self._gap - aim) / 4
+        is_far = self._may_stick and self._gap > 1.5 * aim > 0
+        is_stuck = is_far and abs(self._gap - before) < (self._gap - aim) / 4
         # Validation samples may be few, so they can lower the aim, but not past 0.
         errors = train + np.nan_to_num(validation - train).clip(0, max(0, aim)) - aim
         shares = counts.clip(min=1) / self._sizes[self._latest["train"].has_reported].sum()
