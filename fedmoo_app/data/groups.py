@@ -1,6 +1,7 @@
 """Each sample's group, for the fairness criteria. A group is known by a key, not by its name."""
 
 import hashlib
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,6 +61,7 @@ def _keys(column: str, values: np.ndarray, options: ReadOptions) -> NDArray[np.i
 
 def _one_spelling(name: str) -> str:
     """Sites must agree on a group, whether they write Male or male, 1 or 1.0."""
+    name = unicodedata.normalize("NFKC", name)
     number = None if "_" in name else finite_number(name.replace(",", "."))
     return " ".join(name.casefold().split()) if number is None else repr(number)
 
