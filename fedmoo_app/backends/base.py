@@ -13,7 +13,7 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
 from fedmoo_app.strategies.corrections import MEMORY
-from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.tally import Tally, total
 
@@ -42,6 +42,12 @@ class Assignment:
     steps: tuple[ClientStep, ...]
     state: ClientState
     metrics: dict[str, float]
+    # Makes a step's gradient out of the backend's own. A client that has it trains alone.
+    gradients: Callable[[Differentiate], Differentiate] | None = None
+    # Where its samples do not decide them.
+    steps_taken: int = 0
+    # For dropout, whose known draws would let one sample change the others' gradients.
+    secret_seed: int = 0
 
 
 class Backend(ABC):
@@ -89,9 +95,8 @@ class Backend(ABC):
         def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor | float:
             return self.gradient(x, y, own.objective, out)
 
-        loss = start.local.descend(
-            training, own.steps, own.batches(), differentiate, self._gradient
-        )
+        gradients = own.gradients(differentiate) if own.gradients else differentiate
+        loss = start.local.descend(training, own.steps, own.batches(), gradients, self._gradient)
         own.metrics["train_loss"] = float(loss)
         return [self.model.weights()]
 

@@ -29,7 +29,7 @@ class Batched(Autograd):
         by_size: dict[int, list[Assignment]] = {}
         alone = []
         for each in assignments:
-            if self._can_join(each):
+            if not each.gradients and self._can_join(each):
                 by_size.setdefault(each.samples, []).append(each)
             else:
                 alone.append([each])

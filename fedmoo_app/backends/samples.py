@@ -52,11 +52,11 @@ class Samples:
         batch = torch.from_numpy(self._dataset.standardised(raw)), torch.from_numpy(targets)
         return batch[0].to(self._device), batch[1].to(self._device)
 
-    def chunks(self, indices: Indices) -> Iterator[Batch]:
+    def chunks(self, indices: Indices, seed: int = 0) -> Iterator[Batch]:
         """All of `indices`, in pieces sized for evaluation."""
         size = scored_at_once(self._dataset.schema, self._fetch_size)
         for start in range(0, len(indices), size):
-            yield self.fetch(indices[start : start + size])
+            yield self.fetch(indices[start : start + size], seed)
 
     def groups(self, indices: Indices) -> dict[str, NDArray[np.int64]]:
         return self._dataset.groups(self._split, indices)

@@ -83,7 +83,9 @@ def _disclosure(site: dict[str, Any]) -> Iterator[str]:
         if columns := [name for name, own in card["column_terms"].items() if own == term]:
             yield f"  that {words}: {', '.join(columns)}"
     counts = [f"{count:,}" for count in card["label_counts"]]
-    if card["class_names"]:
+    if len(counts) < len(card["class_names"]):
+        yield f"  {counts[0]} training samples, of the classes {', '.join(card['class_names'])}"
+    elif card["class_names"]:
         yield from _table(
             ("class", "training samples"), [*zip(card["class_names"], counts, strict=True)]
         )

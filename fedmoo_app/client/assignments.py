@@ -1,6 +1,7 @@
 """A client's samples, objective and state, made into something that a backend can train."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, count, islice, tee
 
 import numpy as np
@@ -10,8 +11,11 @@ from torch import Tensor
 from fedmoo_app.backends.base import Assignment
 from fedmoo_app.backends.samples import Indices, Samples, batch_sizes
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.data.federation import HostData
-from fedmoo_app.protocol.exchange import Pulls, Reply
+from fedmoo_app.privacy.randomness import Stream
+from fedmoo_app.protocol.exchange import WITHIN, Pulls, Reply
+from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.surveys import Tilted
@@ -72,6 +76,23 @@ class Assigner:
             reply.metrics,
         )
 
+    def made_private(self, own: Assignment, noising: Noising, stream: Stream) -> Assignment:
+        rows, seed = self._data.clients[own.client].shard.train, stream.seed()
+        sgd = PrivateSgd(noising, stream, self._train, rows, self._local.augmentation)
+
+        def batches() -> Iterator[Batch]:
+            yield from sgd.batches()
+            if noising.is_adaptive:
+                own.metrics[WITHIN] = sgd.share_within()
+
+        return replace(
+            own,
+            batches=batches,
+            gradients=sgd.gradients,
+            steps_taken=noising.steps,
+            secret_seed=seed,
+        )
+
     def _tilts(self, task: Task, rows: Indices, pulls: Pulls) -> Tensor:
         groups, targets = self._train.groups(rows), self._data.dataset.y_train[rows]
         tilts = np.zeros(len(rows), np.float32)
@@ -82,3 +103,9 @@ class Assigner:
             for group, tilt in by_group.items():
                 tilts[is_counted & (keys == group)] += tilt
         return torch.from_numpy(tilts)
+
+
+def flipping(own: Assignment, task: Task) -> Assignment:
+    """It takes each class for its opposite number."""
+    last = len(task.schema.class_names) - 1
+    return replace(own, objective=lambda outputs, y: own.objective(outputs, last - y))

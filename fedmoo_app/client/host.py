@@ -18,11 +18,13 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.frozen_file import FrozenFile
 from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
+from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.trainer import Trainer, failed_reply
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 
@@ -37,6 +39,7 @@ class HostSettings:
     model: ModelSettings
     local: LocalSettings
     codecs: CodecSettings
+    terms: Terms
     threads: int
 
 
@@ -67,7 +70,7 @@ class ClientHost:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
             self._held = HeldModels(built.copy(), model_files)
         self.local = local = LocalTraining(settings.local)
-        self._trainer = Trainer(data, local, self._path, first, settings.model.seed)
+        self._trainer = Trainer(data, local, self._path, first, settings.model.seed, settings.terms)
         # Torch has one generator a process, so a model with dropout cannot share it among threads.
         self._workers = 1 if self.device.type != "cpu" or self._trainer.draws_randomly else workers
         self._backends = [first]
@@ -79,6 +82,9 @@ class ClientHost:
     def answer(self, request: Request) -> Iterator[Reply]:
         """One reply a client, in client order; workers run a bounded distance ahead."""
         clients = sorted(request.work)
+        if request.is_keying:
+            yield from (answer_keying(request, client) for client in clients)
+            return
         if not self._holds_frozen(request):
             yield from (Reply(client, lacks_frozen=True) for client in clients)
             return

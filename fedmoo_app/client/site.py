@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import build_task
-from fedmoo_app.tasks.objectives import build_objective
+from fedmoo_app.tasks.objectives import build_objective, uses_label_counts
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.trial import blaming, check_objective
 
@@ -62,6 +63,10 @@ class Site:
         if "/" in settings.priorities:
             problem = "lists are for simulated clients; a site sets `priority` in its node config"
             raise SettingError("priorities", settings.priorities, problem, "1")
+        if settings.privacy == "sample" and uses_label_counts(self._objective):
+            problem = "lets one sample change the others' weights, which privacy=sample forbids"
+            raise SettingError("objective", self._objective, problem, "focal:2")
+        self._is_private, self._public = bool(settings.privacy), settings.inherited
         self._has_own_scaling = not settings.options.pretrained
 
     def card(self, model: ModelSettings, complexity: dict[str, float] | None = None) -> SiteCard:
@@ -73,10 +78,11 @@ class Site:
         model = replace(model, model=model_at(self.config, model.model))
         # A factory is not tried here, as it may need all the federation's classes.
         module = model.blueprint(task).build() if ModelName.parse(model.model) else None
+        counts = self.dataset.label_counts(self._shard.train)
         return SiteCard(
-            **disclosed(self.dataset, self._spread(), self.least_rows, self._fills),
+            **self._disclosed(),
             name=self.config.name,
-            label_counts=self.dataset.label_counts(self._shard.train).tolist(),
+            label_counts=[int(counts.sum())] if self._is_private else counts.tolist(),
             priority=self.config.priority,
             costs=self.config.model_dump(include=_COST_KEYS, exclude_none=True),
             complexity=complexity,
@@ -95,6 +101,11 @@ class Site:
         client = client_of(dataset, self._shard, self._objective)
         number = agreement.names.index(self.config.name)
         return HostData(dataset, {number: client}, np.empty(0, np.int64))
+
+    def _disclosed(self) -> dict[str, Any]:
+        if self._is_private and self._public:
+            return self._public.schema_fields() | {"column_terms": {}}
+        return disclosed(self.dataset, self._spread(), self.least_rows, self._fills)
 
     def _with_features_of(self, fixed: Schema) -> Dataset:
         is_own = fixed.feature_names in ((), self.dataset.feature_names)

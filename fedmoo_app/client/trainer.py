@@ -10,13 +10,17 @@ import torch
 from fedmoo_app.backends.base import Assignment, Backend, Start
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.seeds import generator, integer_seed
-from fedmoo_app.client.assignments import Assigner
+from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.client.assignments import Assigner, flipping
 from fedmoo_app.client.scoring import Scorer
+from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.federation import HostData
+from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState, Pulls, Reply, Request, Work
+from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.strategies.aggregators.base import Contribution
+from fedmoo_app.strategies.attacks import hostile_clients
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
 from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.local_training import LocalTraining
@@ -35,8 +39,16 @@ class Trainer:
     """
 
     def __init__(
-        self, data: HostData, local: LocalTraining, path: UpdatePath, first: Backend, seed: int
+        self,
+        data: HostData,
+        local: LocalTraining,
+        path: UpdatePath,
+        first: Backend,
+        seed: int,
+        terms: Terms,
     ) -> None:
+        self._terms, self._uploader = terms, Uploader(path, terms, seed)
+        self._hostile = hostile_clients(local.settings.attack, len(data.clients), seed)
         self._clients, self.local, self._path, self._seed = data.clients, local, path, seed
         train = Samples(data.dataset, "train", first.model.device)
         test = Samples(data.dataset, "test", first.model.device)
@@ -122,7 +134,12 @@ class Trainer:
         client, pulls = reply.client, request.pulls
         reply.client_state = dict(request.client_state.get(client, {}))
         steps = self.local.steps_for(request.work[client], pulls.weights)
-        return self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
+        own = self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
+        if request.noising and self._terms.privacy == "sample":
+            stream = secret_stream(self._terms.privacy_seed, "sgd", request.server_round, client)
+            own = self._assigner.made_private(own, request.noising, stream)
+        attack = self._hostile.get(client)
+        return flipping(own, backend.task) if attack and attack.flips_labels else own
 
     def _train_team(
         self,
@@ -138,12 +155,11 @@ class Trainer:
         for each, weights in zip(team, self._trained(backend, start, team, number), strict=True):
             if model.layout.local:
                 each.state[LOCAL] = weights[model.is_local]
-            rng = generator(self._seed, "codec", number, each.client)
             with np.errstate(all="ignore"):
                 delta = model.travelling(weights - start.weights)
-                update = self._path.upload(
-                    delta, each.state, rng, request.upload_cap, request.upload_coarseness
-                )
+                if attack := self._hostile.get(each.client):
+                    delta[: self._path.parameters] *= np.float32(attack.factor)
+                update = self._uploader.upload(request, replies[each.client], delta)
                 self._remember(each, start, update)
             if personal and personal.pull is not None:
                 own = replace(start, weights=each.state.get(PERSONAL, start.weights))
@@ -153,7 +169,8 @@ class Trainer:
     def _remember(self, own: Assignment, start: Start, update: Payload) -> None:
         correction, size = self.local.correction, self._path.parameters
         if correction and correction.has_memory:
-            steps = float(self.local.steps_counted(np.array([own.samples]))[0])
+            taken = own.steps_taken or self.local.steps_taken(np.array([own.samples]))[0]
+            steps = float(self.local.counted(np.array(taken)))
             delta = self._path.uploaded(update).parameters
             sent = Contribution(own.client, math.nan, delta, math.nan, steps, start.rate)
             mean = np.zeros(size, np.float32) if start.mean is None else start.mean
@@ -195,7 +212,7 @@ class Trainer:
     def _trained(
         self, backend: Backend, start: Start, team: Sequence[Assignment], number: int
     ) -> list[Vector]:
-        self._seed_torch(number, team[0].client)
+        self._seed_torch(number, team[0].client, team[0].secret_seed)
         trained = backend.train(start, team)
         backend.model.check_frozen()
         return trained
@@ -206,9 +223,9 @@ class Trainer:
         weights = backend.model.whole(start.weights, state[LOCAL])
         return replace(start, weights=weights, anchor=backend.model.anchor(weights))
 
-    def _seed_torch(self, server_round: int, client: int) -> None:
+    def _seed_torch(self, server_round: int, client: int, secret: int = 0) -> None:
         if self.draws_randomly:
-            torch.manual_seed(integer_seed(self._seed, "dropout", server_round, client))
+            torch.manual_seed(secret or integer_seed(self._seed, "dropout", server_round, client))
 
     def _uses_torch_generator(self, backend: Backend) -> bool:
         device = backend.model.device

@@ -41,11 +41,18 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
     warnings: list[str] = []
     schema = inherited or _pooled(cards, warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
-    label_counts = np.zeros((len(cards), len(numbers) or 1), np.int64)
+    are_withheld = any(len(card.label_counts) < len(card.class_names) for card in cards)
+    label_counts = np.zeros((len(cards), 1 if are_withheld else len(numbers) or 1), np.int64)
     for row, card in zip(label_counts, cards, strict=True):
         if card.target_kind != schema.target_kind or not numbers.keys() >= set(card.class_names):
             raise FedmooError(f"Site {card.name!r} has other targets than the run.")
-        row[[numbers[name] for name in card.class_names] or [0]] = card.label_counts
+        if are_withheld:
+            row[0] = sum(card.label_counts)
+        else:
+            row[[numbers[name] for name in card.class_names] or [0]] = card.label_counts
+    holds = label_counts
+    if are_withheld:
+        holds = np.array([np.isin(schema.class_names, card.class_names) for card in cards])
     roster = Roster(
         names=[card.name for card in cards],
         label_counts=label_counts,
@@ -65,7 +72,7 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
         site_complexities=[card.complexity for card in cards],
         target_moments=[(card.target_mean, card.target_std) for card in cards],
         base_digests=[card.base_digest for card in cards],
-        warnings=warnings + disagreements(roster.names, schema, label_counts, inputs, targets),
+        warnings=warnings + disagreements(roster.names, schema, holds, inputs, targets),
     )
 
 

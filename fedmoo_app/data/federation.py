@@ -1,5 +1,6 @@
 """Who the clients are, and which samples they hold."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,7 +25,8 @@ from fedmoo_app.records.schema import Schema
 class DataSettings:
     """`held_out` is how many training samples the server keeps to itself.
 
-    `inherited` is the schema of the run that this one starts from, if any.
+    `inherited` is the schema of the run that this one starts from, or of `schema_from`. Under
+    `privacy`, no client tells its class counts, nor what an inherited schema stands in for.
     """
 
     dataset: str
@@ -41,6 +43,8 @@ class DataSettings:
     options: ReadOptions = CLASSIFYING
     init_from: str = ""
     inherited: Schema | None = None
+    schema_from: str = ""
+    privacy: str = ""
 
     def options_for(self, fixed: Schema | None) -> ReadOptions:
         return replace(self.options, features=fixed.feature_names) if fixed else self.options
@@ -50,7 +54,7 @@ class DataSettings:
 class Roster:
     """What the server knows of each client; a client's number is its row.
 
-    Without classes, `label_counts` has one column: the clients' sizes.
+    Without classes, or under privacy, `label_counts` has one column: the clients' sizes.
     """
 
     names: list[str]
@@ -58,6 +62,8 @@ class Roster:
     priorities: NDArray[np.float64]
     # What real sites say they cost, by client: price, bandwidth, speed, availability.
     declared_costs: Sequence[Mapping[str, float]] = ()
+    # No client's importance is higher.
+    ceiling: float = math.inf
 
     def __len__(self) -> int:
         return len(self.names)
@@ -70,7 +76,7 @@ class Roster:
     @cached_property
     def importance(self) -> NDArray[np.float64]:
         """A client's weight in the mean of the objectives, before normalising."""
-        return self.sizes * self.priorities
+        return (self.sizes * self.priorities).clip(max=self.ceiling)
 
 
 @dataclass(frozen=True)
@@ -147,26 +153,29 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         number: client_of(dataset, shard, objectives[number])
         for number, shard in enumerate(split.shards)
     }
+    counts = np.stack([client.label_counts for client in clients.values()])
     roster = Roster(
         names=list(dataset.site_names) or [str(number) for number in clients],
-        label_counts=np.stack([client.label_counts for client in clients.values()]),
+        label_counts=counts.sum(axis=1, keepdims=True) if settings.privacy else counts,
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
     data = HostData(dataset, clients, split.reserved)
-    warnings = simulated_disagreements(dataset)
+    warnings = [] if settings.privacy and settings.inherited else simulated_disagreements(dataset)
     iid = is_iid(settings.partition)
     return Federation(dataset.name, dataset.schema, roster, data, iid=iid, warnings=warnings)
 
 
 def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     assert settings.inherited is not None
+    key = "schema-from" if settings.schema_from else "init-from"
     try:
         check_fits(dataset.schema, settings.inherited)
     except FedmooError as error:
-        raise SettingError("init-from", settings.init_from, str(error).rstrip("."), "") from None
+        value, problem = settings.schema_from or settings.init_from, str(error).rstrip(".")
+        raise SettingError(key, value, problem, "") from None
     own = {*dataset.feature_names, *features_of(dataset.columns)}
     if unused := sorted(own - set(settings.inherited.feature_names)):
-        tell_once(f"Note: the model of init-from has no use for {listed(unused)}.")
+        tell_once(f"Note: the model of {key} has no use for {listed(unused)}.")
 
 
 def client_of(dataset: Dataset, shard: Shard, objective: str) -> ClientData:

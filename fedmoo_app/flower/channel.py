@@ -7,6 +7,7 @@ from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from fedmoo_app.flower import wire
+from fedmoo_app.flower.foreign_privacy import explained
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
 _RAY_PAUSE, _SUPERLINK_PAUSE = 0.003, 0.5
@@ -60,7 +61,7 @@ def opened(kind: type[wire.Kind], reply: Message) -> wire.Kind | str:
     if reply.has_error():
         if reply.error.code == _NODE_UNAVAILABLE:
             return OFFLINE
-        return one_line(reply.error.reason or f"Flower error {reply.error.code}")
+        return one_line(explained(reply.error.reason or f"Flower error {reply.error.code}"))
     try:
         return wire.unpack(kind, reply.content)
     except wire.MalformedError as error:

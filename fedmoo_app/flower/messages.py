@@ -13,6 +13,8 @@ class NodeSettings(WireModel):
 
     data: DataSettings
     host: HostSettings
+    # Of a private run that has begun: the name under which sites have granted it their epsilon.
+    run: str = ""
 
 
 class Greeting(WireModel):

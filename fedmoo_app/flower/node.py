@@ -12,11 +12,14 @@ from fedmoo_app.flower.startup import importing_torch
 with importing_torch():
     from fedmoo_app.backends.devices import choose_device, torch_threads
     from fedmoo_app.client.host import ClientHost
+    from fedmoo_app.client.masking import answer_keying
     from fedmoo_app.client.site import Site
     from fedmoo_app.client.site_round import answer_as_site
+    from fedmoo_app.client.site_terms import admit, check_terms
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
+    from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
     from fedmoo_app.flower.messages import (
         Briefing,
         Greeting,
@@ -32,7 +35,7 @@ with importing_torch():
 
 # Flower's code for an error that the ClientApp itself reports.
 _CLIENT_APP_ERROR = 2
-_STATE = "fedmoo-client-state"
+_STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
 
 # One host a process, which all of a Ray actor's nodes share.
 _hosts: dict[NodeSettings, ClientHost] = {}
@@ -46,6 +49,7 @@ def introduce(message: Message, context: Context) -> Message:
         with machine_limits_explained():
             greeting = wire.unpack(Greeting, message.content)
             _require_same_code(greeting.code)
+            refuse_flowers_privacy()
             if name:
                 card = _card(greeting, context)
             else:
@@ -64,6 +68,7 @@ def work(message: Message, context: Context) -> Message:
         asked = wire.unpack(RequestMessage, message.content)
         briefing = _briefing(asked, context)
         _require_same_code(briefing.code)
+        refuse_flowers_privacy()
         with machine_limits_explained(), torch_threads(briefing.settings.host.threads):
             if is_site(context.node_config):
                 replies = [_as_site(briefing, asked.request, context)]
@@ -115,7 +120,13 @@ def _simulation_host(settings: NodeSettings) -> ClientHost:
 
 def _card(greeting: Greeting, context: Context) -> SiteCard:
     choose_device(greeting.settings.host.model.device)
-    site = Site(greeting.settings.data, parse_site_config(context.node_config))
+    config, settings = parse_site_config(context.node_config), greeting.settings
+    check_terms(config, settings.host.terms, settings.run)
+    if settings.host.terms.privacy != settings.data.privacy or (
+        settings.data.privacy and greeting.wanted_scores
+    ):
+        raise FedmooError("it was asked for something that has no noise, in a private run")
+    site = Site(settings.data, config)
     return site.card(
         greeting.settings.host.model, site_scores(site.dataset, greeting.wanted_scores)
     )
@@ -125,13 +136,23 @@ def _as_site(briefing: Briefing, request: Request, context: Context) -> Reply:
     if briefing.agreement is None:
         raise FedmooError("it is a real site, but was asked to simulate clients")
     config, settings = parse_site_config(context.node_config), briefing.settings
-    data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
-    if request.work.keys() != data.clients.keys():
+    client = briefing.agreement.names.index(config.name)
+    if list(request.work) != [client]:
         raise FedmooError("it was sent another site's work")
-    stored = context.state.array_records.get(_STATE, ArrayRecord())
-    state = {name: array.numpy() for name, array in stored.items()}
-    reply = answer_as_site(request, data, config, settings.host, settings.data, state)
+    # It takes no secrets from the server.
+    kept = context.state.config_records.get(_SECRETS, ConfigRecord()).get("json")
+    request = replace(request, secrets={client: kept} if isinstance(kept, bytes) else {})
+    if request.is_keying:
+        reply = answer_keying(request, client)
+    else:
+        admit(config, settings.host.terms, request)
+        data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
+        stored = context.state.array_records.get(_STATE, ArrayRecord())
+        state = {name: array.numpy() for name, array in stored.items()}
+        reply = answer_as_site(request, data, config, settings.host, settings.data, state)
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}
         context.state[_STATE] = ArrayRecord(arrays)
-    return replace(reply, client_state={})
+    if reply.secrets:
+        context.state[_SECRETS] = ConfigRecord({"json": reply.secrets})
+    return replace(reply, client_state={}, secrets=b"")

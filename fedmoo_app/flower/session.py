@@ -33,21 +33,23 @@ def connect(
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
     settings = resolved_by_daemon(settings, log)
-    job, known = None, {}
+    job, known, run = None, {}, ""
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
         job = make_job(settings, None)
-    elif checked_folder(settings):
+    elif saved := checked_folder(settings):
+        run = saved.server.get("privacy", {}).get("run", "")
         known = read_cards(Path(settings.output_dir))
-    for_nodes = _for_nodes(job.settings if job else settings)
+    for_nodes = _for_nodes(job.settings if job else settings, run)
     waiting = settings.pick(WaitSettings)
     wanted = scores_wanted(settings) if plans and not known else ()
     attendance = gather(channel, for_nodes, waiting, log, known, wanted)
     if attendance.cards:
         cards = as_at_the_start(attendance.sites, known)
         job = make_job(settings, federate(cards, for_nodes.data.inherited))
-        for_nodes = _for_nodes(job.settings)
+        privacy = job.server.protection.privacy
+        for_nodes = _for_nodes(job.settings, privacy.run if privacy else "")
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
@@ -64,5 +66,5 @@ def connect(
     return job, transport
 
 
-def _for_nodes(settings: Settings) -> NodeSettings:
-    return NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings))
+def _for_nodes(settings: Settings, run: str = "") -> NodeSettings:
+    return NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings), run=run)

@@ -13,6 +13,7 @@ from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.errors import machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import Dispatch, MessageTransport
@@ -96,6 +97,7 @@ class FedMooStrategy(Strategy):
         A round needs no messages if a probe has brought every update or nobody is present. Call
         `aggregate_train` all the same; it returns no arrays once it has given the model to save.
         """
+        refuse_flowers_privacy()
         with torch_threads(self.settings.threads):
             given = None if arrays is self._handed_out else _state_dict(arrays)
             if self._session is None:

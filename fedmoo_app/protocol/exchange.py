@@ -8,6 +8,7 @@ from typing import Literal, Protocol, TypeVar
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
+from fedmoo_app.protocol.protection import Keyed, Keying, Noising
 from fedmoo_app.tasks.tally import Tally
 
 Value = TypeVar("Value")
@@ -24,6 +25,10 @@ GroupSums = dict[int, tuple[int, float]]
 Survey = dict[str, GroupSums]
 # The names in `Reply.tallies` of the scores of a client's own model, by split.
 PERSONAL_SPLITS = {"validation": "personal validation", "test": "personal test"}
+
+NOT_FINITE = "its update or loss is not finite, or absurdly large"
+# Of `Reply.metrics` in a private round: the share of updates or gradients within the clip.
+WITHIN = "within"
 
 
 class Work(enum.IntFlag):
@@ -42,6 +47,8 @@ class Work(enum.IntFlag):
     SURVEY = enum.auto()
     # It finishes its own model, and scores that as well.
     PERSONALISE = enum.auto()
+    # Its `Keying` alone. Such a request has no model.
+    KEYS = enum.auto()
 
 
 # By split: any of these brings its survey.
@@ -69,7 +76,8 @@ class Request:
     `client_state` is what each client's last reply left. The server keeps it for simulated
     clients; a site keeps its own, which never travels, and `state_tags` say which version counts.
     `frozen` comes only to clients that answered that they lack the tensors of `frozen_digest`.
-    `mean` is a correction's, for the clients that train.
+    `mean` is a correction's, for the clients that train. `secrets` are those of secure aggregation,
+    and are kept as the state is. With `noising` or a `Masking`, a client reports no training loss.
 
     With `baseline`, each client trains a model of its own from `weights`, which may be empty, and
     scores that one.
@@ -88,11 +96,18 @@ class Request:
     state_tags: dict[int, str] = field(default_factory=dict)
     mean: SentPayload | None = None
     pulls: Pulls = field(default_factory=Pulls)
+    noising: Noising | None = None
+    keying: dict[int, Keying] = field(default_factory=dict)
+    secrets: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def span(self) -> int:
         """How many times `round-timeout` it may take."""
         return self.baseline.span if self.baseline else 1
+
+    @property
+    def is_keying(self) -> bool:
+        return Work.KEYS in next(iter(self.work.values()), Work(0))
 
     def only(self, clients: Iterable[int]) -> "Request":
         work = {client: self.work[client] for client in clients}
@@ -110,6 +125,8 @@ class Request:
             baseline=plan,
             own_weights=own,
             state_tags=among(self.state_tags, work),
+            keying=among(self.keying, work),
+            secrets=among(self.secrets, work),
             mean=self.mean if any(Work.TRAIN in each for each in work.values()) else None,
         )
 
@@ -132,6 +149,8 @@ class Reply:
     surveys: dict[str, Survey] = field(default_factory=dict)
     # Under which a site has kept its state.
     state_tag: str = ""
+    keyed: Keyed | None = None
+    secrets: bytes = b""
 
 
 class Transport(Protocol):

@@ -11,6 +11,7 @@ STOPS = {
     "rounds": "all rounds done",
     "budget": "another round would exceed the budget",
     "target": "the validation score reached its target",
+    "privacy": "another round would pass epsilon",
     "plateau": "the validation loss stopped falling",
 }
 # The keys of an evaluation that stand beside its scores.
@@ -95,6 +96,24 @@ class Personal(Scores):
     kept_in: dict[str, str] = Field(default_factory=dict)
 
 
+class Guarantee(Record):
+    """`steps` Gaussian steps, each sampling at `sampling_rate`, have spent `epsilon`."""
+
+    unit: str
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+    sampling_rate: float
+    steps: NonNegativeInt
+    # The last one, if it is adaptive.
+    clip: float
+    # False under `privacy-seed`.
+    private: bool
+    statement: str
+    # Phrases, each for something that left the clients without noise.
+    not_covered: list[str]
+
+
 class Cost(Record):
     """`modelled_bits` is the cost formula; `message_bytes` is what the engine really carried."""
 
@@ -145,6 +164,9 @@ class Results(RunSize, Evidence):
     baselines: Baselines | None = None
     constraints: dict[str, Standing] | None = None
     personal: Personal | None = None
+    privacy: Guarantee | None = None
+    # The names of the clients that `attack` made hostile.
+    hostile_clients: list[str] | None = None
 
     def as_used(self) -> Self:
         """With the scores of the clients' own models, if any, in place of the shared one's."""

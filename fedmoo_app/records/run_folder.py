@@ -18,6 +18,8 @@ MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors",
 BEST_MODEL, EARLIER_BEST_MODEL = "model.best.safetensors", "model.earlier.best.safetensors"
 # Folders: of each simulated client's own tensors, and of state that did not fit in memory.
 OWN_MODELS, CLIENT_STATE = "personal", "client-state"
+# A line for each round that a private run has begun.
+PRIVACY_LOG = "privacy.log"
 # The key of a `ModelDescription` in the model file's metadata.
 DESCRIPTION = "fedmoo"
 

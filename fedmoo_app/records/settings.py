@@ -65,6 +65,7 @@ class Settings(BaseModel):
     model: str = Field("cnn", min_length=1)
     trainable: str = "all"
     init_from: str = ""
+    schema_from: str = ""
     partition: str = "iid"
     num_partitions: int = Field(20, ge=1)
     samples_per_client: int = Field(0, ge=0)
@@ -123,6 +124,15 @@ class Settings(BaseModel):
     patience: int = Field(0, ge=0)
     eval_every: int = Field(10, ge=0)
     eval_clients: Annotated[int, Field(ge=0)] | Literal["all"] = "all"
+
+    privacy: Literal["", "client", "sample"] = ""
+    epsilon: float = Field(0.0, ge=0, le=1000)
+    delta: float = Field(1e-5, ge=1e-12, le=0.1)
+    clip: Annotated[float, Field(ge=1e-9, le=1e6)] | Literal["auto", "adaptive"] = "auto"
+    privacy_seed: str = ""
+    secure_aggregation: bool = False
+    norm_bound: Annotated[float, Field(ge=0, le=1e9)] | Literal["median"] = 0.0
+    attack: str = ""
 
     threshold: str = "0.5"
     positive_class: str = ""
@@ -263,6 +273,10 @@ def _problem(key: str, error: ErrorDetails) -> str:
         return 'must be "auto" or a whole number from 1'
     if key == "eval-clients":
         return 'must be "all" or a whole number from 0'
+    if key == "clip":
+        return 'must be "auto", "adaptive" or a number from 1e-9 to 1e6'
+    if key == "norm-bound":
+        return 'must be "median" or a number from 0 to 1e9'
     return error["msg"].replace("Input should", "must").replace("String should", "must")
 
 

@@ -16,7 +16,10 @@ SITES = "sites.json"
 
 
 class SiteCard(Schema):
-    """All that a site discloses before training. Without classes, it has one count: its size."""
+    """All that a site discloses before training.
+
+    Without classes, or under privacy, it has one count: its size.
+    """
 
     name: str = Field(min_length=1, max_length=100, pattern=SITE_NAME)
     label_counts: tuple[Annotated[int, Field(ge=0, lt=2**40)], ...]
@@ -32,7 +35,7 @@ class SiteCard(Schema):
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:
         classes = self.class_names
-        if len(set(classes)) < len(classes) or len(self.label_counts) != (len(classes) or 1):
+        if len(set(classes)) < len(classes) or len(self.label_counts) not in (len(classes), 1):
             raise ValueError("needs one count for each class")
         if not any(self.label_counts):
             raise ValueError("has no samples")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -36,6 +37,11 @@ class SiteConfig(BaseModel):
     missing: Missing | None = Field(None, examples=["drop"])
     model_path: str = Field("", examples=["/models/resnet18"])
     objective: str = Field("", examples=["focal:2"])
+    secure_aggregation: bool = Field(False, examples=["true"])
+    privacy: Literal["", "client", "sample"] = Field("", examples=["sample"])
+    max_epsilon: float | None = Field(None, ge=0, examples=[8])
+    max_delta: float = Field(1e-5, gt=0, examples=[1e-6])
+    privacy_file: str = Field("", examples=["/var/lib/fedmoo/privacy.json"])
     priority: float = Field(1.0, ge=1e-9, le=1e9, examples=[2])
     price: float | None = Field(None, ge=0, examples=[0.02])
     bandwidth: float | None = Field(None, gt=0, examples=[20])

@@ -16,6 +16,7 @@ from fedmoo_app.report.opening import opening_section, result_sections
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.personal import personal_sections
 from fedmoo_app.report.plans import Forecast
+from fedmoo_app.report.privacy import privacy_sections
 from fedmoo_app.report.repeats import Repeats, of_runs, of_sweep
 from fedmoo_app.report.stored import Run, Source, Sweep
 
@@ -47,7 +48,8 @@ def compose(
     if given[1:]:
         sections += _comparisons(given, repeated)
     elif given:
-        sections += [*constraint_sections(given[0]), *personal_sections(given[0])]
+        for own_sections in (privacy_sections, constraint_sections, personal_sections):
+            sections += own_sections(given[0])
     if len(repeated) == 1:
         sections += method.method_sections(repeated[0])
     if len(given) == 1:

@@ -37,11 +37,10 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         yield f"Real sites would keep their {sample}s, and send {described}."
         sent = "would send"
     yield BREAK
-    yield (
-        f"In training they {sent} their changes to the model. Those are neither masked nor "
-        f"noised, and can reveal single {sample}s."
-    )
-    if _sends_ranks(run):
+    yield f"In training they {sent} their changes to the model. {_protection(run, sample)}"
+    if run.has_sites and run.config.get("eval-clients") == 0:
+        yield "They sent no scores."
+    elif _sends_ranks(run):
         yield (
             f"For scoring, they {sent} the model's output for each held-out {sample} and its true "
             f"class, without saying which {sample} it is."
@@ -54,6 +53,17 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
             f"For fairness, they {sent} each group's counts of {sample}s and of positive "
             "predictions, under a digest of the group's name."
         )
+
+
+def _protection(run: Run, sample: str) -> str:
+    is_masked, own = run.config.get("secure-aggregation"), run.summary and run.summary.privacy
+    masks = "Those are masked, so the server sees only their sum"
+    if own and own.private and own.unit == "sample":
+        return f"Those have noise, which protects each {sample}. " + f"{masks}." * bool(is_masked)
+    seen = masks if is_masked else "Those are neither masked nor noised"
+    if own and own.private:
+        return f"{seen}, and the server adds noise that protects each client in the model."
+    return f"{seen}, {'which' if is_masked else 'and'} can reveal single {sample}s."
 
 
 def _sends_ranks(run: Run) -> bool:
@@ -80,6 +90,9 @@ def _on_columns(cards: Sequence[SiteCard]) -> Iterator[str]:
 
 def _described(run: Run) -> Iterator[str]:
     cards, kind = run.cards, run.input_kind
+    if run.config.get("privacy") and run.config.get("schema-from"):
+        yield "sample counts"
+        return
     if kind == "table" and not cards:
         yield from ("column names", "any categories with their counts")
     elif columns := _columns(cards):
@@ -93,7 +106,9 @@ def _described(run: Run) -> Iterator[str]:
         yield "the shape of their data" + (
             "" if kind else " (of a table, its columns and categories)"
         )
-    yield "class counts" if run.has_classes else "sample counts"
+    if run.has_classes and run.config.get("privacy"):
+        yield "class names"
+    yield "class counts" if run.has_classes and not run.config.get("privacy") else "sample counts"
     if scaled := _scaled(kind, run.has_classes):
         yield f"the average and spread of each {scaled}"
     if any(card.complexity for card in cards):
@@ -139,7 +154,12 @@ def _disagree(cards: Sequence[SiteCard]) -> bool:
 
 def disclosure_parts(run: Run) -> list[Part]:
     rows: list[list[Cell]] = [
-        [card.name, what, value] for card in run.cards for what, value in _card(card) if value
+        [card.name, what, value]
+        for card in run.cards
+        for what, value in _card(card)
+        if value
+        if what == "sample count"
+        or not (run.config.get("privacy") and run.config.get("schema-from"))
     ]
     table = Table("disclosed", "Before training", {"site": "", "what": "", "which": ""}, rows)
     rest = (
@@ -157,7 +177,7 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     for column, values in _categories([card]).items():
         yield f"categories of {column}", joined([f"“{each}”" for each in values], _MOST_LISTED)
     yield "counts of missing values", joined(_with_gaps([card]), _MOST_LISTED)
-    if card.class_names:
+    if len(card.label_counts) == len(card.class_names):
         counts = zip(card.class_names, card.label_counts, strict=True)
         yield "class counts", joined([f"{n:,} of “{name}”" for name, n in counts], _MOST_LISTED)
     else:

@@ -58,7 +58,8 @@ class Run:
 
     @property
     def has_classes(self) -> bool:
-        if self.roster:
+        # A private run's list of clients has no classes.
+        if self.roster and not self.config.get("privacy"):
             return bool(self.roster.class_names)
         return self.config.get("task", "classification") == "classification"
 

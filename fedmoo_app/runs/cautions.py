@@ -10,6 +10,7 @@ from fedmoo_app.base.text import listed, score_text
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
 from fedmoo_app.runs.constraint_cautions import constraint_warnings
+from fedmoo_app.runs.guarantee import SEEDED
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -30,6 +31,7 @@ _NO_LEAD, _CLEAR_LEAD = 0.01, 0.1
 def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     task = deciding_task(job.server, last.pooled_ranks("validation"))
     last = last.recounted(task)
+    yield from [SEEDED] * bool(job.settings.privacy_seed)
     yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)
     yield from constraint_warnings(job, last)
@@ -106,7 +108,7 @@ def _on_classes(job: Job, task: Task, test: Tally) -> Iterator[str]:
     balanced, bounds = scores["balanced_accuracy"], intervals["balanced_accuracy"]
     ranks_well = "auc" in intervals and intervals["auc"][0] > 0.5
     is_in_doubt = not ranks_well and bounds[0] <= chance
-    sizes = job.federation.roster.label_counts.sum(axis=0)
+    sizes = np.array(actual) if job.settings.privacy else job.federation.roster.label_counts.sum(0)
     remedy = f"Try {'threshold=balanced or ' * bool(task.decision)}objectives=class-weighted."
     if balanced <= chance + (_CLEAR_LEAD if is_in_doubt else _NO_LEAD):
         cause = _LIKELY_CAUSES
@@ -126,7 +128,7 @@ def _on_classes(job: Job, task: Task, test: Tally) -> Iterator[str]:
 def _on_other_tasks(job: Job, task: Task, test: Tally) -> Iterator[str]:
     scores, sizes = task.scores(test.unranked()), job.federation.roster.label_counts.sum(axis=0)
     guessing = sizes.max() / sizes.sum()
-    if task.schema.class_names and scores.get("accuracy", math.nan) <= guessing + _NO_LEAD:
+    if len(sizes) > 1 and scores.get("accuracy", math.nan) <= guessing + _NO_LEAD:
         yield f"{_GUESSING} one class ({guessing:.2f}). {_LIKELY_CAUSES}"
     if scores.get("r2", math.nan) <= 0:
         yield f"{_GUESSING} the mean. {_LIKELY_CAUSES}"

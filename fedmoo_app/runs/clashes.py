@@ -9,6 +9,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.strategies.attacks import parse_attack
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
@@ -27,6 +28,7 @@ class Need(enum.Flag):
     VALIDATION_SAMPLES = enum.auto()
     # Scores during the run, and not only at its end.
     EVALUATIONS = enum.auto()
+    CLASSES = enum.auto()
     TWO_CLASSES = enum.auto()
     # Some clients score the model, and not only the server.
     SCORERS = enum.auto()
@@ -63,7 +65,9 @@ def needs_of(settings: Settings) -> dict[str, Need]:
         ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
         ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
         ("baselines", settings.baselines, Need.SCORERS),
-        ("eval-clients", settings.eval_clients == 0, Need.SIMULATION),
+        ("eval-clients", settings.eval_clients == 0 and not settings.privacy, Need.SIMULATION),
+        ("attack", not is_none(settings.attack), Need.SIMULATION),
+        ("attack", parse_attack(settings.attack)[0].flips_labels, Need.CLASSES),
         ("saved-step", settings.saved_step > 0 and "downlink-codec" in kept, Need.LATTICE_DOWNLINK),
         (
             "pace-mb",
@@ -100,6 +104,8 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.SIMULATION in need and data is None:
             problem = "needs simulated clients, and with real sites the server has no data"
             raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.CLASSES in need and not federation.schema.class_names:
+            raise SettingError(key, config[key], "is for a task with classes", DEFAULTS[key])
         if Need.TWO_CLASSES in need and (instead := _instead_of_two_classes(settings, federation)):
             problem = f"is for task=classification with two classes, and this run has {instead}"
             raise SettingError(key, config[key], problem, DEFAULTS[key])

@@ -15,9 +15,8 @@ _FEWEST_IN_A_GROUP = 25
 
 def constraint_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     standings, local = job.server.constraints.standings(last), job.server.model.local
-    unheard = [
-        job.federation.roster.names[c] for c in job.server.scorers if c not in last.objectives
-    ]
+    heard = last.scorers
+    unheard = [job.federation.roster.names[c] for c in job.server.scorers if c not in heard]
     if unheard and standings.keys() & local.surveyed.keys():
         yield f"Client {listed(unheard, 5)} did not score, so the constraints leave it out."
     for spec in local.fairness:

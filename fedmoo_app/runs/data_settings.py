@@ -1,10 +1,19 @@
 """The settings' share for whoever loads the data."""
 
+from dataclasses import replace
+
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.features import column_of
 from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.partitions import site_rule
+from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of, terms_of
+from fedmoo_app.runs.privacy_clashes import refuse_unprotected
 from fedmoo_app.runs.resume import began_under_first_rules
 from fedmoo_app.runs.warm_start import inherited_schema
 from fedmoo_app.strategies.terms import group_columns
@@ -12,6 +21,7 @@ from fedmoo_app.tasks.build import task_class
 
 
 def data_settings(settings: Settings) -> DataSettings:
+    refuse_unprotected(settings)
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     inherited = inherited_schema(settings)
     kind: str = settings.input_kind
@@ -27,5 +37,32 @@ def data_settings(settings: Settings) -> DataSettings:
         target_kind=task_class(settings.task).target_kind,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
     )
+    if settings.schema_from:
+        if inherited:
+            problem = "does not go with init-from, whose run has a schema of its own"
+            raise SettingError("schema-from", settings.schema_from, problem, "")
+        inherited = _public_schema(settings, options)
     held_out = settings.reference_samples if holds_out else 0
     return settings.pick(DataSettings, held_out=held_out, options=options, inherited=inherited)
+
+
+def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
+    """Its file is read by the run's keys. It need not have the column of the sites."""
+    try:
+        schema = load_dataset(
+            settings.schema_from,
+            label_column=settings.label_column,
+            options=replace(options, group_columns=(), min_category_rows=0),
+        ).schema
+    except FedmooError as error:
+        problem = error.args[2] if isinstance(error, SettingError) else str(error).rstrip(".")
+        raise SettingError("schema-from", settings.schema_from, problem, "public.csv") from None
+    sites = site_rule(settings.partition)
+    column = normalise_name(sites.column) if sites else ""
+    kept = [n for n, name in enumerate(schema.feature_names) if column_of(name) != column]
+    if len(kept) == len(schema.feature_names):
+        return schema
+    fields = {
+        key: [getattr(schema, key)[n] for n in kept] for key in ("feature_names", "mean", "std")
+    }
+    return schema.changed(input_shape=(len(kept),), **fields)

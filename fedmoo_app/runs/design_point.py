@@ -16,6 +16,7 @@ from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.clashes import refuse_sites
+from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.safe_plan import beyond_evidence
@@ -99,6 +100,7 @@ def train_point(settings: Settings) -> DesignPoint:
         **medians,
         curve=tuple(curve.entries),
         **progress_so_far(server, curve.seconds),
+        **protection_fields(job.settings, job.federation, server),
         **results,
     )
 

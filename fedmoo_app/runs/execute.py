@@ -22,6 +22,7 @@ from fedmoo_app.records.run_folder import (
 from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.cautions import closing_warnings
 from fedmoo_app.runs.folder import RunFolder
+from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.own_models import save_own_models
 from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
@@ -155,6 +156,7 @@ class _Recorder(Observer):
             planned=plan is not None,
             plan=plan,
             warnings=[*self._job.federation.warnings, *warnings],
+            **protection_fields(self._job.settings, self._job.federation, self._server),
             **progress,
             **results,
         )
@@ -164,6 +166,7 @@ class _Recorder(Observer):
 
 def _client_list(job: Job) -> ClientList:
     federation, pool = job.federation, set(job.server.selector.pool.tolist())
+    classes = federation.schema.class_names
     rows = zip(federation.roster.names, federation.roster.label_counts.tolist(), strict=True)
     return ClientList(
         format=1,
@@ -171,7 +174,9 @@ def _client_list(job: Job) -> ClientList:
         sites=federation.data is None,
         metric=job.server.model.task.main_metric,
         higher_is_better=job.server.model.task.higher_is_better,
-        class_names=list(federation.schema.class_names),
+        class_names=list(classes)
+        if len(classes) == federation.roster.label_counts.shape[1]
+        else [],
         input_kind=federation.schema.input_kind,
         clients=[
             ClientEntry(name=name, enrolled=number in pool, label_counts=counts)

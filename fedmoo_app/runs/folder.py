@@ -23,6 +23,7 @@ from fedmoo_app.records.run_folder import (
     EARLIER_BEST_MODEL,
     EARLIER_MODEL,
     MODEL,
+    PRIVACY_LOG,
     ROUNDS,
     SUMMARY,
     ClientList,
@@ -65,6 +66,7 @@ def holds_no_rounds(path: Path) -> bool:
     return all(
         entry.name == _LOCK
         or entry.name.endswith(PARTIAL)
+        or entry.name == PRIVACY_LOG
         or entry.match(FROZEN.format("*"))
         or (entry.name == ROUNDS and not entry.stat().st_size)
         for entry in path.iterdir()

@@ -25,6 +25,7 @@ from fedmoo_app.runs.data_settings import data_settings
 _NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
 # Those of a run that change what a site reads or says.
 _RUN_KEYS = {"task", "input-kind", "partition", "validation-fraction", "samples-per-client", "seed"}
+_RUN_KEYS |= {"epsilon", "schema-from"}
 
 
 def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:

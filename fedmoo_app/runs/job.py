@@ -13,6 +13,7 @@ from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.folder import check_output_dir
+from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning import choose_counts
 from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.selection_text import selection_lines
@@ -56,6 +57,8 @@ def prepare(
     job = _job(setup, counts, saved)
     names = setup.federation.schema.class_names
     for line in selection_lines(job.settings.selector, job.server, names):
+        log(line)
+    for line in protection_lines(job.settings, job.server):
         log(line)
     if saved:
         log(f"Resuming after round {job.server.rounds}.")

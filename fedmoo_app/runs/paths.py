@@ -53,6 +53,7 @@ def _named(settings: Settings) -> dict[str, str]:
         "data_dir": settings.data_dir,
         "client_costs": settings.client_costs if names_file(settings.client_costs) else "",
         "init_from": settings.init_from,
+        "schema_from": settings.schema_from,
         "surrogate": settings.surrogate,
         "output_dir": settings.output_dir,
     }

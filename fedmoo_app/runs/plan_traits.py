@@ -12,6 +12,7 @@ from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.traits import Hidden, Traits
 from fedmoo_app.runs.plan_limits import MEASURED_TASKS, is_probed
+from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.surrogate.dataset_probe import (
@@ -56,7 +57,7 @@ def traits_of(setup: Setup) -> Traits:
 
 def scores_wanted(settings: Settings) -> tuple[str, ...]:
     """What real sites are asked to measure of their data: see `site_scores`."""
-    if not (settings.is_planned and is_probed(settings)):
+    if is_guarded(settings) or not (settings.is_planned and is_probed(settings)):
         return ()
     has_complexity = settings.plan_scope == "counts" and not beyond_evidence(settings)
     return ("dense" if settings.model == "mlp" else "convolved", *["complexity"] * has_complexity)

@@ -5,9 +5,11 @@ from fedmoo_app.base.log import Log
 from fedmoo_app.records.plan import Counts, Plan, SafePlan
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.arrays import NAME as ARRAYS
+from fedmoo_app.runs.guarded_plan import guarded_plan
 from fedmoo_app.runs.plan_counts import plan_counts
 from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.plan_whole import plan_whole_run
+from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.surrogate.question import share_to_keep
@@ -41,7 +43,16 @@ def choose_counts(setup: Setup, log: Log) -> Counts:
 def planned(setup: Setup, log: Log) -> Counts:
     settings = setup.settings
     _check_keys(settings)
-    if settings.plan_scope == "all":
+    plan: Plan | SafePlan
+    if is_guarded(settings):
+        _refuse(
+            settings,
+            _FOR_WHOLE_RUNS,
+            "is not planned for here; set n-ac and n-sc, with plan-scope=counts",
+        )
+        plan = guarded_plan(setup)
+        own = {key: value for key, value in plan.chosen.settings.items() if key[:2] != "n-"}
+    elif settings.plan_scope == "all":
         plan = plan_whole_run(setup)
         own = plan.chosen.settings
     else:

@@ -17,8 +17,8 @@ from fedmoo_app.tasks.base import Task
 def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     parts = [
         f"round {line.round:>{len(str(total_rounds))}}/{total_rounds}",
-        counted(len(line.cohort), "client"),
-        _outcome(line),
+        *[counted(len(line.cohort), "client")] * bool(line.cohort or line.skipped),
+        *filter(None, [_outcome(line)]),
         _megabytes(line.bytes.total),
         f"{line.seconds:.2f} s",
     ]
@@ -44,7 +44,7 @@ def _megabytes(nbytes: int) -> str:
 
 def _outcome(line: RoundLine) -> str:
     if not line.skipped:
-        return f"train loss {line.train_loss:.4f}"
+        return "" if line.train_loss is None else f"train loss {line.train_loss:.4f}"
     return f"skipped: {'no quorum' if line.failures else 'nobody is available'}"
 
 
@@ -75,6 +75,7 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
         )
     yield from _labelled("personal", _personal_lines(summary, metric))
     yield from _labelled("limits", _constraint_lines(summary))
+    yield from _labelled("privacy", _privacy_lines(summary))
     if isinstance(summary.plan, Plan):
         yield outcome_line(summary.plan)
     yield from baseline_lines(summary.as_used())
@@ -123,6 +124,12 @@ def _constraint_lines(summary: Summary) -> Iterator[str]:
         values = {"validation": own.validation, "test": own.test, "weight": own.weight}
         figures = ", ".join(f"{name} {v:.4g}" for name, v in values.items() if _is_known(v))
         yield f"{spec} <= {own.limit:g} is {'met' if own.met else 'not met'}: {figures}"
+
+
+def _privacy_lines(summary: Summary) -> Iterator[str]:
+    if (own := summary.privacy) and own.private:
+        yield f"epsilon {own.epsilon:.3g} at delta {own.delta:g}, for each {own.unit}"
+        yield from (f"not covered: {each}" for each in own.not_covered)
 
 
 def _labelled(label: str, lines: Iterable[str]) -> Iterator[str]:

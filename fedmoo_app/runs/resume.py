@@ -19,7 +19,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import Checkpoint, State, has_first_rules, read_checkpoint
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.records.run_folder import CLIENT_STATE
+from fedmoo_app.records.run_folder import CLIENT_STATE, PRIVACY_LOG
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
@@ -34,7 +34,7 @@ _FREE_KEYS |= {"threshold", "baselines"}
 # Checked by what they lead to, so that a file may move and the rounds or the budget grow.
 _FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds"}
 _BUDGETS = ("budget-mb", "pace-mb", "budget-spend", "budget-seconds")
-_FREE_KEYS |= {*_BUDGETS}
+_FREE_KEYS |= {*_BUDGETS, "epsilon"}
 
 _CLOSE = 0.8
 _LEAST_SECONDS_BETWEEN = 5.0
@@ -115,7 +115,7 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
     if settings.num_server_rounds < done:
         problem = f"is fewer than the {done} rounds that the run to resume has done"
         raise SettingError("num-server-rounds", settings.num_server_rounds, problem, done)
-    for key in _BUDGETS:
+    for key in (*_BUDGETS, "epsilon"):
         if (float(now[key]) or math.inf) < (float(then[key]) or math.inf):
             problem = "is tighter than that of the run to resume; a budget may only grow"
             raise SettingError(key, now[key], problem, then[key])
@@ -213,6 +213,8 @@ class Checkpointer:
     ) -> None:
         self._folder, self._server = folder, server
         server.states.spill_to(folder.path / CLIENT_STATE)
+        if privacy := server.protection.privacy:
+            privacy.turns.keep_in(folder.path / PRIVACY_LOG)
         self.boundary = server.state()
         self._identity = Checkpoint(
             config=settings.as_config(),
@@ -230,8 +232,9 @@ class Checkpointer:
 
     def note_boundary(self) -> None:
         self.boundary = self._server.state()
-        # Real sites keep their state of only the last few rounds.
-        if self._server.states.tags or time.monotonic() >= self._due:
+        # Real sites keep their state of only the last few rounds, and a lost round costs privacy.
+        is_urgent = self._server.states.tags or self._server.protection.privacy
+        if is_urgent or time.monotonic() >= self._due:
             self.write()
 
     def write(self) -> None:

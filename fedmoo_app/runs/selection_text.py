@@ -29,7 +29,8 @@ def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -
             f"up to {own.heaviest_weight:.1f}, which can throw training back. Raise n-sc, or set "
             "selector=uniform."
         )
-    if not enrolment.iid and len(thin := thin_classes(enrolment, pool)):
+    has_classes = enrolment.roster.label_counts.shape[1] > 1
+    if has_classes and not enrolment.iid and len(thin := thin_classes(enrolment, pool)):
         yield (
             f"Warning: the pool has few or no samples of class "
             f"{listed([class_names[each] for each in thin])}. Raise n-ac."

@@ -7,11 +7,13 @@ import numpy as np
 
 from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.cost import receivers
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.privacy_clashes import is_defended
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
 from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
@@ -19,16 +21,22 @@ from fedmoo_app.server.downloads import Downlink
 from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.private_selection import private_selector
+from fedmoo_app.server.protection import Protection, ProtectionSettings
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
 from fedmoo_app.server.stops import StopSettings
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 from fedmoo_app.tasks.threshold import ThresholdRule
+
+# Against hostile clients, in the median client's weight.
+_MOST_WEIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -89,10 +97,18 @@ class Setup:
             resumed_pool=resumed_pool,
         )
         self.admission.check_counts(n_ac, n_sc)
+        selector = build_selector(settings.selector, enrolment)
+        protection = settings.pick(ProtectionSettings)
+        if settings.privacy:
+            selector = private_selector(selector, protection.terms)
+        aggregator = build_aggregator(settings.aggregator, self.model.layout.shapes)
+        if isinstance(aggregator, Robust) and n_sc < aggregator.least_cohort:
+            problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
+            raise SettingError("n-sc", n_sc, problem, aggregator.least_cohort)
         server = Server(
             self.model,
-            build_selector(settings.selector, enrolment),
-            build_aggregator(settings.aggregator, self.model.layout.shapes),
+            selector,
+            aggregator,
             self.schedule,
             settings.pick(StopSettings),
             settings.pick(Limits),
@@ -100,6 +116,7 @@ class Setup:
             ThresholdRule.parse(settings.threshold),
             self._downlink(enrolment),
             WeightAverage(settings.weight_average),
+            Protection(protection, self.model, selector),
             keeps_start=settings.baselines or self.path.sends_differences,
         )
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
@@ -119,7 +136,7 @@ class Setup:
 
 def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     """Without a federation, the clients are simulated from the settings' dataset."""
-    federation = federation or simulate(data_settings(settings))
+    federation = _with_bounded_weights(settings, federation or simulate(data_settings(settings)))
     roster = federation.roster
     refuse_unmet(needs_of(settings), settings, federation)
     admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
@@ -127,12 +144,32 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
     model = ServerModel(settings.pick(ModelSettings), local, federation)
+    if settings.privacy and model.layout.buffers:
+        problem = (
+            f"has running statistics, which privacy={settings.privacy} cannot protect. Take "
+            "GroupNorm or LayerNorm, trainable=head or personalise=batchnorm"
+        )
+        raise SettingError("model", settings.model, problem, "resnet18-gn")
     if settings.init_from:
         start_from(settings, model)
     return Setup(settings, federation, admission, costs, model, *_traffic(settings, model))
 
 
+def _with_bounded_weights(settings: Settings, federation: Federation) -> Federation:
+    """So that no client gains weight, or a place in the cohort, by what it claims."""
+    importance = np.sort(federation.roster.importance)
+    if settings.privacy == "client":
+        ceiling = importance[0]
+    elif is_defended(settings):
+        ceiling = _MOST_WEIGHT * importance[(len(importance) - 1) // 2]
+    else:
+        return federation
+    return replace(federation, roster=replace(federation.roster, ceiling=float(ceiling)))
+
+
 def _traffic(settings: Settings, model: ServerModel) -> tuple[UpdatePath, Schedule]:
     clients_score = settings.validation_fraction > 0 or not model.has_data
     schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
-    return UpdatePath(settings.pick(CodecSettings), model.layout), schedule
+    # Masked updates have a packing of their own, which is no longer than float32.
+    codec = "float32" if settings.secure_aggregation else settings.codec
+    return UpdatePath(settings.pick(CodecSettings, codec=codec), model.layout), schedule

@@ -44,7 +44,8 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
 
 def with_bytes(server: Server, clients: Mapping[str, ClientScores]) -> dict[str, ClientScores]:
     """Every enrolled client, scored or not, with its traffic so far."""
-    if not (directions := server.ledger.directions):
+    # A client's bytes would tell how often it was drawn.
+    if server.protection.hides_cohort or not (directions := server.ledger.directions):
         return dict(clients)
     names = server.enrolment.roster.names
     return {

@@ -247,7 +247,7 @@ class ServerModel:
                 try_correction(correction, point)
         self.local.check_stability()
         if self._data:
-            label_counts = federation.roster.label_counts.sum(axis=0)
+            label_counts = np.sum([each.label_counts for each in self._data.clients.values()], 0)
             for spec in dict.fromkeys(client.objective for client in self._data.clients.values()):
                 objective = build_objective(spec, self.task, label_counts)
                 if objective != self.task.loss:

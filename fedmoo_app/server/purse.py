@@ -29,7 +29,7 @@ class Progress(NamedTuple):
     to_save: Vector
     rounds: int
     trained: int
-    # What each client that trains is sent beside the model: a correction's mean.
+    # What each client that trains moves beside the model and its update: a mean, or keys.
     beside: int = 0
 
 

@@ -11,9 +11,11 @@ from fedmoo_app.base.limits import GROUPS
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import (
+    NOT_FINITE,
     PERSONAL_SPLITS,
     STATE_TAG,
     SURVEYS,
+    WITHIN,
     ClientState,
     Reply,
     Request,
@@ -21,17 +23,16 @@ from fedmoo_app.protocol.exchange import (
     Work,
 )
 from fedmoo_app.protocol.layout import LARGEST_STEP
+from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 from fedmoo_app.strategies.update_path import Update, UpdatePath
 from fedmoo_app.tasks.tally import Tally
 
-NOT_FINITE = "its update or loss is not finite, or absurdly large"
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000
 _METRICS = {
-    Work.TRAIN: "train_loss",
     Work.OBJECTIVE: "objective",
     Work.RMS_LOSS: "rms_loss",
     Work.GRADIENT_NORM: "gradient_norm",
@@ -46,7 +47,7 @@ class BadReplyError(Exception):
 
 @dataclass(frozen=True)
 class CheckedReply:
-    """A sound reply, cut down to what was asked, with its update decoded."""
+    """A sound reply, cut down to what was asked, with its update decoded unless it is masked."""
 
     reply: Reply
     update: Update | None
@@ -74,8 +75,15 @@ class ReplyChecker:
     """For the replies to one model, whose weights are `weights`, with updates of up to `cap`."""
 
     def __init__(
-        self, model: ServerModel, path: UpdatePath, roster: Roster, weights: Vector, cap: int
+        self,
+        model: ServerModel,
+        path: UpdatePath,
+        roster: Roster,
+        weights: Vector,
+        cap: int,
+        terms: Terms,
     ) -> None:
+        self._terms = terms
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
         self._surveyed, layout = model.local.surveyed, model.layout
         self._has_local = bool(layout.local)
@@ -92,8 +100,14 @@ class ReplyChecker:
         if reply.failure:
             raise BadReplyError(reply.failure[:_LONGEST_REASON])
         sound, update = Reply(reply.client), None
-        if Work.TRAIN in work:
+        if Work.TRAIN in work and self._terms.secure_aggregation:
+            sound.update, sound.secrets = reply.update, reply.secrets
+        elif Work.TRAIN in work:
             update = self._update(reply.update)
+            if not self._terms.privacy:
+                sound.metrics["train_loss"] = _metric(reply, "train_loss")
+            elif WITHIN in reply.metrics:
+                sound.metrics[WITHIN] = _metric(reply, WITHIN)
         if work & (Work.TRAIN | Work.PERSONALISE):
             sound.client_state = self._state(reply.client_state)
             sound.state_tag = reply.state_tag if STATE_TAG.fullmatch(reply.state_tag) else ""

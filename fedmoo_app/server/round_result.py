@@ -22,7 +22,8 @@ _BY_CLIENT = ("failures", "train_losses")
 class RoundResult:
     """Scores are of the global model after this round; `train_losses` are from during it.
 
-    `traffic`, `spend` and `modelled_seconds` count from the start of the run.
+    A loss that a client withheld or masked is NaN. `traffic`, `spend` and `modelled_seconds`
+    count from the start of the run.
     """
 
     server_round: int
@@ -45,6 +46,13 @@ class RoundResult:
     # What the server itself found of the constraints and the surveyed criteria.
     central_values: dict[str, float] = field(default_factory=dict)
     constraint_weights: dict[str, float] = field(default_factory=dict)
+    # The mean of the masked `train_losses`.
+    masked_loss: float | None = None
+
+    @property
+    def scorers(self) -> set[int]:
+        """Those who sent scores."""
+        return set(self.objectives).union(*self.tallies.values())
 
     @property
     def is_detailed(self) -> bool:
@@ -104,7 +112,8 @@ class RoundResult:
 
     def line(self, roster: Roster, task: Task, **others: Any) -> RoundLine:
         clients: dict[int, dict[str, Any]] = {}
-        for key, values in (("train_loss", self.train_losses), ("objective", self.objectives)):
+        losses = {c: loss for c, loss in self.train_losses.items() if not math.isnan(loss)}
+        for key, values in (("train_loss", losses), ("objective", self.objectives)):
             for client, value in values.items():
                 clients.setdefault(client, {})[key] = value
         is_detailed = self.is_detailed
@@ -118,7 +127,7 @@ class RoundResult:
             cohort=[roster.names[client] for client in self.cohort],
             failures={roster.names[client]: why for client, why in self.failures.items()},
             skipped=self.skipped,
-            train_loss=_weighted_mean(self.train_losses, roster),
+            train_loss=_weighted_mean(losses, roster) if losses else self.masked_loss,
             objective=_weighted_mean(self.objectives, roster),
             validation=self.pooled("validation", task),
             # The server's own scores or, where it has no data, the sites' combined.

@@ -4,6 +4,7 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
-from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.aggregation import Aggregation, Method
 from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.best import BestModel
 from fedmoo_app.server.client_states import ClientStates
@@ -24,6 +25,7 @@ from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.probe import MeteredProbe
+from fedmoo_app.server.protection import Protection
 from fedmoo_app.server.purse import Progress, Purse
 from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.resupply import Resupply
@@ -52,8 +54,10 @@ class Server:
         threshold: ThresholdRule,
         downlink: Downlink,
         average: WeightAverage,
+        protection: Protection,
         keeps_start: bool,
     ) -> None:
+        self.protection, privacy = protection, protection.privacy
         self._downlink, self._average, self._keeps_start = downlink, average, keeps_start
         self.threshold, self._quorum = threshold, stops.quorum
         self.best: BestModel | None = None
@@ -78,7 +82,10 @@ class Server:
         correction = model.local.correction
         is_reweighted = self.constraints.weighs_clients
         self._memories = Memories(correction, selector, is_reweighted) if correction else None
+        self._method = Method(aggregator, self._memories, privacy, protection.norm_bound)
         self._steps = model.local.steps_counted(enrolment.roster.sizes)
+        if privacy and not privacy.is_of_clients:
+            self._steps = model.local.counted(np.full(len(self._steps), privacy.accountant.steps))
         self._centrally_scored: Vector | None = None
         self._latest: RoundResult | None = None
         self._unreported: deque[RoundResult] = deque(maxlen=2)
@@ -87,7 +94,8 @@ class Server:
             self._train |= Work.OBJECTIVE
         if model.local.surveyed:
             self._train |= Work.SURVEY
-        self._score = Work.OBJECTIVE | Work.VALIDATE
+        # The objective is of the training samples.
+        self._score = Work.VALIDATE if privacy else Work.OBJECTIVE | Work.VALIDATE
         if not threshold.is_argmax:
             self._score |= Work.EXACT_RANKS
         if not model.has_data:
@@ -122,6 +130,8 @@ class Server:
         opened_at, number = time.perf_counter(), self.rounds + 1
         if not self.stop_reason and self.rounds >= self.schedule.num_server_rounds:
             self.stop_reason = "rounds"
+        if not self.stop_reason and self.protection.is_spent:
+            self.stop_reason = "privacy"
         if self.stop_reason:
             return None
         if not (opened := self._purse.open(self._before_round())):
@@ -142,15 +152,16 @@ class Server:
         probe = MeteredProbe(
             traffic, present, self._train, self.weights, held_out_loss, upload, listeners
         )
-        cohort = self.selector.select(number, present, probe) if len(present) else {}
-        cohort = self.constraints.weighed(cohort)
+        eligible = self.protection.eligible(present)
+        cohort = self.selector.select(number, eligible, probe) if len(eligible) else {}
+        cohort, trainers = self.protection.open_round(self.constraints.weighed(cohort), traffic)
         probed = [probe.trained[client] for client in sorted(cohort) if client in probe.trained]
-        work = {client: self._train for client in cohort if client not in probe.trained}
+        work = {client: self._train for client in trainers if client not in probe.trained}
         for client in scorers.tolist():
             work[client] = work.get(client, Work(0)) | self._score
         if self._downlink.needs_delivery:
             work = dict.fromkeys(traffic.unserved(listeners).tolist(), Work(0)) | work
-        request = traffic.request(work)
+        request = self.protection.onto(traffic.request(work))
         return Round(request, traffic, present, scorers, scored, cohort, probed, opened_at)
 
     def close_round(self, current: Round, replies: Iterable[Reply]) -> RoundResult:
@@ -180,7 +191,9 @@ class Server:
         number, failures = self.rounds + 1, current.traffic.failures
         result = RoundResult(number, sorted(current.cohort), failures, aggregation.train_losses)
         self.selector.conclude(number, [client for client in result.cohort if client in failures])
-        result.skipped = not self.health.admit(result)
+        result.masked_loss = aggregation.masked_loss
+        # Whether a secret cohort's round was skipped would tell of the cohort.
+        result.skipped = not self.health.admit(result, self.protection.hides_cohort)
         if not result.skipped:
             self._advance(aggregation, current.cohort)
         result.constraint_weights = self.constraints.weights()
@@ -219,7 +232,7 @@ class Server:
         self._keep_if_best(final)
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
-        if not result.objectives and not self.model.has_data:
+        if not result.scorers and not self.model.has_data:
             self.health.check_final_failures(self.rounds, traffic.failures)
         self._note_costs(result)
         return result
@@ -244,8 +257,11 @@ class Server:
             state_tags=self.states.tags,
             mean=mean,
             pulls=self.constraints.pulls(),
+            noising=privacy.noising if (privacy := self.protection.privacy) else None,
         )
-        checker = ReplyChecker(model, path, self.enrolment.roster, self.weights, cap)
+        checker = ReplyChecker(
+            model, path, self.enrolment.roster, self.weights, cap, self.protection.terms
+        )
         resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
         has_local = bool(model.layout.local)
         return RoundTraffic(
@@ -262,6 +278,8 @@ class Server:
             others["criteria"] = result.criteria | self.constraints.surveyed_criteria(result)
             if standings := self.constraints.standings(result):
                 others["constraints"] = standings
+        if self.protection.hides_cohort:
+            result = replace(result, cohort=[])
         return result.line(self.enrolment.roster, task or self.model.task, **others)
 
     def state(self) -> State:
@@ -304,16 +322,17 @@ class Server:
             "frozen": self._frozen_downloads,
             "downlink": self._downlink,
             **self._purse.stateful,
+            **self.protection.stateful,
             "average": self._average,
         }
 
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
         layout, rate = self.model.layout, self.model.local.rate(self.rounds + 1)
-        aggregation = Aggregation(self._aggregator, layout, current.cohort, self._memories)
+        aggregation = Aggregation(self._method, layout, current.cohort)
         self.states.open_round()
         self.constraints.open_round()
         fresh = current.traffic.checked(current.request, replies)
-        scorers = set(current.scorers.tolist())
+        scorers, secure = set(current.scorers.tolist()), self.protection.secure
         for each in heapq.merge(current.probed, fresh, key=lambda each: each.reply.client):
             reply = each.reply
             # An aggregator may ask the others for their objectives too.
@@ -321,12 +340,19 @@ class Server:
                 current.scored.add_scores(reply)
             if each.update:
                 aggregation.add(reply, each.update, float(self._steps[reply.client]), rate)
+                self.selector.observe(reply.client, each.update.parameters, reply.metrics)
+            is_masked = reply.client in current.request.keying
+            if each.update or (secure and is_masked and secure.add(reply, current.traffic)):
                 self.states.stage(reply, self.rounds + 1)
                 self.constraints.observe(reply)
-                self.selector.observe(reply.client, each.update.parameters, reply.metrics)
+        goes_on = self.rounds + 1 < self.schedule.num_server_rounds
+        self.protection.unmask(aggregation, current.cohort, current.traffic, goes_on)
         return aggregation
 
     def _keep_if_best(self, current: Round) -> None:
+        if self.protection.terms.privacy == "client":
+            # The choice would tell of the clients' validation samples.
+            return
         scored = current.scored
         tally = scored and validated(scored, len(current.scorers), self._quorum)
         if not (scored and tally and self.constraints.are_met(scored)):
@@ -337,7 +363,8 @@ class Server:
             self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
 
     def _advance(self, aggregation: Aggregation, cohort: Cohort) -> None:
-        weights = aggregation.applied_to(self.weights, self.model.local.decay(self.rounds + 1))
+        number = self.rounds + 1
+        weights = aggregation.applied_to(self.weights, self.model.local.decay(number), number)
         if not all_finite(weights):
             raise self.health.divergence(self.rounds + 1, "the averaged model is not finite")
         self._downlink.note_step(self.weights, weights)
@@ -384,7 +411,8 @@ class Server:
         if self._memories:
             self._memories.open_round(self.rounds + 1, self.constraints.factors())
         mean = self._memories.payload if self._memories else None
-        return self._progress()._replace(beside=0 if mean is None else mean.nbytes)
+        beside = self.protection.key_bytes + (0 if mean is None else mean.nbytes)
+        return self._progress()._replace(beside=beside)
 
     def _progress(self) -> Progress:
         trained = self.rounds - self.health.skipped_rounds

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.protocol.exchange import NOT_FINITE
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.replies import NOT_FINITE
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.tally import Tally
@@ -21,7 +21,7 @@ def is_quorum(answered: int, asked: int, quorum: float) -> bool:
 
 def validated(result: RoundResult, asked: int, quorum: float) -> Tally | None:
     """The pooled validation tally, unless too few of the clients asked sent scores."""
-    is_enough = is_quorum(len(result.objectives), asked, quorum)
+    is_enough = is_quorum(len(result.scorers), asked, quorum)
     return result.pooled_tally("validation") if is_enough else None
 
 
@@ -78,8 +78,8 @@ class Health:
         # The rounds with failures since the last good one.
         self._skipped: list[RoundResult] = []
 
-    def admit(self, result: RoundResult) -> bool:
-        """Whether enough of the cohort answered for the round to count."""
+    def admit(self, result: RoundResult, counts_anyway: bool = False) -> bool:
+        """Whether enough of the cohort answered for the round to count, or it `counts_anyway`."""
         usable, asked = len(result.train_losses), len(result.cohort)
         if is_quorum(usable, asked, self._quorum):
             self._skipped = []
@@ -89,14 +89,14 @@ class Health:
             self._skipped.append(result)
         gives_up = len(self._skipped) >= MOST_SKIPS_IN_A_ROW
         self._check_overflows(gives_up)
-        self.skipped_rounds += 1
+        self.skipped_rounds += not counts_anyway
         if gives_up:
             raise FedmooError(
                 f"{MOST_SKIPS_IN_A_ROW} rounds in a row got too few usable updates for "
                 f"quorum={self._quorum:g}; round {result.server_round} got {usable} of "
                 f"{asked}. The commonest reason: {self._last_reason()}"
             )
-        return False
+        return counts_anyway
 
     def check_trained(self, rounds: int) -> None:
         if self.skipped_rounds == rounds:

@@ -8,6 +8,7 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work, among
+from fedmoo_app.protocol.protection import Keying
 from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
@@ -34,6 +35,8 @@ class RoundTraffic:
     _downloads: dict[int, int] = field(default_factory=dict)
     _uploads: dict[int, int] = field(default_factory=dict)
     _trainers: set[int] = field(default_factory=set)
+    # Of secure aggregation: down and up.
+    _key_bytes: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def sound_uploads(self) -> list[int]:
@@ -80,6 +83,19 @@ class RoundTraffic:
         # Any other may not have got the model, so it counts as holding the one before.
         self.download.note_received(np.array(answered, np.int64))
 
+    def keying_request(self, keying: dict[int, Keying]) -> Request:
+        for client, own in keying.items():
+            self.meter_keys(client, own.nbytes, 0)
+        work = dict.fromkeys(keying, Work.KEYS)
+        return Request(self.template.server_round, np.empty(0, np.float32), work)
+
+    def keyed(self, request: Request) -> Iterator[Reply]:
+        return in_client_order(request, self.transport.exchange(request) if request.work else ())
+
+    def meter_keys(self, client: int, down: int, up: int) -> None:
+        before = self._key_bytes.get(client, (0, 0))
+        self._key_bytes[client] = before[0] + down, before[1] + up
+
     def settle(self, ledger: Ledger, cohort: Collection[int], audience: Clients | None) -> None:
         """Charge the round. `audience` is who gets the model unasked, where it is broadcast."""
         clients = np.array(sorted(self._downloads), np.int64)
@@ -100,6 +116,9 @@ class RoundTraffic:
         train_bytes = int(listened.sum() + up[is_selected].sum()) if cohort else 0
         ledger.charge(clients, down, up, train_bytes, seconds)
         self.resupply.settle(ledger)
+        if self._key_bytes:
+            down, up = np.array(list(self._key_bytes.values())).T
+            ledger.charge(np.array(list(self._key_bytes)), down, up, int(down.sum() + up.sum()))
 
     def _meter(self, clients: Clients) -> None:
         lengths = self.download.nbytes(clients)

@@ -55,6 +55,7 @@ class LocalSettings:
     constraints: str
     correction: str
     personalise: str
+    attack: str
 
     @property
     def longest_gradient(self) -> float:
@@ -134,8 +135,11 @@ class LocalTraining:
         return np.asarray(self.settings.local_epochs * self.batches(sizes))
 
     def steps_counted(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        return self.counted(self.steps_taken(sizes))
+
+    def counted(self, steps: NDArray[Any]) -> NDArray[np.float64]:
         """Each step counts for as far as momentum carries its gradient within the round."""
-        steps, momentum = self.steps_taken(sizes), self.settings.momentum
+        momentum = self.settings.momentum
         cut_off = momentum * (1 - momentum**steps) / (1 - momentum)
         return np.asarray((steps - cut_off) / (1 - momentum))
 

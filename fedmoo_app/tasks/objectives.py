@@ -47,6 +47,11 @@ OBJECTIVES: dict[str, Method[Callable[..., Objective]]] = {
 }
 
 
+def uses_label_counts(spec: str) -> bool:
+    method = OBJECTIVES.get(spec.partition(":")[0].strip())
+    return method is not None and method.factory is _class_weighted
+
+
 def build_objective(
     spec: str, task: Task, label_counts: LabelCounts, key: str = "objectives"
 ) -> Objective:

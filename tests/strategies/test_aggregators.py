@@ -69,7 +69,7 @@ def test_a_discarded_round_leaves_no_trace(name):
 def test_a_reducer_says_truly_whether_it_needs_only_the_sum(name):
     apart = step(aggregator_of(name), [[4, 0], [0, 8]], [0.75, 0.25], [0.5, 2.0])
     summed = step(aggregator_of(name), [[3, 2]], [1.0])
-    assert np.allclose(apart, summed) == aggregator_of(name).new_reducer().needs_only_sum
+    assert np.allclose(apart, summed) == aggregator_of(name).needs_only_sum()
 
 
 def test_mgda_without_slack_takes_the_weighted_direction_at_the_weighted_length():

@@ -9,13 +9,18 @@ from fedmoo_app.contracts import Contract
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.records.settings import run_config
 from fedmoo_app.strategies.aggregators import AGGREGATORS
+from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.corrections import CORRECTIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 
 METHODS = [
     *({"selector": name} for name in SELECTORS),
-    *({"aggregator": name} for name in AGGREGATORS if name != "mean"),
+    *(
+        {"aggregator": name} | ({"n_sc": 5} if issubclass(method.factory, Robust) else {})
+        for name, method in AGGREGATORS.items()
+        if name != "mean"
+    ),
     *({"correction": name} for name in CORRECTIONS),
     *({"codec": name} for name in CODECS if name != "float32"),
     *(
@@ -27,7 +32,7 @@ METHODS = [
 COMMON = {"client_costs": "lognormal:1", "downlink": "selected"}
 
 
-@pytest.fixture(scope="module", params=METHODS, ids=lambda m: "=".join(*m.items()))
+@pytest.fixture(scope="module", params=METHODS, ids=lambda m: "=".join(next(iter(m.items()))))
 def method(request):
     return COMMON | request.param
 
@@ -37,7 +42,7 @@ def plain(train, method):
     return train(**method)
 
 
-@pytest.mark.parametrize("settings", METHODS, ids=lambda m: "=".join(*m.items()))
+@pytest.mark.parametrize("settings", METHODS, ids=lambda m: "=".join(next(iter(m.items()))))
 def test_it_passes_the_published_contract(settings):
     type("BuiltIn", (Contract,), {"settings": run_config({}, settings)})().check()
 

@@ -128,3 +128,7 @@ class Aliasing(Homesick):
 class Hiding(Half):
     def encode(self, vector, rng):
         return super().encode(np.nan_to_num(vector), rng)
+
+
+def normalised(input_shape, classes):
+    return torch.nn.Sequential(torch.nn.BatchNorm2d(1), softmax(input_shape, classes))

@@ -33,9 +33,6 @@ class Contribution:
 class Reducer:
     """Takes one round's updates in client order, so that it need not hold them."""
 
-    # True if the weighted sum is all that it uses: then it may be taken anywhere, or under masks.
-    needs_only_sum = False
-
     def __init__(self, size: int) -> None:
         self._total = np.zeros(size, np.float32)
 
@@ -48,8 +45,6 @@ class Reducer:
 
 
 class Mean(Reducer):
-    needs_only_sum = True
-
     def add(self, contribution: Contribution) -> None:
         add_scaled(self._total, contribution.weight, contribution.delta)
 
@@ -109,6 +104,11 @@ class Aggregator:
 
     def restore(self, state: State) -> None:
         pass
+
+    @classmethod
+    def needs_only_sum(cls) -> bool:
+        """Then the sum may be taken under masks, or have noise added."""
+        return cls.reduce is Aggregator.reduce and cls.new_reducer is Aggregator.new_reducer
 
     def new_reducer(self) -> Reducer:
         return Mean(self.size) if type(self).reduce is Aggregator.reduce else _Holding(self.reduce)

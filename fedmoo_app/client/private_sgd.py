@@ -1,0 +1,63 @@
+"""DP-SGD (Abadi et al., 2016), for one client's round."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.privacy.clipping import deviations, length_of, shortened
+from fedmoo_app.privacy.randomness import Stream
+from fedmoo_app.protocol.protection import Noising
+from fedmoo_app.strategies.client_steps import Batch
+from fedmoo_app.strategies.local_training import Differentiate
+
+Augment = Callable[[Batch, np.random.Generator], Batch]
+
+
+class PrivateSgd:
+    """Each sample is a batch of its own. So no model, objective or augmentation can mix them."""
+
+    def __init__(
+        self, noising: Noising, stream: Stream, samples: Samples, rows: Indices, augment: Augment
+    ) -> None:
+        self._noising, self._stream, self._samples, self._rows = noising, stream, samples, rows
+        self._augment, self._rng = augment, np.random.default_rng(stream.seed())
+        self._expected = noising.sampling_rate * len(rows)
+        self._drawn, self._excess_within = rows[:0], 0.0
+
+    def batches(self) -> Iterator[Batch]:
+        """One for each step. They are empty, as `gradients` fetches the step's samples itself."""
+        for _ in range(self._noising.steps):
+            self._drawn = self._rows[
+                self._stream.uniform(len(self._rows)) < self._noising.sampling_rate
+            ]
+            yield torch.empty(0), torch.empty(0)
+
+    def gradients(self, differentiate: Differentiate) -> Differentiate:
+        """Its loss is 0, so that no client step can use the real one."""
+
+        def noised(_x: Tensor, _y: Tensor, out: Tensor) -> float:
+            clip = self._noising.clip
+            total = deviations(self._noising).total * self._stream.normal(len(out))
+            for sample in self._each_sample():
+                differentiate(*sample, out)
+                gradient = out.cpu().numpy()
+                self._excess_within += (length_of(gradient) <= clip) - 0.5
+                total += shortened(gradient, clip)
+            out.copy_(torch.from_numpy(total / self._expected))
+            return 0.0
+
+        return noised
+
+    def share_within(self) -> float:
+        """Of the round's gradients, with every step's noise."""
+        steps = self._noising.steps
+        noise = deviations(self._noising).count_ * float(self._stream.normal(steps).sum())
+        return 0.5 + (self._excess_within + noise) / (steps * self._expected)
+
+    def _each_sample(self) -> Iterator[Batch]:
+        for x, y in self._samples.chunks(self._drawn, self._stream.seed() % 2**32):
+            for sample in zip(x.split(1), y.split(1), strict=True):
+                yield self._augment(sample, self._rng)

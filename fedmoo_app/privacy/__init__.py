@@ -1,0 +1,1 @@
+"""Randomness, accounting and masks, on established libraries. Both ends use them."""

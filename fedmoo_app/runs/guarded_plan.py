@@ -1,0 +1,151 @@
+"""A plan for a run with privacy, masks or a defence. It goes by rules, and measures no data.
+
+Privacy fixes how much noise a run's steps add up to, for each unit of clip. So more rounds need a
+shorter clip, and the rules keep the sum of the noise in proportion to the model's weights.
+"""
+
+import math
+from dataclasses import replace
+
+from fedmoo_app.base.cost import MEGABYTE, receivers
+from fedmoo_app.privacy.accounting import noise_for_one_step
+from fedmoo_app.privacy.keys import LEAST_SUM
+from fedmoo_app.protocol.layout import Role
+from fedmoo_app.records.base import Config
+from fedmoo_app.records.plan import SafePlan, SafePoint
+from fedmoo_app.runs.setup import Setup
+from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.aggregators.robust import Robust
+
+_USUAL_COHORT = 10
+# From this multiplier on, a larger sample would lower a round's noise by less than a tenth.
+_AMPLE_NOISE = 1.6
+_FEWEST_ROUNDS, _MOST_ROUNDS = 10, 300
+# Fitted on validation data by `experiments/privacy.py`. The noise is in a usual initial weight.
+_ROUNDS_FACTOR, _ROUNDS_POWER = 30.0, 0.6
+_TOTAL_NOISE = {"client": 1.0, "sample": 1.0}
+
+
+def guarded_plan(setup: Setup) -> SafePlan:
+    """Its point's `settings` have the planned keys alone."""
+    settings, eligible = setup.settings, int(setup.admission.eligible.sum())
+    n_ac = settings.fixed_counts[0] or eligible
+    fixed = settings.chosen_keys if settings.plan_scope == "all" else set(settings.as_config())
+
+    def unless_fixed(config: Config) -> Config:
+        return {key: value for key, value in config.items() if key not in fixed}
+
+    keys = unless_fixed(_traffic_keys(setup))
+    setup = setup.planned(settings.updated(keys))
+    rounds = settings.num_server_rounds
+    if settings.privacy and "num-server-rounds" not in fixed:
+        rounds = _rounds(setup, n_ac)
+    n_sc = settings.fixed_counts[1] or _cohort(setup, n_ac, rounds)
+    may_shrink = not settings.fixed_counts[1], "num-server-rounds" not in fixed
+    n_sc, rounds = _within_limits(setup, n_ac, n_sc, rounds, *may_shrink)
+    keys |= unless_fixed({"num-server-rounds": rounds})
+    if settings.privacy:
+        keys |= unless_fixed(_noise_keys(setup, n_ac, n_sc, rounds, fixed))
+    nbytes, full = _bytes(setup, n_ac, n_sc, rounds), 2 * eligible * setup.path.exact_nbytes
+    clip = f", and a clip of {keys['clip']:g}" if "clip" in keys else ""
+    why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
+    return SafePlan(
+        format=2,
+        scope=settings.plan_scope,
+        chosen=SafePoint(
+            n_ac=n_ac,
+            n_sc=n_sc,
+            cost_percent=100 * nbytes / (full * settings.num_server_rounds),
+            megabytes=min(nbytes / MEGABYTE, settings.megabytes or math.inf),
+            settings={"n-ac": n_ac, "n-sc": n_sc, **keys},
+            rounds=rounds if settings.plan_scope == "all" else None,
+            predicted_loss=None,
+            predicted_accuracy=None,
+        ),
+        reason=f"n_ac={n_ac} and n_sc={n_sc} for {rounds} rounds{clip}: {why}.",
+        warnings=("This plan goes by rules and measures no data, so it predicts no score.",),
+        notes=(),
+        dataset=setup.federation.name,
+    )
+
+
+def _traffic_keys(setup: Setup) -> Config:
+    settings = setup.settings
+    keys: Config = {"downlink": "selected"}
+    if not (settings.patience or settings.target_accuracy):
+        keys["eval-every"] = 0
+    if settings.has_budget:
+        # Under privacy, an update's length must not steer the run.
+        codec = "lattice" if settings.secure_aggregation else "dither:4"
+        keys |= {"codec": codec, "downlink-codec": "dither:8"}
+    return keys
+
+
+def _noise_in_one_step(setup: Setup, n_ac: int) -> float:
+    """In each weight of the mean of everyone's clipped updates or gradients, for a clip of 1."""
+    settings = setup.settings
+    noise = noise_for_one_step(settings.epsilon, settings.delta)
+    if settings.privacy == "client":
+        return noise / n_ac
+    return noise / math.sqrt(n_ac) / float(setup.federation.roster.sizes.mean())
+
+
+def _rounds(setup: Setup, n_ac: int) -> int:
+    against_the_clip = _noise_in_one_step(setup, n_ac) * math.sqrt(setup.path.parameters)
+    rounds = _ROUNDS_FACTOR / against_the_clip**_ROUNDS_POWER
+    return round(min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
+
+
+def _least_cohort(setup: Setup) -> int:
+    aggregator = build_aggregator(setup.settings.aggregator, setup.model.layout.shapes)
+    least = aggregator.least_cohort if isinstance(aggregator, Robust) else 1
+    return max(least, LEAST_SUM if setup.settings.secure_aggregation else 1)
+
+
+def _cohort(setup: Setup, n_ac: int, rounds: int) -> int:
+    settings, usual = setup.settings, max(_USUAL_COHORT, _least_cohort(setup))
+    if settings.privacy == "client" and not settings.secure_aggregation:
+        unsampled = noise_for_one_step(settings.epsilon, settings.delta) * math.sqrt(rounds)
+        return min(n_ac, max(usual, round(n_ac * _AMPLE_NOISE / unsampled)))
+    # Without secret sampling, a smaller cohort only has more noise.
+    return n_ac if settings.privacy else min(n_ac, usual)
+
+
+def _bytes(setup: Setup, n_ac: int, n_sc: int, rounds: int) -> int:
+    path, schedule = setup.path, replace(setup.schedule, num_server_rounds=rounds)
+    listeners, scorers = receivers(n_ac, n_sc, schedule.downlink), schedule.scorer_count(n_ac)
+    downloads = rounds * listeners + schedule.scoring_rounds * min(scorers, n_ac - listeners)
+    # A masked value takes about 16 bits.
+    upload = path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1)
+    once = n_ac * setup.enrolment_bytes + scorers * path.usual_final_nbytes
+    return downloads * path.usual_download_nbytes + rounds * n_sc * upload + once
+
+
+def _within_limits(
+    setup: Setup, n_ac: int, n_sc: int, rounds: int, has_cohort: bool, has_rounds: bool
+) -> tuple[int, int]:
+    """The cohort and the rounds give way in turn, as far as the plan has them to set."""
+    settings, least = setup.settings, min(n_ac, max(2, _least_cohort(setup)))
+    budget = settings.megabytes * MEGABYTE or math.inf
+    turns = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
+    # The run keeps a large round's bytes in hand.
+    while _bytes(setup, n_ac, n_sc, rounds + 3) > budget or n_sc * rounds > turns:
+        fewer = max(least, int(0.95 * n_sc)) if has_cohort else n_sc
+        shorter = max(1, int(0.95 * rounds)) if has_rounds else rounds
+        if (fewer, shorter) == (n_sc, rounds):
+            break
+        n_sc, rounds = fewer, shorter
+    return n_sc, rounds
+
+
+def _noise_keys(setup: Setup, n_ac: int, n_sc: int, rounds: int, fixed: set[str]) -> Config:
+    settings, layout = setup.settings, setup.model.layout
+    layers = [entry for entry in layout.having(Role.SHARED) if len(entry.shape) > 1]
+    usual_weight = math.sqrt(sum(entry.shape[0] for entry in layers) / layout.parameters) or 0.1
+    way = _TOTAL_NOISE[settings.privacy] * usual_weight / _noise_in_one_step(setup, n_ac)
+    if settings.privacy == "client":
+        return {"clip": float(f"{way / rounds:.2g}")}
+    steps = rounds * float(
+        setup.model.local.steps_taken(setup.federation.roster.sizes.mean(keepdims=True))[0]
+    )
+    return {"clip": float(f"{way / steps / settings.learning_rate:.2g}")}

@@ -1,0 +1,101 @@
+"""A run's privacy and secure aggregation, as the rounds meet them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.privacy.keys import LEAST_SUM
+from fedmoo_app.privacy.masks import Figures
+from fedmoo_app.protocol.exchange import Request
+from fedmoo_app.protocol.protection import Keying, Terms
+from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.privacy import Privacy
+from fedmoo_app.server.secure_sum import SecureSum
+from fedmoo_app.server.stops import is_quorum
+from fedmoo_app.server.sum_scale import SumScale
+from fedmoo_app.server.traffic import RoundTraffic
+from fedmoo_app.strategies.codecs import build_codec
+from fedmoo_app.strategies.selectors.base import Cohort, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients
+
+
+@dataclass(frozen=True)
+class ProtectionSettings:
+    terms: Terms
+    clip: float | str
+    norm_bound: float | Literal["median"]
+    codec: str
+    quorum: float
+
+
+class Protection:
+    """With neither, it changes nothing."""
+
+    def __init__(
+        self, settings: ProtectionSettings, model: ServerModel, selector: Selector
+    ) -> None:
+        self.terms = terms = settings.terms
+        self.norm_bound, self._quorum = settings.norm_bound, settings.quorum
+        self._pool, self._n_sc = selector.pool, selector.enrolment.n_sc
+        self.privacy = (
+            Privacy(terms, settings.clip, selector, model.local) if terms.privacy else None
+        )
+        self.secure: SecureSum | None = None
+        self._least, self._keying = 1, dict[int, Keying]()
+        if terms.secure_aggregation:
+            if self._n_sc < LEAST_SUM:
+                problem = f"is too few for secure-aggregation, whose sums have {LEAST_SUM} or more"
+                raise SettingError("n-sc", self._n_sc, problem, LEAST_SUM)
+            scale = SumScale(build_codec(settings.codec), model.layout.parameters)
+            self.secure = SecureSum(model.layout, scale, self._n_sc == len(self._pool))
+            self._least = LEAST_SUM
+
+    @property
+    def stateful(self) -> dict[str, Privacy | SumScale]:
+        """Its parts, by their names in a checkpoint."""
+        parts = {"privacy": self.privacy, "sum_scale": self.secure and self.secure.scale}
+        return {name: part for name, part in parts.items() if part}
+
+    @property
+    def hides_cohort(self) -> bool:
+        return bool(self.privacy and self.privacy.is_secret)
+
+    @property
+    def key_bytes(self) -> int:
+        """The most that a client of the cohort adds beside a float32 update."""
+        return self.secure.most_key_bytes(self._n_sc) if self.secure else 0
+
+    @property
+    def is_spent(self) -> bool:
+        needed = max(self._least, math.ceil(self._quorum * self._n_sc))
+        return bool(self.privacy) and len(self.eligible(self._pool)) < needed
+
+    def eligible(self, clients: Clients) -> Clients:
+        return self.privacy.with_turns_left(clients) if self.privacy else clients
+
+    def open_round(self, cohort: Cohort, traffic: RoundTraffic) -> tuple[Cohort, list[int]]:
+        """The cohort with its final weights, and those of it who can be asked to train."""
+        privacy, self._keying = self.privacy, {}
+        if len(cohort) < self._least and not self.hides_cohort:
+            cohort = {}
+        elif privacy:
+            cohort = privacy.booked(cohort)
+        if not self.secure:
+            return cohort, list(cohort)
+        clip = privacy.clip if privacy and privacy.is_of_clients else 0.0
+        self._keying = self.secure.open(cohort, clip, traffic)
+        return cohort, list(self._keying)
+
+    def onto(self, request: Request) -> Request:
+        return self.secure.onto(request, self._keying) if self.secure else request
+
+    def unmask(
+        self, aggregation: Aggregation, cohort: Cohort, traffic: RoundTraffic, goes_on: bool
+    ) -> None:
+        if secure := self.secure:
+            has_quorum = is_quorum(len(secure.survivors), len(cohort), self._quorum)
+            if total := secure.close(traffic, has_quorum, goes_on):
+                aggregation.add_sum(total, secure.survivors)
+                secure.scale.note(Figures(*(each / aggregation.weight for each in total.figures)))

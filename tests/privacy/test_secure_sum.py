@@ -1,0 +1,204 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedmoo_app import FedmooError, SettingError
+from fedmoo_app.client.masking import Masker, answer_keying
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.protocol.protection import Keying, Offering
+from fedmoo_app.server import secure_sum
+from fedmoo_app.server.secure_sum import SecureSum
+from fedmoo_app.strategies.codecs.base import unpack_codes
+
+SECURE = {"secure_aggregation": True, "model": "own_methods:softmax", "eval_every": 0}
+SEVEN = SECURE | {"n_ac": 7, "n_sc": 7, "quorum": 0.1}
+PHASES = ("channel", "offer", "update", "unmask")
+
+
+def phase(request, client):
+    if not (own := request.keying.get(client)):
+        return ""
+    asked = {"unmask": own.unmasking, "update": own.masking, "offer": own.offering}
+    return next((name for name, each in asked.items() if each), "channel")
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """Each round's sum beside the plain sum of its survivors' whole numbers."""
+    codes, found, masked, close = {}, [], Masker.masked, SecureSum.close
+
+    def noting(self, masking, words):
+        codes[self._client] = words.codes.astype(np.int32).astype(np.int64), masking.step
+        return masked(self, masking, words)
+
+    def comparing(self, *arguments):
+        if total := close(self, *arguments):
+            plain = sum(codes[c][0] for c in self.survivors) * codes[min(self.survivors)][1]
+            found.append((total.parameters, plain.astype(np.float32), set(self.survivors)))
+        return total
+
+    monkeypatch.setattr(Masker, "masked", noting)
+    monkeypatch.setattr(SecureSum, "close", comparing)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_sum_is_exact_whoever_drops_out_when(train, watched, seed):
+    rng = np.random.default_rng(seed)
+    # Up to three of seven, so that the threshold of four remains.
+    gone = [
+        dict(zip(rng.permutation(7)[: rng.integers(4)], rng.choice(PHASES, 3), strict=False))
+        for _ in range(6)
+    ]
+
+    def tamper(request, reply):
+        when = gone[request.server_round - 1].get(reply.client)
+        return None if when and phase(request, reply.client) == when else reply
+
+    codec = ["float32", "lattice", "lattice:0.001"][seed % 3]
+    done = train(**SEVEN, num_server_rounds=5, tamper=tamper, codec=codec, partition="dirichlet:1")
+    assert len(watched) == 5 and all(np.array_equal(own, plain) for own, plain, _ in watched)
+    assert any(own.any() for own, _, _ in watched) and any(r["failures"] for r in done.records)
+
+
+def test_a_large_cohort_masks_with_neighbours(train, watched, monkeypatch):
+    monkeypatch.setattr(secure_sum, "MOST_NEIGHBOURS", 6)
+    common = SECURE | {"num_partitions": 20, "n_ac": 20, "n_sc": 16, "num_server_rounds": 3}
+    done = train(
+        **common, tamper=lambda q, r: None if (r.client, phase(q, r.client)) == (3, "update") else r
+    )
+    assert len(watched) == 3 and all(np.array_equal(own, plain) for own, plain, _ in watched)
+    peers = [
+        own.masking.peers for q, _ in done.exchanges for own in q.keying.values() if own.masking
+    ]
+    assert set(map(len, peers)) == {7}
+
+
+@pytest.mark.parametrize("when", PHASES[1:])
+def test_below_the_threshold_the_round_is_skipped_and_nothing_is_opened(train, when):
+    def tamper(request, reply):
+        is_gone = request.server_round == 1 and phase(request, reply.client) == when
+        return None if is_gone and reply.client in sorted(request.work)[:4] else reply
+
+    done = train(**SEVEN, num_server_rounds=2, tamper=tamper)
+    assert [record["skipped"] for record in done.records] == [True, False]
+    assert np.array_equal(done.models[0], done.server.model.initial_weights)
+    first = [reply for q, replies in done.exchanges if q.server_round == 1 for reply in replies]
+    assert sum(bool(r.keyed and r.keyed.opened) for r in first) == (3 if when == "unmask" else 0)
+
+
+def test_the_server_sees_only_noise_and_it_is_new_in_each_attempt(train):
+    def first_update():
+        done = train(**SEVEN, num_server_rounds=1)
+        request, (reply, *_) = next(
+            each for each in done.exchanges if each[1][0].update is not None
+        )
+        bits, size = request.keying[reply.client].masking.bits, len(done.weights)
+        assert not reply.metrics and done.records[0]["train_loss"] > 1
+        return unpack_codes(reply.update[:-40], size, bits) / 2**bits, done.weights
+
+    (one, weights), (other, same) = first_update(), first_update()
+    assert np.array_equal(weights, same) and (one == other).mean() < 0.05
+    assert abs(one.mean() - 0.5) < 0.07 and abs(one.std() - 12**-0.5) < 0.04
+
+
+@pytest.mark.parametrize(("codec", "most_bits"), [("float32", 13), ("lattice", 10)])
+def test_it_trains_as_the_plain_mean_does_in_few_bits(train, codec, most_bits):
+    common = {"model": "own_methods:softmax", "n_sc": 4, "partition": "dirichlet:1"}
+    plain, done = train(**common), train(**common, codec=codec, secure_aggregation=True)
+    unmasked = train(**common, codec="lattice").weights
+    error, usual = (np.linalg.norm(each - plain.weights) for each in (done.weights, unmasked))
+    assert error < usual * (1.5 if codec == "lattice" else 0.3)
+    last = [own.masking for q, _ in done.exchanges for own in q.keying.values() if own.masking][-1]
+    assert last.bits <= most_bits
+    assert done.records[0]["train_loss"] == pytest.approx(plain.records[0]["train_loss"], rel=0.02)
+
+
+def test_running_statistics_are_summed_too(train):
+    common = {"model": "own_methods:normalised", "n_sc": 4, "num_server_rounds": 1}
+    plain, done = train(**common), train(**common, secure_aggregation=True)
+    buffers = slice(plain.server.model.layout.parameters, None)
+    assert len(plain.weights[buffers]) and np.allclose(
+        done.weights[buffers], plain.weights[buffers], atol=1e-6
+    )
+
+
+def test_the_ledger_has_the_keys_and_the_offers_ride_along(train):
+    done = train(**SEVEN, num_server_rounds=4)
+    down = sum(
+        len(q.work) * q.weights.nbytes + sum(k.nbytes for k in q.keying.values())
+        for q, _ in done.exchanges
+    )
+    replies = [reply for _, own in done.exchanges for reply in own]
+    up = sum(
+        r.keyed.nbytes if r.keyed else 0 if r.update is None else len(r.update) for r in replies
+    )
+    assert done.ledger.directions.down.sum() == down and done.ledger.directions.up.sum() == up
+    assert [q.server_round for q, _ in done.exchanges] == [1, 1, 1, 1, 2, 2, 3, 3, 4, 4, 5]
+    for share in (0.5, 0.9):
+        budget = share * done.ledger.total_bytes
+        assert train(**SEVEN, budget_mb=budget / 1e6).ledger.total_bytes <= budget
+
+
+def test_a_sum_that_was_spoilt_is_noticed(train):
+    def flip(request, reply):
+        if (
+            reply.update is not None
+            and request.server_round == 2
+            and reply.client == min(request.work)
+        ):
+            reply.update[0] ^= 1
+        return reply
+
+    done = train(**SEVEN, num_server_rounds=3, tamper=flip)
+    assert [record["skipped"] for record in done.records] == [False, True, False]
+    assert "checksum" in next(iter(done.records[1]["failures"].values()))
+
+
+def test_an_update_that_jumps_cannot_overflow(train, watched):
+    done = train(**SEVEN, attack="scale:1", num_server_rounds=2, learning_rate=0.5)
+    assert len(watched) == 2 and all(np.array_equal(own, plain) for own, plain, _ in watched)
+    assert not done.server.health.skipped_rounds
+
+
+def test_a_client_uses_each_secret_once_and_wants_company(train):
+    done = train(**SEVEN, num_server_rounds=1)
+    (_, channels), (offering, _), (training, masked), (unmasking, opened) = done.exchanges[:4]
+    client = min(training.work)
+
+    def asked(request, keying, reply):
+        only = replace(request.only([client]), keying={client: keying})
+        return replace(only, secrets={client: reply.secrets})
+
+    own = unmasking.keying[client]
+    assert answer_keying(asked(unmasking, own, masked[0]), client).keyed.opened
+    assert "lost" in answer_keying(asked(unmasking, own, opened[0]), client).failure
+    few = Keying(unmasking=replace(own.unmasking, survivors=own.unmasking.survivors[:3]))
+    assert "too few" in answer_keying(asked(unmasking, few, masked[0]), client).failure
+    pair = Keying(Offering(dict(list(offering.keying[client].offering.holders.items())[:2])))
+    assert "too few" in answer_keying(asked(offering, pair, channels[0]), client).failure
+    (again,) = done.hosts[0].answer(asked(training, training.keying[client], masked[0]))
+    assert "lost" in again.failure and again.update is None and Work.TRAIN in training.work[client]
+
+
+def test_updates_that_are_not_finite_end_the_run_as_diverged(train):
+    with pytest.raises(FedmooError, match="diverged"):
+        train(**SEVEN | {"model": "mlp"}, learning_rate=1e6, lambda_=0, local_epochs=9)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"aggregator": name} for name in ("median", "mgda", "fednova", "qffl")),
+        {"selector": "divfl"},
+        {"correction": "scaffold"},
+        {"codec": "topk"},
+        {"norm_bound": "median"},
+        {"n_sc": 2},
+    ],
+)
+def test_what_needs_single_updates_is_refused(train, changes):
+    key = next(iter(changes)).replace("_", "-")
+    with pytest.raises(SettingError, match=f"{key}=.*secure-aggregation"):
+        train(**SEVEN | changes)
