@@ -1,6 +1,7 @@
 """Users' own code, named as `module:function` or `module:Class`."""
 
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,11 +9,17 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number
 
 Base = TypeVar("Base")
+# Where it is set, a run may name only these modules, between commas.
+TRUSTED_MODULES = "FEDMOO_TRUSTED_MODULES"
 
 
 def load_callable(key: str, reference: str, example: str) -> Callable[..., Any]:
     """Import what the run-config `key` refers to."""
     module_name, _, attribute = reference.partition(":")
+    trusted = os.environ.get(TRUSTED_MODULES)
+    if trusted is not None and module_name not in map(str.strip, trusted.split(",")):
+        problem = f"module {module_name!r} is not among this machine's {TRUSTED_MODULES}"
+        raise SettingError(key, reference, problem, example)
     try:
         module = importlib.import_module(module_name)
     except Exception as error:

@@ -1,6 +1,7 @@
 """A secured SuperLink and one SuperNode a site on loopback, gone when the caller is."""
 
 import contextlib
+import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,9 +28,16 @@ Proxy = Callable[[str, KeyFolder], contextlib.AbstractContextManager[str]]
 
 @contextlib.contextmanager
 def local_federation(
-    scratch: Path, directory: Path, sites: Sequence[SiteConfig], proxy: Proxy | None = None
+    scratch: Path,
+    directory: Path,
+    sites: Sequence[SiteConfig],
+    proxy: Proxy | None = None,
+    programs: Path | None = None,
 ) -> Iterator[SuperLink]:
-    """Yields once every site is connected. Apps run in `directory`."""
+    """Yields once every site is connected. Apps run in `directory`.
+
+    The sites look in `programs` before their PATH.
+    """
     keys = KeyFolder(scratch / "keys")
     # Numbers, since a site's name need not suit a file.
     numbered = {str(number): site for number, site in enumerate(sites)}
@@ -46,6 +54,8 @@ def local_federation(
             node = _supernode(address, keys.authority, keys.site_key(number), site, folder)
             # Nodes that shared a home would unpack the app over each other.
             environment = {**superlink.environment, "FLWR_HOME": str(folder)}
+            if programs:
+                environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
             output = stack.enter_context((folder / "log").open("w"))
             process = stack.enter_context(supervised(node, environment, directory, output, folder))
             started.append((site.name, process, (folder / "log").open(errors="replace")))

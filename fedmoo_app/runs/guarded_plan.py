@@ -13,17 +13,23 @@ from fedmoo_app.privacy.keys import LEAST_SUM
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint
+from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.aggregators import build_aggregator
+from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.aggregators.robust import Robust
 
 _USUAL_COHORT = 10
 # From this multiplier on, a larger sample would lower a round's noise by less than a tenth.
 _AMPLE_NOISE = 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 300
-# Fitted on validation data by `experiments/privacy.py`. The noise is in a usual initial weight.
-_ROUNDS_FACTOR, _ROUNDS_POWER = 30.0, 0.6
-_TOTAL_NOISE = {"client": 1.0, "sample": 1.0}
+# Chosen on validation samples of MNIST and the heart data. The noise is in usual initial weights.
+_ROUNDS_FACTOR, _ROUNDS_POWER = 22.0, 0.6
+_TOTAL_NOISE = {"client": 1.0, "sample": 0.3}
+# Beyond these, updates or gradients seldom reach the clip, and the rest of the noise buys nothing.
+_LONGEST_CLIP = {"client": 1.0, "sample": 2.0}
+_HIGHEST_RATE = 0.2
+_LOCAL_STEPS, _MOMENTUM = 5, 0.6
 
 
 def guarded_plan(setup: Setup) -> SafePlan:
@@ -35,7 +41,7 @@ def guarded_plan(setup: Setup) -> SafePlan:
     def unless_fixed(config: Config) -> Config:
         return {key: value for key, value in config.items() if key not in fixed}
 
-    keys = unless_fixed(_traffic_keys(setup))
+    keys = unless_fixed(_traffic_keys(setup) | _training_keys(setup))
     setup = setup.planned(settings.updated(keys))
     rounds = settings.num_server_rounds
     if settings.privacy and "num-server-rounds" not in fixed:
@@ -45,7 +51,7 @@ def guarded_plan(setup: Setup) -> SafePlan:
     n_sc, rounds = _within_limits(setup, n_ac, n_sc, rounds, *may_shrink)
     keys |= unless_fixed({"num-server-rounds": rounds})
     if settings.privacy:
-        keys |= unless_fixed(_noise_keys(setup, n_ac, n_sc, rounds, fixed))
+        keys |= unless_fixed(_noise_keys(setup, n_ac, rounds, fixed))
     nbytes, full = _bytes(setup, n_ac, n_sc, rounds), 2 * eligible * setup.path.exact_nbytes
     clip = f", and a clip of {keys['clip']:g}" if "clip" in keys else ""
     why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
@@ -79,6 +85,17 @@ def _traffic_keys(setup: Setup) -> Config:
         codec = "lattice" if settings.secure_aggregation else "dither:4"
         keys |= {"codec": codec, "downlink-codec": "dither:8"}
     return keys
+
+
+def _training_keys(setup: Setup) -> Config:
+    """An update should reach the clip, and momentum lets a short clip go a long way."""
+    settings, usual_size = setup.settings, float(setup.federation.roster.sizes.mean())
+    if settings.privacy != "client":
+        return {}
+    keys: Config = {"aggregator": f"nesterov:{_MOMENTUM}"}
+    keys["batch-size"] = min(max(math.ceil(usual_size / _LOCAL_STEPS), 4), 32)
+    is_familiar = settings.optimizer == "sgd" and not beyond_evidence(settings)
+    return keys | ({"learning-rate": 0.1} if is_familiar else {})
 
 
 def _noise_in_one_step(setup: Setup, n_ac: int) -> float:
@@ -138,14 +155,28 @@ def _within_limits(
     return n_sc, rounds
 
 
-def _noise_keys(setup: Setup, n_ac: int, n_sc: int, rounds: int, fixed: set[str]) -> Config:
-    settings, layout = setup.settings, setup.model.layout
-    layers = [entry for entry in layout.having(Role.SHARED) if len(entry.shape) > 1]
-    usual_weight = math.sqrt(sum(entry.shape[0] for entry in layers) / layout.parameters) or 0.1
-    way = _TOTAL_NOISE[settings.privacy] * usual_weight / _noise_in_one_step(setup, n_ac)
-    if settings.privacy == "client":
-        return {"clip": float(f"{way / rounds:.2g}")}
-    steps = rounds * float(
-        setup.model.local.steps_taken(setup.federation.roster.sizes.mean(keepdims=True))[0]
-    )
-    return {"clip": float(f"{way / steps / settings.learning_rate:.2g}")}
+def _noise_keys(setup: Setup, n_ac: int, rounds: int, fixed: set[str]) -> Config:
+    """The clip, and for samples the rate, at which the noise adds up to what it may."""
+    settings, layout, unit = setup.settings, setup.model.layout, setup.settings.privacy
+    units = sum(entry.shape[0] for entry in layout.having(Role.SHARED) if len(entry.shape) > 1)
+    usual_weight = math.sqrt(max(1, units) / layout.parameters)
+    way = _TOTAL_NOISE[unit] * usual_weight / _noise_in_one_step(setup, n_ac)
+    aggregator = build_aggregator(settings.aggregator, layout.shapes)
+    step = way / rounds * (1 - aggregator.beta if isinstance(aggregator, Momentum) else 1)
+    if unit == "client":
+        return {"clip": _rounded(min(step, _LONGEST_CLIP[unit]))}
+    if settings.optimizer != "sgd":
+        # Adam's steps do not depend on the clip.
+        return {"clip": 1.0}
+    usual_size = setup.federation.roster.sizes.mean(keepdims=True)
+    step /= float(setup.model.local.steps_counted(usual_size)[0])
+    clip = settings.clip if isinstance(settings.clip, float) else 1.0
+    rate = settings.learning_rate if "learning-rate" in fixed else min(step / clip, _HIGHEST_RATE)
+    return {
+        "learning-rate": _rounded(rate),
+        "clip": _rounded(min(step / rate, _LONGEST_CLIP[unit])),
+    }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{max(value, 1e-6):.2g}")
