@@ -9,6 +9,7 @@ from fedmoo_app.base.plugins import build_plugin
 from fedmoo_app.base.text import finite_number
 
 Factory = TypeVar("Factory")
+_Factory_co = TypeVar("_Factory_co", covariant=True)
 Built = TypeVar("Built")
 
 
@@ -24,8 +25,8 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Method(Generic[Factory]):
-    factory: Factory
+class Method(Generic[_Factory_co]):
+    factory: _Factory_co
     number: Number | None = None
 
 

@@ -59,5 +59,5 @@ class PrivateSgd:
 
     def _each_sample(self) -> Iterator[Batch]:
         for x, y in self._samples.chunks(self._drawn, self._stream.seed() % 2**32):
-            for sample in zip(x.split(1), y.split(1), strict=True):
-                yield self._augment(sample, self._rng)
+            for row in range(len(y)):
+                yield self._augment((x[row : row + 1], y[row : row + 1]), self._rng)

@@ -56,7 +56,7 @@ def split(seed: bytes, holders: int) -> list[bytes]:
     """A share for each, in the order of the holders' numbers."""
     from Crypto.Protocol.SecretSharing import Shamir
 
-    return [share for _, share in Shamir.split(threshold_of(holders), holders, seed)]
+    return [share for _, share in Shamir.split(threshold_of(holders), holders, seed, ssss=False)]
 
 
 def joined(shares: Mapping[int, bytes], holders: list[int]) -> bytes | None:
@@ -65,4 +65,4 @@ def joined(shares: Mapping[int, bytes], holders: list[int]) -> bytes | None:
 
     needed = threshold_of(len(holders))
     points = [(place, shares[each]) for place, each in enumerate(holders, 1) if each in shares]
-    return Shamir.combine(points[:needed]) if len(points) >= needed else None
+    return Shamir.combine(points[:needed], ssss=False) if len(points) >= needed else None

@@ -52,7 +52,8 @@ class Words:
         half = 1 << bits - 1
         codes = (self.codes.astype(np.int64) + half) % (2 * half) - half
         wide = self.wide.astype(np.int64)
-        return (codes, wide[1:] * FIGURE_STEP) if wide[0] == _checksum(codes) else None
+        figures = wide[1:].astype(np.float64) * FIGURE_STEP
+        return (codes, figures) if wide[0] == _checksum(codes) else None
 
     def _add(self, key: bytes, is_added: bool) -> None:
         stream, operation = Stream(key), np.add if is_added else np.subtract

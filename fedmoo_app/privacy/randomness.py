@@ -21,7 +21,7 @@ class Stream:
 
     def uniform(self, size: int) -> NDArray[np.float64]:
         """Strictly between 0 and 1."""
-        return ((self.integers(size, np.uint64) >> 12) + 0.5) / 2.0**52
+        return np.asarray(((self.integers(size, np.uint64) >> 12) + 0.5) / 2.0**52)
 
     def normal(self, size: int) -> NDArray[np.float64]:
         # Imported only here, since a site starts a process for each message.

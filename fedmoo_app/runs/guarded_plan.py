@@ -24,7 +24,7 @@ _USUAL_COHORT = 10
 _AMPLE_NOISE = 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 300
 # Chosen on validation samples of MNIST and the heart data. The noise is in usual initial weights.
-_ROUNDS_FACTOR, _ROUNDS_POWER = 22.0, 0.6
+_ROUNDS_FACTOR_AND_POWER = {"client": (80, 0.15), "sample": (22, 0.6)}
 _TOTAL_NOISE = {"client": 1.0, "sample": 0.3}
 # Beyond these, updates or gradients seldom reach the clip, and the rest of the noise buys nothing.
 _LONGEST_CLIP = {"client": 1.0, "sample": 2.0}
@@ -109,8 +109,9 @@ def _noise_in_one_step(setup: Setup, n_ac: int) -> float:
 
 def _rounds(setup: Setup, n_ac: int) -> int:
     against_the_clip = _noise_in_one_step(setup, n_ac) * math.sqrt(setup.path.parameters)
-    rounds = _ROUNDS_FACTOR / against_the_clip**_ROUNDS_POWER
-    return round(min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS))
+    factor, power = _ROUNDS_FACTOR_AND_POWER[setup.settings.privacy]
+    rounds = factor / against_the_clip**power
+    return int(min(max(rounds + 0.5, _FEWEST_ROUNDS), _MOST_ROUNDS))
 
 
 def _least_cohort(setup: Setup) -> int:

@@ -68,8 +68,9 @@ class Privacy:
         return self.turns.attempts if self.is_secret else int(self.turns.by_client.max())
 
     def with_turns_left(self, clients: Clients) -> Clients:
-        taken = self.turns.attempts if self.is_secret else self.turns.by_client[clients]
-        return clients[np.broadcast_to(taken < self._most_turns, clients.shape)]
+        if self.is_secret:
+            return clients if self.turns.attempts < self._most_turns else clients[:0]
+        return clients[self.turns.by_client[clients] < self._most_turns]
 
     def booked(self, cohort: Cohort) -> Cohort:
         """Under a client's privacy all count equally, and the divisor is fixed."""
