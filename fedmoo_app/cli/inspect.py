@@ -18,7 +18,8 @@ _TERMS = {
     "cleared": "it has itself listed as categories",
 }
 _LATER = (
-    "If the run is planned, a site also sends a few scores of how hard its data are. In "
+    "If a run without privacy is planned, a site also sends a few scores of how hard its data are. "
+    "In "
     "training it sends model updates, which are neither masked nor noised unless the run sets "
     "secure-aggregation or privacy, and to be scored, counts and the model's outputs, sorted and "
     "with their labels. It sends no rows. Nothing was sent now."
@@ -76,6 +77,9 @@ def _disclosure(site: dict[str, Any]) -> Iterator[str]:
     costs = "".join(f", {key} {value:g}" for key, value in card["costs"].items())
     yield "Before training it would disclose:"
     yield f"  its name, and priority {card['priority']:g}{costs}"
+    if site["has_public_schema"]:
+        yield from (f"  {card['label_counts'][0]:,} training samples, and nothing else", "")
+        return
     yield f"  {card['input_kind']} inputs of shape {tuple(card['input_shape'])}"
     if card["input_kind"] == "tokens":
         yield f"  its highest token id, {card['vocabulary'] - 1:,}"

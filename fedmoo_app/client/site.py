@@ -1,5 +1,8 @@
 """A real site's own data, as one client."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +48,8 @@ class Site:
         self.config, self._load = config, partial(load_own, settings, config, discreet, has_joined)
         self.dataset = self._load()
         if settings.inherited:
-            check_inherited(self._with_features_of(settings.inherited), settings)
+            with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
+                check_inherited(self._with_features_of(settings.inherited), settings)
         self.least_rows = max(config.min_category_rows, settings.options.min_category_rows)
         self._fills = options_at(config, settings.options).table.missing == "fill"
         (self._shard,) = partition(
@@ -137,3 +141,15 @@ class Site:
                 if np.nanmin(x[..., channel]) == np.nanmax(x[..., channel]):
                     std[channel] = 0
         return list(map(float, std))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """How the data differ from a public schema may name a rare class."""
+    try:
+        yield
+    except SettingError as error:
+        logging.getLogger("fedmoo").error("%s", error)
+        raise FedmooError(
+            f"its data do not fit the schema of {error.args[0]}; the SuperNode's own log says why"
+        ) from None

@@ -1,8 +1,11 @@
 """A site has the last word: it checks the run, and each request, against its own node config."""
 
+import contextlib
 import hashlib
 import json
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -12,7 +15,7 @@ from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically, writing
 from fedmoo_app.privacy.accounting import Accountant
-from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.protocol.protection import Noising, Terms
 from fedmoo_app.records.privacy_file import Grant, PrivacyFile
 from fedmoo_app.records.site_config import SiteConfig
@@ -54,13 +57,33 @@ def admit(config: SiteConfig, terms: Terms, request: Request) -> None:
     if not (noising and Work.TRAIN in work and _demands_privacy(config)):
         check_terms(config, terms, noising.run if noising else "")
         return
-    file = _file(config)
+    with _changing(_file(config)) as runs:
+        check_terms(config, terms, noising.run)
+        runs[noising.run] = _with_a_turn(runs.get(noising.run), terms, noising)
+
+
+def released(config: SiteConfig, request: Request, reply: Reply) -> Reply:
+    """Without the scores that the site withholds. A turn in which it could not train is returned.
+
+    The run chooses the validation samples, so with their scores it could reach any sample.
+    """
+    is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
+    if is_void and request.noising and _demands_privacy(config):
+        with _changing(_file(config)) as runs:
+            grant = runs[request.noising.run]
+            runs[request.noising.run] = grant.model_copy(update={"taken": grant.taken - 1})
+    allowed = config.scores or ("test" if _demands_privacy(config) else "all")
+    if allowed == "all":
+        return reply
+    return replace(reply, tallies={s: own for s, own in reply.tallies.items() if s == allowed})
+
+
+@contextlib.contextmanager
+def _changing(file: Path) -> Iterator[dict[str, Grant]]:
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{file}.lock"):
-            check_terms(config, terms, noising.run)
-            runs = _read(file).runs
-            runs[noising.run] = _with_a_turn(runs.get(noising.run), terms, noising)
+            yield (runs := _read(file).runs)
             text = json.dumps(PrivacyFile(format=1, runs=runs).plain(), indent=2)
             write_atomically(file, f"{text}\n".encode())
 

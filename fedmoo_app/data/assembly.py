@@ -144,7 +144,8 @@ def _laid_out(
     y = joined(vectors)
     site_names, sites = _numbered_sites(name, pieces, len(y))
     is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
-    _hold_out(y if options.target_kind == "class" else np.zeros(len(y)), sites, is_test)
+    is_stratified = options.target_kind == "class" and not options.splits_blindly
+    _hold_out(y if is_stratified else np.zeros(len(y)), sites, is_test)
     return y, site_names, sites, is_test
 
 

@@ -172,6 +172,8 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
         check_fits(dataset.schema, settings.inherited)
     except FedmooError as error:
         value, problem = settings.schema_from or settings.init_from, str(error).rstrip(".")
+        if settings.schema_from:
+            problem = problem.partition(". To learn other")[0]
         raise SettingError(key, value, problem, "") from None
     own = {*dataset.feature_names, *features_of(dataset.columns)}
     if unused := sorted(own - set(settings.inherited.feature_names)):

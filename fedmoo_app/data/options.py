@@ -23,6 +23,8 @@ class ReadOptions:
     features: tuple[str, ...] = ()
     # Those that the fairness criteria name, whether they are features or not.
     group_columns: tuple[str, ...] = ()
+    # Whether test rows are drawn without a look at the labels, so that no label moves other rows.
+    splits_blindly: bool = False
     # For resuming a run that began before dates and names were left out.
     has_first_rules: bool = False
 

@@ -15,7 +15,7 @@ with importing_torch():
     from fedmoo_app.client.masking import answer_keying
     from fedmoo_app.client.site import Site
     from fedmoo_app.client.site_round import answer_as_site
-    from fedmoo_app.client.site_terms import admit, check_terms
+    from fedmoo_app.client.site_terms import admit, check_terms, released
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
@@ -150,6 +150,7 @@ def _as_site(briefing: Briefing, request: Request, context: Context) -> Reply:
         stored = context.state.array_records.get(_STATE, ArrayRecord())
         state = {name: array.numpy() for name, array in stored.items()}
         reply = answer_as_site(request, data, config, settings.host, settings.data, state)
+        reply = released(config, request, reply)
     if reply.client_state:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}
         context.state[_STATE] = ArrayRecord(arrays)

@@ -41,6 +41,7 @@ class SiteConfig(BaseModel):
     privacy: Literal["", "client", "sample"] = Field("", examples=["sample"])
     max_epsilon: float | None = Field(None, ge=0, examples=[8])
     max_delta: float = Field(1e-5, gt=0, examples=[1e-6])
+    scores: Literal["all", "test", "none"] | None = Field(None, examples=["test"])
     privacy_file: str = Field("", examples=["/var/lib/fedmoo/privacy.json"])
     priority: float = Field(1.0, ge=1e-9, le=1e9, examples=[2])
     price: float | None = Field(None, ge=0, examples=[0.02])

@@ -60,10 +60,10 @@ def _curves(run: Run) -> Iterator[Part]:
     measures = {title: values for title, values in measures.items() if any(values.values())}
     if measures:
         who = "Each client" if len(pool) <= MOST_NAMED else f"The spread of {len(pool):,} clients"
-        caption = f"{who}: the loss while it trained"
-        if len(measures) > 1:
-            caption += f", and the global model's {metric.label} on its own samples"
-        yield clients_chart(measures, metric, f"{caption}.")
+        shown = ["the loss while it trained"] * (TRAINING_LOSS in measures)
+        if measures.keys() - {TRAINING_LOSS}:
+            shown.append(f"the global model's {metric.label} on its own samples")
+        yield clients_chart(measures, metric, f"{who}: {', and '.join(shown)}.")
 
 
 def _scores(run: Run) -> Iterator[Part]:
@@ -80,7 +80,7 @@ def _scores(run: Run) -> Iterator[Part]:
         scores = finals.get(name) or ClientScores()
         rows.append(
             [
-                *(name, sizes.get(name), selected[name]),
+                *(name, sizes.get(name), None if run.hides_cohorts else selected[name]),
                 metric.of(scores.validation),
                 *(scores.test.of(each) if scores.test else None for each in tested.values()),
                 *(scores.down_bytes, scores.up_bytes),

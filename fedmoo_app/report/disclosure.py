@@ -38,8 +38,8 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         sent = "would send"
     yield BREAK
     yield f"In training they {sent} their changes to the model. {_protection(run, sample)}"
-    if run.has_sites and run.config.get("eval-clients") == 0:
-        yield "They sent no scores."
+    if run.config.get("privacy") and run.config.get("eval-clients") == 0:
+        yield f"They {sent} no scores."
     elif _sends_ranks(run):
         yield (
             f"For scoring, they {sent} the model's output for each held-out {sample} and its true "
@@ -59,7 +59,8 @@ def _protection(run: Run, sample: str) -> str:
     is_masked, own = run.config.get("secure-aggregation"), run.summary and run.summary.privacy
     masks = "Those are masked, so the server sees only their sum"
     if own and own.private and own.unit == "sample":
-        return f"Those have noise, which protects each {sample}. " + f"{masks}." * bool(is_masked)
+        also = ", and masks, so that the server sees only their sum" * bool(is_masked)
+        return f"Those have noise, which protects each {sample}{also}."
     seen = masks if is_masked else "Those are neither masked nor noised"
     if own and own.private:
         return f"{seen}, and the server adds noise that protects each client in the model."
@@ -168,6 +169,10 @@ def disclosure_parts(run: Run) -> list[Part]:
         "and the text of any error. Every site received the model, the other sites' names, "
         "and the united classes, categories, means and deviations."
     )
+    if run.config.get("privacy"):
+        rest = (
+            "The run's sites.json has all of it. The section on privacy lists what else was sent."
+        )
     return [table, Text(rest)]
 
 

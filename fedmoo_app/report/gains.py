@@ -32,6 +32,8 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
         yield from (*told, BREAK, *overall)
     elif setting.first.config.get("baselines"):
         yield f"That is not known: no {holder} has a test score from training alone."
+    elif setting.first.config.get("privacy"):
+        yield "That was not measured, as a private run trains no baselines."
     else:
         yield "That was not measured. A run with baselines=true would answer it."
     yield from _pooled(setting)

@@ -36,7 +36,12 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
     for key in ("constraints", "correction", "personalise"):
         if key in config:
             yield f"{key.capitalize()}: {config[key]}."
-    if "selector" in config and not (roster and summary.n_sc >= len(roster.clients)):
+    takes_turns = summary.privacy and not run.hides_cohorts
+    if (
+        "selector" in config
+        and not takes_turns
+        and not (roster and summary.n_sc >= len(roster.clients))
+    ):
         yield f"Selector: {config['selector']}."
     if summary.stop_reason in STOPS:
         yield f"Finished after {counted(summary.rounds, 'round')}: {STOPS[summary.stop_reason]}."

@@ -14,7 +14,9 @@ from fedmoo_app.report.stored import Run
 
 def score_section(run: Run) -> Section:
     metric = run.metric
-    parts: list[Part] = [Text("No round was evaluated. eval-every says how often that happens.")]
+    cause = "eval-every says how often that happens"
+    cause = "With eval-clients=0, no site scores" if run.config.get("eval-clients") == 0 else cause
+    parts: list[Part] = [Text(f"No round was evaluated. {cause}.")]
     curves = [curve for split in ("test", "validation") if (curve := _curve(run, split, split))]
     if curves and all(len(curve.rounds) == 1 for curve in curves):
         parts = [Text("Only one round was evaluated. A lower eval-every gives a curve.")]
@@ -35,7 +37,8 @@ def score_section(run: Run) -> Section:
     scores = ("training loss", f"validation {metric.label}", *tested)
     rows = [
         [
-            *(each.round, len(each.cohort), len(each.failures), each.bytes.total / MEGABYTE),
+            *(each.round, None if run.hides_cohorts else len(each.cohort)),
+            *(len(each.failures), each.bytes.total / MEGABYTE),
             each.train_loss,
             metric.of(each.validation),
             *(each.test.of(name) if each.test else None for name in tested.values()),

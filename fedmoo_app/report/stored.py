@@ -64,6 +64,10 @@ class Run:
         return self.config.get("task", "classification") == "classification"
 
     @property
+    def hides_cohorts(self) -> bool:
+        return bool(self.config.get("privacy")) and not any(each.cohort for each in self.rounds)
+
+    @property
     def has_sites(self) -> bool:
         return self.roster.sites if self.roster else bool(self.cards)
 

@@ -32,6 +32,7 @@ def data_settings(settings: Settings) -> DataSettings:
         input_kind=kind,
         cleared_columns=settings.category_columns,
         features=(),
+        splits_blindly=settings.privacy == "sample",
         group_columns=group_columns(terms_of(settings)),
         has_first_rules=began_under_first_rules(settings),
         target_kind=task_class(settings.task).target_kind,
@@ -52,7 +53,7 @@ def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
         schema = load_dataset(
             settings.schema_from,
             label_column=settings.label_column,
-            options=replace(options, group_columns=(), min_category_rows=0),
+            options=replace(options, group_columns=(), min_category_rows=0, splits_blindly=False),
         ).schema
     except FedmooError as error:
         problem = error.args[2] if isinstance(error, SettingError) else str(error).rstrip(".")

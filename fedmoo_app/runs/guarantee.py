@@ -23,6 +23,11 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
         fields["hostile_clients"] = hostile
     if privacy := server.protection.privacy:
         accountant, noise, turns = privacy.accountant, privacy.noise_multiplier, privacy.turns_taken
+        path = server.enrolment.update_path
+        has_lengths = not (path.codec.fixed_length and path.downlink_codec.fixed_length)
+        if server.stop_reason in ("target", "plateau", *["budget"] * has_lengths):
+            # A stop that the models decided proves no less than the whole budget.
+            turns = privacy.noising.turns
         epsilon = accountant.spent(noise, turns)
         fields["privacy"] = Guarantee(
             unit=settings.privacy,
@@ -51,6 +56,11 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
         )
         if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.is_secret:
             yield f"Clients take turns, each in at most {counted(noising.turns, 'round')}."
+        elif (
+            noising.sampling_rate > 1.5 * server.enrolment.n_sc / server.enrolment.n_ac
+            and privacy.is_secret
+        ):
+            yield "Note: the cheapest client's chance sets the noise; selector=uniform needs less."
     if hostile := _hostile(settings, server):
         yield f"Attack: {settings.attack}, by client {listed(hostile, 10)}."
 
@@ -68,10 +78,12 @@ def _statement(privacy: Privacy, epsilon: float) -> str:
     else:
         subject, seen = "any one training sample", "every update and model of this run"
         trust = "That holds against the server too, since each client adds the noise itself."
+    factor = math.exp(min(epsilon, 700))
+    times = f"{factor:,.{int(factor < 100)}f}" if factor < 1e9 else f"{factor:.0e}"
     return (
-        f"Whoever sees {seen} can hardly tell whether {subject} was used: that makes no outcome "
-        f"more than {math.exp(min(epsilon, 700)):,.3g} times as likely (epsilon {epsilon:.3g}), "
-        f"except with a chance of {privacy.terms.delta:g} (delta). {trust}"
+        f"Noise limits what {seen} can tell of {subject}. Any conclusion is at most {times} times "
+        f"as likely with it as without it (epsilon {epsilon:.3g}), but for a chance of 1 in "
+        f"{1 / privacy.terms.delta:,.0f} (delta). {trust}"
     )
 
 
@@ -81,8 +93,8 @@ def _not_covered(settings: Settings, federation: Federation, server: Server) -> 
     yield "each client's name, number of training samples and costs"
     if not (settings.schema_from or inherited_schema(settings)):
         yield (
-            "the names of the classes, columns and categories, and the means and deviations that "
-            "scale the data; the model file has them too. schema-from gives public ones"
+            "the data's shape and ranges, the names of classes, columns and categories, and means "
+            "and deviations; the model file has them too. schema-from gives public ones"
         )
     if federation.data or settings.eval_clients != 0:
         remedy = "" if federation.data else "; eval-clients=0 withholds them"
@@ -94,7 +106,7 @@ def _not_covered(settings: Settings, federation: Federation, server: Server) -> 
     if server.protection.hides_cohort:
         length = " and, under a budget, the run's length" * settings.has_budget
         yield f"the cohorts' sizes, which show in the traffic{length}"
-        yield "who was selected, to whoever has the checkpoint or watches the network"
+        yield "who was selected, to whoever sees the network, the run's costs or its checkpoint"
     else:
         yield "who took part in which round"
     if settings.privacy == "client" and not server.enrolment.update_path.codec.fixed_length:

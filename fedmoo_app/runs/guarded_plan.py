@@ -15,6 +15,7 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.server.private_selection import largest_cohort
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.aggregators.robust import Robust
@@ -146,8 +147,14 @@ def _within_limits(
     settings, least = setup.settings, min(n_ac, max(2, _least_cohort(setup)))
     budget = settings.megabytes * MEGABYTE or math.inf
     turns = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
-    # The run keeps a large round's bytes in hand.
-    while _bytes(setup, n_ac, n_sc, rounds + 3) > budget or n_sc * rounds > turns:
+
+    def needed(n_sc: int, rounds: int) -> int:
+        # The run keeps the largest round's bytes in hand, and Poisson cohorts vary in all.
+        largest = largest_cohort(n_ac, n_sc) if settings.privacy == "client" else n_sc
+        spare = math.ceil((largest + 2 * math.sqrt(n_sc * rounds)) / n_sc)
+        return _bytes(setup, n_ac, n_sc, rounds + spare)
+
+    while needed(n_sc, rounds) > budget or n_sc * rounds > turns:
         fewer = max(least, int(0.95 * n_sc)) if has_cohort else n_sc
         shorter = max(1, int(0.95 * rounds)) if has_rounds else rounds
         if (fewer, shorter) == (n_sc, rounds):

@@ -91,6 +91,7 @@ def _described(site: Site, card: SiteCard, settings: Settings) -> dict[str, Any]
         "label_column": settings.label_column if dataset.columns or card.text_column else "",
         "dropped_columns": listed_names(settings.drop_columns),
         "min_category_rows": site.least_rows,
+        "has_public_schema": bool(settings.privacy and settings.schema_from),
         "columns": [
             {key: value for key, value in asdict(column).items() if key != "is_text"}
             | {"features": len(column.features)}

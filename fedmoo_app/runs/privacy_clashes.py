@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.clashes import terms_of
+from fedmoo_app.server.protection import may_act_on_scores
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.attacks import parse_attack
 from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.corrections import build_correction
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.strategies.surveys import Surveyed, WorstLoss
 from fedmoo_app.tasks.objectives import uses_label_counts
@@ -40,9 +42,11 @@ def refuse_unprotected(settings: Settings) -> None:
             problem += "; without privacy, norm-bound shortens updates" * (key == "clip")
             raise SettingError(key, config[key], problem, DEFAULTS[key])
     private, is_of_clients = f"privacy={settings.privacy}", settings.privacy == "client"
+    personal = parse_personalisation(settings.personalise)
     defence = "norm-bound" if settings.norm_bound else f"aggregator={settings.aggregator}"
     for asker, applies, clashes in (
         (private, settings.privacy, _with_privacy),
+        (private, not may_act_on_scores(settings.privacy, personal), _with_unnoised_scores),
         (private, is_of_clients, _with_a_sum),
         (private, is_of_clients, _with_clients_privacy),
         (private, settings.privacy == "sample", _with_samples_privacy),
@@ -76,11 +80,14 @@ def _with_a_sum(settings: Settings) -> Iterator[Clash]:
     yield "norm-bound", settings.norm_bound, why
 
 
-def _with_clients_privacy(settings: Settings) -> Iterator[Clash]:
+def _with_unnoised_scores(settings: Settings) -> Iterator[Clash]:
     why = "it acts on the clients' validation scores, which have no noise"
     yield "target-accuracy", settings.target_accuracy, why
     yield "patience", settings.patience, why
     yield "threshold", ThresholdRule.parse(settings.threshold).goal, why
+
+
+def _with_clients_privacy(settings: Settings) -> Iterator[Clash]:
     yield "priorities", settings.priorities.strip() != "1", "all clients count equally"
     why = "the updates' lengths, which have no noise, would steer training"
     yield "pace-mb", settings.pace_mb, why

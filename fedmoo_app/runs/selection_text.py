@@ -15,6 +15,8 @@ _MOST_STEADY_WEIGHT = 2
 
 def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -> Iterator[str]:
     enrolment, pool, price = server.enrolment, server.selector.pool, server.enrolment.costs.price
+    if server.protection.privacy and not server.protection.hides_cohort:
+        selector = "in turn"
     if enrolment.costs.priced:
         yield (
             f"Selection: {selector}; the mean price per MB is {price[pool].mean():.3g} in the "

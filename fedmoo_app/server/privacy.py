@@ -37,7 +37,9 @@ class Privacy:
         rate, steps = selector.highest_chance if isinstance(selector, Poisson) else 1.0, 1
         if not self.is_of_clients:
             # One rate for all, so that one multiplier serves them and one epsilon holds.
-            usual = np.array([round(enrolment.roster.sizes[selector.pool].mean())])
+            sizes = np.sort(enrolment.roster.sizes[selector.pool])
+            # No claim of one client may set everyone's steps.
+            usual = np.array([round(sizes.clip(max=3 * sizes[(len(sizes) - 1) // 2]).mean())])
             rate, steps = 1 / float(local.batches(usual)[0]), int(local.steps_taken(usual)[0])
         self.accountant = Accountant(terms.epsilon, terms.delta, rate, steps)
         self._most_turns = rounds if self.is_secret else -(-rounds * self._n_sc // enrolment.n_ac)

@@ -1,5 +1,7 @@
 """Who trains in a private run: a secret Poisson sample, or else each client in turn."""
 
+import math
+
 import numpy as np
 
 from fedmoo_app.privacy.randomness import secret_stream
@@ -13,6 +15,12 @@ from fedmoo_app.strategies.selectors.enrolment import Clients
 _NEGLIGIBLE = 1e-24
 
 
+def largest_cohort(n_ac: int, n_sc: int) -> int:
+    """By Bernstein's bound."""
+    logarithm = -math.log(_NEGLIGIBLE)
+    return min(n_ac, int(n_sc + 2 * logarithm / 3 + math.sqrt(2 * n_sc * logarithm)))
+
+
 class Poisson(Selector):
     """Each client by a secret coin of its own, with the chance that `plain` would give it."""
 
@@ -23,9 +31,7 @@ class Poisson(Selector):
         if isinstance(plain, CostAware) and np.ptp(plain.probabilities) > 1e-9:
             self._chances = plain.probabilities
         self.highest_chance = float(self._chances.max())
-        # Bernstein's bound.
-        logarithm = -np.log(_NEGLIGIBLE)
-        self._most = min(n_ac, int(n_sc + 2 * logarithm / 3 + np.sqrt(2 * n_sc * logarithm)))
+        self._most = largest_cohort(n_ac, n_sc)
 
     def demand(self, server_round: int) -> Demand:
         return Demand(self._most, self._most)

@@ -17,6 +17,7 @@ from fedmoo_app.server.stops import is_quorum
 from fedmoo_app.server.sum_scale import SumScale
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.codecs import build_codec
+from fedmoo_app.strategies.personalisation import Personalisation
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 
@@ -28,6 +29,12 @@ class ProtectionSettings:
     norm_bound: float | Literal["median"]
     codec: str
     quorum: float
+
+
+def may_act_on_scores(privacy: str, personal: Personalisation | None) -> bool:
+    """Not if they tell of what is protected: a whole client, or local running statistics."""
+    has_statistics = personal is not None and personal.local == "batchnorm"
+    return not (privacy == "client" or (privacy and has_statistics))
 
 
 class Protection:

@@ -25,7 +25,7 @@ from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.probe import MeteredProbe
-from fedmoo_app.server.protection import Protection
+from fedmoo_app.server.protection import Protection, may_act_on_scores
 from fedmoo_app.server.purse import Progress, Purse
 from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.resupply import Resupply
@@ -350,8 +350,7 @@ class Server:
         return aggregation
 
     def _keep_if_best(self, current: Round) -> None:
-        if self.protection.terms.privacy == "client":
-            # The choice would tell of the clients' validation samples.
+        if not may_act_on_scores(self.protection.terms.privacy, self.model.local.personalisation):
             return
         scored = current.scored
         tally = scored and validated(scored, len(current.scorers), self._quorum)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from applicants import applicants, offices, save_applicants
+from harness import simulated
 from job_kinds import run_until_round_two
 
 import fedmoo_app
@@ -153,8 +154,10 @@ def test_a_planned_run_keeps_to_both_budgets(fit):
         epsilon=8,
         plan_scope="all",
         budget_mb=12,
+        privacy_seed="1",
     )
     assert summary["cost"]["total_bytes"] <= 12e6 and summary["privacy"]["epsilon"] <= 8
+    assert summary["stop_reason"] == "rounds"
 
 
 @pytest.mark.parametrize(
@@ -173,6 +176,7 @@ def test_a_planned_run_keeps_to_both_budgets(fit):
         ({"criteria": "reference"}, "hands out training samples"),
         ({"baselines": True}, "baselines=.*without noise"),
         ({"patience": 2}, "validation scores"),
+        ({"privacy": "sample", "personalise": "batchnorm", "patience": 2}, "validation scores"),
         ({"priorities": "1/2"}, "count equally"),
         ({"codec": "lattice", "budget_mb": 9}, "lengths"),
         ({"codec": "lattice", "pace_mb": 9}, "lengths"),
@@ -186,3 +190,22 @@ def test_a_planned_run_keeps_to_both_budgets(fit):
 def test_what_would_break_the_guarantee_is_refused(small, changes, message):
     with pytest.raises(SettingError, match=message):
         run(small | {"privacy": "client", "epsilon": 4}, **changes)
+
+
+def test_one_label_does_not_move_other_rows_into_training(tmp_path, settings_of):
+    def trained_on(name, table):
+        table.to_csv(tmp_path / name, index=False)
+        settings = settings_of(dataset=tmp_path / name, privacy="sample", epsilon=1)
+        return simulated(settings).data.dataset.x_train
+
+    table = applicants(400, 0)
+    other = table.assign(
+        label=table.label.where(table.index != 7, "no" if table.label[7] == "yes" else "yes")
+    )
+    assert (trained_on("a.csv", table) == trained_on("b.csv", other)).all()
+
+
+def test_a_stop_by_the_scores_states_the_whole_budget(small):
+    config = small | {"privacy": "sample", "epsilon": 8, "num-server-rounds": 30, "eval-every": 1}
+    summary = run(config, target_accuracy=0.2)
+    assert summary["rounds"] < 10 and summary["privacy"]["epsilon"] > 7.9

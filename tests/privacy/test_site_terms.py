@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from flwr.supernode.runtime import run_clientapp
 from job_kinds import run_until_round_two
 
 from fedmoo_app import FedmooError, FedMooStrategy, client_app
+from fedmoo_app.base import locations
 from fedmoo_app.flower import node, wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.launch import pinned
@@ -150,3 +152,38 @@ def test_a_pinned_site_loads_the_installed_app_and_no_module_of_the_runs(monkeyp
         train(model="own_methods:softmax")
     os.environ["FEDMOO_TRUSTED_MODULES"] = "other, own_methods"
     assert train(model="own_methods:softmax").records
+
+
+@pytest.mark.parametrize(
+    ("own", "splits"),
+    [
+        ({}, {"validation", "test"}),
+        ({"max-epsilon": 8}, {"test"}),
+        ({"max-epsilon": 8, "scores": "all"}, {"validation", "test"}),
+        ({"scores": "none"}, set()),
+    ],
+)
+def test_a_site_decides_which_scores_leave_it(sites, on_grid, own, splits):
+    scores = on_grid(sites(own), PRIVATE | {"validation-fraction": 0.9}).summary["clients"]["a"]
+    assert {split for split in ("validation", "test") if scores.get(split)} == splits
+
+
+def test_being_sent_the_model_again_takes_no_turn(sites, on_grid):
+    grid = sites({"max-epsilon": 8})
+
+    def forget(number, order, serve):
+        if order.request.server_round == 3 and number == 100 and not forgotten:
+            forgotten.append(shutil.rmtree(locations.cache() / "held"))
+        return serve()
+
+    grid.interfere, forgotten = forget, []
+    summary = on_grid(grid, PRIVATE | {"downlink-codec": "lattice"}).summary
+    asked = [order for number, order in grid.orders if number == 100]
+    assert len(asked) == 5 and not summary["skipped_rounds"]
+
+
+def test_a_class_beyond_the_public_schema_is_not_named(sites, on_grid, tmp_path):
+    grid = sites()
+    np.savez(tmp_path / "a.npz", x=np.eye(3)[np.arange(30) % 3], y=np.arange(30) % 3)
+    with pytest.raises(FedmooError, match=r"do not fit the schema of schema-from; the [^0-9]*$"):
+        on_grid(grid, PRIVATE | {"schema-from": str(tmp_path / "b.npz")})

@@ -1,5 +1,7 @@
+import html
 from pathlib import Path
 
+import pytest
 from applicants import save_applicants
 
 import fedmoo_app
@@ -56,3 +58,12 @@ def test_the_opening_goes_by_the_own_models(fit):
     opening = Path(summary["folder"], "report.html").read_text().partition("What did it cost")[0]
     own, shared = (f"{summary[key]['accuracy']:.2f}" for key in ("personal", "test"))
     assert "own model" in opening and own in opening and shared not in opening
+
+
+@pytest.mark.parametrize("unit", ["client", "sample"])
+def test_a_report_states_the_guarantee_and_what_it_leaves_out(fit, unit):
+    summary = fit(model="mlp", privacy=unit, epsilon=2, n_ac=4, n_sc=2, num_server_rounds=2)
+    page = html.unescape(Path(summary["folder"], "report.html").read_text())
+    assert "at most 7.4 times as likely" in page and "1 in 100,000" in page
+    assert all(each in page for each in summary["privacy"]["not_covered"])
+    assert "baselines=true" not in page and "while it trained" not in page
