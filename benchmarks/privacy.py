@@ -73,7 +73,7 @@ def main(data: str) -> None:
     output.touch()
     done = {json.loads(line)["id"] for line in output.read_text().splitlines()}
     points = [each for each in read_log(RESULTS / "privacy.jsonl") if each["dataset"] == "mnist"]
-    for point in sorted(points, key=lambda each: each["seed"]):
+    for point in sorted(points, key=lambda each: (each["seed"] * each["n_sc"], each["n_sc"])):
         if point["id"] not in done:
             config = point["settings"] | point["planned_settings"] | {"n-sc": point["n_sc"]}
             settings = parse_settings(config | {"data-dir": data})
