@@ -103,7 +103,7 @@ def test_every_method_travels_with_probes_state_and_packed_models(
     make_grid, on_grid, small, key, name
 ):
     hardest = {"selector": "divfl", "codec": "topk:0.1", "downlink-codec": "dither:8"}
-    config = {**small, **hardest, "reference-samples": 30, key: name}
+    config = {**small, **hardest, "reference-samples": 30, "n-sc": 5, key: name}
     expected = fedmoo_app.run(config, log=lambda line: None)
     summary = on_grid(make_grid(3), config).summary
     assert summary["weights_sha256"] == expected["weights_sha256"]

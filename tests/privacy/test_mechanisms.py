@@ -109,9 +109,11 @@ def test_one_sample_moves_a_step_by_at_most_its_share_of_the_clip(train, tmp_pat
     assert 0.5 < max(distances) / (0.01 / 40) <= 2
 
 
-def test_without_noise_or_clipping_it_is_sgd(train, noiseless):
+def test_without_noise_or_clipping_it_is_sgd(train, noiseless, tmp_path):
     noiseless()
-    common = {"model": "mlp", "batch_size": 40, "n_sc": 6, "num_server_rounds": 3}
+    x = np.random.default_rng(0).normal(size=(400, 5))
+    data = saved(tmp_path / "a.npz", x, (x[:, 0] > 0).astype(int))
+    common = {"dataset": data, "model": "mlp", "batch_size": 40, "n_sc": 6, "num_server_rounds": 3}
     private = train(**common, privacy="sample", epsilon=1, clip=1e6)
     assert np.allclose(private.weights, train(**common).weights, atol=1e-6)
 

@@ -274,11 +274,13 @@ def test_the_loss_without_the_local_layers_ends_no_run(fit, monkeypatch):
     assert len(summary["personal"]["clients"]) == 4
 
 
-def test_the_verdicts_go_by_the_own_models(fit, caplog):
+def test_the_verdicts_go_by_the_own_models(fit, monkeypatch):
+    told = []
+    monkeypatch.setattr("fedmoo_app.runs.own_models.tell_once", told.append)
     summary = fit(model="mlp", personalise="head", partition="dirichlet:0.2", baselines=True)
     own = summary["personal"]["accuracy"]
     assert summary["baselines"]["federated"]["accuracy"] == own > summary["test"]["accuracy"] + 0.1
     fedmoo_app.load_model(summary["folder"], client=0)
-    assert "untrained" not in caplog.text
+    assert not told
     fedmoo_app.load_model(summary["folder"])
-    assert "local layers are untrained" in caplog.text
+    assert "local layers are untrained" in told[0]

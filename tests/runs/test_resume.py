@@ -18,6 +18,7 @@ from fedmoo_app.runs import job, resume
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.local import LocalTransport
 from fedmoo_app.strategies.aggregators import AGGREGATORS
+from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.selectors import SELECTORS
 
@@ -34,7 +35,11 @@ SMALL = {
 STATEFUL = {"selector": "divfl", "aggregator": "momentum:0.5", "codec": "topk:0.2"}
 METHODS = [
     *({"selector": name} for name in SELECTORS),
-    *({"aggregator": name} for name in AGGREGATORS if name != "mean"),
+    *(
+        {"aggregator": name} | ({"n-sc": 5} if issubclass(method.factory, Robust) else {})
+        for name, method in AGGREGATORS.items()
+        if name != "mean"
+    ),
     *({"codec": name} for name in CODECS if name != "float32"),
     {
         "downlink-codec": "dither:4",
