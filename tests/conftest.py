@@ -8,6 +8,11 @@ from fedmoo_app.records.settings import parse_settings, run_config
 FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 2, "device": "cpu"}
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_combinations")))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
