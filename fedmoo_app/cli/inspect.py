@@ -19,8 +19,7 @@ _TERMS = {
 }
 _LATER = (
     "If a run without privacy is planned, a site also sends a few scores of how hard its data are. "
-    "In "
-    "training it sends model updates, which are neither masked nor noised unless the run sets "
+    "In training it sends model updates, which are neither masked nor noised unless the run sets "
     "secure-aggregation or privacy, and to be scored, counts and the model's outputs, sorted and "
     "with their labels. It sends no rows. Nothing was sent now."
 )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.privacy.clipping import length_of
+from fedmoo_app.base.norms import length_of
 from fedmoo_app.privacy.keys import SEED_BYTES, KeyPair, new_seed, split, threshold_of
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
 from fedmoo_app.protocol.arrays import Payload, Vector

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.backends.samples import Indices, Samples
-from fedmoo_app.privacy.clipping import deviations, length_of, shortened
+from fedmoo_app.base.norms import length_of
+from fedmoo_app.privacy.clipping import deviations, shortened
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch

@@ -22,6 +22,7 @@ from fedmoo_app.records.site_config import SiteConfig
 
 # They tell of the training samples without noise.
 _UNNOISED = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.SURVEY
+UNNOISED_REFUSAL = "it was asked for something that has no noise, in a private run"
 
 
 def check_terms(config: SiteConfig, terms: Terms, run: str) -> None:
@@ -50,7 +51,7 @@ def admit(config: SiteConfig, terms: Terms, request: Request) -> None:
     """Raises unless the request keeps the run's promises. A turn is on disk before it begins."""
     noising, ((client, work),) = request.noising, request.work.items()
     if terms.privacy and (request.baseline or work & _UNNOISED or not noising):
-        raise FedmooError("it was asked for something that has no noise, in a private run")
+        raise FedmooError(UNNOISED_REFUSAL)
     keying = request.keying.get(client)
     if terms.secure_aggregation and Work.TRAIN in work and not (keying and keying.masking):
         raise FedmooError("it was asked for an update without a mask")

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
+from fedmoo_app.base.norms import length_of
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.masking import Masker, as_words
-from fedmoo_app.privacy.clipping import length_of, shortened
+from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import WITHIN, Reply, Request

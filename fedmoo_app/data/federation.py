@@ -79,6 +79,11 @@ class Roster:
         return (self.sizes * self.priorities).clip(max=self.ceiling)
 
 
+def most_credible(claims: NDArray[np.int64] | NDArray[np.float64]) -> float:
+    """Three times the lower median, which a minority cannot raise by what it claims."""
+    return 3 * float(np.sort(claims)[(len(claims) - 1) // 2])
+
+
 @dataclass(frozen=True)
 class ClientData:
     shard: Shard

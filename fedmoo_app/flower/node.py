@@ -15,7 +15,7 @@ with importing_torch():
     from fedmoo_app.client.masking import answer_keying
     from fedmoo_app.client.site import Site
     from fedmoo_app.client.site_round import answer_as_site
-    from fedmoo_app.client.site_terms import admit, check_terms, released
+    from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, admit, check_terms, released
     from fedmoo_app.data.federation import simulate
     from fedmoo_app.flower import wire
     from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
@@ -125,7 +125,7 @@ def _card(greeting: Greeting, context: Context) -> SiteCard:
     if settings.host.terms.privacy != settings.data.privacy or (
         settings.data.privacy and greeting.wanted_scores
     ):
-        raise FedmooError("it was asked for something that has no noise, in a private run")
+        raise FedmooError(UNNOISED_REFUSAL)
     site = Site(settings.data, config)
     return site.card(
         greeting.settings.host.model, site_scores(site.dataset, greeting.wanted_scores)

@@ -1,11 +1,11 @@
 """Bounding what one client or sample adds, and finding that bound (Andrew et al., 2021)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fedmoo_app.base.norms import length_of
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.protection import Noising
 
@@ -30,10 +30,6 @@ def deviations(noising: Noising) -> Deviations:
         return Deviations(noise * noising.clip, 0.0)
     total = noise * noising.clip / math.sqrt(1 - COUNT_SHARE)
     return Deviations(total, 0.5 * noise / math.sqrt(COUNT_SHARE))
-
-
-def length_of(vector: NDArray[Any]) -> float:
-    return math.sqrt(np.einsum("k,k->", vector, vector, dtype=np.float64))
 
 
 def shortened(vector: Vector, bound: float) -> Vector:

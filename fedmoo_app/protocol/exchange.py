@@ -109,6 +109,9 @@ class Request:
     def is_keying(self) -> bool:
         return Work.KEYS in next(iter(self.work.values()), Work(0))
 
+    def mean_for(self, clients: Iterable[int]) -> SentPayload | None:
+        return self.mean if any(Work.TRAIN in self.work[client] for client in clients) else None
+
     def only(self, clients: Iterable[int]) -> "Request":
         work = {client: self.work[client] for client in clients}
         # A state that is on disk is read here.
@@ -127,7 +130,7 @@ class Request:
             state_tags=among(self.state_tags, work),
             keying=among(self.keying, work),
             secrets=among(self.secrets, work),
-            mean=self.mean if any(Work.TRAIN in each for each in work.values()) else None,
+            mean=self.mean_for(work),
         )
 
 

@@ -2,6 +2,7 @@
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.log import Log
+from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, Plan, SafePlan
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.arrays import NAME as ARRAYS
@@ -51,7 +52,7 @@ def planned(setup: Setup, log: Log) -> Counts:
             "is not planned for here; set n-ac and n-sc, with plan-scope=counts",
         )
         plan = guarded_plan(setup)
-        own = {key: value for key, value in plan.chosen.settings.items() if key[:2] != "n-"}
+        own = _without_counts(plan.chosen.settings)
     elif settings.plan_scope == "all":
         plan = plan_whole_run(setup)
         own = plan.chosen.settings
@@ -59,7 +60,7 @@ def planned(setup: Setup, log: Log) -> Counts:
         if settings.is_planned:
             _refuse(settings, _FOR_WHOLE_RUNS, "needs plan-scope=all, or both n-ac and n-sc")
         plan = plan_counts(setup, log)
-        own = {key: value for key, value in plan.chosen.settings.items() if key[:2] != "n-"}
+        own = _without_counts(plan.chosen.settings)
     if settings.goal_is_in_doubt and isinstance(plan, Plan):
         doubt = (
             "plan-goal is listed at its default, which under a budget means best. To keep 99% at "
@@ -96,3 +97,7 @@ def _refuse(settings: Settings, keys: tuple[str, ...], problem: str) -> None:
     for key, value in settings.changed().items():
         if key in keys:
             raise SettingError(key, value, problem, DEFAULTS[key])
+
+
+def _without_counts(keys: Config) -> Config:
+    return {key: value for key, value in keys.items() if not key.startswith("n-")}

@@ -9,7 +9,7 @@ from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
-from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.federation import Federation, most_credible, simulate
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.data_settings import data_settings
@@ -34,9 +34,6 @@ from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 from fedmoo_app.tasks.threshold import ThresholdRule
-
-# Against hostile clients, in the median client's weight.
-_MOST_WEIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -157,14 +154,13 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
 
 def _with_bounded_weights(settings: Settings, federation: Federation) -> Federation:
     """So that no client gains weight, or a place in the cohort, by what it claims."""
-    importance = np.sort(federation.roster.importance)
     if settings.privacy == "client":
-        ceiling = importance[0]
+        ceiling = float(federation.roster.importance.min())
     elif is_defended(settings):
-        ceiling = _MOST_WEIGHT * importance[(len(importance) - 1) // 2]
+        ceiling = most_credible(federation.roster.importance)
     else:
         return federation
-    return replace(federation, roster=replace(federation.roster, ceiling=float(ceiling)))
+    return replace(federation, roster=replace(federation.roster, ceiling=ceiling))
 
 
 def _traffic(settings: Settings, model: ServerModel) -> tuple[UpdatePath, Schedule]:

@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from fedmoo_app.privacy.clipping import length_of, shortened
+from fedmoo_app.base.norms import length_of
+from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import WITHIN, Reply
 from fedmoo_app.protocol.layout import Layout
@@ -43,7 +44,7 @@ class Aggregation:
         self._boundary, self._cohort = layout.parameters, cohort
         privacy = method.privacy
         # The noise covers no more than this, whatever the client and the codec have done.
-        self._clip = privacy.clip if privacy and privacy.is_of_clients else 0.0
+        self._clip = privacy.update_clip if privacy else 0.0
         self._bound = self._clip or method.norm_bound
         self._is_defended = bool(method.norm_bound) or isinstance(method.aggregator, Robust)
         self._buffers, self._within = np.zeros(layout.buffers, np.float32), 0.0
@@ -92,10 +93,11 @@ class Aggregation:
             step = method.aggregator.step(reduced, decay)
             step = as_vector(step, boundary, "The aggregator's step")
             np.add(weights[:boundary], step, out=result[:boundary])
-            change = self._buffers / np.float32(self.weight)
-            result[boundary:] = weights[boundary:] + (
-                median(self._each_buffers) if self._is_defended else change
-            )
+            if self._is_defended:
+                change = median(self._each_buffers)
+            else:
+                change = self._buffers / np.float32(self.weight)
+            result[boundary:] = weights[boundary:] + change
         return result
 
     def _reduce(self, contribution: Contribution, bound: float) -> None:

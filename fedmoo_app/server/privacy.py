@@ -4,6 +4,7 @@ import secrets
 
 import numpy as np
 
+from fedmoo_app.data.federation import most_credible
 from fedmoo_app.privacy.accounting import Accountant
 from fedmoo_app.privacy.clipping import deviations, next_clip
 from fedmoo_app.privacy.randomness import secret_stream
@@ -37,9 +38,9 @@ class Privacy:
         rate, steps = selector.highest_chance if isinstance(selector, Poisson) else 1.0, 1
         if not self.is_of_clients:
             # One rate for all, so that one multiplier serves them and one epsilon holds.
-            sizes = np.sort(enrolment.roster.sizes[selector.pool])
+            sizes = enrolment.roster.sizes[selector.pool]
             # No claim of one client may set everyone's steps.
-            usual = np.array([round(sizes.clip(max=3 * sizes[(len(sizes) - 1) // 2]).mean())])
+            usual = np.array([round(sizes.clip(max=most_credible(sizes)).mean())])
             rate, steps = 1 / float(local.batches(usual)[0]), int(local.steps_taken(usual)[0])
         self.accountant = Accountant(terms.epsilon, terms.delta, rate, steps)
         self._most_turns = rounds if self.is_secret else -(-rounds * self._n_sc // enrolment.n_ac)
@@ -50,6 +51,11 @@ class Privacy:
         """Calibrated on first use, unless a checkpoint has brought it."""
         self._noise = self._noise or self.accountant.noise_for(self._most_turns)
         return self._noise
+
+    @property
+    def update_clip(self) -> float:
+        """The bound on a client's whole update; 0 where its samples' gradients are clipped."""
+        return self.clip if self.is_of_clients else 0.0
 
     @property
     def noising(self) -> Noising:

@@ -91,7 +91,7 @@ class Protection:
             cohort = privacy.booked(cohort)
         if not self.secure:
             return cohort, list(cohort)
-        clip = privacy.clip if privacy and privacy.is_of_clients else 0.0
+        clip = privacy.update_clip if privacy else 0.0
         self._keying = self.secure.open(cohort, clip, traffic)
         return cohort, list(self._keying)
 

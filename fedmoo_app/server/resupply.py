@@ -49,7 +49,7 @@ class Resupply:
     def _with_whole(self, request: Request, lack: Lack) -> Iterator[Reply]:
         whole, paid = self.download.whole(with_start=lack == "start"), []
         for client in request.work:
-            mean = request.only([client]).mean
+            mean = request.mean_for([client])
             nbytes = whole.nbytes + (0 if mean is None else mean.nbytes)
             if self._spend(nbytes):
                 self._whole_models.append((client, nbytes))

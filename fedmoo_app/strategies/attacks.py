@@ -34,5 +34,7 @@ def parse_attack(spec: str) -> tuple[Attack, float]:
 
 def hostile_clients(spec: str, clients: int, seed: int) -> dict[int, Attack]:
     attack, share = parse_attack(spec)
+    if not share:
+        return {}
     drawn = generator(seed, "attack").permutation(clients)[: round(share * clients)]
     return dict.fromkeys(np.sort(drawn).tolist(), attack)

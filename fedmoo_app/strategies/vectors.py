@@ -22,10 +22,6 @@ def add_scaled(total: Vector, scale: float, vector: Vector) -> None:
         total[start : start + _BLOCK] += factor * vector[start : start + _BLOCK]
 
 
-def squared_norm(vector: Vector) -> float:
-    return float(np.einsum("k,k->", vector, vector, dtype=np.float64))
-
-
 def inner_products(rows: Sequence[Vector], columns: Sequence[Vector]) -> Floats:
     """Rows x columns. On one thread, so that the digits do not depend on the core count."""
     products = np.zeros((len(rows), len(columns)))

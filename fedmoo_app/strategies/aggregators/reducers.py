@@ -6,15 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from fedmoo_app.base.norms import squared_norm
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution, Reducer, Shapes
-from fedmoo_app.strategies.vectors import (
-    Floats,
-    add_scaled,
-    inner_products,
-    nearest_with_sum,
-    squared_norm,
-)
+from fedmoo_app.strategies.vectors import Floats, add_scaled, inner_products, nearest_with_sum
 
 _MOST_ITERATIONS, _TOLERANCE = 2000, 1e-6
 

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base.norms import squared_norm
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
-from fedmoo_app.strategies.vectors import inner_products, squared_norm
+from fedmoo_app.strategies.vectors import inner_products
 
 _MOST_CLIENTS = 2000
 # A squared distance below this share of the squared lengths is rounding.
