@@ -71,7 +71,10 @@ def test_a_tasks_own_metric_merges_stops_the_run_and_is_stored(
     assert summary["worst_client_accuracy"] == min(own) <= summary["test"]["top_two"] <= max(own)
 
 
-@pytest.mark.parametrize(("model", "kind"), [("cnn", Compiled), ("user_code:normed", Autograd)])
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [("cnn", Compiled), ("user_code:normed", Compiled), ("user_code:Constrained", Autograd)],
+)
 def test_the_first_backend_that_suits_is_used(train, model, kind):
     assert type(train(model=model, num_server_rounds=1).hosts[0].backend) is kind
 

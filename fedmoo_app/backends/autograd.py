@@ -10,9 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.frozen_linear import speed_up_frozen_linears
 from fedmoo_app.backends.small_maps import speed_up_small_maps
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.pretrained.base import Pretrained
 
 
 @contextlib.contextmanager
@@ -31,15 +33,16 @@ def _allowing_one_sample(module: nn.Module) -> Iterator[None]:
 
 
 class Autograd(Backend):
+    name = "autograd"
+
     def __init__(self, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> None:
         super().__init__(model, task)
-        self._channels_last = False
-        if model.vector.is_cpu and len(input_shape) == 3:
-            speed_up_small_maps(model.module)
-            self._channels_last = self._takes_channels_last(input_shape)
+        self._channels_last, self.rounds_updates = False, not model.vector.is_cpu
+        if model.vector.is_cpu:
+            self._suit_the_cpu(input_shape)
 
     @classmethod
-    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | None:
+    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
         return cls(model, task, input_shape)
 
     @torch.no_grad()
@@ -51,14 +54,30 @@ class Autograd(Backend):
         self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
         self.model.modes.set_training(training)
-        loss = objective(self._forward(x), y)
+        with self.model.training_precision():
+            outputs = self._forward(x)
+        loss = objective(outputs, y)
         self.differentiate(loss, out)
         return loss.detach()
 
     def _forward(self, x: Tensor) -> Any:
         x = x.permute(0, 3, 1, 2) if self._channels_last else channels_first(x)
         with _allowing_one_sample(self.model.module) if len(x) == 1 else contextlib.nullcontext():
-            return with_batch_axis(self.task.read(self.model.call(x)), len(x))
+            return with_batch_axis(self.task.read(self._call(x)), len(x))
+
+    def _call(self, x: Tensor) -> Any:
+        module = self.model.module
+        groups = module.cheaper_apart(x) if isinstance(module, Pretrained) and x.is_cpu else []
+        if len(groups) < 2:
+            return self.model.call(x)
+        outputs = torch.cat([self.model.call(x[rows]) for rows in groups])
+        return outputs[torch.cat(groups).argsort()]
+
+    def _suit_the_cpu(self, input_shape: tuple[int, ...]) -> None:
+        speed_up_frozen_linears(self.model.module)
+        if len(input_shape) == 3:
+            speed_up_small_maps(self.model.module)
+            self._channels_last = self._takes_channels_last(input_shape)
 
     def _takes_channels_last(self, input_shape: tuple[int, ...]) -> bool:
         """Try it: pooling and normalising are faster that way, but a model's `view` may fail."""

@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.descent import Stretch
 from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
 from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
@@ -48,22 +52,41 @@ class Assignment:
     steps_taken: int = 0
     # For dropout, whose known draws would let one sample change the others' gradients.
     secret_seed: int = 0
+    # The same batches, several at a time, unless something changes them after they are read.
+    stretches: Callable[[], Iterator[Stretch]] | None = None
 
 
 class Backend(ABC):
     """Used by one thread at a time. Samples arrive channels last."""
 
+    # For the log.
+    name = "a backend of your own"
     # The most clients that `teams` would put together.
     most_together = 1
+    # True if it has a generator of its own, for `reseed`.
+    draws = False
+    # True if updates are best rounded where they were trained, before they are copied.
+    rounds_updates = False
 
     def __init__(self, model: FlatModel, task: Task) -> None:
         self.model, self.task = model, task
         self._gradient = torch.empty_like(model.parameters)
+        # Why each faster one was not used.
+        self.passed_over: list[str] = []
 
     @classmethod
     @abstractmethod
-    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | None:
-        """One for this model on its device, or None to let the next backend try."""
+    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
+        """One for this model, or else the reason; that is empty if it is for another device."""
+
+    @property
+    def description(self) -> str:
+        device = self.model.device
+        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        return "; ".join([f"{self.name}, on {place}", *self.passed_over])
+
+    def reseed(self, seed: int) -> None:  # noqa: B027 - most have nothing to do
+        """Where it `draws`."""
 
     @abstractmethod
     def outputs(self, x: Tensor) -> Any:
@@ -81,12 +104,24 @@ class Backend(ABC):
 
     def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
         """Each client's trained weights, valid until the backend is next used."""
+        return [each.cpu().numpy() for each in self.train_on_device(start, team)]
+
+    def changes(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
+        """Each client's trained weights less those of the start, for the caller to keep."""
+        trained = self.train(start, team)
+        with np.errstate(all="ignore"):
+            return [
+                np.subtract(each, start.weights, out=empty_vector(len(each))) for each in trained
+            ]
+
+    def train_on_device(self, start: Start, team: Sequence[Assignment]) -> list[Tensor]:
+        """Likewise, without copying them."""
         (own,) = team
         self.model.load(start.weights)
         memory, mean = (
             torch.zeros((), device=self.model.device).expand_as(start.anchor)
             if values is None
-            else torch.tensor(values, device=self.model.device)
+            else sent_to(self.model.device, values)
             for values in (own.state.get(MEMORY), start.mean)
         )
         point = self.point(start.anchor, start.reference)
@@ -98,7 +133,10 @@ class Backend(ABC):
         gradients = own.gradients(differentiate) if own.gradients else differentiate
         loss = start.local.descend(training, own.steps, own.batches(), gradients, self._gradient)
         own.metrics["train_loss"] = float(loss)
-        return [self.model.weights()]
+        return [self._trained_vector()]
+
+    def _trained_vector(self) -> Tensor:
+        return self.model.gathered()
 
     def point(self, anchor: Tensor, reference: Batch | None) -> Point:
         return Point(self.model.parameters, anchor, self, reference, self.task.loss)

@@ -1,90 +1,215 @@
-"""A cohort of equally sized clients trained as one computation, which is what fills a GPU."""
+"""Many clients trained as one computation, which is what fills a GPU."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call, grad_and_value, vmap
+from torch.func import functional_call, vmap
 
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Assignment, Start
+from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.padded_norm import IgnoringPadding
 from fedmoo_app.base.errors import is_out_of_memory
-from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.strategies.client_steps import Training
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.protocol.layout import Role
+from fedmoo_app.strategies.client_steps import Batch, Training
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.calling import channels_first
+from fedmoo_app.tasks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.trial import trial_batch
+
+Tensors = dict[str, Tensor]
+
+
+class _Stack(NamedTuple):
+    """One batch of each client that still trains. Shorter ones repeat their last sample."""
+
+    x: Tensor
+    y: Tensor
+    is_real: Tensor | None
 
 
 class Batched(Autograd):
+    """A team's weights are the rows of a matrix, the largest client's first."""
+
+    name = "clients in batches"
     most_together = 64
 
+    def __init__(self, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> None:
+        super().__init__(model, task, input_shape)
+        self.rounds_updates, self._takes_padding = True, False
+
     @classmethod
-    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | None:
-        return None if model.vector.is_cpu else cls(model, task, input_shape)
+    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
+        return "" if model.vector.is_cpu else cls.tried(model, task, input_shape)
+
+    @classmethod
+    def tried(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
+        """On any device."""
+        if not model.is_float32:
+            return "the model is not float32"
+        if model.layout.local:
+            return "each client keeps layers of its own"
+        backend = cls(model, task, input_shape)
+        try:
+            backend._trial([0, 1])
+        except Exception as error:
+            return f"torch cannot batch the model or its loss ({_first_line(error)})"
+        with contextlib.suppress(Exception):
+            results = (backend._trial([0, 1, padding]) for padding in (0, 1))
+            backend._takes_padding = torch.allclose(next(results), next(results), 1e-3, 1e-5)
+        if not backend._takes_padding:
+            backend.passed_over.append("only those of one size, as the model or loss mixes samples")
+        return backend
 
     def teams(self, assignments: Sequence[Assignment]) -> list[list[Assignment]]:
         by_size: dict[int, list[Assignment]] = {}
-        alone = []
-        for each in assignments:
-            if not each.gradients and self._can_join(each):
-                by_size.setdefault(each.samples, []).append(each)
-            else:
-                alone.append([each])
-        return [*by_size.values(), *alone]
+        teams = [[each] for each in assignments if not self._can_join(each)]
+        for each in sorted(filter(self._can_join, assignments), key=lambda each: -each.samples):
+            by_size.setdefault(0 if self._takes_padding else each.samples, []).append(each)
+        size = self.most_together
+        return teams + [
+            alike[first : first + size]
+            for alike in by_size.values()
+            for first in range(0, len(alike), size)
+        ]
 
-    def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
+    def train_on_device(self, start: Start, team: Sequence[Assignment]) -> list[Tensor]:
         if len(team) == 1:
-            return super().train(start, team)
+            return super().train_on_device(start, team)
         try:
             return self._train_together(start, team)
         except Exception as error:
-            # vmap refuses dropout, branches on data and much else that a model may do.
-            if not is_out_of_memory(error):
-                self.most_together = 1
+            self.most_together = len(team) // 2 if is_out_of_memory(error) else 1
+            tell_once(
+                f"Note: {len(team)} clients failed to train together, so from now on at most "
+                f"{self.most_together} do ({_first_line(error)})."
+            )
             raise
+
+    def _suit_the_cpu(self, input_shape: tuple[int, ...]) -> None:
+        """Those paths are for one client's weights."""
 
     def _can_join(self, assignment: Assignment) -> bool:
         return (
-            self.most_together > 1
-            and not (self.model.layout.buffers or self.model.layout.local)
-            and self.model.is_float32
+            not assignment.gradients
             and assignment.objective == self.task.loss
             and all(step.elementwise for step in assignment.steps)
         )
 
-    def _train_together(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
-        model = self.model
-        sizes = [parameter.numel() for parameter in model.trainable.values()]
+    def _train_together(self, start: Start, team: Sequence[Assignment]) -> list[Tensor]:
+        self.model.load(start.weights)
+        thetas, buffers = self._copies(len(team))
+        gradients, steps = torch.zeros_like(thetas), np.zeros(len(team))
+        finished: list[Tensor] = []
+        current: list[_Stack] = []
 
-        def loss(theta: Tensor, x: Tensor, y: Tensor) -> Tensor:
-            parts = zip(model.trainable.items(), theta.split_with_sizes(sizes), strict=True)
-            named = {name: part.view(parameter.shape) for (name, parameter), part in parts}
-            returned = functional_call(model.module, named, (channels_first(x),))
-            return self.task.loss(self.task.read(returned), y)
+        def finish(still_training: int) -> None:
+            """The optimiser goes on moving all rows, so one that is done is copied out."""
+            for row in reversed(range(still_training, len(team) - len(finished))):
+                finished.append(
+                    torch.cat([thetas[row], *(b[row].flatten() for b in buffers.values())])
+                )
 
-        thetas = start.anchor.repeat(len(team), 1)
+        def batches() -> Iterator[Batch]:
+            for step in itertools.zip_longest(*(each.batches() for each in team)):
+                due = list(itertools.takewhile(bool, step))
+                assert not any(step[len(due) :]), "a smaller client takes no more steps"
+                finish(len(due))
+                steps[: len(due)] += 1
+                current[:] = [self._stacked(due)]
+                yield current[0].x, current[0].y
 
-        def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
-            gradients, values = vmap(grad_and_value(loss))(thetas, x, y)
-            out.copy_(gradients)
-            return torch.as_tensor(values)
+        def differentiate(_x: Tensor, _y: Tensor, out: Tensor) -> Tensor:
+            losses = self._differentiate(thetas, buffers, current[0], out)
+            out[len(losses) :] = 0
+            return torch.nn.functional.pad(losses, (0, len(team) - len(losses)))
 
-        stacked = (
-            (torch.stack([x for x, _ in step]), torch.stack([y for _, y in step]))
-            for step in zip(*(each.batches() for each in team), strict=True)
-        )
-        model.modes.set_training(True)
         point = replace(self.point(start.anchor, start.reference), theta=thetas)
-        losses = start.local.descend(
-            Training(point, start.rate, {}, {}),
-            team[0].steps,
-            stacked,
-            differentiate,
-            torch.empty_like(thetas),
+        training = Training(point, start.rate, {}, {})
+        means = start.local.descend(training, team[0].steps, batches(), differentiate, gradients)
+        finish(0)
+        for each, mean, count in zip(team, torch.as_tensor(means).tolist(), steps, strict=True):
+            each.metrics["train_loss"] = float(mean * steps[0] / count)
+        return finished[::-1]
+
+    def _copies(self, count: int) -> tuple[Tensor, Tensors]:
+        """Of the model's parameters and of its buffers, a row for each client."""
+        model, entries = self.model, self.model.layout.having(Role.BUFFER)
+        parts = model.vector[len(model.parameters) :].split_with_sizes([e.size for e in entries])
+        return model.parameters.repeat(count, 1), {
+            entry.name: part.repeat(count, 1).view(count, *entry.shape)
+            for entry, part in zip(entries, parts, strict=True)
+        }
+
+    def _stacked(self, batches: list[Batch]) -> _Stack:
+        xs, ys = zip(*batches, strict=True)
+        sizes = np.array([len(y) for y in ys])[:, None]
+        if sizes.min() == sizes.max() and (sizes.min() > 1 or not self._takes_padding):
+            return _Stack(torch.stack(xs), torch.stack(ys), None)
+        places, device = np.arange(sizes.max()), self.model.device
+        rows = sent_to(device, sizes.cumsum(axis=0) - sizes + np.minimum(places, sizes - 1))
+        is_real = sent_to(device, (places < sizes).astype(np.float32))
+        return _Stack(torch.cat(xs)[rows], torch.cat(ys)[rows], is_real)
+
+    def _differentiate(
+        self, thetas: Tensor, buffers: Tensors, stack: _Stack, out: Tensor
+    ) -> Tensor:
+        """Write the gradients of the clients in `stack`, the first rows; return their losses."""
+        model, count = self.model, len(stack.x)
+        parts = thetas[:count].split_with_sizes([p.numel() for p in model.trainable.values()], 1)
+        leaves = {
+            name: part.view(count, *parameter.shape).requires_grad_()
+            for (name, parameter), part in zip(model.trainable.items(), parts, strict=True)
+        }
+        own_buffers = {name: each[:count] for name, each in buffers.items()}
+        model.modes.set_training(True)
+        given = stack if stack.is_real is not None else stack[:2]
+        losses: Tensor = vmap(self._loss, randomness="different")(leaves, own_buffers, *given)
+        found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
+        torch.cat([each.reshape(count, -1) for each in found], dim=1, out=out[:count])
+        return losses.detach()
+
+    def _loss(
+        self, parameters: Tensors, buffers: Tensors, x: Tensor, y: Tensor, *is_real: Tensor
+    ) -> Tensor:
+        """Of one client."""
+        state = parameters | buffers
+        padding = (
+            IgnoringPadding(is_real[0], buffers)
+            if is_real and buffers
+            else contextlib.nullcontext()
         )
-        for each, value in zip(team, torch.as_tensor(losses).tolist(), strict=True):
-            each.metrics["train_loss"] = value
-        return list(thetas.cpu().numpy())
+        with self.model.training_precision(), padding:
+            returned = functional_call(self.model.module, state, (channels_first(x),))
+        for name, before in buffers.items():
+            # `forward` may have put a new tensor in a buffer's place.
+            if state[name] is not before:
+                before.copy_(state[name].detach())
+        outputs = with_batch_axis(self.task.read(returned), len(x))
+        if not is_real:
+            return self.task.loss(outputs, y)
+        return (self.task.sample_losses(outputs, y) * is_real[0]).sum() / is_real[0].sum()
+
+    def _trial(self, rows: list[int]) -> Tensor:
+        """What one step leaves of two clients, whose samples after the second are padding."""
+        device, (thetas, buffers) = self.model.device, self._copies(2)
+        x, y = (
+            each[rows].expand(2, len(rows), *each.shape[1:]).clone()
+            for each in trial_batch(self.task, device)
+        )
+        is_real = sent_to(device, np.array([[1, 1, 0]] * 2, np.float32)) if len(rows) > 2 else None
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            stack = _Stack(x, y, is_real)
+            losses = self._differentiate(thetas, buffers, stack, torch.empty_like(thetas))
+        return torch.cat([losses, *(each.flatten() for each in buffers.values())])
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0][:200] or type(error).__name__

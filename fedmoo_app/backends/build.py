@@ -11,6 +11,7 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.compiled import Compiled
+from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
@@ -42,6 +43,8 @@ class ModelSettings:
     augment: str
     seed: int
     device: str
+    precision: str
+    threads: int
 
     def blueprint(self, task: Task) -> Blueprint:
         return Blueprint(self.model, self.trainable, self.seed, task.schema, task.outputs)
@@ -54,7 +57,7 @@ def build_backend(
     task = build_task(settings.task, schema)
     blueprint, x = settings.blueprint(task), trial_inputs(schema).to(device)
     try:
-        model = FlatModel(blueprint.build, x)
+        model = FlatModel(blueprint.build, x, settings.precision == "bfloat16")
     except SettingError:
         raise
     except FedmooError as error:
@@ -73,8 +76,16 @@ def build_backend(
         if backend := CachedHead.of(model, task, head):
             return backend
         tell_once("Note: features are not cached, as the model goes on computing after its head.")
-    shape = schema.input_shape
-    return next(filter(None, (kind.suited_to(model, task, shape) for kind in BACKENDS)))
+    reasons: list[str] = []
+    for kind in BACKENDS:
+        # The best way to compute depends on it.
+        with torch_threads(settings.threads):
+            chosen = kind.suited_to(model, task, schema.input_shape)
+        if isinstance(chosen, Backend):
+            chosen.passed_over[:0] = reasons
+            return chosen
+        reasons += [f"not {kind.name}, as {chosen}"] * bool(chosen)
+    raise AssertionError("the last backend suits every model")
 
 
 def _keep_local(model: FlatModel, kind: str, x: Tensor, task: Task, initial: Vector) -> None:

@@ -27,6 +27,8 @@ _Keep = Callable[[Tensor, Tensor], Tensor]
 class CachedHead(Autograd):
     """Samples pass the backbone one at a time, so that features do not depend on their batch."""
 
+    name = "a head on cached features"
+
     def __init__(self, model: FlatModel, task: Task, head: list[str]) -> None:
         super().__init__(model, task, task.schema.input_shape)
         self._layers = [model.module.get_submodule(name) for name in head]
@@ -46,6 +48,8 @@ class CachedHead(Autograd):
                 backend._keep, backend._between = keep, between
                 with contextlib.suppress(Exception):
                     if backend._agrees():
+                        # Features serve later runs too, and a head is too small to gain by it.
+                        model.is_mixed = False
                         return backend
         return None
 

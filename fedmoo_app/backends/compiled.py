@@ -1,30 +1,54 @@
-"""Small networks on the CPU, through the generated kernels."""
+"""Ordinary networks on the CPU, through the generated kernels."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
-from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.base import Assignment, Backend, Start
 from fedmoo_app.backends.flat import FlatModel
-from fedmoo_app.kernels import CompiledNetwork, compile_network
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.kernels.architecture import Architecture, Dropout, Mode
+from fedmoo_app.kernels.matching import match_architecture
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.built_in import BuiltIn
 from fedmoo_app.tasks.classification import Classification
 
+if TYPE_CHECKING:
+    from fedmoo_app.kernels.runtime import CompiledNetwork
+
+# Above this, torch on several threads outruns the kernels on their one.
+_MOST_MULTIPLICATIONS_ALONE = 30_000_000
+
 
 class Compiled(Backend):
-    def __init__(self, model: FlatModel, task: Task, kernels: CompiledNetwork) -> None:
+    name = "compiled kernels"
+
+    def __init__(self, model: FlatModel, task: Task, kernels: "CompiledNetwork") -> None:
         super().__init__(model, task)
-        self._kernels, self._weights = kernels, model.parameters.numpy()
+        self._kernels, self._weights = kernels, model.vector.numpy()
         self._is_cross_entropy = type(task) is Classification and task.width != 1
+        self.draws = kernels.architecture.has(Dropout)
 
     @classmethod
-    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | None:
-        if not model.vector.is_cpu or type(task).read not in (Task.read, BuiltIn.read):
-            return None
-        kernels = compile_network(model.module, input_shape)
-        return cls(model, task, kernels) if kernels else None
+    def suited_to(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
+        if not model.vector.is_cpu:
+            return ""
+        if isinstance(architecture := _matched(model, task, input_shape), str):
+            return architecture
+        try:
+            from fedmoo_app.kernels.runtime import CompiledNetwork
+
+            return cls(model, task, CompiledNetwork(architecture))
+        except Exception as error:
+            tell_once(f"Note: the kernels cannot be compiled here, so autograd trains ({error!r}).")
+            return "they cannot be compiled here"
+
+    def reseed(self, seed: int) -> None:
+        self._kernels.key = seed
 
     def outputs(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self._kernels.logits(self._weights, x.numpy()))
@@ -32,12 +56,61 @@ class Compiled(Backend):
     def gradient(
         self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
-        if self._is_cross_entropy and objective == self.task.loss and y.ndim == 1:
+        kernels, mode = self._kernels, Mode.TRAIN if training else Mode.EVALUATE
+        if self._has_loss(objective) and y.ndim == 1:
             # The kernels compute this one in the same pass, unless the labels have been mixed.
-            fused = self._kernels.cross_entropy_gradient
-            return fused(self._weights, x.numpy(), y.numpy(), out.numpy())
-        outputs = self.outputs(x).requires_grad_()
+            arrays = self._weights, x.numpy(), y.numpy(), out.numpy()
+            return kernels.cross_entropy_gradient(*arrays, mode)
+        key, logits = (
+            kernels.key,
+            kernels.logits(self._weights, x.numpy(), min(mode, Mode.REHEARSE)),
+        )
+        outputs = torch.from_numpy(logits).requires_grad_()
         loss = objective(outputs, y)
         (given,) = torch.autograd.grad(loss, outputs)
-        self._kernels.gradient(self._weights, x.numpy(), given.contiguous().numpy(), out.numpy())
+        # The second forward pass must drop the same values.
+        kernels.key = key
+        kernels.gradient(self._weights, x.numpy(), given.contiguous().numpy(), out.numpy(), mode)
         return loss.detach()
+
+    def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
+        if not self._descend(start, team[0], self._weights, as_change=False):
+            return super().train(start, team)
+        return [self._trained_vector().numpy()]
+
+    def changes(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
+        change = empty_vector(len(start.weights))
+        is_done = self._descend(start, team[0], change, as_change=True)
+        return [change] if is_done else super().changes(start, team)
+
+    def _descend(self, start: Start, own: Assignment, target: Vector, as_change: bool) -> bool:
+        """False if the client's training is more than the kernels can do by themselves."""
+        descent = start.local.descent(start.rate, own.steps)
+        if own.gradients or not (descent and own.stretches and self._has_loss(own.objective)):
+            return False
+        loss = self._kernels.descend(start.weights, own.stretches(), descent, target, as_change)
+        own.metrics["train_loss"] = loss
+        return True
+
+    def _trained_vector(self) -> Tensor:
+        """The kernels count BatchNorm's batches there, and not in the module."""
+        self.model.spread()
+        return self.model.vector
+
+    def _has_loss(self, objective: Objective) -> bool:
+        return self._is_cross_entropy and objective == self.task.loss
+
+
+def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Architecture | str:
+    if type(task).read not in (Task.read, BuiltIn.read):
+        return "the task reads the model's outputs itself"
+    if model.is_mixed:
+        return "they compute in float32 alone"
+    architecture = match_architecture(model.module, input_shape)
+    if isinstance(architecture, str):
+        return architecture
+    if architecture.parameters + architecture.buffers != len(model.vector):
+        return "the model has buffers that do not train"
+    if torch.get_num_threads() > 1 and architecture.multiplications > _MOST_MULTIPLICATIONS_ALONE:
+        return "they use one thread a client"
+    return architecture

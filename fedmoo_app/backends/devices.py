@@ -1,26 +1,57 @@
 """Where a process computes."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.notes import tell_once
+
+_NO_GPU = (
+    "torch sees no GPU here. Under `flwr run`, Ray grants one only with "
+    '--federation-config "client-resources-num-gpus=0.25"'
+)
 
 
 def choose_device(setting: str) -> torch.device:
     """Ray hides the GPUs that it did not grant, so a visible GPU is one to use."""
-    if setting == "cpu":
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        return torch.device("cuda")
+    problems = []
+    for number in range(torch.cuda.device_count() * torch.cuda.is_available() * (setting != "cpu")):
+        if not (fault := _fault_of(number)):
+            return torch.device("cuda", number)
+        problems.append(f"torch {torch.__version__} cannot compute on GPU {number} ({fault})")
+        if setting == "auto":
+            tell_once(f"Note: {problems[-1]}, so it is not used.")
     if setting == "cuda":
-        problem = (
-            "torch sees no GPU here. Under `flwr run`, Ray grants one only with "
-            '--federation-config "client-resources-num-gpus=0.25"'
-        )
-        raise SettingError("device", setting, problem, "auto")
+        raise SettingError("device", setting, "; ".join(problems) or _NO_GPU, "auto")
     return torch.device("cpu")
+
+
+@functools.cache
+def _fault_of(gpu: int) -> str:
+    """A build of torch sees GPUs that it has no code for, and that fail at the first kernel."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ones = torch.ones(2, 2, device=torch.device("cuda", gpu))
+            (ones @ ones).sum().item()
+    except Exception as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return ""
+
+
+def sent_to(device: torch.device, array: NDArray[Any]) -> Tensor:
+    """A copy. From pinned memory, the host need not wait for what the GPU has yet to do."""
+    dtype = getattr(torch, array.dtype.name)
+    tensor = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    tensor.numpy()[...] = array
+    return tensor.to(device, non_blocking=True)
 
 
 @contextlib.contextmanager

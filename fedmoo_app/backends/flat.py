@@ -1,6 +1,7 @@
 """A torch model whose weights are one float32 vector, as its layout orders them."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.modes import Modes
 from fedmoo_app.backends.roles import (
     UNSHARED,
@@ -53,11 +55,13 @@ class FlatModel:
     `build` is called a second time only for a model with frozen tensors that cannot be copied.
     """
 
-    def __init__(self, build: Callable[[], nn.Module], trial: Tensor) -> None:
+    def __init__(
+        self, build: Callable[[], nn.Module], trial: Tensor, is_mixed: bool = False
+    ) -> None:
         module = build()
         check_state(module)
         self.module, self.device = module.to(trial.device), trial.device
-        self.modes = Modes(module)
+        self.modes, self.is_mixed = Modes(module), is_mixed
         self.input_dtype = input_dtype(module, channels_first(trial))
         self.layout = layout = layout_of(module, channels_first(trial).to(self.input_dtype), build)
         self.trainable, state = trainable_of(module), state_of(module)
@@ -112,6 +116,10 @@ class FlatModel:
         self.cast_parameters()
         return self.module(x.to(self.input_dtype))
 
+    def training_precision(self) -> AbstractContextManager[object]:
+        """Around a forward pass that trains. The weights stay float32."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.is_mixed else nullcontext()
+
     def cast_parameters(self) -> None:
         """Bring those of another precision up to date with the vector."""
         for each in self._cast:
@@ -140,7 +148,11 @@ class FlatModel:
         if self.vector.is_cpu:
             np.copyto(self.vector.numpy(), weights)
         else:
-            self.vector.copy_(torch.tensor(weights))
+            self.vector.copy_(sent_to(self.device, weights))
+        self.spread()
+
+    def spread(self) -> None:
+        """From `vector` to the tensors that do not live in it."""
         for each in self._converted:
             each.tensor.data.copy_(
                 each.view if each.tensor.is_floating_point() else each.view.round()
@@ -148,10 +160,14 @@ class FlatModel:
 
     def weights(self) -> Vector:
         """The whole of them. On the CPU they are a view, valid until the model next changes."""
+        return self.gathered().cpu().numpy()
+
+    def gathered(self) -> Tensor:
+        """`vector`, with the present values of the tensors that do not live in it."""
         for each in self._converted:
             if not each.tensor.requires_grad:
                 each.view.copy_(each.tensor.detach())
-        return self.vector.cpu().numpy()
+        return self.vector
 
     def anchor(self, weights: Vector) -> Tensor:
         """The trainable part of `weights`, shared rather than copied where torch allows it."""

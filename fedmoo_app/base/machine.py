@@ -1,7 +1,10 @@
 """What this machine offers."""
 
+import contextlib
+import gc
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -13,3 +16,15 @@ def usable_cores() -> int:
         return min(cores or 1, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores or 1
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around code that makes many lasting objects, which the collector would visit in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

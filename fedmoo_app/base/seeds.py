@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-_ONE_AT_A_TIME = threading.RLock()
+# Held by whoever uses the generators that all threads share.
+ONE_AT_A_TIME = threading.RLock()
 
 
 def generator(
@@ -28,7 +29,7 @@ def global_generators(seed: int, of_torch: Any) -> Iterator[None]:
     """For users' code, which draws from Python's, NumPy's or torch's. It runs on one thread at a
     time, and leaves no trace in them.
     """
-    with _ONE_AT_A_TIME:
+    with ONE_AT_A_TIME:
         before = random.getstate(), np.random.get_state(), of_torch.get_state()  # noqa: NPY002
         random.seed(seed)
         np.random.seed(seed)  # noqa: NPY002

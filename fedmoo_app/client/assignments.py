@@ -14,6 +14,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.privacy.randomness import Stream
+from fedmoo_app.protocol.descent import Stretch
 from fedmoo_app.protocol.exchange import WITHIN, Pulls, Reply
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
@@ -49,10 +50,18 @@ class Assigner:
         sizes, objective = batch_sizes(len(rows), settings.batch_size), self.objective(task, client)
         tilted = Tilted(objective, task) if pulls.tilts else None
 
-        def batches() -> Iterator[Batch]:
+        def epochs() -> Iterator[Indices]:
             shuffler = generator(self._seed, "batches", number, client)
-            epochs = count() if local_steps else range(settings.local_epochs)
-            orders: Iterator[Indices] = (shuffler.permutation(rows) for _ in epochs)
+            for _ in count() if local_steps else range(settings.local_epochs):
+                yield shuffler.permutation(rows)
+
+        def stretches() -> Iterator[Stretch]:
+            total = local_steps or settings.local_epochs * len(sizes)
+            for done, order in zip(range(0, total, len(sizes)), epochs(), strict=False):
+                yield from self._train.stretches(order, sizes[: total - done])
+
+        def batches() -> Iterator[Batch]:
+            orders = epochs()
             if tilted:
                 orders, again = tee(orders)
             every: Iterator[Batch] = chain.from_iterable(
@@ -74,6 +83,7 @@ class Assigner:
             steps,
             reply.client_state,
             reply.metrics,
+            stretches=None if settings.augment else stretches,
         )
 
     def made_private(self, own: Assignment, noising: Noising, stream: Stream) -> Assignment:

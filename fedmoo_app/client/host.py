@@ -28,7 +28,7 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
 from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
 
-_BYTES_IN_FLIGHT = 128 * 2**20
+_BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUPS_A_WORKER = 128 * 2**20, 2**20, 6
 
 # Does a request's work for a group of clients.
 Serve = Callable[[Backend, list[int]], list[Reply]]
@@ -70,9 +70,8 @@ class ClientHost:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
             self._held = HeldModels(built.copy(), model_files)
         self.local = local = LocalTraining(settings.local)
-        self._trainer = Trainer(data, local, self._path, first, settings.model.seed, settings.terms)
-        # Torch has one generator a process, so a model with dropout cannot share it among threads.
-        self._workers = 1 if self.device.type != "cpu" or self._trainer.draws_randomly else workers
+        self._trainer = Trainer(data, local, self._path, first, settings.model, settings.terms)
+        self._workers = workers if self.device.type == "cpu" else 1
         self._backends = [first]
         self._idle: SimpleQueue[Backend] = SimpleQueue()
         self._idle.put(first)
@@ -111,14 +110,14 @@ class ClientHost:
                 return [self._alone(backend, request, weights, client) for client in group]
             return self._trainer.serve(backend, request, start, group)
 
-        size = min(self.backend.most_together, max(1, 4 * _BYTES_IN_FLIGHT // weights.nbytes))
+        size = self._group_size(len(clients), weights.nbytes)
         groups = [clients[first : first + size] for first in range(0, len(clients), size)]
         self._add_backends(min(self._workers, len(groups)))
         if self._workers == 1:
             for group in groups:
                 yield from self._serve(serve, group)
             return
-        ahead = max(self._workers + 1, _BYTES_IN_FLIGHT // weights.nbytes)
+        ahead = max(self._workers + 1, _BYTES_IN_FLIGHT // (size * weights.nbytes))
         running: deque[Future[list[Reply]]] = deque()
         try:
             for group in groups:
@@ -146,6 +145,12 @@ class ClientHost:
         # A worker may be far from the end of a baseline.
         self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
+
+    def _group_size(self, clients: int, model_bytes: int) -> int:
+        """Handing a small client to a thread costs as much as a step of its training."""
+        together = min(self.backend.most_together, 16 * _BYTES_IN_FLIGHT // model_bytes)
+        shared_out = min(clients // (_GROUPS_A_WORKER * self._workers), _GROUP_BYTES // model_bytes)
+        return max(1, together, shared_out)
 
     def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:
         torch.set_num_threads(self._settings.threads)

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
+from fedmoo_app.backends.build import ModelSettings
+from fedmoo_app.backends.device_update import DeviceUpdate
 from fedmoo_app.backends.samples import Samples
+from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.assignments import Assigner, flipping
+from fedmoo_app.client.draws import Draws
 from fedmoo_app.client.scoring import Scorer
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.federation import HostData
@@ -44,9 +49,10 @@ class Trainer:
         local: LocalTraining,
         path: UpdatePath,
         first: Backend,
-        seed: int,
+        settings: ModelSettings,
         terms: Terms,
     ) -> None:
+        seed = settings.seed
         self._terms, self._uploader = terms, Uploader(path, terms, seed)
         self._hostile = hostile_clients(local.settings.attack, len(data.clients), seed)
         self._clients, self.local, self._path, self._seed = data.clients, local, path, seed
@@ -55,7 +61,11 @@ class Trainer:
         self._assigner = Assigner(data, train, local, seed)
         self._scorer = Scorer(train, test, local.surveyed)
         self._reference = train.fetch(data.held_out) if len(data.held_out) else None
-        self.draws_randomly = self._uses_torch_generator(first)
+        if not first.model.vector.is_cpu:
+            # The server has tried all this, but perhaps on a CPU.
+            try_out(first, settings, local, data, self._reference)
+        start = self.start(first, first.model.weights().copy(), 1)
+        self._draws = Draws(lambda: self._trial(first, start), first.model.device)
 
     def start(
         self, backend: Backend, weights: Vector, server_round: int, mean: Vector | None = None
@@ -86,8 +96,11 @@ class Trainer:
             except Exception as error:
                 if len(team) == 1:
                     replies[team[0].client] = failed_reply(team[0].client, error)
-                else:
-                    teams += [[each] for each in team if replies[each.client].update is None]
+                    continue
+                left = [each for each in team if replies[each.client].update is None]
+                smaller = backend.teams(left)
+                is_same = any(len(each) == len(team) for each in smaller)
+                teams += [[each] for each in left] if is_same else smaller
         return list(replies.values())
 
     def train_by_itself(
@@ -112,21 +125,22 @@ class Trainer:
         backend.model.load(weights)
         objective = self._assigner.objective(backend.task, client)
         rows = self._clients[client].shard.validation
-        return self._scorer.mean_objective(backend, objective, rows)
+        with self._seeded(backend, 0, client):
+            return self._scorer.mean_objective(backend, objective, rows)
 
     def scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
         """Test scores are of the model as it is saved. The others are with the local tensors."""
         reply, work, shard = Reply(client), request.work[client], self._clients[client].shard
         if not work & _SCORES:
             return reply
-        self._seed_torch(request.server_round, client)
         state = {} if request.baseline else request.client_state.get(client, {})
         own = self._with_local(backend, start, state)
         parts = [(own, work & ~Work.TEST), (start, work & (Work.TEST | Work.EXACT_RANKS))]
         objective = self._assigner.objective(backend.task, client)
-        for model, part in [(start, work)] if own is start else parts:
-            backend.model.load(model.weights)
-            self._scorer.score(backend, shard, objective, part, reply)
+        with self._seeded(backend, request.server_round, client):
+            for model, part in [(start, work)] if own is start else parts:
+                backend.model.load(model.weights)
+                self._scorer.score(backend, shard, objective, part, reply)
         backend.model.check_frozen()
         return reply
 
@@ -152,19 +166,62 @@ class Trainer:
         number, model, personal = request.server_round, backend.model, self.local.personalisation
         # Clients with local tensors train one at a time.
         start = self._with_local(backend, start, team[0].state)
-        for each, weights in zip(team, self._trained(backend, start, team, number), strict=True):
-            if model.layout.local:
-                each.state[LOCAL] = weights[model.is_local]
+        is_plain = not (model.layout.local or self._hostile)
+        on_device = is_plain and backend.rounds_updates and self._uploader.takes_roundable(request)
+        uploads = self._rounded_uploads if on_device else self._uploads
+        for each, update in zip(
+            team, list(uploads(backend, request, start, team, replies)), strict=True
+        ):
             with np.errstate(all="ignore"):
-                delta = model.travelling(weights - start.weights)
-                if attack := self._hostile.get(each.client):
-                    delta[: self._path.parameters] *= np.float32(attack.factor)
-                update = self._uploader.upload(request, replies[each.client], delta)
                 self._remember(each, start, update)
             if personal and personal.pull is not None:
                 own = replace(start, weights=each.state.get(PERSONAL, start.weights))
                 each.state[PERSONAL] = self._adapted(backend, request, own, each.client, number)
             replies[each.client].update = update
+
+    def _uploads(
+        self,
+        backend: Backend,
+        request: Request,
+        start: Start,
+        team: Sequence[Assignment],
+        replies: dict[int, Reply],
+    ) -> Iterator[Payload]:
+        for each, delta in zip(team, self._changes(backend, request, start, team), strict=True):
+            with np.errstate(all="ignore"):
+                if attack := self._hostile.get(each.client):
+                    delta[: self._path.parameters] *= np.float32(attack.factor)
+                update = self._uploader.upload(request, replies[each.client], delta)
+            yield update
+
+    def _changes(
+        self, backend: Backend, request: Request, start: Start, team: Sequence[Assignment]
+    ) -> list[Vector]:
+        """In what travels. A client's local tensors go into its state."""
+        model, number = backend.model, request.server_round
+        if not model.layout.local:
+            with self._training(backend, number, team):
+                return backend.changes(start, team)
+        (weights,) = self._trained(backend, start, team, number)
+        team[0].state[LOCAL] = weights[model.is_local]
+        with np.errstate(all="ignore"):
+            return [model.travelling(weights - start.weights)]
+
+    def _rounded_uploads(
+        self,
+        backend: Backend,
+        request: Request,
+        start: Start,
+        team: Sequence[Assignment],
+        _: dict[int, Reply],
+    ) -> Iterator[Payload]:
+        with self._training(backend, request.server_round, team):
+            trained = backend.train_on_device(start, team)
+        size = self._path.parameters
+        for each, weights in zip(team, trained, strict=True):
+            update = DeviceUpdate(weights[:size] - start.anchor)
+            buffers = weights[size:].cpu().numpy() - start.weights[size:]
+            yield self._uploader.upload_roundable(request, each.client, update, buffers)
 
     def _remember(self, own: Assignment, start: Start, update: Payload) -> None:
         correction, size = self.local.correction, self._path.parameters
@@ -192,9 +249,9 @@ class Trainer:
             reply.client_state = {LOCAL: weights[model.is_local]}
             weights = model.whole(start.weights, reply.client_state[LOCAL])
         model.load(weights)
-        self._scorer.score_personal(
-            backend, self._clients[client].shard, request.work[client], reply
-        )
+        with self._seeded(backend, last, client):
+            shard = self._clients[client].shard
+            self._scorer.score_personal(backend, shard, request.work[client], reply)
 
     def _adapted(
         self, backend: Backend, request: Request, start: Start, client: int, number: int
@@ -212,10 +269,16 @@ class Trainer:
     def _trained(
         self, backend: Backend, start: Start, team: Sequence[Assignment], number: int
     ) -> list[Vector]:
-        self._seed_torch(number, team[0].client, team[0].secret_seed)
-        trained = backend.train(start, team)
+        with self._training(backend, number, team):
+            return backend.train(start, team)
+
+    @contextmanager
+    def _training(
+        self, backend: Backend, number: int, team: Sequence[Assignment]
+    ) -> Iterator[None]:
+        with self._seeded(backend, number, team[0].client, team[0].secret_seed):
+            yield
         backend.model.check_frozen()
-        return trained
 
     def _with_local(self, backend: Backend, start: Start, state: ClientState) -> Start:
         if LOCAL not in state:
@@ -223,28 +286,29 @@ class Trainer:
         weights = backend.model.whole(start.weights, state[LOCAL])
         return replace(start, weights=weights, anchor=backend.model.anchor(weights))
 
-    def _seed_torch(self, server_round: int, client: int, secret: int = 0) -> None:
-        if self.draws_randomly:
-            torch.manual_seed(secret or integer_seed(self._seed, "dropout", server_round, client))
+    def _seeded(
+        self, backend: Backend, server_round: int, client: int, secret: int = 0
+    ) -> AbstractContextManager[None]:
+        if not (backend.draws or self._draws.any):
+            return nullcontext()
+        seed = secret or integer_seed(self._seed, "dropout", server_round, client)
+        backend.reseed(seed % 2**63)
+        return self._draws.seeded(seed)
 
-    def _uses_torch_generator(self, backend: Backend) -> bool:
-        device = backend.model.device
-
-        def states() -> torch.Tensor:
-            gpu = [torch.cuda.get_rng_state()] if device.type == "cuda" else []
-            return torch.cat([torch.get_rng_state(), *gpu])
+    def _trial(self, backend: Backend, start: Start) -> Vector:
+        """All that a client may do, with each of the objectives."""
 
         def batches() -> Iterator[Batch]:
-            yield trial_batch(backend.task, device)
+            yield trial_batch(backend.task, backend.model.device)
 
-        before, start = states(), self.start(backend, backend.model.weights().copy(), 1)
         steps = self.local.steps_for(Work.TRAIN, dict.fromkeys(self.local.restrained, 1.0))
+        backend.reseed(0)
         for client in {own.objective: number for number, own in self._clients.items()}.values():
             objective = self._assigner.objective(backend.task, client)
-            backend.train(start, [Assignment(client, 0, batches, objective, steps, {}, {})])
+            own = Assignment(client, 0, batches, objective, steps, {}, {})
+            (weights,) = backend.train(start, [own])
         backend.outputs(next(batches())[0])
-        # On a GPU, a user's augmentation draws from a generator that only `_seed_torch` seeds.
-        return self.local.augmentation.is_users or not torch.equal(before, states())
+        return weights.copy()
 
 
 def failed_reply(client: int, error: Exception) -> Reply:

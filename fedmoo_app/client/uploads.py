@@ -12,6 +12,7 @@ from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import WITHIN, Reply, Request
 from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.strategies.codecs.lattice import Roundable
 from fedmoo_app.strategies.update_path import UpdatePath
 
 
@@ -22,7 +23,9 @@ class Uploader:
     def upload(self, request: Request, reply: Reply, delta: Vector) -> Payload:
         """It changes `delta`, and takes from the reply's metrics what must not travel in plain."""
         noising, keying = request.noising, request.keying.get(reply.client)
-        rng = generator(self._seed, "codec", request.server_round, reply.client)
+        if self._path.is_verbatim and not (noising or keying):
+            return delta.view(np.uint8)
+        rng = self._rng(request, reply.client)
         parameters, buffers = np.split(delta, [self._path.parameters])
         clip = noising.clip if noising and self._terms.privacy == "client" else 0.0
         if noising:
@@ -43,3 +46,15 @@ class Uploader:
             )
         words = as_words(parameters, buffers, figures, keying.masking, rng, clip)
         return Masker(request, reply).masked(keying.masking, words)
+
+    def takes_roundable(self, request: Request) -> bool:
+        return self._path.takes_roundable and not (request.noising or request.keying)
+
+    def upload_roundable(
+        self, request: Request, client: int, update: Roundable, buffers: Vector
+    ) -> Payload:
+        limits = request.upload_cap, request.upload_coarseness
+        return self._path.upload_roundable(update, buffers, self._rng(request, client), *limits)
+
+    def _rng(self, request: Request, client: int) -> np.random.Generator:
+        return generator(self._seed, "codec", request.server_round, client)

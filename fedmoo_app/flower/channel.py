@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable
 
-from flwr.app import DEFAULT_TTL, Message
+from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedmoo_app.flower import wire
@@ -47,8 +47,8 @@ class Channel:
         time.sleep(_RAY_PAUSE if self.on_ray else _SUPERLINK_PAUSE)
 
 
-def addressed(content: wire.WireModel, node: int, message_type: str, timeout: float) -> Message:
-    return Message(wire.pack(content), node, message_type, ttl=max(DEFAULT_TTL, timeout))
+def addressed(content: RecordDict, node: int, message_type: str, timeout: float) -> Message:
+    return Message(content, node, message_type, ttl=max(DEFAULT_TTL, timeout))
 
 
 def by_request(replies: Iterable[Message]) -> dict[str, Message]:

@@ -5,6 +5,7 @@
 
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from fedmoo_app.records.base import Record
 from fedmoo_app.records.plan import Counts
 
 VARIABLE = "FEDMOO_HANDOVER"
-_COUNTS, _STATUS, _STOP = "counts.json", "status.json", "stop"
+_PREPARING, _COUNTS, _STATUS, _STOP = "preparing", "counts.json", "status.json", "stop"
 
 
 class Status(Record):
@@ -39,16 +40,24 @@ class Handover:
     def inherited(cls) -> "Handover | None":
         return cls(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
-    def begin(self, counts: Counts | None) -> None:
-        """With `counts`, the launcher has prepared the job, and the ServerApp takes it over."""
-        for name in (_COUNTS, _STATUS, _STOP):
+    def begin(self, prepares: bool) -> None:
+        """If the launcher `prepares` the job, the ServerApp waits to take it over."""
+        for name in (_PREPARING, _COUNTS, _STATUS, _STOP):
             (self.folder / name).unlink(missing_ok=True)
-        if counts:
-            self._write(_COUNTS, counts)
+        if prepares:
+            (self.folder / _PREPARING).touch()
+
+    def hand_over(self, counts: Counts) -> None:
+        self._write(_COUNTS, counts)
 
     def counts(self) -> Counts | None:
-        path = self.folder / _COUNTS
-        return Counts.model_validate(json.loads(path.read_bytes())) if path.exists() else None
+        if not (self.folder / _PREPARING).exists():
+            return None
+        while not (self.folder / _COUNTS).exists():
+            if self.should_stop():
+                raise KeyboardInterrupt
+            time.sleep(0.02)
+        return Counts.model_validate(json.loads((self.folder / _COUNTS).read_bytes()))
 
     def ask_to_stop(self) -> None:
         (self.folder / _STOP).touch()

@@ -8,6 +8,7 @@ from flwr.app import Message, MessageType
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.log import Log
+from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import OFFLINE, Channel, addressed, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
@@ -57,7 +58,7 @@ class Greeter:
 
     def greet(self, nodes: list[int]) -> None:
         new = {
-            node: addressed(self._greeting, node, MessageType.QUERY, self._timeout)
+            node: addressed(wire.pack(self._greeting), node, MessageType.QUERY, self._timeout)
             for node in nodes
         }
         self._channel.send(new.values())
@@ -124,6 +125,8 @@ def gather(
             complete = bool(present) and not silent and time.monotonic() - changed >= settle
         nodes = {node: online[node] for node in present}
         if complete:
+            for backend in sorted({each.backend for each in present.values()} - {""}):
+                log(f"Backend: {backend}.")
             return Attendance(nodes, cards)
         if time.monotonic() - started >= settings.wait_timeout:
             can_go_on = cards and len(cards) >= settings.quorum * len(known)
@@ -159,8 +162,9 @@ def _checked(introduction: Introduction | str) -> Introduction:
         )
     elif not problem and site != (card.name if card else ""):
         problem = "its card is missing or bears another name"
+    card, backend = None if problem else card, one_line(introduction.backend)
     return Introduction(
-        code=introduction.code, site=site, card=None if problem else card, problem=problem
+        code=introduction.code, site=site, card=card, backend=backend, problem=problem
     )
 
 

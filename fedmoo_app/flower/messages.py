@@ -30,6 +30,7 @@ class Introduction(WireModel):
     location: str = ""
     site: str = ""
     card: SiteCard | None = None
+    backend: str = ""
     problem: str = ""
 
 

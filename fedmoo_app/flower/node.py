@@ -1,9 +1,10 @@
 """A node's side of every message: it hosts simulated clients, or is one real site."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.machine import usable_cores
@@ -28,6 +29,7 @@ with importing_torch():
         ReplyMessage,
         RequestMessage,
     )
+    from fedmoo_app.flower.shared_memory import OUT_OF_REACH, SharedExchange
     from fedmoo_app.protocol.exchange import Reply, Request
     from fedmoo_app.records.site_cards import SiteCard
     from fedmoo_app.records.site_config import is_site, parse_site_config, site_name
@@ -44,7 +46,7 @@ _hosts: dict[NodeSettings, ClientHost] = {}
 def introduce(message: Message, context: Context) -> Message:
     """Try everything that training will need, so that faults are named before it starts."""
     name = site_name(context.node_config) if is_site(context.node_config) else ""
-    card, problem = None, ""
+    card, backend, problem = None, "", ""
     try:
         with machine_limits_explained():
             greeting = wire.unpack(Greeting, message.content)
@@ -53,31 +55,47 @@ def introduce(message: Message, context: Context) -> Message:
             if name:
                 card = _card(greeting, context)
             else:
-                _simulation_host(greeting.settings)
+                backend = _simulation_host(greeting.settings).backend.description
     except FedmooError as error:
         problem = str(error)
     location = "" if name else str(PACKAGE)
     introduction = Introduction(
-        code=code_fingerprint(), location=location, site=name, card=card, problem=problem
+        code=code_fingerprint(),
+        location=location,
+        site=name,
+        card=card,
+        backend=backend,
+        problem=problem,
     )
     return Message(wire.pack(introduction), reply_to=message)
 
 
 def work(message: Message, context: Context) -> Message:
     try:
-        asked = wire.unpack(RequestMessage, message.content)
-        briefing = _briefing(asked, context)
-        _require_same_code(briefing.code)
-        refuse_flowers_privacy()
-        with machine_limits_explained(), torch_threads(briefing.settings.host.threads):
-            if is_site(context.node_config):
-                replies = [_as_site(briefing, asked.request, context)]
-            else:
-                replies = list(_simulation_host(briefing.settings).answer(asked.request))
+        with machine_limits_explained():
+            return Message(_answer(message.content, context), reply_to=message)
     except FedmooError as error:
         return Message(Error(_CLIENT_APP_ERROR, str(error)), reply_to=message)
-    answer = ReplyMessage(server_round=asked.request.server_round, replies=replies)
-    return Message(wire.pack(answer), reply_to=message)
+
+
+def _answer(content: RecordDict, context: Context) -> RecordDict:
+    shared = None if is_site(context.node_config) else SharedExchange.named_in(content)
+    asked = shared.read(RequestMessage) if shared else wire.unpack(RequestMessage, content)
+    if asked is None:
+        raise FedmooError(OUT_OF_REACH)
+    briefing, number = _briefing(asked, context), asked.request.server_round
+    _require_same_code(briefing.code)
+    refuse_flowers_privacy()
+    with torch_threads(briefing.settings.host.threads):
+        if is_site(context.node_config):
+            replies: Iterable[Reply] = [_as_site(briefing, asked.request, context)]
+        else:
+            replies = _simulation_host(briefing.settings).answer(asked.request)
+        if not shared:
+            return wire.pack(ReplyMessage(server_round=number, replies=list(replies)))
+        for reply in replies:
+            shared.write(ReplyMessage(server_round=number, replies=[reply]))
+    return shared.name()
 
 
 def granted_cores() -> int:

@@ -11,15 +11,14 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.handshake import WaitSettings, gather
 from fedmoo_app.flower.messages import NodeSettings
-from fedmoo_app.flower.simulation_transport import SimulationTransport
+from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
-from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import Job, checked_folder
-from fedmoo_app.runs.paths import resolved_by_daemon
+from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.plan_traits import scores_wanted
 
 # Takes the settings with their paths resolved, and the sites if there are any.
@@ -33,11 +32,12 @@ def connect(
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
     settings = resolved_by_daemon(settings, log)
-    job, known, run = None, {}, ""
+    job, files, known, run = None, None, {}, ""
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
         job = make_job(settings, None)
+        files = shared_files(job.server.weights.nbytes, job.counts.n_sc, len(channel.online()))
     elif saved := checked_folder(settings):
         run = saved.server.get("privacy", {}).get("run", "")
         known = read_cards(Path(settings.output_dir))
@@ -62,6 +62,7 @@ def connect(
         log,
         nodes,
         model_bytes,
+        files,
     )
     return job, transport
 

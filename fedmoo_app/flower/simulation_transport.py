@@ -2,16 +2,29 @@
 
 import heapq
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
+from flwr.app import Message
+
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower.channel import Channel
-from fedmoo_app.flower.messages import NodeSettings
-from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
+from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
+from fedmoo_app.flower.shared_memory import (
+    IS_POSSIBLE,
+    OUT_OF_REACH,
+    SharedExchange,
+    SharedFiles,
+)
+from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed, fit_for_the_log
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 
-WAVE_BYTES = 256 * 10**6
+# Flower and Ray hold a message several times over; shared memory holds it once.
+WAVE_BYTES, _SHARED_WAVES = 256 * 10**6, 3
+# A smaller exchange gains nothing by shared memory.
+SHARED_FROM_BYTES = 2**20
 _RETRIES = 3
 # Flower keeps a dead Ray actor in its pool, a stack from which any node borrows. It fails at once,
 # so trying is cheap, and only a message that runs beside another is sure to get past it.
@@ -28,10 +41,12 @@ class SimulationTransport(MessageTransport):
         log: Log,
         nodes: Sequence[int],
         model_bytes: int,
+        files: SharedFiles | None,
     ) -> None:
         super().__init__(channel, for_nodes, round_timeout, federation, log)
         self._nodes, self._model_bytes = list(nodes), model_bytes
         self._at_once = len(nodes)
+        self._files = files
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         deadline = time.monotonic() + self._timeout(request)
@@ -41,9 +56,16 @@ class SimulationTransport(MessageTransport):
         }
         for client in sizes.keys() & request.client_state.keys():
             sizes[client] += 2 * sum(each.nbytes for each in request.client_state[client].values())
-        for wave in waves(sizes, WAVE_BYTES, len(self._nodes)):
-            replies = self._carry(request.only(wave), deadline)
-            yield from (replies.pop(client) for client in wave)
+        limit = WAVE_BYTES * (_SHARED_WAVES if self._files else 1)
+        for wave in waves(sizes, limit, len(self._nodes)):
+            due, early = deque(wave), dict[int, Reply]()
+            for replies in self._carry(request.only(wave), deadline):
+                early |= replies
+                replies.clear()
+                while due and due[0] in early:
+                    yield early.pop(due.popleft())
+            early = failed(due, self._too_late(request)) | early
+            yield from (early.pop(client) for client in due)
 
     def dispatches(self, request: Request) -> list[Dispatch]:
         # A backward pass costs about two forward ones.
@@ -54,56 +76,104 @@ class SimulationTransport(MessageTransport):
         hands = deal(loads, self._reachable()[: self._at_once])
         return [self._dispatch(request, clients, node) for node, clients in hands.items()]
 
+    def _shared(self, asked: RequestMessage) -> SharedExchange | None:
+        if not self._files or self._model_bytes * len(asked.request.work) < SHARED_FROM_BYTES:
+            return None
+        try:
+            (shared := self._files.open_exchange()).write(asked)
+        except (OSError, FedmooError):
+            self._stop_sharing()
+            return None
+        return shared
+
+    def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
+        if not dispatch.shared or message.has_error():
+            result = super()._read(dispatch, message)
+            if isinstance(result, str) and OUT_OF_REACH in result:
+                self._stop_sharing()
+            return result
+        replies = self._written(dispatch)
+        if self._files:
+            self._files.close_exchange(dispatch.shared)
+        return replies
+
+    def _written(self, dispatch: Dispatch) -> dict[int, Reply]:
+        """The replies that have appeared in shared memory since it last looked."""
+        replies: dict[int, Reply] = {}
+        if shared := dispatch.shared:
+            before = shared.nbytes
+            while part := shared.read(ReplyMessage, lends=True):
+                replies |= {reply.client: fit_for_the_log(reply) for reply in part.replies}
+            self.message_bytes += shared.nbytes - before
+        return replies
+
+    def _stop_sharing(self) -> None:
+        if self._files:
+            self._log("Note: not every node can share the server's memory, so updates are copied.")
+        self._files = None
+
     def _reachable(self) -> list[int]:
         online = set(self._channel.online())
         return [node for node in self._nodes if node in online] or self._nodes
 
-    def _carry(self, request: Request, deadline: float) -> dict[int, Reply]:
-        replies = failed(request.work, self._too_late(request))
+    def _carry(self, request: Request, deadline: float) -> Iterator[dict[int, Reply]]:
+        """Replies as they come, at most one a client."""
         if time.monotonic() >= deadline:
-            return replies
-        lost = []
+            return
+        lost, unanswered = [], set(request.work)
         for dispatch, result in self._deliver(self.dispatches(request), deadline):
-            if isinstance(result, str):
-                lost.append((dispatch.clients, dispatch.node, result))
-            else:
-                replies |= result
+            if not isinstance(result, str):
+                unanswered -= result.keys()
+                yield result
+            elif left := sorted(unanswered.intersection(dispatch.clients)):
+                lost.append((left, dispatch.node, result))
         if any(_DEAD_ACTOR in reason for _, _, reason in lost):
             # With no more messages than living actors, the dead one sinks out of reach.
             self._at_once = max(1, self._at_once - 1)
         for clients, node, reason in lost:
-            replies |= self._retry(request.only(clients), node, reason, deadline)
-        return replies
+            yield self._retry(request.only(clients), node, reason, deadline)
 
     def _retry(self, request: Request, node: int, reason: str, deadline: float) -> dict[int, Reply]:
         clients = sorted(request.work)
-        self._log(
-            f"Warning: node {node} failed in round {request.server_round}; "
-            f"trying its {len(clients)} clients again on another. Cause: {reason}"
-        )
+        if OUT_OF_REACH not in reason:
+            self._log(
+                f"Warning: node {node} failed in round {request.server_round}; "
+                f"trying its {len(clients)} clients again on another. Cause: {reason}"
+            )
         for attempt in range(_RETRIES_PAST_DEAD_ACTOR if _DEAD_ACTOR in reason else _RETRIES):
             if time.monotonic() >= deadline:
                 break
             nodes = sorted(self._reachable(), key=lambda each: each == node)
             chosen = nodes[: _COPIES if attempt else 1]
             copies = [self._dispatch(request, clients, each) for each in chosen]
-            for _, result in list(self._deliver(copies, deadline)):
-                if not isinstance(result, str):
-                    return result
+            replies: dict[int, Reply] = {}
+            for _, result in self._deliver(copies, deadline):
+                replies = replies if isinstance(result, str) else result | replies
+            if sorted(replies) == clients:
+                return replies
         return failed(clients, reason)
 
     def _deliver(
         self, dispatches: list[Dispatch], deadline: float
     ) -> Iterator[tuple[Dispatch, dict[int, Reply] | str]]:
-        """Each dispatch that is answered before the deadline."""
+        """What comes of each dispatch before the deadline; through shared memory, in parts."""
         self._channel.send([dispatch.message for dispatch in dispatches])
         while dispatches and time.monotonic() < deadline:
             self._channel.pause()
             arrived = self._channel.collect(dispatch.message for dispatch in dispatches)
+            for dispatch in dispatches:
+                if written := self._written(dispatch):
+                    yield dispatch, written
             answered = [dispatch for dispatch in dispatches if dispatch.id in arrived]
             dispatches = [dispatch for dispatch in dispatches if dispatch.id not in arrived]
             for dispatch in answered:
                 yield dispatch, self._read(dispatch, arrived.pop(dispatch.id))
+
+
+def shared_files(model_bytes: int, cohort: int, nodes: int) -> SharedFiles | None:
+    """For Ray's nodes, with room for one's first exchange."""
+    wave = min(model_bytes * cohort, WAVE_BYTES * _SHARED_WAVES)
+    return SharedFiles(model_bytes + wave // max(1, nodes)) if IS_POSSIBLE else None
 
 
 def waves(sizes: Mapping[int, int], limit: int, smallest: int) -> Iterator[list[int]]:

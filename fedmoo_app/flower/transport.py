@@ -13,6 +13,7 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel, addressed, by_request, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
+from fedmoo_app.flower.shared_memory import SharedExchange
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 
 
@@ -23,6 +24,8 @@ class Dispatch:
     message: Message
     clients: list[int]
     server_round: int
+    # Where its request and its replies lie, if not in the messages.
+    shared: SharedExchange | None = None
 
     @property
     def node(self) -> int:
@@ -83,14 +86,17 @@ class MessageTransport:
     ) -> Dispatch:
         part, briefing = request.only(clients), None if is_briefed else self._briefing
         trains = part.baseline or any(Work.TRAIN in work for work in part.work.values())
-        message = addressed(
-            RequestMessage(name=self._name, briefing=briefing, request=part),
-            node,
-            MessageType.TRAIN if trains else MessageType.EVALUATE,
-            self._timeout(request),
-        )
-        self.message_bytes += wire.payload_bytes(message.content)
-        return Dispatch(message, clients, request.server_round)
+        asked = RequestMessage(name=self._name, briefing=briefing, request=part)
+        shared = self._shared(asked)
+        content = shared.name() if shared else wire.pack(asked)
+        kind = MessageType.TRAIN if trains else MessageType.EVALUATE
+        self.message_bytes += shared.nbytes if shared else wire.payload_bytes(content)
+        message = addressed(content, node, kind, self._timeout(request))
+        return Dispatch(message, clients, request.server_round, shared)
+
+    def _shared(self, asked: RequestMessage) -> SharedExchange | None:
+        """One that it has been written to."""
+        return None
 
     def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
         """The replies by client, or why the message is of no use."""
@@ -103,10 +109,10 @@ class MessageTransport:
             return f"its reply is for round {answer.server_round}"
         if sorted(reply.client for reply in answer.replies) != dispatch.clients:
             return "its reply is for other clients" if answer.replies else "its reply is empty"
-        return {reply.client: _fit_for_the_log(reply) for reply in answer.replies}
+        return {reply.client: fit_for_the_log(reply) for reply in answer.replies}
 
 
-def _fit_for_the_log(reply: Reply) -> Reply:
+def fit_for_the_log(reply: Reply) -> Reply:
     return (
         Reply(reply.client, failure=one_line(reply.failure) or "it failed")
         if reply.failure

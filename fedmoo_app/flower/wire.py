@@ -5,9 +5,11 @@ for a few bytes. Pydantic decodes by the fields' types, so a sender cannot put a
 their place.
 """
 
+import contextlib
 import io
 import math
 import zlib
+from collections.abc import Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -62,7 +64,7 @@ def pack(value: WireModel) -> RecordDict:
 
 
 def unpack(kind: type[Kind], content: RecordDict) -> Kind:
-    try:
+    with malformed():
         record = content.config_records["fedmoo"]
         if record["format"] != FORMAT:
             raise ValueError(f"format {record['format']!r} instead of {FORMAT}")
@@ -70,9 +72,15 @@ def unpack(kind: type[Kind], content: RecordDict) -> Kind:
         value = kind.model_validate_json(_inflated(record["json"]), strict=True, context=reader)
         if unused := len(reader.data) - reader.used:
             raise ValueError(f"{unused} bytes too many")
+    return value
+
+
+@contextlib.contextmanager
+def malformed() -> Iterator[None]:
+    try:
+        yield
     except (KeyError, ValueError, zlib.error) as error:
         raise MalformedError(f"malformed message ({_cause(error)[:200]})") from error
-    return value
 
 
 def payload_bytes(content: RecordDict) -> int:

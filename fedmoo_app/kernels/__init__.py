@@ -1,14 +1,36 @@
-"""CPU kernels generated for the exact shapes of a small network, in place of autograd."""
+"""CPU kernels generated for the exact shapes of a network, in place of autograd."""
 
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
-from fedmoo_app.kernels.architecture import match_architecture
-from fedmoo_app.kernels.runtime import CompiledNetwork
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fedmoo_app.kernels.runtime import CompiledNetwork
 
 __all__ = ["CompiledNetwork", "compile_network"]
 
+# Imports are late, as the kernels run without torch, and models run where LLVM does not load.
 
-def compile_network(model: nn.Module, input_shape: tuple[int, ...]) -> CompiledNetwork | None:
-    """Compile `model` for samples of shape (C, H, W) or (F,); None means use autograd."""
+
+def compile_network(model: "nn.Module", input_shape: tuple[int, ...]) -> "CompiledNetwork | None":
+    """Compile `model` for samples of shape (C, H, W) or (F,); None means use autograd.
+
+    It takes only models that are a function of their parameters. Runs also compile those with
+    BatchNorm or dropout, and keep that state themselves.
+    """
+    from fedmoo_app.kernels.architecture import Dropout
+    from fedmoo_app.kernels.matching import match_architecture
+    from fedmoo_app.kernels.runtime import CompiledNetwork
+
     architecture = match_architecture(model, input_shape)
-    return None if architecture is None else CompiledNetwork(architecture)
+    if isinstance(architecture, str) or architecture.buffers or architecture.has(Dropout):
+        return None
+    return CompiledNetwork(architecture)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "CompiledNetwork":
+        raise AttributeError(name)
+    from fedmoo_app.kernels.runtime import CompiledNetwork
+
+    return CompiledNetwork

@@ -1,200 +1,174 @@
-"""Recognise the torch models that the kernels reproduce, and describe their shapes."""
+"""A network as the kernels know it: all that its machine code depends on, and no torch."""
 
+import enum
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-from torch import nn
-
-from fedmoo_app.kernels.tracing import traced_layers
-
-# The kernels do no cache blocking, so torch's libraries are the better choice for wide networks.
-MAX_PARAMETERS = 1_000_000
-MAX_CONV_MULTIPLICATIONS = 30_000_000
-MAX_IMAGE_VALUES = 250_000
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+Pair = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class ConvShape:
-    """A convolution with ReLU and 2x2 max pooling; `start` is its place in the flat weights."""
+class Mode(enum.IntEnum):
+    EVALUATE = 0
+    # As in training, but the running statistics stay.
+    REHEARSE = 1
+    TRAIN = 2
 
-    start: int
-    channels: int
+
+class Shape(NamedTuple):
+    """Of one sample. Features are the channels of a single pixel."""
+
     height: int
     width: int
-    filters: int
-    kernel: int
-    padding: int
+    channels: int
 
     @property
-    def padded(self) -> tuple[int, int]:
-        return self.height + 2 * self.padding, self.width + 2 * self.padding
+    def pixels(self) -> int:
+        return self.height * self.width
 
-    @property
-    def pooled(self) -> tuple[int, int]:
-        height, width = ((side - self.kernel + 1) // 2 for side in self.padded)
-        return height, width
+
+class Window(NamedTuple):
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
 
     @property
     def taps(self) -> int:
-        return self.channels * self.kernel**2
+        return math.prod(self.kernel)
 
-    @property
-    def bias_start(self) -> int:
-        return self.start + self.filters * self.taps
+    def over(self, shape: Shape, channels: int) -> Shape:
+        height, width = (
+            (side + 2 * padding - kernel) // stride + 1
+            for side, kernel, stride, padding in zip(shape[:2], *self, strict=True)
+        )
+        return Shape(height, width, channels)
+
+
+# `weight`, `bias` and the like are places in the flat weights.
 
 
 @dataclass(frozen=True)
-class DenseShape:
-    """A linear layer; `start` is its place in the flat weights."""
+class Conv:
+    window: Window
+    weight: int
+    bias: int | None
 
-    start: int
-    inputs: int
-    outputs: int
 
-    @property
-    def bias_start(self) -> int:
-        return self.start + self.outputs * self.inputs
+@dataclass(frozen=True)
+class PooledConv:
+    """A square convolution of stride 1, then ReLU and 2x2 max pooling."""
+
+    window: Window
+    weight: int
+    bias: int
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: int
+    bias: int | None
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    weight: int
+    bias: int
+    running_mean: int
+    running_var: int
+    batches_tracked: int
+    momentum: float
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Relu:
+    negative_slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class Dropout:
+    probability: float
+    whole_channels: bool = False
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    window: Window
+
+
+@dataclass(frozen=True)
+class AveragePool:
+    window: Window
+
+
+@dataclass(frozen=True)
+class Flatten:
+    pass
+
+
+@dataclass(frozen=True)
+class LogSoftmax:
+    pass
+
+
+@dataclass(frozen=True)
+class Add:
+    pass
+
+
+Operation = (
+    Conv
+    | PooledConv
+    | Dense
+    | BatchNorm
+    | Relu
+    | Dropout
+    | MaxPool
+    | AveragePool
+    | Flatten
+    | LogSoftmax
+    | Add
+)
+
+
+class Node(NamedTuple):
+    """`sources` count from 1 for the first node's output; 0 is the sample."""
+
+    operation: Operation
+    sources: tuple[int, ...]
+    output: Shape
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """Everything that the machine code depends on. `sample_shape` has its channels last."""
+    """`sample_shape` has its channels last. Weights are the parameters, then the buffers."""
 
     sample_shape: tuple[int, ...]
-    convs: tuple[ConvShape, ...]
-    denses: tuple[DenseShape, ...]
+    nodes: tuple[Node, ...]
+    parameters: int
+    buffers: int = 0
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """By source."""
+        return [Shape(*(1, 1, *self.sample_shape)[-3:]), *(node.output for node in self.nodes)]
 
     @property
     def classes(self) -> int:
-        return self.denses[-1].outputs
+        return self.nodes[-1].output.channels
 
     @property
-    def parameters(self) -> int:
-        return self.denses[-1].bias_start + self.classes
+    def multiplications(self) -> int:
+        """In one sample's forward pass, counting those with padding."""
+        total, shapes = 0, self.shapes
+        for operation, sources, output in self.nodes:
+            given = shapes[sources[0]]
+            if isinstance(operation, Conv | PooledConv):
+                pixels = operation.window.over(given, 1).pixels
+                total += pixels * output.channels * operation.window.taps * given.channels
+            elif isinstance(operation, Dense):
+                total += output.channels * given.channels
+        return total
 
-
-def match_architecture(model: nn.Module, input_shape: tuple[int, ...]) -> Architecture | None:
-    """Describe `model`, or return None unless it is conv blocks, Flatten and a ReLU perceptron."""
-    shape = tuple(int(side) for side in input_shape)
-    if len(shape) not in (1, 3) or min(shape) < 1 or not _is_unmodified(model):
-        return None
-    if sum(parameter.numel() for parameter in model.parameters()) > MAX_PARAMETERS:
-        return None
-    layers = list(_leaves(model)) if type(model) is nn.Sequential else traced_layers(model, shape)
-    if layers is None or not _has_plain_parameters(model, layers):
-        return None
-    sample_shape = (*shape[1:], shape[0])
-
-    start = 0
-    convs: list[ConvShape] = []
-    while conv := _match_block(layers[:3], shape, start):
-        convs.append(conv)
-        layers, shape = layers[3:], (conv.filters, *conv.pooled)
-        start = conv.bias_start + conv.filters
-
-    if layers and _is_flatten(layers[0]):
-        layers = layers[1:]
-    elif len(shape) != 1:
-        return None
-    if len(layers) % 2 == 0 or any(type(layer) is not nn.ReLU for layer in layers[1::2]):
-        return None
-
-    inputs = math.prod(shape)
-    denses: list[DenseShape] = []
-    for layer in layers[::2]:
-        if type(layer) is not nn.Linear or layer.weight.shape[1:] != (inputs,):
-            return None
-        dense = DenseShape(start, inputs, len(layer.weight))
-        denses.append(dense)
-        start, inputs = dense.bias_start + dense.outputs, dense.outputs
-
-    architecture = Architecture(sample_shape, tuple(convs), tuple(denses))
-    return architecture if _is_small(architecture) else None
-
-
-def _leaves(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential:
-        for child in module:
-            yield from _leaves(child)
-    else:
-        yield module
-
-
-def _is_unmodified(model: nn.Module) -> bool:
-    if list(model.buffers()) or any(getattr(nn.modules.module, f"_global{h}") for h in _HOOKS):
-        return False
-    return not any(
-        "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS)
-        for module in model.modules()
-    )
-
-
-def _has_plain_parameters(model: nn.Module, layers: list[nn.Module]) -> bool:
-    weighted = [layer for layer in layers if isinstance(layer, nn.Conv2d | nn.Linear)]
-    expected = [parameter for layer in weighted for parameter in (layer.weight, layer.bias)]
-    # Torch lists a tied parameter once and a missing bias not at all.
-    if list(map(id, expected)) != list(map(id, model.parameters())):
-        return False
-    return all(
-        type(parameter) is nn.Parameter
-        and parameter.dtype == torch.float32
-        and parameter.requires_grad
-        and parameter.numel() > 0
-        and not parameter._backward_hooks
-        for parameter in expected
-    ) and all(
-        layer.bias is not None and layer.bias.shape == layer.weight.shape[:1] for layer in weighted
-    )
-
-
-def _match_block(layers: list[nn.Module], shape: tuple[int, ...], start: int) -> ConvShape | None:
-    if len(layers) != 3 or len(shape) != 3:
-        return None
-    conv, relu, pool = layers
-    if type(pool) is nn.ReLU:
-        relu, pool = pool, relu
-    if type(conv) is not nn.Conv2d or type(relu) is not nn.ReLU or not _is_halving_pool(pool):
-        return None
-    channels, height, width = shape
-    kernel, padding = conv.kernel_size[0], conv.padding[0]
-    if not (
-        isinstance(padding, int)
-        and padding >= 0
-        and conv.padding == (padding, padding)
-        and conv.padding_mode == "zeros"
-        and conv.stride == conv.dilation == (1, 1)
-        and conv.groups == 1
-        and conv.weight.shape[1:] == (channels, kernel, kernel)
-    ):
-        return None
-    block = ConvShape(start, channels, height, width, len(conv.weight), kernel, padding)
-    return block if min(block.pooled) >= 1 else None
-
-
-def _is_halving_pool(pool: nn.Module) -> bool:
-    return (
-        type(pool) is nn.MaxPool2d
-        and pool.kernel_size in (2, (2, 2))
-        and pool.stride in (2, (2, 2))
-        and pool.padding in (0, (0, 0))
-        and pool.dilation in (1, (1, 1))
-        and not (pool.ceil_mode or pool.return_indices)
-    )
-
-
-def _is_flatten(layer: nn.Module) -> bool:
-    return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
-
-
-def _is_small(architecture: Architecture) -> bool:
-    convs = architecture.convs
-    multiplications = sum(4 * math.prod(c.pooled) * c.filters * c.taps for c in convs)
-    return (
-        architecture.parameters <= MAX_PARAMETERS
-        and multiplications <= MAX_CONV_MULTIPLICATIONS
-        and all(math.prod(c.padded) * c.channels <= MAX_IMAGE_VALUES for c in convs)
-    )
+    def has(self, kind: type) -> bool:
+        return any(isinstance(node.operation, kind) for node in self.nodes)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from llvmlite import ir
 
-LANES = 8
-# AVX2 has 16 vector registers, and the operands need the rest.
-ACCUMULATORS = 12
+# On every processor, so that all add in the same order. LLVM splits a vector where it must.
+LANES = 16
 
 FLOAT, INT32, INT64, POINTER = ir.FloatType(), ir.IntType(32), ir.IntType(64), ir.PointerType()
 
@@ -43,6 +42,9 @@ class Condition(Value):
     def __or__(self, other: Condition) -> Condition:
         return Condition(self.builder, self.builder.or_(self.raw, other.raw))
 
+    def __and__(self, other: Condition) -> Condition:
+        return Condition(self.builder, self.builder.and_(self.raw, other.raw))
+
     def choose(self, if_true: V, if_false: V) -> V:
         chosen = self.builder.select(self.raw, if_true.raw, if_false.raw)
         return type(if_true)(self.builder, chosen)
@@ -63,11 +65,21 @@ class Int(Value):
     def __mul__(self, other: Index) -> Int:
         return Int(self.builder, self.builder.mul(self.raw, _raw_index(other)))
 
+    def __floordiv__(self, other: Index) -> Int:
+        """Of numbers that are not negative."""
+        return Int(self.builder, self.builder.udiv(self.raw, _raw_index(other)))
+
     def __lt__(self, other: Index) -> Condition:
         return Condition(self.builder, self.builder.icmp_signed("<", self.raw, _raw_index(other)))
 
     def __ge__(self, other: Index) -> Condition:
         return Condition(self.builder, self.builder.icmp_signed(">=", self.raw, _raw_index(other)))
+
+    def at_least(self, other: Index) -> Int:
+        return (self < other).choose(Int(self.builder, _raw_index(other)), self)
+
+    def at_most(self, other: Index) -> Int:
+        return (self < other).choose(self, Int(self.builder, _raw_index(other)))
 
     def as_float(self) -> Float:
         return Float(self.builder, self.builder.sitofp(self.raw, FLOAT))
@@ -101,6 +113,9 @@ class Float(Value):
     def __le__(self, other: Float) -> Condition:
         return Condition(self.builder, self.builder.fcmp_ordered("<=", self.raw, other.raw))
 
+    def equals(self, other: Float) -> Condition:
+        return Condition(self.builder, self.builder.fcmp_ordered("==", self.raw, other.raw))
+
     def either_is_nan(self, other: Float) -> Condition:
         return Condition(self.builder, self.builder.fcmp_unordered("uno", self.raw, other.raw))
 
@@ -118,6 +133,9 @@ class Float(Value):
 
     def exp(self) -> Float:
         return self._intrinsic("exp", self)
+
+    def sqrt(self) -> Float:
+        return self._intrinsic("sqrt", self)
 
     def log(self) -> Float:
         return self._intrinsic("log", self)
@@ -146,23 +164,26 @@ class Float(Value):
 
 
 def lane_sums(vectors: Sequence[Float]) -> Float:
-    """A vector whose lane i is the sum of all lanes of `vectors[i]`."""
+    """A vector whose lane i is the sum of all lanes of `vectors[i]`, for up to eight of them."""
 
     def add_pairs(a: Float, b: Float, first: list[int], distance: int) -> Float:
         return a.shuffle(first, b) + a.shuffle([lane + distance for lane in first], b)
 
-    level = [*vectors, *[vectors[0].filled(0)] * (LANES - len(vectors))]
-    # The first two rounds stay within 128-bit halves, where shuffles are cheap.
+    level = [add_pairs(each, each, list(range(8)), 8) for each in vectors]
+    level += [level[0].filled(0)] * (8 - len(level))
+    # The next two rounds stay within 128-bit halves, where shuffles are cheap.
     for _ in range(2):
         pairs = zip(level[::2], level[1::2], strict=True)
         level = [add_pairs(a, b, [0, 2, 8, 10, 4, 6, 12, 14], 1) for a, b in pairs]
-    return add_pairs(level[0], level[1], [0, 1, 2, 3, 8, 9, 10, 11], 4)
+    return add_pairs(level[0], level[1], [0, 1, 2, 3, 8, 9, 10, 11], 4).shuffle(range(LANES))
 
 
 class Pointer(Value):
     """An address that moves in steps of one float32 and need not be aligned to a vector."""
 
     def __add__(self, offset: Index) -> Pointer:
+        if offset == 0:
+            return self
         moved = self.builder.gep(self.raw, [_raw_index(offset)], source_etype=FLOAT)
         return Pointer(self.builder, moved)
 
@@ -177,15 +198,20 @@ class Pointer(Value):
         vector = Float(self.builder, (self + offset)._read(ir.VectorType(FLOAT, width)))
         return vector if width == LANES else vector.shuffle([min(i, width) for i in range(LANES)])
 
+    def load_pair(self, offset: Index) -> Float:
+        """Two floats, repeated through a vector."""
+        pair = Float(self.builder, (self + offset)._read(ir.VectorType(FLOAT, 2)))
+        return pair.shuffle([0, 1] * (LANES // 2))
+
     def store(self, offset: Index, vector: Float, width: int = LANES) -> None:
         """Write only the first `width` lanes."""
         self[offset] = vector if width == LANES else vector.shuffle(range(width))
 
-    def load_int(self, index: Int) -> Int:
+    def load_int(self, index: Index) -> Int:
         """Read an element of an int64 array."""
         return Int(self.builder, (self + index * 2)._read(INT64))
 
-    def store_int(self, index: Int, value: Int) -> None:
+    def store_int(self, index: Index, value: Int) -> None:
         self.builder.store(value.raw, (self + index * 2).raw, align=4)
 
     def _read(self, kind: ir.Type) -> ir.Value:
@@ -208,6 +234,9 @@ class Variable(Generic[V]):
     def set(self, value: V) -> None:
         value.builder.store(value.raw, self._slot)
 
+    def add(self: Variable[Float], value: Float) -> None:
+        self.set(self.get() + value)
+
     def add_product(self: Variable[Float], left: Float, right: Float) -> None:
         self.set(self.get().plus_product(left, right))
 
@@ -220,13 +249,25 @@ def call_intrinsic(
     return builder.call(module.globals.get(name) or ir.Function(module, signature, name), operands)
 
 
+class Module:
+    """`accumulators` is how many vectors the target's registers can hold beside the operands.
+
+    It decides the size of tiles, and must never decide the order of a sum.
+    """
+
+    def __init__(self, triple: str, accumulators: int) -> None:
+        self.raw, self.accumulators = ir.Module(), accumulators
+        self.raw.triple = triple
+        # Functions that several layers call.
+        self.shared: dict[Hashable, Function] = {}
+
+
 class Function:
     """Emits `float name(int64 count, pointers...)`."""
 
-    def __init__(self, module: ir.Module, name: str, pointers: int) -> None:
-        self._raw = ir.Function(
-            module, ir.FunctionType(FLOAT, [INT64, *[POINTER] * pointers]), name
-        )
+    def __init__(self, module: Module, name: str, pointers: int) -> None:
+        self.module, signature = module, ir.FunctionType(FLOAT, [INT64, *[POINTER] * pointers])
+        self._raw = ir.Function(module.raw, signature, module.raw.get_unique_name(name))
         self._raw.attributes.add("nounwind")
         entry, body = self._raw.append_basic_block(), self._raw.append_basic_block()
         ir.IRBuilder(entry).branch(body)
@@ -243,8 +284,9 @@ class Function:
     def zeros(self) -> Float:
         return Float(self.builder, ir.VectorType(FLOAT, LANES)(None))
 
-    def call(self, callee: Function, count: Int, *pointers: Pointer) -> None:
-        self.builder.call(callee._raw, [count.raw, *(pointer.raw for pointer in pointers)])
+    def call(self, callee: Function, count: Index, *pointers: Pointer) -> Float:
+        arguments = [_raw_index(count), *(pointer.raw for pointer in pointers)]
+        return Float(self.builder, self.builder.call(callee._raw, arguments))
 
     def finish(self, result: Float | None = None) -> None:
         self.builder.ret((result or self.scalar(0)).raw)
@@ -255,7 +297,7 @@ class Function:
             yield
 
     @contextmanager
-    def loop(self, stop: Index, step: int = 1) -> Iterator[Int]:
+    def loop(self, stop: Index, step: Index = 1) -> Iterator[Int]:
         """Emit `for index in range(0, stop, step)`."""
         index = Variable(self.integer(0))
         body, after = self._raw.append_basic_block(), self._raw.append_basic_block()
@@ -268,14 +310,27 @@ class Function:
         self.builder.cbranch((following < stop).raw, body, after)
         self.builder.position_at_end(after)
 
-    def tiles(self, total: int, size: int) -> Iterator[tuple[Int, int]]:
-        """Yield (start, size) once inside a loop over the whole tiles, and once for the rest."""
-        rest = total % size
-        if total >= size:
-            with self.loop(total - rest, size) as start:
-                yield start, size
-        if rest:
-            yield self.integer(total - rest), rest
+    def tiles(self, total: Index, size: int) -> Iterator[tuple[Int, int]]:
+        """Yield (start, size) once inside a loop over the whole tiles, and then for the rest.
+
+        Where the total is known only at run time, the rest goes in powers of two.
+        """
+        if isinstance(total, int):
+            rest = total % size
+            if total >= size:
+                with self.loop(total - rest, size) as start:
+                    yield start, size
+            if rest:
+                yield self.integer(total - rest), rest
+            return
+        done = total // size * size
+        with self.loop(done, size) as start:
+            yield start, size
+        for power in reversed(range((size - 1).bit_length())):
+            fits = total - done >= 2**power
+            with self.when(fits):
+                yield done, 2**power
+            done += fits.as_int() * 2**power
 
     def copy(self, target: Pointer, source: Pointer, count: int) -> None:
         for start, width in self.tiles(count, LANES):
@@ -286,16 +341,15 @@ class Function:
             for offset, width in vector_spans(size):
                 (target + start).store(offset, self.zeros(), width)
 
-    def transpose(self, target: Pointer, source: Pointer, rows: int, columns: int) -> None:
-        """Copy a rows x columns matrix to a columns x rows one."""
-        if 1 in (rows, columns):
-            self.copy(target, source, rows * columns)
-            return
-        with self.loop(columns) as column:
-            for row, size in self.tiles(rows, 4):
-                to, origin = target + column * rows + row, source + column + row * columns
-                for step in range(size):
-                    to[step] = origin[step * columns]
+    def clear_vectors(self, target: Pointer, count: Index) -> None:
+        """`count` floats that make whole vectors."""
+        with self.loop(count, LANES) as place:
+            target.store(place, self.zeros())
+
+
+def balanced(total: int, most: int) -> int:
+    """The size of the fewest tiles of at most `most` that cover `total`, as equal as can be."""
+    return -(-total // -(-total // max(1, most)))
 
 
 class ScratchLayout:

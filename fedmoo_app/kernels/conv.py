@@ -1,261 +1,206 @@
-"""Convolution, ReLU and 2x2 max pooling of one channels-last image, and their gradients."""
+"""Convolutions as matrix products that never multiply by padding."""
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from fedmoo_app.kernels.architecture import ConvShape
-from fedmoo_app.kernels.builder import (
-    ACCUMULATORS,
-    LANES,
-    Float,
-    Function,
-    Int,
-    Pointer,
-    ScratchLayout,
-    Variable,
-    vector_spans,
-    whole_vectors,
+from fedmoo_app.kernels.architecture import Conv, Shape
+from fedmoo_app.kernels.builder import LANES, Index, Int, Pointer, whole_vectors
+from fedmoo_app.kernels.layer import (
+    ImageView,
+    Layer,
+    Maps,
+    Memory,
+    Pass,
+    add_bias_gradient,
+    channel_tiles,
+    copy_image,
 )
-
-_NO_WINNER = -1
-
-
-class ImageView(NamedTuple):
-    """An image in memory, with the distances between its rows, columns and channels."""
-
-    origin: Pointer
-    row: int
-    column: int
-    channel: int
+from fedmoo_app.kernels.product import WIDEST_PANEL, Product, panel_width
 
 
-class ConvBlock:
-    """Emits one block.
-
-    The forward pass is vectorised over filters and records which pixel wins each pooling window.
-    Only winners with a positive output have a gradient, so the backward pass visits those alone.
+class ConvLayer(Layer):
+    """One product for each tap and row of the output. The weights are first packed into the
+    temporary region as tap x panel x depth x column.
     """
 
-    def __init__(
-        self, shape: ConvShape, layout: ScratchLayout, samples: int, *, is_first: bool
-    ) -> None:
-        self.shape = shape
-        self._is_first = is_first
-        self._pixels = math.prod(shape.padded)
-        self._width = shape.padded[1]
-        self._windows = math.prod(shape.pooled)
-        self._wide_filters = whole_vectors(shape.filters)
-        self._wide_channels = whole_vectors(shape.channels)
-        self._patch_row = whole_vectors(shape.kernel * shape.channels)
-        self._filter_gradients_size = shape.filters * shape.kernel * self._patch_row
+    def __init__(self, conv: Conv, memory: Memory, shape: Shape, source: Maps) -> None:
+        self._conv, self._source, self.output = conv, source, memory.maps(shape, True)
+        self._channels, self._filters = source.shape.channels, shape.channels
+        bias = [] if conv.bias is None else [(conv.bias, self._filters)]
+        self.parameters = ((conv.weight, self._filters * self._channels * conv.window.taps), *bias)
+        # On a map of a few pixels, the outer taps meet nothing but padding.
+        self._live = [self._live_taps(axis) for axis in (0, 1)]
+        self._taps = len(self._live[0]) * len(self._live[1])
+        sides = [side + WIDEST_PANEL for side in (self._channels, self._filters)]
+        memory.need_temporary(self._taps * sides[0] * sides[1])
 
-        # Nothing writes to the borders and spare lanes of these three, so they stay zero.
-        self._image = layout.reserve(self._pixels * shape.channels)
-        self._filters_last = layout.reserve((shape.taps + 1) * self._wide_filters)
-        self._channels_last = layout.reserve(shape.filters * shape.kernel**2 * self._wide_channels)
+    def forward(self, p: Pass) -> None:
+        source, output = self._source, self.output
+        for flat, packed in self._each_weight(p):
+            p.temporary[packed] = p.weights[flat]
+        strides = (output.stride, 1), (source.stride, 1), self._panels(p)
+        product = Product(None, self._channels, output.stride, *strides)
+        with p.loop(output.shape.height) as row:
+            self._start_row(p, row)
+            for tap, rows, read, written in self._runs(p, row):
+                weights = p.temporary + tap * self._tap_size(p)
+                product.call(p, rows, output.values(p, written), source.values(p, read), weights)
 
-        self._outputs = layout.reserve(samples * self._windows * shape.filters)
-        self._winners = layout.reserve(samples * self._windows * self._wide_filters)
-        self._active_pixels = layout.reserve(2 * self._windows)
-        self._active_gradients = layout.reserve(self._windows)
-        self._filter_gradients = layout.reserve(self._filter_gradients_size)
-        self._image_gradient = layout.reserve(0 if is_first else self._pixels * self._wide_channels)
+    def backward(self, p: Pass) -> None:
+        output = self.output
+        if self._conv.bias is not None:
+            add_bias_gradient(p, output, self._conv.bias)
+        p.clear_vectors(p.temporary, self._taps * self._tap_size(p))
+        with p.loop(output.shape.height) as row:
+            self._add_weight_gradient(p, row)
+        for flat, packed in self._each_weight(p):
+            p.out[flat] += p.temporary[packed]
+        if self._source.needs_gradient:
+            self._source_gradient(p)
 
-    def output(self, scratch: Pointer, sample: Int) -> Pointer:
-        """The pooled, channels-last output of a sample."""
-        return scratch + self._outputs + sample * (self._windows * self.shape.filters)
+    def _add_weight_gradient(self, p: Pass, row: Int) -> None:
+        source, output = self._source, self.output
+        strides = self._panels(p), (1, source.stride), (output.stride, 1)
+        product = Product(self._channels, None, output.stride, *strides)
+        for tap, rows, read, written in self._runs(p, row):
+            sums = p.temporary + tap * self._tap_size(p)
+            product.call(p, rows, sums, source.values(p, read), output.gradients(p, written))
 
-    def input_gradient(self, scratch: Pointer) -> ImageView:
-        """Where `backward` leaves the gradient for the block before."""
-        column = self._wide_channels
-        border = self.shape.padding * (self._width + 1) * column
-        return ImageView(scratch + self._image_gradient + border, self._width * column, column, 1)
+    def _source_gradient(self, p: Pass) -> None:
+        source, output = self._source, self.output
+        for flat, packed in self._each_weight(p, transposed=True):
+            p.temporary[packed] = p.weights[flat]
+        strides = (source.stride, 1), (output.stride, 1), self._panels(p, transposed=True)
+        product = Product(None, self._filters, source.stride, *strides)
+        p.clear_vectors(source.gradients(p), source.size(p))
+        with p.loop(output.shape.height) as row:
+            for tap, rows, read, written in self._runs(p, row):
+                weights = p.temporary + tap * self._tap_size(p, transposed=True)
+                given = output.gradients(p, written)
+                product.call(p, rows, source.gradients(p, read), given, weights)
 
-    def pack(self, f: Function, scratch: Pointer, weights: Pointer) -> None:
-        """Reorder the weights for both passes, and reset the gradient sums."""
-        shape, packed = self.shape, scratch + self._filters_last
-        for index, unit, row, column, channel in self._each_weight(f):
-            weight, pixel = weights[index], row * shape.kernel + column
-            packed[(pixel * shape.channels + channel) * self._wide_filters + unit] = weight
-            if not self._is_first:
-                place = (unit * shape.kernel**2 + pixel) * self._wide_channels + channel
-                scratch[place + self._channels_last] = weight
-        f.copy(packed + shape.taps * self._wide_filters, weights + shape.bias_start, shape.filters)
-        f.clear(scratch + self._filter_gradients, self._filter_gradients_size)
+    def _start_row(self, p: Pass, row: Int) -> None:
+        output, bias = self.output, self._conv.bias
+        first = output.values(p, row * output.shape.width)
+        for tile in channel_tiles(p, output):
+            starts = [p.zeros() if bias is None else p.weights.load(c + bias, n) for c, n in tile]
+            with p.loop(p.count * (output.shape.width * output.stride), output.stride) as place:
+                for (channel, _), start in zip(tile, starts, strict=True):
+                    (first + place).store(channel, start)
 
-    def unpack(self, f: Function, scratch: Pointer, out: Pointer) -> None:
-        """Write the summed filter gradients in torch's order."""
-        shape, sums = self.shape, scratch + self._filter_gradients
-        for index, unit, row, column, channel in self._each_weight(f):
-            patch_row = sums + (unit * shape.kernel + row) * self._patch_row
-            out[index] = patch_row[channel + column * shape.channels]
+    def _runs(self, p: Pass, row: Int) -> Iterator[tuple[Int, Index, Int, Int]]:
+        """Yield a tap, a number of neighbouring rows, and their first pixels in and out."""
+        window, given, width = self._conv.window, self._source.shape, self.output.shape.width
+        step = window.stride[1]
+        with p.loop(len(self._live[0])) as down, p.loop(len(self._live[1])) as across:
+            line = row * window.stride[0] + down + (self._live[0].start - window.padding[0])
+            shift = across + (self._live[1].start - window.padding[1])
+            first = (p.integer(step - 1) - shift).at_least(0) // step
+            stop = ((p.integer(given.width + step - 1) - shift).at_least(0) // step).at_most(width)
+            tap = down * len(self._live[1]) + across
+            read, written = line * given.width + first * step + shift, row * width + first
+            with p.when((line >= 0) & (line < given.height) & (first < stop)):
+                if step == 1:
+                    yield tap, (stop - first) * p.count, read, written
+                else:
+                    with p.loop(stop - first) as column:
+                        yield tap, p.count, read + column * step, written + column
 
-    def forward(self, f: Function, scratch: Pointer, source: Pointer, sample: Int) -> None:
-        rows, columns = self.shape.pooled
-        self._pad(f, scratch, source)
-        for unit, units in f.tiles(self.shape.filters, 2 * LANES):
-            most_windows = ACCUMULATORS // (4 * len(vector_spans(units)))
-            with f.loop(rows) as row:
-                for column, windows in f.tiles(columns, most_windows):
-                    pixel = (row * self._width + column) * 2
-                    sums = self._convolve(f, scratch, pixel, windows, unit, units)
-                    first = row * columns + column
-                    outputs = self.output(scratch, sample) + first * self.shape.filters + unit
-                    winners = self._winners_of(scratch, sample) + first * self._wide_filters + unit
-                    for (window, (lane, width)), corners in sums.items():
-                        output, winner = self._pool([corner.get() for corner in corners])
-                        outputs.store(window * self.shape.filters + lane, output, width)
-                        winners.store(window * self._wide_filters + lane, winner)
+    def _live_taps(self, axis: int) -> range:
+        kernel, stride, padding = (pair[axis] for pair in self._conv.window)
+        first = max(0, padding - (self.output.shape[axis] - 1) * stride)
+        return range(first, min(kernel, padding + self._source.shape[axis]))
 
-    def backward(
-        self,
-        f: Function,
-        scratch: Pointer,
-        source: Pointer,
-        sample: Int,
-        output_gradient: ImageView,
-        out: Pointer,
-    ) -> None:
-        self._pad(f, scratch, source)
-        if not self._is_first:
-            f.clear(scratch + self._image_gradient, self._pixels * self._wide_channels)
-        with f.loop(self.shape.filters) as unit:
-            active = self._list_active(f, scratch, sample, unit, output_gradient)
-            self._add_parameter_gradients(f, scratch, unit, active, out)
-            if not self._is_first:
-                self._add_image_gradient(f, scratch, unit, active)
+    def _sides(self, transposed: bool) -> tuple[int, int]:
+        """The depth and the columns of one tap's matrix."""
+        return (self._filters, self._channels) if transposed else (self._channels, self._filters)
 
-    def _each_weight(self, f: Function) -> Iterator[tuple[Int, Int, Int, int, Int]]:
-        """Yield the flat index, filter, row, column and channel of every weight."""
-        shape, kernel = self.shape, self.shape.kernel
-        with (
-            f.loop(shape.filters) as unit,
-            f.loop(shape.channels) as channel,
-            f.loop(kernel) as row,
-        ):
-            first = ((unit * shape.channels + channel) * kernel + row) * kernel + shape.start
-            for column in range(kernel):
-                yield first + column, unit, row, column, channel
+    def _panels(self, p: Pass, transposed: bool = False) -> tuple[int, int]:
+        depth, columns = self._sides(transposed)
+        return min(panel_width(p.module), whole_vectors(columns)), depth
 
-    def _winners_of(self, scratch: Pointer, sample: Int) -> Pointer:
-        return scratch + self._winners + sample * (self._windows * self._wide_filters)
+    def _tap_size(self, p: Pass, transposed: bool = False) -> int:
+        (depth, columns), width = self._sides(transposed), self._panels(p, transposed)[0]
+        return depth * -(-columns // width) * width
 
-    def _pad(self, f: Function, scratch: Pointer, source: Pointer) -> None:
-        shape = self.shape
-        length = shape.width * shape.channels
-        with f.loop(shape.height) as row:
-            pixel = (row + shape.padding) * self._width + shape.padding
-            f.copy(scratch + self._image + pixel * shape.channels, source + row * length, length)
+    def _tap_step(self, p: Pass, transposed: bool) -> int:
+        return self._tap_size(p, transposed)
 
-    def _convolve(
-        self, f: Function, scratch: Pointer, pixel: Int, windows: int, unit: Int, units: int
-    ) -> dict[tuple[int, tuple[int, int]], list[Variable[Float]]]:
-        """The four sums of each of some neighbouring windows, for each vector of filters."""
-        shape, spans = self.shape, vector_spans(units)
-        filters = scratch + self._filters_last + unit
-        biases = {span: filters.load(shape.taps * self._wide_filters + span[0]) for span in spans}
-        sums = {
-            (window, span): [Variable(biases[span]) for _ in range(4)]
-            for window in range(windows)
-            for span in spans
-        }
-        row_taps = shape.kernel * shape.channels
-        with f.loop(shape.kernel) as row:
-            image_row = scratch + self._image + (pixel + row * self._width) * shape.channels
-            filter_row = filters + row * (row_taps * self._wide_filters)
-            with f.loop(row_taps) as tap:
-                inputs, tap_weights = image_row + tap, filter_row + tap * self._wide_filters
-                weights = {span: tap_weights.load(span[0]) for span in spans}
-                for window in range(windows):
-                    for corner, offset in enumerate(self._corners()):
-                        value = inputs[(2 * window + offset) * shape.channels].broadcast()
-                        for span in spans:
-                            sums[window, span][corner].add_product(value, weights[span])
-        return sums
+    def _each_weight(self, p: Pass, transposed: bool = False) -> Iterator[tuple[Int, Int]]:
+        """Yield its places in the flat weights and when packed, in an order that suits both."""
+        window, (width, depth) = self._conv.window, self._panels(p, transposed)
+        per_filter = self._channels * window.taps
+        for unit, units in p.tiles(self._filters, 1 if transposed else LANES):
+            for channel, channels in p.tiles(self._channels, LANES if transposed else 1):
+                level, column = (unit, channel) if transposed else (channel, unit)
+                panel = column // width * width
+                corner = panel * depth + level * width + (column - panel)
+                with p.loop(len(self._live[0])) as down, p.loop(len(self._live[1])) as across:
+                    tap = (down + self._live[0].start) * window.kernel[1] + self._live[1].start
+                    flat = unit * per_filter + channel * window.taps + tap + across
+                    tap = down * len(self._live[1]) + across
+                    packed = corner + tap * self._tap_step(p, transposed)
+                    step = window.taps if transposed else per_filter
+                    for lane in range(units * channels):
+                        yield flat + (self._conv.weight + lane * step), packed + lane
 
-    def _corners(self) -> list[int]:
-        return [0, 1, self._width, self._width + 1]
 
-    def _pool(self, sums: list[Float]) -> tuple[Float, Float]:
-        """The rectified maximum and its corner. As in torch, the first of equals wins."""
-        best, winner = sums[0], sums[0].filled(0)
-        for value, offset in zip(sums[1:], self._corners()[1:], strict=True):
-            is_better = value > best
-            best = is_better.choose(value, best)
-            winner = is_better.choose(best.filled(offset), winner)
-        has_nan = sums[0].either_is_nan(sums[1]) | sums[2].either_is_nan(sums[3])
-        best = has_nan.choose(best.filled(math.nan), best)
-        return best.relu(), (best <= best.filled(0)).choose(best.filled(_NO_WINNER), winner)
+class FirstConvLayer(ConvLayer):
+    """Samples have too few channels for a product each tap, so their patches are spelt out."""
 
-    def _list_active(
-        self, f: Function, scratch: Pointer, sample: Int, unit: Int, gradient: ImageView
-    ) -> Int:
-        """List the winning pixels of a filter and their gradients, without branching on them."""
-        rows, columns = self.shape.pooled
-        pixels, values = scratch + self._active_pixels, scratch + self._active_gradients
-        count = Variable(f.integer(0))
-        with f.loop(rows) as row:
-            winners = (
-                self._winners_of(scratch, sample) + row * (columns * self._wide_filters) + unit
-            )
-            gradients = gradient.origin + unit * gradient.channel + row * gradient.row
-            first_pixel = row * (2 * self._width)
-            with f.loop(columns) as column:
-                winner, place = winners[column * self._wide_filters].as_int(), count.get()
-                pixels.store_int(place, first_pixel + column * 2 + winner)
-                values[place] = gradients[column * gradient.column]
-                count.set(place + (winner >= 0).as_int())
-        return count.get()
+    def __init__(self, conv: Conv, memory: Memory, shape: Shape, source: Maps) -> None:
+        super().__init__(conv, memory, shape, source)
+        (height, width, channels), padding = source.shape, conv.window.padding
+        self._depth = conv.window.taps * channels
+        self._line = (width + 2 * padding[1]) * channels
+        self._image_size = whole_vectors((height + 2 * padding[0]) * self._line)
+        self._images = memory.rows.reserve(self._image_size)
+        # Patches are copied in whole vectors, each of which the next one partly overwrites.
+        last = conv.window.kernel[1] * channels
+        self._patch_size = self._depth - last + whole_vectors(last)
+        self._patches = memory.rows.reserve(shape.width * self._patch_size)
 
-    def _each_active(
-        self, f: Function, scratch: Pointer, count: Int
-    ) -> Iterator[tuple[Int, Float]]:
-        pixels, values = scratch + self._active_pixels, scratch + self._active_gradients
-        with f.loop(count) as entry:
-            yield pixels.load_int(entry), values[entry].broadcast()
+    def forward(self, p: Pass) -> None:
+        output, padding = self.output, self._conv.window.padding
+        images = p.rows + p.count * self._images
+        p.clear_vectors(images, p.count * self._image_size)
+        with p.loop(p.count) as sample:
+            corner = images + sample * self._image_size
+            corner += padding[0] * self._line + padding[1] * self._channels
+            target = ImageView(corner, self._line, self._channels)
+            copy_image(p, target, self._source.image(p, sample), self._source.shape)
+        for flat, packed in self._each_weight(p):
+            p.temporary[packed] = p.weights[flat]
+        strides = (output.stride, 1), (self._patch_size, 1), self._panels(p)
+        product = Product(None, self._depth, output.stride, *strides)
+        with p.loop(output.shape.height) as row:
+            self._start_row(p, row)
+            target_row, rows = output.values(p, row * output.shape.width), output.shape.width
+            product.call(p, p.count * rows, target_row, self._spelt_out(p, row), p.temporary)
 
-    def _add_parameter_gradients(
-        self, f: Function, scratch: Pointer, unit: Int, active: Int, out: Pointer
-    ) -> None:
-        """Sum gradient times patch. Lanes past the end of a patch row are never unpacked."""
-        shape = self.shape
-        image_row = self._width * shape.channels
-        bias_sum = Variable(f.zeros())
-        for start, length in f.tiles(self._patch_row, ACCUMULATORS * LANES):
-            for row, rows in f.tiles(shape.kernel, ACCUMULATORS * LANES // length):
-                target = scratch + self._filter_gradients + start
-                target += (unit * shape.kernel + row) * self._patch_row
-                places = [(r, lane) for r in range(rows) for lane in range(0, length, LANES)]
-                sums = {place: Variable(f.zeros()) for place in places}
-                image = scratch + self._image + row * image_row + start
-                # Repeating the bias sum in every tile is cheaper than a loop of its own.
-                bias_sum.set(f.zeros())
-                for pixel, gradient in self._each_active(f, scratch, active):
-                    patch = image + pixel * shape.channels
-                    bias_sum.set(bias_sum.get() + gradient)
-                    for (r, lane), total in sums.items():
-                        total.add_product(gradient, patch.load(r * image_row + lane))
-                for (r, lane), total in sums.items():
-                    offset = r * self._patch_row + lane
-                    target.store(offset, target.load(offset) + total.get())
-        biases = out + shape.bias_start
-        biases[unit] += bias_sum.get().lane(0)
+    def _add_weight_gradient(self, p: Pass, row: Int) -> None:
+        output, width = self.output, self.output.shape.width
+        strides = self._panels(p), (1, self._patch_size), (output.stride, 1)
+        product = Product(self._depth, None, output.stride, *strides)
+        patches, gradients = self._spelt_out(p, row), output.gradients(p, row * width)
+        product.call(p, p.count * width, p.temporary, patches, gradients)
 
-    def _add_image_gradient(self, f: Function, scratch: Pointer, unit: Int, active: Int) -> None:
-        """Pixels are whole vectors here, so overlapping patches reload just what was stored."""
-        kernel, channels = self.shape.kernel, self._wide_channels
-        filter_row, image_row = kernel * channels, self._width * channels
-        for start, length in f.tiles(filter_row, ACCUMULATORS * LANES):
-            for row, rows in f.tiles(kernel, ACCUMULATORS * LANES // length):
-                source = scratch + self._channels_last + (unit * kernel + row) * filter_row + start
-                weights = {
-                    r * image_row + lane: source.load(r * filter_row + lane)
-                    for r in range(rows)
-                    for lane in range(0, length, LANES)
-                }
-                image = scratch + self._image_gradient + row * image_row + start
-                for pixel, gradient in self._each_active(f, scratch, active):
-                    patch = image + pixel * channels
-                    for offset, weight in weights.items():
-                        patch.store(offset, patch.load(offset).plus_product(gradient, weight))
+    def _spelt_out(self, p: Pass, row: Int) -> Pointer:
+        window, patches = self._conv.window, p.rows + p.count * self._patches
+        length = window.kernel[1] * self._channels
+        line = p.rows + p.count * self._images + row * (window.stride[0] * self._line)
+        with p.loop(self.output.shape.width) as column, p.loop(p.count) as sample:
+            source = line + sample * self._image_size + column * (window.stride[1] * self._channels)
+            target = patches + (column * p.count + sample) * self._patch_size
+            for down in range(window.kernel[0]):
+                for lane in range(0, length, LANES):
+                    target.store(down * length + lane, source.load(down * self._line + lane))
+        return patches
+
+    def _live_taps(self, axis: int) -> range:
+        return range(self._conv.window.kernel[axis])
+
+    def _panels(self, p: Pass, transposed: bool = False) -> tuple[int, int]:
+        return super()._panels(p)[0], self._depth
+
+    def _tap_step(self, p: Pass, transposed: bool) -> int:
+        return self._channels * self._panels(p)[0]

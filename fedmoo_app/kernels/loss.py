@@ -22,28 +22,34 @@ def return_on_bad_label(f: Function, labels: Pointer, classes: int) -> None:
             f.finish(f.scalar(LABEL_OUT_OF_RANGE))
 
 
-def cross_entropy(
-    f: Function, logits: Pointer, label: Int, classes: int, gradient: Pointer, scale: Float
-) -> Float:
-    """Return the loss of one sample, and write its logit gradient times `scale`."""
+def exponentials(f: Function, logits: Pointer, classes: int, out: Pointer) -> tuple[Float, Float]:
+    """Write exp(logit - largest); return the largest, and the sum of what was written."""
     largest = Variable(logits[0])
     with f.loop(classes) as index:
         logit = logits[index]
         largest.set((logit > largest.get()).choose(logit, largest.get()))
     total = Variable(f.scalar(0))
     with f.loop(classes) as index:
-        gradient[index] = (logits[index] - largest.get()).exp()
-        total.set(total.get() + gradient[index])
-    factor = scale / total.get()
+        out[index] = (logits[index] - largest.get()).exp()
+        total.add(out[index])
+    return largest.get(), total.get()
+
+
+def cross_entropy(
+    f: Function, logits: Pointer, label: Int, classes: int, gradient: Pointer, scale: Float
+) -> Float:
+    """Return the loss of one sample, and write its logit gradient times `scale`."""
+    largest, total = exponentials(f, logits, classes, gradient)
+    factor = scale / total
     with f.loop(classes) as index:
         gradient[index] *= factor
     gradient[label] -= scale
-    return total.get().log() + (largest.get() - logits[label])
+    return total.log() + (largest - logits[label])
 
 
 def nan_unless_finite(f: Function, values: Pointer, count: int) -> Float:
     """Zero if every value is finite, and otherwise NaN."""
-    sums = [Variable(f.zeros()) for _ in range(LANES)]
+    sums = [Variable(f.zeros()) for _ in range(4)]
     for start, size in f.tiles(count, len(sums) * LANES):
         for total, span in zip(sums, vector_spans(size), strict=False):
             total.add_product((values + start).load(*span), f.zeros())

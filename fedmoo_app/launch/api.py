@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
-from fedmoo_app.records.settings import parse_settings, run_config
+from fedmoo_app.base.machine import collector_paused
+from fedmoo_app.records.settings import Settings, parse_settings, run_config
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+    from fedmoo_app.runs.arrays import Arrays
+    from fedmoo_app.runs.job import Job
 
 ENGINES = ("local", "flower")
 
@@ -37,25 +41,40 @@ def run(
         raise FedmooError(f"nodes={nodes}: only the flower engine has nodes, 1 or more.")
     given = run_config(config, settings)
     parsed = parse_settings(given)
-    # Only now, so that a misspelt key does not wait for torch.
-    from fedmoo_app.backends.devices import torch_threads
+    # Only now, so that a misspelt key does not wait for them.
     from fedmoo_app.launch.engine import run_on_flower
     from fedmoo_app.runs.arrays import Arrays
-    from fedmoo_app.runs.clashes import refuse_sites
-    from fedmoo_app.runs.execute import execute
-    from fedmoo_app.runs.job import prepare
-    from fedmoo_app.runs.local import local_transport
-    from fedmoo_app.runs.paths import with_absolute_paths
+    from fedmoo_app.runs.paths import refuse_sites, with_absolute_paths
 
     refuse_sites(parsed)
-    with machine_limits_explained(), torch_threads(parsed.threads):
+    with machine_limits_explained():
         arrays = Arrays.given(x, y, clients, given)
         parsed = with_absolute_paths(arrays.adjusted(parsed) if arrays else parsed, not arrays)
-        job = prepare(parsed, log, arrays.federation(parsed) if arrays else None)
-        if engine == "flower":
-            counts = job.counts
-            # The ServerApp has data and a model of its own.
-            del job
-            return run_on_flower(parsed, counts, log, nodes, arrays)
-        with local_transport(job.settings, job.federation) as transport:
-            return execute(job, transport, log).plain()
+        if engine == "local":
+            return _run_here(parsed, arrays, log)
+        return run_on_flower(
+            parsed, lambda: _prepared(parsed, arrays, log).counts, log, nodes, arrays
+        )
+
+
+def _prepared(settings: Settings, arrays: "Arrays | None", log: Log) -> "Job":
+    with collector_paused():
+        from fedmoo_app.backends.devices import torch_threads
+        from fedmoo_app.runs.job import prepare
+
+    with torch_threads(settings.threads):
+        return prepare(settings, log, arrays.federation(settings) if arrays else None)
+
+
+def _run_here(settings: Settings, arrays: "Arrays | None", log: Log) -> dict[str, Any]:
+    job = _prepared(settings, arrays, log)
+    from fedmoo_app.backends.devices import torch_threads
+    from fedmoo_app.runs.execute import execute
+    from fedmoo_app.runs.local import local_transport
+
+    with (
+        torch_threads(settings.threads),
+        local_transport(job.settings, job.federation) as transport,
+    ):
+        log(f"Backend: {transport.host.backend.description}.")
+        return execute(job, transport, log).plain()

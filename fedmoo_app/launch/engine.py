@@ -1,11 +1,11 @@
 """The flower engine: one run through the real `flwr run`, from any directory."""
 
+import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.machine import usable_cores
@@ -14,27 +14,53 @@ from fedmoo_app.launch.cluster import cluster_address
 from fedmoo_app.launch.resources import Resources, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
-from fedmoo_app.launch.superlink import private_superlink, scratch_folder
+from fedmoo_app.launch.superlink import scratch_folder, starting_superlink
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.arrays import Arrays
+
+if TYPE_CHECKING:
+    from fedmoo_app.runs.arrays import Arrays
+
+# NVIDIA's, AMD's, and that of Windows' Linux subsystem.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
 
 
 def run_on_flower(
-    settings: Settings, counts: Counts, log: Log, nodes: int = 0, arrays: Arrays | None = None
+    settings: Settings,
+    prepare: Callable[[], Counts],
+    log: Log,
+    nodes: int = 0,
+    arrays: "Arrays | None" = None,
 ) -> dict[str, Any]:
-    """`counts` are those of the prepared job, and the paths in `settings` are absolute."""
-    resources = _resources(settings, counts.n_sc, nodes)
+    """The paths in `settings` are absolute. Flower starts while `prepare` runs."""
+    resources = _resources(settings, nodes)
+
+    def prepare_and_announce() -> Counts:
+        counts = prepare()
+        gpu = f" and {resources.gpus_each:g} of a GPU" if resources.gpus_each else ""
+        log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} a node.")
+        return counts
+
     with scratch_folder() as scratch, cache_in(scratch / "cache" if arrays else None):
         if arrays:
             settings = settings.replaced(dataset=str(arrays.save(scratch)))
-        app = scratch / "app"
-        stage_app(settings, app)
-        gpu = f" and {resources.gpus_each:g} of a GPU" if resources.gpus_each else ""
-        log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} a node.")
-        with private_superlink(scratch, working_directory(app)) as superlink:
+        app, link = scratch / "app", _link_to_package(scratch)
+        stage_app(settings, app, is_local=bool(link), most_workers=resources.nodes)
+        with starting_superlink(scratch, working_directory(app), variables=link) as superlink:
             arguments = ["--federation-config", resources.federation_config()]
-            return stream_run(superlink, app, arguments, log, counts)
+            return stream_run(superlink, app, arguments, log, prepare_and_announce)
+
+
+def _link_to_package(scratch: Path) -> dict[str, str]:
+    """The variable by which Ray's workers find this very package, if they are on this machine.
+
+    A copy in the bundle would have to be compiled again in every run.
+    """
+    if cluster_address() or os.name != "posix":
+        return {}
+    (folder := scratch / "path").mkdir()
+    (folder / PACKAGE.name).symlink_to(PACKAGE)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def working_directory(app: Path) -> Path:
@@ -44,13 +70,19 @@ def working_directory(app: Path) -> Path:
     return app if Path(PACKAGE.name).exists() else Path.cwd()
 
 
-def _resources(settings: Settings, cohort: int, nodes: int) -> Resources:
-    cluster = bool(cluster_address())
+def _resources(settings: Settings, nodes: int) -> Resources:
+    cluster, gpus = bool(cluster_address()), 0
     if cluster:
         # This machine says nothing about the cluster's GPUs, so only `cuda` asks for them.
         gpus = int(settings.device == "cuda")
-    else:
+    elif settings.device != "cpu" and _may_have_gpu():
+        import torch
+
+        from fedmoo_app.backends.devices import choose_device
+
         gpus = torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
+    n_ac, n_sc = settings.fixed_counts
+    cohort = n_sc or n_ac or settings.num_partitions
     return size_engine(
         cores=usable_cores(),
         gpus=gpus,
@@ -59,3 +91,9 @@ def _resources(settings: Settings, cohort: int, nodes: int) -> Resources:
         nodes=nodes,
         cluster=cluster,
     )
+
+
+def _may_have_gpu() -> bool:
+    """Asking torch takes seconds, in which Flower could not start."""
+    has_driver = sys.platform != "linux" or any(Path(each).exists() for each in _GPU_DRIVERS)
+    return has_driver or "torch" in sys.modules

@@ -38,6 +38,9 @@ def offline_environment(private_home: Path) -> dict[str, str]:
     variables["no_proxy"] = variables["NO_PROXY"] = (
         exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1", "localhost"]))
     )
+    token = Path(variables[locations.REAL_HOME], ".ray", "auth_token")
+    if token.is_file() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        variables["RAY_AUTH_TOKEN_PATH"] = str(token)
     if not cluster_address():
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     return variables

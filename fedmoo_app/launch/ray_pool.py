@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.launch.cluster import cluster_address, require_reachable_cluster
 from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.launch.resources import gpu_share
 from fedmoo_app.records.design_point import DesignPoint
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.design_point import train_point
@@ -37,19 +39,24 @@ def train_on_ray(
 ) -> Generator[tuple[Settings, DesignPoint | str], None, None]:
     """Each point with its result or the reason that it failed, as they finish."""
     with _ray_session(cores) as ray:
-        resources = ray.cluster_resources()
-        gpu_share = min(1.0, resources.get("GPU", 0) / resources["CPU"])
         task = ray.remote(_attempt)
-        waiting = iter(points)
+        waiting = deque(points)
         running: dict[object, Settings] = {}
         while True:
-            while len(running) < 2 * resources["CPU"] and (settings := next(waiting, None)):
-                options = {
-                    "num_cpus": min(settings.threads, cores or usable_cores()),
-                    "num_gpus": 0 if settings.device == "cpu" else gpu_share,
-                    "max_retries": 1,
-                }
-                running[task.options(**options).remote(settings, str(Path.cwd()))] = settings
+            # Nodes come and go.
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+            largest = max(1, min(max(node.get("CPU", 0) for node in nodes), cores or cpus))
+            # Points wait here and not in Ray's queue, where others' jobs would wait behind them.
+            while waiting and (
+                not running
+                or sum(each.threads for each in (*running.values(), waiting[0])) <= (cores or cpus)
+            ):
+                settings = waiting.popleft()
+                share = 0 if settings.device == "cpu" else gpu_share(settings.threads, cpus, gpus)
+                options = {"num_cpus": min(settings.threads, largest), "num_gpus": share}
+                call = task.options(**options, max_retries=1).remote
+                running[call(settings, str(Path.cwd()))] = settings
             if not running:
                 return
             (finished,), _ = ray.wait(list(running))

@@ -45,3 +45,11 @@ def size_engine(
     # Ray counts in ten-thousandths, and a share rounded up would not fit.
     share = 10_000 // math.ceil(processes / gpus) / 10_000 if gpus else 0.0
     return Resources(nodes, cpus_each, share, processes * cpus_each)
+
+
+def gpu_share(threads: int, cpus: float, gpus: float) -> float:
+    """Of one GPU, for a sweep's point: as its share of the cores, but few points to a GPU."""
+    if not gpus:
+        return 0.0
+    points = min(_PROCESSES_PER_GPU, max(1, math.floor(cpus / threads / gpus)))
+    return 10_000 // points / 10_000

@@ -50,7 +50,7 @@ def run_federation(
             log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
             with local_federation(scratch, working_directory(app), sites) as superlink:
                 log(f"The SuperLink is at {superlink.address}.")
-                return stream_run(superlink, app, [], log, counts)
+                return stream_run(superlink, app, [], log, lambda: counts)
 
 
 def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:

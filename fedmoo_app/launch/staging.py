@@ -34,10 +34,19 @@ import fedmoo_app
 
 del sys.path[0]
 """
+# Flower would fill all of a cluster with workers, and has no setting for their number.
+_FEW_WORKERS = """\
+from flwr.simulation.ray_transport import ray_actor
+
+fitting = ray_actor.pool_size_from_resources
+ray_actor.pool_size_from_resources = lambda resources: min({most}, fitting(resources))
+"""
 
 
-def stage_app(settings: Settings, folder: Path, is_local: bool = False) -> None:
-    """If every node `is_local`, the package need not travel."""
+def stage_app(
+    settings: Settings, folder: Path, is_local: bool = False, most_workers: int = 0
+) -> None:
+    """If every node `is_local`, the package need not travel. `most_workers` is of Ray's."""
     _check_travels(settings)
     opening = _PATH.format(path=[str(Path(entry).absolute()) for entry in sys.path])
     if is_local:
@@ -46,7 +55,7 @@ def stage_app(settings: Settings, folder: Path, is_local: bool = False) -> None:
         shutil.copytree(
             PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__")
         )
-    _write(settings, folder, opening)
+    _write(settings, folder, opening, _FEW_WORKERS.format(most=most_workers) * bool(most_workers))
 
 
 def write_thin_app(settings: Settings, folder: Path) -> None:
@@ -72,10 +81,11 @@ def _check_travels(settings: Settings) -> None:
             raise SettingError(key, value, problem, DEFAULTS[key])
 
 
-def _write(settings: Settings, folder: Path, opening: str) -> None:
+def _write(settings: Settings, folder: Path, opening: str, for_clients: str = "") -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for module in _MODULES:
-        (folder / f"staged_{module}.py").write_text(opening + _ENTRY.format(module=module))
+        text = opening + _ENTRY.format(module=module) + for_clients * (module == "client_app")
+        (folder / f"staged_{module}.py").write_text(text)
     app = {
         "publisher": "fedmoo",
         "components": {"serverapp": "staged_server_app:app", "clientapp": "staged_client_app:app"},

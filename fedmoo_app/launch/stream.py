@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,31 @@ def stream_run(
     app: Path,
     arguments: Sequence[str],
     log: Log,
-    counts: Counts | None = None,
+    prepare: Callable[[], Counts] | None = None,
 ) -> dict[str, Any]:
-    """Pass on the run's lines without Flower's banners, and return its summary."""
+    """Pass on the run's lines without Flower's banners, and return its summary.
+
+    `prepare` checks and plans the job in this process, while Flower starts.
+    """
     command = ["flwr", "run", ".", "--stream", *arguments]
     handover = superlink.handover
-    handover.begin(counts)
-    with supervised(command, superlink.environment, app, subprocess.PIPE) as process:
+    handover.begin(prepare is not None)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as beside:
+
+        def start() -> "subprocess.Popen[str]":
+            superlink.await_health()
+            return stack.enter_context(
+                supervised(command, superlink.environment, app, subprocess.PIPE)
+            )
+
+        starting = beside.submit(start)
+        try:
+            if prepare:
+                handover.hand_over(prepare())
+        except BaseException:
+            handover.ask_to_stop()
+            raise
+        process = starting.result()
         assert process.stdout is not None
         try:
             for raw in process.stdout:

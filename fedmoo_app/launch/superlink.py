@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -35,6 +35,8 @@ class SuperLink:
     environment: dict[str, str]
     handover: Handover
     address: str
+    # Returns once it answers.
+    await_health: Callable[[], None] = lambda: None
 
 
 @contextlib.contextmanager
@@ -51,9 +53,22 @@ def private_superlink(
 
     With `keys` it serves registered SuperNodes over TLS; without, it simulates nodes.
     """
+    with starting_superlink(scratch, directory, keys) as superlink:
+        superlink.await_health()
+        yield superlink
+
+
+@contextlib.contextmanager
+def starting_superlink(
+    scratch: Path,
+    directory: Path,
+    keys: KeyFolder | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Iterator[SuperLink]:
+    """The same, without waiting for it."""
     if not keys:
         require_reachable_cluster()
-    port, environment = free_port(), _environment(scratch)
+    port, environment = free_port(), _environment(scratch) | dict(variables or {})
     address, trust = f"127.0.0.1:{port}", None
     connection: dict[str, object] = {"address": address, "insecure": True}
     flags = ["--insecure", "--simulation"]
@@ -77,13 +92,19 @@ def private_superlink(
         tempfile.TemporaryFile("w+", errors="replace") as output,
         supervised(command, environment, directory, output, remove=scratch) as process,
     ):
-        deadline = time.monotonic() + START_SECONDS
-        while not _is_healthy(port, trust):
-            if process.poll() is not None or time.monotonic() > deadline:
-                output.seek(0)
-                raise FedmooError(f"Flower's SuperLink did not start.\n{output.read()[-2000:]}")
-            time.sleep(0.05)
-        yield SuperLink(environment, Handover(scratch), address)
+        handover = Handover(scratch)
+
+        def await_health() -> None:
+            deadline = time.monotonic() + START_SECONDS
+            while not _is_healthy(port, trust):
+                if handover.should_stop():
+                    raise KeyboardInterrupt
+                if process.poll() is not None or time.monotonic() > deadline:
+                    output.seek(0)
+                    raise FedmooError(f"Flower's SuperLink did not start.\n{output.read()[-2000:]}")
+                time.sleep(0.05)
+
+        yield SuperLink(environment, handover, address, await_health)
 
 
 @contextlib.contextmanager
@@ -132,6 +153,8 @@ def _environment(scratch: Path) -> dict[str, str]:
         "PYTHONIOENCODING": "utf-8",
         VARIABLE: str(scratch),
     }
+    # Flower looks for work to start once a second.
+    environment.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.1")
     # Flower and Ray copy every message several times. For a large model, faulting in 4 KB pages
     # costs more than the copies, so glibc is asked for huge ones.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
@@ -140,6 +163,9 @@ def _environment(scratch: Path) -> dict[str, str]:
         short = len(str(scratch)) <= _LONGEST_RAY_FOLDER
         environment.setdefault("RAY_TMPDIR", str(scratch) if short else "/tmp")
         environment["RAY_ADDRESS"] = "local"
+        # Flower's workers have an environment of their own, so none of these would be used.
+        environment.setdefault("RAY_enable_worker_prestart", "0")
+        environment.setdefault("RAY_prestart_worker_first_driver", "0")
     return environment
 
 

@@ -31,6 +31,8 @@ class ArrayReader:
 
     data: memoryview
     used: int = 0
+    # True to hand out payloads where they lie, for a reader that is soon done with them.
+    lends: bool = False
 
     def take(self, dtype: str, start: int, size: int) -> NDArray[Any]:
         """A writable copy, so that keeping one array does not keep the whole message."""
@@ -38,7 +40,9 @@ class ArrayReader:
         if start != self.used or end > len(self.data):
             raise ValueError(f"no array of {size} {dtype} at byte {start}")
         self.used = end
-        return np.frombuffer(self.data[start:end], dtype).copy()
+        array = np.frombuffer(self.data[start:end], dtype)
+        # A payload may be read as float32, which must be aligned.
+        return array if self.lends and dtype == "uint8" and start % 4 == 0 else array.copy()
 
 
 def _travelling(dtypes: Any) -> GetPydanticSchema:

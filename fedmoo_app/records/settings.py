@@ -145,6 +145,7 @@ class Settings(BaseModel):
 
     seed: int = Field(0, ge=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["float32", "bfloat16"] = "float32"
     threads: int = Field(1, ge=1, le=1024)
     output_dir: str = ""
     resume: bool = False

@@ -15,7 +15,6 @@ from fedmoo_app.data.federation import Federation, simulate
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.partitions import SiteRule, site_rule
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.data_settings import data_settings
 
 NAME = "arrays"
 
@@ -56,6 +55,9 @@ class Arrays:
 
     def federation(self, settings: Settings) -> Federation:
         """As for a file without a test split, a fifth is held out."""
+        # Late, as it loads torch, and Flower is to start first.
+        from fedmoo_app.runs.data_settings import data_settings
+
         data = data_settings(settings)
         dataset = make_dataset(
             NAME,

@@ -152,12 +152,6 @@ def refuse_unvalidated(settings: Settings, federation: Federation, scorers: list
                 raise SettingError("eval-clients", settings.eval_clients, problem, "all")
 
 
-def refuse_sites(settings: Settings) -> None:
-    if settings.sites.strip():
-        problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
-        raise SettingError("sites", settings.sites, problem, "")
-
-
 def _has_automatic_step(settings: Settings) -> bool:
     codecs = build_codec(settings.codec), build_downlink_codec(settings.downlink_codec)
     return any(codec.coarsens and not codec.step for codec in codecs)

@@ -15,10 +15,10 @@ from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.baselines import train_baselines
-from fedmoo_app.runs.clashes import refuse_sites
 from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
+from fedmoo_app.runs.paths import refuse_sites
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer

@@ -1,4 +1,4 @@
-"""Settings that name files, made absolute before they reach a process that runs elsewhere."""
+"""Settings that name files or sites. Paths are made absolute for processes that run elsewhere."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,12 @@ from fedmoo_app.data.client_costs import names_file
 from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.settings import Settings
+
+
+def refuse_sites(settings: Settings) -> None:
+    if settings.sites.strip():
+        problem = "real sites need `fedmoo federation` or `flwr run . CONNECTION`, not a simulation"
+        raise SettingError("sites", settings.sites, problem, "")
 
 
 def with_absolute_paths(settings: Settings, has_dataset: bool = True) -> Settings:

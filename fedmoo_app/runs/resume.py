@@ -27,7 +27,7 @@ from fedmoo_app.runs.model_file import description_in, model_file
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 
-_FREE_KEYS = {"device", "threads", "wait-timeout", "round-timeout", "tensorboard"}
+_FREE_KEYS = {"device", "precision", "threads", "wait-timeout", "round-timeout", "tensorboard"}
 _FREE_KEYS |= {"output-dir", "resume", "data-dir"}
 # They act after the last round. `positive-class` does not: the rounds' lines are about it.
 _FREE_KEYS |= {"threshold", "baselines"}

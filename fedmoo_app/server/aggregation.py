@@ -11,6 +11,7 @@ from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import WITHIN, Reply
 from fedmoo_app.protocol.layout import Layout
+from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.privacy import Privacy
 from fedmoo_app.server.secure_sum import Sum
@@ -60,8 +61,9 @@ class Aggregation:
             self._held.append(contribution)
         else:
             self._reduce(contribution, self._bound or math.inf)
-        with np.errstate(all="ignore"):
-            add_scaled(self._buffers, weight, update.buffers)
+        if len(update.buffers):
+            with np.errstate(all="ignore"):
+                add_scaled(self._buffers, weight, update.buffers)
         if self._is_defended:
             self._each_buffers.append(update.buffers.copy())
         within = reply.metrics.get(WITHIN, 0.5)
@@ -82,7 +84,7 @@ class Aggregation:
         return math.fsum(self._cohort[client] for client in self.train_losses)
 
     def applied_to(self, weights: Vector, decay: float, server_round: int) -> Vector:
-        method, boundary, result = self._method, self._boundary, np.empty_like(weights)
+        method, boundary, result = self._method, self._boundary, empty_vector(len(weights))
         with np.errstate(all="ignore"):
             reduced = self._reduced()
             if method.privacy:

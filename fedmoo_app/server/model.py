@@ -11,6 +11,7 @@ from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
 from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
@@ -18,17 +19,14 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
-from fedmoo_app.strategies.corrections import try_correction
-from fedmoo_app.strategies.criteria import Criterion
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 from fedmoo_app.strategies.surveys import survey
 from fedmoo_app.tasks.calling import channels_first
-from fedmoo_app.tasks.objectives import build_objective
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.tally import Tally
 from fedmoo_app.tasks.trainable import head_of, parse_trainable
-from fedmoo_app.tasks.trial import blaming, check_objective, check_task, trial_batch
+from fedmoo_app.tasks.trial import trial_batch
 
 _CPU = torch.device("cpu")
 
@@ -70,7 +68,8 @@ class ServerModel:
         if isinstance(module, Pretrained) and parse_trainable(settings.trainable).freezes:
             self.base_digest = module.base_digest()
         self._check_sites_bases(federation)
-        self._try_out(federation)
+        try_out(self._backend, settings, local, self._data, self._reference)
+        local.check_stability()
 
     @property
     def has_data(self) -> bool:
@@ -221,40 +220,3 @@ class ServerModel:
                 f"{listed(others)}. Give every site the server's copy, by `model-path` in its "
                 "node config."
             )
-
-    def _try_out(self, federation: Federation) -> None:
-        backend, model = self._backend, self._model
-        x, y = trial_batch(self.task, model.device)
-        settings, augmentation = self._settings, self.local.augmentation
-        with self.blueprint.blamed(model.module):
-            outputs = backend.outputs(x.clone())
-        with blaming("task", settings.task, "classification", _shapes(outputs, y)):
-            check_task(self.task, outputs, y)
-        with self.blueprint.blamed(model.module):
-            backend.gradient(x.clone(), y, self.task.loss, torch.empty_like(model.parameters))
-            model.check_frozen()
-        augmentation.check_suits(federation.schema)
-        if settings.augment:
-            with blaming("augment", settings.augment, "flip,crop"):
-                self.task.loss(outputs, augmentation((x, y), np.random.default_rng(0))[1])
-        point = self._point(self.initial_weights, self.initial_weights)
-        for term in self.local.terms:
-            if isinstance(term.criterion, Criterion):
-                with blaming(term.key, term.spec, "l2:0.01" if term.limit is None else "l2<=100"):
-                    term.criterion.check(point)
-        if correction := self.local.correction:
-            with blaming("correction", self.local.settings.correction, "scaffold"):
-                try_correction(correction, point)
-        self.local.check_stability()
-        if self._data:
-            label_counts = np.sum([each.label_counts for each in self._data.clients.values()], 0)
-            for spec in dict.fromkeys(client.objective for client in self._data.clients.values()):
-                objective = build_objective(spec, self.task, label_counts)
-                if objective != self.task.loss:
-                    with blaming("objectives", spec, "focal:2"):
-                        check_objective(objective, outputs, y)
-
-
-def _shapes(outputs: object, targets: Tensor) -> str:
-    given = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-    return f". The outputs were {given}, and the targets {targets.dtype}, {tuple(targets.shape)}"

@@ -32,6 +32,7 @@ from fedmoo_app.tasks.tally import Tally
 
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000
+_BLOCK = 2**17
 _METRICS = {
     Work.OBJECTIVE: "objective",
     Work.RMS_LOSS: "rms_loss",
@@ -54,8 +55,9 @@ class CheckedReply:
 
 
 def all_finite(vector: Vector, limit: float = math.inf) -> bool:
-    # NaN spreads to both extremes, and this needs no temporary array.
-    return not len(vector) or bool(-limit < vector.min() and vector.max() < limit)
+    # NaN spreads to both extremes. A block is still in the cache when it is read again.
+    blocks = (vector[start : start + _BLOCK] for start in range(0, len(vector), _BLOCK))
+    return all(-limit < block.min() and block.max() < limit for block in blocks)
 
 
 def in_client_order(request: Request, replies: Iterable[Reply]) -> Iterator[Reply]:

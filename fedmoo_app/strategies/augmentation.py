@@ -23,7 +23,7 @@ _EXAMPLE = "flip,crop:4"
 
 def _moved(x: Tensor, y: Tensor, axis: int, sources: np.ndarray) -> Batch:
     """Each sample takes its own row of `sources` along an axis. A mask moves with its image."""
-    sides, index = x.shape[1:-1], torch.from_numpy(sources).to(x.device)
+    sides, index = x.shape[1:-1], torch.from_numpy(sources).to(x.device, non_blocking=True)
 
     def along(values: Tensor, dim: int) -> Tensor:
         shape = [len(values)] + [-1 if each == dim else 1 for each in range(1, values.ndim)]

@@ -88,9 +88,10 @@ class GradientNorm(ClientStep):
         self._epochs = epochs
 
     def correct(self, training: Training, loss: Tensor | float, gradient: Tensor) -> None:
-        so_far = training.metrics.get("gradient_norm", 0.0)
-        training.metrics["gradient_norm"] = so_far + float(gradient.square().sum())
+        # A tensor until `finish`, so that a GPU is not waited for at each step.
+        squares: Any = gradient.square().sum().double()
+        training.metrics["gradient_norm"] = squares + training.metrics.get("gradient_norm", 0.0)
 
     def finish(self, training: Training) -> None:
-        squares = training.metrics["gradient_norm"]
+        squares = float(training.metrics["gradient_norm"])
         training.metrics["gradient_norm"] = training.rate * squares / self._epochs

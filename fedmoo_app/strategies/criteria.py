@@ -26,6 +26,8 @@ class Criterion:
     is_moving = False
     # True if it must see the other criteria's gradients.
     comes_last = False
+    # Its field in a `Descent`, if the kernels know it.
+    penalty = ""
 
     def check(self, point: Point) -> None:
         """Raise a FedmooError if it cannot be used with this model."""
@@ -43,6 +45,7 @@ class Criterion:
 class L2(Criterion):
     """|theta|^2."""
 
+    penalty = "l2"
     curvature = 2.0
 
     def value(self, point: Point) -> float:
@@ -55,6 +58,8 @@ class L2(Criterion):
 class L1(Criterion):
     """The sum of |theta_k|, with subgradient 0 at 0."""
 
+    penalty = "l1"
+
     def value(self, point: Point) -> float:
         return float(point.theta.abs().sum())
 
@@ -65,6 +70,7 @@ class L1(Criterion):
 class Proximal(Criterion):
     """|theta - anchor|^2, as in FedProx (Li et al., 2020)."""
 
+    penalty = "proximal"
     curvature = 2.0
     is_moving = True
 
@@ -151,4 +157,4 @@ class Restraint(ClientStep):
             pull = gradient.clone()
             criterion.correct(training, weight, pull)
             pull.sub_(gradient)
-            gradient.add_(pull, alpha=min(1.0, LONGEST_PULL / max(float(pull.norm()), 1e-30)))
+            gradient.addcmul_(pull, (LONGEST_PULL / pull.norm().clamp(min=1e-30)).clamp(max=1))

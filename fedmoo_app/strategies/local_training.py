@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.strategies.augmentation import Augmentation
 from fedmoo_app.strategies.client_steps import (
@@ -157,6 +158,15 @@ class LocalTraining:
     def personal_steps(self, *last: ClientStep) -> tuple[ClientStep, ...]:
         """For a client's own model."""
         return (*self._steps, *last)
+
+    def descent(self, rate: float, steps: tuple[ClientStep, ...]) -> Descent | None:
+        """What `descend` would do, if it is no more than the kernels can."""
+        settings, penalties = self.settings, self.scalarization.penalties()
+        is_known = all(step is self.scalarization or type(step) is ClipGradient for step in steps)
+        if penalties is None or steps != self._steps or not is_known:
+            return None
+        tuning = rate, settings.momentum, settings.weight_decay, settings.longest_gradient
+        return Descent(settings.optimizer, *tuning, **penalties)
 
     def descend(
         self,

@@ -52,6 +52,15 @@ class Scalarization(ClientStep):
             self._share is None and all(criterion.elementwise for criterion in own.values())
         )
 
+    def penalties(self) -> dict[str, float] | None:
+        """As the fields of a `Descent`, or None if they cannot say what it does."""
+        penalties: dict[str, float] = {}
+        for term, own in self._own.items() if self.alpha else ():
+            if self._share or not own.penalty:
+                return None
+            penalties[own.penalty] = penalties.get(own.penalty, 0) + self.alpha * term.coefficient
+        return penalties
+
     def values(self, point: Point) -> dict[str, float]:
         return {term.spec: term.coefficient * own.value(point) for term, own in self._own.items()}
 

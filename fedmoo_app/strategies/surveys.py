@@ -115,5 +115,5 @@ class Tilted:
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         assert self._task.decision is not None
         chances = self._task.probabilities(outputs)[:, self._task.decision.positive]
-        penalty = (self._tilts.to(chances.device) * chances).mean()
+        penalty = (self._tilts.to(chances.device, non_blocking=True) * chances).mean()
         return self._objective(outputs, targets) + (penalty - penalty.detach())

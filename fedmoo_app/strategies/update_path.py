@@ -16,7 +16,7 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
-from fedmoo_app.strategies.codecs.lattice import Lattice, least_cap, usual_nbytes
+from fedmoo_app.strategies.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
 from fedmoo_app.strategies.update_steps import update_steps
 
 # Of a difference under automatic steps, for each weight: in a round, and of the saved model.
@@ -118,6 +118,29 @@ class UpdatePath:
         for step in self._steps:
             step.sent(update, lambda: self.uploaded(payload).parameters, state)
         return payload
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether an upload is the update's own bytes."""
+        return self.codec.verbatim and not self._steps
+
+    @property
+    def takes_roundable(self) -> bool:
+        return type(self.codec) is Lattice and not self._steps
+
+    def upload_roundable(
+        self,
+        update: Roundable,
+        buffers: Vector,
+        rng: np.random.Generator,
+        cap: int,
+        coarseness: float,
+    ) -> Payload:
+        """As `upload`, where `takes_roundable`."""
+        assert isinstance(self.codec, Lattice)
+        most = (cap or self.nbytes) - buffers.nbytes
+        coded = self.codec.steered(coarseness).encode_roundable(update, rng, most)
+        return np.concatenate([coded, buffers.view(np.uint8)])
 
     def uploaded(self, payload: Payload) -> Update:
         """The server's side. Raises ValueError for bytes that `upload` cannot have written."""

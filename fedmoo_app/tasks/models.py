@@ -9,6 +9,7 @@ from torch import nn
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.records.schema import Schema
+from fedmoo_app.tasks.resnet import Norm, ResNet18
 from fedmoo_app.tasks.sequences import BagOfWords, Embedded, signal_features, volume_features
 
 Shape = tuple[int, ...]
@@ -78,18 +79,9 @@ def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
 
 
 def resnet18(input_shape: Shape, num_classes: int, groups: int = 0) -> nn.Module:
-    """Torchvision's ResNet-18, its first convolution fitted to the channel count.
-
-    With `groups` it has GroupNorm, which keeps no statistics for clients to disagree on.
-    """
-    from torchvision import models
-
-    channels = _image_shape("resnet18", input_shape, 1)[0]
-    norm = partial(nn.GroupNorm, groups) if groups else None
-    model: nn.Module = models.resnet18(num_classes=num_classes, norm_layer=norm)
-    if channels != 3:
-        model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
-    return model
+    """With `groups` it has GroupNorm, which keeps no statistics for clients to disagree on."""
+    norm: Norm = partial(nn.GroupNorm, groups) if groups else nn.BatchNorm2d
+    return ResNet18(_image_shape("resnet18", input_shape, 1)[0], num_classes, norm)
 
 
 MODELS: dict[str, Callable[..., nn.Module]] = {

@@ -24,7 +24,7 @@ def _class_weighted(label_counts: LabelCounts) -> Objective:
 
     def objective(logits: Tensor, labels: Tensor) -> Tensor:
         losses = functional.cross_entropy(logits, labels, reduction="none")
-        return (weights.to(logits.device)[labels] * losses).mean()
+        return (weights.to(logits.device, non_blocking=True)[labels] * losses).mean()
 
     return objective
 

@@ -89,5 +89,5 @@ class Regression(BuiltIn):
         return scores
 
     def _standardised(self, targets: Tensor, like: Tensor) -> Tensor:
-        shift, scale = (each.to(targets.device) for each in self.scaling)
+        shift, scale = (each.to(targets.device, non_blocking=True) for each in self.scaling)
         return ((targets.reshape(-1, self.outputs) - shift) / scale).float().reshape(like.shape)

@@ -5,14 +5,19 @@ import copy
 import pytest
 import torch
 from harness import classification
+from tiny_models import text_model
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.frozen_linear import FrozenLinear
 from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
+from fedmoo_app.records.schema import Schema
+from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.classification import cross_entropy
+from fedmoo_app.tasks.pretrained import from_transformers
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -81,3 +86,37 @@ def test_a_model_that_reads_its_inputs_memory_gets_it_channels_first():
     plain, x = Strided(3, 5, 4), torch.linspace(-1, 1, 96).view(2, 4, 4, 3)
     backend = Autograd(FlatModel(lambda: copy.deepcopy(plain), x), classification(5), (3, 4, 4))
     torch.testing.assert_close(backend.outputs(x), plain(x.permute(0, 3, 1, 2).contiguous()))
+
+
+def test_a_frozen_linear_layer_equals_torchs_to_the_second_derivative():
+    plain = nn.Linear(37, 83).requires_grad_(False)
+    fast = copy.deepcopy(plain)
+    fast.__class__ = FrozenLinear
+    x, results = torch.randn(5, 9, 37, requires_grad=True), []
+    for layer in (plain, fast):
+        y = layer(x).tanh()
+        (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        results.append([y, first, *torch.autograd.grad(first.square().sum(), x)])
+    torch.testing.assert_close(results[1], results[0])
+
+
+def test_texts_of_unlike_length_pass_apart_and_come_out_the_same(tmp_path, monkeypatch):
+    schema = Schema(
+        input_kind="tokens",
+        input_shape=(12,),
+        vocabulary=9,
+        mean=[0] * 12,
+        std=[1] * 12,
+        class_names=["a", "b"],
+    )
+    x = torch.randint(5, 9, (6, 12)).where(
+        torch.arange(12) < torch.tensor([[9, 2, 12, 3, 2, 11]]).T, -1
+    )
+    model = FlatModel(Blueprint(text_model(tmp_path / "m"), "all", 0, schema, 2).build, x)
+    backend = Autograd(model, classification(2), (12,))
+    whole = backend.outputs(x)
+    monkeypatch.setattr(
+        from_transformers, "_PASS_COST", 10 * model.module.net.config.hidden_size**2
+    )
+    assert [rows.tolist() for rows in model.module.cheaper_apart(x)] == [[1, 4, 3], [0, 5, 2]]
+    torch.testing.assert_close(backend.outputs(x), whole)

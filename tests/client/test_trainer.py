@@ -30,7 +30,7 @@ def answers(settings, rounds, work):
 def test_each_round_draws_afresh(settings_of, monkeypatch, model, batch_size, varies):
     if batch_size == 1000:
         # One batch in one order, so that only the model can draw.
-        monkeypatch.setattr(Samples, "batches", lambda own, rows, _: [own.fetch(np.sort(rows))])
+        monkeypatch.setattr(Samples, "_fetches", lambda _, rows, sizes: [(np.sort(rows), sizes, 0)])
     settings = settings_of(model=model, batch_size=batch_size, learning_rate_decay=1)
     (first,), (second,), (again,) = answers(settings, [1, 2, 1], {0: Work.TRAIN})
     assert np.array_equal(first.update, again.update)
@@ -40,7 +40,11 @@ def test_each_round_draws_afresh(settings_of, monkeypatch, model, batch_size, va
 def test_no_two_uploads_share_their_rounding_noise(settings_of, monkeypatch):
     draws = []
     monkeypatch.setattr(UpdatePath, "upload", lambda *given: draws.append(given[3].random()))
-    answers(settings_of(samples_per_client=10), [1, 2], dict.fromkeys([0, 1], Work.TRAIN))
+    answers(
+        settings_of(samples_per_client=10, codec="dither"),
+        [1, 2],
+        dict.fromkeys([0, 1], Work.TRAIN),
+    )
     assert len(set(draws)) == 4
 
 

@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
 from fedmoo_app.kernels import compile_network
-from fedmoo_app.kernels.architecture import match_architecture
+from fedmoo_app.kernels.architecture import Dropout
+from fedmoo_app.kernels.matching import match_architecture
 
 SHAPE = (2, 8, 8)
 
@@ -46,7 +47,12 @@ def by_flatten(net, x):
     return torch.flatten(net.pool(functional.relu(net.conv(x), inplace=True)), 1)
 
 
-@pytest.mark.parametrize("features", [Net.features, by_size, by_shape, by_flatten])
+def by_sum(net, x):
+    x = net.conv(x)
+    return functional.max_pool2d(x + functional.leaky_relu(x, 0.2) + x, 4, 1).flatten(1)
+
+
+@pytest.mark.parametrize("features", [Net.features, by_size, by_shape, by_flatten, by_sum])
 def test_own_classes_get_kernels_with_their_gradient(features):
     torch.manual_seed(0)
     net, x, y = net_with(features), torch.randn(4, *SHAPE), torch.arange(4)
@@ -73,12 +79,18 @@ def counting(net, x):
         lambda net, x: Net.features(net, x if random.random() < 1 else -x),
         lambda net, x: Net.features(net, x if torch.rand(1).item() < 1 else -x),
         lambda net, x: Net.features(net, x if x.shape[0] < 100 else -x),
-        lambda net, x: functional.dropout(Net.features(net, x), 0.1, net.training),
+        lambda net, x: functional.dropout(Net.features(net, x), 0.1, training=True),
+        lambda net, x: functional.dropout(Net.features(net, x), 0.1, not net.training),
         lambda net, x: net.pool(net.conv(x).relu()).permute(0, 2, 3, 1).flatten(1),
-        lambda net, x: functional.max_pool2d(net.conv(x).relu(), 4, 1).flatten(1),
+        lambda net, x: net.pool((z := net.conv(x)) + functional.relu(z, True)).flatten(1),
     ],
 )
 def test_a_forward_that_does_more_falls_back(features):
     net = net_with(features)
-    assert match_architecture(net, SHAPE) is None
+    assert isinstance(match_architecture(net, SHAPE), str)
     assert net.calls == 0
+
+
+def test_dropout_that_follows_the_mode_is_recognised():
+    net = net_with(lambda net, x: functional.dropout(Net.features(net, x), 0.1, net.training))
+    assert Dropout(0.1) in [node.operation for node in match_architecture(net, SHAPE).nodes]

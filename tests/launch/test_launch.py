@@ -12,13 +12,14 @@ from flwr.app import Context, RecordDict
 
 import fedmoo_app
 from fedmoo_app import server_app
-from fedmoo_app.base.errors import DivergenceError, FedmooError
+from fedmoo_app.base.errors import DivergenceError, FedmooError, SettingError
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.handover import VARIABLE, Handover
 from fedmoo_app.launch import engine, stream
 from fedmoo_app.launch.isolation import offline_environment
-from fedmoo_app.launch.resources import Resources, size_engine
+from fedmoo_app.launch.resources import Resources, gpu_share, size_engine
 from fedmoo_app.launch.staging import stage_app
+from fedmoo_app.launch.superlink import SuperLink
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs import plan_counts
 from fedmoo_app.runs.paths import with_absolute_paths
@@ -78,7 +79,6 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
     ("keywords", "message"),
     [
         ({"lambda_": 1}, "lambda=1"),
-        ({"n_sc": 7}, "n-sc=7"),
         ({"dataset": "mnsit"}, 'dataset="mnsit"'),
         ({"learning_rat": 1}, "Did you mean learning-rate"),
         ({"sites": 3}, "real sites need"),
@@ -87,7 +87,7 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
     ],
 )
 def test_bad_settings_stop_before_flower_starts(small, monkeypatch, keywords, message):
-    monkeypatch.delattr(engine, "private_superlink")
+    monkeypatch.delattr(engine, "starting_superlink")
     with pytest.raises(FedmooError, match=message):
         fedmoo_app.run(small, **{"engine": "flower", **keywords})
 
@@ -101,24 +101,49 @@ def test_the_launcher_learns_how_the_run_ended(tmp_path):
         handover.summary()
 
 
+@pytest.mark.parametrize(
+    ("threads", "cpus", "gpus", "share"),
+    [(1, 64, 1, 0.25), (4, 8, 1, 0.5), (8, 8, 2, 1), (1, 3, 1, 0.3333), (1, 8, 0, 0)],
+)
+def test_a_sweeps_gpu_share_follows_threads_and_few_points_share_one(threads, cpus, gpus, share):
+    assert gpu_share(threads, cpus, gpus) == share
+
+
+def test_rays_token_is_found_from_the_private_home(tmp_path, monkeypatch):
+    (token := tmp_path / ".ray" / "auth_token").parent.mkdir()
+    token.write_text("secret")
+    monkeypatch.setenv("FEDMOO_REAL_HOME", str(tmp_path))
+    assert offline_environment(tmp_path / "private")["RAY_AUTH_TOKEN_PATH"] == str(token)
+
+
 @pytest.fixture
 def in_process(make_grid, monkeypatch):
     """The flower engine, with the staged app's ServerApp run here on a fake grid."""
 
     @contextlib.contextmanager
-    def superlink(scratch, directory):
+    def superlink(scratch, directory, variables):
         monkeypatch.setenv(VARIABLE, str(scratch))
-        yield SimpleNamespace(handover=Handover(scratch), environment={})
+        yield SuperLink({}, Handover(scratch), "")
 
     @contextlib.contextmanager
     def flwr_run(command, environment, app, output):
         project = tomllib.loads((app / "pyproject.toml").read_text())
         context = Context(1, 0, {}, RecordDict(), project["tool"]["flwr"]["app"]["config"])
-        server_app.app(make_grid(2), context)
-        yield SimpleNamespace(stdout=[])
 
-    monkeypatch.setattr(engine, "private_superlink", superlink)
+        def lines():
+            server_app.app(make_grid(2), context)
+            yield from ()
+
+        yield SimpleNamespace(stdout=lines())
+
+    monkeypatch.setattr(engine, "starting_superlink", superlink)
     monkeypatch.setattr(stream, "supervised", flwr_run)
+
+
+def test_a_setting_that_is_checked_while_flower_starts_leaves_nothing(in_process, small, tmp_path):
+    with pytest.raises(SettingError, match="n-sc=7"):
+        fedmoo_app.run(small, engine="flower", n_sc=7, output_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_run_on_flower_is_planned_once(in_process, small, monkeypatch):
@@ -147,9 +172,7 @@ def test_the_folder_to_resume_comes_from_the_record_and_not_from_the_text(tmp_pa
     process = contextlib.nullcontext(SimpleNamespace(stdout=printed()))
     monkeypatch.setattr(stream, "supervised", lambda *_: process)
     with pytest.raises(KeyboardInterrupt):
-        stream.stream_run(
-            SimpleNamespace(handover=handover, environment={}), tmp_path, [], log.append
-        )
+        stream.stream_run(SuperLink({}, handover, ""), tmp_path, [], log.append)
     assert log[-1].endswith(f"output-dir={tmp_path / 'real'}") and handover.should_stop()
 
 

@@ -3,8 +3,6 @@ import pytest
 import torch
 from harness import build_model, simulated
 
-from fedmoo_app.backends import build
-from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.client.host import ClientHost, HostSettings
 from fedmoo_app.protocol.exchange import Request, Work
@@ -121,49 +119,10 @@ def test_weights_depend_on_the_seed_and_not_on_the_workers(train_four, model):
     assert not np.array_equal(train_four(model=model, seed=1)[0].weights, alone)
 
 
-@pytest.mark.parametrize(
-    ("model", "optimizer", "rate", "batched"),
-    [
-        ("cnn", "sgd", 0.05, True),
-        ("mlp", "adam", 0.001, True),
-        ("user_code:dropping", "sgd", 0.05, False),
-        ("user_code:normed", "sgd", 0.05, False),
-    ],
-)
-def test_a_batched_cohort_equals_the_sequential_one(
-    settings_of, monkeypatch, model, optimizer, rate, batched
-):
-    settings = settings_of(
-        model=model,
-        optimizer=optimizer,
-        learning_rate=rate,
-        criteria="l2:0.01,proximal:0.1",
-        objectives="cross-entropy/cross-entropy/cross-entropy/focal:2",
-        samples_per_client=64,
-    )
-    _, expected, expected_losses, _ = first_round(settings)
-    teams, together = [], Batched._train_together
-
-    def noting(backend, start, team):
-        trained = together(backend, start, team)
-        teams.append([each.client for each in team])
-        return trained
-
-    monkeypatch.setattr(Batched, "_train_together", noting)
-    monkeypatch.setattr(Batched, "suited_to", lambda *arguments: Batched(*arguments))
-    monkeypatch.setattr(build, "BACKENDS", [Batched])
-    _, deltas, losses, _ = first_round(settings)
-    # Client 3 has an objective of its own.
-    assert teams == ([[0, 1, 2]] if batched else [])
-    np.testing.assert_allclose(deltas, expected, atol=2e-5)
-    assert losses == pytest.approx(expected_losses, rel=1e-5)
-    assert batched or np.array_equal(deltas, expected)
-
-
-def test_resident_samples_equal_streamed_ones(settings_of):
+def test_a_device_standardises_as_the_host_does(settings_of):
     samples = Samples(simulated(settings_of()).data.dataset, "train", torch.device("cpu"))
     streamed = samples.fetch(np.array([5, 1, 9]))
-    samples.make_resident()
+    samples.standardise_on_device()
     torch.testing.assert_close(samples.fetch(np.array([5, 1, 9])), streamed)
 
 

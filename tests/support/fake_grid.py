@@ -13,6 +13,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedmoo_app.client_app import app
 from fedmoo_app.flower import channel, handshake, wire
 from fedmoo_app.flower.messages import RequestMessage
+from fedmoo_app.flower.shared_memory import SharedExchange
 from fedmoo_app.flower.strategy import FedMooStrategy
 
 
@@ -71,7 +72,10 @@ class FakeGrid:
             return None
         if message.metadata.message_type == "query":
             return app(message, self.contexts[node])
-        order = wire.unpack(RequestMessage, message.content)
+        shared = SharedExchange.named_in(message.content)
+        order = (
+            shared.read(RequestMessage) if shared else wire.unpack(RequestMessage, message.content)
+        )
         self.orders.append((node, order))
         return self.interfere(node, order, lambda: app(message, self.contexts[node]))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.vectors import add_scaled
 
@@ -34,7 +35,8 @@ class Reducer:
     """Takes one round's updates in client order, so that it need not hold them."""
 
     def __init__(self, size: int) -> None:
-        self._total = np.zeros(size, np.float32)
+        self._total = empty_vector(size)
+        self._total.fill(0)
 
     def add(self, contribution: Contribution) -> None:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 import math
 import struct
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -34,6 +35,31 @@ _SMALL_MODEL = 4096
 _TABLE_BYTES = 64
 
 
+class Roundable(ABC):
+    """A vector, wherever it lies. `largest` is the greatest size among its values, or NaN."""
+
+    size: int
+    largest: float
+
+    @abstractmethod
+    def root_mean_square(self) -> float: ...
+
+    @abstractmethod
+    def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
+        """In steps, up or down at random so as to be right on average; chunk by chunk."""
+
+
+class _OnHost(Roundable):
+    def __init__(self, vector: Vector) -> None:
+        self._vector, self.size, self.largest = vector, len(vector), largest_size(vector)
+
+    def root_mean_square(self) -> float:
+        return root_mean_square(self._vector)
+
+    def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
+        return _rounded(self._vector, step, rng)
+
+
 class Lattice(Codec):
     """Unbiased, with a variance of at most step^2 / 4. A step of 0 follows each vector's size."""
 
@@ -57,12 +83,15 @@ class Lattice(Codec):
         return self.encode_within(vector, rng, self.nbytes(len(vector)))
 
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
+        return self.encode_roundable(_OnHost(vector), rng, most)
+
+    def encode_roundable(self, vector: Roundable, rng: np.random.Generator, most: int) -> Payload:
         return self._fitted(vector, rng, most, iter)[0]
 
     def encode_with_result(
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector]:
-        payload, step, chunks = self._fitted(vector, rng, most, list)
+        payload, step, chunks = self._fitted(_OnHost(vector), rng, most, list)
         return payload, _scaled(zip(places(len(vector)), chunks, strict=True), step, len(vector))
 
     def decode(self, payload: Payload, size: int) -> Vector:
@@ -74,23 +103,27 @@ class Lattice(Codec):
         return _scaled(decode_integers(payload[_HEADER.size :], size), step, size)
 
     def _fitted(
-        self, vector: Vector, rng: np.random.Generator, most: int, held: Callable[[Chunks], Chunks]
+        self,
+        vector: Roundable,
+        rng: np.random.Generator,
+        most: int,
+        held: Callable[[Chunks], Chunks],
     ) -> tuple[Payload, float, Chunks]:
         """With its step, and its numbers if `held` keeps them."""
-        if not math.isfinite(largest := largest_size(vector)):
+        if not math.isfinite(largest := vector.largest):
             return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
-        coarseness = self._coarseness or _STEP_PER_RMS * fineness(len(vector))
-        wanted = self.step or coarseness * root_mean_square(vector)
+        coarseness = self._coarseness or _STEP_PER_RMS * fineness(vector.size)
+        wanted = self.step or coarseness * vector.root_mean_square()
         step = usable_step(wanted, largest)
         # Past this hardly a number is rounded away from zero.
-        coarsest = min(largest * len(vector), 1e30)
-        chunks = held(_rounded(vector, step, rng))
+        coarsest = min(largest * vector.size, 1e30)
+        chunks = held(vector.rounded(step, rng))
         while len(payload := _packed(step, encode_integers(chunks))) > most:
             if step > coarsest:
-                zeros = held(np.zeros(at.stop - at.start, np.int32) for at in places(len(vector)))
+                zeros = held(np.zeros(at.stop - at.start, np.int32) for at in places(vector.size))
                 return _packed(step, encode_integers(zeros)), step, zeros
-            step = usable_step(step * coarsening(len(payload), most, len(vector)), largest)
-            chunks = held(_rounded(vector, step, rng))
+            step = usable_step(step * coarsening(len(payload), most, vector.size), largest)
+            chunks = held(vector.rounded(step, rng))
         return payload, step, chunks
 
 

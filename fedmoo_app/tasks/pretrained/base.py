@@ -57,6 +57,10 @@ class Pretrained(nn.Module, ABC):
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 
+    def cheaper_apart(self, x: Tensor) -> list[Tensor]:
+        """Groups of the batch's rows that take less arithmetic than the whole, if there are any."""
+        return []
+
     def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
         """Ways to cut a sample's hidden states down to the one token that its head may read."""
         return []

@@ -21,6 +21,8 @@ from fedmoo_app.tasks.pretrained.images import ImageSteps
 
 _POOLING = "1_Pooling/config.json"
 _BILINEAR = 2
+# One more pass takes about as long as this many tokens would in a model of width 1.
+_PASS_COST = 2**23
 
 
 class _Transformer(Pretrained):
@@ -67,6 +69,13 @@ class Texts(_Transformer):
 
     def reading(self) -> object:
         return self.processor is not None and sorted(self.processor.get_vocab().items())
+
+    def cheaper_apart(self, x: Tensor) -> list[Tensor]:
+        """Texts of like length need less padding."""
+        is_real = (x >= 0) & (x != self.padding)
+        lengths, order = (is_real * torch.arange(1, x.shape[1] + 1)).amax(dim=1).sort(stable=True)
+        width = getattr(self.net.config, "hidden_size", 1)
+        return list(order.split_with_sizes(_cheapest_cuts(lengths.tolist(), _PASS_COST / width**2)))
 
     def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
         def last(hidden: Tensor, ids: Tensor) -> Tensor:
@@ -133,6 +142,15 @@ class Sentences(Texts):
             f'# outputs = pooled @ head["weight"].T + head["bias"], where pooled is {pooled}\n'
             "# of last_hidden_state"
         )
+
+
+def _cheapest_cuts(lengths: list[int], per_pass: float) -> list[int]:
+    """The sizes of consecutive groups of rising `lengths`, each padded to its longest."""
+    savings = [(lengths[-1] - length) * count for count, length in enumerate(lengths, start=1)]
+    if max(savings) <= per_pass:
+        return [len(lengths)]
+    cut = savings.index(max(savings)) + 1
+    return _cheapest_cuts(lengths[:cut], per_pass) + _cheapest_cuts(lengths[cut:], per_pass)
 
 
 def load(transformers: Any, name: ModelName, schema: Schema, outputs: int) -> Pretrained:

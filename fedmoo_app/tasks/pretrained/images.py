@@ -33,7 +33,8 @@ class ImageSteps:
             top, left = (round((a - b) / 2) for a, b in zip(size, self.crop, strict=True))
             below, right = size[0] - top - self.crop[0], size[1] - left - self.crop[1]
             x = functional.pad(x, (-left, -right, -top, -below))
-        mean, std = torch.tensor([self.mean, self.std], device=x.device)[..., None, None]
+        scaling = torch.tensor([self.mean, self.std]).to(x.device, non_blocking=True)
+        mean, std = scaling[..., None, None]
         # A grey image spreads over the channels here.
         return x.sub(mean).div(std)
 
