@@ -6,15 +6,25 @@ from typing import Any
 Config = dict[str, Any]
 
 # Stand for the datasets that the command line names.
-CIFAR10, MNIST, SMALL_CIFAR10 = "CIFAR-10", "MNIST", "CIFAR-10, cut down"
+CIFAR10, MNIST, SST2 = "CIFAR-10", "MNIST", "SST-2"
+SMALL_CIFAR10, MANY_DIGITS = "CIFAR-10, cut down", "MNIST, repeated"
 
 # How far apart a workload's test accuracies may lie. The contenders draw their own cohorts and
 # batch orders, and W3 is tested on few images.
-TOLERANCES = {"w1": 0.05, "w2": 0.02, "w3": 0.05}
+TOLERANCES = {"w1": 0.05, "w2": 0.02, "w3": 0.05, "w4": 0.05, "w5": 0.05}
 TITLES = {
     "w1": "W1: many small clients",
     "w2": "W2: few large clients",
     "w3": "W3: a large model",
+    "w4": "W4: BatchNorm, dropout and unequal clients",
+    "w5": "W5: LoRA on a small transformer",
+}
+# By the end of a case's name: pfl's processes, one a core or one in all, and `torch.compile`.
+PFL_SETUPS = {
+    "pfl": "pfl",
+    "pfl-processes": "pfl, a process a core",
+    "pfl-compiled": "pfl, compiled",
+    "pfl-processes-compiled": "pfl, a process a core, compiled",
 }
 
 _COMMON: Config = {
@@ -30,7 +40,10 @@ _COMMON: Config = {
 
 @dataclass(frozen=True)
 class Case:
-    """`runner` is ray or local for fedmoo, else flower or pfl. The first rounds are `warm_up`."""
+    """`runner` is ray or local for fedmoo, else flower or a set-up of pfl.
+
+    The first rounds are `warm_up`.
+    """
 
     name: str
     label: str
@@ -66,7 +79,7 @@ def _contest(group: str, config: Config, warm_up: int) -> list[Case]:
         "ray": "fedmoo, `flwr run` on Ray",
         "local": "fedmoo, local",
         "flower": "stock Flower",
-        "pfl": "pfl",
+        **PFL_SETUPS,
     }
     return [Case(f"{group}/{key}", label, key, config, warm_up) for key, label in labels.items()]
 
@@ -82,14 +95,22 @@ def all_cases(quick: bool) -> list[Case]:
     w1 |= {"batch-size": 10}
     w2 = _config(MNIST, "cnn", 5, 5, size(8000, 128), 4) | {"batch-size": 64, "optimizer": "adam"}
     w2 |= {"learning-rate": 0.001, "lambda": 0.5, "criteria": "l2:0.01"}
-    w3 = _config(SMALL_CIFAR10, "resnet18", size(10, 2), size(10, 2), 32, size(5, 3))
+    w3 = _config(SMALL_CIFAR10, "resnet18", size(10, 2), size(10, 2), 32, size(10, 3))
+    w4 = _config(
+        cifar10, "benchmarks.models:ordinary_cnn", size(200, 8), size(20, 4), 0, size(12, 3)
+    )
+    w4 |= {"partition": "dirichlet:0.5", "batch-size": 32}
+    w5 = _config(SST2, "hf:sentence-transformers/all-MiniLM-L6-v2", size(20, 4), 4, 64, size(8, 3))
+    w5 |= {"text-column": "text", "trainable": "lora:4", "batch-size": 16, "optimizer": "adam"}
+    w5 |= {"learning-rate": 0.003}
     plain = w1 | {"model": "benchmarks.models:lenet_without_kernels"}
     coded = w1 | {"codec": "lattice", "downlink-codec": "lattice"}
     warm_up = size(2, 1)
 
     def scale(runner: str, clients: int, rounds: int) -> Case:
-        # 50,000 images give 10,000 clients five each, so the smaller pool gets five too.
-        config = _config(cifar10, "lenet", size(clients, clients // 20), 50, 5, size(rounds, 20))
+        config = _config(
+            MANY_DIGITS, "lenet", size(clients, clients // 20), 50, 5, size(rounds, 20)
+        )
         label = f"{runner}, {config['n-ac']:,} clients"
         name = f"scale/{runner}-{clients}"
         return Case(name, label, runner, config, 5, by_default=runner == "local")
@@ -116,9 +137,11 @@ def all_cases(quick: bool) -> list[Case]:
             one_core=True,
         ),
         *_contest("w2", w2, 1),
-        *_contest("w3", w3, 1),
+        *_contest("w3", w3, warm_up),
+        *_contest("w4", w4, warm_up),
+        *(case for case in _contest("w5", w5, warm_up) if case.runner != "flower"),
         scale("local", 1000, 500),
-        scale("local", 10_000, 100),
+        scale("local", 100_000, 500),
         *(peak(cohort) for cohort in (10, 80)),
-        *(scale("ray", clients, 50) for clients in (1000, 10_000)),
+        *(scale("ray", clients, 50) for clients in (1000, 100_000)),
     ]

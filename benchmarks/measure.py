@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.cases import Case, Config
+from benchmarks.cases import PFL_SETUPS, Case, Config
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.launch.isolation import offline_environment
@@ -21,8 +21,8 @@ Result = dict[str, Any]
 _ROOT = Path(__file__).resolve().parent.parent
 _FEDMOO = [sys.executable, "-m", "fedmoo_app"]
 _POLL_SECONDS, _MOST_SECONDS = 0.02, 600
-# Each contender chooses its own threads, and runs on this machine.
-_NOT_INHERITED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAY_ADDRESS")
+# Each contender chooses its own threads, runs on this machine, and keeps its bytecode.
+_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAY_ADDRESS")
 _MEGABYTE = 10**6
 
 
@@ -69,8 +69,10 @@ def help_seconds(times: int) -> list[float]:
 
 
 def _command(case: Case, config: Config, folder: Path) -> list[str]:
-    if case.runner in ("flower", "pfl"):
-        return [sys.executable, "-m", f"benchmarks.run_{case.runner}", str(folder)]
+    if case.runner in PFL_SETUPS:
+        return [sys.executable, "-m", "benchmarks.start_pfl", str(folder), case.runner]
+    if case.runner == "flower":
+        return [sys.executable, "-m", "benchmarks.run_flower", str(folder)]
     pairs = [f"{key}={value}" for key, value in config.items()]
     engine = "flower" if case.runner == "ray" else "local"
     return [*_FEDMOO, "run", "--engine", engine, *pairs, f"output-dir={folder / 'run'}"]
@@ -99,6 +101,7 @@ def _watch(case: Case, process: "subprocess.Popen[bytes]", rounds_file: Path) ->
         memory = _memory(process.pid)
         if "VmHWM" in memory:
             result["peak_mb"] = memory["VmHWM"]
+            result["peak_private_mb"] = max(memory["RssAnon"], result.get("peak_private_mb", 0))
         if not rounds_file.exists() or rounds_file.stat().st_size == read:
             continue
         with rounds_file.open("rb") as lines:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchmarks.cases import TITLES, TOLERANCES, Case
+from benchmarks.cases import PFL_SETUPS, TITLES, TOLERANCES, Case
 from benchmarks.measure import Result
 
 Results = Mapping[str, Result]
@@ -13,17 +13,22 @@ Row = Sequence[str]
 _BUSY = 0.75
 # What still counts as "does not grow".
 _FLAT = 1.05
-_SPEED_TARGETS = [
-    ("w1/ray", "w1/flower", "W1 on Ray against stock Flower", 4.0),
-    ("w1/local", "w1/pfl", "W1 local against pfl", 3.0),
-    ("w1/local-1", "w1/pfl-1", "W1 local against pfl, one core each", 1.4),
-    *(
-        (f"{group}/{own}", f"{group}/{peer}", f"{group.upper()} {where} against {name}", 1.0)
-        for group in ("w2", "w3")
-        for own, where in (("ray", "on Ray"), ("local", "local"))
-        for peer, name in (("flower", "stock Flower"), ("pfl", "pfl"))
-    ),
-]
+_PEERS = {"flower": "stock Flower", "pfl": "pfl", "pfl-1": "pfl, one core each"}
+_OURS = {"ray": "on Ray", "local": "local", "local-1": "local"}
+# How many times as fast, by workload, engine and peer.
+_SPEED_TARGETS = {
+    ("w1", "ray", "flower"): 4.0,
+    ("w1", "local", "pfl"): 3.0,
+    ("w1", "local-1", "pfl-1"): 1.4,
+    **{("w2", own, peer): 1.0 for own in ("ray", "local") for peer in ("flower", "pfl")},
+    ("w3", "ray", "pfl"): 1.3,
+    ("w3", "ray", "flower"): 2.2,
+    ("w3", "local", "pfl"): 2.0,
+    ("w4", "local", "pfl"): 3.0,
+    ("w4", "ray", "flower"): 3.0,
+    ("w5", "local", "pfl"): 1.3,
+}
+_FIRST_ROUND, _SHARE_OF_LIMIT, _MOST_PRIVATE_MB = 0.75, 0.5, 2000
 
 
 def markdown(cases: Sequence[Case], results: Results) -> str:
@@ -77,6 +82,19 @@ def _median(result: Result) -> float:
     return statistics.median(_timed(result))
 
 
+def _share_of_limit(name: str, results: Results) -> float:
+    """The limit is the best that any workload found, as the machine's speed wavers."""
+    limit = max(each.get("limit", 0) for each in results.values())
+    cores, own = max(each.get("cores", 1) for each in results.values()), results[name]
+    return float(own["operations"] / _median(own) / (limit * own["cores"] / cores))
+
+
+def _fastest(group: str, peer: str, results: Results) -> str | None:
+    """Of the peer's set-ups."""
+    names = (f"{group}/{setup}" for setup in (PFL_SETUPS if peer == "pfl" else [peer]))
+    return min(results.keys() & names, key=lambda name: _median(results[name]), default=None)
+
+
 def _table(title: str, header: Row, rows: Sequence[Row], note: str = "") -> str:
     lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
     return f"### {title}\n\n{note}{''.join(lines)}" if rows else ""
@@ -95,6 +113,7 @@ def _workload(group: str, measured: Sequence[Case], results: Results) -> str:
                 case.label,
                 f"{_median(result):.3f}",
                 f"{min(_timed(result)):.3f} to {max(_timed(result)):.3f}",
+                f"{_share_of_limit(case.name, results):.0%}",
                 "not seen" if busy is None else f"{busy:.2f} of {result['cores']}",
                 f"{result['first_round_at']:.1f} s",
                 f"{result['accuracy']:.3f}",
@@ -103,10 +122,18 @@ def _workload(group: str, measured: Sequence[Case], results: Results) -> str:
         )
     first = cases[0]
     note = (
-        f"{first.rounds} rounds, the last {first.rounds - first.warm_up} timed. Accuracy starts at "
+        f"{first.rounds} rounds of {results[first.name]['operations'] / 1e9:.0f} GFLOP, the last "
+        f"{first.rounds - first.warm_up} timed. Accuracy starts at "
         f"{results[first.name]['initial_accuracy']:.3f} and may differ by {TOLERANCES[group]}.\n\n"
     )
-    header = ["Contender", "Seconds a round", "Range", "Cores busy", "First round ends at"]
+    header = [
+        "Contender",
+        "Seconds a round",
+        "Range",
+        "Of the limit",
+        "Cores busy",
+        "First round ends at",
+    ]
     return _table(TITLES[group], [*header, "Test accuracy", "Test loss"], rows, note)
 
 
@@ -124,10 +151,28 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool]]:
         measured = f"{before:,.0f} to {after:,.0f} MB"
         return title, measured, f"at most {_FLAT} times", after <= _FLAT * before
 
-    for own, peer, title, wanted in _SPEED_TARGETS:
-        if have(own, peer):
-            ratio = _median(results[peer]) / _median(results[own])
-            yield title, f"{ratio:.2f} times as fast", f"above {wanted:g}", ratio > wanted
+    for (group, engine, peer), wanted in _SPEED_TARGETS.items():
+        if have(own := f"{group}/{engine}") and (rival := _fastest(group, peer, results)):
+            ratio = _median(results[rival]) / _median(results[own])
+            shares = " and ".join(f"{_share_of_limit(each, results):.0%}" for each in (own, rival))
+            title = f"{group.upper()} {_OURS[engine]} against {_PEERS[peer]}"
+            measured = f"{ratio:.2f} times as fast, at {shares} of the limit"
+            yield title, measured, f"above {wanted:g}", ratio > wanted
+    if have("w1/local"):
+        share, best = (
+            _share_of_limit("w1/local", results),
+            max(e.get("limit", 0) for e in results.values()),
+        )
+        measured = f"{share:.0%} of {best / 1e9:.0f} GFLOP/s"
+        yield "W1 local, of the limit", measured, f"{_SHARE_OF_LIMIT:.0%}", share >= _SHARE_OF_LIMIT
+    for group in TITLES:
+        if have(own := f"{group}/ray", stock := f"{group}/flower"):
+            ratio = results[own]["first_round_at"] / results[stock]["first_round_at"]
+            title, wanted_text = (
+                f"{group.upper()}: the first round on Ray",
+                f"at most {_FIRST_ROUND}",
+            )
+            yield title, f"{ratio:.2f} of stock Flower's time", wanted_text, ratio <= _FIRST_ROUND
     for name, where in (("w1/ray", "on Ray"), ("w1/local", "local"), ("w1/local-1", "one core")):
         if have(name, coded := f"{name}-lattice"):
             ratio = _median(results[coded]) / _median(results[name])
@@ -139,13 +184,17 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool]]:
             title = f"{name[:2].upper()} {name[3:].replace('ray', 'on Ray')}: cores busy"
             yield title, f"{share:.0%}", f"at least {_BUSY:.0%}", share >= _BUSY
     for engine in ("local", "ray"):
-        few, many = f"scale/{engine}-1000", f"scale/{engine}-10000"
+        few, many = f"scale/{engine}-1000", f"scale/{engine}-100000"
         if have(few, many):
             ratio = _median(results[many]) / _median(results[few])
-            title = f"Ten times the clients, {engine}"
+            title = f"100,000 clients, {engine}"
             yield f"{title}: a round", f"{ratio:.2f} times as long", "at most 1.2", ratio <= 1.2
             first = results[many]["first_round_at"]
             yield f"{title}: first round", f"{first:.1f} s", "within 30 s", first <= 30
+            if engine == "local":
+                private = results[many]["peak_private_mb"]
+                met = private < _MOST_PRIVATE_MB
+                yield f"{title}: memory besides the data", f"{private:,.0f} MB", "under 2 GB", met
     if all("pss_mb" in results.get(name, {}) for name in ("w1/local-1", "w1/local")):
         one, every = results["w1/local-1"], results["w1/local"]
         title = f"Data held once: PSS with 1 and {every['cores']} workers"

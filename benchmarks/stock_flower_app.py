@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from benchmarks import task
+from fedmoo_app.backends.samples import batch_sizes
 
 client = ClientApp()
 server = ServerApp()
@@ -28,7 +29,7 @@ def train(message: Message, context: Context) -> Message:
     model = _model(settings)
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     optimizer = task.optimizer(settings, model.parameters(), settings.learning_rate)
-    for batch in torch.randperm(len(y)).split(settings.batch_size):
+    for batch in torch.randperm(len(y)).split(batch_sizes(len(y), settings.batch_size)):
         optimizer.zero_grad()
         functional.cross_entropy(model(x[batch]), y[batch]).backward()
         optimizer.step()

@@ -1,9 +1,10 @@
 """The task in plain PyTorch: what the peers train, and how every contender's model is scored."""
 
 import functools
+import itertools
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,19 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
+from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.federation import simulate
-from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.federation import HostData, simulate
 from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.blueprint import Blueprint
+from fedmoo_app.tasks.calling import channels_first
 
 MODEL_FILE = "model.safetensors"
-_TEST_BATCH = 256
+_TEST_BATCH, _COUNTED_SAMPLES = 256, 100
 
 
 @functools.cache
@@ -29,26 +32,56 @@ def settings_in(folder: Path) -> Settings:
     return parse_settings(json.loads((folder / "config.json").read_text()))
 
 
+def _dataset(settings: Settings) -> Dataset:
+    return _hosted(settings).dataset
+
+
+@functools.cache
+def _hosted(settings: Settings) -> HostData:
+    hosted = simulate(data_settings(settings)).data
+    assert hosted is not None
+    return hosted
+
+
 def initial_model(settings: Settings) -> nn.Module:
-    dataset = load_dataset(settings.dataset, settings.data_dir)
-    return Blueprint(
-        settings.model, "all", settings.seed, dataset.schema, dataset.num_classes
-    ).build()
+    schema, classes = _dataset(settings).schema, _dataset(settings).num_classes
+    return Blueprint(settings.model, settings.trainable, settings.seed, schema, classes).build()
+
+
+def cohorts(settings: Settings) -> Iterator[int]:
+    """The clients that fedmoo's uniform selector draws, round after round."""
+    for number in itertools.count(1):
+        rng = generator(settings.seed, "cohort", number)
+        yield from rng.choice(settings.num_partitions, int(settings.n_sc), replace=False).tolist()
 
 
 @functools.cache
 def client_tensors(settings: Settings) -> list[tuple[Tensor, Tensor]]:
-    """The very samples that fedmoo's clients hold, standardised beforehand."""
-    hosted = simulate(data_settings(settings)).data
-    assert hosted is not None
-    dataset, rows = hosted.dataset, [client.shard.train for client in hosted.clients.values()]
-    return [_tensors(dataset, dataset.x_train[own], dataset.y_train[own]) for own in rows]
+    """The very samples that fedmoo's clients hold, shuffled and standardised beforehand."""
+    rng, clients = np.random.default_rng(0), _hosted(settings).clients.values()
+    return [_tensors(settings, "train", rng.permutation(own.shard.train)) for own in clients]
+
+
+def operations_a_round(settings: Settings) -> float:
+    """The floating-point operations of the products in a mean round, as torch counts them.
+
+    Samples pass alone, so no text is padded. A convolution's padding does count.
+    """
+    model, clients = initial_model(settings).eval(), client_tensors(settings)
+    each = -(-_COUNTED_SAMPLES // len(clients))
+    samples = [(x[[n]], y[[n]]) for x, y in clients[:_COUNTED_SAMPLES] for n in range(each)]
+    with FlopCounterMode(display=False) as counter:
+        for x, y in samples:
+            functional.cross_entropy(model(x), y).backward()
+    a_round = int(settings.n_sc) * sum(len(y) for _, y in clients) / len(clients)
+    return counter.get_total_flops() / len(samples) * a_round
 
 
 def optimizer(settings: Settings, parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
     """An l2 criterion is weight decay, which is how the peers get it."""
     scalarization = Scalarization(settings.lambda_, settings.criteria, settings.scalarization)
     decay = 2 * scalarization.alpha * sum(term.coefficient for term in scalarization.terms)
+    parameters = [each for each in parameters if each.requires_grad]
     if settings.optimizer == "adam":
         return torch.optim.Adam(parameters, lr, weight_decay=decay, fused=True)
     return torch.optim.SGD(parameters, lr, weight_decay=decay)
@@ -74,11 +107,14 @@ def scores(settings: Settings, weights: Path | None) -> dict[str, float]:
 
     BatchNorm uses each test batch's statistics, since pfl does not average the running ones.
     """
-    model = initial_model(settings).train()
+    model = initial_model(settings).eval()
+    for layer in model.modules():
+        layer.training = isinstance(layer, nn.BatchNorm2d)
     if weights:
-        model.load_state_dict(load_file(weights))
-    dataset = load_dataset(settings.dataset, settings.data_dir)
-    x, y = _tensors(dataset, dataset.x_test, dataset.y_test)
+        missing, unknown = model.load_state_dict(load_file(weights), strict=False)
+        trained = {name for name, each in model.named_parameters() if each.requires_grad}
+        assert not unknown and not trained & set(missing)
+    x, y = _tensors(settings, "test", np.arange(len(_dataset(settings).y_test)))
     logits = torch.cat([model(batch) for batch in x.split(_TEST_BATCH)])
     return {
         "accuracy": float((logits.argmax(dim=1) == y).float().mean()),
@@ -100,6 +136,14 @@ def cut_down(dataset: Dataset, path: Path, train: int, test: int) -> None:
     )
 
 
-def _tensors(dataset: Dataset, x: np.ndarray, y: np.ndarray) -> tuple[Tensor, Tensor]:
-    images = torch.from_numpy(dataset.standardised(x)).permute(0, 3, 1, 2)
-    return images.clone(memory_format=torch.contiguous_format), torch.tensor(y)
+def repeated(dataset: Dataset, path: Path, train: int) -> None:
+    """No dataset here has enough samples for a hundred thousand clients."""
+    rows = np.arange(train) % len(dataset.y_train)
+    x, y = dataset.raw("train", rows)
+    np.savez(path, x_train=x, y_train=y, x_test=dataset.x_test, y_test=dataset.y_test)
+
+
+def _tensors(settings: Settings, split: str, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    raw, y = _dataset(settings).raw(split, rows)
+    x = torch.from_numpy(_dataset(settings).standardised(raw))
+    return channels_first(x), torch.tensor(y)
