@@ -1,1 +1,0 @@
-from three_sites import three_sites  # noqa: F401
