@@ -22,7 +22,9 @@ def sweep(
     output: Annotated[
         Path | None, typer.Option(help="The design points' file; by default results/NAME.jsonl.")
     ] = None,
-    cores: Annotated[int, typer.Option(min=0, help="Cores to use, here or on a cluster; 0: all.")] = 0,
+    cores: Annotated[
+        int, typer.Option(min=0, help="Cores to use, here or on a cluster; 0: all.")
+    ] = 0,
     min_accuracy: MinAccuracy = None,
 ) -> None:
     """Train many runs in parallel. Run it again to resume."""
