@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import task
-from fedmoo_app.backends.samples import batch_sizes
+from fedmoo_app.backends.rows import batch_sizes
 from fedmoo_app.base.machine import usable_cores
 
 

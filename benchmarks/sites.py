@@ -111,9 +111,7 @@ def _row(name: str, run: Callable[[], list[float]]) -> float:
 @contextlib.contextmanager
 def _watching_memory() -> Iterator[Peaks]:
     peaks, done = Peaks(), threading.Event()
-    supervisors = [
-        each for each in psutil.Process().children() if "flower-supernode" in each.cmdline()
-    ]
+    supervisors = [each for each in psutil.Process().children() if "--superlink" in each.cmdline()]
 
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):

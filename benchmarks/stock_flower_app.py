@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from benchmarks import task
-from fedmoo_app.backends.samples import batch_sizes
+from fedmoo_app.backends.rows import batch_sizes
 
 client = ClientApp()
 server = ServerApp()

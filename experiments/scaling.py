@@ -10,12 +10,13 @@ import numpy as np
 from fedmoo_app.data.client_costs import load_costs
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.base import Contribution
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.strategies.update_path import UpdatePath
 
 SIZE = 20_000
 

@@ -20,9 +20,10 @@ import numpy as np
 
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.log import silent
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.checkpoint import State, encode, read_state
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare

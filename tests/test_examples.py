@@ -142,6 +142,7 @@ def test_a_plain_flower_app_runs_the_strategy_with_a_custom_selector(tmp_path, m
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(EXAMPLES), prepend=os.pathsep)
     config = {"selector": "custom_selector:LongestWaiting", "num-server-rounds": 2}
+    config["model"] = "mlp"
     overrides = {**config, "output-dir": str(tmp_path / "run")}
     command = [
         *("flwr", "run", ".", "--stream"),

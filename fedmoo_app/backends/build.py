@@ -1,7 +1,5 @@
 """From a model's name to the fastest backend that suits it."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
@@ -18,6 +16,7 @@ from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.base import Task
@@ -33,21 +32,8 @@ from fedmoo_app.tasks.trial import trial_inputs
 BACKENDS: list[type[Backend]] = [Compiled, Batched, Autograd]
 
 
-@dataclass(frozen=True)
-class ModelSettings:
-    task: str
-    model: str
-    trainable: str
-    personalise: str
-    positive_class: str
-    augment: str
-    seed: int
-    device: str
-    precision: str
-    threads: int
-
-    def blueprint(self, task: Task) -> Blueprint:
-        return Blueprint(self.model, self.trainable, self.seed, task.schema, task.outputs)
+def blueprint_of(settings: ModelSettings, task: Task) -> Blueprint:
+    return Blueprint(settings.model, settings.trainable, settings.seed, task.schema, task.outputs)
 
 
 def build_backend(
@@ -55,7 +41,7 @@ def build_backend(
 ) -> Backend:
     """Features are cached only for a `dataset` whose samples come out the same each time."""
     task = build_task(settings.task, schema)
-    blueprint, x = settings.blueprint(task), trial_inputs(schema).to(device)
+    blueprint, x = blueprint_of(settings, task), trial_inputs(schema).to(device)
     try:
         model = FlatModel(blueprint.build, x, settings.precision == "bfloat16")
     except SettingError:

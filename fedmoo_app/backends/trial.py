@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.backends.base import Backend
-from fedmoo_app.backends.build import ModelSettings
+from fedmoo_app.backends.build import blueprint_of
 from fedmoo_app.data.federation import HostData
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.corrections import try_correction
 from fedmoo_app.strategies.criteria import Criterion
@@ -23,7 +24,7 @@ def try_out(
     reference: Batch | None,
 ) -> None:
     """Raises a SettingError that names the key at fault. The model is left as it was."""
-    model, task, blueprint = backend.model, backend.task, settings.blueprint(backend.task)
+    model, task, blueprint = backend.model, backend.task, blueprint_of(settings, backend.task)
     (x, y), initial = trial_batch(task, model.device), model.weights().copy()
     where = "" if model.vector.is_cpu else f". It ran on {model.device}, as its tensors must"
     with blueprint.blamed(model.module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import importlib.util
 from collections.abc import Iterator
 
 # Torch reports both kinds of allocation as a RuntimeError.
@@ -57,3 +58,16 @@ def _spelled(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+@contextlib.contextmanager
+def light_install_explained() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if importlib.util.find_spec("torch"):
+            raise
+        raise FedmooError(
+            f"This needs {error.name}, which a light installation lacks. "
+            "For all of fedmoo, use: pip install ."
+        ) from None

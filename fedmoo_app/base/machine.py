@@ -4,8 +4,12 @@ import contextlib
 import gc
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+# NVIDIA's, AMD's, and that of Windows' Linux subsystem.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
 
 
 def usable_cores() -> int:
@@ -16,6 +20,11 @@ def usable_cores() -> int:
         return min(cores or 1, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores or 1
+
+
+def has_gpu_driver() -> bool:
+    """Without the seconds that asking torch takes."""
+    return sys.platform == "win32" or any(Path(each).exists() for each in _GPU_DRIVERS)
 
 
 @contextlib.contextmanager

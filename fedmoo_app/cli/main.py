@@ -2,11 +2,12 @@
 
 import io
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import typer
 
-from fedmoo_app.base.errors import FedmooError, machine_limits_explained
+from fedmoo_app.base.errors import FedmooError, light_install_explained, machine_limits_explained
 from fedmoo_app.base.text import plain_lines
 from fedmoo_app.cli import (
     complexity,
@@ -23,25 +24,45 @@ from fedmoo_app.cli import (
 )
 from fedmoo_app.cli.arguments import TAKES_PAIRS
 
+_FIRST_KEYS = """A first run needs five keys at most:
+
+\b
+  dataset=PATH        a table, a folder for each class, or a name such as mnist
+  label-column=NAME   of a table
+  partition=iid       or site:COLUMN, to split by a table's own sites
+  budget-mb=2         the most traffic
+  plan-scope=all      plan everything else
+
+docs/reference/configuration.md has the others.
+"""
+_GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Train": (run.run, plan.plan, inspect.inspect),
+    "Use a model": (predict.predict, evaluate.evaluate, report.report, export.export),
+    "Real sites": (
+        *(sites.federation, sites.federation_setup, sites.check_site, sites.check_server),
+        *(sites.federation_app, sites.federation_keys),
+    ),
+    "Research": (sweep.sweep, sweep.table, complexity.complexity),
+}
+_TAKE_RUN_CONFIG = (run.run, plan.plan, sites.federation, sites.federation_app)
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    epilog="Start with: fedmoo run --engine local budget-mb=0.3 plan-scope=all",
 )
-app.command(context_settings=TAKES_PAIRS)(run.run)
-app.command(context_settings=TAKES_PAIRS)(sites.federation)
-app.command()(sites.federation_keys)
-app.command(context_settings=TAKES_PAIRS)(sites.federation_app)
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
-app.command(context_settings=TAKES_PAIRS)(inspect.inspect)
-app.command()(export.export)
-app.command()(sweep.sweep)
-app.command()(sweep.table)
-app.command(context_settings=TAKES_PAIRS)(plan.plan)
-app.command()(report.report)
-app.command()(complexity.complexity)
-app.add_typer(surrogate.app, name="surrogate")
+for _group, _commands in _GROUPS.items():
+    for _command in _commands:
+        _takes_pairs = _command in (*_TAKE_RUN_CONFIG, inspect.inspect, sites.check_site)
+        app.command(
+            context_settings=TAKES_PAIRS if _takes_pairs else None,
+            help=f"{_command.__doc__}\n\n{_FIRST_KEYS}"
+            if _command in (run.run, plan.plan)
+            else None,
+            rich_help_panel=_group,
+        )(_command)
+app.add_typer(surrogate.app, name="surrogate", rich_help_panel="Research")
 
 
 @app.callback()
@@ -56,7 +77,7 @@ def main() -> None:
     try:
         # So that `module:function` finds the user's own files. Last, so that they shadow nothing.
         sys.path.append(_working_directory())
-        with machine_limits_explained():
+        with machine_limits_explained(), light_install_explained():
             app(prog_name="fedmoo")
     except FedmooError as error:
         print(plain_lines(f"Error: {error}"), file=sys.stderr)

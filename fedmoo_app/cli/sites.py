@@ -1,13 +1,17 @@
-"""`fedmoo federation`, `federation-keys` and `federation-app`."""
+"""The commands for real sites."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import counted, plain
 from fedmoo_app.cli.arguments import Pairs, parse_pairs
+
+_Installed = Annotated[Path, typer.Option(help="The `config` folder of federation-setup.")]
 
 
 def federation(
@@ -31,6 +35,52 @@ def federation(
 
     exit_on_sigterm()
     run_federation(settings, site or [], sites, print_now)
+
+
+def federation_setup(
+    folder: Annotated[Path, typer.Argument(help="Where the files go.")],
+    host: Annotated[str, typer.Option(help="The name or address by which sites reach the server.")],
+    site: Annotated[list[str], typer.Option(help="A site's name; repeat it for each.")],
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The proxy's.")] = 443,
+    venv: Annotated[
+        str, typer.Option(help="The environment in which each machine has fedmoo.")
+    ] = "/opt/fedmoo/.venv",
+    pin: Annotated[
+        bool, typer.Option("--pin", help="Sites run their own fedmoo, whatever app is sent.")
+    ] = False,
+) -> None:
+    """Write a folder for the server and one for each site: keys, units, proxy and installer."""
+    from fedmoo_app.launch.deployment import Deployment
+
+    written = Deployment(host, port, venv, pin).write(folder, site)
+    print(
+        f"Wrote {counted(len(written), 'file')}. Take {folder / 'server'} to the server and each "
+        f"folder in {folder / 'sites'} to its site, by a private way.\nAt a site, set data-path in "
+        "config/site.toml. Then run on each machine, the server first: sudo sh install.sh"
+    )
+
+
+def check_site(pairs: Pairs = None, folder: _Installed = Path("/etc/fedmoo")) -> None:
+    """Test this site's data, key, connection, certificate and clock."""
+    from fedmoo_app.launch import checks
+
+    _report(checks.check_site(folder, parse_pairs(pairs)))
+
+
+def check_server(folder: _Installed = Path("/etc/fedmoo")) -> None:
+    """Test that sites can reach this server, and that its control API is not exposed."""
+    from fedmoo_app.launch import checks
+
+    _report(checks.check_server(folder))
+
+
+def _report(findings: Iterable[tuple[str, bool, str]]) -> None:
+    faults = []
+    for subject, is_fine, text in findings:
+        print(plain(f"{'ok   ' if is_fine else 'WRONG'} {subject}: {text}"), flush=True)
+        faults += [subject] * (not is_fine)
+    if faults:
+        raise FedmooError(f"Something is wrong with: {', '.join(faults)}.")
 
 
 def federation_keys(

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, count, islice, tee
+from itertools import chain, islice, tee
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedmoo_app.backends.base import Assignment
-from fedmoo_app.backends.samples import Indices, Samples, batch_sizes
+from fedmoo_app.backends.rows import Epochs, Indices
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.privacy.randomness import Stream
-from fedmoo_app.protocol.descent import Stretch
 from fedmoo_app.protocol.exchange import WITHIN, Pulls, Reply
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
@@ -43,25 +43,12 @@ class Assigner:
     ) -> Assignment:
         """For round `number`. Training writes into the reply's state and metrics."""
         client, settings = reply.client, self._local.settings
-        rows, local_steps = (
-            self._data.clients[client].shard.train,
-            own_steps or settings.local_steps,
-        )
-        sizes, objective = batch_sizes(len(rows), settings.batch_size), self.objective(task, client)
-        tilted = Tilted(objective, task) if pulls.tilts else None
-
-        def epochs() -> Iterator[Indices]:
-            shuffler = generator(self._seed, "batches", number, client)
-            for _ in count() if local_steps else range(settings.local_epochs):
-                yield shuffler.permutation(rows)
-
-        def stretches() -> Iterator[Stretch]:
-            total = local_steps or settings.local_epochs * len(sizes)
-            for done, order in zip(range(0, total, len(sizes)), epochs(), strict=False):
-                yield from self._train.stretches(order, sizes[: total - done])
+        rows, objective = self._data.clients[client].shard.train, self.objective(task, client)
+        epochs = Epochs(rows, settings, (self._seed, number, client), own_steps)
+        sizes, tilted = epochs.sizes, Tilted(objective, task) if pulls.tilts else None
 
         def batches() -> Iterator[Batch]:
-            orders = epochs()
+            orders = epochs.orders()
             if tilted:
                 orders, again = tee(orders)
             every: Iterator[Batch] = chain.from_iterable(
@@ -73,7 +60,7 @@ class Assigner:
             if tilted:
                 tilts = (self._tilts(task, order, pulls).split_with_sizes(sizes) for order in again)
                 every = tilted.following(every, chain.from_iterable(tilts))
-            return islice(every, local_steps or None)
+            return islice(every, epochs.steps)
 
         return Assignment(
             client,
@@ -83,7 +70,7 @@ class Assigner:
             steps,
             reply.client_state,
             reply.metrics,
-            stretches=None if settings.augment else stretches,
+            stretches=None if settings.augment else lambda: self._train.stretches(epochs),
         )
 
     def made_private(self, own: Assignment, noising: Noising, stream: Stream) -> Assignment:

@@ -3,44 +3,34 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from fedmoo_app.backends.base import Backend
-from fedmoo_app.backends.build import ModelSettings, build_backend
+from fedmoo_app.backends.build import build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
+from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
 from fedmoo_app.client.frozen_file import FrozenFile
 from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
 from fedmoo_app.client.masking import answer_keying
-from fedmoo_app.client.trainer import Trainer, failed_reply
+from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.protocol.protection import Terms
-from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.strategies.update_path import UpdatePath
 
 _BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUPS_A_WORKER = 128 * 2**20, 2**20, 6
 
 # Does a request's work for a group of clients.
 Serve = Callable[[Backend, list[int]], list[Reply]]
-
-
-@dataclass(frozen=True)
-class HostSettings:
-    model: ModelSettings
-    local: LocalSettings
-    codecs: CodecSettings
-    terms: Terms
-    threads: int
 
 
 class ClientHost:
@@ -90,12 +80,8 @@ class ClientHost:
         try:
             weights = self.downloaded(request.weights)
             mean = None if request.mean is None else self._path.unpack_mean(request.mean)
-        except LacksError as error:
-            yield from (Reply(client, lacks=error.what) for client in clients)
-            return
-        except ValueError as error:
-            failure = f"it cannot decode the model: {error}"
-            yield from (Reply(client, failure=failure) for client in clients)
+        except (LacksError, ValueError) as error:
+            yield from (unreadable(client, error) for client in clients)
             return
         if request.baseline and not len(weights):
             built = self._new_backend().model
@@ -137,9 +123,7 @@ class ClientHost:
         return self._trained_alone(self.backend, request, request.weights, client)
 
     def downloaded(self, download: NDArray[Any]) -> Vector:
-        if self._held and download.dtype == np.uint8:
-            return self._held.rebuilt(download, self._path.buffers)
-        return self._path.downloaded(download)
+        return downloaded(download, self._path, self._held)
 
     def close(self) -> None:
         # A worker may be far from the end of a baseline.

@@ -1,24 +1,21 @@
 """What a real site keeps of a run on its own disk: its state, and at the end its own model."""
 
 import contextlib
-import json
 import logging
 import secrets
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
-from safetensors.torch import save as save_tensors
 
-from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
-from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import STATE_TAG, ClientState
-from fedmoo_app.records.run_folder import DESCRIPTION, MODEL, ModelDescription
+from fedmoo_app.protocol.exchange import STATE_TAG, ClientState, Reply
+from fedmoo_app.records.run_folder import MODEL
 
 # Beside the one that the server names: it may resume from the checkpoint before its latest.
 _VERSIONS_KEPT = 3
@@ -49,13 +46,16 @@ class KeptState:
                 path.unlink()
         return f"{self._run}/{server_round}"
 
-    def keep_model(
-        self, model: FlatModel, weights: Vector, description: ModelDescription, server_round: int
-    ) -> str:
-        file = locations.site_runs() / self._run / MODEL
-        model.load(weights)
-        metadata = {DESCRIPTION: json.dumps(description.plain()), "round": str(server_round)}
-        self._write(file, save_tensors(model.state_dict(), metadata))
+    def keep_if_possible(self, reply: Reply, server_round: int) -> Reply:
+        """For a state whose loss does little harm. Without a disk it stays in the reply."""
+        with contextlib.suppress(FedmooError):
+            if reply.client_state:
+                tag = self.keep(reply.client_state, server_round)
+                return replace(reply, client_state={}, state_tag=tag)
+        return reply
+
+    def keep_model(self, content: bytes, server_round: int) -> str:
+        self._write(file := locations.site_runs() / self._run / MODEL, content)
         logging.getLogger("fedmoo").warning("This site's own model is %s", file)
         return f"{self._run}/{server_round}"
 

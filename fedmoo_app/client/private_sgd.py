@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.backends.rows import Indices
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.privacy.clipping import deviations, shortened
 from fedmoo_app.privacy.randomness import Stream

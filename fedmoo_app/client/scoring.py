@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from fedmoo_app.backends.base import Backend
-from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.backends.rows import Indices
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.data.partitions import Shard
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, SURVEYS, Reply, Survey, Work
 from fedmoo_app.strategies.surveys import Surveyed, survey

@@ -8,26 +8,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site_data import load_own, model_at, options_at
 from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.conforming import conformed
+from fedmoo_app.data.conforming import check_fits, conformed
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import disclosed, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
-from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.build import build_task
-from fedmoo_app.tasks.objectives import build_objective, uses_label_counts
-from fedmoo_app.tasks.pretrained.base import Pretrained
-from fedmoo_app.tasks.trial import blaming, check_objective
 
 _COST_KEYS = {"price", "bandwidth", "speed", "availability"}
 
@@ -60,29 +54,28 @@ class Site:
             validation_fraction=settings.validation_fraction,
             seed=settings.seed,
         ).shards
-        self._objective = config.objective or settings.objectives
+        self.objective = config.objective or settings.objectives
         if not config.objective and "/" in settings.objectives:
             problem = "lists are for simulated clients; a site sets `objective` in its node config"
             raise SettingError("objectives", settings.objectives, problem, "cross-entropy")
         if "/" in settings.priorities:
             problem = "lists are for simulated clients; a site sets `priority` in its node config"
             raise SettingError("priorities", settings.priorities, problem, "1")
-        if settings.privacy == "sample" and uses_label_counts(self._objective):
+        if settings.privacy == "sample" and _uses_label_counts(self.objective):
             problem = "lets one sample change the others' weights, which privacy=sample forbids"
-            raise SettingError("objective", self._objective, problem, "focal:2")
+            raise SettingError("objective", self.objective, problem, "focal:2")
         self._is_private, self._public = bool(settings.privacy), settings.inherited
         self._has_own_scaling = not settings.options.pretrained
 
     def card(self, model: ModelSettings, complexity: dict[str, float] | None = None) -> SiteCard:
-        schema = self.dataset.schema
-        # A site may hold one class, but no model has fewer than two.
-        padded = schema.changed(class_names=("0", "1")) if len(schema.class_names) == 1 else schema
-        task = build_task(model.task, padded)
-        self._check_objective(task)
-        model = replace(model, model=model_at(self.config, model.model))
-        # A factory is not tried here, as it may need all the federation's classes.
-        module = model.blueprint(task).build() if ModelName.parse(model.model) else None
-        counts = self.dataset.label_counts(self._shard.train)
+        counts, digest = self.dataset.label_counts(self._shard.train), ""
+        is_plain = (model.task, self.objective) == ("classification", "cross-entropy")
+        if not is_plain or ModelName.parse(model.model):
+            # Late, as a light site has no torch.
+            from fedmoo_app.client.site_trial import tried_base_digest
+
+            model = replace(model, model=model_at(self.config, model.model))
+            digest = tried_base_digest(model, self.dataset.schema, self.objective, counts)
         return SiteCard(
             **self._disclosed(),
             name=self.config.name,
@@ -90,21 +83,36 @@ class Site:
             priority=self.config.priority,
             costs=self.config.model_dump(include=_COST_KEYS, exclude_none=True),
             complexity=complexity,
-            base_digest=module.base_digest() if isinstance(module, Pretrained) else "",
+            base_digest=digest,
         )
 
+    @property
+    def validates(self) -> bool:
+        return len(self._shard.validation) > 0
+
     def host_data(self, agreement: Agreement) -> HostData:
+        dataset = self._under(agreement.data)
+        client = client_of(dataset, self._shard, self.objective)
+        number = agreement.names.index(self.config.name)
+        return HostData(dataset, {number: client}, np.empty(0, np.int64))
+
+    def misfit(self, agreed: Schema) -> str:
+        """Why its data cannot join a run that has begun, if so."""
+        try:
+            check_fits(self._with_features_of(agreed).schema, agreed)
+            self._under(agreed)
+        except FedmooError as error:
+            return "they differ" if self._is_private else str(error).partition(". To learn")[0]
+        return ""
+
+    def _under(self, agreed: Schema) -> Dataset:
         """The site's data under the agreed labels, features and scaling."""
-        agreed: Schema = agreement.data
         if set(self.dataset.class_names) - set(agreed.class_names):
             raise FedmooError("it has a class that was not known when the run began")
         dataset = self._with_features_of(agreed)
         if dataset.columns and agreed.feature_names not in ((), dataset.feature_names):
             raise FedmooError("it leaves out a column that the run's model needs")
-        dataset = without_rare_groups(conformed(dataset, agreed), self.least_rows)
-        client = client_of(dataset, self._shard, self._objective)
-        number = agreement.names.index(self.config.name)
-        return HostData(dataset, {number: client}, np.empty(0, np.int64))
+        return without_rare_groups(conformed(dataset, agreed), self.least_rows)
 
     def _disclosed(self) -> dict[str, Any]:
         if self._is_private and self._public:
@@ -117,22 +125,6 @@ class Site:
             self.dataset if is_own or not self.dataset.columns else self._load(fixed.feature_names)
         )
 
-    def _check_objective(self, task: Task) -> None:
-        """There is no model yet, so it must take one of the shapes that a classifier may return."""
-        counts = self.dataset.label_counts(self._shard.train)
-        counts = np.pad(counts, (0, max(0, 2 - len(counts))))
-        objective = build_objective(self._objective, task, counts, "objective")
-        if objective == task.loss or not task.schema.class_names:
-            return None
-        errors = []
-        for shape in ((2, task.outputs), *([(2, 1), (2,)] if task.outputs == 2 else [])):
-            try:
-                with blaming("objective", self._objective, "focal:2"):
-                    return check_objective(objective, torch.full(shape, 0.5), task.trial_targets(2))
-            except SettingError as error:
-                errors.append(error)
-        raise errors[0]
-
     def _spread(self) -> list[float]:
         """A dataset gives a constant feature a deviation of 1, which would distort the pool's."""
         std, x = self.dataset.std.copy(), self.dataset.x_train
@@ -141,6 +133,12 @@ class Site:
                 if np.nanmin(x[..., channel]) == np.nanmax(x[..., channel]):
                     std[channel] = 0
         return list(map(float, std))
+
+
+def _uses_label_counts(objective: str) -> bool:
+    from fedmoo_app.tasks.objectives import uses_label_counts
+
+    return uses_label_counts(objective)
 
 
 @contextlib.contextmanager

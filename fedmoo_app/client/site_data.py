@@ -18,7 +18,6 @@ from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers import own
 from fedmoo_app.data.readers.cells import listed_names, normalise_name
 from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.site_config import SiteConfig
@@ -61,7 +60,7 @@ def load_own(
     """`data-path` is a path, a function, or the `path` of the run's function."""
     name, path = config.data_path, ""
     if not names_function(name):
-        if names_function(settings.dataset) and own.takes_path(settings.dataset):
+        if names_function(settings.dataset) and _takes_path(settings.dataset):
             name, path = settings.dataset, name
         else:
             try:
@@ -73,7 +72,11 @@ def load_own(
     _check_groups_may_leave(options.group_columns, config)
     label_column = config.label_column or settings.label_column
     key = hashlib.sha256(ascii((config.name, name, path, label_column, options)).encode())
-    memo = own.Memo(locations.cache() / "labels" / key.hexdigest()[:24], has_joined)
+    memo = None
+    if names_function(name):
+        from fedmoo_app.data.readers.own import Memo
+
+        memo = Memo(locations.cache() / "labels" / key.hexdigest()[:24], has_joined)
     options = replace(options, features=features)
     try:
         dataset = load_dataset(
@@ -140,3 +143,10 @@ def _with_discreet_errors(dataset: Dataset) -> Dataset:
     return replace(
         dataset, x_train=replace(train, reader=reader), x_test=replace(test, reader=reader)
     )
+
+
+def _takes_path(function: str) -> bool:
+    # Late, as a light site has no torch.
+    from fedmoo_app.data.readers.own import takes_path
+
+    return takes_path(function)

@@ -1,16 +1,21 @@
 """A real site's answer to one request. Its state and its own model never leave it."""
 
 import contextlib
+import json
 from dataclasses import replace
 
+from safetensors.torch import save
+
+from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.client.frozen_file import FrozenFile
 from fedmoo_app.client.held_models import ModelFiles
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.client.kept_state import KeptState
 from fedmoo_app.client.site_data import model_at, options_at
 from fedmoo_app.data.federation import DataSettings, HostData
-from fedmoo_app.protocol.exchange import ClientState, Reply, Request, Work
-from fedmoo_app.records.run_folder import ModelDescription
+from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.records.run_folder import DESCRIPTION, ModelDescription
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 
@@ -21,19 +26,21 @@ def answer_as_site(
     config: SiteConfig,
     settings: HostSettings,
     reading: DataSettings,
-    passing: ClientState,
+    kept: KeptState,
 ) -> Reply:
-    """Where the run does not keep state on disk, it is in `passing`, and in the reply."""
+    """With torch. A state that the run could do without is left in the reply."""
     (client,) = data.clients
     names = config.name, settings.model.model
     model = replace(settings.model, model=model_at(config, settings.model.model))
     own = replace(settings, model=model)
-    host = ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
-    kept = KeptState(request.state_tags.get(client, "")) if host.local.has_lasting_state else None
-    with contextlib.closing(host):
-        state = kept.state if kept else passing
-        (reply,) = host.answer(replace(request, client_state={client: state}))
-        if not (kept and (state := reply.client_state)):
+    with (
+        torch_threads(settings.threads),
+        contextlib.closing(
+            ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
+        ) as host,
+    ):
+        (reply,) = host.answer(request)
+        if not (host.local.has_lasting_state and (state := reply.client_state)):
             return reply
         if Work.PERSONALISE not in request.work[client]:
             tag = kept.keep(state, request.server_round)
@@ -52,5 +59,10 @@ def answer_as_site(
                 **data.dataset.schema.schema_fields(),
                 **task.decision_fields(with_log_odds=True),
             )
-            tag = kept.keep_model(flat, weights, description, request.server_round)
+            flat.load(weights)
+            metadata = {
+                DESCRIPTION: json.dumps(description.plain()),
+                "round": str(request.server_round),
+            }
+            tag = kept.keep_model(save(flat.state_dict(), metadata), request.server_round)
     return replace(reply, client_state={}, state_tag=tag)

@@ -73,10 +73,12 @@ def released(config: SiteConfig, request: Request, reply: Reply) -> Reply:
         with _changing(_file(config)) as runs:
             grant = runs[request.noising.run]
             runs[request.noising.run] = grant.model_copy(update={"taken": grant.taken - 1})
-    allowed = config.scores or ("test" if _demands_privacy(config) else "all")
-    if allowed == "all":
-        return reply
-    return replace(reply, tallies={s: own for s, own in reply.tallies.items() if s == allowed})
+    return replace(reply, tallies={s: own for s, own in reply.tallies.items() if sends(config, s)})
+
+
+def sends(config: SiteConfig, split: str) -> bool:
+    """Whether it lets that split's scores leave."""
+    return (config.scores or ("test" if _demands_privacy(config) else "all")) in ("all", split)
 
 
 @contextlib.contextmanager

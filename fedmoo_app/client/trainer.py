@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
-from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.backends.device_update import DeviceUpdate
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
-from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.assignments import Assigner, flipping
+from fedmoo_app.client.downloads import failed_reply
 from fedmoo_app.client.draws import Draws
 from fedmoo_app.client.scoring import Scorer
 from fedmoo_app.client.uploads import Uploader
@@ -24,6 +23,7 @@ from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState, Pulls, Reply, Request, Work
 from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.aggregators.base import Contribution
 from fedmoo_app.strategies.attacks import hostile_clients
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
@@ -309,8 +309,3 @@ class Trainer:
             (weights,) = backend.train(start, [own])
         backend.outputs(next(batches())[0])
         return weights.copy()
-
-
-def failed_reply(client: int, error: Exception) -> Reply:
-    kind = "" if isinstance(error, FedmooError) else f"{type(error).__name__}: "
-    return Reply(client, failure=f"{kind}{error}")

@@ -29,17 +29,21 @@ class Agreement(BaseModel):
         return cls(names=tuple(federation.roster.names), data=federation.schema)
 
 
-def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Federation:
+def federate(
+    cards: Sequence[SiteCard], inherited: Schema | None = None, late: Sequence[str] = ()
+) -> Federation:
     """Number the sites by name, unite their classes and features, and pool their scaling.
 
     An `inherited` schema stands in for all that; each site has checked that its data fit it.
+    So have those named in `late`, which come last, in that order, and have no say in the schema.
     """
-    cards = sorted(cards, key=lambda card: card.name)
+    places = {name: place for place, name in enumerate(late)}
+    cards = sorted(cards, key=lambda card: (places.get(card.name, -1), card.name))
     name, count = Counter(card.name for card in cards).most_common(1)[0]
     if count > 1:
         raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
     warnings: list[str] = []
-    schema = inherited or _pooled(cards, warnings)
+    schema = inherited or _pooled([card for card in cards if card.name not in places], warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
     are_withheld = any(len(card.label_counts) < len(card.class_names) for card in cards)
     label_counts = np.zeros((len(cards), 1 if are_withheld else len(numbers) or 1), np.int64)
@@ -71,6 +75,8 @@ def federate(cards: Sequence[SiteCard], inherited: Schema | None = None) -> Fede
         roster,
         site_complexities=[card.complexity for card in cards],
         target_moments=[(card.target_mean, card.target_std) for card in cards],
+        cards=cards,
+        late=len(places),
         base_digests=[card.base_digest for card in cards],
         warnings=warnings + disagreements(roster.names, schema, holds, inputs, targets),
     )

@@ -20,6 +20,8 @@ class Picture:
 
     place: str
     data: Path | bytes | Image.Image
+    # Not turned, flattened or shrunk, as the first release read embedded ones.
+    is_as_stored: bool = False
 
 
 class Table(Protocol):

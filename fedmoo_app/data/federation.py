@@ -19,6 +19,7 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
 from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.site_cards import SiteCard
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,11 @@ class Federation:
     warnings: Sequence[str] = ()
     # Real sites' means and standard deviations of targets that are no classes, by client.
     target_moments: Sequence[tuple[Sequence[float], Sequence[float]]] = ()
+    # Real sites' cards, by client. The last `late` of them joined after the schema was fixed.
+    cards: Sequence[SiteCard] = ()
+    late: int = 0
+    # False if it is known that no real site sends validation scores.
+    validates: bool = True
 
 
 def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:

@@ -41,7 +41,7 @@ def stack_for_training(
     headers = _headers(pictures)
     sizes = np.array([header[:2] for header in headers])
     size = sizes[is_train][0]
-    is_small = size.max() <= LARGEST_KEPT_SIDE or isinstance(pictures[0].data, bytes)
+    is_small = size.max() <= LARGEST_KEPT_SIDE or pictures[0].is_as_stored
     if not (is_small and (sizes[is_train] == size).all()):
         median = np.median(sizes[is_train], axis=0)
         size = np.maximum(np.rint(median * min(1, RESIZED_SIDE / median.max())), 1)
@@ -140,15 +140,14 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 
 def _header(picture: Picture) -> _Header:
     with _opened(picture) as image:
-        is_embedded = isinstance(picture.data, bytes)
         width, height = image.size
         # A PNG's getexif decodes the whole image; a TIFF's size is already the upright one.
-        has_exif = not is_embedded and "exif" in image.info and image.format != "TIFF"
+        has_exif = not picture.is_as_stored and "exif" in image.info and image.format != "TIFF"
         if has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             width, height = height, width
         is_deep = image.mode.startswith(("I", "F"))
         is_colour = not is_deep and image.mode not in ("1", "L", "LA")
-        is_unscaled = is_deep and (is_embedded or not _is_16_bit(image))
+        is_unscaled = is_deep and (picture.is_as_stored or not _is_16_bit(image))
         return _Header(height, width, is_colour, is_deep, is_unscaled)
 
 
@@ -159,16 +158,16 @@ def _is_16_bit(image: Image.Image) -> bool:
 def _pixels(picture: Picture, input_shape: tuple[int, ...]) -> np.ndarray:
     channels, height, width = input_shape
     with _opened(picture) as image:
-        is_file = not isinstance(picture.data, bytes)
-        scale = 257 if is_file and _is_16_bit(image) else 1
-        if is_file:
+        is_adjusted = not picture.is_as_stored
+        scale = 257 if is_adjusted and _is_16_bit(image) else 1
+        if is_adjusted:
             # JPEG decodes several times faster at a reduced size.
             image.draft(None, (4 * max(height, width),) * 2)
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # converting would clip deep greys at 255
             image = Image.fromarray(np.asarray(image, dtype=np.float32) / scale)
         else:
-            if is_file and image.has_transparency_data:
+            if is_adjusted and image.has_transparency_data:
                 # A black drawing on a clear background would otherwise be all black.
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))

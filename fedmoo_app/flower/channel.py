@@ -1,7 +1,9 @@
 """Messages out and replies in, matched by message id and polled at a pace that suits the grid."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, wait
 
 from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
@@ -10,7 +12,9 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.foreign_privacy import explained
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
-_RAY_PAUSE, _SUPERLINK_PAUSE = 0.003, 0.5
+_RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2.0
+# A pull that takes longer goes on beside the run.
+_PULL_SECONDS = 0.5
 _LONGEST_REASON = 600
 # Flower's code for the reply that a SuperLink makes for a node that has died.
 _NODE_UNAVAILABLE = 5
@@ -21,6 +25,7 @@ class Channel:
     def __init__(self, grid: Grid, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = grid.run.primary_task_type == "flwr-simulation"
+        self._pulls: dict[str, Future[dict[str, Message]]] = {}
         # The keys that `--run-config` named.
         self.overridden = set(getattr(grid.run, "override_config", ()))
 
@@ -39,12 +44,37 @@ class Channel:
     def collect(self, sent: Iterable[Message]) -> dict[str, Message]:
         """The replies that have arrived, each handed out once."""
         ids = [message.metadata.message_id for message in sent]
-        return by_request(self._grid.pull_messages(ids)) if ids else {}
+        if self.on_ray:
+            return by_request(self._grid.pull_messages(ids)) if ids else {}
+        fresh = {each: self._pulling(each) for each in ids if each not in self._pulls}
+        self._pulls |= fresh
+        wait(fresh.values(), _PULL_SECONDS)
+        replies: dict[str, Message] = {}
+        for each in ids:
+            if self._pulls[each].done():
+                replies |= self._pulls.pop(each).result()
+        return replies
 
-    def pause(self) -> None:
+    def pause(self, awaited: int = 0) -> None:
         if self._should_stop():
             raise KeyboardInterrupt
-        time.sleep(_RAY_PAUSE if self.on_ray else _SUPERLINK_PAUSE)
+        seconds = min(max(_LEAST_PAUSE, _PAUSE_A_MESSAGE * awaited), _LONGEST_PAUSE)
+        time.sleep(_RAY_PAUSE if self.on_ray else seconds)
+
+    def _pulling(self, message_id: str) -> Future[dict[str, Message]]:
+        """Flower blocks for minutes on a reply whose sender died halfway through it, and holds
+        back all others of that call. Such a thread must not keep the process alive either.
+        """
+        future: Future[dict[str, Message]] = Future()
+
+        def pull() -> None:
+            try:
+                future.set_result(by_request(self._grid.pull_messages([message_id])))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=pull, daemon=True).start()
+        return future
 
 
 def addressed(content: RecordDict, node: int, message_type: str, timeout: float) -> Message:

@@ -12,6 +12,7 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import OFFLINE, Channel, addressed, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.
@@ -34,6 +35,7 @@ class Attendance:
     cards: dict[int, SiteCard]
     # Sites of a resumed run that it goes on without, until they are back.
     absent: list[SiteCard] = field(default_factory=list)
+    validates: bool = True
 
     @property
     def sites(self) -> list[SiteCard]:
@@ -49,10 +51,11 @@ class Greeter:
         for_nodes: NodeSettings,
         timeout: float,
         wanted_scores: tuple[str, ...],
+        agreed: Schema | None = None,
     ) -> None:
         self._channel, self._timeout = channel, timeout
         self._greeting = Greeting(
-            code=code_fingerprint(), settings=for_nodes, wanted_scores=wanted_scores
+            code=code_fingerprint(), settings=for_nodes, wanted_scores=wanted_scores, agreed=agreed
         )
         self.awaited: dict[int, Message] = {}
 
@@ -88,10 +91,11 @@ def gather(
     log: Log,
     known: Mapping[str, SiteCard],
     wanted_scores: tuple[str, ...],
+    late: int = 0,
 ) -> Attendance:
-    """`known` has the sites of the run to resume."""
-    count, names = _expected_sites(settings.sites)
-    if known and not names and count in (0, len(known)):
+    """`known` has the sites of the run to resume, of which so many joined `late`."""
+    count, names = expected_sites(settings.sites)
+    if known and not names and count in (0, len(known), len(known) - late):
         count, names = len(known), list(known)
     greeter = Greeter(channel, for_nodes, settings.wait_timeout, wanted_scores)
     settle = 0.0 if channel.on_ray else min(SETTLE_SECONDS, settings.wait_timeout / 2)
@@ -127,7 +131,7 @@ def gather(
         if complete:
             for backend in sorted({each.backend for each in present.values()} - {""}):
                 log(f"Backend: {backend}.")
-            return Attendance(nodes, cards)
+            return Attendance(nodes, cards, [], any(each.validates for each in present.values()))
         if time.monotonic() - started >= settings.wait_timeout:
             can_go_on = cards and len(cards) >= settings.quorum * len(known)
             if not (known and set(names) == known.keys() and can_go_on):
@@ -137,7 +141,7 @@ def gather(
         channel.pause()
 
 
-def _expected_sites(sites: str) -> tuple[int, list[str]]:
+def expected_sites(sites: str) -> tuple[int, list[str]]:
     """How many sites `sites` asks for, and their names if it gives them."""
     text = sites.strip()
     if text.lstrip("-").replace(".", "").isdecimal():
@@ -162,10 +166,9 @@ def _checked(introduction: Introduction | str) -> Introduction:
         )
     elif not problem and site != (card.name if card else ""):
         problem = "its card is missing or bears another name"
-    card, backend = None if problem else card, one_line(introduction.backend)
-    return Introduction(
-        code=introduction.code, site=site, card=card, backend=backend, problem=problem
-    )
+    texts = {"backend": introduction.backend, "misfit": introduction.misfit}
+    checked = {"card": None if problem else card, "problem": problem, "location": ""}
+    return introduction.model_copy(update=checked | {k: one_line(v) for k, v in texts.items()})
 
 
 def _admit(node: int, introduction: Introduction, names: list[str], log: Log) -> bool:

@@ -1,10 +1,11 @@
 """What the ServerApp and a node send each other: a greeting first, then rounds."""
 
-from fedmoo_app.client.host import HostSettings
 from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.flower.wire import WireModel
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 
 
@@ -15,12 +16,16 @@ class NodeSettings(WireModel):
     host: HostSettings
     # Of a private run that has begun: the name under which sites have granted it their epsilon.
     run: str = ""
+    # The setting, if any, for which a site cannot do with the kernels alone.
+    needs_torch: str = "this run"
 
 
 class Greeting(WireModel):
     code: str
     settings: NodeSettings
     wanted_scores: tuple[str, ...]
+    # Of a run that has begun.
+    agreed: Schema | None = None
 
 
 class Introduction(WireModel):
@@ -31,6 +36,9 @@ class Introduction(WireModel):
     site: str = ""
     card: SiteCard | None = None
     backend: str = ""
+    validates: bool = True
+    # How its data differ from what was agreed.
+    misfit: str = ""
     problem: str = ""
 
 

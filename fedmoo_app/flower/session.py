@@ -1,23 +1,28 @@
 """From a grid and settings to a job and the transport that suits its nodes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import counted
-from fedmoo_app.client.host import HostSettings
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.handshake import WaitSettings, gather
 from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import Job, checked_folder
+from fedmoo_app.runs.late_sites import with_late_site
+from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.plan_traits import scores_wanted
 
@@ -32,7 +37,7 @@ def connect(
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
     settings = resolved_by_daemon(settings, log)
-    job, files, known, run = None, None, {}, ""
+    job, files, known, late, run = None, None, {}, [], ""
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
@@ -40,14 +45,21 @@ def connect(
         files = shared_files(job.server.weights.nbytes, job.counts.n_sc, len(channel.online()))
     elif saved := checked_folder(settings):
         run = saved.server.get("privacy", {}).get("run", "")
-        known = read_cards(Path(settings.output_dir))
+        cards = read_cards(Path(settings.output_dir))
+        known, late = (
+            {name: cards[name] for name in saved.clients if name in cards},
+            saved.late_sites,
+        )
+    if not channel.on_ray:
+        for warning in exposure_warnings():
+            log(warning)
     for_nodes = _for_nodes(job.settings if job else settings, run)
     waiting = settings.pick(WaitSettings)
     wanted = scores_wanted(settings) if plans and not known else ()
-    attendance = gather(channel, for_nodes, waiting, log, known, wanted)
+    attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late))
     if attendance.cards:
-        cards = as_at_the_start(attendance.sites, known)
-        job = make_job(settings, federate(cards, for_nodes.data.inherited))
+        sites = federate(as_at_the_start(attendance.sites, known), for_nodes.data.inherited, late)
+        job = make_job(settings, replace(sites, validates=attendance.validates))
         privacy = job.server.protection.privacy
         for_nodes = _for_nodes(job.settings, privacy.run if privacy else "")
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
@@ -67,5 +79,23 @@ def connect(
     return job, transport
 
 
+def with_arrivals(job: Job, transport: SiteTransport, log: Log) -> Job:
+    for card in transport.directory.newcomers():
+        try:
+            widened = with_late_site(job, card)
+        except FedmooError as error:
+            transport.directory.turn_away(card.name, str(error))
+            continue
+        for warning in widened.federation.warnings[len(job.federation.warnings) :]:
+            log(f"Warning: {warning}")
+        job = widened
+        transport.welcome(card, job.federation)
+        log(f"Site {card.name!r} joins from round {job.server.rounds + 1}.")
+    return job
+
+
 def _for_nodes(settings: Settings, run: str = "") -> NodeSettings:
-    return NodeSettings(data=data_settings(settings), host=settings.pick(HostSettings), run=run)
+    data, host = data_settings(settings), settings.pick(HostSettings)
+    return NodeSettings(
+        data=data, host=host, run=run, needs_torch=setting_that_needs_torch(settings)
+    )

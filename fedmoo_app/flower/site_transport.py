@@ -1,87 +1,24 @@
 """Real sites: one message each a round, routed by name as their nodes come and go."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from flwr.app import Message
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.flower.channel import OFFLINE, Channel
-from fedmoo_app.flower.handshake import Attendance, Greeter, WaitSettings, who
-from fedmoo_app.flower.messages import Introduction, NodeSettings
+from fedmoo_app.flower import wire
+from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.handshake import Attendance, WaitSettings
+from fedmoo_app.flower.messages import NodeSettings
+from fedmoo_app.flower.site_directory import SiteDirectory
 from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
-from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.server.stops import is_quorum
-
-# Each greeting starts a process on the node, so one that failed is not repeated at once.
-GREET_AGAIN_SECONDS = 60.0
-
-
-class SiteDirectory:
-    """Which node each site is on. A site that is away must introduce itself again."""
-
-    def __init__(
-        self,
-        channel: Channel,
-        for_nodes: NodeSettings,
-        wait_timeout: float,
-        attendance: Attendance,
-        log: Log,
-    ) -> None:
-        self._channel, self._log = channel, log
-        self._greeter = Greeter(channel, for_nodes, wait_timeout, wanted_scores=())
-        self._cards = {card.name: card for card in attendance.sites}
-        self._online = attendance.nodes
-        self.nodes = {card.name: node for node, card in attendance.cards.items()}
-        self.why_away: dict[str, str] = {}
-        # The nodes that are known to hold the run's briefing.
-        self.briefed: set[int] = set()
-        self._ignored_until: dict[int, float] = {}
-        for card in attendance.absent:
-            self.lose(card.name, "it was missing when the run resumed")
-
-    def refresh(self) -> None:
-        """Never waits for a node."""
-        before, online = self._online, self._channel.online()
-        self._online = online
-        steady = {node for node, since in online.items() if before.get(node) == since}
-        self.briefed &= steady
-        for name, node in list(self.nodes.items()):
-            if node not in steady:
-                self.lose(name, "it restarted" if node in online else OFFLINE)
-        for node in self._greeter.awaited.keys() - steady:
-            del self._greeter.awaited[node]
-        self._ignored_until = {n: when for n, when in self._ignored_until.items() if n in steady}
-        for node, introduction in self._greeter.arrivals().items():
-            self._receive(node, introduction)
-        known, now = {*self.nodes.values(), *self._greeter.awaited}, time.monotonic()
-        self._greeter.greet(
-            [n for n in online if n not in known and self._ignored_until.get(n, now) <= now]
-        )
-
-    def lose(self, name: str, reason: str) -> None:
-        self.nodes.pop(name, None)
-        self.why_away[name] = reason
-        self._log(f"Site {name!r} is away: {reason}. It trains again once it is back.")
-
-    def _receive(self, node: int, introduction: Introduction) -> None:
-        name, card, label = introduction.site, introduction.card, who(node, introduction)
-        if introduction.problem:
-            self._ignored_until[node] = time.monotonic() + GREET_AGAIN_SECONDS
-            self._log(f"{label} cannot take part: {introduction.problem.rstrip('.')}.")
-        elif card is None or name not in self._cards:
-            self._ignored_until[node] = float("inf")
-            self._log(f"{label} was not among the sites when the run began; it is left out.")
-        elif not card.has_same_data(self._cards[name]):
-            self._ignored_until[node] = float("inf")
-            self._log(f"{label} is back with other data than when the run began; it is left out.")
-        else:
-            if name in self.nodes:
-                # Should the old node still live, the two must not take turns for ever.
-                self._ignored_until[self.nodes[name]] = float("inf")
-            self._log(f"{label} {'has restarted' if name in self.nodes else 'is back'}.")
-            self.nodes[name] = node
+from fedmoo_app.protocol.exchange import LATE, ROUND_TRIP_SECONDS, Closing, Reply, Request, Work
+from fedmoo_app.records.site_cards import SiteCard
+from fedmoo_app.server.stops import MOST_SKIPS_IN_A_ROW, is_quorum
 
 
 class SiteTransport(MessageTransport):
@@ -95,27 +32,66 @@ class SiteTransport(MessageTransport):
         attendance: Attendance,
     ) -> None:
         super().__init__(channel, for_nodes, settings.round_timeout, federation, log)
-        self.sites, self._settings = attendance.sites, settings
-        self._directory = SiteDirectory(channel, for_nodes, settings.wait_timeout, attendance, log)
+        self._settings = settings
+        self.directory = SiteDirectory(
+            channel, for_nodes, settings, attendance, federation.schema, log
+        )
+        # By client: what it was sent for a round that has closed, and when to give it up.
+        self._overdue: dict[int, tuple[Dispatch, float]] = {}
+        self._waits_in_vain = 0
+
+    @property
+    def sites(self) -> list[SiteCard]:
+        return list(self.directory.cards.values())
+
+    def welcome(self, card: SiteCard, federation: Federation) -> None:
+        self.directory.admit(card.name)
+        self._brief(federation)
+
+    def away(self, or_busy: bool) -> set[int]:
+        """While too few are there, all count as away for a round, so that no few train alone."""
+        everyone = set(range(len(self._roster)))
+        if not self._await_quorum() and or_busy:
+            self._waits_in_vain += 1
+            if self._waits_in_vain >= MOST_SKIPS_IN_A_ROW:
+                raise FedmooError(
+                    f"{MOST_SKIPS_IN_A_ROW} rounds in a row had too few sites for quorum="
+                    f"{self._settings.quorum:g}. Away: {listed(sorted(self._absent().values()))}."
+                )
+            return everyone
+        self._waits_in_vain = 0
+        while or_busy and self._overdue and everyone == {*self._absent(), *self._overdue}:
+            self._channel.pause()
+            self._refresh()
+        return {*self._absent(), *(self._overdue if or_busy else ())}
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        waiting = self.dispatches(request)
-        deadline = time.monotonic() + self._timeout(request)
+        waiting, began = self.dispatches(request), time.monotonic()
         self._channel.send([dispatch.message for dispatch in waiting])
         replies: dict[int, Reply] = {}
         for client in request.work.keys() - {dispatch.clients[0] for dispatch in waiting}:
-            replies |= failed([client], self._directory.why_away[self._roster.names[client]])
-        for client in sorted(request.work):
-            while client not in replies:
-                self._channel.pause()
-                replies |= self._poll(request, waiting, expired=time.monotonic() >= deadline)
-                waiting = [dispatch for dispatch in waiting if dispatch.clients[0] not in replies]
-            yield replies.pop(client)
+            replies |= failed([client], self.directory.why_away[self._roster.names[client]])
+        due, trained = deque(sorted(request.work)), 0
+        while due:
+            if due[0] in replies:
+                yield replies.pop(due.popleft())
+                continue
+            self._channel.pause(len(waiting))
+            arrived = self._poll(request, waiting, time.monotonic() - began)
+            waiting = [dispatch for dispatch in waiting if dispatch.clients[0] not in arrived]
+            trained += sum(reply.update is not None for reply in arrived.values())
+            elapsed = time.monotonic() - began
+            for dispatch in _too_late(request, waiting, trained, elapsed):
+                waiting.remove(dispatch)
+                self._overdue[dispatch.clients[0]] = dispatch, began + self._timeout(request)
+                arrived |= failed(dispatch.clients, LATE)
+            for reply in arrived.values() if request.is_timed else ():
+                reply.metrics[ROUND_TRIP_SECONDS] = elapsed
+            replies |= arrived
 
     def dispatches(self, request: Request) -> list[Dispatch]:
-        if request.work:
-            self._await_quorum()
-        nodes, names, briefed = self._directory.nodes, self._roster.names, self._directory.briefed
+        self._refresh()
+        nodes, names, briefed = self.directory.nodes, self._roster.names, self.directory.briefed
         return [
             self._dispatch(request, [client], node, node in briefed)
             for client in sorted(request.work)
@@ -123,29 +99,50 @@ class SiteTransport(MessageTransport):
         ]
 
     def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
-        result, briefed = super()._read(dispatch, message), self._directory.briefed
+        result, briefed = super()._read(dispatch, message), self.directory.briefed
         (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
         return result
 
-    def _await_quorum(self) -> None:
+    def _absent(self) -> dict[int, str]:
+        names, nodes = self._roster.names, self.directory.nodes
+        return {client: name for client, name in enumerate(names) if name not in nodes}
+
+    def _refresh(self) -> None:
+        """A late reply is dropped, and only shows that its site is free again."""
+        self.directory.refresh()
+        arrived = self._channel.collect(each.message for each, _ in self._overdue.values())
+        for client, (dispatch, limit) in list(self._overdue.items()):
+            name, message = self._roster.names[client], arrived.get(dispatch.id)
+            if message and message.has_content():
+                self.message_bytes += wire.payload_bytes(message.content)
+            if message is None and self.directory.nodes.get(name) == dispatch.node:
+                if time.monotonic() < limit:
+                    continue
+                self.directory.lose(name, "no reply within round-timeout")
+            del self._overdue[client]
+
+    def _await_quorum(self) -> bool:
         """Rounds without one are skipped at once, and would use up the run in a short outage."""
-        directory, settings = self._directory, self._settings
+        settings = self._settings
 
         def enough() -> bool:
-            directory.refresh()
-            return is_quorum(len(directory.nodes), len(self._roster), settings.quorum)
+            self._refresh()
+            return is_quorum(len(self.directory.nodes), len(self._roster), settings.quorum)
 
         if enough():
-            return
+            return True
         self._log(f"Too many sites are away; waiting up to {settings.wait_timeout:g} s for them.")
         deadline = time.monotonic() + settings.wait_timeout
-        while time.monotonic() < deadline and not enough():
+        while time.monotonic() < deadline:
             self._channel.pause()
+            if enough():
+                return True
+        return False
 
-    def _poll(self, request: Request, waiting: list[Dispatch], expired: bool) -> dict[int, Reply]:
+    def _poll(self, request: Request, waiting: list[Dispatch], elapsed: float) -> dict[int, Reply]:
         """The replies of the sites for which there is no more reason to wait."""
-        directory = self._directory
-        directory.refresh()
+        directory = self.directory
+        self._refresh()
         arrived = self._channel.collect(dispatch.message for dispatch in waiting)
         replies: dict[int, Reply] = {}
         for dispatch in waiting:
@@ -156,10 +153,21 @@ class SiteTransport(MessageTransport):
                 result = directory.why_away[name]
             elif directory.nodes[name] != dispatch.node:
                 result = "it restarted during the round"
-            elif expired:
+            elif elapsed >= self._timeout(request):
                 result = self._too_late(request)
                 directory.lose(name, result)
             else:
                 continue
             replies |= failed(dispatch.clients, result) if isinstance(result, str) else result
         return replies
+
+
+def _too_late(
+    request: Request, waiting: list[Dispatch], trained: int, elapsed: float
+) -> list[Dispatch]:
+    """Those that the round closes on. Enough updates do not end the wait for scores."""
+    needed, seconds = request.closing or Closing()
+    if 0 < seconds <= elapsed:
+        return list(waiting)
+    has_enough = 0 < needed <= trained
+    return [each for each in waiting if has_enough and Work.TRAIN in request.work[each.clients[0]]]

@@ -14,7 +14,7 @@ from fedmoo_app.base.errors import machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
-from fedmoo_app.flower.session import connect
+from fedmoo_app.flower.session import connect, with_arrivals
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import Dispatch, MessageTransport
 from fedmoo_app.protocol.arrays import Vector
@@ -79,8 +79,14 @@ class FedMooStrategy(Strategy):
                 if evaluate_fn and (metrics := evaluate_fn(job.server.rounds, _arrays(job))):
                     result.evaluate_metrics_serverapp[job.server.rounds] = metrics
 
+            def successor(_: Job) -> Job:
+                nonlocal job
+                if isinstance(transport, SiteTransport) and not self._has_ended(job):
+                    job = with_arrivals(job, transport, self._log)
+                return job
+
             evaluate()
-            hooks = Hooks(lambda folder: self._on_folder(folder, transport), evaluate)
+            hooks = Hooks(lambda folder: self._on_folder(folder, transport), evaluate, successor)
             summary = execute(job, transport, self._log, hooks)
             self.run_summary, result.arrays = summary.plain(), _arrays(job)
         for line in read_rounds(Path(summary.folder)):

@@ -48,11 +48,19 @@ class MessageTransport:
         log: Log,
     ) -> None:
         self._channel, self._log = channel, log
-        self._roster, self._round_timeout = federation.roster, round_timeout
-        agreement = None if federation.data else Agreement.of(federation)
-        self._briefing = Briefing(code=code_fingerprint(), settings=for_nodes, agreement=agreement)
-        self._name = hashlib.sha256(self._briefing.model_dump_json().encode()).hexdigest()[:16]
+        self._for_nodes, self._round_timeout = for_nodes, round_timeout
         self.message_bytes = 0
+        self._brief(federation)
+
+    def _brief(self, federation: Federation) -> None:
+        self._roster, agreement = (
+            federation.roster,
+            None if federation.data else Agreement.of(federation),
+        )
+        self._briefing = Briefing(
+            code=code_fingerprint(), settings=self._for_nodes, agreement=agreement
+        )
+        self._name = hashlib.sha256(self._briefing.model_dump_json().encode()).hexdigest()[:16]
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         raise NotImplementedError

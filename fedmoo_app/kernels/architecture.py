@@ -7,6 +7,11 @@ from typing import NamedTuple
 
 Pair = tuple[int, int]
 
+# Beyond these, torch's libraries make better use of the caches.
+MAX_PARAMETERS = 30_000_000
+MAX_MULTIPLICATIONS = 200_000_000
+MAX_ACTIVATIONS = 1_500_000
+
 
 class Mode(enum.IntEnum):
     EVALUATE = 0
@@ -169,6 +174,14 @@ class Architecture:
             elif isinstance(operation, Dense):
                 total += output.channels * given.channels
         return total
+
+    @property
+    def is_within_limits(self) -> bool:
+        return (
+            self.parameters <= MAX_PARAMETERS
+            and self.multiplications <= MAX_MULTIPLICATIONS
+            and sum(each.pixels * each.channels for each in self.shapes) <= MAX_ACTIVATIONS
+        )
 
     def has(self, kind: type) -> bool:
         return any(isinstance(node.operation, kind) for node in self.nodes)

@@ -73,11 +73,16 @@ def this_processor() -> Processor:
     return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
+def check_possible() -> None:
+    """Raises where the system lets no process run code that it has made."""
+    binding.check_jit_execution()
+
+
 class MachineCode:
     """A loaded object file. Its functions are valid for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        binding.check_jit_execution()
+        check_possible()
         empty = binding.parse_assembly("")
         self._engine = binding.create_mcjit_compiler(empty, this_processor().machine())
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmoo_app.kernels.architecture import (
+    MAX_PARAMETERS,
     Add,
     Architecture,
     AveragePool,
@@ -27,10 +28,6 @@ from fedmoo_app.kernels.architecture import (
 from fedmoo_app.kernels.fusion import fused
 from fedmoo_app.kernels.tracing import Sum, UnsupportedError, calls_of
 
-# Beyond these, torch's libraries make better use of the caches.
-MAX_PARAMETERS = 30_000_000
-MAX_MULTIPLICATIONS = 200_000_000
-MAX_ACTIVATIONS = 1_500_000
 _MOST_POOLED = 25
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -51,11 +48,7 @@ def _architecture(model: nn.Module, shape: tuple[int, ...]) -> Architecture:
     for layer, sources in calls_of(model, shape):
         matcher.add(layer, sources)
     architecture = fused(matcher.finished())
-    activations = sum(each.pixels * each.channels for each in architecture.shapes)
-    _require(
-        architecture.multiplications <= MAX_MULTIPLICATIONS and activations <= MAX_ACTIVATIONS,
-        "the model computes too much for one sample",
-    )
+    _require(architecture.is_within_limits, "the model computes too much for one sample")
     return architecture
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
-from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.base.machine import has_gpu_driver, usable_cores
 from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.launch.cluster import cluster_address
 from fedmoo_app.launch.resources import Resources, size_engine
@@ -20,9 +20,6 @@ from fedmoo_app.records.settings import Settings
 
 if TYPE_CHECKING:
     from fedmoo_app.runs.arrays import Arrays
-
-# NVIDIA's, AMD's, and that of Windows' Linux subsystem.
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
 
 
 def run_on_flower(
@@ -75,7 +72,7 @@ def _resources(settings: Settings, nodes: int) -> Resources:
     if cluster:
         # This machine says nothing about the cluster's GPUs, so only `cuda` asks for them.
         gpus = int(settings.device == "cuda")
-    elif settings.device != "cpu" and _may_have_gpu():
+    elif settings.device != "cpu" and ("torch" in sys.modules or has_gpu_driver()):
         import torch
 
         from fedmoo_app.backends.devices import choose_device
@@ -91,9 +88,3 @@ def _resources(settings: Settings, nodes: int) -> Resources:
         nodes=nodes,
         cluster=cluster,
     )
-
-
-def _may_have_gpu() -> bool:
-    """Asking torch takes seconds, in which Flower could not start."""
-    has_driver = sys.platform != "linux" or any(Path(each).exists() for each in _GPU_DRIVERS)
-    return has_driver or "torch" in sys.modules

@@ -55,7 +55,7 @@ class KeyFolder:
             for site in sites:
                 files |= self._site_files(site)
             for path, content in files.items():
-                _write_new(path, content)
+                write_new(path, content)
         except OSError as error:
             raise FedmooError(f"Cannot use {error.filename}: {error.strerror}.") from None
         except (ValueError, TypeError, x509.ExtensionNotFound) as error:
@@ -114,7 +114,7 @@ def _both_exist(one: Path, other: Path) -> bool:
     return one.exists()
 
 
-def _write_new(path: Path, content: bytes) -> None:
+def write_new(path: Path, content: bytes) -> None:
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir(mode=0o700)

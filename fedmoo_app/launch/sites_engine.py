@@ -1,15 +1,16 @@
 """`fedmoo federation`: one run on real SuperNodes that last as long as it does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.site import Site
+from fedmoo_app.client.site_terms import sends
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.launch.engine import working_directory
 from fedmoo_app.launch.local_sites import described_site, split_into_sites
@@ -17,12 +18,13 @@ from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.data_settings import data_settings
-from fedmoo_app.runs.job import prepare
+from fedmoo_app.runs.job import checked_folder, prepare
 from fedmoo_app.runs.paths import with_absolute_paths
 from fedmoo_app.runs.plan_traits import scores_wanted
 from fedmoo_app.surrogate.site_scores import site_scores
@@ -55,16 +57,21 @@ def run_federation(
 
 def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
-    cards, for_sites = [], data_settings(settings)
+    cards, for_sites, validates = [], data_settings(settings), False
     wanted = scores_wanted(settings)
     model = settings.pick(ModelSettings)
     for config in configs:
         try:
             site = Site(for_sites, config, discreet=False)
-            cards.append(site.card(model, site_scores(site.dataset, wanted)))
+            cards.append(
+                site.card(model, site_scores(site.dataset, () if config.light else wanted))
+            )
+            validates |= site.validates and sends(config, "validation")
         except FedmooError as error:
             raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
     if settings.resume and settings.output_dir:
         cards = as_at_the_start(cards, read_cards(Path(settings.output_dir)))
+    saved = checked_folder(settings)
+    federation = federate(cards, for_sites.inherited, saved.late_sites if saved else ())
     with torch_threads(settings.threads):
-        return prepare(settings, log, federate(cards, for_sites.inherited)).counts
+        return prepare(settings, log, replace(federation, validates=validates)).counts

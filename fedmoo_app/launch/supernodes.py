@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.launch import eager_supernode
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.launch.superlink import (
     START_SECONDS,
@@ -88,7 +90,7 @@ def _supernode(
     config = site.model_dump(by_alias=True, exclude_none=True)
     (folder / "site.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
     return [
-        *("flower-supernode", "--superlink", address),
+        *(sys.executable, "-P", eager_supernode.__file__, "--superlink", address),
         *("--host", "127.0.0.1", "--port", str(free_port())),
         *("--root-certificates", str(authority), "--auth-supernode-private-key", str(key)),
         *("--node-config", str(folder / "site.toml")),

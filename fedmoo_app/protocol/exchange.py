@@ -4,10 +4,11 @@ import enum
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
+from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.protection import Keyed, Keying, Noising
 from fedmoo_app.tasks.tally import Tally
 
@@ -29,6 +30,9 @@ PERSONAL_SPLITS = {"validation": "personal validation", "test": "personal test"}
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Of `Reply.metrics` in a private round: the share of updates or gradients within the clip.
 WITHIN = "within"
+# Of `Reply.metrics` in a timed round: by the site's own clock, and by the server's.
+WORK_SECONDS, ROUND_TRIP_SECONDS = "work_seconds", "round_trip_seconds"
+LATE = "the round closed before it answered (round-deadline, over-select)"
 
 
 class Work(enum.IntFlag):
@@ -65,6 +69,13 @@ class Pulls:
     tilts: dict[str, dict[int, float]] = field(default_factory=dict)
 
 
+class Closing(NamedTuple):
+    """A round ends once so many have trained, or after so many seconds; 0 is no such limit."""
+
+    needed: int = 0
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Request:
     """`weights` is float32, or uint8 where a downlink codec packed it. A site that gets
@@ -99,6 +110,10 @@ class Request:
     noising: Noising | None = None
     keying: dict[int, Keying] = field(default_factory=dict)
     secrets: dict[int, bytes] = field(default_factory=dict)
+    # For sites: their local training, if the kernels alone can do it.
+    descent: Descent | None = None
+    closing: Closing | None = None
+    is_timed: bool = False
 
     @property
     def span(self) -> int:
@@ -163,3 +178,11 @@ class Transport(Protocol):
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         """Yield one reply a client, in client order, holding a bounded number at a time."""
+
+
+@runtime_checkable
+class Attentive(Protocol):
+    """A transport to real devices."""
+
+    def away(self, or_busy: bool) -> set[int]:
+        """Those that it knows not to be there, or still at work on a round that has closed."""

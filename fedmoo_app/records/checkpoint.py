@@ -17,7 +17,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.base import Config, format_number
 from fedmoo_app.records.plan import Counts
 
-FORMAT = 4
+FORMAT = 5
 FROZEN = "frozen-{}.safetensors"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -35,6 +35,7 @@ class Checkpoint:
     tell them apart, so such a checkpoint has `weights_hold_frozen` and `runs.resume` does the rest.
     Format 2 held them apart. Format 3 only names them: see `runs.frozen_tensors`.
     Format 4 may name a client's state too: see `server.client_states`.
+    Format 5 may have sites that joined late.
     """
 
     config: Config
@@ -48,6 +49,12 @@ class Checkpoint:
     # A table's. Older files lack them, and their runs go on reading columns as they did.
     feature_names: list[str] | None = None
     has_first_rules: bool = True
+    # How many of `clients`, the last ones.
+    late: int = 0
+
+    @property
+    def late_sites(self) -> list[str]:
+        return self.clients[len(self.clients) - self.late :]
 
     def encoded(self) -> bytes:
         return encode(vars(self) | {"counts": json.dumps(self.counts.plain())})

@@ -109,6 +109,9 @@ class Settings(BaseModel):
     aggregator: str = "mean"
     correction: str = ""
     personalise: str = ""
+    over_select: float = Field(1.0, ge=1, le=100)
+    round_deadline: float = Field(0.0, ge=0, le=1e9)
+    measure_costs: bool = False
     downlink: Downlink = "broadcast"
     codec: str = "float32"
     downlink_codec: str = "float32"

@@ -70,9 +70,10 @@ class SiteList(Versioned):
 
 
 def write_cards(folder: Path, cards: Iterable[SiteCard]) -> None:
-    """Once a run, as its sites never change."""
-    if not (folder / SITES).exists():
-        stored = SiteList(format=2, sites=sorted(cards, key=lambda card: card.name))
+    """Those that the folder has already stay as they first were."""
+    known, given = read_cards(folder), {card.name: card for card in cards}
+    if given.keys() - known.keys():
+        stored = SiteList(format=2, sites=[card for _, card in sorted((given | known).items())])
         write_atomically(folder / SITES, f"{stored.model_dump_json()}\n".encode())
 
 

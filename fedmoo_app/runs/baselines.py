@@ -10,10 +10,11 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import listed
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.data.federation import HostData, client_of
 from fedmoo_app.data.partitions import Shard
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Request, Transport, Work
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.results import Baselines, ClientBaselines
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task

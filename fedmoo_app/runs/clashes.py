@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 
+from fedmoo_app.base.cost import rounded_up
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.data.federation import Federation
@@ -13,6 +14,7 @@ from fedmoo_app.strategies.attacks import parse_attack
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
+from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.surveys import Parity, WorstLoss
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
@@ -42,6 +44,9 @@ class Need(enum.Flag):
     ONE_MODEL = enum.auto()
     # Every parameter that trains travels.
     NO_LOCAL_TENSORS = enum.auto()
+    REAL_SITES = enum.auto()
+    # No plan has reckoned the bytes of a budget with n-sc clients a round.
+    NO_BUDGETED_PLAN = enum.auto()
 
 
 def terms_of(settings: Settings) -> list[Term]:
@@ -64,6 +69,8 @@ def needs_of(settings: Settings) -> dict[str, Need]:
         ("patience", settings.patience > 0, scores),
         ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
         ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
+        ("measure-costs", settings.measure_costs, Need.REAL_SITES),
+        ("over-select", settings.over_select > 1, Need.NO_BUDGETED_PLAN),
         ("baselines", settings.baselines, Need.SCORERS),
         ("eval-clients", settings.eval_clients == 0 and not settings.privacy, Need.SIMULATION),
         ("attack", not is_none(settings.attack), Need.SIMULATION),
@@ -103,6 +110,12 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
             raise SettingError(key, config[key], problem, DEFAULTS[key])
         if Need.SIMULATION in need and data is None:
             problem = "needs simulated clients, and with real sites the server has no data"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.REAL_SITES in need and data is not None:
+            problem = "needs real sites; simulated clients take the time that client-costs gives"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
+        if Need.NO_BUDGETED_PLAN in need and settings.is_planned and settings.has_budget:
+            problem = "asks more clients than a plan would pay for; set n-ac and n-sc yourself"
             raise SettingError(key, config[key], problem, DEFAULTS[key])
         if Need.CLASSES in need and not federation.schema.class_names:
             raise SettingError(key, config[key], "is for a task with classes", DEFAULTS[key])
@@ -152,6 +165,22 @@ def refuse_unvalidated(settings: Settings, federation: Federation, scorers: list
                 raise SettingError("eval-clients", settings.eval_clients, problem, "all")
 
 
+def refuse_closing(settings: Settings, selector: Selector) -> None:
+    """Those of an early end to a round that show only with the counts."""
+    enrolment = selector.enrolment
+    if not (closing := enrolment.closing):
+        return
+    key = "round-deadline" if closing.seconds else "over-select"
+    if selector.demand(1).downloads > enrolment.n_sc:
+        problem = f"does not go with selector={settings.selector}, whose probes wait for everyone"
+        raise SettingError(key, settings.as_config()[key], problem, DEFAULTS[key])
+    quickest = float(enrolment.round_seconds()[selector.pool].min())
+    is_simulated = not (enrolment.roster.declared_costs or enrolment.measured)
+    if is_simulated and 0 < closing.seconds < quickest:
+        problem = f"is less than the {quickest:.3g} s that the quickest client needs"
+        raise SettingError(key, closing.seconds, problem, rounded_up(2 * quickest))
+
+
 def _has_automatic_step(settings: Settings) -> bool:
     codecs = build_codec(settings.codec), build_downlink_codec(settings.downlink_codec)
     return any(codec.coarsens and not codec.step for codec in codecs)
@@ -170,5 +199,5 @@ def _instead_of_two_classes(settings: Settings, federation: Federation) -> str:
 
 def _has_validation_samples(settings: Settings, federation: Federation) -> bool:
     if federation.data is None:
-        return settings.validation_fraction > 0
+        return settings.validation_fraction > 0 and federation.validates
     return any(len(client.shard.validation) for client in federation.data.clients.values())

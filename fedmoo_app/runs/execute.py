@@ -46,6 +46,12 @@ class Hooks:
 
     on_folder: Callable[[Path], None] = lambda folder: None
     on_model: Callable[[], None] = lambda: None
+    # Between rounds: the job to go on with, which is another one if a site has joined.
+    successor: Callable[[Job], Job] = lambda job: job
+
+
+class _HandedOverError(Exception):
+    """Leaves the loop of a server that has a successor."""
 
 
 def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None) -> Summary:
@@ -72,21 +78,18 @@ class _Recorder(Observer):
         self._folder, self._log, self._hooks = folder, log, hooks
         # The latest round's line is in the checkpoint, since it may await the clients' scores.
         self._seconds = [line.seconds for line in folder.cut_rounds(max(0, job.server.rounds - 1))]
-        self._checkpoints = Checkpointer(
-            folder, job.server, job.settings, job.federation, job.counts
-        )
+        self._checkpoints = self._checkpointer()
         self._to_tensorboard: Callable[[RoundLine], None] = lambda line: None
 
     def train(self) -> Summary:
         self._checkpoints.write()
         try:
-            self._folder.write_clients(_client_list(self._job))
-            self._hooks.on_folder(self._folder.path)
+            self._list_clients()
             with contextlib.ExitStack() as stack:
                 if self._job.settings.tensorboard:
                     logger = tensorboard_log(self._folder.path, len(self._seconds) + 1)
                     self._to_tensorboard = stack.enter_context(logger)
-                last = self._server.run(self._transport, self)
+                last = self._rounds()
             self._checkpoints.write()
         except BaseException as error:
             self._salvage(error)
@@ -105,9 +108,28 @@ class _Recorder(Observer):
                 self._log(_remark("Note", note))
         return self._write_summary(warnings, **results)
 
+    def _rounds(self) -> RoundResult:
+        while True:
+            with contextlib.suppress(_HandedOverError):
+                return self._server.run(self._transport, self)
+
+    def _checkpointer(self) -> Checkpointer:
+        job = self._job
+        return Checkpointer(self._folder, job.server, job.settings, job.federation, job.counts)
+
+    def _list_clients(self) -> None:
+        self._folder.write_clients(_client_list(self._job))
+        self._hooks.on_folder(self._folder.path)
+
     def on_model(self, result: RoundResult) -> None:
         self._hooks.on_model()
         self._checkpoints.note_boundary()
+        if (job := self._hooks.successor(self._job)) is not self._job:
+            self._job, self._server = job, job.server
+            self._checkpoints = self._checkpointer()
+            self._list_clients()
+            self._checkpoints.write()
+            raise _HandedOverError
 
     def on_result(self, result: RoundResult) -> None:
         line = self._server.line(result)

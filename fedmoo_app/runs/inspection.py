@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
@@ -17,6 +16,7 @@ from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import MISSING, listed_names
 from fedmoo_app.data.readers.site_folder import site_entries
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config

@@ -24,10 +24,17 @@ from fedmoo_app.server.server import Server
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings
-    federation: Federation
+    setup: Setup
     counts: Counts
     server: Server
+
+    @property
+    def settings(self) -> Settings:
+        return self.setup.settings
+
+    @property
+    def federation(self) -> Federation:
+        return self.setup.federation
 
 
 def prepare(
@@ -96,7 +103,7 @@ def _job(setup: Setup, counts: Counts, saved: Checkpoint | None) -> Job:
     server = setup.server(counts.n_ac, counts.n_sc, saved.pool if saved else None)
     if saved:
         restore(server, setup.settings, saved)
-    return Job(setup.settings, setup.federation, counts, server)
+    return Job(setup, counts, server)
 
 
 def _opening_lines(setup: Setup) -> Iterator[str]:

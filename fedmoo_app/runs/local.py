@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import Settings
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import Need, needs_of
 from fedmoo_app.runs.plan_limits import MEASURED_TASKS, novelty_of
 from fedmoo_app.runs.setup import Setup
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.strategies.local_training import longest_gradient
+from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.prices import Prices
 
@@ -35,7 +37,7 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     presets = {}
     if settings.optimizer != "sgd" and "learning-rate" not in settings.chosen_keys:
         presets["learning-rate"] = _ADAM_RATE
-    if "clip-gradient" in fixed and not model.local.settings.longest_gradient:
+    if "clip-gradient" in fixed and not longest_gradient(model.local.settings):
         # Nothing would hold back the steps that momentum lengthens.
         fixed.add("aggregator")
     if model.local.correction:

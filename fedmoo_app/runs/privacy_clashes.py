@@ -62,6 +62,7 @@ def refuse_unprotected(settings: Settings) -> None:
 
 def _with_privacy(settings: Settings) -> Iterator[Clash]:
     yield _on_the_selector(settings)
+    yield from _on_timing(settings, "a client's time tells of its data, and has no noise")
     for term in terms_of(settings):
         is_surveyed = isinstance(term.criterion, Surveyed)
         yield term.key, is_surveyed, f"{term.spec} needs sums of the samples without noise"
@@ -110,6 +111,7 @@ def _with_samples_privacy(settings: Settings) -> Iterator[Clash]:
 
 def _with_masks(settings: Settings) -> Iterator[Clash]:
     yield _on_the_selector(settings)
+    yield from _on_timing(settings, "a late update's mask would have been given away")
     codec = build_codec(settings.codec)
     why = "masked values need one step for all, which float32 and lattice give"
     yield "codec", not (codec.verbatim or codec.coarsens), why
@@ -125,6 +127,12 @@ def _with_a_defence(settings: Settings) -> Iterator[Clash]:
 def _on_the_selector(settings: Settings) -> Clash:
     why = "it goes by single clients' updates or losses"
     return "selector", not selector_class(settings.selector).draws_plainly, why
+
+
+def _on_timing(settings: Settings, why: str) -> Iterator[Clash]:
+    yield "over-select", settings.over_select > 1, why
+    yield "round-deadline", settings.round_deadline, why
+    yield "measure-costs", settings.measure_costs and settings.privacy, why
 
 
 def _has_memory(settings: Settings) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.score_lines import bounded, score_lines, threshold_text
 from fedmoo_app.base.text import counted, score_text
+from fedmoo_app.protocol.exchange import LATE
 from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
@@ -28,9 +29,12 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
     for spec, own in (line.constraints or {}).items():
         if (value := next(filter(_is_known, (own.validation, own.test)), None)) is not None:
             parts.append(f"{spec} {value:.4g}")
-    if line.failures:
-        name, reason = next(iter(line.failures.items()))
-        parts.append(f"{len(line.failures)} failed (client {name}: {reason})")
+    faults = {name: reason for name, reason in line.failures.items() if reason != LATE}
+    if late := len(line.failures) - len(faults):
+        parts.append(f"{late} late")
+    if faults:
+        name, reason = next(iter(faults.items()))
+        parts.append(f"{len(faults)} failed (client {name}: {reason})")
     return " | ".join(parts)
 
 

@@ -226,6 +226,7 @@ class Checkpointer:
             server={},
             feature_names=list(federation.schema.feature_names),
             has_first_rules=began_under_first_rules(settings),
+            late=federation.late,
         )
         self._written: State | None = None
         self._due = 0.0

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fedmoo_app.backends.samples import scored_at_once
+from fedmoo_app.backends.rows import scored_at_once
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.model_names import ModelName

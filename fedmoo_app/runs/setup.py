@@ -1,17 +1,19 @@
 """Where the settings are dealt out: each part of a run gets its own few values here."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmoo_app.backends.build import ModelSettings
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, most_credible, simulate
+from fedmoo_app.protocol.exchange import Closing
+from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import needs_of, refuse_unmet, refuse_unvalidated
+from fedmoo_app.runs.clashes import needs_of, refuse_closing, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.privacy_clashes import is_defended
 from fedmoo_app.runs.warm_start import start_from
@@ -29,10 +31,11 @@ from fedmoo_app.server.stops import StopSettings
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.robust import Robust
-from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
+from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.strategies.selectors.measured import Measured
+from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.threshold import ThresholdRule
 
 
@@ -78,23 +81,44 @@ class Setup:
         path, schedule = _traffic(settings, model)
         return replace(self, settings=settings, model=model, path=path, schedule=schedule)
 
+    def with_clients(self, federation: Federation) -> "Setup":
+        """For the same model and schema."""
+        settings, federation = self.settings, _with_bounded_weights(self.settings, federation)
+        roster = federation.roster
+        admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
+        costs = load_costs(settings.client_costs, roster, settings.seed)
+        return replace(self, federation=federation, admission=admission, costs=costs)
+
     def server(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Server:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
+        admission, seconds = (
+            self.admission,
+            self.model.local.samples_trained(roster.sizes) / costs.speed,
+        )
+        if self.federation.late:
+            # No selector would come to that pool by itself.
+            is_enrolled = np.isin(np.arange(len(roster)), np.asarray(resumed_pool))
+            admission = Admission(is_enrolled, is_enrolled)
+        asked = min(n_ac, math.ceil(round(n_sc * settings.over_select, 6)))
+        closing = Closing(n_sc * (asked > n_sc), settings.round_deadline)
         enrolment = Enrolment(
             roster,
             costs,
-            self.admission,
+            admission,
             n_ac,
-            n_sc,
+            max(asked, n_sc),
             settings.seed,
             iid=self.federation.iid,
             presence=costs.availability if self.federation.data else np.ones(len(roster)),
-            training_seconds=self.model.local.samples_trained(roster.sizes) / costs.speed,
+            training_seconds=seconds,
             update_path=self.path,
             resumed_pool=resumed_pool,
+            closing=closing if any(closing) else None,
+            measured=Measured(costs, seconds) if settings.measure_costs else None,
         )
         self.admission.check_counts(n_ac, n_sc)
         selector = build_selector(settings.selector, enrolment)
+        refuse_closing(settings, selector)
         protection = settings.pick(ProtectionSettings)
         if settings.privacy:
             selector = private_selector(selector, protection.terms)

@@ -19,12 +19,13 @@ _MOST_CLIENTS_CELLS = 20_000
 def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
     """What holds for failed runs too."""
     n_ac, n_sc, ledger = server.enrolment.n_ac, server.enrolment.n_sc, server.ledger
+    closing = server.enrolment.closing
     parameters, downlink = server.model.layout.parameters, server.schedule.downlink
     return {
         "metric": server.model.task.main_metric,
         "higher_is_better": server.model.task.higher_is_better,
         "n_ac": n_ac,
-        "n_sc": n_sc,
+        "n_sc": (closing and closing.needed) or n_sc,
         "parameters": parameters,
         "rounds": server.rounds,
         "skipped_rounds": server.health.skipped_rounds,

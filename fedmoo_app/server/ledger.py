@@ -71,6 +71,7 @@ class Ledger:
         up: int | NDArray[np.int64] = 0,
         train_bytes: int = 0,
         working_seconds: float | NDArray[np.float64] = 0.0,
+        closes_after: float = math.inf,
     ) -> None:
         """One stage of a run, in which `clients` work side by side and the slowest sets the time.
 
@@ -85,7 +86,7 @@ class Ledger:
         self.total_bytes += int(each.sum())
         self.spend += float((self.costs.price[clients] * each).sum()) / MEGABYTE
         seconds = self.costs.transfer_seconds(clients, each) + working_seconds
-        self.modelled_seconds += float(seconds.max(initial=0))
+        self.modelled_seconds += min(float(seconds.max(initial=0)), closes_after)
 
     @property
     def left(self) -> float:

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.backends.build import ModelSettings, build_backend
+from fedmoo_app.backends.build import blueprint_of, build_backend
 from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
-from fedmoo_app.backends.samples import Indices, Samples
+from fedmoo_app.backends.rows import Indices
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
@@ -18,6 +19,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Role
+from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
@@ -46,7 +48,7 @@ class ServerModel:
         own = self._data.dataset if self._data else None
         self._backend = build_backend(settings, federation.schema, device, own)
         self.task = self._backend.task
-        self.blueprint = settings.blueprint(self.task)
+        self.blueprint = blueprint_of(settings, self.task)
         self._model = self._backend.model
         self.layout = self._model.layout
         self._built_weights = self._model.travelling(self._model.weights()).copy()

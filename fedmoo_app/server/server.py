@@ -1,6 +1,7 @@
 """Every decision of a run. Transports only carry a round's request and bring the replies."""
 
 import heapq
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work
+from fedmoo_app.protocol.exchange import Attentive, Reply, Request, Transport, Work
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation, Method
@@ -37,6 +38,7 @@ from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
+from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.threshold import ThresholdRule
 
@@ -140,6 +142,9 @@ class Server:
         download, allowance = opened
         self._frozen_downloads.pay_in_advance(self.ledger)
         present = self.enrolment.present(self.selector.pool, number)
+        reachable = len(present)
+        present = _without_absentees(present, transport, or_busy=True)
+        is_short = len(present) < reachable
         if allowance.clients is not None:
             present = np.intersect1d(present, allowance.clients)
         scored = self._latest if self.schedule.is_scored(self.rounds) else None
@@ -154,6 +159,11 @@ class Server:
         )
         eligible = self.protection.eligible(present)
         cohort = self.selector.select(number, eligible, probe) if len(eligible) else {}
+        closing = self.enrolment.closing
+        if is_short or closing or self.enrolment.measured:
+            # Weights that are unbiased for the whole pool would make too short or too long a step.
+            whole = math.fsum(cohort.values())
+            cohort = {client: weight / whole for client, weight in cohort.items()}
         cohort, trainers = self.protection.open_round(self.constraints.weighed(cohort), traffic)
         probed = [probe.trained[client] for client in sorted(cohort) if client in probe.trained]
         work = {client: self._train for client in trainers if client not in probe.trained}
@@ -162,6 +172,11 @@ class Server:
         if self._downlink.needs_delivery:
             work = dict.fromkeys(traffic.unserved(listeners).tolist(), Work(0)) | work
         request = self.protection.onto(traffic.request(work))
+        if closing and self.model.has_data:
+            traffic.close_by_model(closing, cohort)
+            probed = [each for each in probed if each.reply.client not in traffic.failures]
+        elif closing:
+            request = replace(request, closing=closing)
         return Round(request, traffic, present, scorers, scored, cohort, probed, opened_at)
 
     def close_round(self, current: Round, replies: Iterable[Reply]) -> RoundResult:
@@ -208,7 +223,8 @@ class Server:
     def open_final(self, transport: Transport) -> Round:
         """The clients score the very model that is saved."""
         self.health.check_trained(self.rounds)
-        scorers, download = self.scorers, self._final_download()
+        scorers = _without_absentees(self.scorers, transport, or_busy=False)
+        download = self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, Allowance(0, spare))
         personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
@@ -257,6 +273,8 @@ class Server:
             state_tags=self.states.tags,
             mean=mean,
             pulls=self.constraints.pulls(),
+            descent=None if model.has_data else model.local.plain_descent(self.rounds + 1),
+            is_timed=self.enrolment.measured is not None,
             noising=privacy.noising if (privacy := self.protection.privacy) else None,
         )
         checker = ReplyChecker(
@@ -265,12 +283,28 @@ class Server:
         resupply = Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes)
         has_local = bool(model.layout.local)
         return RoundTraffic(
-            template, download, transport, self.enrolment, checker, resupply, allowance, has_local
+            template,
+            download,
+            transport,
+            self.enrolment,
+            checker,
+            resupply,
+            allowance,
+            has_local,
+            self._purse.uploads.expected,
         )
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
         self._purse.check_first_round(self._before_round())
+
+    def can_pay_for_a_round(self) -> bool:
+        """It may steer the steps, so `restore` the state afterwards."""
+        return self._purse.open(self._before_round()) is not None
+
+    def retire(self) -> None:
+        """Another server goes on from its state, and reports its latest round."""
+        self._unreported.clear()
 
     def line(self, result: RoundResult, task: Task | None = None) -> RoundLine:
         others: dict[str, Any] = {}
@@ -324,6 +358,7 @@ class Server:
             **self._purse.stateful,
             **self.protection.stateful,
             "average": self._average,
+            **({"measured": self.enrolment.measured} if self.enrolment.measured else {}),
         }
 
     def _aggregated(self, current: Round, replies: Iterable[Reply]) -> Aggregation:
@@ -416,3 +451,8 @@ class Server:
     def _progress(self) -> Progress:
         trained = self.rounds - self.health.skipped_rounds
         return Progress(self.weights, self._average.or_else(self.weights), self.rounds, trained)
+
+
+def _without_absentees(clients: Clients, transport: Transport, or_busy: bool) -> Clients:
+    away = transport.away(or_busy) if isinstance(transport, Attentive) else ()
+    return np.setdiff1d(clients, list(away)) if away else clients

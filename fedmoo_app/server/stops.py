@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
-from fedmoo_app.protocol.exchange import NOT_FINITE
+from fedmoo_app.protocol.exchange import LATE, NOT_FINITE
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
@@ -81,6 +81,8 @@ class Health:
     def admit(self, result: RoundResult, counts_anyway: bool = False) -> bool:
         """Whether enough of the cohort answered for the round to count, or it `counts_anyway`."""
         usable, asked = len(result.train_losses), len(result.cohort)
+        # Being late is no fault.
+        asked -= sum(result.failures.get(client) == LATE for client in result.cohort)
         if is_quorum(usable, asked, self._quorum):
             self._skipped = []
             return True
@@ -94,7 +96,7 @@ class Health:
             raise FedmooError(
                 f"{MOST_SKIPS_IN_A_ROW} rounds in a row got too few usable updates for "
                 f"quorum={self._quorum:g}; round {result.server_round} got {usable} of "
-                f"{asked}. The commonest reason: {self._last_reason()}"
+                f"{len(result.cohort)}. The commonest reason: {self._last_reason()}"
             )
         return counts_anyway
 

@@ -1,13 +1,25 @@
 """Everything sent and received in one round, metered."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.seeds import generator
 from fedmoo_app.protocol.baseline import BaselinePlan
-from fedmoo_app.protocol.exchange import Reply, Request, Transport, Work, among
+from fedmoo_app.protocol.exchange import (
+    LATE,
+    ROUND_TRIP_SECONDS,
+    WORK_SECONDS,
+    Closing,
+    Reply,
+    Request,
+    Transport,
+    Work,
+    among,
+)
 from fedmoo_app.protocol.protection import Keying
 from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.downloads import Download
@@ -30,6 +42,7 @@ class RoundTraffic:
     resupply: Resupply
     allowance: Allowance
     scores_need_state: bool
+    expected_upload: int
     failures: dict[int, str] = field(default_factory=dict)
     # The bytes of each, by client.
     _downloads: dict[int, int] = field(default_factory=dict)
@@ -37,6 +50,12 @@ class RoundTraffic:
     _trainers: set[int] = field(default_factory=set)
     # Of secure aggregation: down and up.
     _key_bytes: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # In modelled time.
+    _closes_after: float = math.inf
+
+    @property
+    def late(self) -> list[int]:
+        return [client for client, reason in self.failures.items() if reason == LATE]
 
     @property
     def sound_uploads(self) -> list[int]:
@@ -65,6 +84,22 @@ class RoundTraffic:
             self.template, work=work, client_state=state, baseline=baseline, own_weights=own
         )
 
+    def close_by_model(self, closing: Closing, cohort: Collection[int]) -> None:
+        """Of simulated clients. The late ones still train, and are charged."""
+        clients = np.array(sorted(cohort), np.int64)
+        nbytes = np.array([self._downloads.get(each, 0) for each in clients.tolist()], np.int64)
+        seconds = self.enrolment.costs.transfer_seconds(clients, nbytes + self.expected_upload)
+        seconds += self.enrolment.training_seconds[clients]
+        # Equal clients must not always lose by their number.
+        ties = generator(self.enrolment.seed, "ties", self.template.server_round).random(
+            len(clients)
+        )
+        order, self._closes_after = np.lexsort((ties, seconds)), closing.seconds or math.inf
+        in_time = order[seconds[order] <= self._closes_after][: closing.needed or None]
+        if len(in_time) == closing.needed > 0:
+            self._closes_after = float(seconds[in_time[-1]])
+        self.failures |= dict.fromkeys(np.delete(clients, in_time).tolist(), LATE)
+
     def checked(self, request: Request, replies: Iterable[Reply]) -> Iterator[CheckedReply]:
         """The sound replies, in client order; the rest go to `failures`."""
         answered = []
@@ -73,6 +108,12 @@ class RoundTraffic:
             if reply.update is not None and Work.TRAIN in work:
                 # A client cannot spend the budget by sending more than it was asked for.
                 self._uploads[reply.client] = min(reply.update.nbytes, self.allowance.upload_cap)
+            elif reply.failure == LATE and Work.TRAIN in work:
+                self._uploads[reply.client] = min(self.expected_upload, self.allowance.upload_cap)
+            self._measure(reply)
+            if self.failures.get(reply.client) == LATE:
+                answered.append(reply.client)
+                continue
             try:
                 sound = self.checker.checked(reply, work)
             except BadReplyError as reason:
@@ -114,11 +155,17 @@ class RoundTraffic:
         is_selected = np.isin(clients, list(cohort))
         listened = down[is_selected] if audience is None else down
         train_bytes = int(listened.sum() + up[is_selected].sum()) if cohort else 0
-        ledger.charge(clients, down, up, train_bytes, seconds)
+        ledger.charge(clients, down, up, train_bytes, seconds, self._closes_after)
         self.resupply.settle(ledger)
         if self._key_bytes:
             down, up = np.array(list(self._key_bytes.values())).T
             ledger.charge(np.array(list(self._key_bytes)), down, up, int(down.sum() + up.sum()))
+
+    def _measure(self, reply: Reply) -> None:
+        measured, client, times = self.enrolment.measured, reply.client, reply.metrics
+        if measured and client in self._uploads and ROUND_TRIP_SECONDS in times:
+            nbytes = max(1, self._downloads[client] + self._uploads[client])
+            measured.note(client, nbytes, times[ROUND_TRIP_SECONDS], times.get(WORK_SECONDS))
 
     def _meter(self, clients: Clients) -> None:
         lengths = self.download.nbytes(clients)

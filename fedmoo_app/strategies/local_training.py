@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.protocol.settings import LocalSettings
 from fedmoo_app.strategies.augmentation import Augmentation
 from fedmoo_app.strategies.client_steps import (
     Batch,
@@ -34,38 +34,13 @@ Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
 _LEAST_RATE = 1e-25
 
 
-@dataclass(frozen=True)
-class LocalSettings:
-    task: str
-    optimizer: str
-    momentum: float
-    weight_decay: float
-    clip_gradient: float
-    learning_rate: float
-    learning_rate_decay: float
-    schedule: str
-    warmup_rounds: int
-    num_server_rounds: int
-    batch_size: int
-    local_epochs: int
-    local_steps: int
-    augment: str
-    lambda_: float
-    criteria: str
-    scalarization: str
-    constraints: str
-    correction: str
-    personalise: str
-    attack: str
-
-    @property
-    def longest_gradient(self) -> float:
-        return self.clip_gradient or task_class(self.task).longest_gradient
+def longest_gradient(settings: LocalSettings) -> float:
+    return settings.clip_gradient or task_class(settings.task).longest_gradient
 
 
 def standing_steps(settings: LocalSettings, scalarization: Scalarization) -> tuple[ClientStep, ...]:
     """The steps of every client in every round, in the order in which they act."""
-    clipping = [ClipGradient(settings.longest_gradient)] if settings.longest_gradient else []
+    clipping = [ClipGradient(longest_gradient(settings))] if longest_gradient(settings) else []
     return (scalarization, *clipping)
 
 
@@ -165,8 +140,11 @@ class LocalTraining:
         is_known = all(step is self.scalarization or type(step) is ClipGradient for step in steps)
         if penalties is None or steps != self._steps or not is_known:
             return None
-        tuning = rate, settings.momentum, settings.weight_decay, settings.longest_gradient
+        tuning = rate, settings.momentum, settings.weight_decay, longest_gradient(settings)
         return Descent(settings.optimizer, *tuning, **penalties)
+
+    def plain_descent(self, server_round: int) -> Descent | None:
+        return self.descent(self.rate(server_round), self.steps_for(Work.TRAIN))
 
     def descend(
         self,
@@ -196,7 +174,7 @@ class LocalTraining:
         settings, alpha = self.settings, self.scalarization.alpha
         product = settings.learning_rate * self.scalarization.curvature
         limit = self._optimizer.stable_below * (1 + settings.momentum)
-        if product >= limit and not settings.longest_gradient:
+        if product >= limit and not longest_gradient(settings):
             problem = (
                 f"{settings.optimizer.upper()} must diverge: it needs learning-rate * 2 * alpha * "
                 f"(sum of l2 and proximal coefficients) < {limit:g}, and this is {product:.4g} "

@@ -44,7 +44,8 @@ class Scalarization(ClientStep):
         factory, numbers = look_up("scalarization", form, SCALARIZATIONS)
         self._share = factory(*numbers)
         self.alpha = lambda_ / ((1 - lambda_) * len(terms)) if terms else 0.0
-        if self._share and len(own) < len(terms):
+        self.is_the_clients_own = len(own) == len(terms)
+        if self._share and not self.is_the_clients_own:
             problem = f"needs every criterion's value at each step, which {criteria} cannot give"
             raise SettingError("scalarization", form, problem, "weighted-sum")
         self.curvature = self.alpha * sum(t.coefficient * own[t].curvature for t in own)

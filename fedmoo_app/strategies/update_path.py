@@ -5,7 +5,6 @@ A payload is the codec's bytes for the parameters, then the buffers in float32. 
 `sends_differences`, `server/differences.py` packs them and `client/held_models.py` adds them up.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Layout
+from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
 from fedmoo_app.strategies.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
 from fedmoo_app.strategies.update_steps import update_steps
@@ -34,12 +34,6 @@ class KnownUpload(np.ndarray):
     """Read-only bytes with what they decode to. A copy or a part of them does not have that."""
 
     update: Update | None = None
-
-
-@dataclass(frozen=True)
-class CodecSettings:
-    codec: str
-    downlink_codec: str
 
 
 class UpdatePath:

@@ -1,7 +1,6 @@
 """One class a sample, from K logits; or from one, where there are two classes."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,12 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmoo_app.tasks.built_in import BuiltIn
+from fedmoo_app.tasks.class_tally import COUNTS, class_tally
 from fedmoo_app.tasks.decision import Decision, positive_class
 from fedmoo_app.tasks.intervals import Interval, mean_of_shares, ranking_intervals, wilson
-from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible, ranks_of
+from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible
 from fedmoo_app.tasks.tally import Tally
-
-_COUNTS = ("correct", "predicted", "actual")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -64,8 +62,9 @@ class Classification(BuiltIn):
         return torch.from_numpy(guesses).to(outputs.device)
 
     def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        logits = self.logits(outputs).cpu().numpy()
         with np.errstate(all="ignore"):
-            return self._tally(self.logits(outputs).cpu().numpy(), targets.cpu().numpy())
+            return class_tally(logits, targets.cpu().numpy(), self._guesses(logits))
 
     def recounted(self, tally: Tally) -> Tally:
         if not (self.decision and self.decision.log_odds):
@@ -83,7 +82,7 @@ class Classification(BuiltIn):
 
     def scores(self, tally: Tally) -> dict[str, float]:
         """F1 and the other means are over the classes present in the labels."""
-        by_class = zip(*(tally.sums[name] for name in _COUNTS), strict=True)
+        by_class = zip(*(tally.sums[name] for name in COUNTS), strict=True)
         present = [(hits, said, was) for hits, said, was in by_class if was]
         recall = sum(hits / was for hits, _, was in present) / len(present)
         return {
@@ -114,9 +113,9 @@ class Classification(BuiltIn):
         return rows
 
     def is_possible(self, tally: Tally) -> bool:
-        if tally.sums.keys() != set(_COUNTS) or tally.loss_sum < 0:
+        if tally.sums.keys() != set(COUNTS) or tally.loss_sum < 0:
             return False
-        correct, predicted, actual = columns = [tally.sums[name] for name in _COUNTS]
+        correct, predicted, actual = columns = [tally.sums[name] for name in COUNTS]
         return (
             all(len(column) == self.outputs for column in columns)
             and all(isinstance(count, int) for column in columns for count in column)
@@ -146,25 +145,6 @@ class Classification(BuiltIn):
             return self.decision.says_second(logits[:, 1] - logits[:, 0]).astype(np.int64)
         return np.asarray(logits.argmax(axis=1))
 
-    def _tally(self, logits: np.ndarray, targets: np.ndarray) -> Tally:
-        guesses, classes = self._guesses(logits), self.outputs
-        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(targets)), targets]
-        is_right = guesses == targets
-        counts = (
-            np.bincount(each, minlength=classes).tolist()
-            for each in (targets[is_right], guesses, targets)
-        )
-        sums = dict(zip(_COUNTS, counts, strict=True))
-        if not self.is_ranked:
-            return Tally(len(targets), float(losses.sum()), sums)
-        if classes == 2:
-            ranks = ranks_of(logits[:, 1:] - logits[:, :1], targets[:, None] == 1)
-        else:
-            ranks = ranks_of(_against_the_rest(shifted), targets[:, None] == np.arange(classes))
-        mistakes = Counter((targets * classes + guesses)[~is_right].tolist())
-        return Tally(len(targets), float(losses.sum()), sums, ranks, dict(mistakes))
-
     def _ranking(self, tally: Tally) -> Ranking:
         return Ranking.of(tally.ranks, mirrored=bool(self.decision and not self.decision.positive))
 
@@ -174,16 +154,3 @@ class Classification(BuiltIn):
             return []
         sides = ("sensitivity", self.decision.positive), ("specificity", 1 - self.decision.positive)
         return [(name, tally.sums["correct"][n], tally.sums["actual"][n]) for name, n in sides]
-
-
-def _against_the_rest(shifted: np.ndarray) -> np.ndarray:
-    """Each class's log-odds, from logits whose largest is 0."""
-    rows, top = np.arange(len(shifted)), shifted.argmax(axis=1)
-    odds = np.exp(shifted)
-    log_odds = shifted - np.log(odds.sum(axis=1, keepdims=True) - odds)
-    # The likeliest class's rest would be lost in that subtraction.
-    rest = shifted.copy()
-    rest[rows, top] = np.finfo(np.float32).min
-    second = rest.max(axis=1)
-    log_odds[rows, top] = -second - np.log(np.exp(rest - second[:, None]).sum(axis=1))
-    return np.asarray(log_odds)

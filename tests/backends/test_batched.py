@@ -14,7 +14,8 @@ from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.protocol.exchange import Work
-from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
+from fedmoo_app.protocol.settings import LocalSettings
+from fedmoo_app.strategies.local_training import LocalTraining
 
 X, Y = torch.linspace(-1, 1, 12).view(4, 3), torch.arange(4) % 2
 

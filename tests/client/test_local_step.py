@@ -7,7 +7,8 @@ from harness import OneClient, build_model, classification, simulated
 from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 
-from fedmoo_app.backends.samples import Samples, batch_sizes
+from fedmoo_app.backends.rows import batch_sizes
+from fedmoo_app.backends.samples import Samples
 from fedmoo_app.tasks.classification import cross_entropy
 from fedmoo_app.tasks.objectives import build_objective
 

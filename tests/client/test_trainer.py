@@ -8,8 +8,9 @@ import torch
 from harness import build_model
 
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.classification import cross_entropy

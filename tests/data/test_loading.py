@@ -192,6 +192,28 @@ def test_files_that_torchvision_rejects(tmp_path, torchvision):
     assert "delete them to download them again" in refusal("svhn", tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["turned", "transparent", "deep", "large"])
+def test_images_in_parquet_are_those_of_the_same_files_in_a_folder(tmp_path, kind):
+    rng, files, labels = np.random.default_rng(0), [], [0] * 5 + [1] * 5
+    shape = {"transparent": (9, 12, 4), "deep": (9, 12), "large": (300, 280, 3)}.get(
+        kind, (9, 12, 3)
+    )
+    for number, label in enumerate(labels):
+        dtype = np.uint16 if kind == "deep" else np.uint8
+        image = Image.fromarray(rng.integers(np.iinfo(dtype).max, size=shape, dtype=dtype))
+        (exif := Image.Exif())[0x0112] = 6 if kind == "turned" else 1
+        files.append(tmp_path / "folder" / ("ant", "bee")[label] / f"{number}.png")
+        files[-1].parent.mkdir(parents=True, exist_ok=True)
+        image.save(files[-1], exif=exif)
+    write_parquet(tmp_path / "all.parquet", [file.read_bytes() for file in files], labels)
+    packed, loose = (load_dataset(str(tmp_path / name)) for name in ("all.parquet", "folder"))
+    assert packed.input_shape == loose.input_shape
+    pixels = [
+        sorted(x.tobytes() for x in (*each.x_train, *each.x_test)) for each in (packed, loose)
+    ]
+    assert pixels[0] == pixels[1]
+
+
 def test_parquet_shards(tmp_path):
     folder = tmp_path / "insects/data"
     write_parquet(folder / "train-00000-of-00002.parquet", COLOUR[:3], Y[:3])

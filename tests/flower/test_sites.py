@@ -1,12 +1,11 @@
-import json
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import numpy as np
 import pytest
 from harness import DEFAULT_MODEL
+from three_sites import CONFIG, EAST, NORTH, WEST, failures, rounds
 
+from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import Agreement, federate
@@ -17,33 +16,6 @@ from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.surrogate import complexity
-
-CONFIG = {
-    "model": "mlp",
-    "n-ac": 3,
-    "n-sc": 3,
-    "num-server-rounds": 4,
-    "device": "cpu",
-    "learning-rate": 0.2,
-    "batch-size": 8,
-}
-CLASSES = {"east": ["cat", "dog"], "north": ["dog", "emu"], "west": ["emu"]}
-EAST, NORTH, WEST = 100, 101, 102
-
-
-@pytest.fixture(scope="module")
-def sites(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("sites"), np.random.default_rng(0)
-    for name, classes in CLASSES.items():
-        y = np.array(classes * (60 // len(classes)))
-        centres = 6 * np.eye(3)[np.searchsorted(["cat", "dog", "emu"], y)]
-        np.savez(folder / f"{name}.npz", x_train=centres + rng.normal(size=(60, 3)), y_train=y)
-    return [{"data-path": str(folder / f"{name}.npz")} for name in CLASSES]
-
-
-def failures(summary):
-    lines = Path(summary["folder"], "rounds.jsonl").read_text().splitlines()
-    return [json.loads(line)["failures"] for line in lines]
 
 
 def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):
@@ -105,14 +77,13 @@ def test_a_site_that_dies_fails_fast_and_trains_again_after_a_restart(
             return None
         if moment == (WEST, 3):
             grid.join(sites[1])
-            grid.join({**sites[0], "name": "late"})
         return serve()
 
     grid.interfere = interfere
     run = on_grid(grid, {**CONFIG, "sites": 3})
-    assert failures(run.summary) == [{}, {"north": "it is offline"}, {"north": "it is offline"}, {}]
+    assert failures(run.summary) == [{}, {"north": "it is offline"}, {}, {}]
+    assert ["north" in line["cohort"] for line in rounds(run.summary)] == [True, True, False, True]
     assert "Site 'north' is away: it is offline" in run.log and "Site 'north' is back" in run.log
-    assert run.log.count("Site 'late' was not among the sites when the run began") == 1
     assert clock.now < 10
 
 
@@ -187,9 +158,8 @@ def test_a_site_that_is_absent_at_a_resume_joins_later(make_grid, on_grid, sites
 
     grid.interfere = interfere
     run = on_grid(grid, config)
-    absent = {"west": "it was missing when the run resumed"}
-    assert failures(run.summary) == [{}, absent, absent, {}]
-    assert "Site 'new' is left out" in run.log and "Site 'west' is back" in run.log
+    assert ["west" in line["cohort"] for line in rounds(run.summary)] == [True, False, False, True]
+    assert "Site 'new' joins from round" in run.log and "Site 'west' is back" in run.log
 
     (tmp_path / "sites.json").write_text("{")
     with pytest.raises(FedmooError, match="Delete it to resume with every site present"):
@@ -205,7 +175,7 @@ def test_a_site_that_hangs_costs_one_timeout(make_grid, on_grid, sites, clock):
 
     grid.interfere = interfere
     run = on_grid(grid, {**CONFIG, "sites": 3, "round-timeout": 100})
-    assert failures(run.summary) == [{"west": "no reply within 100 s (round-timeout)"}] * 4
+    assert failures(run.summary) == [{"west": "no reply within 100 s (round-timeout)"}, {}, {}, {}]
     assert 100 < clock.now < 110
 
 
@@ -222,7 +192,7 @@ def test_a_site_that_returns_with_other_data_is_left_out(make_grid, on_grid, sit
     grid.interfere = interfere
     run = on_grid(grid, CONFIG)
     assert "Site 'north' is back with other data" in run.log
-    assert all("north" in each for each in failures(run.summary))
+    assert not any("north" in line["cohort"] for line in rounds(run.summary)[1:])
 
 
 @pytest.mark.parametrize(
@@ -260,18 +230,27 @@ def test_two_sites_cannot_share_a_name(make_grid, on_grid, sites):
         on_grid(make_grid([*sites, sites[0]]), CONFIG)
 
 
-def test_a_residual_stays_on_its_site_and_is_used(make_grid, on_grid, sites):
+def test_a_residual_stays_on_its_site_and_outlasts_a_restart(make_grid, on_grid, sites):
     config = {**CONFIG, "codec": "topk:0.1"}
     grid = make_grid(sites)
     remembering = on_grid(grid, config).summary
-    assert all(context.state.array_records for context in grid.contexts.values())
     assert not any(order.request.client_state for _, order in grid.orders)
     answers = [wire.unpack(ReplyMessage, reply.content) for reply in grid.received[3:]]
     assert all(answer.replies[0].client_state == {} for answer in answers)
 
-    forgetful = make_grid(sites)
-    forgetful.interfere = lambda n, order, serve: forgetful.contexts[n].state.clear() or serve()
-    assert on_grid(forgetful, config).summary["weights_sha256"] != remembering["weights_sha256"]
+    def restarting(loses_disk):
+        def interfere(node, order, serve):
+            grid.contexts[node].state.array_records.clear()
+            if loses_disk:
+                shutil.rmtree(locations.site_runs(), ignore_errors=True)
+            return serve()
+
+        grid = make_grid(sites)
+        grid.interfere = interfere
+        return on_grid(grid, config).summary["weights_sha256"]
+
+    assert restarting(loses_disk=False) == remembering["weights_sha256"]
+    assert restarting(loses_disk=True) != remembering["weights_sha256"]
 
 
 def table_site(folder, name, header, row):
@@ -307,46 +286,6 @@ def test_an_error_that_quotes_the_data_stays_on_the_site(tmp_path, caplog):
     with pytest.raises(FedmooError, match="own log says why") as raised:
         table_site(tmp_path, "a", "dose,label", lambda n: f"{n / 3 or 'Smith'},{n % 2}")
     assert "Smith" in caplog.text and "Smith" not in str(raised.value)
-
-
-SITE_PROCESS = """
-import sys
-import numpy as np
-from flwr.app import Context, Message, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
-from fedmoo_app.client_app import app
-from fedmoo_app.client.host import HostSettings
-from fedmoo_app.data.federation import DataSettings
-from fedmoo_app.data.agreement import Agreement, federate
-from fedmoo_app.flower import messages, wire
-from fedmoo_app.flower.fingerprint import code_fingerprint
-from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.protocol.exchange import Request, Work
-from fedmoo_app.records.settings import parse_settings
-
-TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-context = Context(1, 2, {"data-path": sys.argv[1]}, RecordDict(), {})
-ask = lambda content, kind: app(Message(wire.pack(content), 2, kind), context).content
-settings = parse_settings({"model": "mlp", "device": "cpu"})
-data = settings.pick(DataSettings, held_out=0, options=ReadOptions(), inherited=None)
-host = settings.pick(HostSettings)
-head = {"code": code_fingerprint(), "settings": messages.NodeSettings(data=data, host=host)}
-greeting = messages.Greeting(**head, wanted_scores=())
-card = wire.unpack(messages.Introduction, ask(greeting, "query")).card
-request = Request(1, np.zeros(int(sys.argv[2]), np.float32), {0: Work.TRAIN})
-briefing = messages.Briefing(**head, agreement=Agreement.of(federate([card])))
-asked = messages.RequestMessage(name="", briefing=briefing, request=request)
-(reply,) = wire.unpack(messages.ReplyMessage, ask(asked, "train")).replies
-print(reply.update.nbytes, *{"ray", "xgboost", "deap", "matplotlib"} & set(sys.modules))
-"""
-
-
-def test_a_site_trains_without_ray_the_planner_or_matplotlib(sites):
-    from harness import build_model
-
-    size = sum(each.numel() for each in build_model("mlp", (3,), 2).parameters())
-    command = [sys.executable, "-c", SITE_PROCESS, sites[0]["data-path"], str(size)]
-    assert subprocess.check_output(command, text=True).split() == [str(4 * size)]
 
 
 def test_sites_with_pixels_in_different_units_are_refused(tmp_path):

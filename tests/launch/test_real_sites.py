@@ -63,7 +63,7 @@ class Launch:
     def supervisors(self):
         """The SuperNodes' supervisors, in the order of the sites."""
         children = psutil.Process(self.process.pid).children()
-        nodes = [each for each in children if "flower-supernode" in each.cmdline()]
+        nodes = [each for each in children if "--superlink" in each.cmdline()]
         return sorted(nodes, key=lambda each: option(each.cmdline(), "--node-config"))
 
     def end(self):
@@ -107,7 +107,7 @@ def option(command, name):
 def node_command(supervisor, key=None):
     """The command of the supervisor's SuperNode, for another process."""
     command = supervisor.cmdline()
-    command = command[command.index("flower-supernode") :]
+    command = command[command.index("--superlink") - 3 :]
     command[command.index("--port") + 1] = str(free_port())
     if key:
         command[command.index("--auth-supernode-private-key") + 1] = str(key)
@@ -209,7 +209,7 @@ def test_a_killed_site_is_named_and_trains_again_and_ctrl_c_saves(folder):
 
         with supervised(command, environment, folder, subprocess.DEVNULL):
             launch.until("Site 'north' is back")
-            while "failed" in launch.until("round "):
+            while "| 2 clients | train" not in (line := launch.until("round ")) or "failed" in line:
                 pass
             launch.process.send_signal(signal.SIGINT)
             assert launch.end() == 128 + signal.SIGINT

@@ -4,8 +4,9 @@ import torch
 from harness import build_model, simulated
 
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.setup import set_up
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

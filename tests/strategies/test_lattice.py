@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import entropy
 
 from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.codecs.entropy import (
     CHUNK,
@@ -18,7 +19,7 @@ from fedmoo_app.strategies.codecs.entropy import (
 )
 from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Origin
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.strategies.update_path import UpdatePath
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
 

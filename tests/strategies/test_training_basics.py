@@ -5,8 +5,9 @@ from harness import OneClient, build_model
 from torch.nn.functional import cross_entropy
 
 from fedmoo_app import SettingError
+from fedmoo_app.protocol.settings import LocalSettings
 from fedmoo_app.strategies.augmentation import Augmentation
-from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
+from fedmoo_app.strategies.local_training import LocalTraining
 
 GENERATOR = torch.Generator().manual_seed(0)
 BATCHES = [(torch.randn(8, 5, generator=GENERATOR), torch.arange(8) % 3) for _ in range(5)]

@@ -83,12 +83,12 @@ class FakeGrid:
 @pytest.fixture
 def clock(monkeypatch):
     """Time that passes only while the server waits, so that no test depends on the machine."""
-    from fedmoo_app.flower import simulation_transport, site_transport
+    from fedmoo_app.flower import simulation_transport, site_directory, site_transport
 
     fake = SimpleNamespace(now=0.0, perf_counter=time.perf_counter)
     fake.monotonic = lambda: fake.now
     fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
-    for module in (handshake, channel, simulation_transport, site_transport):
+    for module in (handshake, channel, simulation_transport, site_transport, site_directory):
         monkeypatch.setattr(module, "time", fake)
     return fake
 
@@ -101,7 +101,7 @@ def make_grid(monkeypatch, clock):
 
     def make(nodes):
         # Real nodes are new processes in every run.
-        monkeypatch.setattr("fedmoo_app.flower.node._hosts", {})
+        monkeypatch.setattr("fedmoo_app.flower.simulation_node._hosts", {})
         if isinstance(nodes, int):
             configs = [{"partition-id": n, "num-partitions": nodes} for n in range(nodes)]
             return FakeGrid(configs, on_ray=True)

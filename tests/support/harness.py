@@ -9,22 +9,23 @@ import torch
 
 import fedmoo_app
 from fedmoo_app.backends.base import Assignment, Start
-from fedmoo_app.backends.build import ModelSettings, build_backend
-from fedmoo_app.client.host import ClientHost, HostSettings
+from fedmoo_app.backends.build import build_backend
+from fedmoo_app.client.host import ClientHost
 from fedmoo_app.data.client_costs import load_costs
 from fedmoo_app.data.federation import Roster, simulate
 from fedmoo_app.data.partitions import is_iid
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
 from fedmoo_app.strategies.codecs.points import Difference, Origin
-from fedmoo_app.strategies.local_training import LocalSettings, LocalTraining
+from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
-from fedmoo_app.strategies.update_path import CodecSettings, UpdatePath
+from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.classification import Classification
 

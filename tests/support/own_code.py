@@ -313,3 +313,8 @@ class Flaky(Generated):
 
 def mixup(x, y):
     return (x + x.flip(0)) / 2, (torch.eye(10)[y] + torch.eye(10)[y.flip(0)]) / 2
+
+
+def ordinary(input_shape, num_classes):
+    features = [nn.Conv2d(input_shape[0], 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*features, nn.Dropout(0.2), nn.Linear(108, num_classes))

@@ -12,7 +12,6 @@ from fedmoo_app.strategies.codecs.lattice import Lattice
 from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
 from fedmoo_app.strategies.codecs.top_k import TopK
 from fedmoo_app.strategies.vectors import as_vector
-from fedmoo_app.tasks.trial import blaming
 
 __all__ = ["CODECS", "Codec", "build_codec", "build_downlink_codec"]
 
@@ -31,6 +30,9 @@ CODECS: dict[str, Method[Callable[..., Codec]]] = {
 def build_codec(spec: str, key: str = "codec") -> Codec:
     codec = build_method(key, spec, CODECS, Codec)  # type: ignore[type-abstract]
     if names_user_code(spec, CODECS):
+        # Late, as a light site has no torch.
+        from fedmoo_app.tasks.trial import blaming
+
         with blaming(key, spec, "dither:4"):
             _try_out(codec)
     return codec

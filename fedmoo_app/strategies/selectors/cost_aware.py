@@ -9,6 +9,8 @@ from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
 # No client is drawn less than this fraction as often as under uniform sampling.
 FLOOR = 0.1
+# Brings a client that would miss the deadline down to the floor.
+_TOO_SLOW = 1e-9
 
 
 class CostAware(Selector):
@@ -17,6 +19,7 @@ class CostAware(Selector):
 
     A client that is present with chance a_i takes share_i / a_i for its share whenever it is.
     Where downloads are differences, a stale client's is longer, and its price counts those bytes.
+    Where rounds close early or times are measured, the price is multiplied by the client's time.
     """
 
     draws_plainly = True
@@ -37,14 +40,28 @@ class CostAware(Selector):
 
     def select(self, server_round: int, present: Clients, probe: Probe) -> Cohort:
         count, probabilities = min(self.enrolment.n_sc, len(present)), self.probabilities
-        if self.enrolment.update_path.sends_differences:
-            scores = self._scores[present] / np.sqrt(probe.bytes_if_selected(present))
+        enrolment = self.enrolment
+        sends_differences = enrolment.update_path.sends_differences
+        if (
+            sends_differences
+            or enrolment.closing
+            or enrolment.measured
+            or len(present) < len(self.pool)
+        ):
+            scores = self._scores[present]
+            if sends_differences:
+                scores = scores / np.sqrt(probe.bytes_if_selected(present))
+            if enrolment.closing or enrolment.measured:
+                scores = scores * self._promptness(present)
             probabilities = inclusion_probabilities(scores, count)
-        elif len(present) < len(self.pool):
-            probabilities = inclusion_probabilities(self._scores[present], count)
         drawn = draw_exactly(probabilities, count, self.rng(server_round))
         weights = self._shares[present[drawn]] / probabilities[drawn]
         return dict(zip(present[drawn].tolist(), weights.tolist(), strict=True))
+
+    def _promptness(self, clients: Clients) -> NDArray[np.float64]:
+        seconds, closing = self.enrolment.round_seconds()[clients], self.enrolment.closing
+        is_late = seconds > ((closing and closing.seconds) or np.inf)
+        return np.where(is_late, _TOO_SLOW, 1) / np.sqrt(seconds)
 
 
 def inclusion_probabilities(scores: NDArray[np.float64], count: int) -> NDArray[np.float64]:

@@ -11,6 +11,8 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.client_costs import ClientCosts, Values
 from fedmoo_app.data.federation import Roster
+from fedmoo_app.protocol.exchange import Closing
+from fedmoo_app.strategies.selectors.measured import Measured
 from fedmoo_app.strategies.update_path import UpdatePath
 
 Clients = NDArray[np.int64]
@@ -78,6 +80,9 @@ class Enrolment:
     training_seconds: Values
     update_path: UpdatePath
     resumed_pool: Clients | None = None
+    # With over-selection, `n_sc` is how many are asked, and this says how many are needed.
+    closing: Closing | None = None
+    measured: Measured | None = None
 
     @property
     def update_format(self) -> UpdatePath:
@@ -94,5 +99,7 @@ class Enrolment:
     def round_seconds(self) -> Values:
         """The modelled time that each client needs to download, train and upload."""
         nbytes = self.update_path.usual_download_nbytes + self.update_path.usual_nbytes
+        if self.measured:
+            return self.measured.round_seconds(nbytes)
         everyone = np.arange(len(self.roster))
         return self.training_seconds + self.costs.transfer_seconds(everyone, nbytes)

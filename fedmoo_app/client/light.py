@@ -1,0 +1,126 @@
+"""A site that trains and scores a small built-in model through the kernels, without torch.
+
+It reads the same batches and calls the same machine code as `ClientHost`, so the weights agree.
+"""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.backends.rows import Epochs, Indices, Rows
+from fedmoo_app.base.machine import has_gpu_driver
+from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
+from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
+from fedmoo_app.client.uploads import Uploader
+from fedmoo_app.data.federation import HostData
+from fedmoo_app.kernels.architecture import Architecture
+from fedmoo_app.kernels.stacked import architecture_of
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.records.schema import ID_KINDS, Schema
+from fedmoo_app.records.site_config import SiteConfig
+from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.tasks.class_tally import class_tally, cross_entropies
+from fedmoo_app.tasks.ranking import sealed
+from fedmoo_app.tasks.stacks import STACKS, Stack
+from fedmoo_app.tasks.tally import total
+
+BACKEND = "compiled kernels, on the CPU, without torch"
+
+
+def is_only_light(config: SiteConfig) -> bool:
+    return config.light or importlib.util.find_spec("torch") is None
+
+
+def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
+    """What of this site needs torch, in a run whose settings do not."""
+    if objective.strip() != "cross-entropy":
+        return f"objective={objective}"
+    if schema.input_kind in ID_KINDS or len(schema.input_shape) not in (1, 3):
+        return f"input-kind={schema.input_kind}"
+    if settings.model.device == "auto" and has_gpu_driver() and not is_only_light(config):
+        return "its GPU"
+    architecture = _shaped(settings.model.model, schema)[1]
+    if not architecture.is_within_limits:
+        return f"a model for samples of shape {schema.input_shape}"
+    try:
+        from fedmoo_app.kernels.jit import check_possible
+
+        check_possible()
+    except Exception as error:
+        return f"a machine on which the kernels cannot be compiled ({error})"
+    return ""
+
+
+def _shaped(model: str, schema: Schema) -> tuple[Stack, Architecture]:
+    stack = STACKS[model](schema.input_shape, len(schema.class_names))
+    return stack, architecture_of(stack, schema.input_shape)
+
+
+class LightHost:
+    def __init__(self, settings: HostSettings, data: HostData, files: ModelFiles) -> None:
+        from fedmoo_app.kernels.runtime import CompiledNetwork
+
+        stack, architecture = _shaped(settings.model.model, data.dataset.schema)
+        self._settings, self._kernels = settings, CompiledNetwork(architecture)
+        ((self._client, own),) = data.clients.items()
+        self._shard, self._seed = own.shard, settings.model.seed
+        self._train, self._test = Rows(data.dataset, "train"), Rows(data.dataset, "test")
+        layout = Layout((Entry("weights", (architecture.parameters,), Role.SHARED),))
+        self._path, self._held = UpdatePath(settings.codecs, layout), None
+        if self._path.sends_differences:
+            self._held = HeldModels(stack.first_weights(integer_seed(self._seed, "model")), files)
+
+    def answer(self, request: Request) -> Reply:
+        reply, work = Reply(self._client), request.work[self._client]
+        try:
+            weights = downloaded(request.weights, self._path, self._held)
+        except (LacksError, ValueError) as error:
+            return unreadable(self._client, error)
+        try:
+            with np.errstate(all="ignore"):
+                self._score(weights, work, reply)
+                if Work.TRAIN in work:
+                    self._learn(request, weights, reply)
+        except Exception as error:
+            return failed_reply(self._client, error)
+        return reply
+
+    def _learn(self, request: Request, weights: Vector, reply: Reply) -> None:
+        assert request.descent is not None
+        key, delta = (self._seed, request.server_round, self._client), np.empty_like(weights)
+        stretches = self._train.stretches(Epochs(self._shard.train, self._settings.local, key))
+        loss = self._kernels.descend(weights, stretches, request.descent, delta, as_change=True)
+        reply.metrics["train_loss"] = loss
+        reply.client_state = dict(request.client_state.get(self._client, {}))
+        uploader = Uploader(self._path, self._settings.terms, self._seed)
+        reply.update = uploader.upload(request, reply, delta)
+
+    def _score(self, weights: Vector, work: Work, reply: Reply) -> None:
+        if work & (Work.OBJECTIVE | Work.RMS_LOSS):
+            scored = self._logits(weights, self._train, self._shard.train)
+            losses = np.concatenate([cross_entropies(*pair) for pair in scored])
+            if Work.OBJECTIVE in work:
+                reply.metrics["objective"] = float(losses.mean())
+            if Work.RMS_LOSS in work:
+                reply.metrics["rms_loss"] = float(np.sqrt(np.square(losses).mean()))
+        splits = (Work.VALIDATE, "validation", self._train), (Work.TEST, "test", self._test)
+        for flag, split, samples in splits:
+            if flag in work and len(rows := getattr(self._shard, split)):
+                scored = self._logits(weights, samples, rows)
+                tally = total(class_tally(each, y, each.argmax(axis=1)) for each, y in scored)
+                ranks = sealed(tally.ranks, Work.EXACT_RANKS in work)
+                reply.tallies[split] = replace(tally, ranks=ranks)
+
+    def _logits(
+        self, weights: Vector, samples: Rows, rows: Indices
+    ) -> Iterator[tuple[Vector, NDArray[Any]]]:
+        for x, y in map(samples.arrays, samples.pieces(rows)):
+            yield self._kernels.logits(weights, x), y

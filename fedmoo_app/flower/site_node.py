@@ -1,0 +1,121 @@
+"""A node that is one real site. It imports torch only for a run that needs it."""
+
+import time
+from dataclasses import replace
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.client import light
+from fedmoo_app.client.held_models import ModelFiles
+from fedmoo_app.client.kept_state import KeptState
+from fedmoo_app.client.masking import answer_keying
+from fedmoo_app.client.site import Site
+from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, admit, check_terms, released, sends
+from fedmoo_app.data.federation import HostData
+from fedmoo_app.flower.messages import (
+    Briefing,
+    Greeting,
+    Introduction,
+    NodeSettings,
+    RequestMessage,
+)
+from fedmoo_app.flower.startup import importing_torch
+from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request
+from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.site_config import SiteConfig, parse_site_config
+
+_STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
+
+
+def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Introduction:
+    config, settings = parse_site_config(context.node_config), greeting.settings
+    check_terms(config, settings.host.terms, settings.run)
+    if settings.host.terms.privacy != settings.data.privacy or (
+        settings.data.privacy and greeting.wanted_scores
+    ):
+        raise FedmooError(UNNOISED_REFUSAL)
+    _refuse_if_only_light(config, settings.needs_torch)
+    site, scores = Site(settings.data, config), None
+    obstacle = _obstacle(settings, config, site.objective, site.dataset.schema)
+    if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
+        with importing_torch():
+            from fedmoo_app.backends.devices import choose_device
+            from fedmoo_app.surrogate.site_scores import site_scores
+        choose_device(settings.host.model.device)
+        scores = site_scores(site.dataset, greeting.wanted_scores)
+    fields = {
+        "card": site.card(settings.host.model, scores),
+        "backend": f"torch, for {obstacle}" if obstacle else light.BACKEND,
+        "validates": site.validates and sends(config, "validation"),
+        "misfit": site.misfit(greeting.agreed) if greeting.agreed else "",
+    }
+    return bare.model_copy(update=fields)
+
+
+def briefing_for(asked: RequestMessage, context: Context) -> Briefing:
+    """Each message starts a process, but Flower keeps the context for the run."""
+    key = f"fedmoo-briefing-{asked.name}"
+    if asked.briefing:
+        context.state[key] = ConfigRecord({"json": asked.briefing.model_dump_json()})
+        return asked.briefing
+    if key not in context.state.config_records:
+        raise FedmooError("it has lost the run's settings")
+    return Briefing.model_validate_json(str(context.state.config_records[key]["json"]))
+
+
+def answer(briefing: Briefing, request: Request, context: Context) -> Reply:
+    if briefing.agreement is None:
+        raise FedmooError("it is a real site, but was asked to simulate clients")
+    config, settings = parse_site_config(context.node_config), briefing.settings
+    client, began = briefing.agreement.names.index(config.name), time.perf_counter()
+    if list(request.work) != [client]:
+        raise FedmooError("it was sent another site's work")
+    # It takes no secrets from the server.
+    secrets = context.state.config_records.get(_SECRETS, ConfigRecord()).get("json")
+    request = replace(request, secrets={client: secrets} if isinstance(secrets, bytes) else {})
+    if request.is_keying:
+        reply = answer_keying(request, client)
+    else:
+        admit(config, settings.host.terms, request)
+        data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
+        reply = released(config, request, _worked(request, data, config, settings, context))
+    if reply.secrets:
+        context.state[_SECRETS] = ConfigRecord({"json": reply.secrets})
+    if request.is_timed and not settings.host.terms.privacy:
+        reply.metrics[WORK_SECONDS] = time.perf_counter() - began
+    return replace(reply, client_state={}, secrets=b"")
+
+
+def _worked(
+    request: Request, data: HostData, config: SiteConfig, settings: NodeSettings, context: Context
+) -> Reply:
+    """Its state goes to disk, or else into the context, which a restart loses."""
+    ((client, own),) = data.clients.items()
+    kept = KeptState(request.state_tags.get(client, ""))
+    passing = context.state.array_records.get(_STATE, ArrayRecord())
+    state = {name: array.numpy() for name, array in passing.items()} or kept.state
+    request = replace(request, client_state={client: state})
+    if _obstacle(settings, config, own.objective, data.dataset.schema):
+        with importing_torch():
+            from fedmoo_app.client.site_round import answer_as_site
+        reply = answer_as_site(request, data, config, settings.host, settings.data, kept)
+    else:
+        files = ModelFiles(config.name, settings.host.model.model)
+        reply = light.LightHost(settings.host, data, files).answer(request)
+    reply = kept.keep_if_possible(reply, request.server_round)
+    if reply.client_state or reply.state_tag:
+        context.state[_STATE] = ArrayRecord({k: Array(v) for k, v in reply.client_state.items()})
+    return reply
+
+
+def _obstacle(settings: NodeSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
+    """What needs torch, if anything."""
+    found = settings.needs_torch or light.own_obstacle(settings.host, config, objective, schema)
+    _refuse_if_only_light(config, found)
+    return found
+
+
+def _refuse_if_only_light(config: SiteConfig, obstacle: str) -> None:
+    if obstacle and light.is_only_light(config):
+        raise FedmooError(f"it is a light site, and {obstacle} needs torch")

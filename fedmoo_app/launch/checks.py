@@ -1,0 +1,165 @@
+"""What would keep a site or a server from working. Only its own server is contacted."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+from fedmoo_app.base.errors import FedmooError, light_install_explained
+from fedmoo_app.client.light import is_only_light
+from fedmoo_app.client.site import Site
+from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.flower.exposure import DANGER, exposure_warnings
+from fedmoo_app.launch.deployment import LINK_FILE, SITE_FILE
+from fedmoo_app.launch.keys import KeyFolder
+from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.records.site_config import parse_site_config
+from fedmoo_app.records.table_keys import TableKeys
+
+# Flower refuses a request that was signed further in its future or its past.
+_MOST_AHEAD, _MOST_BEHIND = 5, 305
+_PATIENCE_SECONDS, _RENEWAL_DAYS = 10, 30
+
+
+class Finding(NamedTuple):
+    subject: str
+    is_fine: bool
+    text: str
+
+
+def check_site(folder: Path, run_config: Mapping[str, str]) -> Iterator[Finding]:
+    yield _tried("data", lambda: _data(folder, run_config))
+    yield _tried("key", lambda: _key(folder))
+    yield from _link(folder)
+
+
+def check_server(folder: Path) -> Iterator[Finding]:
+    warnings = exposure_warnings(psutil.process_iter())
+    yield Finding("SuperLink", not warnings, " ".join(warnings) or "none listens beyond loopback")
+    yield from _link(folder)
+
+
+def _tried(subject: str, check: Callable[[], str]) -> Finding:
+    try:
+        with light_install_explained():
+            return Finding(subject, True, check())
+    except FedmooError as error:
+        return Finding(subject, False, str(error))
+
+
+def _data(folder: Path, run_config: Mapping[str, str]) -> str:
+    config, settings = parse_site_config(_toml(folder / SITE_FILE)), parse_settings(run_config)
+    if is_only_light(config):
+        options = ReadOptions(
+            settings.input_kind, drop_columns=settings.drop_columns, table=settings.pick(TableKeys)
+        )
+        for_site = settings.pick(DataSettings, held_out=0, options=options, inherited=None)
+    else:
+        from fedmoo_app.runs.data_settings import data_settings
+
+        for_site = data_settings(settings)
+    card = Site(for_site, config, discreet=False).card(settings.pick(ModelSettings))
+    return f"{sum(card.label_counts):,} samples for training in {config.data_path}"
+
+
+def _key(folder: Path) -> str:
+    path = KeyFolder(folder).site_key(parse_site_config(_toml(folder / SITE_FILE)).name)
+    with _reading(path):
+        load_ssh_private_key(path.read_bytes(), None)
+    return f"{path} is sound; only the server knows whether it is registered"
+
+
+def _link(folder: Path) -> Iterator[Finding]:
+    authority = KeyFolder(folder).authority
+    try:
+        address = str(_toml(folder / LINK_FILE).get("address", ""))
+        with _reading(authority):
+            trust = ssl.create_default_context(cafile=authority)
+        fleet, certificate = _ask(address, trust, "POST", "/v1/fleet/pull-messages")
+        health, _ = _ask(address, trust, "GET", "/health")
+    except ssl.SSLCertVerificationError as error:
+        problem = f"{address} is not vouched for by {authority}: {error.verify_message.rstrip('.')}"
+        yield Finding("certificate", False, f"{problem}. The clock here says {_now():%F %T} UTC.")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = "its name is not known here" if isinstance(error, socket.gaierror) else error
+        yield Finding("connection", False, f"cannot reach {address} over TLS: {cause}")
+    except FedmooError as error:
+        yield Finding("connection", False, str(error))
+    else:
+        yield _connection(address, fleet.status)
+        yield _expiry(certificate)
+        yield _clock(fleet.getheader("Date"))
+        is_open = health.status == http.client.OK
+        exposed = f"{address} is the SuperLink's own port, or passes on all of it; {DANGER}"
+        yield Finding(
+            "control API", not is_open, exposed if is_open else f"not served at {address}"
+        )
+
+
+def _ask(
+    address: str, trust: ssl.SSLContext, method: str, path: str
+) -> tuple[http.client.HTTPResponse, x509.Certificate]:
+    """Unsigned, so it changes nothing on the server."""
+    connection = http.client.HTTPSConnection(address, timeout=_PATIENCE_SECONDS, context=trust)
+    with contextlib.closing(connection):
+        connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
+        certificate = x509.load_der_x509_certificate(connection.sock.getpeercert(True) or b"")
+        return connection.getresponse(), certificate
+
+
+def _connection(address: str, status: int) -> Finding:
+    if status == http.client.UNAUTHORIZED:
+        return Finding("connection", True, f"a SuperLink answers at {address}")
+    cause = "the proxy cannot reach the SuperLink" if status > 500 else "it is no SuperLink"
+    return Finding("connection", False, f"{address} answers with status {status}: {cause}")
+
+
+def _expiry(certificate: x509.Certificate) -> Finding:
+    end = certificate.not_valid_after_utc
+    advice = "; renew it now" * ((end - _now()).days < _RENEWAL_DAYS)
+    return Finding("certificate", True, f"the server's is valid until {end:%F}{advice}")
+
+
+def _clock(servers: str | None) -> Finding:
+    try:
+        # The header is cut to whole seconds.
+        ahead = (_now() - parsedate_to_datetime(servers or "")).total_seconds() - 0.5
+    except (ValueError, TypeError):
+        return Finding("clock", False, "the server does not tell its time")
+    text = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
+    if -_MOST_BEHIND < ahead < _MOST_AHEAD:
+        return Finding("clock", True, text)
+    return Finding("clock", False, f"{text}, so Flower will refuse it. Set both by NTP.")
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+def _toml(path: Path) -> dict[str, Any]:
+    """Read as Flower reads it."""
+    with _reading(path), path.open("rb") as file:
+        return tomllib.load(file)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ssl.SSLError, ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise FedmooError(f"{path} is damaged: {error}") from None
+    except OSError as error:
+        raise FedmooError(f"cannot read {path}: {error.strerror}") from None

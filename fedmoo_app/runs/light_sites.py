@@ -1,0 +1,36 @@
+"""Whether a run's settings let sites do without torch."""
+
+from fedmoo_app.base.registry import is_none, names_user_code
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.strategies.codecs import CODECS
+from fedmoo_app.strategies.scalarization import Scalarization
+from fedmoo_app.strategies.selectors import selector_class
+from fedmoo_app.tasks.stacks import STACKS
+
+
+def setting_that_needs_torch(settings: Settings) -> str:
+    """As KEY=VALUE, or empty."""
+    mix = Scalarization(settings.lambda_, settings.criteria, settings.scalarization)
+    is_surveyed = not mix.is_the_clients_own
+    needs = {
+        "task": settings.task != "classification",
+        "model": settings.model not in STACKS,
+        "trainable": settings.trainable.strip() != "all",
+        "scalarization": mix.alpha and settings.scalarization.strip() != "weighted-sum",
+        "criteria": is_surveyed or mix.penalties() is None,
+        "constraints": not is_none(settings.constraints),
+        "correction": not is_none(settings.correction),
+        "personalise": not is_none(settings.personalise),
+        "augment": settings.augment,
+        "privacy": settings.privacy == "sample",
+        "baselines": settings.baselines,
+        "selector": Work.GRADIENT_NORM in selector_class(settings.selector).signals,
+        "codec": names_user_code(settings.codec, CODECS),
+        "downlink-codec": names_user_code(settings.downlink_codec, CODECS),
+        "device": settings.device == "cuda",
+        "precision": settings.precision != "float32",
+        "threads": settings.threads > 1,
+    }
+    config = settings.as_config()
+    return next((f"{key}={config[key]}" for key, applies in needs.items() if applies), "")

@@ -1,0 +1,1 @@
+from three_sites import three_sites  # noqa: F401

@@ -1,0 +1,57 @@
+"""Rounds that close early, in modelled time."""
+
+import pytest
+from three_sites import rounds
+
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.protocol.exchange import LATE
+
+
+@pytest.fixture
+def timed(fit, tmp_path):
+    """Client 3 needs 100 s for a model's two ways, client 2 needs 10 s, and the others 1 s."""
+    megabits = 2 * 32e-6 * fit(model="mlp", num_server_rounds=1)["parameters"]
+    rows = [f"{n},{megabits / seconds},1e12" for n, seconds in enumerate((1, 1, 10, 100))]
+    (tmp_path / "costs.csv").write_text("\n".join(["client,bandwidth,speed", *rows]))
+    given = {"model": "mlp", "client_costs": tmp_path / "costs.csv", "n_ac": 4, "n_sc": 4}
+    return lambda **keys: fit(**given | {"num_server_rounds": 3, "selector": "uniform"} | keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "late", "seconds"),
+    [
+        ({"round_deadline": 20}, "3", 20),
+        ({"round_deadline": 500}, "", 100),
+        ({"n_sc": 3, "over_select": 1.3}, "3", 10),
+        ({"n_sc": 2, "over_select": 2, "round_deadline": 5}, "23", 1),
+    ],
+)
+def test_a_round_lasts_until_it_closes_and_late_work_is_spent(timed, keys, late, seconds):
+    summary = timed(eval_clients=0, **keys)
+    assert [line["failures"] for line in rounds(summary)] == [dict.fromkeys(late, LATE)] * 3
+    assert summary["cost"]["modelled_seconds"] == pytest.approx(3 * seconds, rel=1e-3)
+    assert summary["cost"]["train_bytes"] == timed()["cost"]["train_bytes"]
+
+
+def test_a_late_update_does_not_reach_the_model(timed):
+    closed, without = timed(round_deadline=20), timed(excluded_clients="3", n_ac=3, n_sc=3)
+    assert closed["test"]["loss"] == pytest.approx(without["test"]["loss"], rel=1e-5)
+
+
+def test_cost_aware_selection_seldom_asks_those_that_would_be_late(timed):
+    lines = rounds(timed(selector="cost-aware", n_sc=2, round_deadline=5, num_server_rounds=40))
+    assert 0 < sum(len(line["failures"]) for line in lines) < 12
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"round_deadline": 0.5}, "less than the 1 s that the quickest"),
+        ({"measure_costs": True}, "needs real sites"),
+        ({"round_deadline": 5, "secure_aggregation": True}, "round-deadline"),
+        ({"round_deadline": 5, "selector": "power-of-choice", "n_sc": 2}, "probes wait"),
+    ],
+)
+def test_clashes_are_named(timed, keys, message):
+    with pytest.raises(SettingError, match=message):
+        timed(**keys)

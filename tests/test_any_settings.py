@@ -1,0 +1,101 @@
+"""Any draw of the settings trains and resumes exactly, or is refused before training.
+
+FEDMOO_DRAWS=400 tries more of them.
+"""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from job_kinds import run_until_round_two
+
+import fedmoo_app
+from fedmoo_app.launch.local_sites import split_into_sites
+from fedmoo_app.records.settings import parse_settings
+
+BASE = {
+    **{"model": "mlp", "num-partitions": 6, "n-ac": 6, "n-sc": 3, "num-server-rounds": 4},
+    **{"eval-every": 2, "learning-rate": 0.02, "reference-samples": 6, "device": "cpu"},
+}
+OPTIONS = {
+    "model": ["cnn", "own_code:ordinary"],
+    "task": ["regression"],
+    "trainable": ["head"],
+    "partition": ["dirichlet:2"],
+    "criteria": ["proximal:0.1,l1", "reference:0.5", "rate,l2", "worst-loss"],
+    "constraints": ["worst-loss<=0.5", "l2<=10"],
+    "scalarization": ["chebyshev"],
+    "objectives": ["focal:2", "class-weighted"],
+    "optimizer": ["adam", "adamw"],
+    "momentum": [0.9],
+    "clip-gradient": [0.5],
+    "schedule": ["cosine"],
+    "local-steps": [3],
+    "augment": ["flip,crop"],
+    "selector": ["uniform", "cyclic", "divfl", "filfl", "criticalfl", "power-of-choice", "oort"],
+    "client-costs": ["lognormal:1"],
+    "aggregator": ["nesterov:0.5", "yogi:0.001", "fednova", "median", "krum:0", "mgda", "qffl"],
+    "correction": ["scaffold", "feddyn"],
+    "personalise": ["finetune", "ditto", "head", "batchnorm"],
+    "weight-average": [0.6],
+    "downlink": ["selected"],
+    "codec": ["topk:0.3", "dither:4", "lattice"],
+    "downlink-codec": ["dither:8", "lattice"],
+    "budget-mb": [20.0],
+    "budget-seconds": [500.0],
+    "eval-clients": [2],
+    "privacy": ["client", "sample"],
+    "secure-aggregation": [True],
+    "norm-bound": [0.5, "median"],
+    "attack": ["sign-flip:0.2"],
+    "baselines": [True],
+    "precision": ["bfloat16"],
+    "quorum": [0.2],
+}
+TIMING = [
+    {},
+    {"over-select": 1.5},
+    {"round-deadline": 0.15},
+    {"over-select": 2, "round-deadline": 1},
+]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    path, y = tmp_path_factory.mktemp("data") / "images.npz", np.arange(300) % 3
+    x = np.random.default_rng(0).normal(size=(300, 1, 8, 8)) + y[:, None, None, None]
+    np.savez(path, x=x.astype(np.float32), y=y)
+    return str(path)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEDMOO_DRAWS", "16"))))
+def test_a_draw_trains_and_resumes_or_is_refused(
+    make_grid, on_grid, monkeypatch, tmp_path, images, seed
+):
+    rng, folder = random.Random(seed), tmp_path / "run"
+    drawn = {key: rng.choice(OPTIONS[key]) for key in rng.sample(sorted(OPTIONS), 5)}
+    drawn |= rng.choice(TIMING)
+    drawn |= {"epsilon": 50, "privacy-seed": "1"} if "privacy" in drawn else {}
+    config, nodes = BASE | {"dataset": images} | drawn, 2
+    print(drawn)
+    try:
+        if seed % 4 == 3:
+            settings, sites = split_into_sites(parse_settings(config), 6, tmp_path / "sites")
+            config = settings.as_config()
+            nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
+        whole = on_grid(make_grid(nodes), config | {"output-dir": str(folder)}).summary
+    except fedmoo_app.SettingError as refusal:
+        assert not list(folder.glob("*")) and any(key in str(refusal) for key in drawn)
+        print("refused:", refusal)
+        return
+    config |= {"output-dir": str(tmp_path / "broken"), "resume": True}
+
+    def go_on():
+        return fedmoo_app.run(config) if nodes == 2 else on_grid(make_grid(nodes), config).summary
+
+    run_until_round_two(go_on, monkeypatch)
+    resumed = go_on()
+    for key in ("weights_sha256", "rounds", "test"):
+        assert resumed[key] == whole[key], key
+    assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
