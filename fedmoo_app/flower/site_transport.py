@@ -51,6 +51,9 @@ class SiteTransport(MessageTransport):
     def away(self, or_busy: bool) -> set[int]:
         """While too few are there, all count as away for a round, so that no few train alone."""
         everyone = set(range(len(self._roster)))
+        # Each that is still busy with a closed round answers or is lost within `round-timeout`.
+        while or_busy and self._overdue and not self._has_quorum(of_free_sites=True):
+            self._channel.pause()
         if not self._await_quorum() and or_busy:
             self._waits_in_vain += 1
             if self._waits_in_vain >= MOST_SKIPS_IN_A_ROW:
@@ -60,9 +63,6 @@ class SiteTransport(MessageTransport):
                 )
             return everyone
         self._waits_in_vain = 0
-        while or_busy and self._overdue and everyone == {*self._absent(), *self._overdue}:
-            self._channel.pause()
-            self._refresh()
         return {*self._absent(), *(self._overdue if or_busy else ())}
 
     def exchange(self, request: Request) -> Iterator[Reply]:
@@ -121,21 +121,21 @@ class SiteTransport(MessageTransport):
                 self.directory.lose(name, "no reply within round-timeout")
             del self._overdue[client]
 
+    def _has_quorum(self, of_free_sites: bool = False) -> bool:
+        self._refresh()
+        there = len(self.directory.nodes) - of_free_sites * len(self._overdue)
+        return is_quorum(there, len(self._roster), self._settings.quorum)
+
     def _await_quorum(self) -> bool:
         """Rounds without one are skipped at once, and would use up the run in a short outage."""
         settings = self._settings
-
-        def enough() -> bool:
-            self._refresh()
-            return is_quorum(len(self.directory.nodes), len(self._roster), settings.quorum)
-
-        if enough():
+        if self._has_quorum():
             return True
         self._log(f"Too many sites are away; waiting up to {settings.wait_timeout:g} s for them.")
         deadline = time.monotonic() + settings.wait_timeout
         while time.monotonic() < deadline:
             self._channel.pause()
-            if enough():
+            if self._has_quorum():
                 return True
         return False
 

@@ -117,6 +117,22 @@ def test_a_round_closes_without_a_slow_site_whose_work_is_paid_for(
     assert not run.summary["skipped_rounds"]
 
 
+def test_after_most_were_late_the_few_others_do_not_train_alone(make_grid, on_grid, sites, clock):
+    seconds = {EAST: 1, NORTH: 50, WEST: 50}
+    grid = with_delays(make_grid, sites, clock, seconds)
+    delayed = grid.interfere
+
+    def only_the_first_round(node, order, serve):
+        if order.request.server_round > 1:
+            seconds[node] = 1
+        return delayed(node, order, serve)
+
+    grid.interfere = only_the_first_round
+    summary = on_grid(grid, CONFIG | {"sites": 3, "round-deadline": 5}).summary
+    assert failures(summary) == [{"north": LATE, "west": LATE}, {}, {}, {}]
+    assert [len(line["cohort"]) for line in rounds(summary)] == [3, 3, 3, 3]
+
+
 def test_measured_times_replace_the_declared_ones(make_grid, on_grid, sites, clock):
     def turns_of_the_slow_boaster(**keys):
         boasting = [*sites[:2], {**sites[2], "bandwidth": 1000, "speed": 1e6}]
