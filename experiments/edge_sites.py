@@ -1,4 +1,4 @@
-"""Eight light SuperNodes behind the proxy on a bad network, against the same job on the local engine.
+"""Eight light SuperNodes behind the proxy on a bad network, and then on a good one.
 
     python -m experiments.edge_sites MNIST.npz [PROGRAMS]
 
@@ -125,10 +125,10 @@ def befall(event, unit, network, host):
         network.lose(host, 100 if event == "is cut off" else LOSS_PERCENT)
 
 
-def disturbed(dataset, programs):
-    events, count = dict(EVENTS), len(SITES) - 1
+def on_sites(dataset, programs, is_disturbed):
+    events, count = dict(EVENTS) if is_disturbed else {}, len(SITES) - is_disturbed
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-        network = Network(stack, scratch, range(2, 10), DELAY_MS)
+        network = Network(stack, scratch, range(2, 10), DELAY_MS if is_disturbed else "0")
         Deployment(SERVER_ADDRESS, 443, "/venv", is_pinned=True).write(scratch, list(SITES))
         keys = JOB | {"dataset": dataset, "sites": count, "n-ac": count, "n-sc": count}
         keys["output-dir"] = str(scratch / "run")
@@ -146,7 +146,8 @@ def disturbed(dataset, programs):
             (own / "pinned").mkdir()
             (own / "pinned/flwr-clientapp").symlink_to(Path(programs, "fedmoo-pinned-clientapp"))
             stack.callback(unit.stop)
-            network.lose(host, LOSS_PERCENT)
+            if is_disturbed:
+                network.lose(host, LOSS_PERCENT)
         print(units["site0"].said("fedmoo", "check-site", "--folder", "config"))
         for unit in list(units.values())[:count]:
             unit.start()
@@ -176,18 +177,11 @@ def outcome(folder, dataset):
     }
 
 
-def undisturbed(dataset):
-    with scratch_folder() as folder:
-        counts = dict.fromkeys(("num-partitions", "n-ac", "n-sc"), len(SITES))
-        fedmoo_app.run(JOB | counts, dataset=dataset, output_dir=folder)
-        return outcome(folder, dataset)
-
-
 def main(dataset, programs=""):
     exit_on_sigterm()
     dataset, programs = os.path.realpath(dataset), programs or str(Path(sys.executable).parent)
-    run, reference = disturbed(dataset, programs), undisturbed(dataset)
-    with RESULTS.open("a") as file:
+    run, reference = (on_sites(dataset, programs, is_disturbed) for is_disturbed in (True, False))
+    with RESULTS.open("w") as file:
         print(line := json.dumps({"disturbed": run, "undisturbed": reference}), file=file)
     print(line)
     assert len(run["trained"]) == ROUNDS and run["total_bytes"] <= BUDGET_MB * 1e6

@@ -35,8 +35,7 @@ class ConvLayer(Layer):
 
     def forward(self, p: Pass) -> None:
         source, output = self._source, self.output
-        for flat, packed in self._each_weight(p):
-            p.temporary[packed] = p.weights[flat]
+        self._pack_weights(p)
         strides = (output.stride, 1), (source.stride, 1), self._panels(p)
         product = Product(None, self._channels, output.stride, *strides)
         with p.loop(output.shape.height) as row:
@@ -67,8 +66,7 @@ class ConvLayer(Layer):
 
     def _source_gradient(self, p: Pass) -> None:
         source, output = self._source, self.output
-        for flat, packed in self._each_weight(p, transposed=True):
-            p.temporary[packed] = p.weights[flat]
+        self._pack_weights(p, transposed=True)
         strides = (source.stride, 1), (output.stride, 1), self._panels(p, transposed=True)
         product = Product(None, self._filters, source.stride, *strides)
         p.clear_vectors(source.gradients(p), source.size(p))
@@ -125,6 +123,10 @@ class ConvLayer(Layer):
     def _tap_step(self, p: Pass, transposed: bool) -> int:
         return self._tap_size(p, transposed)
 
+    def _pack_weights(self, p: Pass, transposed: bool = False) -> None:
+        for flat, packed in self._each_weight(p, transposed):
+            p.temporary[packed] = p.weights[flat]
+
     def _each_weight(self, p: Pass, transposed: bool = False) -> Iterator[tuple[Int, Int]]:
         """Yield its places in the flat weights and when packed, in an order that suits both."""
         window, (width, depth) = self._conv.window, self._panels(p, transposed)
@@ -168,8 +170,7 @@ class FirstConvLayer(ConvLayer):
             corner += padding[0] * self._line + padding[1] * self._channels
             target = ImageView(corner, self._line, self._channels)
             copy_image(p, target, self._source.image(p, sample), self._source.shape)
-        for flat, packed in self._each_weight(p):
-            p.temporary[packed] = p.weights[flat]
+        self._pack_weights(p)
         strides = (output.stride, 1), (self._patch_size, 1), self._panels(p)
         product = Product(None, self._depth, output.stride, *strides)
         with p.loop(output.shape.height) as row:
