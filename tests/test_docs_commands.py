@@ -1,6 +1,6 @@
 """Every `fedmoo` command of the README, the tutorial and the how-tos, in its page's order.
 
-The data are tiny stand-ins, runs and searches are short, and Flower and Ray are left to other tests.
+Data are tiny stand-ins, runs and searches are short, and Flower and Ray are left to other tests.
 """
 
 import re
@@ -111,7 +111,7 @@ def stop_before_flower(*_):
     raise ReadyForFlowerError
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_work(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.backends.rows import Epochs, Indices, Rows
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.machine import has_gpu_driver
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
@@ -37,6 +38,11 @@ BACKEND = "compiled kernels, on the CPU, without torch"
 
 def is_only_light(config: SiteConfig) -> bool:
     return config.light or importlib.util.find_spec("torch") is None
+
+
+def refuse_if_only_light(config: SiteConfig, obstacle: str) -> None:
+    if obstacle and is_only_light(config):
+        raise FedmooError(f"it is a light site, and {obstacle} needs torch")
 
 
 def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, schema: Schema) -> str:

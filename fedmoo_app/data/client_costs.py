@@ -48,6 +48,8 @@ class ClientCosts:
     speed: Values
     availability: Values
     priced: bool
+    # Whether neither the bandwidth nor the speed is a default.
+    timed: bool = False
 
     def transfer_seconds(
         self, clients: NDArray[np.int64], nbytes: int | NDArray[np.int64]
@@ -67,7 +69,8 @@ def load_costs(spec: str, roster: Roster, seed: int) -> ClientCosts:
     elif spec:
         given |= _lognormal(spec, len(roster), seed)
     defaults = {key: np.full(len(roster), value) for key, value in _DEFAULTS.items()}
-    return ClientCosts(**defaults | given, priced="price" in given)
+    timed = given.keys() >= {"bandwidth", "speed"}
+    return ClientCosts(**defaults | given, priced="price" in given, timed=timed)
 
 
 def _declared(roster: Roster) -> dict[str, Values]:

@@ -55,7 +55,7 @@ def encode_inputs(
     if forms == ["images"]:
         kind = _allowed(options.input_kind, ("image",), "image files")
         every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
-        if options.has_first_rules:
+        if options.has_first_image_rules:
             every = [replace(each, is_as_stored=isinstance(each.data, bytes)) for each in every]
         x = pictures.stack_for_training(every, ~is_test, notes, bool(options.pretrained))
         return Encoded(_split([x], is_test), kind)

@@ -25,8 +25,9 @@ class ReadOptions:
     group_columns: tuple[str, ...] = ()
     # Whether test rows are drawn without a look at the labels, so that no label moves other rows.
     splits_blindly: bool = False
-    # For resuming a run that began before dates and names were left out.
+    # For resuming a run that an earlier release began: see `records.checkpoint.EarlierRules`.
     has_first_rules: bool = False
+    has_first_image_rules: bool = False
 
 
 CLASSIFYING = ReadOptions()

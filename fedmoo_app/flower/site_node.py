@@ -35,7 +35,7 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
         settings.data.privacy and greeting.wanted_scores
     ):
         raise FedmooError(UNNOISED_REFUSAL)
-    _refuse_if_only_light(config, settings.needs_torch)
+    light.refuse_if_only_light(config, settings.needs_torch)
     site, scores = Site(settings.data, config), None
     obstacle = _obstacle(settings, config, site.objective, site.dataset.schema)
     if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
@@ -112,10 +112,5 @@ def _worked(
 def _obstacle(settings: NodeSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
     """What needs torch, if anything."""
     found = settings.needs_torch or light.own_obstacle(settings.host, config, objective, schema)
-    _refuse_if_only_light(config, found)
+    light.refuse_if_only_light(config, found)
     return found
-
-
-def _refuse_if_only_light(config: SiteConfig, obstacle: str) -> None:
-    if obstacle and light.is_only_light(config):
-        raise FedmooError(f"it is a light site, and {obstacle} needs torch")

@@ -48,22 +48,22 @@ class SiteTransport(MessageTransport):
         self.directory.admit(card.name)
         self._brief(federation)
 
-    def away(self, or_busy: bool) -> set[int]:
+    def away(self, pool: set[int], or_busy: bool) -> set[int]:
         """While too few are there, all count as away for a round, so that no few train alone."""
-        everyone = set(range(len(self._roster)))
         # Each that is still busy with a closed round answers or is lost within `round-timeout`.
-        while or_busy and self._overdue and not self._has_quorum(of_free_sites=True):
+        while or_busy and pool & self._overdue.keys() and not self._has_quorum(pool, is_free=True):
             self._channel.pause()
-        if not self._await_quorum() and or_busy:
+        if not self._await_quorum(pool) and or_busy:
             self._waits_in_vain += 1
             if self._waits_in_vain >= MOST_SKIPS_IN_A_ROW:
+                names = sorted(self._roster.names[each] for each in self._missing(pool, False))
                 raise FedmooError(
                     f"{MOST_SKIPS_IN_A_ROW} rounds in a row had too few sites for quorum="
-                    f"{self._settings.quorum:g}. Away: {listed(sorted(self._absent().values()))}."
+                    f"{self._settings.quorum:g}. Away: {listed(names)}."
                 )
-            return everyone
+            return pool
         self._waits_in_vain = 0
-        return {*self._absent(), *(self._overdue if or_busy else ())}
+        return self._missing(pool, or_busy)
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         waiting, began = self.dispatches(request), time.monotonic()
@@ -103,9 +103,10 @@ class SiteTransport(MessageTransport):
         (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
         return result
 
-    def _absent(self) -> dict[int, str]:
+    def _missing(self, pool: set[int], or_busy: bool) -> set[int]:
         names, nodes = self._roster.names, self.directory.nodes
-        return {client: name for client, name in enumerate(names) if name not in nodes}
+        absent = {client for client in pool if names[client] not in nodes}
+        return absent | (pool & self._overdue.keys() if or_busy else set())
 
     def _refresh(self) -> None:
         """A late reply is dropped, and only shows that its site is free again."""
@@ -121,21 +122,21 @@ class SiteTransport(MessageTransport):
                 self.directory.lose(name, "no reply within round-timeout")
             del self._overdue[client]
 
-    def _has_quorum(self, of_free_sites: bool = False) -> bool:
+    def _has_quorum(self, pool: set[int], is_free: bool = False) -> bool:
         self._refresh()
-        there = len(self.directory.nodes) - of_free_sites * len(self._overdue)
-        return is_quorum(there, len(self._roster), self._settings.quorum)
+        there = pool - self._missing(pool, or_busy=is_free)
+        return is_quorum(len(there), len(pool), self._settings.quorum)
 
-    def _await_quorum(self) -> bool:
+    def _await_quorum(self, pool: set[int]) -> bool:
         """Rounds without one are skipped at once, and would use up the run in a short outage."""
         settings = self._settings
-        if self._has_quorum():
+        if self._has_quorum(pool):
             return True
         self._log(f"Too many sites are away; waiting up to {settings.wait_timeout:g} s for them.")
         deadline = time.monotonic() + settings.wait_timeout
         while time.monotonic() < deadline:
             self._channel.pause()
-            if self._has_quorum():
+            if self._has_quorum(pool):
                 return True
         return False
 

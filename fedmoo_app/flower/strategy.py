@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch import Tensor, bfloat16
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.base.errors import machine_limits_explained
+from fedmoo_app.base.errors import SettingError, machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
@@ -20,7 +20,7 @@ from fedmoo_app.flower.transport import Dispatch, MessageTransport
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.run_folder import RoundLine, read_rounds
-from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.records.site_cards import write_cards
 from fedmoo_app.runs.execute import Hooks, execute
 from fedmoo_app.runs.job import Job, prepare
@@ -108,7 +108,9 @@ class FedMooStrategy(Strategy):
             given = None if arrays is self._handed_out else _state_dict(arrays)
             if self._session is None:
                 channel = Channel(grid, self._should_stop)
-                self._session = self._connect(channel, self.settings.updated(config), given)
+                session = self._connect(channel, self.settings.updated(config), given)
+                _refuse_keys_of_the_clock(session[0])
+                self._session = session
             job, transport = self._session
             if given:
                 job.server.weights = job.server.model.take_state_dict(given)
@@ -182,6 +184,14 @@ class FedMooStrategy(Strategy):
         assert self._session is not None and self._sent is not None
         (current, dispatches), self._sent = self._sent, None
         return current, self._session[1].replies(current.request, dispatches, received)
+
+
+def _refuse_keys_of_the_clock(job: Job) -> None:
+    config = job.settings.as_config()
+    for key in ("over-select", "round-deadline", "measure-costs"):
+        if job.federation.data is None and config[key] != DEFAULTS[key]:
+            problem = "on real sites needs `start`; in a loop of your own, you await the replies"
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
 
 
 def _state_dict(arrays: ArrayRecord | None) -> dict[str, Tensor] | None:

@@ -17,17 +17,18 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained
-from fedmoo_app.client.light import is_only_light
+from fedmoo_app.client.light import is_only_light, own_obstacle, refuse_if_only_light
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
 from fedmoo_app.launch.deployment import LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
-from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.protocol.settings import HostSettings, ModelSettings
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.records.table_keys import TableKeys
+from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
 
 # Flower refuses a request that was signed further in its future or its past.
 _MOST_AHEAD, _MOST_BEHIND = 5, 305
@@ -62,7 +63,8 @@ def _tried(subject: str, check: Callable[[], str]) -> Finding:
 
 def _data(folder: Path, run_config: Mapping[str, str]) -> str:
     config, settings = parse_site_config(_toml(folder / SITE_FILE)), parse_settings(run_config)
-    if is_only_light(config):
+    if is_light := is_only_light(config):
+        refuse_if_only_light(config, setting_that_plainly_needs_torch(settings))
         options = ReadOptions(
             settings.input_kind, drop_columns=settings.drop_columns, table=settings.pick(TableKeys)
         )
@@ -71,7 +73,11 @@ def _data(folder: Path, run_config: Mapping[str, str]) -> str:
         from fedmoo_app.runs.data_settings import data_settings
 
         for_site = data_settings(settings)
-    card = Site(for_site, config, discreet=False).card(settings.pick(ModelSettings))
+    site = Site(for_site, config, discreet=False)
+    if is_light:
+        host, schema = settings.pick(HostSettings), site.dataset.schema
+        refuse_if_only_light(config, own_obstacle(host, config, site.objective, schema))
+    card = site.card(settings.pick(ModelSettings))
     return f"{sum(card.label_counts):,} samples for training in {config.data_path}"
 
 

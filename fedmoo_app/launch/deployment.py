@@ -63,8 +63,9 @@ cd "$(dirname "$0")"
 export FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
 config="${{DESTDIR:-}}{config}"
 id fedmoo >/dev/null 2>&1 || useradd --system --user-group --home-dir {state} fedmoo
-mkdir -p "$config"
-cp -R --backup=simple config/. "$config"
+find config -type f | while IFS= read -r file; do
+    install -D -b -m 600 "$file" "$config/${{file#config/}}"
+done
 chown -R root:fedmoo "$config"
 chmod -R u=rwX,g=rX,o= "$config"
 install -D -b -m 644 {unit} "${{DESTDIR:-}}/etc/systemd/system/{unit}"
@@ -73,6 +74,9 @@ systemctl daemon-reload
 _SERVER_STEPS = """\
 install -D -b -m 644 fedmoo.conf "${{DESTDIR:-}}/etc/nginx/conf.d/fedmoo.conf"
 systemctl enable --now {unit}
+# Only for a new certificate, since a restart ends the run that is going on.
+[ ! -e "$config/server.crt~" ] || cmp -s "$config/server.crt" "$config/server.crt~" ||
+    systemctl restart {unit}
 systemctl reload-or-restart nginx
 export FLWR_HOME="$config/flwr"
 for _ in $(seq 30); do

@@ -184,5 +184,5 @@ class Transport(Protocol):
 class Attentive(Protocol):
     """A transport to real devices."""
 
-    def away(self, or_busy: bool) -> set[int]:
+    def away(self, pool: set[int], or_busy: bool) -> set[int]:
         """Those that it knows not to be there, or still at work on a round that has closed."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,7 @@ class Checkpoint:
     # A table's. Older files lack them, and their runs go on reading columns as they did.
     feature_names: list[str] | None = None
     has_first_rules: bool = True
+    has_first_image_rules: bool = True
     # How many of `clients`, the last ones.
     late: int = 0
 
@@ -97,15 +98,25 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         raise FedmooError(f"The checkpoint {paths[0]} is damaged ({error}). {remedy}") from None
 
 
-def has_first_rules(folder: Path) -> bool:
+class EarlierRules(NamedTuple):
+    """Of reading data. A run keeps those that it began under; a file that is silent has them."""
+
+    # Dates and names in a table are features.
+    has_first_rules: bool = False
+    # Images inside parquet are neither turned, scaled, shrunk nor laid on white.
+    has_first_image_rules: bool = False
+
+
+def earlier_rules(folder: Path) -> EarlierRules:
     """Without reading any array. Whatever is wrong with the file is for `read_checkpoint`."""
     for path in (folder / LATEST, folder / PREVIOUS):
         with (
             suppress(OSError, SafetensorError, ValueError, KeyError),
             safe_open(path, "np") as file,
         ):
-            return bool(json.loads((file.metadata() or {})["state"]).get("has_first_rules", True))
-    return False
+            state = json.loads((file.metadata() or {})["state"])
+            return EarlierRules(*(bool(state.get(rule, True)) for rule in EarlierRules._fields))
+    return EarlierRules()
 
 
 def read_state(path: Path) -> tuple[State, int]:

@@ -14,7 +14,7 @@ from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of, terms_of
 from fedmoo_app.runs.privacy_clashes import refuse_unprotected
-from fedmoo_app.runs.resume import began_under_first_rules
+from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.warm_start import inherited_schema
 from fedmoo_app.strategies.terms import group_columns
 from fedmoo_app.tasks.build import task_class
@@ -34,9 +34,9 @@ def data_settings(settings: Settings) -> DataSettings:
         features=(),
         splits_blindly=settings.privacy == "sample",
         group_columns=group_columns(terms_of(settings)),
-        has_first_rules=began_under_first_rules(settings),
         target_kind=task_class(settings.task).target_kind,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
+        **rules_at_the_start(settings)._asdict(),
     )
     if settings.schema_from:
         if inherited:

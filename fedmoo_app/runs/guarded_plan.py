@@ -18,7 +18,6 @@ from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
-from fedmoo_app.strategies.aggregators.robust import Robust
 
 _USUAL_COHORT = 10
 # From this multiplier on, a larger sample would lower a round's noise by less than a tenth.
@@ -117,8 +116,7 @@ def _rounds(setup: Setup, n_ac: int) -> int:
 
 def _least_cohort(setup: Setup) -> int:
     aggregator = build_aggregator(setup.settings.aggregator, setup.model.layout.shapes)
-    least = aggregator.least_cohort if isinstance(aggregator, Robust) else 1
-    return max(least, LEAST_SUM if setup.settings.secure_aggregation else 1)
+    return max(aggregator.least_cohort, LEAST_SUM if setup.settings.secure_aggregation else 1)
 
 
 def _cohort(setup: Setup, n_ac: int, rounds: int) -> int:

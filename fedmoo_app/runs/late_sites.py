@@ -27,7 +27,11 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     n_sc = counts.n_sc + (counts.n_sc == counts.n_ac)
     counts = counts.model_copy(update={"n_ac": counts.n_ac + 1, "n_sc": n_sc})
     server = setup.server(counts.n_ac, counts.n_sc, np.append(pool, len(before.roster)))
-    state = _grown(job.server.state(), server.state(), {len(before.roster), len(pool)})
+    fresh = server.state()
+    state = _grown(job.server.state(), fresh, {len(before.roster), len(pool)})
+    if not np.array_equal(server.scorers, job.server.scorers):
+        # The losses so far are of other validation samples.
+        state |= {key: fresh[key] for key in ("early_stop", "best")}
     server.restore(state)
     if not server.can_pay_for_a_round():
         raise FedmooError("what is left of the budget cannot pay for one more site")

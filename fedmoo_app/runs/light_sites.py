@@ -1,36 +1,48 @@
-"""Whether a run's settings let sites do without torch."""
+"""Whether a run's settings let sites do without torch. Each answer is KEY=VALUE, or empty."""
+
+from collections.abc import Mapping
 
 from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.strategies.codecs import CODECS
-from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.tasks.stacks import STACKS
 
 
 def setting_that_needs_torch(settings: Settings) -> str:
-    """As KEY=VALUE, or empty."""
+    from fedmoo_app.strategies.scalarization import Scalarization
+    from fedmoo_app.strategies.selectors import selector_class
+
     mix = Scalarization(settings.lambda_, settings.criteria, settings.scalarization)
-    is_surveyed = not mix.is_the_clients_own
+    needs = {
+        "scalarization": mix.alpha and settings.scalarization.strip() != "weighted-sum",
+        "criteria": not mix.is_the_clients_own or mix.penalties() is None,
+        "selector": Work.GRADIENT_NORM in selector_class(settings.selector).signals,
+    }
+    return setting_that_plainly_needs_torch(settings) or _first(needs, settings)
+
+
+def setting_that_plainly_needs_torch(settings: Settings) -> str:
+    """Those that a light installation can tell by itself."""
     needs = {
         "task": settings.task != "classification",
         "model": settings.model not in STACKS,
         "trainable": settings.trainable.strip() != "all",
-        "scalarization": mix.alpha and settings.scalarization.strip() != "weighted-sum",
-        "criteria": is_surveyed or mix.penalties() is None,
         "constraints": not is_none(settings.constraints),
         "correction": not is_none(settings.correction),
         "personalise": not is_none(settings.personalise),
         "augment": settings.augment,
         "privacy": settings.privacy == "sample",
         "baselines": settings.baselines,
-        "selector": Work.GRADIENT_NORM in selector_class(settings.selector).signals,
         "codec": names_user_code(settings.codec, CODECS),
         "downlink-codec": names_user_code(settings.downlink_codec, CODECS),
         "device": settings.device == "cuda",
         "precision": settings.precision != "float32",
         "threads": settings.threads > 1,
     }
+    return _first(needs, settings)
+
+
+def _first(needs: Mapping[str, object], settings: Settings) -> str:
     config = settings.as_config()
     return next((f"{key}={config[key]}" for key, applies in needs.items() if applies), "")

@@ -17,7 +17,13 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.records.checkpoint import Checkpoint, State, has_first_rules, read_checkpoint
+from fedmoo_app.records.checkpoint import (
+    Checkpoint,
+    EarlierRules,
+    State,
+    earlier_rules,
+    read_checkpoint,
+)
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.run_folder import CLIENT_STATE, PRIVACY_LOG
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
@@ -28,7 +34,7 @@ from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 
 _FREE_KEYS = {"device", "precision", "threads", "wait-timeout", "round-timeout", "tensorboard"}
-_FREE_KEYS |= {"output-dir", "resume", "data-dir"}
+_FREE_KEYS |= {"output-dir", "resume", "data-dir", "round-deadline"}
 # They act after the last round. `positive-class` does not: the rounds' lines are about it.
 _FREE_KEYS |= {"threshold", "baselines"}
 # Checked by what they lead to, so that a file may move and the rounds or the budget grow.
@@ -89,9 +95,9 @@ def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
     return float(max(1, min(growths, default=1)))
 
 
-def began_under_first_rules(settings: Settings) -> bool:
+def rules_at_the_start(settings: Settings) -> EarlierRules:
     is_resumed = settings.resume and settings.output_dir
-    return bool(is_resumed) and has_first_rules(expanded(settings.output_dir))
+    return earlier_rules(expanded(settings.output_dir)) if is_resumed else EarlierRules()
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
@@ -225,8 +231,8 @@ class Checkpointer:
             pool=server.selector.pool,
             server={},
             feature_names=list(federation.schema.feature_names),
-            has_first_rules=began_under_first_rules(settings),
             late=federation.late,
+            **rules_at_the_start(settings)._asdict(),
         )
         self._written: State | None = None
         self._due = 0.0

@@ -30,7 +30,6 @@ from fedmoo_app.server.server import Server
 from fedmoo_app.server.stops import StopSettings
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import build_aggregator
-from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
@@ -114,6 +113,7 @@ class Setup:
             update_path=self.path,
             resumed_pool=resumed_pool,
             closing=closing if any(closing) else None,
+            knows_times=self.federation.data is not None or costs.timed,
             measured=Measured(costs, seconds) if settings.measure_costs else None,
         )
         self.admission.check_counts(n_ac, n_sc)
@@ -123,7 +123,7 @@ class Setup:
         if settings.privacy:
             selector = private_selector(selector, protection.terms)
         aggregator = build_aggregator(settings.aggregator, self.model.layout.shapes)
-        if isinstance(aggregator, Robust) and n_sc < aggregator.least_cohort:
+        if n_sc < aggregator.least_cohort:
             problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
             raise SettingError("n-sc", n_sc, problem, aggregator.least_cohort)
         server = Server(

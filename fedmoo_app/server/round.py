@@ -37,5 +37,10 @@ class Round:
     probed: list[CheckedReply] = field(default_factory=list)
     opened_at: float = 0.0
 
+    @property
+    def scorers_in_time(self) -> int:
+        """How many of them the round did not close on."""
+        return len(set(self.scorers.tolist()).difference(self.traffic.late))
+
     def exchanged(self) -> Iterable[Reply]:
         return self.traffic.transport.exchange(self.request) if self.request.work else ()

@@ -68,7 +68,9 @@ class Server:
         prices = enrolment.costs.price if limits.budget_spend else None
         self.scorers = schedule.scorers(selector.pool, enrolment.seed, prices)
         self.ledger = Ledger(limits, enrolment.costs)
-        self.health = Health(stops.quorum, enrolment.n_ac, model.local.suspects())
+        self.health = Health(
+            stops.quorum, enrolment.n_ac, model.local.suspects(), aggregator.least_cohort
+        )
         self.weights = self._previous_weights = model.initial_weights
         self.rounds = 0
         self.stop_reason = ""
@@ -143,7 +145,7 @@ class Server:
         self._frozen_downloads.pay_in_advance(self.ledger)
         present = self.enrolment.present(self.selector.pool, number)
         reachable = len(present)
-        present = _without_absentees(present, transport, or_busy=True)
+        present = self._without_absentees(present, transport, or_busy=True)
         is_short = len(present) < reachable
         if allowance.clients is not None:
             present = np.intersect1d(present, allowance.clients)
@@ -187,7 +189,7 @@ class Server:
         aggregation, scored = self._aggregated(current, replies), current.scored
         self.stop_reason = ""
         if scored and self.constraints.are_met(scored):
-            self.stop_reason = self._early_stop.verdict(scored, len(current.scorers))
+            self.stop_reason = self._early_stop.verdict(scored, current.scorers_in_time)
         self._keep_if_best(current)
         audience = current.present if self.schedule.broadcasts else None
         current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
@@ -223,7 +225,7 @@ class Server:
     def open_final(self, transport: Transport) -> Round:
         """The clients score the very model that is saved."""
         self.health.check_trained(self.rounds)
-        scorers = _without_absentees(self.scorers, transport, or_busy=False)
+        scorers = self._without_absentees(self.scorers, transport, or_busy=False)
         download = self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, Allowance(0, spare))
@@ -388,7 +390,7 @@ class Server:
         if not may_act_on_scores(self.protection.terms.privacy, self.model.local.personalisation):
             return
         scored = current.scored
-        tally = scored and validated(scored, len(current.scorers), self._quorum)
+        tally = scored and validated(scored, current.scorers_in_time, self._quorum)
         if not (scored and tally and self.constraints.are_met(scored)):
             return
         kept = current.traffic.download.kept
@@ -452,7 +454,8 @@ class Server:
         trained = self.rounds - self.health.skipped_rounds
         return Progress(self.weights, self._average.or_else(self.weights), self.rounds, trained)
 
-
-def _without_absentees(clients: Clients, transport: Transport, or_busy: bool) -> Clients:
-    away = transport.away(or_busy) if isinstance(transport, Attentive) else ()
-    return np.setdiff1d(clients, list(away)) if away else clients
+    def _without_absentees(self, clients: Clients, transport: Transport, or_busy: bool) -> Clients:
+        if not isinstance(transport, Attentive):
+            return clients
+        away = transport.away(set(self.selector.pool.tolist()), or_busy)
+        return np.setdiff1d(clients, list(away)) if away else clients

@@ -72,7 +72,8 @@ class Health:
     whole pool in one round, or several clients for as long as a run may go without a good round.
     """
 
-    def __init__(self, quorum: float, pool_size: int, suspects: str) -> None:
+    def __init__(self, quorum: float, pool_size: int, suspects: str, least_cohort: int = 1) -> None:
+        self._least_cohort = least_cohort
         self._quorum, self._pool_size, self._suspects = quorum, pool_size, suspects
         self.skipped_rounds = 0
         # The rounds with failures since the last good one.
@@ -81,9 +82,10 @@ class Health:
     def admit(self, result: RoundResult, counts_anyway: bool = False) -> bool:
         """Whether enough of the cohort answered for the round to count, or it `counts_anyway`."""
         usable, asked = len(result.train_losses), len(result.cohort)
-        # Being late is no fault.
-        asked -= sum(result.failures.get(client) == LATE for client in result.cohort)
-        if is_quorum(usable, asked, self._quorum):
+        late = sum(result.failures.get(client) == LATE for client in result.cohort)
+        # Being late is no fault, but whoever is quickest must not get past a robust aggregator.
+        can_outvote = not late or usable >= self._least_cohort
+        if can_outvote and is_quorum(usable, asked - late, self._quorum):
             self._skipped = []
             return True
         # A round that simulated absence left empty is no one's failure.

@@ -18,6 +18,7 @@ from PIL import Image
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.data.readers.idx import FILE_NAMES
+from fedmoo_app.records import checkpoint
 
 COLOUR = np.random.default_rng(0).integers(256, size=(10, 6, 5, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -236,11 +237,26 @@ def test_parquet_mixes_grey_and_colour(tmp_path):
     assert (data.class_names, data.y_test.tolist()) == (("x", "y"), [1])
 
 
-def test_parquet_keeps_deep_greys_and_ignores_an_unlabelled_test_split(tmp_path):
+def test_parquet_scales_deep_greys_and_ignores_an_unlabelled_test_split(tmp_path):
     write_parquet(tmp_path / "p/train.parquet", np.full((10, 2, 2), 40_000, np.uint16))
     write_parquet(tmp_path / "p/test.parquet", labels=[-1] * 10)
     data = load_dataset("p")
-    assert (len(data.y_train), len(data.y_test), data.x_train.min()) == (8, 2, 40_000)
+    assert (len(data.y_train), len(data.y_test)) == (8, 2)
+    assert data.x_train.min() == np.float32(40_000) / 257
+
+
+def test_a_run_begun_before_parquet_images_were_adjusted_resumes_twice(fit, tmp_path, monkeypatch):
+    images = np.random.default_rng(0).integers(2**16, size=(40, 4, 4), dtype=np.uint16)
+    write_parquet(tmp_path / "deep.parquet", images, [0, 1] * 20)
+    given = {"dataset": tmp_path / "deep.parquet", "output_dir": tmp_path / "run", "resume": True}
+    with monkeypatch.context() as patch:
+        earlier = checkpoint.EarlierRules(has_first_image_rules=True)
+        patch.setattr("fedmoo_app.runs.data_settings.rules_at_the_start", lambda _: earlier)
+        fit(num_server_rounds=1, **given)
+    state, _ = checkpoint.read_state(path := tmp_path / "run" / checkpoint.LATEST)
+    del state["has_first_image_rules"]
+    path.write_bytes(checkpoint.encode(state))
+    assert [fit(num_server_rounds=rounds, **given)["rounds"] for rounds in (2, 3)] == [2, 3]
 
 
 @pytest.mark.parametrize(

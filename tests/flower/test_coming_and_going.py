@@ -4,10 +4,12 @@ import threading
 
 import numpy as np
 import pytest
+from flwr.app import ArrayRecord, ConfigRecord
 from three_sites import CONFIG, EAST, NORTH, WEST, failures, rounds
 
 import fedmoo_app
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.protocol.exchange import LATE
 
 TWO = CONFIG | {"sites": 2, "n-ac": 2, "n-sc": 2}
@@ -77,6 +79,40 @@ def test_a_late_site_that_cannot_join_changes_nothing(
     assert run.summary["weights_sha256"] == undisturbed["weights_sha256"]
 
 
+def test_a_harder_newcomer_is_no_plateau(make_grid, on_grid, sites, tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(400, 3)), rng.choice(["cat", "dog", "emu"], 400)
+    np.savez(tmp_path / "noise.npz", x_train=x, y_train=y)
+    grid = with_arrival(make_grid, sites, {"data-path": str(tmp_path / "noise.npz")})
+    summary = on_grid(grid, TWO | {"patience": 1, "eval-every": 1, "num-server-rounds": 3}).summary
+    first, second, _ = (line["validation"]["loss"] for line in rounds(summary))
+    assert second > first and summary["rounds"] == 3 and summary["best"]["round"] > 1
+
+
+POOL_OF_ONE = CONFIG | {"n-ac": 1, "n-sc": 1, "required-clients": "east", "num-server-rounds": 12}
+
+
+def with_departures(make_grid, sites, nodes):
+    def interfere(node, order, serve):
+        reply = serve()
+        if order.request.server_round == 2:
+            for each in nodes:
+                del grid.contexts[each]
+        return reply
+
+    grid = make_grid(sites)
+    grid.interfere = interfere
+    return grid
+
+
+def test_only_the_pool_counts_for_a_quorum(make_grid, on_grid, sites):
+    config = POOL_OF_ONE | {"wait-timeout": 10}
+    summary = on_grid(with_departures(make_grid, sites, [NORTH, WEST]), config).summary
+    assert (summary["rounds"], summary["skipped_rounds"]) == (12, 0)
+    with pytest.raises(FedmooError, match=r"8 rounds in a row had too few sites.* Away: east\."):
+        on_grid(with_departures(make_grid, sites, [EAST]), config)
+
+
 def test_a_site_that_is_away_is_not_charged(make_grid, on_grid, sites):
     def interfere(node, order, serve):
         if (node, order.request.server_round) == (WEST, 1):
@@ -133,11 +169,39 @@ def test_after_most_were_late_the_few_others_do_not_train_alone(make_grid, on_gr
     assert [len(line["cohort"]) for line in rounds(summary)] == [3, 3, 3, 3]
 
 
-def test_measured_times_replace_the_declared_ones(make_grid, on_grid, sites, clock):
+def test_a_run_that_nobody_was_in_time_for_resumes_with_a_longer_deadline(
+    make_grid, on_grid, sites, clock, tmp_path
+):
+    config = POOL_OF_ONE | {"round-deadline": 1, "output-dir": str(tmp_path), "resume": True}
+    with pytest.raises(FedmooError, match=r"8 rounds in a row .*closed before it"):
+        on_grid(with_delays(make_grid, sites, clock, {EAST: 2}), config)
+    slow = with_delays(make_grid, sites, clock, {EAST: 2})
+    assert failures(on_grid(slow, config | {"round-deadline": 3}).summary)[-1] == {}
+
+
+def test_a_deadline_shuns_no_site_for_a_speed_that_nobody_declared(make_grid, on_grid, sites):
+    def cohorts(**keys):
+        summary = on_grid(make_grid([*sites[:2], large]), CONFIG | {"n-sc": 1} | keys).summary
+        return [line["cohort"] for line in rounds(summary)]
+
+    large, epochs = {**sites[2], "priority": 30}, {"local-epochs": 40, "learning-rate": 0.001}
+    assert cohorts(**epochs, **{"round-deadline": 0.5}) == cohorts(**epochs)
+
+
+@pytest.mark.parametrize("key", ["over-select", "round-deadline"])
+def test_a_loop_of_your_own_cannot_close_a_round_early(make_grid, sites, key):
+    strategy = FedMooStrategy(CONFIG | {key: 2}, log=lambda line: None)
+    with pytest.raises(SettingError, match=f"{key}.*loop of your own"):
+        strategy.configure_train(1, ArrayRecord(), ConfigRecord(), make_grid(sites))
+
+
+@pytest.mark.parametrize("selector", ["cost-aware", "oort"])
+def test_measured_times_replace_the_declared_ones(make_grid, on_grid, sites, clock, selector):
     def turns_of_the_slow_boaster(**keys):
         boasting = [*sites[:2], {**sites[2], "bandwidth": 1000, "speed": 1e6}]
-        grid = with_delays(make_grid, boasting, clock, {EAST: 0.1, NORTH: 0.1, WEST: 20})
+        grid = with_delays(make_grid, boasting, clock, {EAST: 0.1, NORTH: 0.1, WEST: 8})
         config = CONFIG | {"n-sc": 1, "num-server-rounds": 30, "learning-rate": 0.01} | keys
+        config["selector"] = selector
         return sum(line["cohort"] == ["west"] for line in rounds(on_grid(grid, config).summary))
 
     assert turns_of_the_slow_boaster(**{"measure-costs": True}) <= 4 < turns_of_the_slow_boaster()

@@ -161,10 +161,11 @@ def test_a_given_start_travels_once_to_each_site(make_grid, on_grid, sites):
 def test_a_site_that_builds_another_start_is_sent_the_servers(
     make_grid, on_grid, sites, monkeypatch
 ):
-    from fedmoo_app.client import host
+    from fedmoo_app.client import host, light
 
     clean, build = on_grid(make_grid(sites), CONFIG).summary, host.HeldModels
-    monkeypatch.setattr(host, "HeldModels", lambda built, files: build(built + 1, files))
+    for module in (host, light):
+        monkeypatch.setattr(module, "HeldModels", lambda built, files: build(built + 1, files))
     grid = make_grid(sites)
     summary = on_grid(grid, CONFIG).summary
     assert summary["weights_sha256"] == clean["weights_sha256"]

@@ -88,6 +88,11 @@ def test_an_installer_copies_its_files_and_takes_its_steps_in_order(tmp_path, si
     said = subprocess.check_output(command, env=environment, text=True)
     places = [said.index(each) for each in wanted]
     assert places == sorted(places)
+    if side == "server":
+        restart = "systemctl restart fedmoo-superlink"
+        assert restart not in said + subprocess.check_output(command, env=environment, text=True)
+        (tmp_path / "out/server/config/server.crt").write_text("renewed")
+        assert restart in subprocess.check_output(command, env=environment, text=True)
     (unit,) = root.glob("etc/systemd/system/*.service")
     named = [word.partition("=")[2] or word for word in unit.read_text().split()]
     paths = [word.partition(":")[0] for word in named if "/etc/fedmoo" in word]
@@ -151,6 +156,16 @@ FAULTS = {
 def test_a_sound_site_passes(link):
     done = fedmoo("check-site", "--folder", link.folder)
     assert done.exit_code == 0 and done.output.count("ok  ") == 6, done.output
+
+
+@pytest.mark.parametrize(
+    ("own", "run"), [('objective = "focal:2"', "model=mlp"), ("", "task=regression"), ("", "")]
+)
+def test_a_light_site_is_told_what_would_need_torch(link, own, run):
+    with (link.folder / "site.toml").open("a") as file:
+        file.write(f"\nlight = true\n{own}")
+    done = fedmoo("check-site", "--folder", link.folder, *run.split())
+    assert ("needs torch" in done.output) == bool(done.exit_code) == bool(run), done.output
 
 
 @pytest.mark.parametrize("fault", FAULTS)

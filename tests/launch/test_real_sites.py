@@ -182,6 +182,10 @@ def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
         assert launch.end() == 0
     assert not keys.parent.exists()
     summary, local = json.loads((folder / "run/summary.json").read_text()), expected()
+    for name in ("north", "west"):
+        # Without torch, a site sums the objective that it reports in float64.
+        own = local["clients"][name]
+        own["objective"] = pytest.approx(own["objective"], rel=1e-6)
     for key in ("weights_sha256", "test", "clients"):
         assert summary[key] == local[key]
     assert summary["cost"]["spend"] == local["cost"]["spend"]

@@ -174,7 +174,7 @@ def test_the_stored_sites_stand_in_for_one_that_is_away(train):
 
     assert resumed.summary["rounds"] == 3
     assert [client["name"] for client in resumed.json("clients.json")["clients"]] == list(SITES)
-    assert "east" in resumed.rounds[-1]["failures"]
+    assert resumed.rounds[-1]["cohort"] == ["north", "south"]
 
 
 @pytest.mark.parametrize("name", ["images", "table", "sites", "sites-budget"])

@@ -3,6 +3,7 @@ import pytest
 
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.records.checkpoint import EarlierRules
 
 
 def table(path, header="PatientID,day,age,weight,label"):
@@ -26,9 +27,10 @@ def test_swapped_column_names_are_noticed(fit, tmp_path):
 def test_a_run_under_the_first_rules_keeps_its_columns(fit, tmp_path, monkeypatch, use):
     data = table(tmp_path / "t.csv")
     assert fedmoo_app.load_model(fit(dataset=data)["folder"]).feature_names == ("age", "weight")
+    first = EarlierRules(has_first_rules=True)
     with monkeypatch.context() as patch:
         for module in ("resume", "data_settings"):
-            patch.setattr(f"fedmoo_app.runs.{module}.began_under_first_rules", lambda _: True)
+            patch.setattr(f"fedmoo_app.runs.{module}.rules_at_the_start", lambda _: first)
         folder = fit(dataset=data, num_server_rounds=2)["folder"]
     features = fedmoo_app.load_model(folder).feature_names
     assert "day=2024-01-01" in features

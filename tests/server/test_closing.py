@@ -3,7 +3,7 @@
 import pytest
 from three_sites import rounds
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.protocol.exchange import LATE
 
 
@@ -36,6 +36,17 @@ def test_a_round_lasts_until_it_closes_and_late_work_is_spent(timed, keys, late,
 def test_a_late_update_does_not_reach_the_model(timed):
     closed, without = timed(round_deadline=20), timed(excluded_clients="3", n_ac=3, n_sc=3)
     assert closed["test"]["loss"] == pytest.approx(without["test"]["loss"], rel=1e-5)
+
+
+def test_those_in_time_can_meet_a_target(timed):
+    summary = timed(n_sc=1, over_select=4, eval_every=1, target_accuracy=0.01)
+    assert (summary["stop_reason"], summary["rounds"]) == ("target", 1)
+
+
+def test_a_robust_aggregator_takes_no_round_with_too_few_in_time(timed):
+    assert not timed(aggregator="median", round_deadline=20)["skipped_rounds"]
+    with pytest.raises(FedmooError, match=r"No round got enough .*closed before it"):
+        timed(aggregator="median", round_deadline=5)
 
 
 def test_cost_aware_selection_seldom_asks_those_that_would_be_late(timed):

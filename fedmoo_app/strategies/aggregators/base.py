@@ -83,6 +83,8 @@ class Aggregator:
 
     # True if clients must report their objective before they train.
     needs_objective = False
+    # The fewest updates among which it can outvote a hostile one; 1 if it does not try.
+    least_cohort = 1
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes, self.size = shapes, sum(map(math.prod, shapes))

@@ -42,16 +42,12 @@ class CostAware(Selector):
         count, probabilities = min(self.enrolment.n_sc, len(present)), self.probabilities
         enrolment = self.enrolment
         sends_differences = enrolment.update_path.sends_differences
-        if (
-            sends_differences
-            or enrolment.closing
-            or enrolment.measured
-            or len(present) < len(self.pool)
-        ):
+        is_timed = enrolment.measured or (enrolment.closing and enrolment.knows_times)
+        if sends_differences or is_timed or len(present) < len(self.pool):
             scores = self._scores[present]
             if sends_differences:
                 scores = scores / np.sqrt(probe.bytes_if_selected(present))
-            if enrolment.closing or enrolment.measured:
+            if is_timed:
                 scores = scores * self._promptness(present)
             probabilities = inclusion_probabilities(scores, count)
         drawn = draw_exactly(probabilities, count, self.rng(server_round))

@@ -83,6 +83,8 @@ class Enrolment:
     # With over-selection, `n_sc` is how many are asked, and this says how many are needed.
     closing: Closing | None = None
     measured: Measured | None = None
+    # The default speed and bandwidth are true of simulated clients, and say nothing of real sites.
+    knows_times: bool = True
 
     @property
     def update_format(self) -> UpdatePath:

@@ -31,7 +31,6 @@ class Oort(Selector):
     def __init__(self, enrolment: Enrolment, penalty: float) -> None:
         super().__init__(enrolment)
         self._penalty = penalty
-        self._durations = enrolment.round_seconds()
         self._utility = np.zeros(len(enrolment.roster))
         self._last_round = np.zeros(len(enrolment.roster), np.int64)
         self._percentile = self.first_percentile
@@ -104,8 +103,9 @@ class Oort(Selector):
         return _by_score(new[best], scores[best], count, rng)
 
     def _promptness(self, clients: Clients) -> NDArray[np.float64]:
-        preferred = np.percentile(self._durations[self.pool], self._percentile)
-        factors: NDArray[np.float64] = (preferred / self._durations[clients]).clip(1e-12, 1)
+        durations = self.enrolment.round_seconds()
+        preferred = np.percentile(durations[self.pool], self._percentile)
+        factors: NDArray[np.float64] = (preferred / durations[clients]).clip(1e-12, 1)
         return factors**self._penalty
 
 
