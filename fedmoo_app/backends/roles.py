@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedmoo_app.backends.modes import Modes
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.layout import LARGEST_STEP, Entry, Layout, Role
+from fedmoo_app.tasks.pretrained.base import Pretrained
 
 UNSHARED = "register it with persistent=False"
 # A model may change a tensor only now and then, so a small one is tried for many steps.
@@ -85,6 +86,9 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
     stamps = {name: (_stamp(each), each.detach()) for name, each in state_of(twin).items()}
     idle, size = _idle(twin), sum(each.numel() for each in before.values())
     steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * trial.numel())))
+    if any(isinstance(layer, Pretrained) for layer in twin.modules()):
+        # Their libraries' layers do the same at every step.
+        steps = 1
     # A model that cannot run the trial is refused by the server, with the cause.
     with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
         # Every process must come to the same layout.
