@@ -163,7 +163,11 @@ def on_sites(dataset, programs, is_disturbed):
             for unit in units.values():
                 unit.keep_up()
             time.sleep(0.5)
-        return outcome(scratch / "run", dataset) | {"seconds": round(time.monotonic() - began)}
+        errors = re.findall(r"^[\w.]*Error\b.*", (server.folder / "log").read_text(), re.MULTILINE)
+        print("The SuperLink's errors:", *set(errors) or ["none"], sep="\n")
+        found = outcome(scratch / "run", dataset) | {"seconds": round(time.monotonic() - began)}
+    assert len(found["trained"]) == ROUNDS and found["total_bytes"] <= BUDGET_MB * 1e6
+    return found
 
 
 def outcome(folder, dataset):
@@ -184,7 +188,6 @@ def main(dataset, programs=""):
     with RESULTS.open("w") as file:
         print(line := json.dumps({"disturbed": run, "undisturbed": reference}), file=file)
     print(line)
-    assert len(run["trained"]) == ROUNDS and run["total_bytes"] <= BUDGET_MB * 1e6
     assert run["trained"][-1] == len(SITES) and run["accuracy"] > reference["accuracy"] - 0.02
 
 

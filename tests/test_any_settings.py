@@ -35,7 +35,15 @@ OPTIONS = {
     "augment": ["flip,crop"],
     "selector": ["uniform", "cyclic", "divfl", "filfl", "criticalfl", "power-of-choice", "oort"],
     "client-costs": ["lognormal:1"],
-    "aggregator": ["nesterov:0.5", "yogi:0.001", "fednova", "median", "krum:0", "mgda", "qffl"],
+    "aggregator": [
+        "nesterov:0.5",
+        "yogi:0.001",
+        "fednova",
+        "median",
+        "trimmed:0.34",
+        "mgda",
+        "qffl",
+    ],
     "correction": ["scaffold", "feddyn"],
     "personalise": ["finetune", "ditto", "head", "batchnorm"],
     "weight-average": [0.6],
@@ -85,7 +93,7 @@ def test_a_draw_trains_and_resumes_or_is_refused(
             config = settings.as_config()
             nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
         whole = on_grid(make_grid(nodes), config | {"output-dir": str(folder)}).summary
-    except fedmoo_app.SettingError as refusal:
+    except fedmoo_app.FedmooError as refusal:
         assert not list(folder.glob("*")) and any(key in str(refusal) for key in drawn)
         print("refused:", refusal)
         return
@@ -98,4 +106,6 @@ def test_a_draw_trains_and_resumes_or_is_refused(
     resumed = go_on()
     for key in ("weights_sha256", "rounds", "test"):
         assert resumed[key] == whole[key], key
-    assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
+    # A resume exchanges keys anew.
+    keys = resumed["cost"]["total_bytes"] - whole["cost"]["total_bytes"]
+    assert keys in (range(0, 1024, 32) if "secure-aggregation" in drawn else [0])

@@ -24,15 +24,15 @@ PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/
 EARLIER = {
     "README.md": ["run dataset=visits.csv label-column=outcome output-dir=RUN_FOLDER"],
     "fine-tune.md": [
-        "run dataset=this-year.csv model=mlp output-dir=results/last-year",
-        "run dataset=photos/ model=TIMM trainable=head output-dir=results/first",
+        "run dataset=this-year.csv output-dir=results/last-year",
+        "run dataset=photos/ model=TIMM trainable=head output-dir=results/tuned",
     ],
     "report.md": [
         "run selector=uniform output-dir=results/uniform",
         "run output-dir=results/cost-aware",
         "sweep my-grid.toml --output results/my-sweep.jsonl",
     ],
-    "use-a-model.md": ["run dataset=visits.csv label-column=outcome output-dir=results/first"],
+    "use-a-model.md": ["run dataset=visits.csv label-column=outcome output-dir=results/visits"],
 }
 # They need an installed site, a cluster or an extra, and have tests of their own.
 ELSEWHERE = re.compile(r"check-s|RAY_ADDRESS|tensorboard=")

@@ -1,5 +1,6 @@
 """Scores as a person reads them, at the end of a run and in `fedmoo evaluate`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from fedmoo_app.base.text import score_text
@@ -53,3 +54,11 @@ def confusion_lines(confusion: Sequence[Sequence[int]], names: Sequence[str]) ->
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+
+
+def chance_margin(score: float, interval: Interval) -> float:
+    """How far another score may lie by chance, if it is as uncertain, and independent.
+
+    That errs towards chance, as two models tend to miss the same samples.
+    """
+    return math.sqrt(2) * max(score - interval[0], interval[1] - score)

@@ -1,9 +1,11 @@
 """The commands, and the one place where errors become messages and exit codes."""
 
+import importlib.util
 import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -50,7 +52,9 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    epilog="Start with: fedmoo run --engine local budget-mb=0.3 plan-scope=all",
+    epilog="Start with: fedmoo run --engine local budget-mb=0.3 plan-scope=all"
+    if importlib.util.find_spec("torch")
+    else "This light installation serves a site, and cannot train alone. Start with check-site.",
 )
 for _group, _commands in _GROUPS.items():
     for _command in _commands:
@@ -65,8 +69,23 @@ for _group, _commands in _GROUPS.items():
 app.add_typer(surrogate.app, name="surrogate", rich_help_panel="Research")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from fedmoo_app.flower.fingerprint import code_fingerprint
+
+        print(f"fedmoo, code {code_fingerprint()}")
+        raise typer.Exit
+
+
 @app.callback()
-def _fedmoo() -> None:
+def _fedmoo(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_show_version, help="Show what a server and its sites must share."
+        ),
+    ] = False,
+) -> None:
     """Multi-objective, cost-aware federated learning, with a planner for client counts."""
 
 

@@ -45,6 +45,17 @@ def refuse_if_only_light(config: SiteConfig, obstacle: str) -> None:
         raise FedmooError(f"it is a light site, and {obstacle} needs torch")
 
 
+def check_own_terms(config: SiteConfig) -> None:
+    """Before its data are read, so that a light site names the key and not a missing module."""
+    if config.objective.strip() not in ("", "cross-entropy"):
+        refuse_if_only_light(config, f"objective={config.objective}")
+    if config.privacy == "sample":
+        refuse_if_only_light(config, "privacy=sample")
+    is_accounted = config.privacy or config.max_epsilon is not None
+    if is_accounted and not importlib.util.find_spec("dp_accounting"):
+        raise FedmooError("its privacy or max-epsilon needs dp-accounting, which it lacks")
+
+
 def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
     """What of this site needs torch, in a run whose settings do not."""
     if objective.strip() != "cross-entropy":

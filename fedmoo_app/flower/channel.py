@@ -4,10 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
+from typing import TypeVar
 
+import httpx
 from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.foreign_privacy import explained
 
@@ -15,10 +18,13 @@ from fedmoo_app.flower.foreign_privacy import explained
 _RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2.0
 # A pull that takes longer goes on beside the run.
 _PULL_SECONDS = 0.5
+_MOST_TRIES = 10
 _LONGEST_REASON = 600
 # Flower's code for the reply that a SuperLink makes for a node that has died.
 _NODE_UNAVAILABLE = 5
 OFFLINE = "it is offline"
+
+_Answer = TypeVar("_Answer")
 
 
 class Channel:
@@ -33,24 +39,25 @@ class Channel:
         """When each node last connected. With a key, a node keeps its id across restarts."""
         if self.on_ray:
             return dict.fromkeys(sorted(self._grid.get_node_ids()), "")
-        nodes = sorted(self._grid.get_nodes(), key=lambda node: node.node_id)
+        nodes = sorted(_retried(self._grid.get_nodes), key=lambda node: node.node_id)
         return {node.node_id: node.last_activated_at for node in nodes}
 
     def send(self, messages: Collection[Message]) -> None:
         """Flower writes each message's id into it; `collect` finds the replies by those."""
         if messages:
-            self._grid.push_messages(list(messages))
+            _retried(lambda: self._grid.push_messages(list(messages)))
 
     def collect(self, sent: Iterable[Message]) -> dict[str, Message]:
         """The replies that have arrived, each handed out once."""
         ids = [message.metadata.message_id for message in sent]
         if self.on_ray:
             return by_request(self._grid.pull_messages(ids)) if ids else {}
-        fresh = {each: self._pulling(each) for each in ids if each not in self._pulls}
-        self._pulls |= fresh
-        wait(fresh.values(), _PULL_SECONDS)
         replies: dict[str, Message] = {}
         for each in ids:
+            if each not in self._pulls:
+                self._pulls[each] = self._pulling(each)
+                # In turn, since every pull locks the SuperLink's database.
+                wait([self._pulls[each]], _PULL_SECONDS)
             if self._pulls[each].done():
                 replies |= self._pulls.pop(each).result()
         return replies
@@ -69,12 +76,28 @@ class Channel:
 
         def pull() -> None:
             try:
-                future.set_result(by_request(self._grid.pull_messages([message_id])))
+                replies = _retried(lambda: self._grid.pull_messages([message_id]))
+                future.set_result(by_request(replies))
             except BaseException as error:
                 future.set_exception(error)
 
         threading.Thread(target=pull, daemon=True).start()
         return future
+
+
+def _retried(call: Callable[[], _Answer]) -> _Answer:
+    """Flower repeats no call that a loaded SuperLink has answered with an error of its own."""
+    for _ in range(_MOST_TRIES):
+        try:
+            return call()
+        except httpx.HTTPStatusError as error:
+            if not error.response.is_server_error:
+                raise
+            status = error.response.status_code
+            time.sleep(1)
+    raise FedmooError(
+        f"The SuperLink answered with status {status} {_MOST_TRIES} times in a row; see its log."
+    )
 
 
 def addressed(content: RecordDict, node: int, message_type: str, timeout: float) -> Message:

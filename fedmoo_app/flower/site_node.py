@@ -36,6 +36,7 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
     ):
         raise FedmooError(UNNOISED_REFUSAL)
     light.refuse_if_only_light(config, settings.needs_torch)
+    light.check_own_terms(config)
     site, scores = Site(settings.data, config), None
     obstacle = _obstacle(settings, config, site.objective, site.dataset.schema)
     if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):

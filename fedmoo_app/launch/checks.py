@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import socket
 import ssl
 import tomllib
@@ -17,7 +18,12 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained
-from fedmoo_app.client.light import is_only_light, own_obstacle, refuse_if_only_light
+from fedmoo_app.client.light import (
+    check_own_terms,
+    is_only_light,
+    own_obstacle,
+    refuse_if_only_light,
+)
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
@@ -26,7 +32,7 @@ from fedmoo_app.launch.deployment import LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.protocol.settings import HostSettings, ModelSettings
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.records.site_config import parse_site_config
+from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
 
@@ -42,15 +48,26 @@ class Finding(NamedTuple):
 
 
 def check_site(folder: Path, run_config: Mapping[str, str]) -> Iterator[Finding]:
-    yield _tried("data", lambda: _data(folder, run_config))
-    yield _tried("key", lambda: _key(folder))
+    folder = _installed(folder)
+    try:
+        config = parse_site_config(_toml(folder / SITE_FILE))
+    except FedmooError as error:
+        yield Finding("node config", False, str(error))
+    else:
+        yield _tried("data", lambda: _data(config, run_config))
+        yield _tried("key", lambda: _key(KeyFolder(folder).site_key(config.name)))
     yield from _link(folder)
 
 
 def check_server(folder: Path) -> Iterator[Finding]:
     warnings = exposure_warnings(psutil.process_iter())
     yield Finding("SuperLink", not warnings, " ".join(warnings) or "none listens beyond loopback")
-    yield from _link(folder)
+    yield from _link(_installed(folder))
+
+
+def _installed(folder: Path) -> Path:
+    """Of a side's whole folder from `federation-setup`, the part that is installed."""
+    return folder / "config" if (folder / "config" / LINK_FILE).is_file() else folder
 
 
 def _tried(subject: str, check: Callable[[], str]) -> Finding:
@@ -61,8 +78,9 @@ def _tried(subject: str, check: Callable[[], str]) -> Finding:
         return Finding(subject, False, str(error))
 
 
-def _data(folder: Path, run_config: Mapping[str, str]) -> str:
-    config, settings = parse_site_config(_toml(folder / SITE_FILE)), parse_settings(run_config)
+def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
+    settings = parse_settings(run_config)
+    check_own_terms(config)
     if is_light := is_only_light(config):
         refuse_if_only_light(config, setting_that_plainly_needs_torch(settings))
         options = ReadOptions(
@@ -81,8 +99,9 @@ def _data(folder: Path, run_config: Mapping[str, str]) -> str:
     return f"{sum(card.label_counts):,} samples for training in {config.data_path}"
 
 
-def _key(folder: Path) -> str:
-    path = KeyFolder(folder).site_key(parse_site_config(_toml(folder / SITE_FILE)).name)
+def _key(path: Path) -> str:
+    if not os.path.lexists(path):
+        raise FedmooError(f"there is no {path}; the site's `name` must be that of its key")
     with _reading(path):
         load_ssh_private_key(path.read_bytes(), None)
     return f"{path} is sound; only the server knows whether it is registered"
@@ -157,8 +176,11 @@ def _now() -> datetime:
 
 def _toml(path: Path) -> dict[str, Any]:
     """Read as Flower reads it."""
-    with _reading(path), path.open("rb") as file:
-        return tomllib.load(file)
+    with _reading(path):
+        text = path.read_bytes().decode()
+        if text.startswith("\ufeff"):
+            raise ValueError("Flower takes no byte order mark; save it as plain UTF-8")
+        return tomllib.loads(text)
 
 
 @contextlib.contextmanager

@@ -66,7 +66,9 @@ def parse_site_config(node_config: Mapping[str, object]) -> SiteConfig:
         if key not in examples:
             known = ", ".join(map(str, examples))
             raise FedmooError(f"{key} is no node-config key. The keys are {known}.") from None
-        raise SettingError(key, node_config.get(key, ""), worst["msg"], examples[key][0]) from None
+        is_name = worst["type"] == "string_pattern_mismatch"
+        problem = "may hold no comma or control character" if is_name else worst["msg"]
+        raise SettingError(key, node_config.get(key, ""), problem, examples[key][0]) from None
 
 
 def site_name(node_config: Mapping[str, object]) -> str:

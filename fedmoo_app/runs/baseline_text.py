@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from fedmoo_app.base.score_lines import Interval, spelt
+from fedmoo_app.base.score_lines import Interval, chance_margin, spelt
 from fedmoo_app.base.text import score_text
 from fedmoo_app.records.results import Results, Scores
 
@@ -47,11 +47,10 @@ def _lead(results: Results, metric: str, pair: tuple[float, float]) -> float:
 
 
 def _verdict(results: Results, pairs: Pairs, intervals: Mapping[str, Interval]) -> str:
-    """A difference is clear if the baseline lies outside the federated score's interval."""
     leads = [
         _lead(results, name, pair)
         for name, pair in pairs.items()
-        if name not in intervals or not intervals[name][0] <= pair[1] <= intervals[name][1]
+        if name not in intervals or abs(pair[0] - pair[1]) > chance_margin(pair[0], intervals[name])
     ]
     if not any(leads):
         return "federating made no clear difference"

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 
@@ -56,7 +57,7 @@ def _decision(plan: Plan | SafePlan) -> list[str]:
         return [f"Plan: {plan.reason}", f"  cost      {megabytes} MB"]
     chosen, inputs = plan.chosen, plan.inputs
     share = f"{_percent(chosen.cost_percent)} of full participation's traffic"
-    cost = f"{megabytes} MB over {inputs.rounds} rounds; training takes {share}"
+    cost = f"{megabytes} MB over {counted(inputs.rounds, 'round')}; training takes {share}"
     if plan.scope == "all":
         cost = (
             f"{megabytes} MB, {share} in {inputs.rounds} rounds; spend {chosen.spend:,.2f}, "

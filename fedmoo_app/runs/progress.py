@@ -1,6 +1,7 @@
 """What a run tells the person who watches it."""
 
 import math
+import shlex
 from collections.abc import Iterable, Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
@@ -57,7 +58,7 @@ def positive_class_lines(task: Task, given: str) -> Iterator[str]:
         names, positive = task.schema.class_names, task.decision.positive
         source = "as positive-class says"
         if not given:
-            source = f"unless you set positive-class={names[1 - positive]}"
+            source = f"unless you set positive-class={shlex.quote(names[1 - positive])}"
         yield f"The positive class is {names[positive]!r}, {source}."
 
 

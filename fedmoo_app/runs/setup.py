@@ -114,6 +114,7 @@ class Setup:
             resumed_pool=resumed_pool,
             closing=closing if any(closing) else None,
             knows_times=self.federation.data is not None or costs.timed,
+            extra_bytes=any(closing) * (self.training_bytes - self.path.usual_nbytes),
             measured=Measured(costs, seconds) if settings.measure_costs else None,
         )
         self.admission.check_counts(n_ac, n_sc)

@@ -70,10 +70,10 @@ def _tensors(file: Path, settings: Settings, model: ServerModel) -> dict[str, Te
         return tensors
     try:
         module = restored(file, description, settings.model, model.task.outputs)
-    except FedmooError as error:
+    except FedmooError:
         if description.model == settings.model or description.base_digest:
             raise
-        problem = f"differs from that of init-from, whose weights do not fit it ({error!s:.200})"
+        problem = "differs from that of init-from, whose weights do not fit it"
         raise SettingError("model", settings.model, problem, description.model) from None
     if parse_trainable(description.trainable).rank != parse_trainable(settings.trainable).rank:
         merge_adapters(module)

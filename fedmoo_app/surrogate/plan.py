@@ -59,6 +59,11 @@ def make_plan(question: Question, surrogate: Surrogate) -> Plan:
                 f"No pair within the budget is predicted to keep {100 * share:g}% of the best "
                 f"{score}; the most it allows is {reachable / best_unbudgeted:.2%}."
             )
+        if best_unbudgeted < share * best_of_all:
+            warnings.append(
+                f"The count that you fixed allows at most {best_unbudgeted / best_of_all:.1%} of "
+                f"the {score} that free counts are predicted to reach."
+            )
     named = [chosen, trade_off, diminishing]
     points = _described(question, surrogate, named + landscape.front(), best_of_all)
     return Plan(

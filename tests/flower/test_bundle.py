@@ -9,7 +9,9 @@ from pathlib import Path
 from flwr.cli.app_cmd.publish import _collect_file_paths, _validate_description, _validate_files
 from flwr.cli.build import build_fab_from_disk
 from flwr.cli.config_utils import load_and_validate
+from typer.testing import CliRunner
 
+from fedmoo_app.cli.main import app as commands
 from fedmoo_app.flower.fingerprint import code_fingerprint
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +27,11 @@ def test_the_app_passes_the_local_checks_of_publishing_and_builds_from_those_fil
     for path in {each for each in app.rglob("*") if each.is_file()} - set(files):
         path.unlink()
     assert "fedmoo_app/surrogate/packed-points.json" in bundle(app).namelist()
+
+
+def test_the_version_is_the_fingerprint_that_sites_compare():
+    said = CliRunner().invoke(commands, ["--version"])
+    assert (said.exit_code, said.output) == (0, f"fedmoo, code {code_fingerprint()}\n")
 
 
 def bundle(app):

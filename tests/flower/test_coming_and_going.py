@@ -1,7 +1,9 @@
 """Real sites that come late, answer late or never finish an upload."""
 
+import itertools
 import threading
 
+import httpx
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord
@@ -225,6 +227,23 @@ def test_an_upload_that_never_ends_costs_one_timeout(make_grid, on_grid, sites, 
     released.set()
     assert failures(summary)[1] == {"north": "no reply within 30 s (round-timeout)"}
     assert not summary["skipped_rounds"] and clock.now < 40
+
+
+@pytest.mark.parametrize("call", ["get_nodes", "push_messages", "pull_messages"])
+def test_a_superlink_may_fail_now_and_then(make_grid, on_grid, sites, call):
+    def failing(fates):
+        def flaky(*arguments):
+            httpx.Response(next(fates), request=httpx.Request("POST", "/")).raise_for_status()
+            return sound(*arguments)
+
+        sound = getattr(grid := make_grid(sites), call)
+        setattr(grid, call, flaky)
+        return grid
+
+    shaken = on_grid(failing(itertools.cycle([500, 200, 200])), CONFIG).summary
+    assert shaken["weights_sha256"] == on_grid(make_grid(sites), CONFIG).summary["weights_sha256"]
+    with pytest.raises(FedmooError, match="status 500 10 times in a row"):
+        on_grid(failing(itertools.repeat(500)), CONFIG)
 
 
 @pytest.mark.parametrize("stop", [{"patience": 2}, {"target-accuracy": 0.9}])

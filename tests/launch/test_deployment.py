@@ -139,9 +139,17 @@ def closed_port(link):
     (link.folder / "link.toml").write_text(f'address = "127.0.0.1:{link.held.getsockname()[1]}"')
 
 
+def resaved(link, form):
+    path = link.folder / "site.toml"
+    path.write_text(form.format(path.read_text()), encoding="utf-8")
+
+
 FAULTS = {
     "data: .*north.csv": lambda link: link.data.unlink(),
     "data: .*label": lambda link: link.data.write_text("dose,outcome\n1,0\n2,1\n"),
+    "node config: .*byte order mark": lambda link: resaved(link, "\ufeff{}"),
+    "node config: name=.*no comma": lambda link: resaved(link, 'name = "a, b"\ndata-path = "x"'),
+    "key: .*`name` must be": lambda link: (link.folder / "sites/north.key").unlink(),
     "key: .*north.key is damaged": lambda link: (link.folder / "sites/north.key").write_text("x"),
     "certificate: .*not vouched for": other_authority,
     "connection: cannot read .*ca.crt": lambda link: (link.folder / "ca.crt").unlink(),
@@ -154,12 +162,19 @@ FAULTS = {
 
 
 def test_a_sound_site_passes(link):
-    done = fedmoo("check-site", "--folder", link.folder)
-    assert done.exit_code == 0 and done.output.count("ok  ") == 6, done.output
+    for folder in (link.folder, link.folder.parent):
+        done = fedmoo("check-site", "--folder", folder)
+        assert done.exit_code == 0 and done.output.count("ok  ") == 6, done.output
 
 
 @pytest.mark.parametrize(
-    ("own", "run"), [('objective = "focal:2"', "model=mlp"), ("", "task=regression"), ("", "")]
+    ("own", "run"),
+    [
+        ('objective = "focal:2"', "model=mlp"),
+        ('privacy = "sample"', "seed=1"),
+        ("", "task=regression"),
+        ("", ""),
+    ],
 )
 def test_a_light_site_is_told_what_would_need_torch(link, own, run):
     with (link.folder / "site.toml").open("a") as file:

@@ -58,6 +58,7 @@ def test_cost_aware_selection_seldom_asks_those_that_would_be_late(timed):
     ("keys", "message"),
     [
         ({"round_deadline": 0.5}, "less than the 1 s that the quickest"),
+        ({"round_deadline": 1.2, "correction": "scaffold"}, "less than the 1.5 s"),
         ({"measure_costs": True}, "needs real sites"),
         ({"round_deadline": 5, "secure_aggregation": True}, "round-deadline"),
         ({"round_deadline": 5, "selector": "power-of-choice", "n_sc": 2}, "probes wait"),

@@ -85,6 +85,8 @@ class Enrolment:
     measured: Measured | None = None
     # The default speed and bandwidth are true of simulated clients, and say nothing of real sites.
     knows_times: bool = True
+    # Of a correction's mean, where a round that closes early must wait for it.
+    extra_bytes: int = 0
 
     @property
     def update_format(self) -> UpdatePath:
@@ -101,6 +103,7 @@ class Enrolment:
     def round_seconds(self) -> Values:
         """The modelled time that each client needs to download, train and upload."""
         nbytes = self.update_path.usual_download_nbytes + self.update_path.usual_nbytes
+        nbytes += self.extra_bytes
         if self.measured:
             return self.measured.round_seconds(nbytes)
         everyone = np.arange(len(self.roster))
