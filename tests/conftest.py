@@ -1,3 +1,5 @@
+import gc
+
 import harness
 import pytest
 from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
@@ -11,6 +13,11 @@ FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_combinations")))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection walks all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

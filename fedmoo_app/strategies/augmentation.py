@@ -86,7 +86,6 @@ class Augmentation:
     def __init__(self, spec: str) -> None:
         self._spec = spec
         self._changes = [_change(each.strip()) for each in spec.split(",") if each.strip()]
-        self.is_users = any(isinstance(change, UserChange) for change in self._changes)
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         for change in self._changes:

@@ -62,8 +62,12 @@ class Network:
         """(members, designs) scores above `floor`, and losses relative to the untrained one."""
         x = (columns.clip(self._least, self._most) - self._mean) / self._spread
         for layer in self._layers[:-1]:
-            x = x @ layer[:, :-1] + layer[:, -1:]
-            x = x / (1 + np.exp(-x.clip(min=-30)))
+            # In place, as a plan spends most of its time here.
+            x = x @ layer[:, :-1]
+            x += layer[:, -1:]
+            divisor = np.negative(x)
+            np.exp(np.minimum(divisor, 30, out=divisor), out=divisor)
+            x /= np.add(divisor, 1, out=divisor)
         x = x @ self._layers[-1][:, :-1] + self._layers[-1][:, -1:]
         probe = columns[:, 0]
         scores = 1 - (1 - floor) / (1 + np.exp(-probe - x[..., 0]))
