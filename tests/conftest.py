@@ -1,4 +1,5 @@
 import gc
+import os
 
 import harness
 import pytest
@@ -22,9 +23,12 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="session")
 def private_folders(tmp_path_factory):
+    # The workers share one cache, so that each kernel is compiled once.
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDMOO_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(shared / "user-cache"))
         yield
 
 

@@ -62,8 +62,10 @@ class Batched(Autograd):
         except Exception as error:
             return f"torch cannot batch the model or its loss ({_first_line(error)})"
         with contextlib.suppress(Exception):
-            results = (backend._trial([0, 1, padding]) for padding in (0, 1))
-            backend._takes_padding = torch.allclose(next(results), next(results), 1e-3, 1e-5)
+            # With as many samples of one class as of the other, their errors could cancel.
+            one, other = (backend._trial([0, 1, 1, padding]) for padding in (0, 1))
+            is_alike = torch.dist(one[1], other[1]) <= 1e-3 * one[1].norm() + 1e-5
+            backend._takes_padding = bool(is_alike) and torch.allclose(one[0], other[0], 1e-3, 1e-5)
         if not backend._takes_padding:
             backend.passed_over.append("only those of one size, as the model or loss mixes samples")
         return backend
@@ -197,18 +199,19 @@ class Batched(Autograd):
             return self.task.loss(outputs, y)
         return (self.task.sample_losses(outputs, y) * is_real[0]).sum() / is_real[0].sum()
 
-    def _trial(self, rows: list[int]) -> Tensor:
-        """What one step leaves of two clients, whose samples after the second are padding."""
+    def _trial(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """Two clients' losses and buffers, and their gradients. A fourth sample is padding."""
         device, (thetas, buffers) = self.model.device, self._copies(2)
         x, y = (
             each[rows].expand(2, len(rows), *each.shape[1:]).clone()
             for each in trial_batch(self.task, device)
         )
-        is_real = sent_to(device, np.array([[1, 1, 0]] * 2, np.float32)) if len(rows) > 2 else None
+        mask, gradients = np.array([[1, 1, 1, 0]] * 2, np.float32), torch.empty_like(thetas)
+        is_real = sent_to(device, mask) if len(rows) > 3 else None
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             stack = _Stack(x, y, is_real)
-            losses = self._differentiate(thetas, buffers, stack, torch.empty_like(thetas))
-        return torch.cat([losses, *(each.flatten() for each in buffers.values())])
+            losses = self._differentiate(thetas, buffers, stack, gradients)
+        return torch.cat([losses, *(each.flatten() for each in buffers.values())]), gradients
 
 
 def _first_line(error: Exception) -> str:

@@ -69,8 +69,10 @@ class Branching(nn.Linear):
     ("kind", "expected"), [(Moody, [[3, 1, 4, 0, 2]]), (Centring, [[3], [1, 4], [0, 2]])]
 )
 def test_unequal_clients_train_together_unless_padding_would_show(cohort, kind, expected):
-    backend, _, assignments = cohort([4, 5, 4, 6, 5], kind=kind)
-    assert teams(backend, assignments) == expected
+    for seed in range(40):
+        torch.manual_seed(seed)
+        backend, _, assignments = cohort([4, 5, 4, 6, 5], kind=kind)
+        assert teams(backend, assignments) == expected, seed
 
 
 def test_a_model_that_torch_cannot_batch_is_named(cohort):
