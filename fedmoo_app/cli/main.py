@@ -46,7 +46,10 @@ _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     ),
     "Research": (sweep.sweep, sweep.table, complexity.complexity),
 }
-_TAKE_RUN_CONFIG = (run.run, plan.plan, sites.federation, sites.federation_app)
+_TAKE_RUN_CONFIG = (
+    *(run.run, plan.plan, inspect.inspect),
+    *(sites.federation, sites.federation_app, sites.check_site),
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -58,9 +61,8 @@ app = typer.Typer(
 )
 for _group, _commands in _GROUPS.items():
     for _command in _commands:
-        _takes_pairs = _command in (*_TAKE_RUN_CONFIG, inspect.inspect, sites.check_site)
         app.command(
-            context_settings=TAKES_PAIRS if _takes_pairs else None,
+            context_settings=TAKES_PAIRS if _command in _TAKE_RUN_CONFIG else None,
             help=f"{_command.__doc__}\n\n{_FIRST_KEYS}"
             if _command in (run.run, plan.plan)
             else None,

@@ -17,6 +17,7 @@ from fedmoo_app.base.machine import has_gpu_driver
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
 from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
+from fedmoo_app.client.site_terms import demands_privacy
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.kernels.architecture import Architecture
@@ -51,8 +52,7 @@ def check_own_terms(config: SiteConfig) -> None:
         refuse_if_only_light(config, f"objective={config.objective}")
     if config.privacy == "sample":
         refuse_if_only_light(config, "privacy=sample")
-    is_accounted = config.privacy or config.max_epsilon is not None
-    if is_accounted and not importlib.util.find_spec("dp_accounting"):
+    if demands_privacy(config) and not importlib.util.find_spec("dp_accounting"):
         raise FedmooError("its privacy or max-epsilon needs dp-accounting, which it lacks")
 
 

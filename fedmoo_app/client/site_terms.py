@@ -29,7 +29,7 @@ def check_terms(config: SiteConfig, terms: Terms, run: str) -> None:
     """`run` is empty for one that has not begun."""
     if config.secure_aggregation and not terms.secure_aggregation:
         raise FedmooError("it demands secure-aggregation=true")
-    if not _demands_privacy(config):
+    if not demands_privacy(config):
         return
     if not terms.privacy or config.privacy not in ("", terms.privacy):
         raise FedmooError(f"it demands privacy={config.privacy or 'sample or privacy=client'}")
@@ -55,7 +55,7 @@ def admit(config: SiteConfig, terms: Terms, request: Request) -> None:
     keying = request.keying.get(client)
     if terms.secure_aggregation and Work.TRAIN in work and not (keying and keying.masking):
         raise FedmooError("it was asked for an update without a mask")
-    if not (noising and Work.TRAIN in work and _demands_privacy(config)):
+    if not (noising and Work.TRAIN in work and demands_privacy(config)):
         check_terms(config, terms, noising.run if noising else "")
         return
     with _changing(_file(config)) as runs:
@@ -69,7 +69,7 @@ def released(config: SiteConfig, request: Request, reply: Reply) -> Reply:
     The run chooses the validation samples, so with their scores it could reach any sample.
     """
     is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
-    if is_void and request.noising and _demands_privacy(config):
+    if is_void and request.noising and demands_privacy(config):
         with _changing(_file(config)) as runs:
             grant = runs[request.noising.run]
             runs[request.noising.run] = grant.model_copy(update={"taken": grant.taken - 1})
@@ -78,7 +78,7 @@ def released(config: SiteConfig, request: Request, reply: Reply) -> Reply:
 
 def sends(config: SiteConfig, split: str) -> bool:
     """Whether it lets that split's scores leave."""
-    return (config.scores or ("test" if _demands_privacy(config) else "all")) in ("all", split)
+    return (config.scores or ("test" if demands_privacy(config) else "all")) in ("all", split)
 
 
 @contextlib.contextmanager
@@ -123,7 +123,7 @@ def _with_a_turn(before: Grant | None, terms: Terms, noising: Noising) -> Grant:
     return grant.model_copy(update={"taken": grant.taken + 1})
 
 
-def _demands_privacy(config: SiteConfig) -> bool:
+def demands_privacy(config: SiteConfig) -> bool:
     return bool(config.privacy) or config.max_epsilon is not None
 
 

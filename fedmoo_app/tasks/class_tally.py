@@ -11,7 +11,10 @@ COUNTS = ("correct", "predicted", "actual")
 
 
 def cross_entropies(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    shifted = _shifted(logits)
+    return _losses(_shifted(logits), targets)
+
+
+def _losses(shifted: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.asarray(
         np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(targets)), targets]
     )
@@ -19,7 +22,8 @@ def cross_entropies(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def class_tally(logits: np.ndarray, targets: np.ndarray, guesses: np.ndarray) -> Tally:
     classes, is_right = logits.shape[1], guesses == targets
-    loss_sum = float(cross_entropies(logits, targets).sum())
+    shifted = _shifted(logits)
+    loss_sum = float(_losses(shifted, targets).sum())
     counts = (
         np.bincount(each, minlength=classes).tolist()
         for each in (targets[is_right], guesses, targets)
@@ -30,9 +34,7 @@ def class_tally(logits: np.ndarray, targets: np.ndarray, guesses: np.ndarray) ->
     if classes == 2:
         ranks = ranks_of(logits[:, 1:] - logits[:, :1], targets[:, None] == 1)
     else:
-        ranks = ranks_of(
-            _against_the_rest(_shifted(logits)), targets[:, None] == np.arange(classes)
-        )
+        ranks = ranks_of(_against_the_rest(shifted), targets[:, None] == np.arange(classes))
     mistakes = Counter((targets * classes + guesses)[~is_right].tolist())
     return Tally(len(targets), loss_sum, sums, ranks, dict(mistakes))
 

@@ -31,6 +31,7 @@ class Oort(Selector):
     def __init__(self, enrolment: Enrolment, penalty: float) -> None:
         super().__init__(enrolment)
         self._penalty = penalty
+        self._durations = enrolment.round_seconds()
         self._utility = np.zeros(len(enrolment.roster))
         self._last_round = np.zeros(len(enrolment.roster), np.int64)
         self._percentile = self.first_percentile
@@ -39,6 +40,8 @@ class Oort(Selector):
         self._observed: dict[int, float] = {}
 
     def select(self, server_round: int, present: Clients, probe: Probe) -> Cohort:
+        if self.enrolment.measured:
+            self._durations = self.enrolment.round_seconds()
         rng, count = self.rng(server_round), min(self.enrolment.n_sc, len(present))
         is_known = self._last_round[present] > 0
         known, new = present[is_known], present[~is_known]
@@ -103,9 +106,8 @@ class Oort(Selector):
         return _by_score(new[best], scores[best], count, rng)
 
     def _promptness(self, clients: Clients) -> NDArray[np.float64]:
-        durations = self.enrolment.round_seconds()
-        preferred = np.percentile(durations[self.pool], self._percentile)
-        factors: NDArray[np.float64] = (preferred / durations[clients]).clip(1e-12, 1)
+        preferred = np.percentile(self._durations[self.pool], self._percentile)
+        factors: NDArray[np.float64] = (preferred / self._durations[clients]).clip(1e-12, 1)
         return factors**self._penalty
 
 
