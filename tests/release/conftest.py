@@ -1,6 +1,8 @@
 """These tests stand for programs written against a release, so they use public names only."""
 
+import html
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -80,6 +82,18 @@ def fedmoo():
         return result.stdout
 
     return invoke
+
+
+@pytest.fixture
+def report(fedmoo, tmp_path):
+    """The page's words, without its markup and pictures."""
+
+    def words(*sources):
+        fedmoo("report", *sources, "--output", tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        return html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", " ", page, flags=re.DOTALL))
+
+    return words
 
 
 @pytest.fixture

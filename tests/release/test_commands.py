@@ -1,4 +1,4 @@
-"""The commands of the release. Later releases may add to them."""
+"""The commands of the releases. Later releases may add to them."""
 
 import json
 import subprocess
@@ -43,6 +43,30 @@ COMMANDS = {
     ),
     "surrogate evaluate": ([ANY], {"--regressor": REPEATED, "--json": FLAG}),
 }
+OWN_CODE = {"--client": None, "--model": "", "--task": ""}
+FOLDER = {"--folder": Path("/etc/fedmoo")}
+ADDED_BY_AC60215 = {
+    "evaluate": ([ONE, ONE, ANY], OWN_CODE),
+    "inspect": ([ONE, ANY], {"--json": FLAG}),
+    "predict": (
+        [ONE, ONE, ANY],
+        {"--output": None, "-o": None, "--id-columns": "", "--data-dir": "", **OWN_CODE},
+    ),
+    "export": ([ONE, ONE], OWN_CODE),
+    "federation-setup": (
+        [ONE],
+        {
+            "--host": REQUIRED,
+            "--site": REQUIRED,
+            "--port": 443,
+            "--venv": "/opt/fedmoo/.venv",
+            "--pin": FLAG,
+        },
+    ),
+    "federation-app": ([ONE, ANY], {}),
+    "check-site": ([ANY], FOLDER),
+    "check-server": ([], FOLDER),
+}
 NODE_CONFIG = {
     "name": "north",
     "label-column": "outcome",
@@ -52,6 +76,25 @@ NODE_CONFIG = {
     "bandwidth": 5,
     "speed": 200,
     "availability": 0.9,
+    # Added by ac60215.
+    "text-column": "note",
+    "drop-columns": "bed",
+    "category-columns": "ward",
+    "min-category-rows": 10,
+    "columns": "note,bed,ward,outcome",
+    "encoding": "cp1251",
+    "decimal-mark": "comma",
+    "sheet": "patients",
+    "label-map": "1,2:ill/0:well",
+    "missing": "drop",
+    "model-path": "base",
+    "secure-aggregation": "false",
+    "privacy": "sample",
+    "max-epsilon": 8,
+    "max-delta": 0.001,
+    "scores": "test",
+    "privacy-file": "granted.json",
+    "light": "false",
 }
 
 
@@ -63,12 +106,12 @@ def described(option):
     return FLAG if option.is_flag and not option.default else option.default
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_takes_the_same_arguments_and_options(name):
+@pytest.mark.parametrize(("name", "released"), [*COMMANDS.items(), *ADDED_BY_AC60215.items()])
+def test_a_command_takes_the_same_arguments_and_options(name, released):
     command = get_command(app)
     for word in name.split():
         command = command.get_command(None, word)
-    old_arguments, old_options = COMMANDS[name]
+    old_arguments, old_options = released
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     options = {
         flag: described(each)

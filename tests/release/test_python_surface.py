@@ -1,4 +1,4 @@
-"""The Python names of the release. Later releases may add to them."""
+"""The Python names of the releases. Later releases may add to them."""
 
 import inspect
 
@@ -18,6 +18,8 @@ NAMES = {
     *("run", "plan", "load_model", "SavedModel", "FedMooStrategy", "Selector"),
     *("Enrolment", "Probe", "Demand", "Clients", "Cohort", "State", "Vector"),
     *("FedmooError", "SettingError", "DivergenceError"),
+    # Added by ac60215.
+    *("Task", "Schema", "Aggregator", "Contribution", "Correction", "Training", "Codec"),
 }
 # A default that is some function.
 ANY = object()
@@ -72,6 +74,30 @@ SIGNATURES = {
     "Demand": lambda downloads, uploads: 0,
     "SettingError": lambda key, value, problem, example: 0,
 }
+ADDED_BY_AC60215 = {
+    "run": lambda config=None, *, x=None, y=None, clients=None: 0,
+    "plan": lambda config=None, *, clients=None: 0,
+    "load_model": lambda run_folder, *, client=None, task="", **table_keys: 0,
+    "SavedModel.export": lambda self, folder: 0,
+    "Probe.bytes_if_selected": lambda self, clients: 0,
+    "Task.read": lambda self, returned: 0,
+    "Task.loss": lambda self, outputs, targets: 0,
+    "Task.sums": lambda self, outputs, targets: 0,
+    "Task.metrics": lambda self, sums: 0,
+    "Task.predictions": lambda self, outputs: 0,
+    "Task.probabilities": lambda self, outputs: 0,
+    "Aggregator.reduce": lambda self, contributions: 0,
+    "Aggregator.step": lambda self, update, decay: 0,
+    "Aggregator.state": lambda self: 0,
+    "Aggregator.restore": lambda self, state: 0,
+    "Correction.correct": lambda self, training, loss, gradient: 0,
+    "Correction.finish": lambda self, training: 0,
+    "Correction.change": lambda self, contribution, mean: 0,
+    "Correction.step": lambda self, update, mean: 0,
+    "Codec.nbytes": lambda self, size: 0,
+    "Codec.encode": lambda self, vector, rng: 0,
+    "Codec.decode": lambda self, payload, size: 0,
+}
 
 
 def assert_accepts_the_calls_of(released, function):
@@ -96,12 +122,12 @@ def test_the_names_are_exported():
     assert [name for name in NAMES if not hasattr(fedmoo_app, name)] == []
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_accepts_the_same_calls(name):
+@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *ADDED_BY_AC60215.items()])
+def test_a_signature_accepts_the_same_calls(name, released):
     found = fedmoo_app
     for part in name.split("."):
         found = getattr(found, part)
-    assert_accepts_the_calls_of(SIGNATURES[name], found)
+    assert_accepts_the_calls_of(released, found)
 
 
 def test_flower_finds_its_entry_points_and_a_strategy():

@@ -1,8 +1,6 @@
 """What the release stored opens whole."""
 
-import html
 import json
-import re
 import shutil
 
 import numpy as np
@@ -33,18 +31,6 @@ def own_model(path):
 @pytest.fixture
 def points(stored):
     return list(map(json.loads, (stored / "points.jsonl").read_bytes().splitlines()))
-
-
-@pytest.fixture
-def report(fedmoo, tmp_path):
-    """The page's words, without its markup and pictures."""
-
-    def words(*sources):
-        fedmoo("report", *sources, "--output", tmp_path / "page.html")
-        page = (tmp_path / "page.html").read_text(encoding="utf-8")
-        return html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", " ", page, flags=re.DOTALL))
-
-    return words
 
 
 @pytest.mark.parametrize("path", MODELS)
