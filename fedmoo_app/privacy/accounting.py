@@ -8,6 +8,8 @@ import functools
 import math
 from dataclasses import dataclass
 
+from fedmoo_app.privacy.gaussian import gaussian_epsilon, gaussian_noise
+
 # Below this, the distribution takes long to compute, and the noise hardly harms.
 _LEAST_NOISE = 0.2
 _PRECISION = 1.002
@@ -55,9 +57,7 @@ class Accountant:
 
 def noise_for_one_step(epsilon: float, delta: float) -> float:
     """Without sampling."""
-    from dp_accounting import get_sigma_gaussian
-
-    return float(get_sigma_gaussian(epsilon, delta))
+    return gaussian_noise(epsilon, delta)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ def _epsilon(of: Accountant, noise: float, steps: int) -> float:
     import dp_accounting as dp
 
     if of.sampling_rate == 1:
-        return float(dp.get_epsilon_gaussian(noise / math.sqrt(steps), of.delta))
+        return gaussian_epsilon(noise / math.sqrt(steps), of.delta)
     # The grid's error grows with the root of the steps. This keeps it near a thousandth.
     grid = min(of.epsilon, 10) / 50 / math.sqrt(max(steps, 100))
     accountant = dp.pld.PLDAccountant(value_discretization_interval=grid)
