@@ -151,6 +151,27 @@ class FlatModel:
             self.vector.copy_(sent_to(self.device, weights))
         self.spread()
 
+    def undoing(self) -> Callable[[], None]:
+        """A function that undoes whatever forward passes write into the model from now on."""
+        kept = {id(binding.tensor) for binding in (*self._bindings, *self._frozen_bindings)}
+        caches = [
+            (layer, name, buffer, buffer.clone())
+            for layer in self.module.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if id(buffer) not in kept
+        ]
+        vector = self.gathered().clone()
+
+        def undo() -> None:
+            self.rebind(keep_values=False)
+            self.vector.copy_(vector)
+            self.spread()
+            for layer, name, buffer, values in caches:
+                buffer.data = values.clone()
+                setattr(layer, name, buffer)
+
+        return undo
+
     def spread(self) -> None:
         """From `vector` to the tensors that do not live in it."""
         for each in self._converted:

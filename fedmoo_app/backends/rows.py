@@ -90,6 +90,6 @@ def batch_sizes(samples: int, batch_size: int) -> list[int]:
     A short last batch would end every epoch on its noisiest step, and one of a single sample
     breaks BatchNorm.
     """
-    count = -(-samples // batch_size)
+    count = max(1, -(-samples // batch_size))
     size, larger = divmod(samples, count)
     return [size + 1] * larger + [size] * (count - larger)

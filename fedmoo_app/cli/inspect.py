@@ -20,8 +20,9 @@ _TERMS = {
 _LATER = (
     "If a run without privacy is planned, a site also sends a few scores of how hard its data are. "
     "In training it sends model updates, which are neither masked nor noised unless the run sets "
-    "secure-aggregation or privacy, and to be scored, counts and the model's outputs, sorted and "
-    "with their labels. It sends no rows. Nothing was sent now."
+    "secure-aggregation or privacy. To be scored, it sends counts and the model's outputs, sorted "
+    "and with their labels; under privacy, by default, only noised counts. It sends no rows. "
+    "Nothing was sent now."
 )
 
 
@@ -52,16 +53,19 @@ def _reading(site: dict[str, Any]) -> Iterator[str]:
         f"Site {site['name']!r} has {site['training_samples']:,} samples for training and "
         f"validation, and {site['test_samples']:,} for testing."
     )
-    rows = [(each["name"], _how(each, site["min_category_rows"])) for each in site["columns"]]
+    least_rows, is_private = site["min_category_rows"], not card["has_statistics"]
+    rows = [(each["name"], _how(each, least_rows, is_private)) for each in site["columns"]]
     rows += [(card["text_column"], "text; no word is disclosed")] * bool(card["text_column"])
     rows += [(name, "left out: in drop-columns") for name in site["dropped_columns"]]
     rows += [(site["label_column"], "the label")] * bool(site["label_column"])
     yield from _table(("column", "read as"), rows) if rows else ()
 
 
-def _how(column: dict[str, Any], least_rows: int) -> str:
+def _how(column: dict[str, Any], least_rows: int, is_private: bool) -> str:
     if column["reason"]:
         return f"left out, and stays on the site: {column['reason']}"
+    if is_private:
+        return "numbers or categories, as the noised statistics show"
     count, hidden = column["categories"], column["undisclosed_categories"]
     kind = f"{count:,} categor{'y' if count == 1 else 'ies'}" if count else "numbers"
     gaps = f", missing in {column['gaps']:,} of the training rows" if column["gaps"] else ""
@@ -80,15 +84,21 @@ def _disclosure(site: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {card['label_counts'][0]:,} training samples, and nothing else", "")
         return
     yield f"  {card['input_kind']} inputs of shape {tuple(card['input_shape'])}"
+    if not card["has_statistics"]:
+        yield from _private_disclosure(card, site["min_category_rows"])
+        return
     if card["input_kind"] == "tokens":
         yield f"  its highest token id, {card['vocabulary'] - 1:,}"
     for term, words in _TERMS.items():
         if columns := [name for name, own in card["column_terms"].items() if own == term]:
             yield f"  that {words}: {', '.join(columns)}"
     counts = [f"{count:,}" for count in card["label_counts"]]
-    if len(counts) < len(card["class_names"]):
-        yield f"  {counts[0]} training samples, of the classes {', '.join(card['class_names'])}"
-    elif card["class_names"]:
+    if card["unnamed"]:
+        yield (
+            f"  that {card['unnamed']:,} training samples are in classes of fewer than "
+            f"{site['min_category_rows']} rows, which it does not name (min-category-rows)"
+        )
+    if card["target_kind"] == "class":
         yield from _table(
             ("class", "training samples"), [*zip(card["class_names"], counts, strict=True)]
         )
@@ -100,6 +110,21 @@ def _disclosure(site: dict[str, Any]) -> Iterator[str]:
     if any(card["mean"]) or set(card["std"]) != {1} or card["feature_names"]:
         word = "feature" if len(card["input_shape"]) == 1 else "channel"
         yield from _moments(word, card["feature_names"], card["mean"], card["std"])
+    yield ""
+
+
+def _private_disclosure(card: dict[str, Any], least_rows: int) -> Iterator[str]:
+    yield f"  that it has {card['label_counts'][0]:,} training samples"
+    if names := [*card["feature_names"], *card["column_terms"], *card["target_names"]]:
+        yield f"  the names of its columns: {', '.join(dict.fromkeys(names))}"
+    yield from textwrap.wrap(
+        "bounded statistics, which are noised and paid for out of epsilon: how common its classes "
+        "and categories are, and the range, mean and spread of its numbers. It names no class or "
+        f"category that fewer than {least_rows} rows have.",
+        100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+    )
     yield ""
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.backends.base import Assignment
+from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.rows import Epochs, Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.privacy.randomness import Stream
-from fedmoo_app.protocol.exchange import WITHIN, Pulls, Reply
+from fedmoo_app.protocol.exchange import NOISED, WITHIN, Pulls, Reply
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
 from fedmoo_app.strategies.local_training import LocalTraining
@@ -73,12 +74,15 @@ class Assigner:
             stretches=None if settings.augment else lambda: self._train.stretches(epochs),
         )
 
-    def made_private(self, own: Assignment, noising: Noising, stream: Stream) -> Assignment:
-        rows, seed = self._data.clients[own.client].shard.train, stream.seed()
-        sgd = PrivateSgd(noising, stream, self._train, rows, self._local.augmentation)
+    def made_private(
+        self, own: Assignment, noising: Noising, stream: Stream, model: FlatModel
+    ) -> Assignment:
+        client, seed = self._data.clients[own.client], stream.seed()
+        sgd = PrivateSgd(noising, stream, self._train, client, self._local.augmentation, model)
 
         def batches() -> Iterator[Batch]:
             yield from sgd.batches()
+            own.metrics[NOISED] = 1.0
             if noising.is_adaptive:
                 own.metrics[WITHIN] = sgd.share_within()
 

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
@@ -25,21 +25,27 @@ class KeptState:
     """Each round leaves a version, and the server's `tag` names the last that counted.
 
     Without that version it starts afresh, in another folder, which tells the server of the loss.
+    A private run names itself as the `owner`, and opens no other run's state, which has no noise.
     """
 
-    def __init__(self, tag: str) -> None:
+    def __init__(self, tag: str, owner: str = "") -> None:
         self.state: ClientState = {}
+        self._owner = owner
         self._run, self._round = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(6)}", ""
         if named := STATE_TAG.fullmatch(tag):
-            with contextlib.suppress(OSError, SafetensorError):
-                stored = load(_state_file(*named.groups()).read_bytes())
-                self.state = {name: np.array(values) for name, values in stored.items()}
-                self._run, self._round = named.groups()
+            with (
+                contextlib.suppress(OSError, SafetensorError),
+                safe_open(_state_file(*named.groups()), "np") as file,
+            ):
+                if (file.metadata() or {}).get("owner", "") == owner:
+                    names = file.keys()
+                    self.state = {name: np.array(file.get_tensor(name)) for name in names}
+                    self._run, self._round = named.groups()
 
     def keep(self, state: ClientState, server_round: int) -> str:
         """Returns its tag."""
         file = _state_file(self._run, str(server_round))
-        self._write(file, save(state, {"format": "1"}))
+        self._write(file, save(state, {"format": "1", "owner": self._owner}))
         with contextlib.suppress(OSError):
             by_age = sorted(file.parent.glob("state-*"), key=lambda path: path.stat().st_mtime_ns)
             for path in {*by_age[:-_VERSIONS_KEPT]} - {file, _state_file(self._run, self._round)}:

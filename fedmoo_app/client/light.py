@@ -58,6 +58,8 @@ def check_own_terms(config: SiteConfig) -> None:
 
 def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
     """What of this site needs torch, in a run whose settings do not."""
+    if settings.terms.privacy == "sample":
+        return "privacy=sample"
     if objective.strip() != "cross-entropy":
         return f"objective={objective}"
     if schema.input_kind in ID_KINDS or len(schema.input_shape) not in (1, 3):
@@ -112,10 +114,11 @@ class LightHost:
 
     def _learn(self, request: Request, weights: Vector, reply: Reply) -> None:
         assert request.descent is not None
-        key, delta = (self._seed, request.server_round, self._client), np.empty_like(weights)
-        stretches = self._train.stretches(Epochs(self._shard.train, self._settings.local, key))
-        loss = self._kernels.descend(weights, stretches, request.descent, delta, as_change=True)
-        reply.metrics["train_loss"] = loss
+        key, delta = (self._seed, request.server_round, self._client), np.zeros_like(weights)
+        if len(self._shard.train):
+            stretches = self._train.stretches(Epochs(self._shard.train, self._settings.local, key))
+            loss = self._kernels.descend(weights, stretches, request.descent, delta, as_change=True)
+            reply.metrics["train_loss"] = loss
         reply.client_state = dict(request.client_state.get(self._client, {}))
         uploader = Uploader(self._path, self._settings.terms, self._seed)
         reply.update = uploader.upload(request, reply, delta)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.backends.rows import Indices
+from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.norms import length_of
+from fedmoo_app.data.federation import ClientData
 from fedmoo_app.privacy.clipping import deviations, shortened
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.protection import Noising
@@ -19,14 +20,24 @@ Augment = Callable[[Batch, np.random.Generator], Batch]
 
 
 class PrivateSgd:
-    """Each sample is a batch of its own. So no model, objective or augmentation can mix them."""
+    """Each sample is a batch of its own, so no model, objective or augmentation can mix them.
+
+    What its forward pass writes into the model, as `Embedding(max_norm=...)` does, is undone.
+    """
 
     def __init__(
-        self, noising: Noising, stream: Stream, samples: Samples, rows: Indices, augment: Augment
+        self,
+        noising: Noising,
+        stream: Stream,
+        samples: Samples,
+        client: ClientData,
+        augment: Augment,
+        model: FlatModel,
     ) -> None:
+        rows, self._model = client.shard.train, model
         self._noising, self._stream, self._samples, self._rows = noising, stream, samples, rows
         self._augment, self._rng = augment, np.random.default_rng(stream.seed())
-        self._expected = noising.sampling_rate * len(rows)
+        self._expected = noising.sampling_rate * client.size
         self._drawn, self._excess_within = rows[:0], 0.0
 
     def batches(self) -> Iterator[Batch]:
@@ -43,8 +54,10 @@ class PrivateSgd:
         def noised(_x: Tensor, _y: Tensor, out: Tensor) -> float:
             clip = self._noising.clip
             total = deviations(self._noising).total * self._stream.normal(len(out))
+            undo = self._model.undoing()
             for sample in self._each_sample():
                 differentiate(*sample, out)
+                undo()
                 gradient = out.cpu().numpy()
                 self._excess_within += (length_of(gradient) <= clip) - 0.5
                 total += shortened(gradient, clip)
@@ -57,7 +70,7 @@ class PrivateSgd:
         """Of the round's gradients, with every step's noise."""
         steps = self._noising.steps
         noise = deviations(self._noising).count_ * float(self._stream.normal(steps).sum())
-        return 0.5 + (self._excess_within + noise) / (steps * self._expected)
+        return min(max(0.5 + (self._excess_within + noise) / (steps * self._expected), 0), 1)
 
     def _each_sample(self) -> Iterator[Batch]:
         for x, y in self._samples.chunks(self._drawn, self._stream.seed() % 2**32):

@@ -9,9 +9,13 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.data.partitions import Shard
+from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, SURVEYS, Reply, Survey, Work
+from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.strategies.surveys import Surveyed, survey
 from fedmoo_app.tasks.base import Objective
+from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.noised_scores import cell_count, cell_of
 from fedmoo_app.tasks.ranking import sealed
 
 
@@ -42,6 +46,20 @@ class Scorer:
     def score_personal(self, backend: Backend, shard: Shard, work: Work, reply: Reply) -> None:
         for split, name in PERSONAL_SPLITS.items():
             self._tally(backend, shard, split, name, work, reply)
+
+    def noised_counts(
+        self, backend: Backend, shard: Shard, query: ScoreQuery, stream: Stream
+    ) -> list[float]:
+        """Each test sample passes the model alone, so that it can move no other's cell."""
+        task, undo = backend.task, backend.model.undoing()
+        assert isinstance(task, Classification)
+        counts = query.noise_multiplier * stream.normal(cell_count(query.edges))
+        for x, y in self._test.chunks(shard.test):
+            for row, label in enumerate(y.tolist()):
+                logits = task.logits(backend.outputs(x[row : row + 1]))[0].cpu().numpy()
+                counts[cell_of(logits, label, query.edges)] += 1
+                undo()
+        return list(map(float, counts.round(2)))
 
     @torch.no_grad()
     def mean_objective(self, backend: Backend, objective: Objective, rows: Indices) -> float:

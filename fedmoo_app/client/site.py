@@ -1,24 +1,35 @@
 """A real site's own data, as one client."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.text import listed
+from fedmoo_app.client.site_budget import SiteBudget
 from fedmoo_app.client.site_data import load_own, model_at, options_at
+from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, demands_privacy, scores_sent
 from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.conforming import check_fits, conformed
+from fedmoo_app.data.conforming import check_fits, conformed, has_few_strangers
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.disclosure import disclosed, without_rare_groups
+from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
-from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.data.readers.cells import MISSING
+from fedmoo_app.privacy.randomness import secret_stream
+from fedmoo_app.privacy.statistics import Statistics
+from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
@@ -40,11 +51,15 @@ class Site:
         has_joined: bool = False,
     ) -> None:
         self.config, self._load = config, partial(load_own, settings, config, discreet, has_joined)
-        self.dataset = self._load()
-        if settings.inherited:
-            with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
-                check_inherited(self._with_features_of(settings.inherited), settings)
+        self._settings, self._is_private = settings, bool(settings.privacy)
+        fixed, is_fixed = settings.inherited, settings.options.is_private
+        self.dataset = self._load(fixed.feature_names if fixed and is_fixed else ())
         self.least_rows = max(config.min_category_rows, settings.options.min_category_rows)
+        if fixed:
+            own = self.dataset if is_fixed else self._with_features_of(fixed)
+            own = own if is_fixed else replace(own, schema=self._named(own, fixed))
+            with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
+                check_inherited(own, settings)
         self._fills = options_at(config, settings.options).table.missing == "fill"
         (self._shard,) = partition(
             self.dataset,
@@ -64,11 +79,10 @@ class Site:
         if settings.privacy == "sample" and _uses_label_counts(self.objective):
             problem = "lets one sample change the others' weights, which privacy=sample forbids"
             raise SettingError("objective", self.objective, problem, "focal:2")
-        self._is_private, self._public = bool(settings.privacy), settings.inherited
         self._has_own_scaling = not settings.options.pretrained
 
-    def card(self, model: ModelSettings, complexity: dict[str, float] | None = None) -> SiteCard:
-        counts, digest = self.dataset.label_counts(self._shard.train), ""
+    def card(self, host: HostSettings, complexity: dict[str, float] | None = None) -> SiteCard:
+        counts, digest, model = self.dataset.label_counts(self._shard.train), "", host.model
         is_plain = (model.task, self.objective) == ("classification", "cross-entropy")
         if not is_plain or ModelName.parse(model.model):
             # Late, as a light site has no torch.
@@ -76,13 +90,14 @@ class Site:
 
             model = replace(model, model=model_at(self.config, model.model))
             digest = tried_base_digest(model, self.dataset.schema, self.objective, counts)
+        scores = scores_sent(self.config, host.terms)
         return SiteCard(
-            **self._disclosed(),
+            **self._disclosed(counts),
             name=self.config.name,
-            label_counts=[int(counts.sum())] if self._is_private else counts.tolist(),
+            scores=scores,
             priority=self.config.priority,
             costs=self.config.model_dump(include=_COST_KEYS, exclude_none=True),
-            complexity=complexity,
+            complexity=complexity if scores == "all" else None,
             base_digest=digest,
         )
 
@@ -90,37 +105,98 @@ class Site:
     def validates(self) -> bool:
         return len(self._shard.validation) > 0
 
+    def answers(self, queries: Sequence[Query], terms: Terms) -> list[Answer]:
+        """Noised here under `privacy=sample`. Under `privacy=client`, the server adds the noise."""
+        if not self._settings.options.is_private or self._settings.inherited:
+            raise FedmooError(UNNOISED_REFUSAL)
+        of_clients, answers = terms.privacy == "client", []
+        statistics = Statistics(self.dataset, [self._shard], of_clients, self.least_rows)
+        for query in queries:
+            exact = statistics.exact(query)
+            stream = secret_stream(
+                terms.privacy_seed, ascii((self.config.name, replace(query, run=""))), 0
+            )
+            if demands_privacy(self.config):
+                subject = ascii((self._settings, self.least_rows, replace(query, run=""), exact))
+                budget = SiteBudget(self.config, terms)
+                stream = budget.release(query.run, query.noise_multiplier, query.delta, subject)
+            own = statistics.without_identifiers(query, exact)
+            answers.append(own if of_clients else statistics.noised(query, exact, stream))
+        return answers
+
     def host_data(self, agreement: Agreement) -> HostData:
         dataset = self._under(agreement.data)
         client = client_of(dataset, self._shard, self.objective)
+        if lost := [
+            name for name in self.dataset.class_names if name not in (*dataset.class_names, MISSING)
+        ]:
+            tell_once(
+                f"Note: the run lacks the rare classes {listed(lost)}; their rows are not used."
+            )
+        if not (self._is_private or len(client.shard.train)):
+            raise FedmooError("all its classes are too rare to name, here and at the other sites")
         number = agreement.names.index(self.config.name)
         return HostData(dataset, {number: client}, np.empty(0, np.int64))
 
     def misfit(self, agreed: Schema) -> str:
-        """Why its data cannot join a run that has begun, if so."""
+        """Why its data cannot join a run that has begun, or take the classes that one presumes."""
+        if self._is_private:
+            fits = self._settings.inherited or has_few_strangers(self.dataset, agreed)
+            return "" if fits else "they differ"
         try:
-            check_fits(self._with_features_of(agreed).schema, agreed)
+            check_fits(self._named(self._with_features_of(agreed), agreed), agreed)
             self._under(agreed)
         except FedmooError as error:
-            return "they differ" if self._is_private else str(error).partition(". To learn")[0]
+            return str(error).partition(". To learn")[0]
         return ""
 
     def _under(self, agreed: Schema) -> Dataset:
         """The site's data under the agreed labels, features and scaling."""
-        if set(self.dataset.class_names) - set(agreed.class_names):
-            raise FedmooError("it has a class that was not known when the run began")
         dataset = self._with_features_of(agreed)
+        if not (
+            self._is_private or {*self._named(dataset, agreed).class_names} <= {*agreed.class_names}
+        ):
+            raise FedmooError("it has a class that was not known when the run began")
         if dataset.columns and agreed.feature_names not in ((), dataset.feature_names):
             raise FedmooError("it leaves out a column that the run's model needs")
         return without_rare_groups(conformed(dataset, agreed), self.least_rows)
 
-    def _disclosed(self) -> dict[str, Any]:
-        if self._is_private and self._public:
-            return self._public.schema_fields() | {"column_terms": {}}
-        return disclosed(self.dataset, self._spread(), self.least_rows, self._fills)
+    def _disclosed(self, counts: NDArray[np.int64]) -> dict[str, Any]:
+        if self._is_private:
+            public, size = self._settings.inherited, len(self._shard.train)
+            fields = (
+                public.schema_fields() | {"column_terms": {}} if public else layout_of(self.dataset)
+            )
+            return fields | {"label_counts": [size], "has_statistics": False}
+        fields = disclosed(self.dataset, self._spread(), self.least_rows, self._fills)
+        if not self.dataset.class_names:
+            return fields | {"label_counts": counts.tolist()}
+        is_named = self._is_common()
+        return fields | {
+            "class_names": tuple(itertools.compress(self.dataset.class_names, is_named)),
+            "label_counts": counts[is_named].tolist(),
+            "unnamed": int(counts[~is_named].sum()),
+        }
+
+    def _is_common(self) -> NDArray[np.bool_]:
+        """By class. A class that a public schema names is no secret."""
+        dataset, public = self.dataset, self._settings.inherited
+        is_public = np.isin(dataset.class_names, public.class_names if public else ())
+        return np.asarray(
+            is_public | (dataset.label_counts(dataset.usable("train")) >= self.least_rows)
+        )
+
+    def _named(self, dataset: Dataset, fixed: Schema) -> Schema:
+        """Its schema without the rare classes, whose rows it does not use if `fixed` lacks them."""
+        if not (dataset.class_names and fixed.class_names):
+            return dataset.schema
+        names = tuple(itertools.compress(dataset.class_names, self._is_common()))
+        return dataset.schema.changed(class_names=names or fixed.class_names)
 
     def _with_features_of(self, fixed: Schema) -> Dataset:
         is_own = fixed.feature_names in ((), self.dataset.feature_names)
+        if self.dataset.cells is not None:
+            raise FedmooError("it was asked to train before the run's features were chosen")
         return (
             self.dataset if is_own or not self.dataset.columns else self._load(fixed.feature_names)
         )

@@ -19,6 +19,7 @@ from fedmoo_app.client.draws import Draws
 from fedmoo_app.client.scoring import Scorer
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.federation import HostData
+from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import ClientState, Pulls, Reply, Request, Work
@@ -53,6 +54,7 @@ class Trainer:
         terms: Terms,
     ) -> None:
         seed = settings.seed
+        refuse_running_statistics(terms.privacy, settings.model, first.model.layout)
         self._terms, self._uploader = terms, Uploader(path, terms, seed)
         self._hostile = hostile_clients(local.settings.attack, len(data.clients), seed)
         self._clients, self.local, self._path, self._seed = data.clients, local, path, seed
@@ -82,9 +84,15 @@ class Trainer:
         for client in clients:
             try:
                 replies[client] = reply = self.scored(backend, request, start, client)
+                has_rows = len(self._clients[client].shard.train) > 0
                 if Work.TRAIN in request.work[client]:
-                    assignments.append(self._assignment(backend, request, reply))
-                elif Work.PERSONALISE in request.work[client]:
+                    own = self._assignment(backend, request, reply)
+                    if has_rows or own.gradients:
+                        assignments.append(own)
+                    else:
+                        nothing = np.zeros_like(backend.model.travelling(start.weights))
+                        reply.update = self._uploader.upload(request, reply, nothing)
+                elif Work.PERSONALISE in request.work[client] and has_rows:
                     self._personalise(backend, request, start, reply)
             except Exception as error:
                 replies[client] = failed_reply(client, error)
@@ -131,6 +139,11 @@ class Trainer:
     def scored(self, backend: Backend, request: Request, start: Start, client: int) -> Reply:
         """Test scores are of the model as it is saved. The others are with the local tensors."""
         reply, work, shard = Reply(client), request.work[client], self._clients[client].shard
+        if query := request.score_query:
+            stream = secret_stream(self._terms.privacy_seed, "scores", request.server_round, client)
+            backend.model.load(start.weights)
+            with self._seeded(backend, request.server_round, client, stream.seed()):
+                reply.noised_counts = self._scorer.noised_counts(backend, shard, query, stream)
         if not work & _SCORES:
             return reply
         state = {} if request.baseline else request.client_state.get(client, {})
@@ -151,7 +164,7 @@ class Trainer:
         own = self._assigner.assignment(backend.task, request.server_round, reply, steps, pulls)
         if request.noising and self._terms.privacy == "sample":
             stream = secret_stream(self._terms.privacy_seed, "sgd", request.server_round, client)
-            own = self._assigner.made_private(own, request.noising, stream)
+            own = self._assigner.made_private(own, request.noising, stream, backend.model)
         attack = self._hostile.get(client)
         return flipping(own, backend.task) if attack and attack.flips_labels else own
 
@@ -226,7 +239,9 @@ class Trainer:
     def _remember(self, own: Assignment, start: Start, update: Payload) -> None:
         correction, size = self.local.correction, self._path.parameters
         if correction and correction.has_memory:
-            taken = own.steps_taken or self.local.steps_taken(np.array([own.samples]))[0]
+            # The server mirrors the memory, and knows only the public size.
+            samples = np.array([self._clients[own.client].size])
+            taken = own.steps_taken or self.local.steps_taken(samples)[0]
             steps = float(self.local.counted(np.array(taken)))
             delta = self._path.uploaded(update).parameters
             sent = Contribution(own.client, math.nan, delta, math.nan, steps, start.rate)
@@ -248,6 +263,8 @@ class Trainer:
         if model.layout.local:
             reply.client_state = {LOCAL: weights[model.is_local]}
             weights = model.whole(start.weights, reply.client_state[LOCAL])
+        if self._terms.privacy and Work.TEST not in request.work[client]:
+            return
         model.load(weights)
         with self._seeded(backend, last, client):
             shard = self._clients[client].shard

@@ -1,7 +1,7 @@
 """What real sites agree on before training: client numbers, classes, features and scaling."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ from fedmoo_app.data.site_features import measures_of, united_features
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
+
+# They are no secret of anyone's data.
+PRESUMED_CLASSES = ("0", "1")
 
 
 class Agreement(BaseModel):
@@ -39,19 +42,20 @@ def federate(
     """
     places = {name: place for place, name in enumerate(late)}
     cards = sorted(cards, key=lambda card: (places.get(card.name, -1), card.name))
-    name, count = Counter(card.name for card in cards).most_common(1)[0]
-    if count > 1:
-        raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
+    _check_names(cards)
     warnings: list[str] = []
     schema = inherited or _pooled([card for card in cards if card.name not in places], warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
-    are_withheld = any(len(card.label_counts) < len(card.class_names) for card in cards)
+    has_statistics = all(card.has_statistics for card in cards)
+    are_withheld = not has_statistics or any(
+        len(c.label_counts) < len(c.class_names) for c in cards
+    )
     label_counts = np.zeros((len(cards), 1 if are_withheld else len(numbers) or 1), np.int64)
     for row, card in zip(label_counts, cards, strict=True):
         if card.target_kind != schema.target_kind or not numbers.keys() >= set(card.class_names):
             raise FedmooError(f"Site {card.name!r} has other targets than the run.")
         if are_withheld:
-            row[0] = sum(card.label_counts)
+            row[0] = card.size
         else:
             row[[numbers[name] for name in card.class_names] or [0]] = card.label_counts
     holds = label_counts
@@ -62,13 +66,17 @@ def federate(
         label_counts=label_counts,
         priorities=np.array([card.priority for card in cards]),
         declared_costs=[card.costs for card in cards],
+        unnamed=[card.unnamed for card in cards],
+        withholding=frozenset(n for n, card in enumerate(cards) if card.scores != "all"),
     )
     is_comparable = all(
         schema.feature_names if c.feature_names else c.input_shape == schema.input_shape
         for c in cards
     )
-    inputs = measures_of(cards, schema.feature_names) if is_comparable else None
-    targets = None if schema.class_names else _target_measures(cards)
+    if has_statistics:
+        inputs = measures_of(cards, schema.feature_names) if is_comparable else None
+        targets = None if schema.class_names else _target_measures(cards)
+        warnings += disagreements(roster.names, schema, holds, inputs, targets)
     return Federation(
         "sites",
         schema,
@@ -78,14 +86,41 @@ def federate(
         cards=cards,
         late=len(places),
         base_digests=[card.base_digest for card in cards],
-        warnings=warnings + disagreements(roster.names, schema, holds, inputs, targets),
+        warnings=warnings,
     )
+
+
+def united_layout(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
+    """Of a private run's sites, before any statistics. Its classes only hold their place."""
+    _check_names(cards)
+    cards = sorted(cards, key=lambda card: card.name)
+    _check_compatible(cards)
+    features = united_features(cards, warnings)
+    shape = (len(features),) if features else cards[0].input_shape
+    return cards[0].changed(
+        input_shape=shape,
+        mean=[0] * shape[0],
+        std=[1] * shape[0],
+        feature_names=features,
+        class_names=PRESUMED_CLASSES if cards[0].target_kind == "class" else (),
+    )
+
+
+def _check_names(cards: Sequence[SiteCard]) -> None:
+    name, count = Counter(card.name for card in cards).most_common(1)[0]
+    if count > 1:
+        raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
 
 
 def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
     _check_compatible(cards)
     class_names = _united([card.class_names for card in cards])
-    if len(class_names) == 1:
+    if cards[0].target_kind == "class" and len(class_names) < 2:
+        if any(card.unnamed for card in cards):
+            raise FedmooError(
+                "The sites name fewer than two classes, as the others have fewer rows at each than "
+                "its min-category-rows. Lower that in their node configs, or set schema-from."
+            )
         raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
     features = united_features(cards, warnings)
     for kind, names in (("classes", class_names), ("features", features)):
@@ -112,7 +147,7 @@ def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
 
 def _target_measures(cards: Sequence[SiteCard]) -> Measures:
     mean, std = np.stack([np.array([c.target_mean, c.target_std]) for c in cards], axis=1)
-    return Measures(np.ones_like(mean) * [[sum(card.label_counts)] for card in cards], mean, std)
+    return Measures(np.ones_like(mean) * [[card.size] for card in cards], mean, std)
 
 
 def _pooled_moments(by_site: Measures) -> tuple[np.ndarray, np.ndarray]:
@@ -149,4 +184,8 @@ def _united(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     for names in lists:
         if len(names) == len(everything):
             return names
-    return tuple(sorted(everything, key=lambda n: (int(n) if n.isdecimal() else np.inf, n)))
+    return in_natural_order(everything)
+
+
+def in_natural_order(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(names, key=lambda n: (int(n) if n.isdecimal() else np.inf, n)))

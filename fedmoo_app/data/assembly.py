@@ -30,11 +30,12 @@ from fedmoo_app.data.labels import (
 )
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
+from fedmoo_app.data.private_tables import PrivateTable
 from fedmoo_app.data.readers.cells import ranked
 from fedmoo_app.data.readers.tables import check_dropped
 from fedmoo_app.data.targets import precision_notes, target_array
 
-_TEST_FRACTION = 0.2
+_TEST_FRACTION, _TEST_BLOCK = 0.2, 5
 
 
 def make_dataset(
@@ -72,13 +73,15 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
     content = with_label_map(content, options)
     if holds_tables(content):
         check_dropped([cast(Table, piece.inputs) for piece in content.pieces], options.drop_columns)
-        if options.table.missing == "drop":
+        if options.table.missing == "drop" and not options.is_private:
             content = _without_gaps(name, content, options)
     notes, has_classes = list(content.notes), options.target_kind == "class"
     y, site_names, sites, is_test = _laid_out(name, content.pieces, options)
     if has_classes and content.class_names is None:
         notes += class_notes(y)
     notes += precision_notes(y)
+    if options.is_private and (is_test.all() or not is_test.any()):
+        raise FedmooError(f"it has too few samples to hold one in {_TEST_BLOCK} out for testing")
     if not is_test.any():
         what = "every class has" if has_classes else "there is"
         hint = ". If the labels are quantities, set task=regression" * (has_classes and len(y) > 9)
@@ -105,12 +108,31 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         target_names=() if has_classes else content.target_names,
     )
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
+    if options.is_private:
+        dataset = _with_unused_rows(dataset, content.pieces, encoded.private, is_test)
     if options.group_columns:
         dataset = _with_groups(dataset, content.pieces, options.group_columns, is_test)
     if not site_names:
         return dataset
     return replace(
         dataset, site_names=site_names, site_train=sites[~is_test], site_test=sites[is_test]
+    )
+
+
+def _with_unused_rows(
+    dataset: Dataset, pieces: list[Piece], table: PrivateTable | None, is_test: NDArray[np.bool_]
+) -> Dataset:
+    masks = [
+        np.zeros(len(p.labels), bool) if p.unlabelled is None else p.unlabelled for p in pieces
+    ]
+    unused = np.concatenate(masks) | (table.incomplete if table else False)
+    note = f"{unused.sum():,} of {len(unused):,} rows are not used, for a gap or a bad label"
+    return replace(
+        dataset,
+        unused_train=np.flatnonzero(unused[~is_test]),
+        unused_test=np.flatnonzero(unused[is_test]),
+        cells=table.cells[~is_test] if table and len(table.cells) else None,
+        notes=(*dataset.notes, *[note] * bool(unused.any())),
     )
 
 
@@ -144,8 +166,11 @@ def _laid_out(
     y = joined(vectors)
     site_names, sites = _numbered_sites(name, pieces, len(y))
     is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
-    is_stratified = options.target_kind == "class" and not options.splits_blindly
-    _hold_out(y if is_stratified else np.zeros(len(y)), sites, is_test)
+    if options.is_private:
+        _hold_out_by_position(pieces, sites, is_test)
+    else:
+        is_stratified = options.target_kind == "class" and not options.splits_blindly
+        _hold_out(y if is_stratified else np.zeros(len(y)), sites, is_test)
     return y, site_names, sites, is_test
 
 
@@ -203,6 +228,23 @@ def _hold_out(labels: np.ndarray, sites: np.ndarray, is_test: NDArray[np.bool_])
     for members in rows_by(sites):
         if not is_test[members].any():
             is_test[members] = _held_out(ranked(labels[members])[1])
+
+
+def _hold_out_by_position(
+    pieces: list[Piece], sites: np.ndarray, is_test: NDArray[np.bool_]
+) -> None:
+    """One row of each five in a file. No key, no cell and no appended row changes which."""
+    positions = np.concatenate(
+        [1 + np.arange(len(p.labels)) if p.positions is None else p.positions for p in pieces]
+    )
+    block, place = np.divmod(positions.astype(np.uint64), np.uint64(_TEST_BLOCK))
+    # Fibonacci hashing, so that data with a period of five are not split by it.
+    is_chosen = (
+        place == ((block * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) + 2) % _TEST_BLOCK
+    )
+    for members in rows_by(sites):
+        if not (is_test[members].any() or is_chosen[members].all()):
+            is_test[members] = is_chosen[members]
 
 
 def _held_out(labels: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ def build_dataset(
         names |= targets.described(train_targets, test_targets)
     if isinstance(x[0], LazySamples):
         names["vocabulary"] = x[0].vocabulary
-    elif kind == "tokens":
+    elif kind == "tokens" and train.dtype.kind != "f":
         names["vocabulary"] = max(0, int(train.max()), int(test.max())) + 1
     elif kind == "text":
         names["vocabulary"] = text.vocabulary(options.pretrained)
@@ -68,7 +68,8 @@ def _probed(x: Stored, y: np.ndarray, options: ReadOptions) -> tuple[np.ndarray,
 
 def _scaling(x: np.ndarray, kind: InputKind, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
     zeros = np.zeros(x.shape[-1], np.float32)
-    if kind in UNSCALED_KINDS:
+    # A private table's scaling comes from noised statistics, and its cells may be any.
+    if kind in UNSCALED_KINDS or (options.is_private and kind == "table"):
         return zeros, zeros + 1
     if kind == "image" and options.pretrained:
         return zeros, zeros + full_brightness(x)

@@ -21,9 +21,9 @@ from fedmoo_app.data.readers import Source
 from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 10
+_VERSION = 11
 _ARRAYS: tuple[str, ...] = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
-_ARRAYS += ("group_train", "group_test")
+_ARRAYS += ("group_train", "group_test", "unused_train", "unused_test")
 _NAMES = ("site_names", "notes", "group_columns")
 _MANIFEST = "manifest.json"
 _COLUMNS = TypeAdapter(tuple[Column, ...])
@@ -48,7 +48,7 @@ def load_cached(source: Source, columns: tuple[object, ...], options: ReadOption
         source.fetch()
         source_stamps = _stamps(source.files)
         dataset = assemble(source.name, source.read(), options)
-        if locked:
+        if locked and dataset.cells is None:
             with suppress(OSError):
                 _store(entry, dataset, source_stamps)
         return _open(entry, source) or dataset

@@ -12,8 +12,12 @@ from fedmoo_app.data.dataset import Dataset, Stored
 from fedmoo_app.data.features import column_of
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import Schema
+
+# The share of a private dataset's samples that may have a target which its schema lacks.
+_MOST_STRANGERS = 0.1
 
 
 def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
@@ -35,7 +39,7 @@ def column_kinds(schema: Schema) -> dict[str, str]:
 
 def check_fits(own: Schema, fixed: Schema) -> None:
     """Raises, in words about "the data" and "its model", unless `conformed` can bridge them."""
-    if unknown := sorted(set(own.class_names) - set(fixed.class_names)):
+    if unknown := sorted(set(own.class_names) - {*fixed.class_names, MISSING}):
         raise FedmooError(
             f"its model knows the classes {listed(fixed.class_names)}, but the data also have "
             f"{listed(unknown)}. To learn other classes, start from its weights alone, which "
@@ -65,7 +69,23 @@ def check_fits(own: Schema, fixed: Schema) -> None:
         check_pixel_levels({name: pixel_level(s.mean, s.std) for name, s in schemas.items()})
 
 
+def check_mostly_fits(dataset: Dataset, fixed: Schema) -> None:
+    """Under privacy, where no single row may decide whether the data are refused."""
+    own = dataset.schema.changed(vocabulary=0)
+    if dataset.cells is not None:
+        raise FedmooError("its model has no names for the columns of a table")
+    if own.target_kind == fixed.target_kind and has_few_strangers(dataset, fixed):
+        own = own.changed(class_names=fixed.class_names, target_levels=0)
+    check_fits(own, fixed)
+
+
+def has_few_strangers(dataset: Dataset, schema: Schema) -> bool:
+    strangers = np.setdiff1d(_strangers(dataset, "train", schema), dataset.unused_train)
+    return len(strangers) <= _MOST_STRANGERS * len(dataset.y_train)
+
+
 def conformed(dataset: Dataset, schema: Schema) -> Dataset:
+    """Samples with a target that the schema lacks stay, but are unused."""
     own = dataset.schema
 
     def fitted(x: np.ndarray) -> np.ndarray:
@@ -85,7 +105,7 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
         return replace(x, reader=reader)
 
     positions = {name: number for number, name in enumerate(schema.class_names)}
-    numbers = np.array([positions[name] for name in own.class_names])
+    numbers = np.array([positions.get(name, 0) for name in own.class_names])
     y_train, y_test = (numbers[y] if positions else y for y in (dataset.y_train, dataset.y_test))
     return replace(
         dataset,
@@ -94,7 +114,20 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
         x_test=samples(dataset.x_test),
         y_train=y_train,
         y_test=y_test,
+        unused_train=np.union1d(dataset.unused_train, _strangers(dataset, "train", schema)),
+        unused_test=np.union1d(dataset.unused_test, _strangers(dataset, "test", schema)),
     )
+
+
+def _strangers(dataset: Dataset, split: str, schema: Schema) -> np.ndarray:
+    """The rows whose class, or whole-number target, the schema lacks."""
+    y = dataset.split(split)[1]
+    if dataset.class_names:
+        known = set(schema.class_names)
+        return np.flatnonzero(np.array([name not in known for name in dataset.class_names])[y])
+    if schema.target_levels and y.size:
+        return np.flatnonzero(y.reshape(len(y), -1).max(axis=1) >= schema.target_levels)
+    return np.empty(0, np.int64)
 
 
 def _can_be_resized(own: Schema, fixed: Schema) -> bool:

@@ -40,6 +40,10 @@ class Table(Protocol):
     @property
     def notes(self) -> tuple[str, ...]: ...
 
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """Each row's number in its file, whichever keys read it. A header is row 0."""
+
     def __len__(self) -> int: ...
 
     def only(self, rows: NDArray[np.bool_]) -> "Table": ...
@@ -67,6 +71,10 @@ class Piece:
     owner: str = ""
     # As `data.groups` keys them.
     groups: NDArray[np.int64] | None = None
+    # A table's. Other samples count from 1.
+    positions: NDArray[np.int64] | None = None
+    # Under privacy, the rows without a usable target. Their `labels` mean nothing.
+    unlabelled: NDArray[np.bool_] | None = None
 
     @property
     def whose(self) -> str:
@@ -77,7 +85,8 @@ class Piece:
         sites = None if self.sites is None else self.sites[rows]
         table = cast(Table, self.inputs).only(rows)
         groups = None if self.groups is None else self.groups[rows]
-        return replace(self, inputs=table, labels=self.labels[rows], sites=sites, groups=groups)
+        part = replace(self, inputs=table, labels=self.labels[rows], sites=sites, groups=groups)
+        return replace(part, positions=table.positions)
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,6 +86,12 @@ class Dataset:
     group_columns: tuple[str, ...] = ()
     group_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     group_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # Rows that keep their place and are counted, but neither train nor score: those of a class
+    # that the run lacks, and under privacy those without a label.
+    unused_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    unused_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # The text behind `x_train`, of a private table whose features are yet to be chosen.
+    cells: np.ndarray | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -121,6 +127,12 @@ class Dataset:
 
     def split(self, name: str) -> tuple[Stored, np.ndarray]:
         return (self.x_test, self.y_test) if name == "test" else (self.x_train, self.y_train)
+
+    def usable(self, split: str, rows: Rows | None = None) -> Rows:
+        """Those of `rows`, or of all, that may train or score."""
+        rows = np.arange(len(self.split(split)[1])) if rows is None else rows
+        unused = self.unused_test if split == "test" else self.unused_train
+        return rows[~np.isin(rows, unused)] if len(unused) else rows
 
     def raw(self, split: str, rows: Rows, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`seed` is for a lazy dataset's random transforms, which may move its targets too."""

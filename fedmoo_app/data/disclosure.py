@@ -1,12 +1,14 @@
-"""What a site may tell others of its table."""
+"""What a site may tell others of its data."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.data.conforming import conformed
+from fedmoo_app.data.dataset import Dataset, rows_by
 from fedmoo_app.data.features import column_of, feature_name
 from fedmoo_app.data.readers.cells import MISSING
 
@@ -43,6 +45,29 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
         )
     fields |= {key: [fields[key][n] for n in positions] for key in ("feature_names", "mean", "std")}
     return fields | {"input_shape": (len(positions),), "column_terms": dict(sorted(terms.items()))}
+
+
+def layout_of(dataset: Dataset) -> dict[str, Any]:
+    """The fields of a private site's card: kinds, shapes and names of columns, and no value."""
+    schema = dataset.schema
+    width, targets = schema.input_shape[0], len(schema.target_mean)
+    fields = schema.schema_fields() | {"mean": [0] * width, "std": [1] * width, "class_names": ()}
+    fields |= {"target_mean": [0] * targets, "target_std": [1] * targets, "target_levels": 0}
+    fields["vocabulary"] = schema.vocabulary if schema.input_kind == "text" else 0
+    terms = {each.name: each.role for each in dataset.columns if each.role != "numbers"}
+    return fields | {"column_terms": dict(sorted(terms.items()))}
+
+
+def without_rare_classes(dataset: Dataset, least_rows: int) -> Dataset:
+    """In a simulation, a class is named if some site has `least_rows` of it."""
+    if not (least_rows and dataset.class_names):
+        return dataset
+    sites = rows_by(dataset.site_train) if dataset.site_names else [dataset.usable("train")]
+    most = np.max([dataset.label_counts(rows) for rows in sites], axis=0)
+    names = tuple(itertools.compress(dataset.class_names, most >= least_rows))
+    if len(names) < 2:
+        raise SettingError("min-category-rows", least_rows, "leaves fewer than two classes", 0)
+    return conformed(dataset, dataset.schema.changed(class_names=names))
 
 
 def without_rare_groups(dataset: Dataset, least_rows: int) -> Dataset:

@@ -15,6 +15,7 @@ from fedmoo_app.data.dataset import Column, Stored, features_of
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.private_tables import PrivateTable, read_privately
 from fedmoo_app.records.schema import InputKind
 
 Mask = NDArray[np.bool_]
@@ -29,6 +30,7 @@ class Encoded:
     feature_names: tuple[str, ...] = ()
     guess: str = ""
     columns: tuple[Column, ...] = ()
+    private: PrivateTable | None = None
 
 
 def encode_inputs(
@@ -57,7 +59,9 @@ def encode_inputs(
         every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
         if options.has_first_image_rules:
             every = [replace(each, is_as_stored=isinstance(each.data, bytes)) for each in every]
-        x = pictures.stack_for_training(every, ~is_test, notes, bool(options.pretrained))
+        x = pictures.stack_for_training(
+            every, ~is_test, notes, bool(options.pretrained), options.is_private
+        )
         return Encoded(_split([x], is_test), kind)
     if forms == ["tables"]:
         return _from_tables(content, options, labels, sites, is_test, notes)
@@ -82,6 +86,14 @@ def _from_tables(
 ) -> Encoded:
     kind = _allowed(options.input_kind, ("table", "raw", "tokens"), "a table's columns")
     tables = [cast(Table, piece.inputs) for piece in content.pieces]
+    if options.is_private:
+        read = read_privately(tables, content.non_features, options, kind == "table", notes)
+        x = (
+            read.x
+            if kind == "table" or len(read.cells)
+            else sample_array("the table", read.x, kind)
+        )
+        return Encoded(_split([x], is_test), kind, read.feature_names, "", read.columns, read)
     columns = read_columns(
         Rows(tables, labels, sites, ~is_test), content.non_features, options, notes
     )

@@ -17,7 +17,7 @@ from fedmoo_app.data.content import Table
 from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.inputs import UNIT_RATIO
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.cells import MISSING, category_of, is_missing, ranked
+from fedmoo_app.data.readers.cells import MISSING, category_of, is_gap, is_missing, ranked
 from fedmoo_app.data.readers.tables import names_among, reject_cells
 
 # A column's features by category. That of its number has the category None.
@@ -44,10 +44,13 @@ def wanted_features(tables: Sequence[Table], options: ReadOptions) -> tuple[str,
 
 
 class Encoder:
-    """Counts what it filled or did not know, over all the tables that it is given."""
+    """Counts what it filled or did not know, over all the tables that it is given.
 
-    def __init__(self, features: Sequence[str]) -> None:
-        self._features, self._rows = features, 0
+    One that `is_private` judges each cell by itself, and takes a bad number for a gap.
+    """
+
+    def __init__(self, features: Sequence[str], is_private: bool = False) -> None:
+        self._features, self._is_private, self._rows = features, is_private, 0
         self._unseen: Counter[str] = Counter()
         self._filled: Counter[str] = Counter()
 
@@ -66,9 +69,9 @@ class Encoder:
     def gaps(self, table: Table) -> dict[str, NDArray[np.bool_]]:
         """Of the columns that have any."""
         found = {
-            column: is_missing(table.column(column), among_numbers=True)
+            column: self._gaps_among_numbers(table, column)
             if None in positions
-            else _hot(table.column(column), positions)[1]
+            else _hot(table.column(column), positions, self._is_private)[1]
             for column, positions in self._positions(table).items()
         }
         return {column: gaps for column, gaps in found.items() if gaps.any()}
@@ -83,12 +86,18 @@ class Encoder:
             notes.append(f"gaps were filled: {listed(filled)}")
         return notes
 
+    def _gaps_among_numbers(self, table: Table, column: str) -> NDArray[np.bool_]:
+        if self._is_private:
+            return np.isnan(usable_numbers(table, column))
+        return is_missing(table.column(column), among_numbers=True)
+
     def _write_numbers(
         self, table: Table, column: str, positions: _Positions, x: np.ndarray
     ) -> NDArray[np.bool_]:
-        numbers = table.numbers_or_nan(column)
+        is_private = self._is_private
+        numbers = usable_numbers(table, column) if is_private else table.numbers_or_nan(column)
         gaps = np.isnan(numbers)
-        if gaps.any():
+        if gaps.any() and not is_private:
             is_text = gaps & ~is_missing(table.column(column), among_numbers=True)
             remedy = "a column of codes is for category-columns"
             reject_cells(table, column, is_text, "is no number, in a column of numbers", remedy)
@@ -102,7 +111,7 @@ class Encoder:
     def _write_categories(
         self, table: Table, column: str, positions: _Positions, x: np.ndarray
     ) -> NDArray[np.bool_]:
-        hot, gaps = _hot(table.column(column), positions)
+        hot, gaps = _hot(table.column(column), positions, self._is_private)
         x[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
         self._unseen[column] += int(((hot < 0) & ~gaps).sum())
         return gaps
@@ -127,13 +136,24 @@ class Encoder:
         return positions
 
 
-def _hot(text: np.ndarray, positions: _Positions) -> tuple[np.ndarray, NDArray[np.bool_]]:
+def usable_numbers(table: Table, column: str) -> NDArray[np.float64]:
+    """NaN also stands for one that is too large for float32."""
+    numbers = table.numbers_or_nan(column)
+    return np.where(np.abs(numbers) > np.finfo(np.float32).max, np.nan, numbers)
+
+
+def _hot(
+    text: np.ndarray, positions: _Positions, is_private: bool
+) -> tuple[np.ndarray, NDArray[np.bool_]]:
     """Each cell's feature or -1, and whether it is a gap. A known category is never one."""
     distinct, codes = ranked(text)
     values = distinct.tolist()
     known = np.array([positions.get(v, positions.get(category_of(v), -1)) for v in values], np.intp)
     are_codes = all(each.isdecimal() for each in positions if each and each != MISSING)
-    gaps = (known < 0) & is_missing(distinct, has_codes=True, among_numbers=are_codes)
+    if is_private:
+        gaps = (known < 0) & np.array(list(map(is_gap, values)), bool)
+    else:
+        gaps = (known < 0) & is_missing(distinct, has_codes=True, among_numbers=are_codes)
     return np.where(gaps, positions.get(MISSING, -1), known)[codes], gaps[codes]
 
 

@@ -11,14 +11,17 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import finite_number, listed
-from fedmoo_app.data.conforming import check_fits, conformed
+from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.disagreements import simulated_disagreements
+from fedmoo_app.data.disclosure import without_rare_classes
+from fedmoo_app.data.features import column_of
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
-from fedmoo_app.records.schema import Schema
+from fedmoo_app.data.readers.cells import MISSING
+from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
 
@@ -26,8 +29,8 @@ from fedmoo_app.records.site_cards import SiteCard
 class DataSettings:
     """`held_out` is how many training samples the server keeps to itself.
 
-    `inherited` is the schema of the run that this one starts from, or of `schema_from`. Under
-    `privacy`, no client tells its class counts, nor what an inherited schema stands in for.
+    `inherited` is the schema of the run that this one starts from, or of `schema_from`, or the one
+    that a private run `is_agreed` on. Under `privacy`, no client tells its class counts or schema.
     """
 
     dataset: str
@@ -46,6 +49,7 @@ class DataSettings:
     inherited: Schema | None = None
     schema_from: str = ""
     privacy: str = ""
+    is_agreed: bool = False
 
     def options_for(self, fixed: Schema | None) -> ReadOptions:
         return replace(self.options, features=fixed.feature_names) if fixed else self.options
@@ -65,13 +69,17 @@ class Roster:
     declared_costs: Sequence[Mapping[str, float]] = ()
     # No client's importance is higher.
     ceiling: float = math.inf
+    # By client, the samples in classes that it does not name. Empty if there are none.
+    unnamed: Sequence[int] = ()
+    # The clients that keep their training losses to themselves.
+    withholding: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
         return len(self.names)
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
-        sizes: NDArray[np.int64] = self.label_counts.sum(axis=1)
+        sizes: NDArray[np.int64] = self.label_counts.sum(axis=1) + np.array(self.unnamed or 0)
         return sizes
 
     @cached_property
@@ -87,9 +95,12 @@ def most_credible(claims: NDArray[np.int64] | NDArray[np.float64]) -> float:
 
 @dataclass(frozen=True)
 class ClientData:
+    """`size` is the public number of its training samples, which counts unused ones too."""
+
     shard: Shard
     objective: str
     label_counts: NDArray[np.int64]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -124,23 +135,39 @@ class Federation:
     late: int = 0
     # False if it is known that no real site sends validation scores.
     validates: bool = True
+    # Where `schema` came from noised statistics.
+    noised: NoisedSchema | None = None
 
 
-def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:
-    """Split one dataset among clients. Every process derives the same split from the settings."""
+def load_simulated(settings: DataSettings) -> Dataset:
     sites = site_rule(settings.partition)
-    dataset = dataset or load_dataset(
+    return load_dataset(
         settings.dataset,
         settings.data_dir,
         label_column=settings.label_column,
         site_column=sites.column if sites else "",
         site_folders=sites is not None and not sites.column,
-        allow_one_class=settings.inherited is not None,
+        allow_one_class=settings.inherited is not None or settings.options.is_private,
         options=settings.options_for(settings.inherited),
     )
+
+
+def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:
+    """Split one dataset among clients. Every process derives the same split from the settings."""
+    dataset = dealt = dataset or load_simulated(settings)
     if settings.inherited:
         check_inherited(dataset, settings)
         dataset = conformed(dataset, settings.inherited)
+        # A private run's statistics were of the clients as its own classes deal them.
+        dealt = dealt if settings.options.is_private else dataset
+    elif not (settings.options.is_private or settings.options.has_first_privacy_rules):
+        dataset = without_rare_classes(dataset, settings.options.min_category_rows)
+    if lost := [name for name in dealt.class_names if name not in (*dataset.class_names, MISSING)]:
+        tell_once(
+            f"Note: the model lacks the rare classes {listed(lost)}; their rows are not used."
+        )
+    if not len(dataset.usable("test")):
+        raise FedmooError(f"No test sample of {dataset.name} has a target that the model knows.")
     for column, keys in dataset.groups("train", np.arange(len(dataset.y_train))).items():
         if np.count_nonzero(np.unique(keys)) < 2:
             raise refused(column, "has fewer than two groups in the training data")
@@ -149,7 +176,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         problem = f"is more than half of the {len(dataset.y_train)} training samples"
         raise SettingError("reference-samples", reserved, problem, len(dataset.y_train) // 10 or 1)
     split = partition(
-        dataset,
+        dealt,
         settings.partition,
         settings.num_partitions,
         samples_per_client=settings.samples_per_client,
@@ -165,34 +192,52 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         for number, shard in enumerate(split.shards)
     }
     counts = np.stack([client.label_counts for client in clients.values()])
+    if settings.privacy:
+        counts = np.array([[client.size] for client in clients.values()])
+    elif not counts.any(axis=1).all():
+        problem = "leaves a client only classes that are too rare to name"
+        raise SettingError("min-category-rows", settings.options.min_category_rows, problem, 0)
     roster = Roster(
         names=list(dataset.site_names) or [str(number) for number in clients],
-        label_counts=counts.sum(axis=1, keepdims=True) if settings.privacy else counts,
+        label_counts=counts,
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
-    data = HostData(dataset, clients, split.reserved)
-    warnings = [] if settings.privacy and settings.inherited else simulated_disagreements(dataset)
+    data = HostData(dataset, clients, dataset.usable("train", split.reserved))
+    warnings = simulated_disagreements(dataset) if dataset.cells is None else []
+    if settings.privacy:
+        # They quote the data, so they are for the terminal alone.
+        while warnings:
+            tell_once(f"Warning: {warnings.pop(0)}")
     iid = is_iid(settings.partition)
     return Federation(dataset.name, dataset.schema, roster, data, iid=iid, warnings=warnings)
 
 
 def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     assert settings.inherited is not None
+    if settings.is_agreed:
+        return
     key = "schema-from" if settings.schema_from else "init-from"
     try:
-        check_fits(dataset.schema, settings.inherited)
+        if settings.options.is_private:
+            check_mostly_fits(dataset, settings.inherited)
+        else:
+            check_fits(dataset.schema, settings.inherited)
     except FedmooError as error:
         value, problem = settings.schema_from or settings.init_from, str(error).rstrip(".")
         if settings.schema_from:
             problem = problem.partition(". To learn other")[0]
         raise SettingError(key, value, problem, "") from None
     own = {*dataset.feature_names, *features_of(dataset.columns)}
-    if unused := sorted(own - set(settings.inherited.feature_names)):
+    known = settings.inherited.feature_names
+    known += tuple(map(column_of, known)) if settings.options.is_private else ()
+    if unused := sorted(own - set(known)):
         tell_once(f"Note: the model of {key} has no use for {listed(unused)}.")
 
 
 def client_of(dataset: Dataset, shard: Shard, objective: str) -> ClientData:
-    return ClientData(shard, objective, dataset.label_counts(shard.train))
+    train, validation = (dataset.usable("train", rows) for rows in (shard.train, shard.validation))
+    usable = Shard(train, validation, dataset.usable("test", shard.test))
+    return ClientData(usable, objective, dataset.label_counts(train), len(shard.train))
 
 
 def parse_priority(key: str, text: str) -> float:

@@ -33,6 +33,10 @@ class LabelMap:
     def __bool__(self) -> bool:
         return bool(self._exact)
 
+    @property
+    def names(self) -> set[str]:
+        return set(self._exact.values())
+
     def name_of(self, label: str) -> str | None:
         label = label.replace("/", "-")
         return self._exact.get(label.replace(",", "-")) or self._loose.get(_loosely(label))
@@ -47,7 +51,7 @@ class LabelMap:
         return mapped[codes], np.array(list(map(bool, names.values())))[codes]
 
     def notes(self, classes: Iterable[str]) -> list[str]:
-        names = set(map(_loosely, self._exact.values()))
+        names = set(map(_loosely, self.names))
         others = sorted(each for each in classes if not (_loosely(each) in names or is_gap(each)))
         return [f"label-map leaves these labels as they are: {listed(others)}"] * bool(
             self and others

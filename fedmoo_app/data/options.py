@@ -23,11 +23,15 @@ class ReadOptions:
     features: tuple[str, ...] = ()
     # Those that the fairness criteria name, whether they are features or not.
     group_columns: tuple[str, ...] = ()
-    # Whether test rows are drawn without a look at the labels, so that no label moves other rows.
-    splits_blindly: bool = False
+    # Under differential privacy no row may change how the others are read. Test rows are chosen
+    # by their position, a row that cannot be used stays in the count, and a bad cell is a gap.
+    is_private: bool = False
     # For resuming a run that an earlier release began: see `records.checkpoint.EarlierRules`.
     has_first_rules: bool = False
     has_first_image_rules: bool = False
+    has_first_privacy_rules: bool = False
+    # Under those, whether test rows are drawn without a look at the labels.
+    splits_blindly: bool = False
 
 
 CLASSIFYING = ReadOptions()

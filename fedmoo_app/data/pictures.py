@@ -32,24 +32,32 @@ class _Header(NamedTuple):
 
 
 def stack_for_training(
-    pictures: Sequence[Picture], is_train: NDArray[np.bool_], notes: list[str], large: bool = False
+    pictures: Sequence[Picture],
+    is_train: NDArray[np.bool_],
+    notes: list[str],
+    large: bool = False,
+    by_majority: bool = False,
 ) -> np.ndarray:
     """N x H x W x C, in colour if any image is. The training images alone decide the size.
 
     Those that need resizing stay `large` for a pretrained model, which learned on such images.
+    Under privacy, size and colour go `by_majority`, so that an odd image leaves no trace in them.
     """
     headers = _headers(pictures)
     sizes = np.array([header[:2] for header in headers])
-    size = sizes[is_train][0]
+    distinct, counts = np.unique(sizes[is_train], axis=0, return_counts=True)
+    size, is_usual = distinct[counts.argmax()], 2 * counts.max() > counts.sum()
     is_small = size.max() <= LARGEST_KEPT_SIDE or pictures[0].is_as_stored
-    if not (is_small and (sizes[is_train] == size).all()):
+    if not (is_small and (is_usual if by_majority else len(distinct) == 1)):
         median = np.median(sizes[is_train], axis=0)
+        median = np.full(2, RESIZED_SIDE) if by_majority and not is_usual else median
         size = np.maximum(np.rint(median * min(1, RESIZED_SIDE / median.max())), 1)
         size = np.full(2, LARGEST_KEPT_SIDE) if large else size
     height, width = map(int, size)
     if resized := int((sizes != size).any(axis=1).sum()):
         notes.append(f"{resized:,} of {len(sizes):,} images were resized to {width}x{height}")
-    channels = 3 if any(header.is_colour for header in headers) else 1
+    coloured = sum(header.is_colour for header in headers)
+    channels = 3 if coloured > by_majority * len(headers) / 2 else 1
     return _stack(pictures, headers, (channels, height, width))
 
 

@@ -48,7 +48,7 @@ def measures_of(cards: Sequence[SiteCard], features: Sequence[str]) -> Measures:
         aligned(np.array([c.mean, c.std]), c.feature_names or features, features) for c in cards
     ]
     mean, std = np.stack(scalings, axis=1)
-    count = np.ones_like(mean) * [[sum(card.label_counts)] for card in cards]
+    count = np.ones_like(mean) * [[card.size] for card in cards]
     positions = {name: position for position, name in enumerate(features)}
     for site, card in enumerate(cards):
         for column, term in (card.column_terms or {}).items():

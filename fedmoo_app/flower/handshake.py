@@ -141,6 +141,33 @@ def gather(
         channel.pause()
 
 
+def inquire(
+    channel: Channel, greeting: Greeting, sites: Mapping[int, str], timeout: float
+) -> list[Introduction]:
+    """Every site's answer to a further greeting, in the order of their names."""
+    sent = {
+        node: addressed(wire.pack(greeting), node, MessageType.QUERY, timeout) for node in sites
+    }
+    channel.send(sent.values())
+    found: dict[int, Introduction] = {}
+    deadline = time.monotonic() + timeout
+    while waiting := {node: each for node, each in sent.items() if node not in found}:
+        replies = channel.collect(waiting.values())
+        for node, message in waiting.items():
+            answer: Introduction | str = f"no reply within {timeout:g} s (round-timeout)"
+            if reply := replies.get(message.metadata.message_id):
+                answer = opened(Introduction, reply)
+            elif time.monotonic() < deadline:
+                continue
+            if isinstance(answer, str) or answer.problem:
+                problem = answer if isinstance(answer, str) else one_line(answer.problem)
+                raise FedmooError(f"Site {sites[node]!r} cannot take part: {problem.rstrip('.')}.")
+            found[node] = answer
+        if len(found) < len(sent):
+            channel.pause(len(waiting))
+    return [found[node] for node in sorted(sites, key=sites.__getitem__)]
+
+
 def expected_sites(sites: str) -> tuple[int, list[str]]:
     """How many sites `sites` asks for, and their names if it gives them."""
     text = sites.strip()
@@ -179,7 +206,7 @@ def _admit(node: int, introduction: Introduction, names: list[str], log: Log) ->
     if problem:
         raise FedmooError(f"{name} cannot take part: {problem}.")
     if introduction.card:
-        log(f"{name} is here, with {sum(introduction.card.label_counts):,} training samples.")
+        log(f"{name} is here, with {introduction.card.size:,} training samples.")
     return True
 
 

@@ -1,10 +1,13 @@
 """What the ServerApp and a node send each other: a greeting first, then rounds."""
 
+from pydantic import Field
+
 from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.flower.wire import WireModel
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -14,18 +17,19 @@ class NodeSettings(WireModel):
 
     data: DataSettings
     host: HostSettings
-    # Of a private run that has begun: the name under which sites have granted it their epsilon.
+    # Of a private run: the name under which sites have granted it their epsilon.
     run: str = ""
-    # The setting, if any, for which a site cannot do with the kernels alone.
+    # The setting, if any, for which a site cannot do with the kernels alone. A site adds its own.
     needs_torch: str = "this run"
 
 
 class Greeting(WireModel):
     code: str
     settings: NodeSettings
-    wanted_scores: tuple[str, ...]
+    wanted_scores: tuple[str, ...] = ()
     # Of a run that has begun.
     agreed: Schema | None = None
+    queries: tuple[Query, ...] = ()
 
 
 class Introduction(WireModel):
@@ -39,6 +43,7 @@ class Introduction(WireModel):
     validates: bool = True
     # How its data differ from what was agreed.
     misfit: str = ""
+    answers: list[Answer] = Field(default_factory=list)
     problem: str = ""
 
 

@@ -49,7 +49,7 @@ class _LaunchedStrategy(FedMooStrategy):
         if counts is None:
             return super()._connect(channel, settings, initial)
         return connect(
-            channel, settings, self._log, lambda each, sites: take_over(each, counts, sites), False
+            channel, settings, self._log, lambda each, sites: take_over(each, counts, sites), counts
         )
 
     def _on_folder(self, folder: Path, transport: MessageTransport) -> None:

@@ -3,49 +3,59 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import counted
-from fedmoo_app.data.agreement import federate
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.federation import DataSettings, Federation
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.exposure import exposure_warnings
-from fedmoo_app.flower.handshake import WaitSettings, gather
-from fedmoo_app.flower.messages import NodeSettings
+from fedmoo_app.flower.fingerprint import code_fingerprint
+from fedmoo_app.flower.handshake import WaitSettings, gather, inquire
+from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.plan import Counts
+from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.late_sites import with_late_site
 from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.plan_traits import scores_wanted
+from fedmoo_app.runs.resume import as_it_began
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
 
 
 def connect(
-    channel: Channel, settings: Settings, log: Log, make_job: MakeJob, plans: bool
+    channel: Channel, settings: Settings, log: Log, make_job: MakeJob, planned: Counts | None
 ) -> tuple[Job, MessageTransport]:
-    """`plans` says whether `make_job` may need the sites' scores of their data."""
+    """Unless the run is `planned` already, `make_job` may need the sites' scores of their data."""
+    if settings.privacy and not planned:
+        # An app lists every key, but a plan keeps only those that were chosen.
+        chosen, config = settings.chosen_keys | channel.overridden, settings.as_config()
+        settings = parse_settings({key: config[key] for key in config if key in chosen})
     if "plan-goal" in channel.overridden:
         settings = settings.updated({"plan-goal": settings.plan_goal})
     settings = resolved_by_daemon(settings, log)
     job, files, known, late, run = None, None, {}, [], ""
+    noised = planned.noised if planned else None
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
         job = make_job(settings, None)
         files = shared_files(job.server.weights.nbytes, job.counts.n_sc, len(channel.online()))
     elif saved := checked_folder(settings):
-        run = saved.server.get("privacy", {}).get("run", "")
+        run = saved.privacy_run
         cards = read_cards(Path(settings.output_dir))
+        settings = as_it_began(settings)
         known, late = (
             {name: cards[name] for name in saved.clients if name in cards},
             saved.late_sites,
@@ -53,22 +63,37 @@ def connect(
     if not channel.on_ray:
         for warning in exposure_warnings():
             log(warning)
-    for_nodes = _for_nodes(job.settings if job else settings, run)
+    data = (
+        data_settings(job.settings, job.federation.noised) if job else for_sites(settings, noised)
+    )
+    for_nodes = _for_nodes(job.settings if job else settings, data, noised.run if noised else run)
     waiting = settings.pick(WaitSettings)
-    wanted = scores_wanted(settings) if plans and not known else ()
+    wanted = () if planned or known else scores_wanted(settings)
     attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late))
     if attendance.cards:
-        sites = federate(as_at_the_start(attendance.sites, known), for_nodes.data.inherited, late)
+        names = {node: card.name for node, card in attendance.cards.items()}
+
+        def asked(**fields: Any) -> list[Introduction]:
+            greeting = Greeting(code=code_fingerprint(), settings=for_nodes, **fields)
+            return inquire(channel, greeting, names, settings.round_timeout)
+
+        present = Sites(
+            as_at_the_start(attendance.sites, known),
+            lambda queries: [each.answers for each in asked(queries=tuple(queries))],
+            lambda schema: not any(each.misfit for each in asked(agreed=schema)),
+        )
+        sites = of_sites(settings, present, noised, late)
         job = make_job(settings, replace(sites, validates=attendance.validates))
         privacy = job.server.protection.privacy
-        for_nodes = _for_nodes(job.settings, privacy.run if privacy else "")
+        data = for_sites(job.settings, sites.noised)
+        for_nodes = _for_nodes(job.settings, data, privacy.run if privacy else "")
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
     log(f"Engine: Flower, {counted(len(nodes), 'node')} hosting simulated clients.")
     transport = SimulationTransport(
         channel,
-        _for_nodes(job.settings),
+        _for_nodes(job.settings, data_settings(job.settings, job.federation.noised)),
         settings.round_timeout,
         job.federation,
         log,
@@ -94,8 +119,6 @@ def with_arrivals(job: Job, transport: SiteTransport, log: Log) -> Job:
     return job
 
 
-def _for_nodes(settings: Settings, run: str = "") -> NodeSettings:
-    data, host = data_settings(settings), settings.pick(HostSettings)
-    return NodeSettings(
-        data=data, host=host, run=run, needs_torch=setting_that_needs_torch(settings)
-    )
+def _for_nodes(settings: Settings, data: DataSettings, run: str = "") -> NodeSettings:
+    host, needs_torch = settings.pick(HostSettings), setting_that_needs_torch(settings)
+    return NodeSettings(data=data, host=host, run=run, needs_torch=needs_torch)

@@ -11,7 +11,15 @@ from fedmoo_app.client.held_models import ModelFiles
 from fedmoo_app.client.kept_state import KeptState
 from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.site import Site
-from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, admit, check_terms, released, sends
+from fedmoo_app.client.site_budget import SiteBudget
+from fedmoo_app.client.site_terms import (
+    UNNOISED_REFUSAL,
+    admitted,
+    check_terms,
+    demands_privacy,
+    discreetly,
+    released,
+)
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.flower.messages import (
     Briefing,
@@ -30,14 +38,23 @@ _STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
 
 def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Introduction:
     config, settings = parse_site_config(context.node_config), greeting.settings
-    check_terms(config, settings.host.terms, settings.run)
-    if settings.host.terms.privacy != settings.data.privacy or (
-        settings.data.privacy and greeting.wanted_scores
-    ):
+    terms = settings.host.terms
+    check_terms(config, settings.host, settings.data, settings.run)
+    if terms.privacy and greeting.wanted_scores:
         raise FedmooError(UNNOISED_REFUSAL)
     light.refuse_if_only_light(config, settings.needs_torch)
     light.check_own_terms(config)
-    site, scores = Site(settings.data, config), None
+    if demands_privacy(config) and not greeting.queries:
+        SiteBudget(config, terms).check_room(settings.run)
+    with discreetly(terms):
+        site = Site(settings.data, config, has_joined=bool(greeting.queries))
+        if greeting.queries:
+            return bare.model_copy(update={"answers": site.answers(greeting.queries, terms)})
+        return _with_card(bare, greeting, site)
+
+
+def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introduction:
+    config, settings, scores = site.config, greeting.settings, None
     obstacle = _obstacle(settings, config, site.objective, site.dataset.schema)
     if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
         with importing_torch():
@@ -45,10 +62,11 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
             from fedmoo_app.surrogate.site_scores import site_scores
         choose_device(settings.host.model.device)
         scores = site_scores(site.dataset, greeting.wanted_scores)
+    card = site.card(settings.host, scores)
     fields = {
-        "card": site.card(settings.host.model, scores),
+        "card": card,
         "backend": f"torch, for {obstacle}" if obstacle else light.BACKEND,
-        "validates": site.validates and sends(config, "validation"),
+        "validates": site.validates and card.scores == "all",
         "misfit": site.misfit(greeting.agreed) if greeting.agreed else "",
     }
     return bare.model_copy(update=fields)
@@ -75,17 +93,20 @@ def answer(briefing: Briefing, request: Request, context: Context) -> Reply:
     # It takes no secrets from the server.
     secrets = context.state.config_records.get(_SECRETS, ConfigRecord()).get("json")
     request = replace(request, secrets={client: secrets} if isinstance(secrets, bytes) else {})
+    terms = settings.host.terms
+    check_terms(config, settings.host, settings.data, settings.run)
     if request.is_keying:
         reply = answer_keying(request, client)
     else:
-        admit(config, settings.host.terms, request)
-        data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
-        reply = released(config, request, _worked(request, data, config, settings, context))
+        request = admitted(config, terms, settings.run, request)
+        with discreetly(terms):
+            data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
+            reply = _worked(request, data, config, settings, context)
     if reply.secrets:
         context.state[_SECRETS] = ConfigRecord({"json": reply.secrets})
-    if request.is_timed and not settings.host.terms.privacy:
+    if request.is_timed:
         reply.metrics[WORK_SECONDS] = time.perf_counter() - began
-    return replace(reply, client_state={}, secrets=b"")
+    return released(config, terms, request, reply)
 
 
 def _worked(
@@ -93,8 +114,9 @@ def _worked(
 ) -> Reply:
     """Its state goes to disk, or else into the context, which a restart loses."""
     ((client, own),) = data.clients.items()
-    kept = KeptState(request.state_tags.get(client, ""))
-    passing = context.state.array_records.get(_STATE, ArrayRecord())
+    owner = settings.run if settings.data.options.is_private else ""
+    kept = KeptState(request.state_tags.get(client, ""), owner)
+    passing = context.state.array_records.get(_STATE + owner, ArrayRecord())
     state = {name: array.numpy() for name, array in passing.items()} or kept.state
     request = replace(request, client_state={client: state})
     if _obstacle(settings, config, own.objective, data.dataset.schema):
@@ -106,7 +128,8 @@ def _worked(
         reply = light.LightHost(settings.host, data, files).answer(request)
     reply = kept.keep_if_possible(reply, request.server_round)
     if reply.client_state or reply.state_tag:
-        context.state[_STATE] = ArrayRecord({k: Array(v) for k, v in reply.client_state.items()})
+        arrays = {name: Array(values) for name, values in reply.client_state.items()}
+        context.state[_STATE + owner] = ArrayRecord(arrays)
     return reply
 
 

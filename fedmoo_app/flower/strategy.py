@@ -165,7 +165,7 @@ class FedMooStrategy(Strategy):
     ) -> tuple[Job, MessageTransport]:
         log = self._log
         return connect(
-            channel, settings, log, lambda each, sites: prepare(each, log, sites, initial), True
+            channel, settings, log, lambda each, sites: prepare(each, log, sites, initial), None
         )
 
     def _has_ended(self, job: Job) -> bool:

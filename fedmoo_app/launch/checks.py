@@ -30,7 +30,7 @@ from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
 from fedmoo_app.launch.deployment import LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
-from fedmoo_app.protocol.settings import HostSettings, ModelSettings
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.records.table_keys import TableKeys
@@ -86,7 +86,8 @@ def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
         options = ReadOptions(
             settings.input_kind, drop_columns=settings.drop_columns, table=settings.pick(TableKeys)
         )
-        for_site = settings.pick(DataSettings, held_out=0, options=options, inherited=None)
+        fixed = {"held_out": 0, "inherited": None, "is_agreed": False}
+        for_site = settings.pick(DataSettings, options=options, **fixed)
     else:
         from fedmoo_app.runs.data_settings import data_settings
 
@@ -95,8 +96,8 @@ def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
     if is_light:
         host, schema = settings.pick(HostSettings), site.dataset.schema
         refuse_if_only_light(config, own_obstacle(host, config, site.objective, schema))
-    card = site.card(settings.pick(ModelSettings))
-    return f"{sum(card.label_counts):,} samples for training in {config.data_path}"
+    card = site.card(settings.pick(HostSettings))
+    return f"{card.size:,} samples for training in {config.data_path}"
 
 
 def _key(path: Path) -> str:

@@ -2,17 +2,16 @@
 
 import os
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.loading import names_function
 from fedmoo_app.data.readers import npz
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
-from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.federations import simulated
 
 _EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
 
@@ -34,15 +33,17 @@ def described_site(text: str) -> SiteConfig:
     return site.model_copy(update={key: str(expanded(paths[key]).absolute()) for key in paths})
 
 
+def as_simulation(settings: Settings, count: int) -> Federation:
+    # The sites themselves hold samples out and cap them.
+    whole = settings.replaced(num_partitions=count, validation_fraction=0, samples_per_client=0)
+    return simulated(whole)
+
+
 def split_into_sites(
-    settings: Settings, count: int, folder: Path
+    settings: Settings, count: int, folder: Path, federation: Federation | None = None
 ) -> tuple[Settings, list[SiteConfig]]:
     """A file for each simulated client. Its objective and priority move into its node config."""
-    # The sites themselves hold samples out and cap them.
-    whole = replace(
-        data_settings(settings), num_partitions=count, validation_fraction=0, samples_per_client=0
-    )
-    federation = simulate(whole)
+    federation = federation or as_simulation(settings, count)
     roster, pooled = federation.roster, federation.data
     assert pooled is not None
     if len(roster) != count:

@@ -1,6 +1,7 @@
 """`fedmoo federation`: one run on real SuperNodes that last as long as it does."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,26 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.site import Site
-from fedmoo_app.client.site_terms import sends
-from fedmoo_app.data.agreement import federate
+from fedmoo_app.client.site_budget import SiteBudget
+from fedmoo_app.client.site_terms import check_terms, demands_privacy
 from fedmoo_app.launch.engine import working_directory
-from fedmoo_app.launch.local_sites import described_site, split_into_sites
+from fedmoo_app.launch.local_sites import as_simulation, described_site, split_into_sites
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
-from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
+from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
 from fedmoo_app.records.site_config import SiteConfig
-from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import checked_folder, prepare
 from fedmoo_app.runs.paths import with_absolute_paths
 from fedmoo_app.runs.plan_traits import scores_wanted
+from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.surrogate.site_scores import site_scores
 
 
@@ -41,12 +45,14 @@ def run_federation(
     settings = with_absolute_paths(settings)
     choose_device(settings.device)
     with scratch_folder() as scratch:
-        sites = [described_site(text) for text in descriptions]
+        sites, noised = [described_site(text) for text in descriptions], None
         if count:
-            settings, sites = split_into_sites(settings, count, scratch / "data")
+            whole = as_simulation(settings, count)
+            settings, sites = split_into_sites(settings, count, scratch / "data", whole)
+            noised = whole.noised
         settings = settings.replaced(sites=str(len(sites)))
         with cache_in(scratch / "cache" if count else None):
-            counts = _prepared(settings, sites, log)
+            counts = _prepared(settings, sites, log, noised)
             app = scratch / "app"
             stage_app(settings, app, is_local=True)
             log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
@@ -55,23 +61,42 @@ def run_federation(
                 return stream_run(superlink, app, [], log, lambda: counts)
 
 
-def _prepared(settings: Settings, configs: Sequence[SiteConfig], log: Log) -> Counts:
+def _prepared(
+    settings: Settings, configs: Sequence[SiteConfig], log: Log, noised: NoisedSchema | None = None
+) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
-    cards, for_sites, validates = [], data_settings(settings), False
-    wanted = scores_wanted(settings)
-    model = settings.pick(ModelSettings)
-    for config in configs:
-        try:
-            site = Site(for_sites, config, discreet=False)
-            cards.append(
-                site.card(model, site_scores(site.dataset, () if config.light else wanted))
-            )
-            validates |= site.validates and sends(config, "validation")
-        except FedmooError as error:
-            raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None
-    if settings.resume and settings.output_dir:
+    saved, settings = checked_folder(settings), as_it_began(settings)
+    data, host = for_sites(settings, noised), settings.pick(HostSettings)
+    run, wanted = saved.privacy_run if saved else "", scores_wanted(settings)
+    sites, cards, validates = [], [], False
+    for config in sorted(configs, key=lambda config: config.name):
+        with _blamed(config):
+            check_terms(config, host, data, run)
+            if demands_privacy(config):
+                SiteBudget(config, host.terms).check_room(run)
+            sites.append(site := Site(data, config, discreet=False))
+            cards.append(site.card(host, site_scores(site.dataset, () if config.light else wanted)))
+            validates |= site.validates and cards[-1].scores == "all"
+    if saved:
         cards = as_at_the_start(cards, read_cards(Path(settings.output_dir)))
-    saved = checked_folder(settings)
-    federation = federate(cards, for_sites.inherited, saved.late_sites if saved else ())
+
+    def answers(site: Site, queries: Sequence[Query]) -> list[Answer]:
+        with _blamed(site.config):
+            return site.answers(queries, host.terms)
+
+    present = Sites(
+        cards,
+        lambda queries: [answers(site, queries) for site in sites],
+        lambda schema: not any(site.misfit(schema) for site in sites),
+    )
+    federation = of_sites(settings, present, noised, saved.late_sites if saved else ())
     with torch_threads(settings.threads):
         return prepare(settings, log, replace(federation, validates=validates)).counts
+
+
+@contextlib.contextmanager
+def _blamed(config: SiteConfig) -> Iterator[None]:
+    try:
+        yield
+    except FedmooError as error:
+        raise FedmooError(f"Site {config.name!r} cannot take part: {error}") from None

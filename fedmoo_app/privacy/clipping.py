@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.layout import Layout, Role
 from fedmoo_app.protocol.protection import Noising
 
 # Of the accounted 1 / noise^2, this share pays for an adaptive clip's count.
@@ -40,6 +42,22 @@ def shortened(vector: Vector, bound: float) -> Vector:
     if not math.isfinite(length):
         return np.zeros_like(vector)
     return vector * np.float32(_JUST_UNDER * bound / length)
+
+
+def refuse_running_statistics(privacy: str, model: str, layout: Layout) -> None:
+    """Buffers travel beside the clipped parameters. The server and each client check this."""
+    if privacy and layout.buffers:
+        problem = (
+            f"has running statistics, which privacy={privacy} cannot protect. Take GroupNorm or "
+            "LayerNorm, trainable=head or personalise=batchnorm"
+        )
+        raise SettingError("model", model, problem, "resnet18-gn")
+
+
+def usual_weight(layout: Layout) -> float:
+    """The size of an initial weight. Noise that adds up to more than this wipes out the model."""
+    units = sum(entry.shape[0] for entry in layout.having(Role.SHARED) if len(entry.shape) > 1)
+    return math.sqrt(max(1, units) / layout.parameters)
 
 
 def next_clip(clip: float, share_within: float, server_round: int) -> float:

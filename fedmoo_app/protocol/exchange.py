@@ -10,6 +10,7 @@ from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.protection import Keyed, Keying, Noising
+from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.tasks.tally import Tally
 
 Value = TypeVar("Value")
@@ -30,6 +31,8 @@ PERSONAL_SPLITS = {"validation": "personal validation", "test": "personal test"}
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Of `Reply.metrics` in a private round: the share of updates or gradients within the clip.
 WITHIN = "within"
+# Of a client's own `Reply.metrics`: DP-SGD sets it after its last step, and the upload demands it.
+NOISED = "noised"
 # Of `Reply.metrics` in a timed round: by the site's own clock, and by the server's.
 WORK_SECONDS, ROUND_TRIP_SECONDS = "work_seconds", "round_trip_seconds"
 LATE = "the round closed before it answered (round-deadline, over-select)"
@@ -114,6 +117,9 @@ class Request:
     descent: Descent | None = None
     closing: Closing | None = None
     is_timed: bool = False
+    score_query: ScoreQuery | None = None
+    # A site sets it by its own terms, whatever the server sent.
+    withholds_loss: bool = False
 
     @property
     def span(self) -> int:
@@ -169,6 +175,8 @@ class Reply:
     state_tag: str = ""
     keyed: Keyed | None = None
     secrets: bytes = b""
+    # The answer to a `ScoreQuery`.
+    noised_counts: list[float] = field(default_factory=list)
 
 
 class Transport(Protocol):

@@ -16,6 +16,7 @@ class Terms:
     delta: float
     privacy_seed: str
     secure_aggregation: bool
+    exact_scores: bool = False
 
 
 @dataclass(frozen=True)

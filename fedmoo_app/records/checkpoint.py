@@ -16,8 +16,9 @@ from safetensors.numpy import save
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.base import Config, format_number
 from fedmoo_app.records.plan import Counts
+from fedmoo_app.records.schema import NoisedSchema
 
-FORMAT = 5
+FORMAT = 6
 FROZEN = "frozen-{}.safetensors"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -36,6 +37,7 @@ class Checkpoint:
     Format 2 held them apart. Format 3 only names them: see `runs.frozen_tensors`.
     Format 4 may name a client's state too: see `server.client_states`.
     Format 5 may have sites that joined late.
+    Format 6 may have a noised schema among its `counts`, and counts what that cost.
     """
 
     config: Config
@@ -50,12 +52,18 @@ class Checkpoint:
     feature_names: list[str] | None = None
     has_first_rules: bool = True
     has_first_image_rules: bool = True
+    has_first_privacy_rules: bool = True
     # How many of `clients`, the last ones.
     late: int = 0
 
     @property
     def late_sites(self) -> list[str]:
         return self.clients[len(self.clients) - self.late :]
+
+    @property
+    def privacy_run(self) -> str:
+        """The name under which sites have granted a private run its epsilon."""
+        return str(self.server.get("privacy", {}).get("run", ""))
 
     def encoded(self) -> bytes:
         return encode(vars(self) | {"counts": json.dumps(self.counts.plain())})
@@ -64,6 +72,8 @@ class Checkpoint:
     def decoded(cls, state: State, version: int) -> "Checkpoint":
         if version == 1:
             state = _from_format_1(state)
+        if version < 6 and state["config"].get("privacy"):
+            state = state | {"config": state["config"] | {"exact-scores": True}}
         fields: State = state | {"counts": Counts.model_validate_json(state["counts"])}
         return cls(**fields)
 
@@ -105,9 +115,12 @@ class EarlierRules(NamedTuple):
     has_first_rules: bool = False
     # Images inside parquet are neither turned, scaled, shrunk nor laid on white.
     has_first_image_rules: bool = False
+    # Every class is named. A private run has exact scores and an exact schema, and draws its
+    # test rows at random.
+    has_first_privacy_rules: bool = False
 
 
-def earlier_rules(folder: Path) -> EarlierRules:
+def how_it_began(folder: Path) -> tuple[EarlierRules, NoisedSchema | None]:
     """Without reading any array. Whatever is wrong with the file is for `read_checkpoint`."""
     for path in (folder / LATEST, folder / PREVIOUS):
         with (
@@ -115,8 +128,10 @@ def earlier_rules(folder: Path) -> EarlierRules:
             safe_open(path, "np") as file,
         ):
             state = json.loads((file.metadata() or {})["state"])
-            return EarlierRules(*(bool(state.get(rule, True)) for rule in EarlierRules._fields))
-    return EarlierRules()
+            rules = EarlierRules(*(bool(state.get(rule, True)) for rule in EarlierRules._fields))
+            noised = json.loads(state.get("counts", "{}")).get("noised")
+            return rules, noised and NoisedSchema.model_validate(noised)
+    return EarlierRules(), None
 
 
 def read_state(path: Path) -> tuple[State, int]:

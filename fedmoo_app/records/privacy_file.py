@@ -1,5 +1,7 @@
 """The file in which a site counts the privacy that it has granted, over all runs."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from fedmoo_app.records.base import Record, Versioned
@@ -17,7 +19,23 @@ class Grant(Record):
     steps: int
     turns: int
     taken: int = 0
+    # As in `records.checkpoint.EarlierRules`. All grants of format 1 have them.
+    has_first_privacy_rules: bool = True
+
+
+class Release(Record):
+    """Noised statistics or scores: one Gaussian step without sampling."""
+
+    date: str
+    run: str
+    noise_multiplier: float = Field(gt=0)
+    delta: float = Field(ge=0)
 
 
 class PrivacyFile(Versioned):
+    """Format 2 has `releases`, by a digest under `secret`. Their noise derives from that secret."""
+
+    format: Literal[1, 2]  # type: ignore[assignment]
     runs: dict[str, Grant]
+    releases: dict[str, Release] = Field(default_factory=dict)
+    secret: str = ""

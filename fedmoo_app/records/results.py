@@ -97,7 +97,9 @@ class Personal(Scores):
 
 
 class Guarantee(Record):
-    """`steps` Gaussian steps, each sampling at `sampling_rate`, have spent `epsilon`."""
+    """`steps` Gaussian steps, each sampling at `sampling_rate`, have spent `epsilon`, together
+    with one step without sampling for the noised statistics, whose thresholds took part of `delta`.
+    """
 
     unit: str
     epsilon: float
@@ -105,6 +107,8 @@ class Guarantee(Record):
     noise_multiplier: float
     sampling_rate: float
     steps: NonNegativeInt
+    statistics_noise_multiplier: float | None = None
+    statistics_delta: float = 0.0
     # The last one, if it is adaptive.
     clip: float
     # False under `privacy-seed`.
@@ -123,6 +127,8 @@ class Cost(Record):
     # The parts of `total_bytes`. Earlier releases did not tell them apart.
     down_bytes: NonNegativeInt | None = None
     up_bytes: NonNegativeInt | None = None
+    # Under a secret cohort, the bytes, the spend and the time are bounds that do not depend on it.
+    is_upper_bound: bool = False
     spend: float | None = None
     priced: bool = False
     modelled_seconds: float | None = None

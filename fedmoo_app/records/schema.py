@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
@@ -45,6 +45,9 @@ class Schema(Record):
     target_mean: tuple[float, ...] = ()
     target_std: tuple[NonNegativeFloat, ...] = ()
 
+    # Only a site's card may withhold them all.
+    needs_class_names: ClassVar[bool] = True
+
     @property
     def target_size(self) -> int:
         return math.prod(self.target_shape)
@@ -76,9 +79,25 @@ class Schema(Record):
             raise ValueError("an image has three axes")
         if features and not (len(features),) == (len(set(features)),) == self.input_shape:
             raise ValueError("needs one name for each feature")
-        if bool(self.class_names) != (self.target_kind == "class"):
+        has_classes = self.target_kind == "class"
+        if bool(self.class_names) != has_classes and (self.class_names or self.needs_class_names):
             raise ValueError("needs class names if and only if its targets are classes")
-        due = 0 if self.class_names else self.target_size if len(self.target_shape) == 1 else 1
+        due = 0 if has_classes else self.target_size if len(self.target_shape) == 1 else 1
         if not len(self.target_mean) == len(self.target_std) == due:
             raise ValueError("the targets' scaling does not fit their shape")
         return self
+
+
+class NoisedSchema(Record):
+    """A private run's schema, with what its statistics cost.
+
+    `run` is the name under which sites have booked that. `precision` is the sum of
+    1 / multiplier^2 over its Gaussian steps, and `delta` what its thresholds took.
+    """
+
+    run: str
+    data: Schema
+    precision: NonNegativeFloat
+    delta: NonNegativeFloat
+    # Whole sentences, on what the noise hid.
+    warnings: tuple[str, ...] = ()

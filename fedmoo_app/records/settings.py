@@ -132,6 +132,7 @@ class Settings(BaseModel):
     epsilon: float = Field(0.0, ge=0, le=1000)
     delta: float = Field(1e-5, ge=1e-12, le=0.1)
     clip: Annotated[float, Field(ge=1e-9, le=1e6)] | Literal["auto", "adaptive"] = "auto"
+    exact_scores: bool = False
     privacy_seed: str = ""
     secure_aggregation: bool = False
     norm_bound: Annotated[float, Field(ge=0, le=1e9)] | Literal["median"] = 0.0

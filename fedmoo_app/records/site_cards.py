@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -14,15 +14,28 @@ from fedmoo_app.records.site_config import SITE_NAME
 
 SITES = "sites.json"
 
+# Exact scores of all its samples or of its test samples, noised ones of those, or none.
+ScoresSent = Literal["all", "test", "noised", "none"]
+# They say nothing of a site's samples, or may change between the parts of a run.
+_TERMS = ("priority", "costs", "complexity", "scores")
+
 
 class SiteCard(Schema):
     """All that a site discloses before training.
 
-    Without classes, or under privacy, it has one count: its size.
+    Without classes, or under privacy, it has one count: its size. Under privacy it does not have
+    `statistics`: its schema is the run's, or has only the layout of the data.
     """
+
+    needs_class_names: ClassVar[bool] = False
 
     name: str = Field(min_length=1, max_length=100, pattern=SITE_NAME)
     label_counts: tuple[Annotated[int, Field(ge=0, lt=2**40)], ...]
+    # Its training samples in classes that are too rare to name.
+    unnamed: int = Field(0, ge=0, lt=2**40)
+    has_statistics: bool = True
+    # Those that it sends in this run.
+    scores: ScoresSent = "all"
     priority: float = Field(ge=1e-9, le=1e9)
     costs: dict[str, Annotated[float, Field(ge=0)]]
     complexity: dict[str, float] | None = None
@@ -37,13 +50,27 @@ class SiteCard(Schema):
         classes = self.class_names
         if len(set(classes)) < len(classes) or len(self.label_counts) not in (len(classes), 1):
             raise ValueError("needs one count for each class")
-        if not any(self.label_counts):
+        if not self.size:
             raise ValueError("has no samples")
         return self
 
+    @property
+    def size(self) -> int:
+        return sum(self.label_counts) + self.unnamed
+
     def has_same_data(self, other: "SiteCard") -> bool:
         """`other` is the card of the run's start. One of format 1 disclosed more of a table."""
-        terms = {"priority", "costs", "complexity"}
+        if not self.has_statistics:
+            return self.size == other.size
+        terms = set(_TERMS)
+        if self.unnamed > other.unnamed:
+            # Before format 3, a card named every class.
+            terms |= {"class_names", "label_counts", "unnamed"}
+            own, first = (
+                set(zip(c.class_names, c.label_counts, strict=False)) for c in (self, other)
+            )
+            if not (own <= first and self.size == other.size):
+                return False
         if other.column_terms is None:
             terms |= {"column_terms"}
         if other.column_terms is None and self.feature_names:
@@ -57,7 +84,7 @@ class SiteCard(Schema):
 def as_at_the_start(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) -> list[SiteCard]:
     """A resumed run keeps the features that it began with."""
     return [
-        card.model_copy(update=first.schema_fields() | {"column_terms": first.column_terms})
+        first.model_copy(update={key: getattr(card, key) for key in _TERMS})
         if (first := known.get(card.name)) and card.has_same_data(first)
         else card
         for card in cards
@@ -65,7 +92,7 @@ def as_at_the_start(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) ->
 
 
 class SiteList(Versioned):
-    format: Literal[1, 2]  # type: ignore[assignment]
+    format: Literal[1, 2, 3]  # type: ignore[assignment]
     sites: list[SiteCard]
 
 
@@ -73,7 +100,7 @@ def write_cards(folder: Path, cards: Iterable[SiteCard]) -> None:
     """Those that the folder has already stay as they first were."""
     known, given = read_cards(folder), {card.name: card for card in cards}
     if given.keys() - known.keys():
-        stored = SiteList(format=2, sites=[card for _, card in sorted((given | known).items())])
+        stored = SiteList(format=3, sites=[card for _, card in sorted((given | known).items())])
         write_atomically(folder / SITES, f"{stored.model_dump_json()}\n".encode())
 
 

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.assembly import make_dataset
-from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.federation import DataSettings, Federation
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.partitions import SiteRule, site_rule
 from fedmoo_app.records.settings import Settings
@@ -56,20 +57,22 @@ class Arrays:
     def federation(self, settings: Settings) -> Federation:
         """As for a file without a test split, a fifth is held out."""
         # Late, as it loads torch, and Flower is to start first.
-        from fedmoo_app.runs.data_settings import data_settings
+        from fedmoo_app.runs.federations import simulated
 
-        data = data_settings(settings)
+        return simulated(settings, load=self._dataset)
+
+    def _dataset(self, data: DataSettings) -> Dataset:
         dataset = make_dataset(
             NAME,
             self.x,
             self.y,
-            allow_one_class=data.inherited is not None,
+            allow_one_class=data.inherited is not None or data.options.is_private,
             options=data.options,
             clients=self.clients,
         )
         for note in dataset.notes:
             tell_once(f"Note on {NAME}: {note}.")
-        return simulate(data, dataset)
+        return dataset
 
     def save(self, folder: Path) -> Path:
         """For other processes, which get the same dataset from it."""

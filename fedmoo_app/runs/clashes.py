@@ -10,6 +10,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.attacks import parse_attack
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
@@ -47,6 +48,8 @@ class Need(enum.Flag):
     REAL_SITES = enum.auto()
     # No plan has reckoned the bytes of a budget with n-sc clients a round.
     NO_BUDGETED_PLAN = enum.auto()
+    # Every client tells losses or sums of its training samples.
+    TRAINING_FIGURES = enum.auto()
 
 
 def terms_of(settings: Settings) -> list[Term]:
@@ -65,6 +68,12 @@ def needs_of(settings: Settings) -> dict[str, Need]:
         ("correction", not is_none(settings.correction), Need.NO_LOCAL_TENSORS),
         ("personalise", not is_none(settings.personalise), Need.EVERY_SCORER | Need.NO_THRESHOLD),
         ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
+        ("selector", bool(selector_class(settings.selector).signals), Need.TRAINING_FIGURES),
+        (
+            "aggregator",
+            aggregator_class(settings.aggregator).needs_objective,
+            Need.TRAINING_FIGURES,
+        ),
         ("target-accuracy", settings.target_accuracy > 0, scores),
         ("patience", settings.patience > 0, scores),
         ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
@@ -92,9 +101,9 @@ def needs_of(settings: Settings) -> dict[str, Need]:
 def _needs_of_term(term: Term) -> Need:
     need = Need(0) if term.limit is None else Need.ONE_MODEL
     if isinstance(term.criterion, Parity):
-        return need | Need.TWO_CLASSES | Need.NO_THRESHOLD
+        return need | Need.TWO_CLASSES | Need.NO_THRESHOLD | Need.TRAINING_FIGURES
     if isinstance(term.criterion, WorstLoss):
-        return need | Need.EVERY_SCORER
+        return need | Need.EVERY_SCORER | Need.TRAINING_FIGURES
     return need | Need.HELD_OUT if term.criterion.needs_held_out else need
 
 
@@ -105,6 +114,12 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         raise refused(settings.label_column, "is the label itself")
     for key, need in needs.items():
         asker = f"{key}={str(config[key]).lower()}"
+        if Need.TRAINING_FIGURES in need and (silent := sorted(federation.roster.withholding)):
+            name = federation.roster.names[silent[0]]
+            problem = (
+                f"needs figures of the training samples, which site {name!r} withholds (scores)"
+            )
+            raise SettingError(key, config[key], problem, DEFAULTS[key])
         if Need.HELD_OUT in need and data is None:
             problem = "needs samples of the server's own, and with sites it has none"
             raise SettingError(key, config[key], problem, DEFAULTS[key])

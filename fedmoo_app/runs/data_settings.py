@@ -10,18 +10,20 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import normalise_name
-from fedmoo_app.records.schema import Schema
+from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of, terms_of
 from fedmoo_app.runs.privacy_clashes import refuse_unprotected
-from fedmoo_app.runs.resume import rules_at_the_start
+from fedmoo_app.runs.resume import as_it_began, rules_at_the_start, schema_at_the_start
 from fedmoo_app.runs.warm_start import inherited_schema
 from fedmoo_app.strategies.terms import group_columns
 from fedmoo_app.tasks.build import task_class
 
 
-def data_settings(settings: Settings) -> DataSettings:
-    refuse_unprotected(settings)
+def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> DataSettings:
+    """`noised` is a private run's schema, once it has one."""
+    refuse_unprotected(as_it_began(settings))
+    rules, noised = rules_at_the_start(settings), noised or schema_at_the_start(settings)
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     inherited = inherited_schema(settings)
     kind: str = settings.input_kind
@@ -32,11 +34,12 @@ def data_settings(settings: Settings) -> DataSettings:
         input_kind=kind,
         cleared_columns=settings.category_columns,
         features=(),
-        splits_blindly=settings.privacy == "sample",
+        is_private=bool(settings.privacy) and not rules.has_first_privacy_rules,
+        splits_blindly=settings.privacy == "sample" and rules.has_first_privacy_rules,
         group_columns=group_columns(terms_of(settings)),
         target_kind=task_class(settings.task).target_kind,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
-        **rules_at_the_start(settings)._asdict(),
+        **rules._asdict(),
     )
     if settings.schema_from:
         if inherited:
@@ -44,16 +47,20 @@ def data_settings(settings: Settings) -> DataSettings:
             raise SettingError("schema-from", settings.schema_from, problem, "")
         inherited = _public_schema(settings, options)
     held_out = settings.reference_samples if holds_out else 0
-    return settings.pick(DataSettings, held_out=held_out, options=options, inherited=inherited)
+    inherited, is_agreed = noised.data if noised else inherited, noised is not None
+    return settings.pick(
+        DataSettings, held_out=held_out, options=options, inherited=inherited, is_agreed=is_agreed
+    )
 
 
 def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
     """Its file is read by the run's keys. It need not have the column of the sites."""
+    plain = replace(options, is_private=False, splits_blindly=False)
     try:
         schema = load_dataset(
             settings.schema_from,
             label_column=settings.label_column,
-            options=replace(options, group_columns=(), min_category_rows=0, splits_blindly=False),
+            options=replace(plain, group_columns=(), min_category_rows=0),
         ).schema
     except FedmooError as error:
         problem = error.args[2] if isinstance(error, SettingError) else str(error).rstrip(".")

@@ -169,7 +169,8 @@ class _Recorder(Observer):
     def _write_summary(self, warnings: Sequence[str], **results: Any) -> Summary:
         plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
-        progress["cost"]["message_bytes"] = self._transport.message_bytes
+        if not self._server.protection.hides_cohort:
+            progress["cost"]["message_bytes"] = self._transport.message_bytes
         results["clients"] = with_bytes(self._server, results.get("clients", {}))
         summary = Summary(
             format=1,

@@ -29,6 +29,8 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
             # A stop that the models decided proves no less than the whole budget.
             turns = privacy.noising.turns
         epsilon = accountant.spent(noise, turns)
+        statement = _statement(settings, federation, privacy, epsilon)
+        statistics = accountant.statistics**-0.5 if accountant.statistics else None
         fields["privacy"] = Guarantee(
             unit=settings.privacy,
             epsilon=epsilon,
@@ -36,9 +38,11 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
             noise_multiplier=noise,
             sampling_rate=accountant.sampling_rate,
             steps=turns * accountant.steps,
+            statistics_noise_multiplier=statistics,
+            statistics_delta=accountant.statistics_delta,
             clip=privacy.clip,
             private=not settings.privacy_seed,
-            statement=SEEDED if settings.privacy_seed else _statement(privacy, epsilon),
+            statement=SEEDED if settings.privacy_seed else statement,
             not_covered=list(_not_covered(settings, federation, server)),
         )
     return fields
@@ -70,46 +74,72 @@ def _hostile(settings: Settings, server: Server) -> list[str]:
     return [names[client] for client in hostile_clients(settings.attack, len(names), settings.seed)]
 
 
-def _statement(privacy: Privacy, epsilon: float) -> str:
-    if privacy.is_of_clients:
-        sums = "the cohort's sum" if privacy.terms.secure_aggregation else "each update"
-        subject, seen = "all the data of any one client", "every model of this run"
-        trust = f"The server must be trusted: it sees {sums} before it adds the noise."
-    else:
-        subject, seen = "any one training sample", "every update and model of this run"
-        trust = "That holds against the server too, since each client adds the noise itself."
+def _statement(settings: Settings, federation: Federation, privacy: Privacy, epsilon: float) -> str:
+    subject = (
+        "all the data of any one client" if privacy.is_of_clients else "any one training sample"
+    )
+    covered = [
+        "every model of this run" if privacy.is_of_clients else "every update and model of this run"
+    ]
+    covered += ["its classes, features and scaling"] * bool(federation.noised)
     factor = math.exp(min(epsilon, 700))
     times = f"{factor:,.{int(factor < 100)}f}" if factor < 1e9 else f"{factor:.0e}"
-    return (
-        f"Noise limits what {seen} can tell of {subject}. Any conclusion is at most {times} times "
-        f"as likely with it as without it (epsilon {epsilon:.3g}), but for a chance of 1 in "
-        f"{1 / privacy.terms.delta:,.0f} (delta). {trust}"
-    )
+    what = ", and ".join(covered) + "," * (len(covered) > 1)
+    sentences = [
+        f"Noise limits what {what} can tell of {subject}.",
+        f"Any conclusion is at most {times} times as likely with it as without it (epsilon "
+        f"{epsilon:.3g}), but for a chance of 1 in {1 / settings.delta:,.0f} (delta).",
+    ]
+    if federation.data:
+        sentences.append("This was a simulation, so whoever ran it had all the data.")
+    elif privacy.is_of_clients:
+        sums = "the cohort's sum" if settings.secure_aggregation else "each update"
+        sums += " and each site's statistics" * bool(federation.noised)
+        sentences.append(f"The server must be trusted: it sees {sums} before it adds the noise.")
+    else:
+        sentences.append(
+            "Each site adds the noise itself, so this holds against the server too at a site that "
+            "pins its code and sets privacy=sample in its node config."
+        )
+    if privacy.scores and privacy.scores.made:
+        sentences.append("The test scores are from noised counts, paid for out of that epsilon.")
+    if _has_exact_scores(settings, privacy):
+        sentences.append("Exact scores were asked for, and they are outside the guarantee.")
+    return " ".join(sentences)
+
+
+def _has_exact_scores(settings: Settings, privacy: Privacy) -> bool:
+    return privacy.has_exact_scores and settings.eval_clients != 0
 
 
 def _not_covered(settings: Settings, federation: Federation, server: Server) -> Iterator[str]:
+    privacy = server.protection.privacy
+    assert privacy is not None
     if settings.privacy_seed:
         yield "everything, since privacy-seed fixes the noise"
     yield "each client's name, number of training samples and costs"
-    if not (settings.schema_from or inherited_schema(settings)):
+    if federation.noised:
+        yield "the layout of the data: the shape of a sample and the names of the columns"
+    elif not (settings.schema_from or inherited_schema(settings)):
         yield (
             "the data's shape and ranges, the names of classes, columns and categories, and means "
-            "and deviations; the model file has them too. schema-from gives public ones"
+            "and deviations, which the release that began this run took exactly; the model has them"
         )
-    if federation.data or settings.eval_clients != 0:
-        remedy = "" if federation.data else "; eval-clients=0 withholds them"
-        yield f"the validation and test samples, whose scores have no noise{remedy}"
+    if _has_exact_scores(settings, privacy):
+        asker = "exact-scores" if settings.exact_scores else "a site's own `scores`"
+        chosen = ", and the round and threshold that they chose" * settings.exact_scores
+        yield f"the validation and test samples, whose scores have no noise ({asker}){chosen}"
+    elif federation.data:
+        yield "the simulation's test set, whose overall scores have no noise"
     if settings.personalise:
-        yield "the clients' own models, and their scores"
+        yield "the clients' own models"
     if settings.init_from:
         yield "what the model of init-from had learned"
     if server.protection.hides_cohort:
-        length = " and, under a budget, the run's length" * settings.has_budget
-        yield f"the cohorts' sizes, which show in the traffic{length}"
-        yield "who was selected, to whoever sees the network, the run's costs or its checkpoint"
+        yield "who was selected, to whoever sees the network or the server's terminal"
     else:
         yield "who took part in which round"
     if settings.privacy == "client" and not server.enrolment.update_path.codec.fixed_length:
         yield "the lengths of the updates in bytes"
-    yield "each client's timing and failures, with the text of its errors"
+    yield "each client's timing, and whether it failed or could not use its data as the run asked"
     yield "other runs on the same data, such as those that chose the settings"

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE, receivers
 from fedmoo_app.privacy.accounting import noise_for_one_step
+from fedmoo_app.privacy.clipping import usual_weight
 from fedmoo_app.privacy.keys import LEAST_SUM
-from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.base import Config
-from fedmoo_app.records.plan import SafePlan, SafePoint
+from fedmoo_app.records.plan import SafePlan, SafePoint, Scope
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
@@ -36,7 +36,10 @@ def guarded_plan(setup: Setup) -> SafePlan:
     """Its point's `settings` have the planned keys alone."""
     settings, eligible = setup.settings, int(setup.admission.eligible.sum())
     n_ac = settings.fixed_counts[0] or eligible
-    fixed = settings.chosen_keys if settings.plan_scope == "all" else set(settings.as_config())
+    # A private run's rounds, cohort and clip only work together, so by default all are planned.
+    is_unsteered = not any(settings.fixed_counts) and "plan-scope" not in settings.chosen_keys
+    scope: Scope = "all" if settings.privacy and is_unsteered else settings.plan_scope
+    fixed = settings.chosen_keys if scope == "all" else set(settings.as_config())
 
     def unless_fixed(config: Config) -> Config:
         return {key: value for key, value in config.items() if key not in fixed}
@@ -57,14 +60,14 @@ def guarded_plan(setup: Setup) -> SafePlan:
     why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
     return SafePlan(
         format=2,
-        scope=settings.plan_scope,
+        scope=scope,
         chosen=SafePoint(
             n_ac=n_ac,
             n_sc=n_sc,
             cost_percent=100 * nbytes / (full * settings.num_server_rounds),
             megabytes=min(nbytes / MEGABYTE, settings.megabytes or math.inf),
             settings={"n-ac": n_ac, "n-sc": n_sc, **keys},
-            rounds=rounds if settings.plan_scope == "all" else None,
+            rounds=rounds if scope == "all" else None,
             predicted_loss=None,
             predicted_accuracy=None,
         ),
@@ -164,9 +167,7 @@ def _within_limits(
 def _noise_keys(setup: Setup, n_ac: int, rounds: int, fixed: set[str]) -> Config:
     """The clip, and for samples the rate, at which the noise adds up to what it may."""
     settings, layout, unit = setup.settings, setup.model.layout, setup.settings.privacy
-    units = sum(entry.shape[0] for entry in layout.having(Role.SHARED) if len(entry.shape) > 1)
-    usual_weight = math.sqrt(max(1, units) / layout.parameters)
-    way = _TOTAL_NOISE[unit] * usual_weight / _noise_in_one_step(setup, n_ac)
+    way = _TOTAL_NOISE[unit] * usual_weight(layout) / _noise_in_one_step(setup, n_ac)
     aggregator = build_aggregator(settings.aggregator, layout.shapes)
     step = way / rounds * (1 - aggregator.beta if isinstance(aggregator, Momentum) else 1)
     if unit == "client":

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site import Site
-from fedmoo_app.data.agreement import federate
+from fedmoo_app.data.agreement import federate, united_layout
 from fedmoo_app.data.dataset import Column
 from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.loading import locate_dataset, names_function
@@ -16,7 +16,7 @@ from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import MISSING, listed_names
 from fedmoo_app.data.readers.site_folder import site_entries
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
@@ -25,7 +25,7 @@ from fedmoo_app.runs.data_settings import data_settings
 _NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
 # Those of a run that change what a site reads or says.
 _RUN_KEYS = {"task", "input-kind", "partition", "validation-fraction", "samples-per-client", "seed"}
-_RUN_KEYS |= {"epsilon", "schema-from"}
+_RUN_KEYS |= {"epsilon", "exact-scores", "schema-from"}
 
 
 def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
@@ -42,9 +42,13 @@ def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
             site = Site(
                 data_settings(settings), parse_site_config(own | node_config), discreet=False
             )
-            cards.append(site.card(settings.pick(ModelSettings)))
+            cards.append(site.card(settings.pick(HostSettings)))
         sites.append(_described(site, cards[-1], settings))
-    warnings = list(federate(cards).warnings) if len(cards) > 1 else []
+    warnings: list[str] = []
+    if len(cards) > 1 and not settings.privacy:
+        warnings += federate(cards).warnings
+    elif len(cards) > 1 and not settings.schema_from:
+        united_layout(cards, warnings)
     return {"format": 1, "sites": sites, "warnings": warnings}
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from fedmoo_app.base.log import Log, one_plain_line
 from fedmoo_app.base.text import counted, listed
-from fedmoo_app.data.federation import Federation, simulate
+from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
+from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning import choose_counts
@@ -60,7 +61,7 @@ def prepare(
         counts = saved.counts
         log(f"Counts: n_ac={counts.n_ac} and n_sc={counts.n_sc}, as in the run to resume.")
     else:
-        counts = choose_counts(setup, log)
+        counts = choose_counts(setup, log).model_copy(update={"noised": setup.federation.noised})
     job = _job(setup, counts, saved)
     names = setup.federation.schema.class_names
     for line in selection_lines(job.settings.selector, job.server, names):
@@ -76,7 +77,7 @@ def prepare(
 
 def take_over(settings: Settings, counts: Counts, sites: Federation | None = None) -> Job:
     """The job that another process has prepared, and whose counts it has handed over."""
-    setup, saved = _loaded(settings, sites)
+    setup, saved = _loaded(settings, sites, counts.noised)
     return _job(setup, counts, saved)
 
 
@@ -88,9 +89,11 @@ def checked_folder(settings: Settings) -> Checkpoint | None:
     return None
 
 
-def _loaded(settings: Settings, sites: Federation | None) -> tuple[Setup, Checkpoint | None]:
+def _loaded(
+    settings: Settings, sites: Federation | None, noised: NoisedSchema | None = None
+) -> tuple[Setup, Checkpoint | None]:
     saved = checked_folder(settings)
-    federation = sites or simulate(data_settings(settings))
+    federation = sites or simulated(settings, noised)
     if saved:
         check_same_clients(settings, federation, saved)
     return set_up(settings, federation), saved

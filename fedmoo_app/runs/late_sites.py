@@ -9,6 +9,7 @@ from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.site_cards import SiteCard
+from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.job import Job
 from fedmoo_app.strategies.selectors import SELECTORS
 
@@ -23,6 +24,7 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     late = [*before.roster.names[len(before.roster) - before.late :], card.name]
     federation = federate([*before.cards, card], before.schema, late)
     warnings = list(dict.fromkeys([*before.warnings, *federation.warnings]))
+    refuse_unmet(needs_of(job.settings), job.settings, federation)
     setup = job.setup.with_clients(replace(federation, warnings=warnings))
     n_sc = counts.n_sc + (counts.n_sc == counts.n_ac)
     counts = counts.model_copy(update={"n_ac": counts.n_ac + 1, "n_sc": n_sc})

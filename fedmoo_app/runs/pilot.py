@@ -51,7 +51,7 @@ def _scored_on_validation(federation: Federation, seed: int) -> Federation:
     rows = np.sort(generator(seed, "pilot").permutation(rows)[:_MOST_SCORED_SAMPLES])
     dataset = data.dataset
     x_test, y_test = dataset.raw("train", rows)
-    dataset = replace(dataset, x_test=x_test, y_test=y_test)
+    dataset = replace(dataset, x_test=x_test, y_test=y_test, unused_test=rows[:0])
     return replace(federation, data=replace(data, dataset=dataset))
 
 

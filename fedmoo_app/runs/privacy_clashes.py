@@ -36,17 +36,19 @@ def refuse_unprotected(settings: Settings) -> None:
     if settings.privacy and not settings.epsilon >= 0.01:
         problem = f"must be from 0.01 on for privacy={settings.privacy}"
         raise SettingError("epsilon", settings.epsilon, problem, 4)
-    for key in ("epsilon", "delta", "clip", "privacy-seed"):
+    for key in ("epsilon", "delta", "clip", "exact-scores", "privacy-seed"):
         if not settings.privacy and config[key] != DEFAULTS[key]:
             problem = "needs privacy=client or privacy=sample"
             problem += "; without privacy, norm-bound shortens updates" * (key == "clip")
             raise SettingError(key, config[key], problem, DEFAULTS[key])
     private, is_of_clients = f"privacy={settings.privacy}", settings.privacy == "client"
     personal = parse_personalisation(settings.personalise)
+    is_withheld = settings.privacy and not settings.exact_scores
     defence = "norm-bound" if settings.norm_bound else f"aggregator={settings.aggregator}"
     for asker, applies, clashes in (
         (private, settings.privacy, _with_privacy),
         (private, not may_act_on_scores(settings.privacy, personal), _with_unnoised_scores),
+        (f"{private} unless exact-scores=true", is_withheld, _with_unnoised_scores),
         (private, is_of_clients, _with_a_sum),
         (private, is_of_clients, _with_clients_privacy),
         (private, settings.privacy == "sample", _with_samples_privacy),

@@ -21,11 +21,12 @@ from fedmoo_app.records.checkpoint import (
     Checkpoint,
     EarlierRules,
     State,
-    earlier_rules,
+    how_it_began,
     read_checkpoint,
 )
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.run_folder import CLIENT_STATE, PRIVACY_LOG
+from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
@@ -76,7 +77,7 @@ def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
         rounds = planned.get("num-server-rounds", settings.num_server_rounds)
         growth = max(1, rounds / then["num-server-rounds"])
         planned["pace-mb"] = round(growth * then["pace-mb"], 6)
-    return settings.updated(planned)
+    return as_it_began(settings).updated(planned)
 
 
 def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
@@ -97,7 +98,18 @@ def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
 
 def rules_at_the_start(settings: Settings) -> EarlierRules:
     is_resumed = settings.resume and settings.output_dir
-    return earlier_rules(expanded(settings.output_dir)) if is_resumed else EarlierRules()
+    return how_it_began(expanded(settings.output_dir))[0] if is_resumed else EarlierRules()
+
+
+def schema_at_the_start(settings: Settings) -> NoisedSchema | None:
+    is_resumed = settings.privacy and settings.resume and settings.output_dir
+    return how_it_began(expanded(settings.output_dir))[1] if is_resumed else None
+
+
+def as_it_began(settings: Settings) -> Settings:
+    """A private run of a release that knew only exact scores goes on with them."""
+    is_earlier = settings.privacy and rules_at_the_start(settings).has_first_privacy_rules
+    return settings.replaced(exact_scores=True) if is_earlier else settings
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:

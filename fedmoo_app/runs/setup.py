@@ -9,13 +9,15 @@ import numpy as np
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
-from fedmoo_app.data.federation import Federation, most_credible, simulate
+from fedmoo_app.data.federation import Federation, most_credible
+from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.exchange import Closing
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import needs_of, refuse_closing, refuse_unmet, refuse_unvalidated
-from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.privacy_clashes import is_defended
+from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
 from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
@@ -23,6 +25,7 @@ from fedmoo_app.server.downloads import Downlink
 from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.privacy import has_exact_scores
 from fedmoo_app.server.private_selection import private_selector
 from fedmoo_app.server.protection import Protection, ProtectionSettings
 from fedmoo_app.server.schedule import Schedule
@@ -77,7 +80,7 @@ class Setup:
         model = copy.copy(self.model)
         model.local = LocalTraining(settings.pick(LocalSettings))
         model.local.check_stability()
-        path, schedule = _traffic(settings, model)
+        path, schedule = _traffic(settings, model, self.federation)
         return replace(self, settings=settings, model=model, path=path, schedule=schedule)
 
     def with_clients(self, federation: Federation) -> "Setup":
@@ -122,7 +125,7 @@ class Setup:
         refuse_closing(settings, selector)
         protection = settings.pick(ProtectionSettings)
         if settings.privacy:
-            selector = private_selector(selector, protection.terms)
+            selector = private_selector(selector, protection.terms, self._stores_who_trained)
         aggregator = build_aggregator(settings.aggregator, self.model.layout.shapes)
         if n_sc < aggregator.least_cohort:
             problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
@@ -138,12 +141,19 @@ class Setup:
             ThresholdRule.parse(settings.threshold),
             self._downlink(enrolment),
             WeightAverage(settings.weight_average),
-            Protection(protection, self.model, selector),
+            Protection(protection, self.model, selector, self.federation, aggregator),
             keeps_start=settings.baselines or self.path.sends_differences,
         )
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
         server.check_budget()
         return server
+
+    @property
+    def _stores_who_trained(self) -> bool:
+        """As a client's state does. A run of an earlier release keeps the sampling that it had."""
+        personal = self.model.local.personalisation
+        has_state = self.path.keeps or (personal and (personal.local or personal.pull is not None))
+        return bool(has_state) and not rules_at_the_start(self.settings).has_first_privacy_rules
 
     def _downlink(self, enrolment: Enrolment) -> Downlink:
         settings, n_ac = self.settings, enrolment.n_ac
@@ -158,7 +168,7 @@ class Setup:
 
 def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     """Without a federation, the clients are simulated from the settings' dataset."""
-    federation = _with_bounded_weights(settings, federation or simulate(data_settings(settings)))
+    federation = _with_bounded_weights(settings, federation or simulated(settings))
     roster = federation.roster
     refuse_unmet(needs_of(settings), settings, federation)
     admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
@@ -166,15 +176,12 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
     model = ServerModel(settings.pick(ModelSettings), local, federation)
-    if settings.privacy and model.layout.buffers:
-        problem = (
-            f"has running statistics, which privacy={settings.privacy} cannot protect. Take "
-            "GroupNorm or LayerNorm, trainable=head or personalise=batchnorm"
-        )
-        raise SettingError("model", settings.model, problem, "resnet18-gn")
+    refuse_running_statistics(settings.privacy, settings.model, model.layout)
     if settings.init_from:
         start_from(settings, model)
-    return Setup(settings, federation, admission, costs, model, *_traffic(settings, model))
+    return Setup(
+        settings, federation, admission, costs, model, *_traffic(settings, model, federation)
+    )
 
 
 def _with_bounded_weights(settings: Settings, federation: Federation) -> Federation:
@@ -188,8 +195,11 @@ def _with_bounded_weights(settings: Settings, federation: Federation) -> Federat
     return replace(federation, roster=replace(federation.roster, ceiling=ceiling))
 
 
-def _traffic(settings: Settings, model: ServerModel) -> tuple[UpdatePath, Schedule]:
+def _traffic(
+    settings: Settings, model: ServerModel, federation: Federation
+) -> tuple[UpdatePath, Schedule]:
     clients_score = settings.validation_fraction > 0 or not model.has_data
+    clients_score &= not settings.privacy or has_exact_scores(settings.exact_scores, federation)
     schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
     # Masked updates have a packing of their own, which is no longer than float32.
     codec = "float32" if settings.secure_aggregation else settings.codec

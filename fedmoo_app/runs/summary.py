@@ -19,7 +19,7 @@ _MOST_CLIENTS_CELLS = 20_000
 def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
     """What holds for failed runs too."""
     n_ac, n_sc, ledger = server.enrolment.n_ac, server.enrolment.n_sc, server.ledger
-    closing = server.enrolment.closing
+    closing, is_secret = server.enrolment.closing, server.protection.hides_cohort
     parameters, downlink = server.model.layout.parameters, server.schedule.downlink
     return {
         "metric": server.model.task.main_metric,
@@ -30,12 +30,13 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
         "rounds": server.rounds,
         "skipped_rounds": server.health.skipped_rounds,
         "stop_reason": server.stop_reason,
-        "seconds_per_round": statistics.median(seconds) if seconds else None,
+        "seconds_per_round": statistics.median(seconds) if seconds and not is_secret else None,
         "cost": {
             "modelled_bits": modelled_bits(n_ac, n_sc, parameters, server.rounds, downlink),
             "train_bytes": ledger.train_bytes,
             "total_bytes": ledger.total_bytes,
             **(_directed(ledger.directions, slice(None)) if ledger.directions else {}),
+            **({"is_upper_bound": True} if is_secret else {}),
             "spend": ledger.spend,
             "priced": ledger.costs.priced,
             "modelled_seconds": ledger.modelled_seconds,
@@ -65,13 +66,13 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
     test, validation = (last.main_scores(split, task) for split in ("test", "validation"))
     worst_of = min if task.higher_is_better else max
     worst = worst_of(test, key=test.__getitem__, default=None)
-    clients, overall = dict(line.clients), last.overall_test()
+    clients = dict(line.clients)
     for client, evidence in _evidence_by_client(last, task).items():
         own = clients[names[client]].model_dump(exclude_unset=True)
         clients[names[client]] = ClientScores(**own, **evidence)
     return {
         "test": line.test,
-        **(task.evidence(overall) if overall else {}),
+        **_overall_evidence(server, last, task),
         **task.decision_fields(),
         "validation": line.validation,
         "objective": line.objective,
@@ -85,6 +86,18 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         **({"constraints": line.constraints} if line.constraints else {}),
         **({"personal": _personal(server, last)} if server.model.local.personalisation else {}),
     }
+
+
+def _overall_evidence(server: Server, last: RoundResult, task: Task) -> dict[str, Any]:
+    if noised := last.noised_test:
+        return {"test_samples": noised.samples, "intervals": noised.intervals}
+    if not (overall := last.overall_test()):
+        return {}
+    if not (server.protection.withholds_scores and last.central_test):
+        return task.evidence(overall)
+    # The class counts would follow from any other interval.
+    intervals = {name: each for name, each in task.intervals(overall).items() if name == "accuracy"}
+    return {"test_samples": overall.samples, **({"intervals": intervals} if intervals else {})}
 
 
 def _personal(server: Server, last: RoundResult) -> dict[str, Any]:

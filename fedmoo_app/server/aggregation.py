@@ -48,7 +48,7 @@ class Aggregation:
         self._clip = privacy.update_clip if privacy else 0.0
         self._bound = self._clip or method.norm_bound
         self._is_defended = bool(method.norm_bound) or isinstance(method.aggregator, Robust)
-        self._buffers, self._within = np.zeros(layout.buffers, np.float32), 0.0
+        self._buffers, self._within = np.zeros(layout.buffers, np.float32), list[float]()
         self._held: list[Contribution] = []
         self._each_buffers: list[Vector] = []
         self.train_losses: dict[int, float] = {}
@@ -66,15 +66,14 @@ class Aggregation:
                 add_scaled(self._buffers, weight, update.buffers)
         if self._is_defended:
             self._each_buffers.append(update.buffers.copy())
-        within = reply.metrics.get(WITHIN, 0.5)
-        self._within += weight * (min(max(within, 0), 1) if self._clip else within)
+        self._within.append(reply.metrics.get(WITHIN, 0.5))
         self.train_losses[reply.client] = reply.metrics.get("train_loss", math.nan)
 
     def add_sum(self, total: Sum, clients: set[int]) -> None:
         """In place of `add`, for all at once."""
         self._reducer.add(Contribution(min(clients), 1.0, total.parameters))
-        self._buffers, self._within = total.buffers, total.figures.within
         self.train_losses = dict.fromkeys(sorted(clients), math.nan)
+        self._buffers, self._within = total.buffers, [total.figures.within / self.weight]
         if not self._method.privacy:
             self.masked_loss = total.figures.loss / self.weight
 

@@ -61,7 +61,7 @@ class Ledger:
         self.total_bytes = 0
         self.spend = 0.0
         self.modelled_seconds = 0.0
-        # By client. None in a run that began in a release which did not tell them apart.
+        # By client. None under a secret cohort, or if the run's first release did not keep them.
         self.directions: Directions | None = Directions(*np.zeros((2, len(costs.price)), np.int64))
 
     def charge(
@@ -87,6 +87,14 @@ class Ledger:
         self.spend += float((self.costs.price[clients] * each).sum()) / MEGABYTE
         seconds = self.costs.transfer_seconds(clients, each) + working_seconds
         self.modelled_seconds += min(float(seconds.max(initial=0)), closes_after)
+
+    def charge_unattributed(self, nbytes: int, spend: float, seconds: float) -> None:
+        """Training traffic that is put down to no client."""
+        self.train_bytes += nbytes
+        self.total_bytes += nbytes
+        self.spend += spend
+        self.modelled_seconds += seconds
+        self.directions = None
 
     @property
     def left(self) -> float:

@@ -104,10 +104,9 @@ class ServerModel:
         return self.task.scores(self.test_tally(weights))
 
     def test_tally(self, weights: Vector, rows: Indices | None = None) -> Tally:
-        assert self._test is not None
+        assert self._test is not None and self._data is not None
         self._model.load(weights)
-        rows = np.arange(len(self._test)) if rows is None else rows
-        return self._backend.tally(self._test.chunks(rows))
+        return self._backend.tally(self._test.chunks(self._data.dataset.usable("test", rows)))
 
     def held_out_loss(self, weights: Vector) -> float:
         assert self._data is not None
@@ -132,8 +131,8 @@ class ServerModel:
         """Of the model's own criteria that have a limit, and of the groups in the test set."""
         point = self._point(weights, previous)
         values = {spec: own.value(point) for spec, own in self.local.restrained.items()}
-        if self._test and (criteria := self.local.fairness):
-            rows = np.arange(len(self._test))
+        if self._test and self._data and (criteria := self.local.fairness):
+            rows = self._data.dataset.usable("test")
             scored = ((self._backend.outputs(x), y) for x, y in self._test.chunks(rows))
             sums = survey(criteria, self.task, scored, self._test.groups(rows))
             values |= {spec: own.value([sums[spec]]) for spec, own in criteria.items()}

@@ -27,10 +27,10 @@ class Poisson(Selector):
     def __init__(self, plain: Selector, privacy_seed: str) -> None:
         self.enrolment, self.pool, self._seed = plain.enrolment, plain.pool, privacy_seed
         n_ac, n_sc = plain.enrolment.n_ac, plain.enrolment.n_sc
-        self._chances = np.full(n_ac, n_sc / n_ac)
+        self.chances = np.full(n_ac, n_sc / n_ac)
         if isinstance(plain, CostAware) and np.ptp(plain.probabilities) > 1e-9:
-            self._chances = plain.probabilities
-        self.highest_chance = float(self._chances.max())
+            self.chances = plain.probabilities
+        self.highest_chance = float(self.chances.max())
         self._most = largest_cohort(n_ac, n_sc)
 
     def demand(self, server_round: int) -> Demand:
@@ -38,16 +38,16 @@ class Poisson(Selector):
 
     def select(self, server_round: int, present: Clients, probe: Probe) -> Cohort:
         stream = secret_stream(self._seed, "cohort", server_round)
-        while len(drawn := self.pool[stream.uniform(len(self.pool)) < self._chances]) > self._most:
+        while len(drawn := self.pool[stream.uniform(len(self.pool)) < self.chances]) > self._most:
             pass
         return dict.fromkeys(np.intersect1d(drawn, present).tolist(), 1 / self.enrolment.n_sc)
 
 
-def private_selector(plain: Selector, terms: Terms) -> Selector:
+def private_selector(plain: Selector, terms: Terms, stores_who_trained: bool) -> Selector:
     """Sampling helps only a whole client, and only if nobody learns who was drawn. Under secure
     aggregation, the cohort's members do.
     """
-    is_secret = terms.privacy == "client" and not terms.secure_aggregation
+    is_secret = terms.privacy == "client" and not (terms.secure_aggregation or stores_who_trained)
     if is_secret and plain.enrolment.n_sc < len(plain.pool) and not isinstance(plain, Cyclic):
         return Poisson(plain, terms.privacy_seed)
     turns = Cyclic(plain.enrolment)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.data.federation import Federation
 from fedmoo_app.privacy.keys import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.exchange import Request
@@ -12,14 +13,21 @@ from fedmoo_app.protocol.protection import Keying, Terms
 from fedmoo_app.server.aggregation import Aggregation
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.privacy import Privacy
+from fedmoo_app.server.private_selection import Poisson
+from fedmoo_app.server.secret_costs import SecretCosts
 from fedmoo_app.server.secure_sum import SecureSum
 from fedmoo_app.server.stops import is_quorum
 from fedmoo_app.server.sum_scale import SumScale
 from fedmoo_app.server.traffic import RoundTraffic
+from fedmoo_app.strategies.aggregators import Aggregator
+from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.personalisation import Personalisation
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
+
+_BY_CLASS = ("sensitivity", "specificity", "balanced_accuracy")
+_RATIOS_OF_COUNTS = {"auc", "average_precision", "f1", "micro_f1"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class ProtectionSettings:
 
 
 def may_act_on_scores(privacy: str, personal: Personalisation | None) -> bool:
-    """Not if they tell of what is protected: a whole client, or local running statistics."""
+    """Even on exact ones, not if they tell of a whole client or of local running statistics."""
     has_statistics = personal is not None and personal.local == "batchnorm"
     return not (privacy == "client" or (privacy and has_statistics))
 
@@ -41,14 +49,21 @@ class Protection:
     """With neither, it changes nothing."""
 
     def __init__(
-        self, settings: ProtectionSettings, model: ServerModel, selector: Selector
+        self,
+        settings: ProtectionSettings,
+        model: ServerModel,
+        selector: Selector,
+        federation: Federation,
+        aggregator: Aggregator,
     ) -> None:
         self.terms = terms = settings.terms
         self.norm_bound, self._quorum = settings.norm_bound, settings.quorum
         self._pool, self._n_sc = selector.pool, selector.enrolment.n_sc
-        self.privacy = (
-            Privacy(terms, settings.clip, selector, model.local) if terms.privacy else None
-        )
+        self.privacy: Privacy | None = None
+        if terms.privacy:
+            momentum = aggregator.beta if isinstance(aggregator, Momentum) else 0.0
+            self.privacy = Privacy(terms, settings.clip, selector, model, federation, momentum)
+        self.secret_costs = SecretCosts(selector) if isinstance(selector, Poisson) else None
         self.secure: SecureSum | None = None
         self._least, self._keying = 1, dict[int, Keying]()
         if terms.secure_aggregation:
@@ -60,14 +75,30 @@ class Protection:
             self._least = LEAST_SUM
 
     @property
-    def stateful(self) -> dict[str, Privacy | SumScale]:
+    def stateful(self) -> dict[str, Privacy | SumScale | SecretCosts]:
         """Its parts, by their names in a checkpoint."""
-        parts = {"privacy": self.privacy, "sum_scale": self.secure and self.secure.scale}
+        parts: dict[str, Privacy | SumScale | SecretCosts | None] = {
+            "privacy": self.privacy,
+            "sum_scale": self.secure.scale if self.secure else None,
+            "secret_costs": self.secret_costs,
+        }
         return {name: part for name, part in parts.items() if part}
 
     @property
     def hides_cohort(self) -> bool:
         return bool(self.privacy and self.privacy.is_secret)
+
+    @property
+    def withholds_scores(self) -> bool:
+        """The run did not ask for exact ones, so none may steer it or tell of class counts."""
+        return bool(self.terms.privacy) and not self.terms.exact_scores
+
+    def told(self, scores: dict[str, float]) -> dict[str, float]:
+        """Of a simulation's scores on its test set, from whose exact values class counts follow."""
+        if not self.withholds_scores:
+            return scores
+        kept = {name: value for name, value in scores.items() if name not in _BY_CLASS}
+        return kept | {name: round(kept[name], 4) for name in kept.keys() & _RATIOS_OF_COUNTS}
 
     @property
     def key_bytes(self) -> int:

@@ -101,20 +101,21 @@ class ReplyChecker:
     def checked(self, reply: Reply, work: Work) -> CheckedReply:
         if reply.failure:
             raise BadReplyError(reply.failure[:_LONGEST_REASON])
-        sound, update = Reply(reply.client), None
+        sound, update = Reply(reply.client, noised_counts=reply.noised_counts), None
+        tells_losses = not self._terms.privacy and reply.client not in self._roster.withholding
         if Work.TRAIN in work and self._terms.secure_aggregation:
             sound.update, sound.secrets = reply.update, reply.secrets
         elif Work.TRAIN in work:
             update = self._update(reply.update)
-            if not self._terms.privacy:
+            if tells_losses:
                 sound.metrics["train_loss"] = _metric(reply, "train_loss")
-            elif WITHIN in reply.metrics:
+            elif self._terms.privacy and WITHIN in reply.metrics:
                 sound.metrics[WITHIN] = _metric(reply, WITHIN)
         if work & (Work.TRAIN | Work.PERSONALISE):
             sound.client_state = self._state(reply.client_state)
             sound.state_tag = reply.state_tag if STATE_TAG.fullmatch(reply.state_tag) else ""
         for flag, name in _METRICS.items():
-            if flag in work:
+            if flag in work and tells_losses:
                 sound.metrics[name] = _metric(reply, name)
         for split, flag in _TALLIES.items():
             if split in reply.tallies and flag in work:

@@ -40,11 +40,12 @@ class Resupply:
             if clients:
                 yield from self._with_whole(request.only(sorted(set(clients))), what)
 
-    def settle(self, ledger: Ledger) -> None:
-        if self._frozen_payers:
-            ledger.charge(np.array(self._frozen_payers), self.frozen.values.nbytes)
-        if self._whole_models:
-            ledger.charge(*np.array(self._whole_models).T)
+    def settle(self, ledger: Ledger, payer: int | None = None) -> None:
+        """A `payer` stands in for clients whose part in the round is secret."""
+        frozen = [(client, self.frozen.values.nbytes) for client in self._frozen_payers]
+        for charges in filter(None, (frozen, self._whole_models)):
+            clients, nbytes = np.array(charges).T
+            ledger.charge(clients if payer is None else np.full_like(clients, payer), nbytes)
 
     def _with_whole(self, request: Request, lack: Lack) -> Iterator[Reply]:
         whole, paid = self.download.whole(with_start=lack == "start"), []

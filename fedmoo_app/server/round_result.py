@@ -9,12 +9,13 @@ from fedmoo_app.protocol.exchange import Reply, Survey
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.noised_scores import NoisedScores
 from fedmoo_app.tasks.tally import Tally, total
 
 # Of more clients than this, none has its own AUC, intervals or confusion matrix.
 MOST_CLIENTS_DETAILED = 200
 
-_SCORES = ("objectives", "tallies", "central_test", "surveys")
+_SCORES = ("objectives", "tallies", "central_test", "surveys", "noised_test")
 _BY_CLIENT = ("failures", "train_losses")
 
 
@@ -48,6 +49,7 @@ class RoundResult:
     constraint_weights: dict[str, float] = field(default_factory=dict)
     # The mean of the masked `train_losses`.
     masked_loss: float | None = None
+    noised_test: NoisedScores | None = None
 
     @property
     def scorers(self) -> set[int]:
@@ -67,6 +69,10 @@ class RoundResult:
     def restored(cls, state: State) -> "RoundResult":
         fields: State = state | {name: dict(state[name]) for name in _BY_CLIENT}
         return cls(**fields)
+
+    def anonymous(self) -> "RoundResult":
+        """Of a secret cohort, whose size would show even in the time that it took."""
+        return replace(self, cohort=[], failures={}, train_losses={}, seconds=0.0)
 
     def add_scores(self, reply: Reply) -> None:
         if "objective" in reply.metrics:
@@ -131,7 +137,9 @@ class RoundResult:
             objective=_weighted_mean(self.objectives, roster),
             validation=self.pooled("validation", task),
             # The server's own scores or, where it has no data, the sites' combined.
-            test=self.test or self.pooled("test", task),
+            test=self.noised_test.scores
+            if self.noised_test
+            else self.test or self.pooled("test", task),
             clients={roster.names[client]: clients[client] for client in sorted(clients)},
             bytes=self.traffic,
             spend=self.spend,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Attentive, Reply, Request, Transport, Work
 from fedmoo_app.records.checkpoint import State
@@ -40,6 +41,7 @@ from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.decision import Decision
 from fedmoo_app.tasks.threshold import ThresholdRule
 
 
@@ -104,6 +106,9 @@ class Server:
             self._score |= Work.EXACT_RANKS
         if not model.has_data:
             self._score |= Work.TEST
+        self._final_score = self._score | Work.TEST
+        if privacy and not privacy.has_exact_scores:
+            self._score = self._final_score = Work(0)
         if model.reference_bytes:
             self.ledger.charge(selector.pool, model.reference_bytes)
 
@@ -191,8 +196,7 @@ class Server:
         if scored and self.constraints.are_met(scored):
             self.stop_reason = self._early_stop.verdict(scored, current.scorers_in_time)
         self._keep_if_best(current)
-        audience = current.present if self.schedule.broadcasts else None
-        current.traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
+        self._settle(current)
         self._purse.note(current.traffic, is_trained=self._progress().trained > 0)
         self._final = None
         if scored and self.stop_reason:
@@ -208,18 +212,24 @@ class Server:
         number, failures = self.rounds + 1, current.traffic.failures
         result = RoundResult(number, sorted(current.cohort), failures, aggregation.train_losses)
         self.selector.conclude(number, [client for client in result.cohort if client in failures])
-        result.masked_loss = aggregation.masked_loss
+        if not self.enrolment.roster.withholding:
+            result.masked_loss = aggregation.masked_loss
         # Whether a secret cohort's round was skipped would tell of the cohort.
         result.skipped = not self.health.admit(result, self.protection.hides_cohort)
         if not result.skipped:
             self._advance(aggregation, current.cohort)
         result.constraint_weights = self.constraints.weights()
+        if self.protection.hides_cohort:
+            for client, reason in failures.items():
+                tell_once(f"Client {self.enrolment.roster.names[client]} failed: {reason}")
+            result = result.anonymous()
         self.rounds, self._latest = number, result
         self._unreported.append(result)
         self._note_costs(result)
         if self.schedule.is_evaluated(number):
             self._score_centrally(result)
-        result.seconds = time.perf_counter() - current.opened_at
+        if not self.protection.hides_cohort:
+            result.seconds = time.perf_counter() - current.opened_at
         return result
 
     def open_final(self, transport: Transport) -> Round:
@@ -230,9 +240,10 @@ class Server:
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, Allowance(0, spare))
         personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
-        request = traffic.request(
-            dict.fromkeys(scorers.tolist(), self._score | Work.TEST | personal)
-        )
+        request = traffic.request(dict.fromkeys(scorers.tolist(), self._final_score | personal))
+        if (privacy := self.protection.privacy) and privacy.scores and len(scorers):
+            query = privacy.scores.query(privacy.run, download.kept, self._decision)
+            request = replace(request, score_query=query)
         return Round(request, traffic, scorers, scorers, self._latest)
 
     def close_final(self, final: Round, replies: Iterable[Reply]) -> RoundResult:
@@ -244,9 +255,15 @@ class Server:
         result.objectives, result.tallies, result.surveys = {}, {}, {}
         # The clients' own models stay staged: a run that goes on must not build on them.
         self.states.open_round()
+        counts = []
         for each in traffic.checked(final.request, replies):
             result.add_scores(each.reply)
+            counts.append(each.reply.noised_counts)
             self.states.stage(each.reply, "own")
+        if (privacy := self.protection.privacy) and privacy.scores:
+            if query := final.request.score_query:
+                privacy.scores.receive(query, traffic.download.kept, self._decision, counts)
+            result.noised_test = privacy.scores.scores(traffic.download.kept, self._decision)
         self._keep_if_best(final)
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
@@ -294,6 +311,7 @@ class Server:
             allowance,
             has_local,
             self._purse.uploads.expected,
+            self.protection.hides_cohort,
         )
 
     def check_budget(self) -> None:
@@ -314,8 +332,8 @@ class Server:
             others["criteria"] = result.criteria | self.constraints.surveyed_criteria(result)
             if standings := self.constraints.standings(result):
                 others["constraints"] = standings
-        if self.protection.hides_cohort:
-            result = replace(result, cohort=[])
+        if result.test:
+            result = replace(result, test=self.protection.told(result.test))
         return result.line(self.enrolment.roster, task or self.model.task, **others)
 
     def state(self) -> State:
@@ -386,7 +404,24 @@ class Server:
         self.protection.unmask(aggregation, current.cohort, current.traffic, goes_on)
         return aggregation
 
+    def _settle(self, current: Round) -> None:
+        traffic, broadcasts = current.traffic, self.schedule.broadcasts
+        if costs := self.protection.secret_costs:
+            listeners = current.present if broadcasts else current.scorers
+            traffic.settle_in_secret(self.ledger, costs, self.selector.pool, listeners, broadcasts)
+        else:
+            audience = current.present if broadcasts else None
+            traffic.settle(self.ledger, {} if self.stop_reason else current.cohort, audience)
+
+    @property
+    def _decision(self) -> Decision | None:
+        """At a threshold that needs no validation samples."""
+        own = self.model.task.decision
+        return own and (self.threshold.decision(own.positive, b"") or own)
+
     def _keep_if_best(self, current: Round) -> None:
+        if self.protection.withholds_scores:
+            return
         if not may_act_on_scores(self.protection.terms.privacy, self.model.local.personalisation):
             return
         scored = current.scored
@@ -430,7 +465,7 @@ class Server:
         result.central_values = self.model.central_values(weights, previous)
         if self.model.has_data:
             result.central_test = self.model.test_tally(weights)
-            result.test = self.model.task.scores(result.central_test)
+            result.test = self.protection.told(self.model.task.scores(result.central_test))
             # Without the layers that clients keep local, any loss is possible.
             if not self.model.layout.local:
                 limit = self.model.task.diverged_loss

@@ -26,6 +26,7 @@ from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.replies import BadReplyError, CheckedReply, ReplyChecker, in_client_order
 from fedmoo_app.server.resupply import Resupply
+from fedmoo_app.server.secret_costs import SecretCosts
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
@@ -43,6 +44,8 @@ class RoundTraffic:
     allowance: Allowance
     scores_need_state: bool
     expected_upload: int
+    # Then no client is noted to hold the model, unless all do.
+    hides_cohort: bool = False
     failures: dict[int, str] = field(default_factory=dict)
     # The bytes of each, by client.
     _downloads: dict[int, int] = field(default_factory=dict)
@@ -122,7 +125,8 @@ class RoundTraffic:
                 answered.append(reply.client)
                 yield sound
         # Any other may not have got the model, so it counts as holding the one before.
-        self.download.note_received(np.array(answered, np.int64))
+        if not self.hides_cohort:
+            self.download.note_received(np.array(answered, np.int64))
 
     def keying_request(self, keying: dict[int, Keying]) -> Request:
         for client, own in keying.items():
@@ -160,6 +164,23 @@ class RoundTraffic:
         if self._key_bytes:
             down, up = np.array(list(self._key_bytes.values())).T
             ledger.charge(np.array(list(self._key_bytes)), down, up, int(down.sum() + up.sum()))
+
+    def settle_in_secret(
+        self,
+        ledger: Ledger,
+        costs: SecretCosts,
+        pool: Clients,
+        listeners: Clients,
+        is_broadcast: bool,
+    ) -> None:
+        """`listeners` get the model whether they are drawn or not."""
+        down, is_owed = self.download.nbytes(listeners), not is_broadcast
+        ledger.charge(listeners, down, 0, int(down.sum()) * is_broadcast)
+        each = self.allowance.upload_cap + is_owed * self.download.most_bytes(pool, 1, False)
+        costs.charge(ledger, each)
+        if is_broadcast:
+            self.download.note_received(listeners)
+        self.resupply.settle(ledger, int(pool[ledger.costs.price[pool].argmax()]))
 
     def _measure(self, reply: Reply) -> None:
         measured, client, times = self.enrolment.measured, reply.client, reply.metrics

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Turns:
     def __init__(self, clients: int) -> None:
         self.attempts, self.by_client = 0, np.zeros(clients, np.int64)
         self._journal: Path | None = None
+        # Of other releases than updates.
+        self.notes: list[dict[str, Any]] = []
 
     def keep_in(self, journal: Path) -> None:
         """A line for each attempt, with its clients unless who they were is secret."""
@@ -26,24 +29,35 @@ class Turns:
             raise FedmooError(
                 f"Cannot resume: {journal} is missing, so the privacy that was spent is unknown."
             )
-        attempts, by_client = 0, np.zeros_like(self.by_client)
+        attempts, by_client, notes = 0, np.zeros_like(self.by_client), []
         with writing(journal):
             if not journal.exists():
                 _append(journal, {"format": 1})
             for line in journal.read_bytes().splitlines()[2:]:
-                attempts += 1
+                is_note = line.startswith(b"{")
+                attempts += not is_note
                 # A torn line's round was never sent.
                 with contextlib.suppress(ValueError, IndexError):
-                    by_client[json.loads(line)] += 1
-        self._journal = journal
+                    if is_note:
+                        notes.append(json.loads(line))
+                    else:
+                        by_client[json.loads(line)] += 1
+        self._journal, self.notes = journal, notes
         self.restore({"attempts": attempts, "by_client": by_client})
 
     def take(self, clients: Collection[int]) -> None:
-        if self._journal:
-            with writing(self._journal):
-                _append(self._journal, list(clients))
+        self._write(list(clients))
         self.attempts, self.by_client = self.attempts + 1, self.by_client.copy()
         self.by_client[list(clients)] += 1
+
+    def note(self, entry: dict[str, Any]) -> None:
+        self._write(entry)
+        self.notes.append(entry)
+
+    def _write(self, entry: object) -> None:
+        if self._journal:
+            with writing(self._journal):
+                _append(self._journal, entry)
 
     def state(self) -> State:
         return {"attempts": self.attempts, "by_client": self.by_client}

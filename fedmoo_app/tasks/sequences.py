@@ -38,7 +38,7 @@ def volume_features(input_shape: Shape) -> tuple[list[nn.Module], int]:
 
 
 class Embedded(nn.Module):
-    """Token ids as a signal of 16 channels. Ids below 0, which pad, count as 0."""
+    """Token ids as a signal of 16 channels. Ids below 0, which pad, and unknown ones count as 0."""
 
     def __init__(self, input_shape: Shape, vocabulary: int) -> None:
         super().__init__()
@@ -51,7 +51,9 @@ class Embedded(nn.Module):
         self.output_shape = (_EMBEDDING, math.prod(input_shape))
 
     def forward(self, ids: Tensor) -> Tensor:
-        vectors: Tensor = self.embedding(ids.flatten(1).clamp(min=0))
+        ids = ids.flatten(1)
+        known = ids.clamp(min=0) * (ids < self.embedding.num_embeddings)
+        vectors: Tensor = self.embedding(known)
         return vectors.transpose(1, 2)
 
 

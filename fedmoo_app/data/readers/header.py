@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -29,7 +29,8 @@ class Sought:
 
     A file without a header may lack the `optional` ones of `columns`. Among many texts of prose,
     one of any length may look like rows by chance. Where each row gets an answer, one whose
-    cells are all empty counts too: `keeps_empty_rows`.
+    cells are all empty counts too: `keeps_empty_rows`. Under privacy, `is_header_first` keeps an
+    expected name from making a row of data the header, whose cells would leave the site.
     """
 
     expected: Collection[str] = ()
@@ -37,6 +38,7 @@ class Sought:
     optional: Collection[str] = ()
     has_prose: bool = False
     keeps_empty_rows: bool = False
+    is_header_first: bool = False
 
     @cached_property
     def names(self) -> set[str]:
@@ -55,11 +57,12 @@ class Sought:
 
 @dataclass(frozen=True)
 class Header:
-    """Rows from `first_line` on are data."""
+    """Rows from `first_line` on are data. Titles aside, `rows_above` come before them."""
 
     names: list[str]
     first_line: int
     notes: tuple[str, ...] = ()
+    rows_above: int = 0
 
 
 class Probe:
@@ -79,9 +82,8 @@ class Probe:
     @property
     def names_found(self) -> int:
         """How many of the expected names its header has, if that is among its first rows."""
-        line, cells = self._own_header
-        is_below_data = any(self._filled[n] >= self._full for n, _ in self._rows if n < line)
-        return 0 if is_below_data else len(self._sought.names & set(map(normalise_name, cells)))
+        found = self._sought.names & set(map(normalise_name, self._own_header[1]))
+        return 0 if self._is_below_data else len(found)
 
     @property
     def is_even(self) -> bool:
@@ -94,8 +96,18 @@ class Probe:
         return self.fits, names > 1, self.width > 1, self._even, self.width
 
     def header(self, path: Path) -> Header:
+        header = self._header(path)
+        rows = itertools.dropwhile(self._is_title, self._rows)
+        return replace(header, rows_above=sum(line < header.first_line for line, _ in rows))
+
+    def _header(self, path: Path) -> Header:
         line, names = self._own_header
         columns, below = self._sought.columns, self._below(line, names)
+        if self._sought.is_header_first and self._is_below_data:
+            raise FedmooError(
+                f"line {line} of {path} names the label-column, but full rows stand above it; "
+                "under privacy, the header must be the first"
+            )
         if not columns:
             if self._is_data(names, below):
                 raise FedmooError(
@@ -123,6 +135,11 @@ class Probe:
         least = (full - (full > 2 and not cells[0].strip()) for _, cells in rows)
         wide = (row for row, due in zip(rows, least, strict=True) if self._filled[row[0]] >= due)
         return next(wide, rows[0])
+
+    @property
+    def _is_below_data(self) -> bool:
+        line = self._own_header[0]
+        return any(self._filled[n] >= self._full for n, _ in self._rows if n < line)
 
     @cached_property
     def _given_names(self) -> list[str]:

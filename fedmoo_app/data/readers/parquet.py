@@ -44,6 +44,10 @@ class ArrowTable:
     def spellings(self) -> dict[str, str]:
         return self._names
 
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        return self.rows + 1
+
     def only(self, rows: NDArray[np.bool_]) -> "ArrowTable":
         part = ArrowTable(self.path, self._table.filter(rows), self._trust_paths)
         part.rows = self.rows[rows]

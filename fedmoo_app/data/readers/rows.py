@@ -48,23 +48,25 @@ class Body:
             blocks.append(block)
             count += len(block[1])
             limits.check_table_size(self.path, count, len(self.header.names))
-        cells, lines = map(np.concatenate, zip(*blocks, strict=True))
-        return self._table(cells, lines, {})
+        cells, lines, positions = map(np.concatenate, zip(*blocks, strict=True))
+        return self._table(cells, lines, positions, {})
 
     def parts(self) -> Iterator[TextTable]:
         marks: dict[str, str] = {}
-        return (self._table(cells, lines, marks) for cells, lines in self._blocks())
+        return (self._table(*block, marks) for block in self._blocks())
 
-    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         header, is_empty = self.header.names, True
         width = len(header)
         limits.check_table_size(self.path, 1, width)
         named = max(i for i, name in enumerate(header) if name.strip()) + 1
-        rows = filled(self.rows, width if self.sought.keeps_empty_rows else 0)
+        every = filled(self.rows, width if self.sought.keeps_empty_rows else 0)
         # Files that were joined end to end repeat their header.
-        rows = (row for row in rows if row[1] != header)
+        rows = (
+            (*row, n) for n, row in enumerate(every, self.header.rows_above) if row[1] != header
+        )
         while block := list(itertools.islice(rows, max(1, _CELLS_PER_BLOCK // width))):
-            for line, cells in block:
+            for line, cells, _ in block:
                 if len(cells) != width:
                     if len(cells) < named or any(map(str.strip, cells[width:])):
                         raise FedmooError(
@@ -72,13 +74,16 @@ class Body:
                             f"has {named}"
                         )
                     cells[:] = (cells + [""] * width)[:width]
-            lines, texts = zip(*block, strict=True)
-            yield np.strings.strip(np.array(texts, dtype=TEXT)), np.array(lines, dtype=np.int64)
+            lines, texts, positions = zip(*block, strict=True)
+            stripped = np.strings.strip(np.array(texts, dtype=TEXT))
+            yield stripped, np.array(lines, np.int64), np.array(positions, np.int64)
             is_empty = False
         if is_empty:
             raise NoSamplesError(f"{self.path} has no rows below its header")
 
-    def _table(self, cells: np.ndarray, lines: np.ndarray, marks: dict[str, str]) -> TextTable:
+    def _table(
+        self, cells: np.ndarray, lines: np.ndarray, positions: np.ndarray, marks: dict[str, str]
+    ) -> TextTable:
         header = self.header.names
         names = [normalise_name(name) or f"unnamed_{i + 1}" for i, name in enumerate(header)]
         name, count = Counter(names).most_common(1)[0]
@@ -96,4 +101,6 @@ class Body:
         marks.update((name, ".") for i, name in enumerate(names) if i in self.pointed)
         cells = cells[:, kept] if len(kept) < len(header) else cells
         mark, notes = _MARKS[self.sought.keys.decimal_mark], self.header.notes
-        return TextTable(self.path, self.separator, spellings, cells, lines, mark, notes, marks)
+        return TextTable(
+            self.path, self.separator, spellings, cells, lines, positions, mark, notes, marks
+        )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,12 @@ from fedmoo_app.data.readers import (
 )
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.rows import Body
-from fedmoo_app.data.readers.table_labels import labelled_rows, table_labels, table_targets
+from fedmoo_app.data.readers.table_labels import (
+    labelled_rows,
+    private_targets,
+    table_labels,
+    table_targets,
+)
 from fedmoo_app.data.readers.tables import Columns, case_note, check_dropped
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
@@ -135,19 +141,28 @@ def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
 def content_of(train: list[Table], test: list[Table], columns: Columns) -> Content:
     """The labelled samples of tables: their rows, or the images or texts in them."""
     notes = [note for table in train + test for note in table.notes]
+    is_private = columns.options.is_private
     # Competitions publish their test samples without labels.
     if test and all(parquet.is_unlabelled(table, columns, train[0]) for table in test):
+        if is_private:
+            raise FedmooError(
+                f"{test[0].path} has no labels. Under privacy, label-column may not decide which "
+                "rows train, so name the training file alone"
+            )
         notes.append(f"{test[0].path} has no labels and is left out")
         test = []
     pieces, class_names, kind = [], None, columns.options.target_kind
     mapping, is_mapped = LabelMap(columns.options.table.label_map), True
     for number, whole in enumerate(train + test):
-        table = labelled_rows(whole, columns, mapping, notes)
+        table = whole if is_private else labelled_rows(whole, columns, mapping, notes)
         names, text = columns.labels_in(table), columns.text_in(table)
         label = names[0]
         arrow = table if isinstance(table, parquet.ArrowTable) else None
         pictures = arrow.pictures() if arrow and not text else None
-        if kind != "class":
+        unlabelled = None
+        if is_private:
+            labels, unlabelled = private_targets(table, columns, mapping)
+        elif kind != "class":
             labels = table_targets(table, names, kind, mapping)
         elif arrow:
             own = arrow.class_names(label)
@@ -159,7 +174,8 @@ def content_of(train: list[Table], test: list[Table], columns: Columns) -> Conte
         else:
             labels = table_labels(table, label, mapping)
         inputs: Inputs = _texts(table, text, notes) if text else pictures or table
-        pieces.append(columns.piece(table, inputs, labels, number >= len(train)))
+        piece = columns.piece(table, inputs, labels, number >= len(train))
+        pieces.append(replace(piece, unlabelled=unlabelled))
     non_features = frozenset[str]().union(*map(columns.non_features, train + test))
     if inputs is not table:
         check_dropped(train, columns.options.drop_columns)

@@ -9,13 +9,23 @@ from fedmoo_app.base.errors import NoSamplesError
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.labels import NO_CLASS
-from fedmoo_app.data.readers.cells import TEXT, is_missing, normalise_name, one_spelling, ranked
+from fedmoo_app.data.readers.cells import (
+    MISSING,
+    TEXT,
+    category_of,
+    is_gap,
+    is_missing,
+    normalise_name,
+    one_spelling,
+    ranked,
+)
 from fedmoo_app.data.readers.numerals import parse_numeral
 from fedmoo_app.data.readers.parquet import ArrowTable
 from fedmoo_app.data.readers.tables import Columns, reject_cells, reject_gaps
 from fedmoo_app.records.schema import TargetKind
 
 _TRUTH_VALUES = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_LARGEST_TARGET = 2.0**53
 
 
 def labelled_rows(table: Table, columns: Columns, mapping: LabelMap, notes: list[str]) -> Table:
@@ -49,16 +59,51 @@ def _without(table: Table, rows: NDArray[np.bool_], what: str, notes: list[str])
     return table.only(~rows)
 
 
+def private_targets(
+    table: Table, columns: Columns, mapping: LabelMap
+) -> tuple[np.ndarray, NDArray[np.bool_]]:
+    """The targets, and the rows that lack one. Each row's follow from its own cells alone."""
+    if len(table) == 0:
+        raise NoSamplesError(f"{table.path} has no rows")
+    names, kind = columns.labels_in(table), columns.options.target_kind
+    if kind == "class":
+        y = _class_names(table, names[0], mapping)
+        lacking = y == MISSING
+    else:
+        y = np.column_stack([_numbers(table, column, mapping) for column in names])
+        fits = {"flag": (y == 0) | (y == 1), "whole": y == np.floor(y)}.get(kind, True)
+        lacking = ~(fits & (abs(y) < _LARGEST_TARGET)).all(axis=1)
+        y = np.where(lacking[:, None], 0, y)[:, 0 if len(names) == 1 else slice(None)]
+    if columns.options.table.missing == "refuse":
+        reject_gaps(table, names[0], lacking)
+    return y, lacking
+
+
+def _class_names(table: Table, column: str, mapping: LabelMap) -> np.ndarray:
+    text = table.column(column)
+    if isinstance(table, ArrowTable) and (declared := table.class_names(column)):
+        numbers, by_number = text.tolist(), {str(n): name for n, name in enumerate(declared)}
+        text = np.array([by_number.get(each, "") for each in numbers], dtype=TEXT)
+    distinct, codes = ranked(mapping.applied(text)[0])
+    names = [MISSING if is_gap(each) else category_of(each) for each in distinct.tolist()]
+    return np.array(names, dtype=TEXT)[codes]
+
+
+def _numbers(table: Table, column: str, mapping: LabelMap) -> np.ndarray:
+    text, numbers = _mapped(table, column, mapping)
+    lower = np.strings.lower(text)
+    for word, value in _TRUTH_VALUES.items():
+        numbers = np.where(lower == word, value, numbers)
+    return numbers
+
+
 def table_targets(
     table: Table, columns: Sequence[str], kind: TargetKind, mapping: LabelMap
 ) -> np.ndarray:
     """N numbers from one column, or N x K from several."""
     targets = []
     for column in columns:
-        text, numbers = _mapped(table, column, mapping)
-        lower = np.strings.lower(text)
-        for word, value in _TRUTH_VALUES.items():
-            numbers = np.where(lower == word, value, numbers)
+        numbers = _numbers(table, column, mapping)
         problem = "is no number, as the task needs; names are for task=classification"
         reject_cells(table, column, np.isnan(numbers), problem)
         if kind == "flag":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,8 @@ class Columns:
     @property
     def sought(self) -> Sought:
         options = self.options
-        return Sought(self.label_names, options.table, self.label_names, bool(options.text_column))
+        names, has_prose = self.label_names, bool(options.text_column)
+        return Sought(names, options.table, names, has_prose, is_header_first=options.is_private)
 
     def label_in(self, table: Table) -> str | None:
         return next((name for name in self.label_names if name in table.header), None)
@@ -76,8 +77,9 @@ class Columns:
             if column not in table.header:
                 raise refused(column, f"is not in the {'test' if is_test else 'training'} data")
         groups = group_keys(list(map(table.column, self.options.group_columns)), self.options)
+        piece = Piece(inputs, labels, is_test, groups=groups, positions=table.positions)
         if not self.site:
-            return Piece(inputs, labels, is_test, groups=groups)
+            return piece
         site = normalise_name(self.site)
         if site not in table.header:
             raise FedmooError(f'{table.path} has no site column "{self.site}"; {_choices(table)}')
@@ -85,7 +87,7 @@ class Columns:
         gaps = is_missing(names, has_codes=True)
         if self.options.table.missing == "refuse":
             reject_gaps(table, site, gaps)
-        return Piece(inputs, labels, is_test, np.where(gaps, MISSING, names), groups=groups)
+        return replace(piece, sites=np.where(gaps, MISSING, names))
 
 
 def named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:

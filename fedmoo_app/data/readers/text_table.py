@@ -29,6 +29,7 @@ class TextTable:
     spellings: Mapping[str, str]
     cells: np.ndarray
     lines: NDArray[np.int64]
+    positions: NDArray[np.int64]
     decimal_mark: str = ""
     notes: tuple[str, ...] = ()
     marks: dict[str, str] = field(default_factory=dict)
@@ -38,7 +39,9 @@ class TextTable:
         return tuple(self.spellings)
 
     def only(self, rows: NDArray[np.bool_]) -> "TextTable":
-        return replace(self, cells=self.cells[rows], lines=self.lines[rows])
+        return replace(
+            self, cells=self.cells[rows], lines=self.lines[rows], positions=self.positions[rows]
+        )
 
     def __len__(self) -> int:
         return len(self.lines)

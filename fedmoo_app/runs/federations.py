@@ -1,0 +1,143 @@
+"""From settings to a run's clients, simulated or real.
+
+A private run without a public schema gets one here, from noised statistics of the clients' data.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.locations import expanded
+from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, in_natural_order, united_layout
+from fedmoo_app.data.conforming import has_few_strangers
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.disclosure import layout_of
+from fedmoo_app.data.federation import DataSettings, Federation, load_simulated, simulate
+from fedmoo_app.data.label_map import LabelMap
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.readers.builtin import canonical_name
+from fedmoo_app.privacy.randomness import Stream, secret_stream
+from fedmoo_app.privacy.schema import Holders, Needs, noised_schema
+from fedmoo_app.privacy.statistics import Statistics, added, as_one_unit, is_sound, noised
+from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.protocol.statistics import Answer, Query
+from fedmoo_app.records.schema import NoisedSchema, Schema
+from fedmoo_app.records.settings import Settings
+from fedmoo_app.records.site_cards import SITES, SiteCard, read_cards
+from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.runs.resume import schema_at_the_start
+from fedmoo_app.tasks.models import MODELS
+
+
+@dataclass(frozen=True)
+class Sites:
+    """`ask` returns each site's answers, in the order of their names. `fit` is as in `Holders`."""
+
+    cards: Sequence[SiteCard]
+    ask: Callable[[Sequence[Query]], list[list[Answer]]]
+    fit: Callable[[Schema], bool]
+
+
+def simulated(
+    settings: Settings,
+    known: NoisedSchema | None = None,
+    load: Callable[[DataSettings], Dataset] = load_simulated,
+) -> Federation:
+    """`known` is the schema that another process has made for this run."""
+    known = known or schema_at_the_start(settings)
+    data = data_settings(settings, known)
+    dataset = load(data)
+    if data.options.is_private and not data.inherited:
+        known = _of_one_holder(settings, data, dataset)
+        data = data_settings(settings, known)
+        dataset = dataset if dataset.cells is None else load(data)
+    return _with_schema(simulate(data, dataset), known)
+
+
+def of_sites(
+    settings: Settings, sites: Sites, known: NoisedSchema | None = None, late: Sequence[str] = ()
+) -> Federation:
+    known = known or schema_at_the_start(settings)
+    data = for_sites(settings, known)
+    if data.options.is_private and not data.inherited:
+        known = _of_many_holders(settings, sites)
+    return _with_schema(federate(sites.cards, known.data if known else data.inherited, late), known)
+
+
+def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSettings:
+    """If an earlier release began a private run, its exact schema comes from the stored cards."""
+    data = data_settings(settings, known)
+    if not data.privacy or data.options.is_private or data.inherited:
+        return data
+    folder = expanded(settings.output_dir)
+    cards = list(read_cards(folder).values())
+    if not cards and settings.sites:
+        raise FedmooError(f"Cannot resume: {folder / SITES} is missing, and has the run's schema.")
+    return replace(data, inherited=federate(cards).schema, is_agreed=True) if cards else data
+
+
+def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federation:
+    warnings = [*federation.warnings, *(known.warnings if known else ())]
+    return replace(federation, noised=known, warnings=warnings)
+
+
+def _of_one_holder(settings: Settings, data: DataSettings, dataset: Dataset) -> NoisedSchema:
+    """A simulation has all the data in one place, so it adds the noise once."""
+    dealt = simulate(data, replace(dataset, unused_train=np.empty(0, np.int64))).data
+    assert dealt is not None
+    shards = [client.shard for client in dealt.clients.values()]
+    of_clients, least = settings.privacy == "client", settings.min_category_rows
+    statistics = Statistics(dataset, shards, of_clients, least)
+
+    def ask(queries: Sequence[Query]) -> list[Answer]:
+        return [statistics.noised(q, statistics.exact(q), _stream(settings, q)) for q in queries]
+
+    units = statistics.units
+    holders = Holders(ask, lambda schema: has_few_strangers(dataset, schema), units, units)
+    placeholder = {"class_names": PRESUMED_CLASSES if dataset.class_names else ()}
+    public = dataset.class_names if canonical_name(settings.dataset) else ()
+    return _estimated(settings, Schema(**layout_of(dataset) | placeholder), holders, public)
+
+
+def _of_many_holders(settings: Settings, sites: Sites) -> NoisedSchema:
+    names, of_clients = sorted(card.name for card in sites.cards), settings.privacy == "client"
+
+    def pooled(query: Query, answers: Sequence[Answer]) -> Answer:
+        if not of_clients:
+            return added(answers)
+        total = added(list(map(as_one_unit, answers)))
+        return noised(query, total, _stream(settings, query), 1, of_clients)
+
+    def ask(queries: Sequence[Query]) -> list[Answer]:
+        by_site = sites.ask(queries)
+        for name, own in zip(names, by_site, strict=True):
+            if len(own) != len(queries) or not all(map(is_sound, queries, own)):
+                raise FedmooError(f"Site {name!r} cannot take part: its statistics are malformed.")
+        return list(map(pooled, queries, zip(*by_site, strict=True)))
+
+    sizes, warnings = [card.size for card in sites.cards], list[str]()
+    counts = (len(sizes), len(sizes)) if of_clients else (sum(sizes), max(sizes), len(sizes))
+    layout = united_layout(sites.cards, warnings)
+    found = _estimated(settings, layout, Holders(ask, sites.fit, *counts))
+    return found.model_copy(update={"warnings": (*warnings, *found.warnings)})
+
+
+def _estimated(
+    settings: Settings, layout: Schema, holders: Holders, classes: tuple[str, ...] = ()
+) -> NoisedSchema:
+    mapped = in_natural_order(LabelMap(settings.label_map).names)
+    needs = Needs(
+        vocabulary=layout.input_kind == "tokens" and settings.model in MODELS,
+        white=layout.input_kind == "image" and ModelName.parse(settings.model) is not None,
+        classes=classes,
+        presumed_classes=mapped if len(mapped) > 1 else PRESUMED_CLASSES,
+    )
+    return noised_schema(layout, holders, needs, settings.pick(Terms), secrets.token_hex(12))
+
+
+def _stream(settings: Settings, query: Query) -> Stream:
+    purpose = ascii((query.kind, [channel.source for channel in query.channels]))
+    return secret_stream(settings.privacy_seed, purpose, 0)
