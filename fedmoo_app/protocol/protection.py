@@ -38,9 +38,13 @@ class Noising:
 
 @dataclass(frozen=True)
 class Offering:
-    """Asks for fresh secrets, shared among these holders. Each has its channel's key."""
+    """Asks for fresh secrets, shared among these holders. Each has its channel's key.
+
+    `others` counts the rest of the cohort, so that the client can tell if the holders are enough.
+    """
 
     holders: dict[int, bytes]
+    others: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Keying:
     def nbytes(self) -> int:
         offering, masking, unmasking = self.offering, self.masking, self.unmasking
         return (
-            (_nbytes(offering.holders) if offering else 0)
+            (_nbytes(offering.holders) + _NUMBER_BYTES * bool(offering.others) if offering else 0)
             + (_nbytes(masking.peers) + 32 if masking else 0)
             + (_nbytes(unmasking.sealed) + len(unmasking.survivors) if unmasking else 0)
         )
