@@ -10,8 +10,10 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.norms import length_of
-from fedmoo_app.privacy.keys import SEED_BYTES, KeyPair, new_seed, split, threshold_of
+from fedmoo_app.privacy.graph import is_good, threshold_of
+from fedmoo_app.privacy.keys import KeyPair, split
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
+from fedmoo_app.privacy.shamir import SEED_BYTES, new_seed
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE, Reply, Request
 from fedmoo_app.protocol.protection import Keyed, Keying, Masking, Offering, Unmasking
@@ -67,13 +69,15 @@ class Masker:
         channel, holders = KeyPair(self._secrets.channel), offering.holders
         if not self._secrets.channel or holders.get(self._client) != channel.public:
             raise FedmooError(_LOST)
+        # Holders with one key are one holder.
+        if not is_good(len(holders) + max(0, offering.others), len(set(holders.values())) - 1):
+            raise FedmooError("it refuses to mask with too few peers for the cohort")
         self._secrets = secrets = Secrets(
             channel=self._secrets.channel,
             holders=holders,
             own_seed=new_seed(),
             pair_seed=new_seed(),
         )
-        self._require_enough(True, len(set(holders.values())))
         key = KeyPair(secrets.pair_seed).public
         shares = (split(seed, len(holders)) for seed in (secrets.own_seed, secrets.pair_seed))
         return key, {

@@ -1,6 +1,5 @@
 """The keys and shares of secure aggregation: X25519, HKDF, ChaCha20-Poly1305 and Shamir's."""
 
-import secrets
 from collections.abc import Mapping
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -8,22 +7,12 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-KEY_BYTES, SEED_BYTES = 32, 16
+from fedmoo_app.privacy.graph import threshold_of
+from fedmoo_app.privacy.shamir import SEED_BYTES, seed_of, shares_of
+
+KEY_BYTES = 32
 # A share of each of an offer's two seeds, and the tag.
 SEALED_BYTES = 2 * SEED_BYTES + 16
-# The server never sees a sum of fewer.
-LEAST_SUM = 3
-# In a larger cohort, each client masks with so many of the others (Bell et al., 2020).
-MOST_NEIGHBOURS = 40
-
-
-def new_seed() -> bytes:
-    return secrets.token_bytes(SEED_BYTES)
-
-
-def threshold_of(holders: int) -> int:
-    """More than half, so that no two halves can each open one of a client's two seeds."""
-    return max(LEAST_SUM, holders // 2 + 1)
 
 
 def derived(secret: bytes, purpose: bytes) -> bytes:
@@ -54,15 +43,11 @@ class KeyPair:
 
 def split(seed: bytes, holders: int) -> list[bytes]:
     """A share for each, in the order of the holders' numbers."""
-    from Crypto.Protocol.SecretSharing import Shamir
-
-    return [share for _, share in Shamir.split(threshold_of(holders), holders, seed, ssss=False)]
+    return shares_of(seed, holders, threshold_of(holders))
 
 
 def joined(shares: Mapping[int, bytes], holders: list[int]) -> bytes | None:
     """From the shares of some of the sorted `holders`. None if they are too few."""
-    from Crypto.Protocol.SecretSharing import Shamir
-
     needed = threshold_of(len(holders))
     points = [(place, shares[each]) for place, each in enumerate(holders, 1) if each in shares]
-    return Shamir.combine(points[:needed], ssss=False) if len(points) >= needed else None
+    return seed_of(dict(points[:needed])) if len(points) >= needed else None

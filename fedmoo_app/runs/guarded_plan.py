@@ -10,12 +10,13 @@ from dataclasses import replace
 from fedmoo_app.base.cost import MEGABYTE, receivers
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.clipping import usual_weight
-from fedmoo_app.privacy.keys import LEAST_SUM
+from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint, Scope
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
+from fedmoo_app.server.secure_sum import most_key_bytes
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 
@@ -137,6 +138,8 @@ def _bytes(setup: Setup, n_ac: int, n_sc: int, rounds: int) -> int:
     downloads = rounds * listeners + schedule.scoring_rounds * min(scorers, n_ac - listeners)
     # A masked value takes about 16 bits.
     upload = path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1)
+    if setup.settings.secure_aggregation:
+        upload += most_key_bytes(n_sc, setup.model.layout.buffers)
     once = n_ac * setup.enrolment_bytes + scorers * path.usual_final_nbytes
     return downloads * path.usual_download_nbytes + rounds * n_sc * upload + once
 

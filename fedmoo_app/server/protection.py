@@ -6,7 +6,7 @@ from typing import Literal
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
-from fedmoo_app.privacy.keys import LEAST_SUM
+from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.exchange import Request
 from fedmoo_app.protocol.protection import Keying, Terms

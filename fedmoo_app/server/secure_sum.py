@@ -18,17 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmoo_app.privacy.keys import (
-    KEY_BYTES,
-    LEAST_SUM,
-    MOST_NEIGHBOURS,
-    SEALED_BYTES,
-    SEED_BYTES,
-    KeyPair,
-    joined,
-    threshold_of,
-)
+from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
+from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
 from fedmoo_app.privacy.masks import Figures, Words, wide_size
+from fedmoo_app.privacy.shamir import SEED_BYTES
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.layout import Layout
@@ -64,11 +57,7 @@ class SecureSum:
         self.survivors: set[int] = set()
 
     def most_key_bytes(self, n_sc: int) -> int:
-        """What a client may add to a round beside a float32 update, both ways."""
-        key, sealed = (4 + each for each in (KEY_BYTES, SEALED_BYTES))
-        for_a_peer = 2 * (key + sealed) + key + sealed + 1 + 4 + SEED_BYTES
-        own = 5 * KEY_BYTES + 8 * wide_size(self._layout.buffers)
-        return own + min(n_sc, MOST_NEIGHBOURS + 1) * for_a_peer
+        return most_key_bytes(n_sc, self._layout.buffers)
 
     def open(self, cohort: Cohort, clip: float, traffic: RoundTraffic) -> dict[int, Keying]:
         """What those who can train are told. It is empty if they are too few."""
@@ -162,7 +151,9 @@ class SecureSum:
     def _offerings(self, members: set[int]) -> dict[int, Keying]:
         self._holders = neighbourhoods(members) if len(members) >= LEAST_SUM else {}
         return {
-            client: Keying(Offering({each: self._channels[each] for each in holders}))
+            client: Keying(
+                Offering({c: self._channels[c] for c in holders}, len(members) - len(holders))
+            )
             for client, holders in self._holders.items()
         }
 
@@ -172,8 +163,11 @@ class SecureSum:
         }
 
     def _is_enough(self, clients: set[int]) -> bool:
-        """Whether these could open a seed of everyone who made an offer."""
-        holders = (self._holders[client] for client in self._offers)
+        """Whether these keep the threshold in every neighbourhood.
+
+        Also in that of a client without an offer, which bounds the dropouts of the whole cohort.
+        """
+        holders = self._holders.values()
         return bool(clients) and all(
             len(clients.intersection(each)) >= threshold_of(len(each)) for each in holders
         )
@@ -195,11 +189,20 @@ class SecureSum:
             self._secrets[reply.client] = reply.secrets
 
 
+def most_key_bytes(n_sc: int, buffers: int) -> int:
+    """What a client may add to a round beside a float32 update, both ways."""
+    key, sealed = (4 + each for each in (KEY_BYTES, SEALED_BYTES))
+    for_a_holder = 2 * (key + sealed) + key + sealed + 1 + 4 + SEED_BYTES
+    own = 5 * KEY_BYTES + 8 * wide_size(buffers)
+    return own + (largest_degree(n_sc) + 1) * for_a_holder
+
+
 def neighbourhoods(members: set[int]) -> dict[int, list[int]]:
     """Each member with its nearest on a ring in random order: a Harary graph."""
-    ring, side = sorted(members), MOST_NEIGHBOURS // 2
-    if len(ring) <= MOST_NEIGHBOURS + 1:
+    ring, degree = sorted(members), degree_of(len(members))
+    if degree == len(ring) - 1:
         return dict.fromkeys(ring, ring)
+    side = degree // 2
     secrets.SystemRandom().shuffle(ring)
     return {
         client: sorted(ring[(place + way) % len(ring)] for way in range(-side, side + 1))

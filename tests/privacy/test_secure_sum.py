@@ -1,12 +1,16 @@
 from dataclasses import replace
 
+import harness
 import numpy as np
 import pytest
 
 from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.client.masking import Masker, answer_keying
+from fedmoo_app.privacy import graph
+from fedmoo_app.privacy.graph import degree_of
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.protection import Keying, Offering
+from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.server import secure_sum
 from fedmoo_app.server.secure_sum import SecureSum
 from fedmoo_app.strategies.codecs.base import unpack_codes
@@ -46,9 +50,9 @@ def watched(monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_sum_is_exact_whoever_drops_out_when(train, watched, seed):
     rng = np.random.default_rng(seed)
-    # Up to three of seven, so that the threshold of four remains.
+    # Up to two of seven, so that the threshold of five remains.
     gone = [
-        dict(zip(rng.permutation(7)[: rng.integers(4)], rng.choice(PHASES, 3), strict=False))
+        dict(zip(rng.permutation(7)[: rng.integers(3)], rng.choice(PHASES, 3), strict=False))
         for _ in range(6)
     ]
 
@@ -62,30 +66,73 @@ def test_the_sum_is_exact_whoever_drops_out_when(train, watched, seed):
     assert any(own.any() for own, _, _ in watched) and any(r["failures"] for r in done.records)
 
 
-def test_a_large_cohort_masks_with_neighbours(train, watched, monkeypatch):
-    monkeypatch.setattr(secure_sum, "MOST_NEIGHBOURS", 6)
-    common = SECURE | {"num_partitions": 20, "n_ac": 20, "n_sc": 16, "num_server_rounds": 3}
-    done = train(
-        **common, tamper=lambda q, r: None if (r.client, phase(q, r.client)) == (3, "update") else r
-    )
-    assert len(watched) == 3 and all(np.array_equal(own, plain) for own, plain, _ in watched)
-    peers = [
-        own.masking.peers for q, _ in done.exchanges for own in q.keying.values() if own.masking
-    ]
-    assert set(map(len, peers)) == {7}
+@pytest.fixture
+def sparse(monkeypatch):
+    """A cohort of 64 that is no complete graph, as one of hundreds takes too long."""
+    monkeypatch.setattr(graph, "LARGEST_COMPLETE", 20)
+    for module in (graph, secure_sum):
+        monkeypatch.setattr(module, "degree_of", degree_of.__wrapped__)
+    return SECURE | {"num_partitions": 64, "n_ac": 64, "n_sc": 64, "samples_per_client": 9}
+
+
+def test_a_large_cohort_masks_with_neighbours_and_refuses_fewer(train, watched, sparse):
+    def tamper(request, reply):
+        return None if reply.client < 12 and phase(request, reply.client) == "update" else reply
+
+    done = train(**sparse, num_server_rounds=1, tamper=tamper)
+    ((own, plain, survivors),) = watched
+    assert np.array_equal(own, plain) and own.any() and len(survivors) == 52
+    (_, channels), (offering, _), (training, _) = done.exchanges[:3]
+    assert {len(each.masking.peers) for each in training.keying.values()} == {53}
+
+    client, secrets = channels[0].client, {channels[0].client: channels[0].secrets}
+    given = offering.keying[client].offering
+    first, second = sorted(given.holders.keys() - {client})[:2]
+
+    def answer(**changes):
+        keying = {client: Keying(replace(given, **changes))}
+        return answer_keying(replace(offering, keying=keying, secrets=secrets), client)
+
+    assert given.others == 11 and len(answer().keyed.sealed) == 53
+    fewer = {each: key for each, key in given.holders.items() if each not in (first, second)}
+    assert "too few peers" in answer(holders=fewer, others=13).failure
+    assert "too few peers" in answer(holders=given.holders | {first: given.holders[second]}).failure
+    assert "too few peers" in answer(others=799).failure
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_no_client_has_more_key_bytes_than_forecast(train, request, is_sparse):
+    done = train(**request.getfixturevalue("sparse") if is_sparse else SEVEN, num_server_rounds=2)
+    # The first round is the longest: it has a channel's key and two offers.
+    first = [(q, replies) for q, replies in done.exchanges if q.server_round == 1]
+    client = min(first[0][0].keying)
+    down = sum(q.keying[client].nbytes for q, _ in first)
+    up = sum(r.keyed.nbytes for _, own in first for r in own if r.keyed and r.client == client)
+    beside_the_codes, forecast = 40, done.server.protection.key_bytes
+    assert 0.95 * forecast < down + up + beside_the_codes <= forecast
+
+
+@pytest.mark.parametrize(("cohort", "survived"), [(3, 0), (4, 1), (5, 1), (6, 2), (7, 2), (8, 3)])
+def test_a_small_cohort_is_unmasked_only_with_two_honest_updates(train, cohort, survived):
+    def tamper(request, reply):
+        gone = sorted(request.work)[: survived + 2 - request.server_round]
+        return None if reply.client in gone and phase(request, reply.client) == "update" else reply
+
+    done = train(**SEVEN | {"n_ac": cohort, "n_sc": cohort}, num_server_rounds=2, tamper=tamper)
+    assert [record["skipped"] for record in done.records] == [True, False]
 
 
 @pytest.mark.parametrize("when", PHASES[1:])
 def test_below_the_threshold_the_round_is_skipped_and_nothing_is_opened(train, when):
     def tamper(request, reply):
         is_gone = request.server_round == 1 and phase(request, reply.client) == when
-        return None if is_gone and reply.client in sorted(request.work)[:4] else reply
+        return None if is_gone and reply.client in sorted(request.work)[:3] else reply
 
     done = train(**SEVEN, num_server_rounds=2, tamper=tamper)
     assert [record["skipped"] for record in done.records] == [True, False]
     assert np.array_equal(done.models[0], done.server.model.initial_weights)
     first = [reply for q, replies in done.exchanges if q.server_round == 1 for reply in replies]
-    assert sum(bool(r.keyed and r.keyed.opened) for r in first) == (3 if when == "unmask" else 0)
+    assert sum(bool(r.keyed and r.keyed.opened) for r in first) == (4 if when == "unmask" else 0)
 
 
 def test_the_server_sees_only_noise_and_it_is_new_in_each_attempt(train):
@@ -174,7 +221,7 @@ def test_a_client_uses_each_secret_once_and_wants_company(train):
     own = unmasking.keying[client]
     assert answer_keying(asked(unmasking, own, masked[0]), client).keyed.opened
     assert "lost" in answer_keying(asked(unmasking, own, opened[0]), client).failure
-    few = Keying(unmasking=replace(own.unmasking, survivors=own.unmasking.survivors[:3]))
+    few = Keying(unmasking=replace(own.unmasking, survivors=own.unmasking.survivors[:4]))
     assert "too few" in answer_keying(asked(unmasking, few, masked[0]), client).failure
     pair = Keying(Offering(dict(list(offering.keying[client].offering.holders.items())[:2])))
     assert "too few" in answer_keying(asked(offering, pair, channels[0]), client).failure
@@ -202,3 +249,11 @@ def test_what_needs_single_updates_is_refused(train, changes):
     key = next(iter(changes)).replace("_", "-")
     with pytest.raises(SettingError, match=f"{key}=.*secure-aggregation"):
         train(**SEVEN | changes)
+
+
+def test_a_plan_counts_the_keys_and_so_ends_within_its_budget():
+    many = {"num_partitions": 30, "n_ac": 30, "n_sc": 30, "plan_scope": "all", "budget_mb": 2}
+    keys = SECURE | many | {"device": "cpu", "samples_per_client": 9}
+    done = harness.run(parse_settings(run_config({}, keys)))
+    assert 1 < len(done.records) == done.job.settings.num_server_rounds
+    assert done.ledger.total_bytes <= 2e6
