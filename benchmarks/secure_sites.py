@@ -7,7 +7,7 @@ after it has made its offer, and before its update arrives.
 import json
 import os
 import statistics
-import sys
+import sysconfig
 import threading
 import time
 from pathlib import Path
@@ -23,7 +23,6 @@ from fedmoo_app.launch.supernodes import local_federation
 from fedmoo_app.records.settings import Settings, parse_settings
 
 _SITES, _ROUNDS = 4, 4
-_PINNED = f"#!{sys.executable}\nfrom fedmoo_app.launch.pinned import main\nmain()\n"
 
 
 def main() -> None:
@@ -34,8 +33,8 @@ def main() -> None:
         config |= {"eval-every": 0, "device": "cpu"}
         settings, sites = split_into_sites(parse_settings(config), _SITES, scratch / "data")
         (programs := scratch / "programs").mkdir()
-        (programs / "flwr-clientapp").write_text(_PINNED)
-        (programs / "flwr-clientapp").chmod(0o700)
+        pinned = Path(sysconfig.get_path("scripts"), "fedmoo-pinned-clientapp")
+        (programs / "flwr-clientapp").symlink_to(pinned)
         secure = settings.updated({"secure-aggregation": True})
         with local_federation(scratch, scratch, sites, programs=programs) as superlink:
             print("| run | first round, s | later ones, s | bytes up | bytes down | accuracy |")

@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 from fedmoo_app.base.errors import FedmooError, SettingError
@@ -30,7 +31,16 @@ def load_callable(key: str, reference: str, example: str) -> Callable[..., Any]:
         kind = "class" if attribute[:1].isupper() else "function"
         problem = f"module {module_name!r} has no {kind} {attribute!r}"
         raise SettingError(key, reference, problem, example)
+    if trusted is not None and not _offers(module, attribute):
+        problem = f"module {module_name!r} only imports {attribute!r}, and its __all__ lacks it"
+        raise SettingError(key, reference, problem, example)
     return function
+
+
+def _offers(module: ModuleType, name: str) -> bool:
+    """Trust in a module is none in all that it has imported, such as `shutil.rmtree`."""
+    origin = getattr(getattr(module, name), "__module__", "")
+    return f"{origin}.".startswith(f"{module.__name__}.") or name in getattr(module, "__all__", ())
 
 
 def load_subclass(key: str, reference: str, base: type[Base], example: str) -> type[Base]:

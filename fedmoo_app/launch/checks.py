@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ from fedmoo_app.client.site import Site
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
-from fedmoo_app.launch.deployment import LINK_FILE, SITE_FILE
+from fedmoo_app.launch import eager_supernode, pinned
+from fedmoo_app.launch.deployment import CONFIG_FOLDER, LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import parse_settings
@@ -56,6 +58,7 @@ def check_site(folder: Path, run_config: Mapping[str, str]) -> Iterator[Finding]
     else:
         yield _tried("data", lambda: _data(config, run_config))
         yield _tried("key", lambda: _key(KeyFolder(folder).site_key(config.name)))
+    yield _tried("code", lambda: _pinning(folder))
     yield from _link(folder)
 
 
@@ -106,6 +109,51 @@ def _key(path: Path) -> str:
     with _reading(path):
         load_ssh_private_key(path.read_bytes(), None)
     return f"{path} is sound; only the server knows whether it is registered"
+
+
+def _pinning(folder: Path) -> str:
+    nodes = dict(_supernodes(folder / SITE_FILE))
+    is_running_pinned = bool(nodes) and all(nodes.values())
+    if not (is_running_pinned or _is_set_up_pinned(folder)):
+        return "not pinned: its SuperNode runs whatever app the server sends"
+    pinned.check_flower()
+    if loose := [pid for pid, is_pinned in nodes.items() if not is_pinned]:
+        raise FedmooError(f"its SuperNode, process {loose[0]}, is not pinned. {pinned.RESTART}")
+    if is_running_pinned:
+        return "pinned: the running SuperNode starts only the installed fedmoo"
+    return "set up to be pinned; no SuperNode is running with this folder"
+
+
+def _is_set_up_pinned(folder: Path) -> bool:
+    """Its unit says so, before or after it is installed. Without one, the link does."""
+    name, programs = "fedmoo-supernode.service", folder / "pinned"
+    units = (folder.absolute().parent / place / name for place in ("", "systemd/system"))
+    if unit := next(filter(os.path.exists, units), None):
+        with _reading(unit):
+            text = unit.read_text(encoding="utf-8")
+        is_marked = f"{CONFIG_FOLDER}/pinned:" in text
+        if is_marked and eager_supernode.__name__ not in text:
+            raise FedmooError(f"{name} must start {eager_supernode.__name__} to be pinned")
+        return is_marked
+    if os.path.lexists(programs) and not eager_supernode.marks_as_pinned(programs):
+        raise FedmooError(f"{programs}/flwr-clientapp is no link to fedmoo-pinned-clientapp")
+    return os.path.lexists(programs)
+
+
+def _supernodes(config: Path) -> Iterator[tuple[int, bool]]:
+    """The processes that run with this node config, and whether each is pinned."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            words = [part for word in process.cmdline() for part in word.split("=", 1)]
+            named = (path for flag, path in pairwise(words) if flag == "--node-config")
+            if os.path.realpath(config) in map(os.path.realpath, named):
+                yield process.pid, any(map(_is_pinned, process.children(recursive=True)))
+
+
+def _is_pinned(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return pinned.MODULE in process.cmdline()
+    return False
 
 
 def _link(folder: Path) -> Iterator[Finding]:

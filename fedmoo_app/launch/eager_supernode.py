@@ -1,13 +1,17 @@
-"""`flower-supernode`, but it looks for the next message soon after the last.
+"""`flower-supernode`, but it looks for the next message soon after the last, and can be pinned.
 
 Flower 1.42 sleeps for 3 s whenever it finds none, as it does after every reply, and has no
 setting for that. An idle node still asks that seldom, since each look costs traffic.
 """
 
 import math
+import os
+import sys
 import time
+from pathlib import Path
 
 _EAGER_SECONDS, _EAGER_PAUSE, _LOCAL_PAUSE = 10.0, 0.3, 0.05
+_PINNED_FOLDER = Path("/etc/fedmoo/pinned")
 
 
 class Pauses:
@@ -27,9 +31,29 @@ class Pauses:
         return getattr(time, name)
 
 
-if __name__ == "__main__":
+def marks_as_pinned(folder: Path) -> bool:
+    """On a SuperNode's PATH. A broken link counts, and so does the unit's folder without one."""
+    target = Path(os.path.realpath(folder / "flwr-clientapp"))
+    return folder == _PINNED_FOLDER or target.name == "fedmoo-pinned-clientapp"
+
+
+def main() -> None:
     from flwr.supernode import start_client_internal
     from flwr.supernode.cli import flower_supernode
 
+    if any(marks_as_pinned(Path(each)) for each in os.get_exec_path()):
+        # Only here, since a local federation runs this file without the package on its path.
+        from fedmoo_app.base.errors import FedmooError
+        from fedmoo_app.launch.pinned import pin_supernode
+
+        try:
+            pin_supernode()
+        except FedmooError as error:
+            sys.exit(f"Error: {error}.")
+        print("This SuperNode is pinned: it runs only the installed fedmoo.", flush=True)
     vars(start_client_internal)["time"] = Pauses()
     flower_supernode()
+
+
+if __name__ == "__main__":
+    main()

@@ -164,7 +164,7 @@ FAULTS = {
 def test_a_sound_site_passes(link):
     for folder in (link.folder, link.folder.parent):
         done = fedmoo("check-site", "--folder", folder)
-        assert done.exit_code == 0 and done.output.count("ok  ") == 6, done.output
+        assert done.exit_code == 0 and done.output.count("ok  ") == 7, done.output
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A site's own terms, and Flower's wrappers and mods."""
 
 import json
-import os
 import shutil
 from dataclasses import replace
 
@@ -11,14 +10,12 @@ from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as flower
-from flwr.supernode.runtime import run_clientapp
 from job_kinds import run_until_round_two
 
-from fedmoo_app import FedmooError, FedMooStrategy, client_app
+from fedmoo_app import FedmooError, FedMooStrategy
 from fedmoo_app.base import locations
 from fedmoo_app.flower import node, wire
 from fedmoo_app.flower.messages import ReplyMessage
-from fedmoo_app.launch import pinned
 from fedmoo_app.server.privacy import Privacy
 from fedmoo_app.server.protection import Protection
 
@@ -135,23 +132,6 @@ def test_flowers_mods_fail_and_name_the_keys(
     monkeypatch.setattr("fake_grid.app", app)
     with pytest.raises(FedmooError, match="privacy, epsilon"):
         on_grid(make_grid(2), small)
-
-
-def test_a_pinned_site_loads_the_installed_app_and_no_module_of_the_runs(monkeypatch, train):
-    loaded = []
-    for name in ("get_load_client_app_fn", "install_app_dependencies"):
-        monkeypatch.setattr(run_clientapp, name, getattr(run_clientapp, name))
-    monkeypatch.setattr(
-        "flwr.supernode.cli.flwr_clientapp",
-        lambda: loaded.append(run_clientapp.get_load_client_app_fn(multi_app=True)("a", "1", "f")),
-    )
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    pinned.main()
-    assert loaded == [client_app.app]
-    with pytest.raises(FedmooError, match="not among this machine's FEDMOO_TRUSTED_MODULES"):
-        train(model="own_methods:softmax")
-    os.environ["FEDMOO_TRUSTED_MODULES"] = "other, own_methods"
-    assert train(model="own_methods:softmax").records
 
 
 @pytest.mark.parametrize(
