@@ -71,10 +71,10 @@ def _prepared(
     sites, cards, validates = [], [], False
     for config in sorted(configs, key=lambda config: config.name):
         with _blamed(config):
+            sites.append(site := Site(data, config, discreet=False))
             check_terms(config, host, data, run)
             if demands_privacy(config):
                 SiteBudget(config, host.terms).check_room(run)
-            sites.append(site := Site(data, config, discreet=False))
             cards.append(site.card(host, site_scores(site.dataset, () if config.light else wanted)))
             validates |= site.validates and cards[-1].scores == "all"
     if saved:

@@ -6,7 +6,7 @@ deviation. What each step costs depends only on public counts.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -38,6 +38,9 @@ _PEAK, _NEAR, _FAR = 3.5, 2.3, 4.5
 _MOST_UNLIKE_COLUMNS = 50
 # Below this, noise would decide how much a rare category weighs.
 _INDICATOR_DEVIATION = 0.5
+# The run is refused if more of its samples than this are in classes that the noise hides.
+_MOST_STRANGERS = 0.25
+_HIDDEN_CLASSES = "the classes, unless label-map names them"
 _REMEDY = "Raise epsilon, or set schema-from to a public or made-up dataset in the same form"
 
 Range = tuple[float, float]
@@ -67,8 +70,8 @@ class Needs:
     white: bool = False
     # A public dataset's.
     classes: tuple[str, ...] = ()
-    # Public names, which are tried if the noise hides the classes.
-    presumed_classes: tuple[str, ...] = PRESUMED_CLASSES
+    # Those that the run's own keys name, and that are therefore no secret.
+    named_classes: Collection[str] = ()
 
 
 @dataclass
@@ -176,16 +179,14 @@ class _Estimator:
             return {"target_levels": max(*levels, 1) + 1}
         if kind != "class":
             return {}
-        classes = self._needs.classes or in_natural_order(names)[: limits.CLASSES]
+        classes = self._needs.classes or in_natural_order({*names, *self._needs.named_classes})
         if len(classes) < 2:
-            found, classes = set(classes), self._needs.presumed_classes
-            if not (
-                found <= set(classes)
-                and self._holders.fit(self._layout.changed(class_names=classes))
-            ):
-                raise self._too_few("the classes, unless label-map names them all")
-            self._warnings.append(f"The noise hides a class, so the run takes {listed(classes)}.")
-        return {"class_names": classes}
+            presumed = self._layout.changed(class_names=PRESUMED_CLASSES)
+            if not (set(classes) <= set(PRESUMED_CLASSES) and self._holders.fit(presumed)):
+                raise self._too_few(_HIDDEN_CLASSES)
+            classes = PRESUMED_CLASSES
+            self._warnings.append("The noise hides a class, so the run takes the classes 0 and 1.")
+        return {"class_names": classes[: limits.CLASSES]}
 
     def _fill_hidden_ranges(self, inputs: list[_Found], targets: list[_Found]) -> None:
         """Too wide a range only shrinks a feature. Too narrow a one would let it swamp the rest."""
@@ -218,7 +219,10 @@ class _Estimator:
         means = [next(sums) for _ in found]
         filled = {each.channel: max((units + next(sums)) / 2, 2 * error) for each in gappy}
         sizes = [min(units, filled.get(each.channel, units)) for each in found]
-        if (strangers := (units + next(sums, -units)) / 2) > max(2 * error, 0.01 * units):
+        strangers = (units + next(sums, -units)) / 2
+        if strangers > max(2 * error, _MOST_STRANGERS * units):
+            raise self._too_few(_HIDDEN_CLASSES)
+        if strangers > max(2 * error, 0.01 * units):
             self._warnings.append(
                 f"About {min(1, strangers / units):.0%} of the samples belong to classes that are "
                 f"too rare to name at this epsilon. They neither train nor score. {_REMEDY}."

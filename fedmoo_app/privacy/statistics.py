@@ -36,7 +36,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 class Statistics:
-    """Of some clients' training and validation rows. Each row is a unit, unless they are `of_clients`.
+    """Of the shards' training and validation rows. Each is a unit, unless they are `of_clients`.
 
     A name needs `least_rows`: of one client's if the clients are the units, and else in all.
     """

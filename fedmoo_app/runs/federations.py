@@ -11,7 +11,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, in_natural_order, united_layout
+from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, united_layout
 from fedmoo_app.data.conforming import has_few_strangers
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import layout_of
@@ -128,12 +128,11 @@ def _of_many_holders(settings: Settings, sites: Sites) -> NoisedSchema:
 def _estimated(
     settings: Settings, layout: Schema, holders: Holders, classes: tuple[str, ...] = ()
 ) -> NoisedSchema:
-    mapped = in_natural_order(LabelMap(settings.label_map).names)
     needs = Needs(
         vocabulary=layout.input_kind == "tokens" and settings.model in MODELS,
         white=layout.input_kind == "image" and ModelName.parse(settings.model) is not None,
         classes=classes,
-        presumed_classes=mapped if len(mapped) > 1 else PRESUMED_CLASSES,
+        named_classes=LabelMap(settings.label_map).names,
     )
     return noised_schema(layout, holders, needs, settings.pick(Terms), secrets.token_hex(12))
 

@@ -17,6 +17,7 @@ from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
 from fedmoo_app.server.secure_sum import most_key_bytes
+from fedmoo_app.server.secret_costs import margin_of
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 
@@ -153,9 +154,11 @@ def _within_limits(
     turns = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
 
     def needed(n_sc: int, rounds: int) -> int:
-        # The run keeps the largest round's bytes in hand, and Poisson cohorts vary in all.
-        largest = largest_cohort(n_ac, n_sc) if settings.privacy == "client" else n_sc
-        spare = math.ceil((largest + 2 * math.sqrt(n_sc * rounds)) / n_sc)
+        # The run keeps the largest round's bytes in hand, and is charged a bound on secret cohorts.
+        largest, margin = n_sc, 2 * math.sqrt(n_sc * rounds)
+        if settings.privacy == "client":
+            largest, margin = largest_cohort(n_ac, n_sc), margin_of(n_sc * rounds, 1)
+        spare = math.ceil((largest + margin) / n_sc)
         return _bytes(setup, n_ac, n_sc, rounds + spare)
 
     while needed(n_sc, rounds) > budget or n_sc * rounds > turns:

@@ -4,6 +4,7 @@ The true bytes would give the cohort's size, and the true spend its members.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from fedmoo_app.server.private_selection import Poisson
 
 # The chance that the true total passes the bound.
 _LOG_OF_RISK = math.log(1e9)
+
+
+def margin_of(variance: Any, largest: Any) -> Any:
+    """How far a sum of independent terms, none above `largest`, can pass its mean."""
+    return np.sqrt(2 * _LOG_OF_RISK * variance) + 2 * _LOG_OF_RISK * largest / 3
 
 
 class SecretCosts:
@@ -44,8 +50,7 @@ class SecretCosts:
 
     def _bound(self) -> np.ndarray:
         mean, variance, largest, most = self._totals
-        margin = np.sqrt(2 * _LOG_OF_RISK * variance) + 2 * _LOG_OF_RISK * largest / 3
-        nbytes, spend = np.minimum(mean + margin, most)
+        nbytes, spend = np.minimum(mean + margin_of(variance, largest), most)
         return np.array([math.ceil(nbytes), spend])
 
     def state(self) -> State:
