@@ -37,15 +37,15 @@ class PrivateSgd:
         rows, self._model = client.shard.train, model
         self._noising, self._stream, self._samples, self._rows = noising, stream, samples, rows
         self._augment, self._rng = augment, np.random.default_rng(stream.seed())
-        self._expected = noising.sampling_rate * client.size
+        self._size, self._expected = client.size, noising.sampling_rate * client.size
         self._drawn, self._excess_within = rows[:0], 0.0
 
     def batches(self) -> Iterator[Batch]:
         """One for each step. They are empty, as `gradients` fetches the step's samples itself."""
         for _ in range(self._noising.steps):
-            self._drawn = self._rows[
-                self._stream.uniform(len(self._rows)) < self._noising.sampling_rate
-            ]
+            # As many coins whichever rows are unused, so that `privacy-seed` gives the same noise.
+            coins = self._stream.uniform(self._size)[: len(self._rows)]
+            self._drawn = self._rows[coins < self._noising.sampling_rate]
             yield torch.empty(0), torch.empty(0)
 
     def gradients(self, differentiate: Differentiate) -> Differentiate:

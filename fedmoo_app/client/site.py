@@ -12,19 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.notes import tell_once
-from fedmoo_app.base.text import listed
 from fedmoo_app.client.site_budget import SiteBudget
 from fedmoo_app.client.site_data import load_own, model_at, options_at
 from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, demands_privacy, scores_sent
 from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.conforming import check_fits, conformed, has_few_strangers
+from fedmoo_app.data.conforming import check_fits, conformed, has_few_strangers, note_lost_classes
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
-from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import Statistics
 from fedmoo_app.protocol.protection import Terms
@@ -127,12 +124,7 @@ class Site:
     def host_data(self, agreement: Agreement) -> HostData:
         dataset = self._under(agreement.data)
         client = client_of(dataset, self._shard, self.objective)
-        if lost := [
-            name for name in self.dataset.class_names if name not in (*dataset.class_names, MISSING)
-        ]:
-            tell_once(
-                f"Note: the run lacks the rare classes {listed(lost)}; their rows are not used."
-            )
+        note_lost_classes(self.dataset, dataset)
         if not (self._is_private or len(client.shard.train)):
             raise FedmooError("all its classes are too rare to name, here and at the other sites")
         number = agreement.names.index(self.config.name)

@@ -88,11 +88,8 @@ def admitted(config: SiteConfig, terms: Terms, run: str, request: Request) -> Re
         raise FedmooError("it was asked for an update without a mask")
     sent = scores_sent(config, terms)
     query = request.score_query if terms.privacy == "sample" and sent != "none" else None
-    if noising and demands_privacy(config):
-        if query:
-            SiteBudget(config, terms).release(run, query.noise_multiplier, 0)
-        if Work.TRAIN in work:
-            SiteBudget(config, terms).take_turn(noising)
+    if noising and Work.TRAIN in work and demands_privacy(config):
+        SiteBudget(config, terms).take_turn(noising)
     allowed = {client: work & ~_WITHHELD[sent]}
     return replace(request, work=allowed, score_query=query, withholds_loss=sent != "all")
 
@@ -100,8 +97,12 @@ def admitted(config: SiteConfig, terms: Terms, run: str, request: Request) -> Re
 def released(config: SiteConfig, terms: Terms, request: Request, reply: Reply) -> Reply:
     """Built anew from the fields that may leave. A turn in which it could not train is returned."""
     is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
-    if is_void and request.noising and demands_privacy(config):
-        SiteBudget(config, terms).return_turn(request.noising.run)
+    if request.noising and demands_privacy(config):
+        budget, run = SiteBudget(config, terms), request.noising.run
+        if is_void:
+            budget.return_turn(run)
+        if reply.noised_counts and request.score_query:
+            budget.release(run, request.score_query.noise_multiplier, 0)
     if reply.failure and terms.privacy:
         logging.getLogger("fedmoo").error("%s", reply.failure)
         return Reply(reply.client, failure=_FAILED)

@@ -56,7 +56,7 @@ def federate(
             raise FedmooError(f"Site {card.name!r} has other targets than the run.")
         if are_withheld:
             row[0] = card.size
-        else:
+        elif card.label_counts:
             row[[numbers[name] for name in card.class_names] or [0]] = card.label_counts
     holds = label_counts
     if are_withheld:

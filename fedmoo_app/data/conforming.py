@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
 from fedmoo_app.data import pictures
 from fedmoo_app.data.dataset import Dataset, Stored
@@ -117,6 +118,14 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
         unused_train=np.union1d(dataset.unused_train, _strangers(dataset, "train", schema)),
         unused_test=np.union1d(dataset.unused_test, _strangers(dataset, "test", schema)),
     )
+
+
+def note_lost_classes(own: Dataset, conforming: Dataset) -> None:
+    """Only for the terminal of whoever holds the data, since it names rare classes."""
+    if lost := sorted({*own.class_names} - {*conforming.class_names, MISSING}):
+        tell_once(
+            f"Note: the model lacks the rare classes {listed(lost)}, so their rows are unused."
+        )
 
 
 def _strangers(dataset: Dataset, split: str, schema: Schema) -> np.ndarray:

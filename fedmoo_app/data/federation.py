@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import finite_number, listed
-from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed
+from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.disagreements import simulated_disagreements
 from fedmoo_app.data.disclosure import without_rare_classes
@@ -20,7 +20,6 @@ from fedmoo_app.data.groups import refused
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
-from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -162,10 +161,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dealt = dealt if settings.options.is_private else dataset
     elif not (settings.options.is_private or settings.options.has_first_privacy_rules):
         dataset = without_rare_classes(dataset, settings.options.min_category_rows)
-    if lost := [name for name in dealt.class_names if name not in (*dataset.class_names, MISSING)]:
-        tell_once(
-            f"Note: the model lacks the rare classes {listed(lost)}; their rows are not used."
-        )
+    note_lost_classes(dealt, dataset)
     if not len(dataset.usable("test")):
         raise FedmooError(f"No test sample of {dataset.name} has a target that the model knows.")
     for column, keys in dataset.groups("train", np.arange(len(dataset.y_train))).items():

@@ -69,10 +69,9 @@ def is_named_identifier(column: str, spelling: str) -> bool:
 
 def is_personal_heading(column: str, spelling: str) -> bool:
     """For a reader that may not look at the values, and so must go by the heading alone."""
-    is_numbering = column.endswith(("_no", "number", "_nr", "_nbr"))
     is_personal = _PERSONAL.fullmatch(column) and not _DESCRIPTIVE.fullmatch(column)
     is_named = is_named_identifier(column, spelling) or _PERSONS_NAME.fullmatch(column)
-    return bool(is_numbering or is_personal or is_named)
+    return bool(is_personal or is_named)
 
 
 def may_identify(column: str, values: np.ndarray) -> bool:

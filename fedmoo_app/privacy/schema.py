@@ -33,7 +33,7 @@ _MOST_IN_ALL = 0.6
 _CLASSES_MARGIN, _CHANNELS_MARGIN = 40, 50
 _BY_STEP = {"histogram": 0.4, "mean": 0.3, "deviation": 0.3}
 # In deviations of the noise: what shows a range, a bin beside it, and a bin anywhere.
-_PEAK, _NEAR, _FAR = 3.5, 2.3, 4.5
+_PEAK, _NEAR, _FAR = 3.8, 2.3, 4.5
 # With more columns than this, one whose range is hidden is taken to be like the others.
 _MOST_UNLIKE_COLUMNS = 50
 # Below this, noise would decide how much a rare category weighs.
@@ -163,8 +163,15 @@ class _Estimator:
             Query(self._run, "histogram", self._names, noise, delta),
             replace(query, delta=delta * has_text),
         )
+        is_image = self._layout.input_kind == "image"
         found = [
-            _read_histogram(channel, np.array(bins), own, self._deviation(query))
+            _read_histogram(
+                channel,
+                np.array(bins),
+                own,
+                self._deviation(query),
+                is_image and channel.source == "input",
+            )
             for channel, bins, own in zip(query.channels, values.sums, values.names, strict=True)
         ]
         boundary = len(self._inputs)
@@ -220,9 +227,9 @@ class _Estimator:
         filled = {each.channel: max((units + next(sums)) / 2, 2 * error) for each in gappy}
         sizes = [min(units, filled.get(each.channel, units)) for each in found]
         strangers = (units + next(sums, -units)) / 2
-        if strangers > max(2 * error, _MOST_STRANGERS * units):
+        if strangers > max(_FAR * error, _MOST_STRANGERS * units):
             raise self._too_few(_HIDDEN_CLASSES)
-        if strangers > max(2 * error, 0.01 * units):
+        if strangers > max(_PEAK * error, 0.01 * units):
             self._warnings.append(
                 f"About {min(1, strangers / units):.0%} of the samples belong to classes that are "
                 f"too rare to name at this epsilon. They neither train nor score. {_REMEDY}."
@@ -306,11 +313,13 @@ def _spanning(found: _Found) -> Channel:
 
 
 def _read_histogram(
-    channel: Channel, bins: np.ndarray, names: dict[str, float], deviation: float
+    channel: Channel, bins: np.ndarray, names: dict[str, float], deviation: float, is_image: bool
 ) -> _Found:
-    occupied = _occupied(bins / deviation)
+    # Beside a clear peak, a faint bin is more likely noise, and would hold little anyway.
+    near = float(np.clip(0.1 * bins.max() / deviation, _NEAR, _FAR))
+    occupied = _occupied(bins / deviation, near, is_image)
     numbers, zeros = float(bins[:ZERO][occupied.ravel()].sum()), 0.0
-    if bins[ZERO] > (_NEAR if occupied.any() else _FAR) * deviation:
+    if bins[ZERO] > (near if occupied.any() else _FAR) * deviation:
         zeros = float(bins[ZERO])
     if numbers and names:
         marks = is_missing(np.array(list(names), TEXT), among_numbers=True)
@@ -332,7 +341,7 @@ def _read_histogram(
     return found
 
 
-def _occupied(bins: np.ndarray) -> np.ndarray:
+def _occupied(bins: np.ndarray, near: float, is_image: bool) -> np.ndarray:
     """Signs x exponents: the bins that hold values, given all in deviations of their noise."""
     sides = bins[:ZERO].reshape(2, -1)
     windows = np.array([np.convolve(side, np.ones(3) / math.sqrt(3), "same") for side in sides])
@@ -340,9 +349,12 @@ def _occupied(bins: np.ndarray) -> np.ndarray:
     evidence = np.max([*sides, *windows, windows.sum(axis=0) / math.sqrt(2)], axis=0)
     evidence -= 0.04 * abs(EXPONENTS)
     distance = abs(np.arange(len(EXPONENTS)) - evidence.argmax())
+    if is_image and evidence.max() < _FAR + 1:
+        # Pixels have a likely range, which is safer than a doubtful one.
+        return np.zeros(sides.shape, bool)
     if evidence.max() < _PEAK:
         # A column of mostly 0 is likely a flag.
         is_flag = (np.arange(2)[:, None] == 1) & (EXPONENTS == 0) & (bins[ZERO] > _FAR)
         return np.asarray(is_flag & (sides > _NEAR / 2))
-    occupied = (sides > _FAR) | ((distance <= 2) & (sides > _NEAR))
+    occupied = (sides > _FAR) | ((distance <= 2) & (sides > near))
     return np.asarray(occupied if occupied.any() else (distance <= 1) & (sides > 1))

@@ -37,7 +37,6 @@ class Query:
 class ScoreQuery:
     """For noised counts of the test samples. Two classes are binned at `edges`, in log-odds."""
 
-    run: str
     noise_multiplier: float
     edges: tuple[float, ...] = ()
 

@@ -109,6 +109,8 @@ class Guarantee(Record):
     steps: NonNegativeInt
     statistics_noise_multiplier: float | None = None
     statistics_delta: float = 0.0
+    # Whether `test` is from noised counts.
+    noised_scores: bool = False
     # The last one, if it is adaptive.
     clip: float
     # False under `privacy-seed`.

@@ -175,6 +175,14 @@ class Settings(BaseModel):
         return self.plan_scope == "all" or None in self.fixed_counts
 
     @property
+    def scope(self) -> Literal["counts", "all"]:
+        """A private run's rounds, cohort and clip only work together, so all are planned unless
+        the user has set a count or `plan-scope`.
+        """
+        is_unsteered = not any(self.fixed_counts) and "plan-scope" not in self.chosen_keys
+        return "all" if self.privacy and is_unsteered else self.plan_scope
+
+    @property
     def chosen_keys(self) -> set[str]:
         """Those that the user set. A stored config lists its defaults too, and they are not."""
         if len(self.model_fields_set) > _MOST_KEYS_CHOSEN:

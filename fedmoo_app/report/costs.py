@@ -16,6 +16,7 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
     kind = "" if setting.first.has_sites else " of simulation"
     time = f" in {_duration(seconds)}{kind}" if seconds else ""
     verb = "exchanged" if setting.first.has_sites else "would have exchanged"
+    verb += " at most" * bool(summary and summary.cost.is_upper_bound)
     who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
     time += ", not counting set-up" if time else ""
     time += " and the models for comparison" if time and summary and summary.baselines else ""

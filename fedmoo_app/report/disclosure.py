@@ -38,8 +38,11 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         sent = "would send"
     yield BREAK
     yield f"In training they {sent} their changes to the model. {_protection(run, sample)}"
-    if run.config.get("privacy") and run.config.get("eval-clients") == 0:
-        yield f"They {sent} no scores."
+    own = run.summary and run.summary.privacy
+    if own and own.noised_scores:
+        yield f"For scoring, they sent noised counts of their test {sample}s."
+    if run.config.get("privacy") and not _has_exact_scores(run):
+        yield f"They {sent} no exact scores."
     elif _sends_ranks(run):
         yield (
             f"For scoring, they {sent} the model's output for each held-out {sample} and its true "
@@ -53,6 +56,21 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
             f"For fairness, they {sent} each group's counts of {sample}s and of positive "
             "predictions, under a digest of the group's name."
         )
+
+
+def _has_exact_scores(run: Run) -> bool:
+    """A run without the key is of a release whose scores were all exact."""
+    if run.config.get("eval-clients") == 0:
+        return False
+    if run.cards and "exact-scores" in run.config:
+        return any(card.scores in ("all", "test") for card in run.cards)
+    return bool(run.config.get("exact-scores", True))
+
+
+def _has_noised_schema(run: Run) -> bool:
+    own = run.summary and run.summary.privacy
+    is_inherited = run.config.get("schema-from") or run.config.get("init-from")
+    return bool(own and own.statistics_noise_multiplier and not is_inherited)
 
 
 def _protection(run: Run, sample: str) -> str:
@@ -93,6 +111,13 @@ def _described(run: Run) -> Iterator[str]:
     cards, kind = run.cards, run.input_kind
     if run.config.get("privacy") and run.config.get("schema-from"):
         yield "sample counts"
+        return
+    if _has_noised_schema(run):
+        is_trusted = run.config.get("privacy") == "client"
+        statistics = (
+            "statistics, to which the server adds noise," if is_trusted else "noised statistics"
+        )
+        yield from ("sample counts", "the layout of their data", f"{statistics} of its values")
         return
     if kind == "table" and not cards:
         yield from ("column names", "any categories with their counts")
@@ -170,15 +195,16 @@ def disclosure_parts(run: Run) -> list[Part]:
         "and the united classes, categories, means and deviations."
     )
     if run.config.get("privacy"):
-        rest = (
-            "The run's sites.json has all of it. The section on privacy lists what else was sent."
-        )
+        rest = "The run's sites.json has that. The section on privacy says what else was sent."
     return [table, Text(rest)]
 
 
 def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     yield "column names", joined(_columns([card]), _MOST_LISTED)
     yield "shape of a sample", "" if card.feature_names else " by ".join(map(str, card.input_shape))
+    if not card.has_statistics:
+        yield "sample count", f"{card.size:,}"
+        return
     for column, values in _categories([card]).items():
         yield f"categories of {column}", joined([f"“{each}”" for each in values], _MOST_LISTED)
     yield "counts of missing values", joined(_with_gaps([card]), _MOST_LISTED)
@@ -187,7 +213,8 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
         yield "class counts", joined([f"{n:,} of “{name}”" for name, n in counts], _MOST_LISTED)
     else:
         yield "sample count", f"{card.label_counts[0]:,}"
-    if scaled := _scaled(card.input_kind, bool(card.class_names)):
+    yield "samples in classes too rare to name", f"{card.unnamed:,}" * bool(card.unnamed)
+    if scaled := _scaled(card.input_kind, card.target_kind == "class"):
         yield "average and spread", f"of each {scaled}"
     yield "complexity scores", joined(list(card.complexity or ()))
     for terms, what in _TERMS.items():

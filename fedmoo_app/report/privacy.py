@@ -6,8 +6,9 @@ from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
 from fedmoo_app.report.stored import Run
 
 _MASKED = (
-    "Updates were masked, so the server saw only sums of three or more. That holds against a "
-    "server which follows the protocol."
+    "Updates were masked, so a server that follows the protocol saw only sums of three or more. "
+    "If fewer than half of the clients that began a round sided with it, it still learned no more "
+    "than a sum of two or more other clients' updates. The masks are not counted in epsilon."
 )
 
 
@@ -22,6 +23,8 @@ def privacy_sections(run: Run) -> Iterator[Section]:
             "sampling rate": f"{own.sampling_rate:.3g}",
             "steps": f"{own.steps:,}",
         }
+        if own.statistics_noise_multiplier:
+            figures["noise multiplier of the statistics"] = f"{own.statistics_noise_multiplier:.3g}"
         rows: list[list[Cell]] = [[each] for each in own.not_covered]
         table = Table("not-covered", "What the guarantee does not cover", {"not covered": ""}, rows)
         parts += [Text(own.statement), Facts(figures), table]

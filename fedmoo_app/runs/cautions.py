@@ -10,7 +10,7 @@ from fedmoo_app.base.text import listed, score_text
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS
 from fedmoo_app.runs.constraint_cautions import constraint_warnings
-from fedmoo_app.runs.guarantee import SEEDED
+from fedmoo_app.runs.guarantee import SEEDED, noise_warnings
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
@@ -32,6 +32,7 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     task = deciding_task(job.server, last.pooled_ranks("validation"))
     last = last.recounted(task)
     yield from [SEEDED] * bool(job.settings.privacy_seed)
+    yield from noise_warnings(job.server)
     yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)
     yield from constraint_warnings(job, last)
@@ -45,6 +46,7 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
         yield from _on_reversed_labels(job, task, last)
     # A simulation tests on the whole test set, but real sites only on the pool's.
     scored, clients = len(last.tallies.get("test", ())), len(job.federation.roster)
+    scored = last.noised_test.sites if last.noised_test else scored
     if job.federation.data is None and 0 < scored < clients:
         yield (
             f"The test scores cover {scored} of the {clients} sites. "

@@ -46,7 +46,7 @@ def point_id(settings: Settings) -> str:
         settings = settings.replaced(plan_goal=usual_spelling(settings.plan_goal))
     config = point_settings(settings)
     # A plan of the whole run keeps a key that was set to its default.
-    kept = settings.chosen_keys if settings.plan_scope == "all" else ()
+    kept = settings.chosen_keys if settings.scope == "all" else ()
     changed = {key: value for key, value in config.items() if value != DEFAULTS[key] or key in kept}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -59,7 +59,7 @@ def train_point(settings: Settings) -> DesignPoint:
         assert job.federation.data is not None
         server, dataset = job.server, job.federation.data.dataset
         is_evidence = not beyond_evidence(settings, dataset.schema, dataset.is_lazy)
-        is_evidence &= settings.plan_scope == "counts"
+        is_evidence &= settings.scope == "counts"
         # A point's fields, and the scores that they hold.
         fields = {"loss": "loss"}
         fields |= {"accuracy": "accuracy"} if settings.task == DEFAULTS["task"] else {}

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.federation import Federation
+from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.records.results import Guarantee
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.warm_start import inherited_schema
@@ -13,6 +14,8 @@ from fedmoo_app.server.privacy import Privacy
 from fedmoo_app.server.server import Server
 from fedmoo_app.strategies.attacks import hostile_clients
 
+# The length of the noise in the mean of all clients' updates, in clips, if one step spent epsilon.
+_BEARABLE_NOISE = 1.0
 SEEDED = "This run is not private: privacy-seed fixes its noise, so whoever knows it can remove it."
 
 
@@ -40,6 +43,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
             steps=turns * accountant.steps,
             statistics_noise_multiplier=statistics,
             statistics_delta=accountant.statistics_delta,
+            noised_scores=bool(privacy.scores and privacy.scores.made),
             clip=privacy.clip,
             private=not settings.privacy_seed,
             statement=SEEDED if settings.privacy_seed else statement,
@@ -58,6 +62,9 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
             f"{counted(noising.turns * noising.steps, 'step')} at sampling rate "
             f"{noising.sampling_rate:.3g}; clip {clip}."
         )
+        if share := privacy.statistics_share:
+            yield f"Noised statistics and scores take {share:.0%} of that budget."
+        yield from (f"Warning: {warning}" for warning in noise_warnings(server))
         if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.is_secret:
             yield f"Clients take turns, each in at most {counted(noising.turns, 'round')}."
         elif (
@@ -67,6 +74,21 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
             yield "Note: the cheapest client's chance sets the noise; selector=uniform needs less."
     if hostile := _hostile(settings, server):
         yield f"Attack: {settings.attack}, by client {listed(hostile, 10)}."
+
+
+def noise_warnings(server: Server) -> Iterator[str]:
+    """Known before training."""
+    privacy, clients = server.protection.privacy, server.enrolment.n_ac
+    if privacy and privacy.is_of_clients:
+        terms = privacy.terms
+        noise = noise_for_one_step(terms.epsilon, terms.delta)
+        needed = math.ceil(noise * math.sqrt(server.model.layout.parameters) / _BEARABLE_NOISE)
+        if clients < needed:
+            yield (
+                f"There are too few clients for epsilon={terms.epsilon:g}: with {clients:,}, the "
+                f"noise outweighs their updates, and the model will be poor. This model needs "
+                f"at least about {needed:,}. With few clients, privacy=sample suits better."
+            )
 
 
 def _hostile(settings: Settings, server: Server) -> list[str]:

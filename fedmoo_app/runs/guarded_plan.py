@@ -12,12 +12,12 @@ from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.clipping import usual_weight
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
-from fedmoo_app.records.plan import SafePlan, SafePoint, Scope
+from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
-from fedmoo_app.server.secure_sum import most_key_bytes
 from fedmoo_app.server.secret_costs import margin_of
+from fedmoo_app.server.secure_sum import most_key_bytes
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 
@@ -27,49 +27,53 @@ _AMPLE_NOISE = 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 300
 # Chosen on validation samples of MNIST and the heart data. The noise is in usual initial weights.
 _ROUNDS_FACTOR_AND_POWER = {"client": (80, 0.15), "sample": (22, 0.6)}
-_TOTAL_NOISE = {"client": 1.0, "sample": 0.3}
+_TOTAL_NOISE = {"client": 1.4, "sample": 0.3}
 # Beyond these, updates or gradients seldom reach the clip, and the rest of the noise buys nothing.
 _LONGEST_CLIP = {"client": 1.0, "sample": 2.0}
 _HIGHEST_RATE = 0.2
-_LOCAL_STEPS, _MOMENTUM = 5, 0.6
+_BATCHES, _LOCAL_EPOCHS, _MOMENTUM = 5, 2, 0.6
+# The saved model averages out the noise of about this share of the rounds.
+_AVERAGED_SHARE = 0.05
 
 
 def guarded_plan(setup: Setup) -> SafePlan:
     """Its point's `settings` have the planned keys alone."""
     settings, eligible = setup.settings, int(setup.admission.eligible.sum())
     n_ac = settings.fixed_counts[0] or eligible
-    # A private run's rounds, cohort and clip only work together, so by default all are planned.
-    is_unsteered = not any(settings.fixed_counts) and "plan-scope" not in settings.chosen_keys
-    scope: Scope = "all" if settings.privacy and is_unsteered else settings.plan_scope
-    fixed = settings.chosen_keys if scope == "all" else set(settings.as_config())
+    fixed = settings.chosen_keys if settings.scope == "all" else set(settings.as_config())
 
     def unless_fixed(config: Config) -> Config:
         return {key: value for key, value in config.items() if key not in fixed}
 
     keys = unless_fixed(_traffic_keys(setup) | _training_keys(setup))
+    # Full participation, by which computation is limited, has the user's own epochs.
+    work = int(keys.get("local-epochs", settings.local_epochs)) / settings.local_epochs
     setup = setup.planned(settings.updated(keys))
     rounds = settings.num_server_rounds
     if settings.privacy and "num-server-rounds" not in fixed:
         rounds = _rounds(setup, n_ac)
     n_sc = settings.fixed_counts[1] or _cohort(setup, n_ac, rounds)
     may_shrink = not settings.fixed_counts[1], "num-server-rounds" not in fixed
-    n_sc, rounds = _within_limits(setup, n_ac, n_sc, rounds, *may_shrink)
+    n_sc, rounds = _within_limits(setup, n_ac, n_sc, rounds, work, *may_shrink)
     keys |= unless_fixed({"num-server-rounds": rounds})
     if settings.privacy:
         keys |= unless_fixed(_noise_keys(setup, n_ac, rounds, fixed))
-    nbytes, full = _bytes(setup, n_ac, n_sc, rounds), 2 * eligible * setup.path.exact_nbytes
+        if (averaged := _AVERAGED_SHARE * rounds) > 1:
+            keys |= unless_fixed({"weight-average": round(1 - 1 / averaged, 2)})
+    charged = rounds + min(_secret_margin(setup, n_sc, rounds), (n_ac - n_sc) * rounds) / n_sc
+    nbytes, full = _bytes(setup, n_ac, n_sc, round(charged)), 2 * eligible * setup.path.exact_nbytes
     clip = f", and a clip of {keys['clip']:g}" if "clip" in keys else ""
     why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
     return SafePlan(
         format=2,
-        scope=scope,
+        scope=settings.scope,
         chosen=SafePoint(
             n_ac=n_ac,
             n_sc=n_sc,
             cost_percent=100 * nbytes / (full * settings.num_server_rounds),
             megabytes=min(nbytes / MEGABYTE, settings.megabytes or math.inf),
             settings={"n-ac": n_ac, "n-sc": n_sc, **keys},
-            rounds=rounds if scope == "all" else None,
+            rounds=rounds if settings.scope == "all" else None,
             predicted_loss=None,
             predicted_accuracy=None,
         ),
@@ -98,7 +102,9 @@ def _training_keys(setup: Setup) -> Config:
     if settings.privacy != "client":
         return {}
     keys: Config = {"aggregator": f"nesterov:{_MOMENTUM}"}
-    keys["batch-size"] = min(max(math.ceil(usual_size / _LOCAL_STEPS), 4), 32)
+    keys["batch-size"] = min(max(math.ceil(usual_size / _BATCHES), 4), 32)
+    if not settings.local_steps:
+        keys["local-epochs"] = _LOCAL_EPOCHS
     is_familiar = settings.optimizer == "sgd" and not beyond_evidence(settings)
     return keys | ({"learning-rate": 0.1} if is_familiar else {})
 
@@ -145,8 +151,14 @@ def _bytes(setup: Setup, n_ac: int, n_sc: int, rounds: int) -> int:
     return downloads * path.usual_download_nbytes + rounds * n_sc * upload + once
 
 
+def _secret_margin(setup: Setup, n_sc: int, rounds: int) -> float:
+    """How many turns beyond the expected ones the ledger charges for secret cohorts."""
+    is_secret = setup.settings.privacy == "client" and not setup.settings.secure_aggregation
+    return float(is_secret * margin_of(n_sc * rounds, 1))
+
+
 def _within_limits(
-    setup: Setup, n_ac: int, n_sc: int, rounds: int, has_cohort: bool, has_rounds: bool
+    setup: Setup, n_ac: int, n_sc: int, rounds: int, work: float, has_cohort: bool, has_rounds: bool
 ) -> tuple[int, int]:
     """The cohort and the rounds give way in turn, as far as the plan has them to set."""
     settings, least = setup.settings, min(n_ac, max(2, _least_cohort(setup)))
@@ -154,14 +166,13 @@ def _within_limits(
     turns = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
 
     def needed(n_sc: int, rounds: int) -> int:
-        # The run keeps the largest round's bytes in hand, and is charged a bound on secret cohorts.
-        largest, margin = n_sc, 2 * math.sqrt(n_sc * rounds)
-        if settings.privacy == "client":
-            largest, margin = largest_cohort(n_ac, n_sc), margin_of(n_sc * rounds, 1)
+        # The run keeps the largest round's bytes in hand.
+        largest = largest_cohort(n_ac, n_sc) if settings.privacy == "client" else n_sc
+        margin = max(2 * math.sqrt(n_sc * rounds), _secret_margin(setup, n_sc, rounds))
         spare = math.ceil((largest + margin) / n_sc)
         return _bytes(setup, n_ac, n_sc, rounds + spare)
 
-    while needed(n_sc, rounds) > budget or n_sc * rounds > turns:
+    while needed(n_sc, rounds) > budget or n_sc * rounds * work > turns:
         fewer = max(least, int(0.95 * n_sc)) if has_cohort else n_sc
         shorter = max(1, int(0.95 * rounds)) if has_rounds else rounds
         if (fewer, shorter) == (n_sc, rounds):

@@ -22,7 +22,7 @@ def round_line(line: RoundLine, total_rounds: int, metric: str) -> str:
         *[counted(len(line.cohort), "client")] * bool(line.cohort or line.skipped),
         *filter(None, [_outcome(line)]),
         _megabytes(line.bytes.total),
-        f"{line.seconds:.2f} s",
+        *[f"{line.seconds:.2f} s"] * bool(line.seconds),
     ]
     for split, scores in (("validation", line.validation), ("test", line.test)):
         if scores and (score := scores.of(metric)) is not None:
@@ -67,7 +67,10 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     yield f"Finished after round {summary.rounds}: {STOPS[summary.stop_reason]}."
     if summary.skipped_rounds:
         yield f"  skipped  {summary.skipped_rounds} of the rounds, for want of a quorum"
-    yield from _labelled("test", _test_lines(summary, metric) if test else ["no site sent scores"])
+    silence = "no site sent scores"
+    if summary.privacy and not summary.config.get("exact-scores"):
+        silence += "; under privacy, exact-scores=true asks for them"
+    yield from _labelled("test", _test_lines(summary, metric) if test else [silence])
     if summary.worst_client is not None:
         bounds = (summary.clients[summary.worst_client].intervals or {}).get(metric)
         scored = sum(each.test is not None for each in summary.clients.values())
@@ -92,6 +95,8 @@ def closing_lines(summary: Summary, metric: str) -> Iterator[str]:
     directed = ""
     if cost.down_bytes is not None and cost.up_bytes is not None:
         directed = f"; {_megabytes(cost.down_bytes)} down and {_megabytes(cost.up_bytes)} up"
+    if cost.is_upper_bound:
+        directed = "; that is an upper bound, as the cohorts are secret"
     yield (
         f"  traffic  {_megabytes(cost.total_bytes)}, {_megabytes(cost.train_bytes)} of it for "
         f"training{directed}"
@@ -107,7 +112,8 @@ def _test_lines(summary: Summary, metric: str) -> Iterator[str]:
     assert summary.test is not None
     yield from score_lines(summary.test.plain(), summary.intervals or {}, metric)
     if summary.intervals:
-        yield f"on {summary.test_samples:,} samples, with 95% intervals"
+        noised = ", from noised counts" * bool(summary.privacy and summary.privacy.noised_scores)
+        yield f"on {summary.test_samples:,} samples, with 95% intervals{noised}"
     if summary.positive_class is not None and summary.threshold is not None:
         yield threshold_text(summary.positive_class, summary.threshold)
 

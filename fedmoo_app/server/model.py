@@ -108,6 +108,11 @@ class ServerModel:
         self._model.load(weights)
         return self._backend.tally(self._test.chunks(self._data.dataset.usable("test", rows)))
 
+    def trial_loss(self, weights: Vector) -> float:
+        """On made-up samples."""
+        self._model.load(weights)
+        return self._backend.tally(iter([trial_batch(self.task, self._model.device)])).loss
+
     def held_out_loss(self, weights: Vector) -> float:
         assert self._data is not None
         self._model.load(weights)

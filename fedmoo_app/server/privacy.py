@@ -14,13 +14,13 @@ from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.protection import Noising, Terms
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.private_selection import Poisson
 from fedmoo_app.server.score_release import ScoreRelease
 from fedmoo_app.server.turns import Turns
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
-from fedmoo_app.tasks.classification import Classification
 
 _FIRST_CLIP = {"client": 0.3, "sample": 1.0}
 
@@ -48,11 +48,6 @@ class Privacy:
         self.run = self._schema.run if self._schema else secrets.token_hex(12)
         self.has_exact_scores = has_exact_scores(terms.exact_scores, federation)
         self.scores: ScoreRelease | None = None
-        is_noised = any(card.scores == "noised" for card in federation.cards)
-        if is_noised and isinstance(model.task, Classification):
-            sizes = [card.size for card in federation.cards if card.scores != "none"]
-            noise = noise_for_one_step(terms.epsilon, terms.delta)
-            self.scores = ScoreRelease(noise, sizes, self.turns)
         self._n_sc, rounds = enrolment.n_sc, local.settings.num_server_rounds
         rate, steps = selector.highest_chance if isinstance(selector, Poisson) else 1.0, 1
         if not self.is_of_clients:
@@ -71,6 +66,13 @@ class Privacy:
         if not (self.is_adaptive and self.is_of_clients):
             self._tolerance = math.inf
 
+    def set_aside_for_scores(self, cards: Sequence[SiteCard]) -> None:
+        """Before the noise is calibrated, if any site sends none but noised ones."""
+        if any(card.scores == "noised" for card in cards):
+            sizes = [card.size for card in cards if card.scores != "none"]
+            noise = noise_for_one_step(self.terms.epsilon, self.terms.delta)
+            self.scores = ScoreRelease(noise, sizes, self.turns)
+
     @property
     def accountant(self) -> Accountant:
         """With the noised schema, and the scores that are set aside for the run's end."""
@@ -79,6 +81,12 @@ class Privacy:
         statistics += scores.allowed / scores.noise_multiplier**2 if scores else 0.0
         delta = schema.delta if schema else 0.0
         return replace(self._training, statistics=statistics, statistics_delta=delta)
+
+    @property
+    def statistics_share(self) -> float:
+        """Of the budget in 1 / multiplier^2."""
+        terms = self.terms
+        return self.accountant.statistics * noise_for_one_step(terms.epsilon, terms.delta) ** 2
 
     @property
     def clip(self) -> float:

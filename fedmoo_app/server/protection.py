@@ -25,6 +25,7 @@ from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.personalisation import Personalisation
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
+from fedmoo_app.tasks.classification import Classification
 
 _BY_CLASS = ("sensitivity", "specificity", "balanced_accuracy")
 _RATIOS_OF_COUNTS = {"auc", "average_precision", "f1", "micro_f1"}
@@ -37,6 +38,7 @@ class ProtectionSettings:
     norm_bound: float | Literal["median"]
     codec: str
     quorum: float
+    eval_clients: int | Literal["all"]
 
 
 def may_act_on_scores(privacy: str, personal: Personalisation | None) -> bool:
@@ -63,6 +65,8 @@ class Protection:
         if terms.privacy:
             momentum = aggregator.beta if isinstance(aggregator, Momentum) else 0.0
             self.privacy = Privacy(terms, settings.clip, selector, model, federation, momentum)
+            if settings.eval_clients != 0 and isinstance(model.task, Classification):
+                self.privacy.set_aside_for_scores(federation.cards)
         self.secret_costs = SecretCosts(selector) if isinstance(selector, Poisson) else None
         self.secure: SecureSum | None = None
         self._least, self._keying = 1, dict[int, Keying]()

@@ -36,12 +36,12 @@ class ScoreRelease:
     def made(self) -> int:
         return sum("counts" not in note for note in self._journal.notes)
 
-    def query(self, run: str, weights: Vector, decision: Decision | None) -> ScoreQuery | None:
+    def query(self, weights: Vector, decision: Decision | None) -> ScoreQuery | None:
         if self.scores(weights, decision) or self.made >= self.allowed:
             return None
         self._journal.note({"model": _name(weights, decision)})
         deviation = self.noise_multiplier * math.sqrt(self._sites)
-        return ScoreQuery(run, self.noise_multiplier, edges_for(decision, self._samples, deviation))
+        return ScoreQuery(self.noise_multiplier, edges_for(decision, self._samples, deviation))
 
     def receive(
         self,
@@ -58,8 +58,8 @@ class ScoreRelease:
     def scores(self, weights: Vector, decision: Decision | None) -> NoisedScores | None:
         for note in self._journal.notes:
             if "counts" in note and note["model"] == _name(weights, decision):
-                deviation = self.noise_multiplier * math.sqrt(note["sites"])
-                return noised_scores(note["counts"], note["edges"], decision, deviation)
+                noise, sites = self.noise_multiplier, note["sites"]
+                return noised_scores(note["counts"], note["edges"], decision, noise, sites)
         return None
 
 

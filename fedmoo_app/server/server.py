@@ -70,9 +70,9 @@ class Server:
         prices = enrolment.costs.price if limits.budget_spend else None
         self.scorers = schedule.scorers(selector.pool, enrolment.seed, prices)
         self.ledger = Ledger(limits, enrolment.costs)
-        self.health = Health(
-            stops.quorum, enrolment.n_ac, model.local.suspects(), aggregator.least_cohort
-        )
+        suspects = "clip, to which the noise is proportional, or " * bool(privacy)
+        suspects += model.local.suspects()
+        self.health = Health(stops.quorum, enrolment.n_ac, suspects, aggregator.least_cohort)
         self.weights = self._previous_weights = model.initial_weights
         self.rounds = 0
         self.stop_reason = ""
@@ -242,7 +242,7 @@ class Server:
         personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._final_score | personal))
         if (privacy := self.protection.privacy) and privacy.scores and len(scorers):
-            query = privacy.scores.query(privacy.run, download.kept, self._decision)
+            query = privacy.scores.query(download.kept, self._decision)
             request = replace(request, score_query=query)
         return Round(request, traffic, scorers, scorers, self._latest)
 
@@ -468,8 +468,10 @@ class Server:
             result.test = self.protection.told(self.model.task.scores(result.central_test))
             # Without the layers that clients keep local, any loss is possible.
             if not self.model.layout.local:
-                limit = self.model.task.diverged_loss
-                self.health.check_test_loss(result.server_round, result.test["loss"], limit)
+                # No single test row may decide whether a private model is saved.
+                is_private, limit = self.protection.privacy, self.model.task.diverged_loss
+                loss = self.model.trial_loss(weights) if is_private else result.test["loss"]
+                self.health.check_test_loss(result.server_round, loss, limit)
 
     def _final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 def label_skew(label_counts: NDArray[np.int64]) -> float:
     """Goodman and Kruskal's tau, beyond what an even deal gives by chance."""
+    # A site may name none of its classes.
+    label_counts = label_counts[label_counts.any(axis=1)]
     sizes = label_counts.sum(axis=1)
     within = 1 - np.square(label_counts / sizes[:, None]).sum(axis=1)
     total = 1 - np.square(label_counts.sum(axis=0) / sizes.sum()).sum()

@@ -22,6 +22,7 @@ class NoisedScores(NamedTuple):
     # They allow for the noise as well as for the sample.
     intervals: dict[str, Interval]
     samples: int
+    sites: int
 
 
 def edges_for(decision: Decision | None, samples: float, deviation: float) -> tuple[float, ...]:
@@ -42,10 +43,14 @@ def cell_of(logits: np.ndarray, label: int, edges: Sequence[float]) -> int:
 
 
 def noised_scores(
-    counts: Sequence[float], edges: Sequence[float], decision: Decision | None, deviation: float
+    counts: Sequence[float],
+    edges: Sequence[float],
+    decision: Decision | None,
+    noise: float,
+    sites: int,
 ) -> NoisedScores:
-    """`deviation` is that of the noise in each count."""
-    cells = np.reshape(counts, (2, -1))
+    """Each of the `sites` has added noise of the deviation `noise` to each count."""
+    cells, deviation = np.reshape(counts, (2, -1)), noise * math.sqrt(sites)
     if decision is None:
         shares, by_cell = {"accuracy": (cells[1], cells[0])}, {}
     else:
@@ -62,6 +67,7 @@ def noised_scores(
         {name: share for name, (share, _) in found.items()} | by_cell,
         {name: interval for name, (_, interval) in found.items()},
         max(1, round(float(cells.sum()))),
+        sites,
     )
 
 

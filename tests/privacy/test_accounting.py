@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
+from prv_accountant import GaussianMechanism, PoissonSubsampledGaussianMechanism, PRVAccountant
 from scipy import stats
 
 from fedmoo_app.privacy.accounting import Accountant
@@ -11,10 +11,12 @@ from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.protection import Noising
 
 
-def independent(noise, rate, steps, delta, near):
-    mechanism = PoissonSubsampledGaussianMechanism(rate, noise)
-    accountant = PRVAccountant([mechanism], near / 200, delta / 1000, [steps])
-    return accountant.compute_epsilon(delta, [steps])[1]
+def independent(noise, rate, steps, delta, near, statistics=None):
+    mechanisms, counts = [PoissonSubsampledGaussianMechanism(rate, noise)], [steps]
+    if statistics:
+        mechanisms, counts = [*mechanisms, GaussianMechanism(statistics)], [steps, 1]
+    accountant = PRVAccountant(mechanisms, near / 200, delta / 1000, counts)
+    return accountant.compute_epsilon(delta, counts)[1]
 
 
 @pytest.mark.parametrize(
@@ -41,8 +43,9 @@ def test_the_noise_spends_its_epsilon_by_another_accountant(epsilon, delta, rate
 def test_a_summarys_figures_give_its_epsilon(fit, changes):
     common = {"model": "mlp", "num_partitions": 12, "samples_per_client": 40, "n_ac": 12, "n_sc": 4}
     own = fit(**common, epsilon=3, num_server_rounds=6, **changes)["privacy"]
-    figures = (own[key] for key in ("noise_multiplier", "sampling_rate", "steps", "delta"))
-    assert own["epsilon"] == pytest.approx(independent(*figures, 3), rel=0.02)
+    figures = (own[key] for key in ("noise_multiplier", "sampling_rate", "steps"))
+    delta, statistics = own["delta"] - own["statistics_delta"], own["statistics_noise_multiplier"]
+    assert own["epsilon"] == pytest.approx(independent(*figures, delta, 3, statistics), rel=0.02)
     assert 2.9 < own["epsilon"] <= 3 and own["private"] and own["unit"] == changes["privacy"]
     # The dearest client is drawn least. Under masks, and for samples, clients take two turns each.
     expected = {"secure_aggregation": (1, 2), "local_epochs": (1 / 3, 12)}

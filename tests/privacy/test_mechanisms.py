@@ -114,6 +114,7 @@ def test_without_noise_or_clipping_it_is_sgd(train, noiseless, tmp_path):
     x = np.random.default_rng(0).normal(size=(400, 5))
     data = saved(tmp_path / "a.npz", x, (x[:, 0] > 0).astype(int))
     common = {"dataset": data, "model": "mlp", "batch_size": 40, "n_sc": 6, "num_server_rounds": 3}
+    common["input_kind"] = "raw"
     private = train(**common, privacy="sample", epsilon=1, clip=1e6)
     assert np.allclose(private.weights, train(**common).weights, atol=1e-6)
 

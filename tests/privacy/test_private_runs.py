@@ -33,6 +33,12 @@ def lines(summary):
 
 
 @pytest.fixture
+def small(small):
+    """The noise would hide the classes of so few clients."""
+    return small | {"label-map": "0:0/1:1/2:2"}
+
+
+@pytest.fixture
 def private(small, tmp_path):
     config = small | {"privacy": "client", "epsilon": 6, "num-server-rounds": 6}
     return config | {"output-dir": str(tmp_path / "run"), "resume": True}
@@ -49,7 +55,8 @@ def test_with_a_fixed_seed_it_resumes_on_another_engine_and_is_not_private(
     assert all(resumed[key] == whole[key] for key in ("weights_sha256", "privacy", "test"))
     assert whole["rounds"] == 6 and not whole["skipped_rounds"] and not whole["privacy"]["private"]
     assert (
-        "not private" in whole["warnings"][0] and "everything" in whole["privacy"]["not_covered"][0]
+        any("not private" in each for each in whole["warnings"])
+        and "everything" in whole["privacy"]["not_covered"][0]
     )
 
 
@@ -175,7 +182,10 @@ def test_a_planned_run_keeps_to_both_budgets(fit):
         ({"constraints": "worst-loss<=1"}, "sums of the samples without noise"),
         ({"criteria": "reference"}, "hands out training samples"),
         ({"baselines": True}, "baselines=.*without noise"),
-        ({"patience": 2}, "validation scores"),
+        ({"patience": 2, "exact_scores": True}, "validation scores"),
+        ({"privacy": "sample", "patience": 2}, "unless exact-scores=true"),
+        ({"privacy": "", "epsilon": 0, "exact_scores": True}, "exact-scores=.*needs privacy="),
+        ({"label_map": "", "epsilon": 1}, "8 clients are too few for it: .* hides the classes"),
         ({"privacy": "sample", "personalise": "batchnorm", "patience": 2}, "validation scores"),
         ({"priorities": "1/2"}, "count equally"),
         ({"codec": "lattice", "budget_mb": 9}, "lengths"),
@@ -196,7 +206,7 @@ def test_one_label_does_not_move_other_rows_into_training(tmp_path, settings_of)
     def trained_on(name, table):
         table.to_csv(tmp_path / name, index=False)
         settings = settings_of(dataset=tmp_path / name, privacy="sample", epsilon=1)
-        return simulated(settings).data.dataset.x_train
+        return simulated(settings).data.dataset.cells
 
     table = applicants(400, 0)
     other = table.assign(
@@ -207,5 +217,24 @@ def test_one_label_does_not_move_other_rows_into_training(tmp_path, settings_of)
 
 def test_a_stop_by_the_scores_states_the_whole_budget(small):
     config = small | {"privacy": "sample", "epsilon": 8, "num-server-rounds": 30, "eval-every": 1}
-    summary = run(config, target_accuracy=0.2)
+    summary = run(config, target_accuracy=0.2, exact_scores=True)
     assert summary["rounds"] < 10 and summary["privacy"]["epsilon"] > 7.9
+
+
+@pytest.mark.parametrize("changes", [{}, {"n_ac": 20, "n_sc": 10, "clip": "adaptive"}])
+def test_too_few_clients_get_a_model_and_are_told_before_training(changes):
+    log = []
+    summary = fedmoo_app.run(privacy="client", epsilon=4, log=log.append, **changes)
+    told = next(n for n, line in enumerate(log) if "too few clients for epsilon=4" in line)
+    assert told < next(n for n, line in enumerate(log) if line.startswith("round"))
+    assert any("too few clients" in each for each in summary["warnings"])
+    assert summary["test"]["loss"] < 4 and summary["privacy"]["clip"] < 0.1
+
+
+def test_by_default_the_whole_private_run_is_planned(small):
+    config = {"dataset": small["dataset"], "privacy": "sample", "epsilon": 4, "learning-rate": 0.05}
+    plan = fedmoo_app.plan(config)
+    assert plan["scope"] == "all" and plan["chosen"]["settings"]["learning-rate"] == 0.05
+    assert "clip" in plan["chosen"]["settings"]
+    for own in ({"plan_scope": "counts"}, {"n_ac": 10}):
+        assert "clip" not in fedmoo_app.plan(config, **own)["chosen"]["settings"]

@@ -58,11 +58,14 @@ def test_epsilon_is_counted_across_runs_but_once_for_a_resumed_one(
     own, config = {"max-epsilon": 3}, PRIVATE | {"output-dir": str(tmp_path / "r"), "resume": True}
     run_until_round_two(lambda: on_grid(sites(own), config), monkeypatch)
     assert on_grid(sites(own), config).summary["rounds"] == 3
-    with pytest.raises(FedmooError, match="asks for epsilon=2, and 1 is left"):
-        on_grid(sites(own), PRIVATE)
-    on_grid(sites(own), PRIVATE | {"privacy": "client", "epsilon": 1})
+    # Two Gaussian mechanisms of epsilon 2 make 2.95, and not 4.
+    with pytest.raises(FedmooError, match=r"asks for epsilon=2.5, and 2 is left"):
+        on_grid(sites(own), PRIVATE | {"epsilon": 2.5})
+    assert not on_grid(sites(own), PRIVATE | {"privacy": "client"}).summary["skipped_rounds"]
+    with pytest.raises(FedmooError, match=r"asks for epsilon=1, and 0\.\d is left"):
+        on_grid(sites(own), PRIVATE | {"epsilon": 1})
     runs = json.loads((tmp_path / "granted.json").read_text())["runs"].values()
-    assert [(each["epsilon"], each["taken"]) for each in runs] == [(2, 3), (1, 3)]
+    assert [(each["epsilon"], each["taken"]) for each in runs] == [(2, 3), (2, 3)]
     (tmp_path / "granted.json").write_text("{")
     with pytest.raises(FedmooError, match=r"granted\.json"):
         on_grid(sites({"max-epsilon": 100}), PRIVATE)
@@ -135,17 +138,33 @@ def test_flowers_mods_fail_and_name_the_keys(
 
 
 @pytest.mark.parametrize(
-    ("own", "splits"),
+    ("own", "is_asked", "splits"),
     [
-        ({}, {"validation", "test"}),
-        ({"max-epsilon": 8}, {"test"}),
-        ({"max-epsilon": 8, "scores": "all"}, {"validation", "test"}),
-        ({"scores": "none"}, set()),
+        ({}, False, set()),
+        ({}, True, {"validation", "test"}),
+        ({"max-epsilon": 8}, True, set()),
+        ({"max-epsilon": 8, "scores": "test"}, False, {"test"}),
+        ({"max-epsilon": 8, "scores": "all"}, False, {"validation", "test"}),
+        ({"scores": "none"}, True, set()),
     ],
 )
-def test_a_site_decides_which_scores_leave_it(sites, on_grid, own, splits):
-    scores = on_grid(sites(own), PRIVATE | {"validation-fraction": 0.9}).summary["clients"]["a"]
-    assert {split for split in ("validation", "test") if scores.get(split)} == splits
+def test_a_site_decides_which_scores_leave_it(sites, on_grid, own, is_asked, splits):
+    config = PRIVATE | {"validation-fraction": 0.9, "exact-scores": is_asked}
+    summary = on_grid(sites(own), config).summary
+    assert {
+        split for split in ("validation", "test") if summary["clients"]["a"].get(split)
+    } == splits
+    assert ("Exact scores" in summary["privacy"]["statement"]) == bool(is_asked or splits)
+
+
+def test_a_run_that_is_refused_late_does_not_use_up_the_sites_budget(sites, on_grid, tmp_path):
+    everyone = sites()
+    for each in everyone.contexts.values():
+        each.node_config |= {"max-epsilon": 2, "privacy-file": f"{tmp_path}/{each.node_id}.json"}
+    with pytest.raises(FedmooError, match="model="):
+        on_grid(everyone, PRIVATE | {"model": "resnet18"})
+    summary = on_grid(everyone, PRIVATE).summary
+    assert not summary["skipped_rounds"] and summary["privacy"]["noised_scores"] and summary["test"]
 
 
 def test_being_sent_the_model_again_takes_no_turn(sites, on_grid):

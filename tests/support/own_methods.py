@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedmoo_app import Aggregator, Codec, Correction
 
@@ -132,3 +133,26 @@ class Hiding(Half):
 
 def normalised(input_shape, classes):
     return torch.nn.Sequential(torch.nn.BatchNorm2d(1), softmax(input_shape, classes))
+
+
+def normalised_table(input_shape, classes):
+    return nn.Sequential(nn.BatchNorm1d(input_shape[0]), softmax(input_shape, classes))
+
+
+class Renormalising(nn.Module):
+    """Its forward pass writes into its weights, and into a buffer that is not saved."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.words, self.head = nn.Embedding(200, 8, max_norm=1.0), nn.Linear(8, classes)
+        self.register_buffer("last", torch.zeros(8), persistent=False)
+
+    def forward(self, ids):
+        vectors = self.words(ids).mean(dim=1)
+        outputs = self.head(vectors + self.last)
+        self.last = vectors.detach().mean(dim=0)
+        return outputs
+
+
+def renormalising(shape, classes):
+    return Renormalising(shape, classes)

@@ -170,7 +170,8 @@ class Probe:
             is_alike = cell in values or (is_numeral(cell) and _are_numbers(values))
             has_few = len(values) >= _TELLING_ROWS and len(set(values)) <= _FEW_VALUES
             is_name = has_few or normalise_name(cell) in self._sought.names
-            if is_name and not (is_alike or is_gap(cell)):
+            # Below other data, one odd cell does not make a header of a row.
+            if is_name and not (is_alike or is_gap(cell) or self._is_below_data):
                 return False
             alike.append(is_alike)
         return 2 * sum(alike) > len(alike)

@@ -1,0 +1,204 @@
+"""A site keeps its terms against a server that skips all its own checks."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedmoo_app import FedmooError
+from fedmoo_app.client import light
+from fedmoo_app.client.kept_state import KeptState
+from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.flower import site_node
+from fedmoo_app.flower.messages import Greeting, Introduction
+from fedmoo_app.protocol.baseline import BaselinePlan
+from fedmoo_app.protocol.exchange import Pulls, Work
+from fedmoo_app.protocol.statistics import Channel, Query, ScoreQuery
+
+RUN = {"model": "mlp", "num-server-rounds": 1, "n-ac": 1, "n-sc": 1, "sites": "1"}
+PRIVATE = RUN | {"privacy": "sample", "epsilon": 4}
+TERMS = {"privacy": "sample", "max-epsilon": 5}
+EVERYTHING = ~(Work.KEYS | Work.PERSONALISE | Work.GRADIENT_NORM)
+
+
+def changed(value, path, new):
+    name, _, rest = path.partition(".")
+    own = changed(getattr(value, name), rest, new) if rest else new
+    return (
+        value.model_copy(update={name: own})
+        if hasattr(value, "model_copy")
+        else replace(value, **{name: own})
+    )
+
+
+class StandIn:
+    """It has the first request of an honest run, for a site that has granted nothing yet."""
+
+    def __init__(self, grid, on_grid, config, own):
+        on_grid(grid, config)
+        (self.context,), order = grid.contexts.values(), grid.orders[0][1]
+        self.context.node_config |= own
+        self.briefing, self.request = order.briefing, order.request
+
+    def ask(self, settings=(), **request):
+        briefing, asked = self._briefed(settings), self.request
+        for path, value in request.items():
+            asked = changed(asked, path.replace("__", "."), value)
+        return site_node.answer(briefing, asked, self.context)
+
+    def greet(self, settings=(), **fields):
+        afresh = {"data.inherited": None, "data.is_agreed": False} | dict(settings)
+        greeting = Greeting(code="", settings=self._briefed(afresh).settings, **fields)
+        return site_node.introduced(Introduction(code=""), greeting, self.context)
+
+    def _briefed(self, settings):
+        briefing = self.briefing
+        for path, value in dict(settings).items():
+            briefing = changed(briefing, f"settings.{path}", value)
+        return briefing
+
+
+@pytest.fixture
+def stand_in(make_grid, on_grid, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"age": rng.normal(60, 9, 200).round(1), "sex": rng.choice(["f", "m"], 200)}
+    )
+    table = table.assign(illness="flu", label=(table.age > 60).astype(int))
+    table.loc[3, "illness"], table.loc[5, "age"] = "hiv", None
+    table.to_csv(tmp_path / "a.csv", index=False)
+    node = {"data-path": str(tmp_path / "a.csv"), "privacy-file": str(tmp_path / "granted.json")}
+    return lambda own=TERMS, config=PRIVATE: StandIn(make_grid([dict(node)]), on_grid, config, own)
+
+
+@pytest.mark.parametrize(
+    ("settings", "asked", "message"),
+    [
+        ({"host.terms.privacy": "", "data.privacy": ""}, {}, "demands privacy=sample"),
+        ({"host.terms.privacy": "client", "data.privacy": "client"}, {}, "demands privacy=sample"),
+        ({"host.terms.privacy_seed": "1"}, {}, "privacy-seed"),
+        ({"host.terms.delta": 0.1}, {}, "above its max-delta"),
+        ({"host.terms.epsilon": 50}, {"noising__noise_multiplier": 0.5}, "pass its max-epsilon"),
+        ({"data.privacy": ""}, {}, "has no noise"),
+        ({"data.options.is_private": False}, {}, "has no noise"),
+        (
+            {"data.options.is_private": False, "data.options.has_first_privacy_rules": True},
+            {},
+            "no noise",
+        ),
+        ({"data.options.group_columns": ("sex",)}, {}, "has no noise"),
+        ({"data.options.table.missing": "refuse"}, {}, "would tell of a single row"),
+        ({"data.objectives": "class-weighted"}, {}, "the others' weights"),
+        ({"host.local.attack": "scale:0.9"}, {}, "simulated clients"),
+        ({"host.model.model": "own_methods:normalised_table"}, {}, "running statistics"),
+        ({}, {"noising": None}, "has no noise"),
+        ({}, {"noising__run": "another"}, "has no noise"),
+        ({}, {"noising__clip": 0.0}, "has no noise"),
+        ({}, {"noising__noise_multiplier": 0.3}, "too weak"),
+        ({}, {"noising__sampling_rate": 1.0}, "too weak"),
+        ({}, {"noising__turns": 50}, "too weak"),
+        ({}, {"work": {0: Work.OBJECTIVE}}, "has no noise"),
+        ({}, {"work": {0: Work.TRAIN | Work.SURVEY}}, "has no noise"),
+        ({}, {"pulls": Pulls(tilts={"parity:sex": {1: 1.0}})}, "has no noise"),
+        ({}, {"baseline": BaselinePlan(1, {0: 1}, 1, "mean", "")}, "has no noise"),
+        ({}, {"work": {0: Work(0)}, "score_query": ScoreQuery(0.1, (0.0,))}, "too weak"),
+    ],
+)
+def test_it_refuses_what_breaks_its_terms(stand_in, settings, asked, message):
+    with pytest.raises(FedmooError, match=message):
+        stand_in().ask(settings, **asked)
+
+
+def test_it_demands_its_masks(stand_in):
+    server = stand_in({"secure-aggregation": True}, RUN)
+    with pytest.raises(FedmooError, match="demands secure-aggregation"):
+        server.ask()
+    with pytest.raises(FedmooError, match="without a mask"):
+        server.ask({"host.terms.secure_aggregation": True})
+
+
+def test_only_dp_sgd_makes_an_update_of_samples_privacy(stand_in, monkeypatch):
+    server = stand_in({})
+    one, other = (server.ask({"needs_torch": ""}).update.view(np.float32) for _ in range(2))
+    assert (one != other).all()
+    monkeypatch.setattr(light, "own_obstacle", lambda *_: "")
+    assert server.ask({"needs_torch": ""}).update is None
+    monkeypatch.setattr(
+        "fedmoo_app.client.assignments.Assigner.made_private", lambda _, own, *__: own
+    )
+    assert server.ask().update is None
+
+
+def test_a_private_reply_has_nothing_without_noise(stand_in):
+    server = stand_in()
+    settings = {"host.terms.exact_scores": True, "host.local.criteria": "worst-loss"}
+    work = Work.TRAIN | Work.VALIDATE | Work.TEST | Work.EXACT_RANKS
+    reply = server.ask(settings | {"host.local.lambda_": 0.0}, work={0: work}, is_timed=True)
+    assert reply.update is not None and not (reply.metrics or reply.tallies or reply.surveys)
+    with pytest.raises(FedmooError, match="trained as often as"):
+        server.ask()
+
+
+@pytest.mark.parametrize(("scores", "splits"), [("none", set()), ("test", {"test"})])
+def test_a_reply_has_only_the_scores_that_the_site_allows(stand_in, scores, splits):
+    config = RUN | {"criteria": "parity:sex,worst-loss"}
+    everything = stand_in({}, config).ask(work={0: EVERYTHING})
+    assert len(everything.metrics) == len(everything.surveys) == 3
+    server = stand_in({"scores": scores}, config)
+    reply = server.ask(
+        work={0: EVERYTHING}, withholds_loss=False, score_query=ScoreQuery(1, (0.0,))
+    )
+    assert reply.update is not None and not (reply.metrics or reply.noised_counts)
+    assert set(reply.tallies) == set(reply.surveys) == splits
+    assert server.greet(wanted_scores=("dense",)).card.complexity is None
+
+
+def test_statistics_are_booked_and_never_name_a_rare_value(stand_in, tmp_path):
+    server = stand_in()
+
+    def asked(noise, run="a", delta=1e-7, column="illness"):
+        query = Query(run, "histogram", (Channel("input", column),), noise, delta)
+        return server.greet(queries=(query,)).answers[0]
+
+    for weak in ({"noise": 0.5}, {"noise": 5, "delta": 0.5}, {"noise": 0}):
+        with pytest.raises(FedmooError, match="too weak"):
+            asked(**weak)
+    first = asked(1.2)
+    assert list(first.names[0]) == ["flu"] and asked(1.2, run="b") == first
+    assert len(json.loads((tmp_path / "granted.json").read_text())["releases"]) == 1
+    with pytest.raises(FedmooError, match="pass its max-epsilon"):
+        asked(1.2, run="b", column="age")
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"data.options.table.missing": "drop"}, {"data.label_column": "illness"}]
+)
+def test_its_card_is_the_same_whatever_its_rows_hold(stand_in, keys):
+    card = stand_in().greet(keys).card
+    assert (card.size, card.class_names, set(card.mean), set(card.std)) == (144, (), {0}, {1})
+    assert not any("=" in name for name in card.feature_names)
+
+
+@pytest.mark.parametrize("config", [RUN, PRIVATE])
+def test_a_label_column_cannot_make_a_row_the_header(stand_in, config):
+    with pytest.raises(FedmooError, match="cannot be read; the SuperNode's own log"):
+        stand_in({}, config).greet({"data.label_column": "hiv"})
+
+
+def test_the_text_of_a_failure_stays_on_the_site(stand_in, monkeypatch):
+    def quoting(*_):
+        raise ValueError("hiv")
+
+    server = stand_in({})
+    monkeypatch.setattr(Trainer, "_train_team", quoting)
+    assert server.ask().failure == "it failed; the SuperNode's own log says why"
+    monkeypatch.setattr(Trainer, "start", quoting)
+    with pytest.raises(FedmooError, match=r"^it failed; the SuperNode's own log says why$"):
+        server.ask()
+
+
+def test_a_private_run_opens_no_state_of_another_run():
+    tag = KeptState("").keep({"residual": np.ones(3, np.float32)}, 1)
+    assert KeptState(tag).state and not KeptState(tag, "a private run").state
