@@ -1,91 +1,90 @@
-"""Accuracy against epsilon, and how the planned settings compare with a grid.
+"""Accuracy against epsilon under the default settings, with the cost of the noised schema.
 
 python experiments/privacy.py [DATA]
 
-The grids are scored on validation samples. The noise is the system's, so no run repeats exactly.
+The noise is the system's, so no run repeats exactly. Finished runs are not repeated.
 """
 
-import statistics
+import csv
+import itertools
+import json
 import sys
+import tempfile
+from pathlib import Path
 
-from standard_case import spread, trained
+from flwr.supercore.task_identity import TaskIdentity
+from standard_case import HERE, spread, trained
 
-EPSILONS, SEEDS, TUNING_SEED = (1, 4, 8), range(3), 100
-CLIENTS = {
-    **{"num-partitions": 1000, "samples-per-client": 50, "validation-fraction": 0.0},
-    **{"lambda": 0.0, "eval-clients": 0, "privacy": "client", "plan-scope": "all"},
-}
+import fedmoo_app
+
+sys.path.append(str(HERE.parent / "tests" / "support"))
+from fake_grid import FakeGrid
+
+EPSILONS = (4, 1, 8)
+CLIENTS = {"dataset": "mnist.npz", "num-partitions": 1000, "privacy": "client"}
 HOSPITALS = {"dataset": "heart", "partition": "site:hospital", "privacy": "sample"}
-HOSPITALS |= {"plan-scope": "all"}
+ON_SITES = HERE / "results" / "privacy-sites.jsonl"
 
 
-def run(configs, data):
-    return trained(configs, "privacy.jsonl", data)
-
-
-def planned(point):
-    own = point["planned_settings"]
-    return f"n-sc {point['n_sc']}, {point['rounds']} rounds, clip {own['clip']}"
-
-
-def clients_grid(dataset, epsilon, data):
-    """The rounds, times the whole way that the clip allows, over a range of four."""
-    common = CLIENTS | {"dataset": dataset, "epsilon": epsilon, "seed": TUNING_SEED}
-    middle = {1: 7, 4: 20, 8: 30}[epsilon]
-    grid = [
-        {
-            "num-server-rounds": rounds,
-            "clip": round(factor * middle / rounds, 3),
-            "compute-limit": 9,
-        }
-        for rounds in (20, 50, 125)
-        for factor in (0.5, 1, 2)
-    ]
-    own, *others = (
-        p["test"]["accuracy"] for p in run([common | each for each in [{}, *grid]], data)
-    )
-    span = f"{min(others):.4f} to {max(others):.4f}, at {grid[others.index(max(others))]}"
-    print(f"{dataset}, epsilon {epsilon}: planned {own:.4f}; grid {span}")
-
-
-def clients(epsilon, data):
-    common = CLIENTS | {"dataset": "mnist.npz", "epsilon": epsilon}
-    points = run([common | {"seed": seed} for seed in SEEDS], data)
-    accuracy = spread(point["test"]["accuracy"] for point in points)
-    print(f"MNIST, epsilon {epsilon}: {accuracy}; {planned(points[0])}")
-
-
-def hospitals_grid(epsilon, data):
-    common = HOSPITALS | {"epsilon": epsilon, "validation-fraction": 0.25}
-    grid = [
-        {"num-server-rounds": rounds, "learning-rate": rate, "clip": 1}
-        for rounds in (5, 15, 45)
-        for rate in (0.02, 0.06, 0.2, 0.6)
-    ]
-
-    def accuracy(config):
-        points = run([common | config | {"seed": TUNING_SEED + n} for n in range(5)], data)
-        return statistics.fmean(point["validation"]["accuracy"] for point in points)
-
-    own, *others = map(accuracy, [{}, *grid])
+def simulated(config, epsilon, seeds, data):
+    configs = [config | {"epsilon": epsilon, "seed": seed} for seed in range(seeds)]
+    points = trained(configs, "privacy.jsonl", data)
+    first, scores = points[0], [spread(p["test"][n] for p in points) for n in ("accuracy", "auc")]
     print(
-        f"heart, epsilon {epsilon}: planned {own:.3f}; grid {min(others):.3f} to {max(others):.3f}"
+        f"{config['dataset']}, epsilon {epsilon}: accuracy and AUC {scores}; n-sc {first['n_sc']}, "
+        f"{first['rounds']} rounds, {first['planned_settings']}, {first['privacy']}"
     )
 
 
-def hospitals(epsilon, data):
-    points = run([HOSPITALS | {"epsilon": epsilon, "seed": seed} for seed in range(5)], data)
-    scores = [spread(point["test"][name] for point in points) for name in ("accuracy", "auc")]
-    print(f"heart, epsilon {epsilon}: accuracy and AUC {scores}; {planned(points[0])}")
+def as_sites(data, folder):
+    """Each hospital's node config, with its rows in `folder`."""
+    for split in ("train", "test"):
+        with Path(data, "heart", f"{split}.csv").open() as file:
+            header, *rows = csv.reader(file)
+        for name in (names := sorted({row[-1] for row in rows})):
+            (folder / name).mkdir(exist_ok=True)
+            own = [header, *(row for row in rows if row[-1] == name)]
+            (folder / name / f"{split}.csv").write_text("\n".join(",".join(r[:-1]) for r in own))
+    return [{"data-path": str(folder / name)} for name in names]
+
+
+def on_sites(epsilon, seed, data):
+    """The sites' own ClientApp answers in this process, so each site adds its own noise."""
+    TaskIdentity._task_id = TaskIdentity._run_id = TaskIdentity._node_id = 1
+    with tempfile.TemporaryDirectory() as folder:
+        config = {"sites": "4", "privacy": "sample", "epsilon": epsilon, "seed": seed}
+        strategy = fedmoo_app.FedMooStrategy(config | {"output-dir": f"{folder}/run"}, log=len)
+        strategy.start(FakeGrid(as_sites(data, Path(folder)), on_ray=False))
+        summary, model = strategy.run_summary, fedmoo_app.load_model(f"{folder}/run")
+        exact = model.evaluate(Path(data, "heart", "test.csv"))
+    return {
+        **{"epsilon": epsilon, "seed": seed, "rounds": summary["rounds"]},
+        **{"accuracy": exact["accuracy"], "auc": exact["auc"], "columns": len(model.feature_names)},
+        "noised_accuracy": summary["test"]["accuracy"],
+        "statistics_noise_multiplier": summary["privacy"]["statistics_noise_multiplier"],
+    }
+
+
+def sites(data, seeds=10):
+    ON_SITES.touch()
+    runs = list(map(json.loads, ON_SITES.read_text().splitlines()))
+    for epsilon, seed in itertools.product(EPSILONS if data else (), range(seeds)):
+        if not any((run["epsilon"], run["seed"]) == (epsilon, seed) for run in runs):
+            runs.append(on_sites(epsilon, seed, data))
+            with ON_SITES.open("a") as file:
+                print(json.dumps(runs[-1]), file=file)
+    for epsilon in EPSILONS:
+        own = [run for run in runs if run["epsilon"] == epsilon]
+        names = ("accuracy", "auc", "noised_accuracy", "columns")
+        print(f"sites, epsilon {epsilon}:", {n: spread(run[n] for run in own) for n in names})
 
 
 def main(data=""):
     for epsilon in EPSILONS:
-        hospitals_grid(epsilon, data)
-        clients_grid("mnist-large-validation.npz", epsilon, data)
+        simulated(HOSPITALS, epsilon, 10, data)
+    sites(data)
     for epsilon in EPSILONS:
-        hospitals(epsilon, data)
-        clients(epsilon, data)
+        simulated(CLIENTS, epsilon, 3, data)
 
 
 if __name__ == "__main__":
