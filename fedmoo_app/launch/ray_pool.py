@@ -39,7 +39,8 @@ def train_on_ray(
 ) -> Generator[tuple[Settings, DesignPoint | str], None, None]:
     """Each point with its result or the reason that it failed, as they finish."""
     with _ray_session(cores) as ray:
-        task = ray.remote(_attempt)
+        # CUDA keeps the first GPU that a process was shown, so a worker with one is not reused.
+        on_cpu, on_gpu = ray.remote(_attempt), ray.remote(max_calls=1)(_attempt)
         waiting = deque(points)
         running: dict[object, Settings] = {}
         while True:
@@ -55,7 +56,7 @@ def train_on_ray(
                 settings = waiting.popleft()
                 share = 0 if settings.device == "cpu" else gpu_share(settings.threads, cpus, gpus)
                 options = {"num_cpus": min(settings.threads, largest), "num_gpus": share}
-                call = task.options(**options, max_retries=1).remote
+                call = (on_gpu if share else on_cpu).options(**options, max_retries=1).remote
                 running[call(settings, str(Path.cwd()))] = settings
             if not running:
                 return

@@ -129,6 +129,20 @@ def test_a_ray_that_does_not_start_is_named(tmp_path, monkeypatch, address, erro
     assert os.environ == before
 
 
+@pytest.mark.parametrize(("device", "most_calls"), [("auto", 1), ("cpu", None)])
+def test_a_worker_with_a_gpu_serves_one_point(monkeypatch, device, most_calls):
+    def remote(function=None, max_calls=None):
+        call = Mock(remote=lambda *_: max_calls)
+        return Mock(options=lambda **_: call) if function else lambda f: remote(f, max_calls)
+
+    ray = Mock(remote=remote, get=lambda call: call, wait=lambda calls: (calls, []))
+    ray.nodes.return_value = [{"Alive": True, "Resources": {"CPU": 2, "GPU": 2}}]
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    ((_, found),) = train_on_ray([parse_settings({"device": device})])
+    assert found == most_calls
+
+
 def test_a_points_score_is_the_median_of_its_last_five_rounds():
     config = {"n-ac": 4, "n-sc": 2, "num-server-rounds": 23, "device": "cpu", "data-dir": "/here"}
     point = train_point(parse_settings(config | {"eval-every": 0})).plain()
