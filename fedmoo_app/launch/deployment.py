@@ -30,7 +30,7 @@ WorkingDirectory={state}
 Environment=PATH={programs}:/usr/bin:/bin HOME={state}
 Environment=FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
 Environment=FLWR_SUPEREXEC_TASK_POLL_INTERVAL=0.1
-ExecStart={command}
+{before}ExecStart={command}
 # After a crash, the SuperLink refuses a site for as long as it counts the old process as online.
 Restart=always
 RestartSec=10
@@ -41,6 +41,11 @@ PrivateTmp=true
 
 [Install]
 WantedBy=multi-user.target
+"""
+_GPU_FILES = """\
+# CUDA makes NVIDIA's device files by a setuid program, which NoNewPrivileges forbids.
+ExecStartPre=-+/usr/bin/nvidia-smi -L
+ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0
 """
 _PROXY = """\
 # The SuperLink's own port also serves its control API, without authentication.
@@ -187,8 +192,9 @@ class Deployment:
         names = {"config": CONFIG_FOLDER, "state": STATE_FOLDER, "venv": self.venv, "unit": unit}
         pinned = f"{CONFIG_FOLDER}/pinned:" * (self.is_pinned and role == "SuperNode")
         start = f"{programs}/" + " \\\n    ".join(command)
+        own = {"role": role, "before": _GPU_FILES * (role == "SuperNode"), "command": start}
         return {
-            unit: _UNIT.format(role=role, programs=pinned + programs, command=start, **names),
+            unit: _UNIT.format(programs=pinned + programs, **own, **names),
             "install.sh": (_INSTALL + steps).format(**names),
             f"config/{LINK_FILE}": tomli_w.dumps({"format": 1, "address": self._address}),
             **{

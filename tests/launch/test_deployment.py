@@ -100,6 +100,12 @@ def test_an_installer_copies_its_files_and_takes_its_steps_in_order(tmp_path, si
     assert len(paths) >= 3 and all((root / path[1:]).exists() for path in paths)
 
 
+def test_a_sites_unit_makes_the_gpus_files_before_it_gives_up_privileges(tmp_path):
+    set_up(tmp_path)
+    lines = (tmp_path / "sites/north/fedmoo-supernode.service").read_text().splitlines()
+    assert {"ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0", "NoNewPrivileges=true"} <= {*lines}
+
+
 @pytest.fixture
 def link(tmp_path):
     """A site's folder, and a stand-in for its proxy."""
