@@ -22,8 +22,11 @@ _NO_GPU = (
 def choose_device(setting: str) -> torch.device:
     """Ray hides the GPUs that it did not grant, so a visible GPU is one to use."""
     problems = []
-    for number in range(torch.cuda.device_count() * torch.cuda.is_available() * (setting != "cpu")):
+    # The count includes GPUs on which CUDA does not start, whose fault is then told.
+    for number in range(0 if setting == "cpu" else torch.cuda.device_count()):
         if not (fault := _fault_of(number)):
+            # By default cuDNN rounds float32 to TF32, which has three digits.
+            torch.backends.cudnn.allow_tf32 = False
             return torch.device("cuda", number)
         problems.append(f"torch {torch.__version__} cannot compute on GPU {number} ({fault})")
         if setting == "auto":

@@ -72,10 +72,12 @@ def test_a_users_objective_is_tried_where_it_will_run(on_meta, monkeypatch):
     ("faults", "chosen"), [(["no kernel image"], "cpu"), (["no kernel image", ""], "cuda:1")]
 )
 def test_auto_skips_a_gpu_that_torch_cannot_use(monkeypatch, faults, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: "" in faults)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(faults))
     monkeypatch.setattr(devices, "_fault_of", faults.__getitem__)
+    torch.backends.cudnn.allow_tf32 = True
     assert str(devices.choose_device("auto")) == chosen
+    assert torch.backends.cudnn.allow_tf32 == (chosen == "cpu")
     if chosen == "cpu":
         with pytest.raises(SettingError, match=r"cannot compute on GPU 0 \(no kernel image"):
             devices.choose_device("cuda")
