@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.modes import Modes
+from fedmoo_app.backends.recurrent import suit_recurrent_layers
 from fedmoo_app.backends.roles import (
     UNSHARED,
     check_state,
@@ -61,6 +62,8 @@ class FlatModel:
         module = build()
         check_state(module)
         self.module, self.device = module.to(trial.device), trial.device
+        if self.device.type != "cpu":
+            suit_recurrent_layers(module)
         self.modes, self.is_mixed = Modes(module), is_mixed
         self.input_dtype = input_dtype(module, channels_first(trial))
         self.layout = layout = layout_of(module, channels_first(trial).to(self.input_dtype), build)
