@@ -15,16 +15,20 @@ from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.flat import FlatModel
-from fedmoo_app.backends.padded_norm import IgnoringPadding
+from fedmoo_app.backends.team_layers import TeamLayers
 from fedmoo_app.base.errors import is_out_of_memory
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.protocol.layout import Role
+from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.strategies.client_steps import Batch, Training
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.calling import channels_first, with_batch_axis
 from fedmoo_app.tasks.trial import trial_batch
 
 Tensors = dict[str, Tensor]
+
+# Of a tensor's gradient, and of the whole one. Rounding may flip a ReLU.
+_OWN_TOLERANCE, _WHOLE_TOLERANCE = 0.05, 1e-4
 
 
 class _Stack(NamedTuple):
@@ -59,6 +63,8 @@ class Batched(Autograd):
         backend = cls(model, task, input_shape)
         try:
             backend._trial([0, 1])
+            if not backend._agrees_with_autograd():
+                return "torch gives the model other gradients in a batch of clients"
         except Exception as error:
             return f"torch cannot batch the model or its loss ({_first_line(error)})"
         with contextlib.suppress(Exception):
@@ -161,7 +167,7 @@ class Batched(Autograd):
         return _Stack(torch.cat(xs)[rows], torch.cat(ys)[rows], is_real)
 
     def _differentiate(
-        self, thetas: Tensor, buffers: Tensors, stack: _Stack, out: Tensor
+        self, thetas: Tensor, buffers: Tensors, stack: _Stack, out: Tensor, training: bool = True
     ) -> Tensor:
         """Write the gradients of the clients in `stack`, the first rows; return their losses."""
         model, count = self.model, len(stack.x)
@@ -171,7 +177,7 @@ class Batched(Autograd):
             for (name, parameter), part in zip(model.trainable.items(), parts, strict=True)
         }
         own_buffers = {name: each[:count] for name, each in buffers.items()}
-        model.modes.set_training(True)
+        model.modes.set_training(training)
         given = stack if stack.is_real is not None else stack[:2]
         losses: Tensor = vmap(self._loss, randomness="different")(leaves, own_buffers, *given)
         found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
@@ -183,12 +189,7 @@ class Batched(Autograd):
     ) -> Tensor:
         """Of one client."""
         state = parameters | buffers
-        padding = (
-            IgnoringPadding(is_real[0], buffers)
-            if is_real and buffers
-            else contextlib.nullcontext()
-        )
-        with self.model.training_precision(), padding:
+        with self.model.training_precision(), TeamLayers(is_real[0] if is_real else None, buffers):
             returned = functional_call(self.model.module, state, (channels_first(x),))
         for name, before in buffers.items():
             # `forward` may have put a new tensor in a buffer's place.
@@ -208,10 +209,49 @@ class Batched(Autograd):
         )
         mask, gradients = np.array([[1, 1, 1, 0]] * 2, np.float32), torch.empty_like(thetas)
         is_real = sent_to(device, mask) if len(rows) > 3 else None
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            stack = _Stack(x, y, is_real)
-            losses = self._differentiate(thetas, buffers, stack, gradients)
+        with self._trying():
+            losses = self._differentiate(thetas, buffers, _Stack(x, y, is_real), gradients)
         return torch.cat([losses, *(each.flatten() for each in buffers.values())]), gradients
+
+    def _agrees_with_autograd(self) -> bool:
+        """For the second client, since a faulty rule of `vmap` tends to serve the first one well.
+
+        It is tried in float32 and in evaluation mode, where only a fault makes a difference.
+        """
+        model, (thetas, buffers) = self.model, self._copies(2)
+        x, y = trial_batch(self.task, model.device)
+        if self.task.schema.input_kind in ID_KINDS:
+            x[0, x.shape[1] // 2 :] = 0
+        thetas[0] /= 2
+        stack = _Stack(torch.stack([x.flip(0), x]), torch.stack([y, y]), None)
+        together, alone = torch.empty_like(thetas), torch.empty_like(thetas)
+        initial, is_mixed, model.is_mixed = model.weights().copy(), model.is_mixed, False
+        try:
+            with self._trying():
+                self._differentiate(thetas, buffers, stack, together, training=False)
+                for out in alone:
+                    self.gradient(x.clone(), y, self.task.loss, out, training=False)
+                    model.load(initial)
+        finally:
+            model.is_mixed = is_mixed
+            model.modes.set_training(True)
+        # A model that draws even there cannot be judged.
+        return self._is_close(together[1], alone[0]) or not self._is_close(alone[1], alone[0])
+
+    def _is_close(self, found: Tensor, due: Tensor) -> bool:
+        """Tensor by tensor, so that a large gradient does not hide a wrong one."""
+        sizes = [each.numel() for each in self.model.trainable.values()]
+        errors, lengths = (
+            torch.stack([part.norm() for part in whole.split_with_sizes(sizes)])
+            for whole in (found - due, due)
+        )
+        return bool((errors <= _OWN_TOLERANCE * lengths + _WHOLE_TOLERANCE * due.norm()).all())
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        device = self.model.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            yield
 
 
 def _first_line(error: Exception) -> str:

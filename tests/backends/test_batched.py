@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from gpu_models import Attending, PaddingUnseen
 from harness import OneClient, classification
+from job_kinds import job
 from torch import nn
 
 from fedmoo_app.backends import build
@@ -13,9 +15,11 @@ from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.team_layers import TeamLayers
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.settings import LocalSettings
 from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.tasks.classification import Classification
 
 X, Y = torch.linspace(-1, 1, 12).view(4, 3), torch.arange(4) % 2
 
@@ -148,6 +152,43 @@ def test_a_team_ends_where_its_clients_would_alone(train, batched, monkeypatch, 
     assert batched.sizes == [4]
     np.testing.assert_allclose(found.weights, expected.weights, atol=5e-5)
     assert found.records[0]["train_loss"] == pytest.approx(expected.records[0]["train_loss"], 1e-4)
+
+
+def test_no_client_of_a_team_trains_the_padding_vector(train, batched, monkeypatch, tmp_path):
+    changes = {"dataset": job("text", tmp_path)["dataset"], "num_partitions": 4, "n_ac": 4}
+    expected, found = alone(train, monkeypatch, **changes), train(**UNEQUAL | changes)
+    assert batched.sizes == [4]
+    np.testing.assert_allclose(found.weights, expected.weights, atol=1e-6)
+
+
+def tried_on_tokens(kind):
+    update = {"input_kind": "tokens", "vocabulary": 30}
+    task = Classification(classification(2, (6,)).schema.model_copy(update=update))
+    return Batched.tried(FlatModel(lambda: kind((6,), 2), torch.ones(2, 6).long()), task, (6,))
+
+
+def test_the_trial_compares_a_later_client_with_autograd():
+    assert type(tried_on_tokens(Attending)) is Batched
+    assert "other gradients" in tried_on_tokens(PaddingUnseen)
+
+
+@pytest.mark.parametrize("ids", [[[3], [0]], [[0], [-1]]])
+def test_an_id_out_of_range_does_not_reach_another_clients_table(ids):
+    def look_up(own, table):
+        with TeamLayers(None, {}):
+            return nn.functional.embedding(own, table)
+
+    with pytest.raises(IndexError):
+        torch.vmap(look_up)(torch.tensor(ids), torch.ones(2, 3, 4))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_teams_batch_norm_computes_in_float32(monkeypatch, training):
+    seen, norm = [], torch.batch_norm
+    monkeypatch.setattr(torch, "batch_norm", lambda *a: seen.append(a[0].dtype) or norm(*a))
+    with TeamLayers(None, {}):
+        assert nn.BatchNorm1d(3).train(training)(X.bfloat16()).dtype == torch.bfloat16
+    assert seen == [torch.float32]
 
 
 def test_a_round_goes_on_in_halves_after_a_lack_of_memory(train, batched, monkeypatch):

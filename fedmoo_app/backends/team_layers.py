@@ -1,4 +1,4 @@
-"""BatchNorm for a batch some of whose rows are only padding."""
+"""The layers that `vmap` would compute wrongly for a team of clients, or not at all."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+# No table has this row, whichever client's offset is added to it.
+_NO_ROW = 2**30
 
-class IgnoringPadding(TorchFunctionMode):
-    """`is_real` has a 1 or a 0 for each row. `buffers` are the model's, by name."""
 
-    def __init__(self, is_real: Tensor, buffers: Mapping[str, Tensor]) -> None:
+class TeamLayers(TorchFunctionMode):
+    """`is_real` has a 0 for each row that is only padding. `buffers` are the model's, by name."""
+
+    def __init__(self, is_real: Tensor | None, buffers: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._is_real = is_real
         self._counters = {
@@ -27,7 +30,11 @@ class IgnoringPadding(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return (self._batch_norm if func is functional.batch_norm else func)(*args, **kwargs or {})
+        if func is functional.batch_norm:
+            func = self._batch_norm
+        elif func is functional.embedding:
+            func = _embedding
+        return func(*args, **kwargs or {})
 
     def _batch_norm(
         self,
@@ -40,8 +47,10 @@ class IgnoringPadding(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not training:
-            return functional.batch_norm(given, running_mean, running_var, weight, bias, eps=eps)
+        if not training or self._is_real is None:
+            # Under autocast the input is bfloat16, which CUDA's rule cannot mix with the rest.
+            rest = running_mean, running_var, weight, bias, training, momentum, eps
+            return functional.batch_norm(given.float(), *rest).to(given.dtype)
         x = given.float().reshape(*given.shape[:2], -1)
         count = self._is_real.sum() * x.shape[2]
         shares = (self._is_real / count).view(len(x), 1, 1)
@@ -59,3 +68,15 @@ class IgnoringPadding(TorchFunctionMode):
         scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
         result = (x - mean[:, None]) * scale[:, None] + (0 if bias is None else bias[:, None])
         return result.reshape(given.shape).to(given.dtype)
+
+
+def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any) -> Tensor:
+    """`vmap` joins the clients' tables into one. In that, `padding_idx` is only the first client's
+    row, and an id out of range is another client's.
+    """
+    rows = len(weight)
+    ids = torch.where((ids >= 0) & (ids < rows), ids, _NO_ROW)
+    vectors = functional.embedding(ids, weight, **rest)
+    if padding_idx is None:
+        return vectors
+    return torch.where((ids == padding_idx % rows).unsqueeze(-1), vectors.detach(), vectors)
