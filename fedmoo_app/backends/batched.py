@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.base import Assignment, Start
@@ -179,7 +180,9 @@ class Batched(Autograd):
         own_buffers = {name: each[:count] for name, each in buffers.items()}
         model.modes.set_training(training)
         given = stack if stack.is_real is not None else stack[:2]
-        losses: Tensor = vmap(self._loss, randomness="different")(leaves, own_buffers, *given)
+        # Under `vmap` the fused kernels for attention do not see that a backward pass follows.
+        with sdpa_kernel(SDPBackend.MATH):
+            losses: Tensor = vmap(self._loss, randomness="different")(leaves, own_buffers, *given)
         found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
         torch.cat([each.reshape(count, -1) for each in found], dim=1, out=out[:count])
         return losses.detach()
