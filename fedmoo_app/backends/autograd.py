@@ -1,17 +1,19 @@
 """Any torch model, one client at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.base import Assignment, Backend, Start
+from fedmoo_app.backends.devices import fetched, sent_to
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.frozen_linear import speed_up_frozen_linears
 from fedmoo_app.backends.small_maps import speed_up_small_maps
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.calling import channels_first, with_batch_axis
 from fedmoo_app.tasks.pretrained.base import Pretrained
@@ -59,6 +61,13 @@ class Autograd(Backend):
         loss = objective(outputs, y)
         self.differentiate(loss, out)
         return loss.detach()
+
+    def changes(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
+        if self.model.vector.is_cpu:
+            return super().changes(start, team)
+        # A GPU subtracts sooner than the host, which then writes each change only once.
+        before = sent_to(self.model.device, start.weights)
+        return [fetched(each - before) for each in self.train_on_device(start, team)]
 
     def _forward(self, x: Tensor) -> Any:
         x = x.permute(0, 3, 1, 2) if self._channels_last else channels_first(x)

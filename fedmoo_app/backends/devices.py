@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.notes import tell_once
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.recycling import empty_vector
 
 _NO_GPU = (
     "torch sees no GPU here. Under `flwr run`, Ray grants one only with "
@@ -55,6 +57,13 @@ def sent_to(device: torch.device, array: NDArray[Any]) -> Tensor:
     tensor = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
     tensor.numpy()[...] = array
     return tensor.to(device, non_blocking=True)
+
+
+def fetched(values: Tensor) -> Vector:
+    """A copy on the host, in memory that is used again."""
+    vector = empty_vector(len(values))
+    torch.from_numpy(vector).copy_(values)
+    return vector
 
 
 @contextlib.contextmanager

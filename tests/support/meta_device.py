@@ -22,6 +22,9 @@ class _Strict(TorchDispatchMode):
             return func(*args, **kwargs or {})
         if func not in _MAY_MIX and any(each.is_cpu and each.ndim for each in tensors):
             raise RuntimeError(f"{func} got a tensor on the CPU")
+        if func is aten.copy_.default and args[0].is_cpu:
+            self._gpu.waits += 1
+            return args[0].fill_(_VALUE)
         is_copy = func is aten._to_copy.default and str(kwargs.get("device")) == "cpu"
         if is_copy or func in (
             aten._local_scalar_dense.default,
