@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu`: check CUDA against the CPU, and time clients in batches.
+"""`python -m benchmarks.gpu`: check CUDA against the CPU, and time both.
 
 It needs neither Flower, Ray nor a download: the images are made up, in CIFAR-10's shape.
 """
@@ -6,8 +6,8 @@ It needs neither Flower, Ray nor a download: the images are made up, in CIFAR-10
 import argparse
 import contextlib
 import functools
+import gc
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -24,19 +24,24 @@ from benchmarks.cases import Config, all_cases
 from fedmoo_app.backends import build
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.batched import Batched
+from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import silent
+from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 
-FORMAT = 1
+FORMAT = 2
 # Of a round's step. Rounding flips a few ReLUs, and bfloat16 has three digits.
-_TOLERANCES = {"float32": 0.03, "bfloat16": 0.35}
-_SECONDS_IN_ALL, _SECONDS_A_TIMING, _MOST_ROUNDS = 400, 15, 12
+_TOLERANCES = {"float32": 0.01, "bfloat16": 0.35}
+_SECONDS_IN_ALL, _SECONDS_A_TIMING, _WARM_UP, _MOST_ROUNDS = 450, 6, 2, 32
+# Each is a kind of backend and a precision.
+_ALONE, _BATCHED = ("one by one", "float32"), ("batched", "float32")
+_MIXED, _CPU = ("batched", "bfloat16"), ("all cores", "float32")
 
 Result = dict[str, Any]
 
@@ -53,8 +58,9 @@ def _images(folder: Path, count: int) -> str:
 @contextlib.contextmanager
 def _backend(kind: str) -> Iterator[None]:
     """`batched` also on a CPU, where it stands in for a GPU."""
+    backends = {"one by one": [Autograd], "batched": [Batched], "all cores": [Compiled, Autograd]}
     with (
-        mock.patch.object(build, "BACKENDS", [Batched] if kind == "batched" else [Autograd]),
+        mock.patch.object(build, "BACKENDS", backends[kind]),
         mock.patch.object(Batched, "suited_to", Batched.tried),
         torch_threads(1),
     ):
@@ -68,7 +74,7 @@ def _rounds(config: Config, kind: str, seconds: float) -> tuple[list[np.ndarray]
         server, times, models = job.server, [], [job.server.weights]
         with local_transport(job.settings, job.federation) as transport:
             together = transport.host.backend.most_together
-            while sum(times[1:]) <= seconds and (current := server.open_round(transport)):
+            while sum(times[_WARM_UP:]) <= seconds and (current := server.open_round(transport)):
                 result = server.close_round(current, current.exchanged())
                 if result.failures:
                     raise FedmooError(next(iter(result.failures.values())))
@@ -83,12 +89,15 @@ def _rounds(config: Config, kind: str, seconds: float) -> tuple[list[np.ndarray]
 
 def _check(config: Config, kind: str, device: str, precision: str) -> Result:
     """Without dropout, whose draws differ between devices, and on a few small clients."""
-    config = config | {"n-sc": min(4, config["n-sc"]), "local-steps": 2, "learning-rate": 0.005}
+    # W3's clients have one batch. A second step on it makes a flipped ReLU count ten times as much.
+    steps = 1 if config["samples-per-client"] == 32 else 2
+    config = config | {"n-sc": min(4, config["n-sc"]), "local-steps": steps, "learning-rate": 0.005}
     config["model"] = config["model"].replace("ordinary_cnn", "ordinary_cnn_without_dropout")
+    if "codec" in config:
+        # Devices round with other draws, which a fine step makes harmless.
+        config |= {"codec": "lattice:0.000001", "downlink-codec": "float32"}
     expected, _ = _rounds(config | {"device": "cpu"}, "one by one", 0)
-    exact = mock.patch.object(torch.backends.cudnn, "allow_tf32", False)
-    with exact if device == "cuda" else contextlib.nullcontext():
-        found, _ = _rounds(config | {"device": device, "precision": precision}, kind, 0)
+    found, _ = _rounds(config | {"device": device, "precision": precision}, kind, 0)
     errors = [
         float(np.linalg.norm(own - due) / np.linalg.norm(due))
         for own, due in zip(found, expected, strict=True)
@@ -97,31 +106,37 @@ def _check(config: Config, kind: str, device: str, precision: str) -> Result:
     return {"relative_error": max(errors), "passed": max(errors) < _TOLERANCES[precision]}
 
 
-def _timing(config: Config, seconds: float, kind: str, device: str, precision: str) -> Result:
+def _timing(config: Config, kind: str, device: str, precision: str, seconds: float) -> Result:
+    device = "cpu" if kind == "all cores" else device
     if device == "cuda":
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
     _, times = _rounds(config | {"device": device, "precision": precision}, kind, seconds)
     peak = torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else None
-    return {"seconds_a_round": statistics.median(times[1:]), "seconds": times, "peak_mb": peak}
+    low, median, high = np.quantile(times[_WARM_UP:], [0.25, 0.5, 0.75]).round(4).tolist()
+    found = {"seconds_a_round": median, "quartiles": [low, high], "rounds": len(times) - _WARM_UP}
+    return found | {"seconds": times, "peak_mb": peak}
+
+
+def _workloads(quick: bool) -> Iterator[tuple[str, Config, list[tuple[str, str]]]]:
+    cases = {case.name: case.config for case in all_cases(quick)}
+    for name in ("w1", "w4", "w3"):
+        yield name, cases[f"{name}/local"], [_ALONE, _BATCHED, _MIXED]
+    yield "w1 with the lattice", cases["w1/local-lattice"], [_BATCHED]
+    plain = cases["w1/local"] | {"model": "cnn", "num-partitions": 5, "n-ac": 5, "n-sc": 5}
+    plain |= {"samples-per-client": 64 if quick else 512, "batch-size": 64}
+    yield "cnn", plain, [_ALONE, _BATCHED]
+    private = {"privacy": "sample", "epsilon": 8.0, "clip": 1.0, "privacy-seed": "benchmark"}
+    yield "cnn with DP-SGD", plain | private, [_ALONE]
 
 
 def _tasks(dataset: str, device: str, quick: bool) -> Iterator[tuple[str, Callable[[], Result]]]:
-    cases = {case.name: case.config for case in all_cases(quick)}
-    ways = [("one by one", "float32"), ("batched", "float32"), ("batched", "bfloat16")]
-    for purpose in ("check", "time"):
-        for workload in ("w1", "w4", "w3"):
-            config = cases[f"{workload}/local"] | {"dataset": dataset}
-            for kind, precision in ways:
-                given = (
-                    (config,)
-                    if purpose == "check"
-                    else (config, 1e-9 if quick else _SECONDS_A_TIMING)
-                )
-                function: Callable[..., Result] = _check if purpose == "check" else _timing
-                name = f"{purpose} {workload}, {kind}, {precision}"
-                yield name, functools.partial(function, *given, kind, device, precision)
-    config = cases["w1/local"] | {"dataset": dataset, "codec": "lattice:0.000001"}
-    yield "check w1, batched, lattice", lambda: _check(config, "batched", device, "float32")
+    timing = functools.partial(_timing, seconds=1e-9 if quick else _SECONDS_A_TIMING)
+    for purpose, function, more in (("check", _check, []), ("time", timing, [_CPU])):
+        for name, config, ways in _workloads(quick):
+            for kind, precision in ways + more:
+                given = config | {"dataset": dataset}, kind, device, precision
+                yield f"{purpose} {name}, {kind}, {precision}", functools.partial(function, *given)
 
 
 def main(*argv: str) -> int:
@@ -149,6 +164,7 @@ def main(*argv: str) -> int:
             shown = {key: each for key, each in results[title].items() if key != "seconds"}
             print(f"{title}: {shown}", flush=True)
             stored = {"format": FORMAT, "device": name, "torch": torch.__version__}
+            stored |= {"cores": usable_cores()}
             write_atomically(arguments.results, json.dumps(stored | {"results": results}).encode())
     print(f"On {name}. The results are in {arguments.results}.")
     return int(not all(result.get("passed", True) for result in results.values()))
