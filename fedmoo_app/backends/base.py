@@ -151,7 +151,9 @@ class Backend(ABC):
         """Write into `out` the gradient of a scalar that was computed from the module."""
         trainable = list(self.model.trainable.values())
         parts = torch.autograd.grad(scalar, trainable, materialize_grads=True)
-        torch.cat([part.reshape(-1).float() for part in parts], out=out)
+        # In torch 2.9 the zeros of an unused parameter require a gradient, which `out` refuses.
+        with torch.no_grad():
+            torch.cat([part.reshape(-1).float() for part in parts], out=out)
         self.model.rebind()
 
     def tally(self, chunks: Iterator[Batch]) -> Tally:

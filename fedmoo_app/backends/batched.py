@@ -184,7 +184,8 @@ class Batched(Autograd):
         with sdpa_kernel(SDPBackend.MATH):
             losses: Tensor = vmap(self._loss, randomness="different")(leaves, own_buffers, *given)
         found = torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
-        torch.cat([each.reshape(count, -1) for each in found], dim=1, out=out[:count])
+        # In torch 2.9 the zeros of an unused parameter require a gradient, which `out` refuses.
+        torch.cat([each.detach().reshape(count, -1) for each in found], dim=1, out=out[:count])
         return losses.detach()
 
     def _loss(
