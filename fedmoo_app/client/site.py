@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site_budget import SiteBudget
-from fedmoo_app.client.site_data import load_own, model_at, options_at
+from fedmoo_app.client.site_data import check_classes_may_leave, load_own, model_at, options_at
 from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, demands_privacy, scores_sent
-from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.conforming import check_fits, conformed, has_few_strangers, note_lost_classes
+from fedmoo_app.data.agreement import PRESUMED_CLASSES, Agreement
+from fedmoo_app.data.conforming import check_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
+from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import Statistics
 from fedmoo_app.protocol.protection import Terms
@@ -55,6 +56,9 @@ class Site:
         if fixed:
             own = self.dataset if is_fixed else self._with_features_of(fixed)
             own = own if is_fixed else replace(own, schema=self._named(own, fixed))
+            if is_fixed and discreet and demands_privacy(config):
+                # By refusals, a server could count the rows of any classes that it names.
+                own = conformed(own, _with_labels_of(own.schema, fixed))
             with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
                 check_inherited(own, settings)
         self._fills = options_at(config, settings.options).table.missing == "fill"
@@ -80,13 +84,15 @@ class Site:
 
     def card(self, host: HostSettings, complexity: dict[str, float] | None = None) -> SiteCard:
         counts, digest, model = self.dataset.label_counts(self._shard.train), "", host.model
+        schema = self.tried_schema
         is_plain = (model.task, self.objective) == ("classification", "cross-entropy")
         if not is_plain or ModelName.parse(model.model):
             # Late, as a light site has no torch.
             from fedmoo_app.client.site_trial import tried_base_digest
 
             model = replace(model, model=model_at(self.config, model.model))
-            digest = tried_base_digest(model, self.dataset.schema, self.objective, counts)
+            tried = np.ones(len(schema.class_names) or 1, np.int64) if self._is_private else counts
+            digest = tried_base_digest(model, schema, self.objective, tried)
         scores = scores_sent(self.config, host.terms)
         return SiteCard(
             **self._disclosed(counts),
@@ -99,6 +105,16 @@ class Site:
         )
 
     @property
+    def tried_schema(self) -> Schema:
+        """For trials whose outcome the server learns. Under privacy, no value shapes it."""
+        own = self.dataset.schema
+        if not self._is_private:
+            return own
+        labels: dict[str, Any] = {"class_names": PRESUMED_CLASSES if own.class_names else ()}
+        labels |= {"target_levels": 2 * (own.target_kind == "whole")}
+        return self._settings.inherited or Schema(**layout_of(self.dataset) | labels)
+
+    @property
     def validates(self) -> bool:
         return len(self._shard.validation) > 0
 
@@ -107,8 +123,15 @@ class Site:
         if not self._settings.options.is_private or self._settings.inherited:
             raise FedmooError(UNNOISED_REFUSAL)
         of_clients, answers = terms.privacy == "client", []
-        statistics = Statistics(self.dataset, [self._shard], of_clients, self.least_rows)
+        statistics = Statistics(
+            self.dataset, [self._shard], of_clients, self.least_rows, leave=of_clients
+        )
         for query in queries:
+            if not (
+                query.noise_multiplier >= noise_for_one_step(terms.epsilon, terms.delta)
+                and 0 <= query.delta <= terms.delta
+            ):
+                raise FedmooError(f"the run's noise is too weak for epsilon={terms.epsilon:g}")
             exact = statistics.exact(query)
             stream = secret_stream(
                 terms.privacy_seed, ascii((self.config.name, replace(query, run=""))), 0
@@ -119,6 +142,9 @@ class Site:
                 stream = budget.release(query.run, query.noise_multiplier, query.delta, subject)
             own = statistics.without_identifiers(query, exact)
             answers.append(own if of_clients else statistics.noised(query, exact, stream))
+            for channel, names in zip(query.channels, answers[-1].names, strict=True):
+                if channel.source == "class":
+                    check_classes_may_leave(self.config, self._settings, self.dataset, list(names))
         return answers
 
     def host_data(self, agreement: Agreement) -> HostData:
@@ -131,10 +157,9 @@ class Site:
         return HostData(dataset, {number: client}, np.empty(0, np.int64))
 
     def misfit(self, agreed: Schema) -> str:
-        """Why its data cannot join a run that has begun, or take the classes that one presumes."""
+        """Why its data cannot join a run that has begun. No site joins a private one."""
         if self._is_private:
-            fits = self._settings.inherited or has_few_strangers(self.dataset, agreed)
-            return "" if fits else "they differ"
+            return ""
         try:
             check_fits(self._named(self._with_features_of(agreed), agreed), agreed)
             self._under(agreed)
@@ -201,6 +226,12 @@ class Site:
                 if np.nanmin(x[..., channel]) == np.nanmax(x[..., channel]):
                     std[channel] = 0
         return list(map(float, std))
+
+
+def _with_labels_of(own: Schema, fixed: Schema) -> Schema:
+    if own.target_kind != fixed.target_kind:
+        return own
+    return own.changed(class_names=fixed.class_names, target_levels=fixed.target_levels)
 
 
 def _uses_label_counts(objective: str) -> bool:

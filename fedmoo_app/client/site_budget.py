@@ -59,9 +59,16 @@ class SiteBudget:
                 f"max-epsilon of {config.max_epsilon:g}"
             )
 
-    def began_under_first_rules(self, run: str) -> bool:
+    def allows_first_rules(self, run: str, keys: str) -> bool:
+        """Under them the keys decide which rows count, so a run may use only one set of keys."""
+        reading = hashlib.sha256(keys.encode()).hexdigest()[:24]
         grant = self._read().runs.get(run)
-        return grant is not None and grant.has_first_privacy_rules
+        if not (grant and grant.has_first_privacy_rules):
+            return False
+        if not grant.reading:
+            with self._changing() as file:
+                grant = file.runs[run] = file.runs[run].model_copy(update={"reading": reading})
+        return grant.reading == reading
 
     def take_turn(self, noising: Noising) -> None:
         """It does the accounting again whenever the figures are new."""
@@ -79,6 +86,7 @@ class SiteBudget:
                 turns=noising.turns,
                 taken=before.taken + 1 if before else 1,
                 has_first_privacy_rules=bool(before and before.has_first_privacy_rules),
+                reading=before.reading if before else "",
             )
             may_grow = {"epsilon", "turns", "taken"}
             if before and before.model_dump(exclude=may_grow) != grant.model_dump(exclude=may_grow):
@@ -108,6 +116,9 @@ class SiteBudget:
                     date=today, run=run, noise_multiplier=noise_multiplier, delta=delta
                 )
                 self._check(file, run, self._terms.epsilon)
+            elif file.releases[name].run not in file.runs:
+                # It passes from a run that never trained to the one that uses it.
+                file.releases[name] = file.releases[name].model_copy(update={"run": run})
         return Stream(key)
 
     def _check(self, file: PrivacyFile, run: str, epsilon: float) -> None:
@@ -126,7 +137,8 @@ class SiteBudget:
             and self._spent(file, lambda _: True, config.max_delta) > _TOLERANCE * limit
         ):
             raise FedmooError(
-                f"with its other runs, this one would pass its max-epsilon of {limit:g}"
+                f"with its other runs, this one would pass its max-epsilon of {limit:g}. The "
+                "statistics of one that never trained count too, unless this one asks for the same"
             )
 
     def _spent(

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -90,20 +91,25 @@ def load_own(
             logging.getLogger("fedmoo").error("%s", error)
             problem = "has no samples" if _is_for_lack_of_samples(error) else _UNREADABLE
         raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
-    if not config.label_column:
-        _check_labels_may_leave(dataset, label_column, config.drop_columns)
+    # Under privacy, only the classes that pass the noise are judged, as no row may cause a refusal.
+    check_classes_may_leave(
+        config, settings, dataset, () if settings.privacy else dataset.class_names
+    )
     if dataset.guess and not has_joined:
         tell_once(f"Note on {dataset.name}: its inputs are {dataset.guess}.")
     return _with_discreet_errors(dataset) if discreet else dataset
 
 
-def _check_labels_may_leave(dataset: Dataset, label_column: str, dropped: str) -> None:
+def check_classes_may_leave(
+    config: SiteConfig, settings: DataSettings, dataset: Dataset, classes: Sequence[str]
+) -> None:
     """Labels are disclosed, so the run's key alone must not make them of what would stay."""
-    if not (dataset.columns or dataset.schema.text_column):
+    label_column, dropped = settings.label_column, config.drop_columns
+    if config.label_column or not (dataset.columns or dataset.schema.text_column):
         return
     if {normalise_name(label_column), *listed_names(label_column)} & {*listed_names(dropped)}:
         problem = "is among this site's drop-columns, but would be disclosed as labels"
-    elif dataset.class_names and classes_identify(label_column, dataset.class_names):
+    elif classes and classes_identify(label_column, classes):
         problem = "looks like names, identifiers or dates, which would be disclosed as classes"
     else:
         return

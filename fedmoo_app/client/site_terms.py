@@ -65,8 +65,10 @@ def check_terms(config: SiteConfig, host: HostSettings, data: DataSettings, run:
     if terms.privacy and not options.is_private:
         # Only a run that began before the present rules reads data in the earlier way.
         is_earlier = options.has_first_privacy_rules and data.inherited is not None
-        if is_earlier and demands_privacy(config):
-            is_earlier = SiteBudget(config, terms).began_under_first_rules(run)
+        if is_earlier and data.inherited and demands_privacy(config):
+            shares = data.samples_per_client, data.validation_fraction
+            keys = ascii((data.label_column, options, data.inherited.feature_names, shares))
+            is_earlier = SiteBudget(config, terms).allows_first_rules(run, keys)
         if not is_earlier:
             raise FedmooError(UNNOISED_REFUSAL)
     if options.is_private and options.table.missing == "refuse" and not config.missing:

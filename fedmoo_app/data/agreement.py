@@ -19,6 +19,7 @@ from fedmoo_app.records.site_cards import SiteCard
 
 # They are no secret of anyone's data.
 PRESUMED_CLASSES = ("0", "1")
+_FEW_UNNAMED = 0.05
 
 
 class Agreement(BaseModel):
@@ -73,6 +74,13 @@ def federate(
         schema.feature_names if c.feature_names else c.input_shape == schema.input_shape
         for c in cards
     )
+    unnamed = sum(card.unnamed for card in cards) / sum(card.size for card in cards)
+    if unnamed > _FEW_UNNAMED:
+        warnings.append(
+            f"{unnamed:.0%} of the training samples are in classes that have too few rows at their "
+            "site to be named. Unless another site names its class, a sample neither trains nor "
+            "scores. Lower min-category-rows in the sites' node configs, or set schema-from."
+        )
     if has_statistics:
         inputs = measures_of(cards, schema.feature_names) if is_comparable else None
         targets = None if schema.class_names else _target_measures(cards)

@@ -22,6 +22,7 @@ from fedmoo_app.data.groups import check_group_count, refused
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.label_map import with_label_map
 from fedmoo_app.data.labels import (
+    check_named_directly,
     check_two_classes,
     class_notes,
     encode_labels,
@@ -70,6 +71,8 @@ def make_dataset(
 
 
 def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
+    if options.is_private and options.target_kind == "class":
+        check_named_directly(content)
     content = with_label_map(content, options)
     if holds_tables(content):
         check_dropped([cast(Table, piece.inputs) for piece in content.pieces], options.drop_columns)
@@ -90,7 +93,9 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
     y_train, y_test = y[~is_test], y[is_test]
     class_names: tuple[str, ...] = ()
     if has_classes:
-        y_train, y_test, class_names = encode_labels(y_train, y_test, content.class_names, True)
+        y_train, y_test, class_names = encode_labels(
+            y_train, y_test, content.class_names, True, options.is_private
+        )
         if untrained := sorted(set(range(len(class_names))) - set(np.unique(y_train))):
             first = class_names[untrained[0]]
             notes.append(

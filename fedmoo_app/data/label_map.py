@@ -73,6 +73,9 @@ def with_label_map(content: Content, options: ReadOptions) -> Content:
         problem = "needs classes, or a table's label-column"
         raise SettingError("label-map", options.table.label_map, problem, "")
     names = [mapping.applied(each)[0] for each in label_names(content)]
+    if options.is_private:
+        # As in a table, and in the classes that the run takes from this key.
+        names = [np.array(list(map(category_of, each.tolist())), TEXT) for each in names]
     pieces = [
         replace(piece, labels=numbered_if_possible(labels))
         for piece, labels in zip(content.pieces, names, strict=True)

@@ -47,6 +47,7 @@ def encode_labels(
     test: np.ndarray,
     class_names: Sequence[str] | np.ndarray | None,
     allow_one_class: bool = False,
+    is_private: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Number the classes that occur in two label vectors, in the order of their labels."""
     values, codes = ranked(joined([train, test]))
@@ -59,7 +60,7 @@ def encode_labels(
         )
     if not allow_one_class:
         check_two_classes(train_codes, names)
-    if len(test) and not np.isin(test_codes, train_codes).any():
+    if len(test) and not (is_private or np.isin(test_codes, train_codes).any()):
         raise FedmooError(
             f'the training and test labels have no class in common: they start with "{train[0]}" '
             f'and "{test[0]}". {matching_hint(ranked(test)[0], ranked(train)[0])}'
@@ -100,6 +101,22 @@ def class_notes(labels: np.ndarray) -> list[str]:
         f"the labels are {len(values):,} whole numbers from {values[0]} to {values[-1]}, and each "
         "is taken as a class; if they are quantities, set task=regression"
     ]
+
+
+def check_named_directly(content: Content) -> None:
+    """Under privacy, where no label may decide which of `class_names` another stands for."""
+    if content.class_names is None:
+        return
+    names = _text(np.asarray(content.class_names).ravel())
+    labels = joined([label_vector("the labels", piece.labels) for piece in content.pieces])
+    known = set(map(str, range(len(names))))
+    if labels.dtype.kind == "T":
+        known = {*names.tolist(), *(() if np.strings.isdecimal(names).any() else known)}
+    if unknown := set(map(str, ranked(labels)[0].tolist())) - known:
+        raise FedmooError(
+            f'the label "{min(unknown)}" is not in class_names; under privacy, labels must be '
+            f"those names, or their positions from 0 to {len(names) - 1}"
+        )
 
 
 def label_names(content: Content) -> list[np.ndarray]:

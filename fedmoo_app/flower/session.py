@@ -1,9 +1,8 @@
 """From a grid and settings to a job and the transport that suits its nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
@@ -13,11 +12,12 @@ from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.handshake import WaitSettings, gather, inquire
-from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
+from fedmoo_app.flower.messages import Greeting, NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.records.site_cards import as_at_the_start, read_cards
@@ -73,15 +73,12 @@ def connect(
     if attendance.cards:
         names = {node: card.name for node, card in attendance.cards.items()}
 
-        def asked(**fields: Any) -> list[Introduction]:
-            greeting = Greeting(code=code_fingerprint(), settings=for_nodes, **fields)
-            return inquire(channel, greeting, names, settings.round_timeout)
+        def ask(queries: Sequence[Query]) -> list[list[Answer]]:
+            greeting = Greeting(code=code_fingerprint(), settings=for_nodes, queries=tuple(queries))
+            replies = inquire(channel, greeting, names, settings.round_timeout)
+            return [each.answers for each in replies]
 
-        present = Sites(
-            as_at_the_start(attendance.sites, known),
-            lambda queries: [each.answers for each in asked(queries=tuple(queries))],
-            lambda schema: not any(each.misfit for each in asked(agreed=schema)),
-        )
+        present = Sites(as_at_the_start(attendance.sites, known), ask)
         sites = of_sites(settings, present, noised, late)
         job = make_job(settings, replace(sites, validates=attendance.validates))
         privacy = job.server.protection.privacy

@@ -55,7 +55,7 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
 
 def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introduction:
     config, settings, scores = site.config, greeting.settings, None
-    obstacle = _obstacle(settings, config, site.objective, site.dataset.schema)
+    obstacle = _obstacle(settings, config, site.objective, site.tried_schema)
     if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
         with importing_torch():
             from fedmoo_app.backends.devices import choose_device
@@ -114,7 +114,7 @@ def _worked(
 ) -> Reply:
     """Its state goes to disk, or else into the context, which a restart loses."""
     ((client, own),) = data.clients.items()
-    owner = settings.run if settings.data.options.is_private else ""
+    owner = f"private {settings.run}" if settings.data.options.is_private else ""
     kept = KeptState(request.state_tags.get(client, ""), owner)
     passing = context.state.array_records.get(_STATE + owner, ArrayRecord())
     state = {name: array.numpy() for name, array in passing.items()} or kept.state

@@ -84,11 +84,7 @@ def _prepared(
         with _blamed(site.config):
             return site.answers(queries, host.terms)
 
-    present = Sites(
-        cards,
-        lambda queries: [answers(site, queries) for site in sites],
-        lambda schema: not any(site.misfit(schema) for site in sites),
-    )
+    present = Sites(cards, lambda queries: [answers(site, queries) for site in sites])
     federation = of_sites(settings, present, noised, saved.late_sites if saved else ())
     with torch_threads(settings.threads):
         return prepare(settings, log, replace(federation, validates=validates)).counts

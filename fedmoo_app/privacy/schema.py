@@ -51,7 +51,7 @@ class Holders:
     """Whoever holds the data. `ask` returns their noised and added answers, one for each query.
 
     They have `units` samples or clients, the `largest` holder the most, and `noise_sources` of
-    them add noise. `fit` says whether nearly all their labels are among a schema's classes.
+    them add noise. `fit` says whether a schema has the labels that this process has seen.
     """
 
     ask: Callable[[Sequence[Query]], list[Answer]]
@@ -102,7 +102,7 @@ class _Estimator:
         self._layout, self._holders, self._needs, self._terms = layout, holders, needs, terms
         self._run, self._warnings, self._asked = run, list[str](), list[Query]()
         self._inputs, self._targets = _channels(layout, needs)
-        self._names = self._name_channel()
+        self._names, self._presumes = self._name_channel(), False
         self._noise = noise_for_one_step(terms.epsilon, terms.delta * (1 - _DELTA_SHARE))
         self._names_share, self._share = self._shares()
 
@@ -191,8 +191,11 @@ class _Estimator:
             presumed = self._layout.changed(class_names=PRESUMED_CLASSES)
             if not (set(classes) <= set(PRESUMED_CLASSES) and self._holders.fit(presumed)):
                 raise self._too_few(_HIDDEN_CLASSES)
-            classes = PRESUMED_CLASSES
-            self._warnings.append("The noise hides a class, so the run takes the classes 0 and 1.")
+            classes, self._presumes = PRESUMED_CLASSES, True
+            self._warnings.append(
+                "The noise hides a class, so the run takes the classes 0 and 1, and uses no row "
+                "with another label. If there are others, name them with label-map."
+            )
         return {"class_names": classes[: limits.CLASSES]}
 
     def _fill_hidden_ranges(self, inputs: list[_Found], targets: list[_Found]) -> None:
@@ -227,7 +230,7 @@ class _Estimator:
         filled = {each.channel: max((units + next(sums)) / 2, 2 * error) for each in gappy}
         sizes = [min(units, filled.get(each.channel, units)) for each in found]
         strangers = (units + next(sums, -units)) / 2
-        if strangers > max(_FAR * error, _MOST_STRANGERS * units):
+        if strangers > max((_NEAR if self._presumes else _FAR) * error, _MOST_STRANGERS * units):
             raise self._too_few(_HIDDEN_CLASSES)
         if strangers > max(_PEAK * error, 0.01 * units):
             self._warnings.append(
@@ -294,6 +297,11 @@ class _Estimator:
         terms = self._terms
         units = counted(self._holders.units, terms.privacy)
         problem = f"{units} are too few for it: its noise hides {what}. {_REMEDY}"
+        if terms.privacy == "client":
+            problem += (
+                ". With few clients, privacy=sample suits better. A client names only what it has "
+                "min-category-rows of"
+            )
         return SettingError("epsilon", terms.epsilon, problem, min(1000, 4 * terms.epsilon))
 
 

@@ -39,12 +39,19 @@ class Statistics:
     """Of the shards' training and validation rows. Each is a unit, unless they are `of_clients`.
 
     A name needs `least_rows`: of one client's if the clients are the units, and else in all.
+    Where the exact sums `leave` a site, so do each bin and each mean among gaps.
     """
 
     def __init__(
-        self, dataset: Dataset, shards: Sequence[Shard], of_clients: bool, least_rows: int
+        self,
+        dataset: Dataset,
+        shards: Sequence[Shard],
+        of_clients: bool,
+        least_rows: int,
+        leave: bool = False,
     ) -> None:
         self._dataset, self._of_clients, self._least_rows = dataset, of_clients, least_rows
+        self._least_values = least_rows * leave
         clients = [np.concatenate([shard.train, shard.validation]) for shard in shards]
         self._rows = np.concatenate(clients)
         sizes = list(map(len, clients)) if of_clients else [1] * len(self._rows)
@@ -74,17 +81,32 @@ class Statistics:
         )
 
     def exact(self, query: Query) -> Answer:
+        for channel in query.channels:
+            self._check_suits(query, channel)
         if query.kind != "histogram":
             sums = [[self._moment(query, channel)] for channel in query.channels]
             return Answer(sums, [{} for _ in sums], self.units)
         found = [self._histogram(channel) for channel in query.channels]
         return Answer([bins for bins, _ in found], [names for _, names in found], self.units)
 
+    def _check_suits(self, query: Query, channel: Channel) -> None:
+        """Otherwise one row could move the others' values, as it does the numbers of classes."""
+        kind, counts = self._dataset.schema.target_kind, query.kind == "histogram"
+        suits = {
+            "class": counts and kind == "class",
+            "level": counts and kind == "whole",
+            "stranger": kind == "class",
+            "target": kind != "class",
+        }
+        if not suits.get(channel.source, True):
+            raise FedmooError(f'its data have no {query.kind} of "{channel.source}"')
+
     def _moment(self, query: Query, channel: Channel) -> float:
         """Each unit adds its mean of values in [-1, 1], in which a gap is 0."""
         with np.errstate(all="ignore"):
             values = (self._values(channel, query.classes) - channel.centre) / channel.radius
         is_filled, values = np.isfinite(values), values.clip(-1, 1)
+        is_filled &= is_filled.all() or is_filled.sum() >= self._least_values
         values = 2 * abs(values) - 1 if query.kind == "deviation" else values
         by_row = np.where(is_filled, values, 0).mean(axis=1)
         return float((np.bincount(self._units, by_row) / np.bincount(self._units)).sum())
@@ -97,7 +119,8 @@ class Statistics:
         units, codes = np.divmod(pairs, width)
         weights = np.sqrt(counts / np.bincount(units, counts)[units])
         is_name = codes >= BINS
-        weights[is_name & (counts < self._least_rows * self._of_clients)] = 0
+        least = np.where(is_name, self._least_rows * self._of_clients, self._least_values)
+        weights[counts < least] = 0
         order = np.lexsort((-weights * is_name, units))
         rank = np.arange(len(units)) - np.searchsorted(units, units)
         weights[order[(rank >= MOST_NAMES) & is_name[order]]] = 0

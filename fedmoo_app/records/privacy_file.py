@@ -21,6 +21,8 @@ class Grant(Record):
     taken: int = 0
     # As in `records.checkpoint.EarlierRules`. All grants of format 1 have them.
     has_first_privacy_rules: bool = True
+    # A digest of the keys by which it reads the data under those.
+    reading: str = ""
 
 
 class Release(Record):

@@ -110,9 +110,16 @@ def _on_classes(job: Job, task: Task, test: Tally) -> Iterator[str]:
     balanced, bounds = scores["balanced_accuracy"], intervals["balanced_accuracy"]
     ranks_well = "auc" in intervals and intervals["auc"][0] > 0.5
     is_in_doubt = not ranks_well and bounds[0] <= chance
+    guesses = balanced <= chance + (_CLEAR_LEAD if is_in_doubt else _NO_LEAD)
+    if job.server.protection.withholds_scores:
+        # Figures by class would give the class counts away.
+        yield from [f"{_GUESSING} one class. The noise may outweigh the data."] * guesses
+        return
     sizes = np.array(actual) if job.settings.privacy else job.federation.roster.label_counts.sum(0)
-    remedy = f"Try {'threshold=balanced or ' * bool(task.decision)}objectives=class-weighted."
-    if balanced <= chance + (_CLEAR_LEAD if is_in_doubt else _NO_LEAD):
+    objective = "focal:2" if job.settings.privacy == "sample" else "class-weighted"
+    has_rule = bool(task.decision) and job.settings.privacy != "client"
+    remedy = f"Try {'threshold=balanced or ' * has_rule}objectives={objective}."
+    if guesses:
         cause = _LIKELY_CAUSES
         if ranks_well and task.decision:
             auc = score_text(scores["auc"], intervals["auc"])

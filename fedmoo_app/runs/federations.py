@@ -19,6 +19,7 @@ from fedmoo_app.data.federation import DataSettings, Federation, load_simulated,
 from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.readers.builtin import canonical_name
+from fedmoo_app.data.readers.cells import category_of, is_gap
 from fedmoo_app.privacy.randomness import Stream, secret_stream
 from fedmoo_app.privacy.schema import Holders, Needs, noised_schema
 from fedmoo_app.privacy.statistics import Statistics, added, as_one_unit, is_sound, noised
@@ -34,11 +35,10 @@ from fedmoo_app.tasks.models import MODELS
 
 @dataclass(frozen=True)
 class Sites:
-    """`ask` returns each site's answers, in the order of their names. `fit` is as in `Holders`."""
+    """`ask` returns each site's answers, in the order of their names."""
 
     cards: Sequence[SiteCard]
     ask: Callable[[Sequence[Query]], list[list[Answer]]]
-    fit: Callable[[Schema], bool]
 
 
 def simulated(
@@ -104,11 +104,14 @@ def _of_one_holder(settings: Settings, data: DataSettings, dataset: Dataset) -> 
 
 def _of_many_holders(settings: Settings, sites: Sites) -> NoisedSchema:
     names, of_clients = sorted(card.name for card in sites.cards), settings.privacy == "client"
+    # Under privacy=client, the classes that the server is trusted to see.
+    seen: set[str] = set()
 
     def pooled(query: Query, answers: Sequence[Answer]) -> Answer:
         if not of_clients:
             return added(answers)
         total = added(list(map(as_one_unit, answers)))
+        seen.update(total.names[0] if query.channels[0].source == "class" else ())
         return noised(query, total, _stream(settings, query), 1, of_clients)
 
     def ask(queries: Sequence[Query]) -> list[Answer]:
@@ -121,7 +124,8 @@ def _of_many_holders(settings: Settings, sites: Sites) -> NoisedSchema:
     sizes, warnings = [card.size for card in sites.cards], list[str]()
     counts = (len(sizes), len(sizes)) if of_clients else (sum(sizes), max(sizes), len(sizes))
     layout = united_layout(sites.cards, warnings)
-    found = _estimated(settings, layout, Holders(ask, sites.fit, *counts))
+    holders = Holders(ask, lambda schema: seen <= set(schema.class_names), *counts)
+    found = _estimated(settings, layout, holders)
     return found.model_copy(update={"warnings": (*warnings, *found.warnings)})
 
 
@@ -132,7 +136,7 @@ def _estimated(
         vocabulary=layout.input_kind == "tokens" and settings.model in MODELS,
         white=layout.input_kind == "image" and ModelName.parse(settings.model) is not None,
         classes=classes,
-        named_classes=LabelMap(settings.label_map).names,
+        named_classes={category_of(n) for n in LabelMap(settings.label_map).names if not is_gap(n)},
     )
     return noised_schema(layout, holders, needs, settings.pick(Terms), secrets.token_hex(12))
 

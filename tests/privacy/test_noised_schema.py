@@ -107,8 +107,20 @@ def test_hidden_classes_are_presumed_only_if_they_fit(fit, tmp_path):
 
     assert list(classes([0, 1])) == ["0", "1"]
     assert list(classes([1, 2], label_map="1:ill/2:well")) == ["ill", "well"]
+    assert list(classes([1, 2], label_map="1:False/2:True/9:?")) == ["false", "true"]
     with pytest.raises(fedmoo_app.SettingError, match=r"48 samples are too few .* schema-from"):
         classes([1, 2])
+
+
+@pytest.mark.parametrize("unit", ["sample", "client"])
+def test_sites_whose_hidden_classes_are_not_0_and_1_are_refused(make_grid, on_grid, tmp_path, unit):
+    patients(1500).assign(label=np.arange(1500) % 150 + 2).to_csv(tmp_path / "a.csv", index=False)
+    grid = make_grid([{"data-path": str(tmp_path / "a.csv")}])
+    keys = {"privacy": unit, "epsilon": 1, "privacy-seed": "1", "sites": "1", "n-ac": 1, "n-sc": 1}
+    with pytest.raises(
+        fedmoo_app.SettingError, match="too few for it: its noise hides the classes"
+    ):
+        on_grid(grid, keys)
 
 
 @pytest.mark.parametrize(

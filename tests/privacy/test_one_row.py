@@ -5,6 +5,7 @@ those releases in place of its own, and must then write the very same file. Each
 must also lie within the sensitivity that the noise is calibrated to.
 """
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -29,6 +30,9 @@ CHANGES = [
     {"chol": ""},
     {"chol": "see notes"},
     {"chol": 1e300},
+    {"chol": "52,5"},
+    {"chol": "52%"},
+    {"": "ring her daughter"},
     {"ward": "Mrs Jones"},
     {"ward": ""},
     {"ward": "EU"},
@@ -121,7 +125,7 @@ def run(config):
 def ward(rng, rows=200):
     label = rng.integers(2, size=rows)
     columns = {"chol": rng.normal(200 + 30 * label, 30).round(1), "rare": ""}
-    columns |= {"ward": rng.choice(["east", "west", "NA"], rows), "label": label}
+    columns |= {"ward": rng.choice(["east", "west", "NA"], rows), "label": label, "": ""}
     return pd.DataFrame(columns).astype(object)
 
 
@@ -148,6 +152,34 @@ def test_a_row_of_a_table(releases, make_grid, on_grid, tmp_path, seed):
         table.to_csv(tmp_path / "a.csv", index=False)
 
     assert "chol" in releases.agree(trained, change)["feature_names"]
+
+
+def test_one_cell_does_not_set_the_decimal_mark(releases, tmp_path):
+    table = ward(np.random.default_rng(0))
+    table["chol"] = [f"{value:.3f}" for value in table.chol]
+
+    def saved(cell):
+        table.loc[7, "chol"] = cell
+        table.to_csv(tmp_path / "a.csv", index=False, sep="\t")
+
+    saved("252.5")
+    trained = functools.partial(run, {"dataset": tmp_path / "a.csv", "decimal-mark": "point"})
+    assert releases.agree(trained, lambda: saved("252,5"))["mean"][0] == pytest.approx(215, abs=30)
+    with pytest.raises(fedmoo_app.FedmooError, match="set decimal-mark"):
+        run({"dataset": tmp_path / "a.csv"})
+
+
+def test_one_label_does_not_rename_the_classes(tmp_path):
+    def classes(last):
+        x, y, names = np.zeros((200, 2)), np.resize([1, 2], 200), ["none", "cold", "flu"]
+        np.savez(tmp_path / "a.npz", x=x, y=[*y[:-1], last], class_names=names)
+        return json.loads(contents(run({"dataset": tmp_path / "a.npz"}))[0]["fedmoo"])[
+            "class_names"
+        ]
+
+    assert classes(0) == classes(2) == ["cold", "flu"]
+    with pytest.raises(fedmoo_app.FedmooError, match="their positions from 0 to 2"):
+        classes(3)
 
 
 @pytest.mark.parametrize("model", ["cnn", "own_methods:renormalising"])

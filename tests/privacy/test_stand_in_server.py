@@ -167,9 +167,73 @@ def test_statistics_are_booked_and_never_name_a_rare_value(stand_in, tmp_path):
             asked(**weak)
     first = asked(1.2)
     assert list(first.names[0]) == ["flu"] and asked(1.2, run="b") == first
-    assert len(json.loads((tmp_path / "granted.json").read_text())["releases"]) == 1
+    (booked,) = json.loads((tmp_path / "granted.json").read_text())["releases"].values()
+    assert booked["run"] == "b"
     with pytest.raises(FedmooError, match="pass its max-epsilon"):
-        asked(1.2, run="b", column="age")
+        asked(1.2, run="c", column="age")
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind", "source"),
+    [
+        ({}, "mean", "target"),
+        ({}, "histogram", "target"),
+        ({}, "histogram", "level"),
+        ({}, "mean", "class"),
+        ({"data.label_column": "age", "data.options.target_kind": "real"}, "histogram", "level"),
+    ],
+)
+def test_it_has_no_statistic_that_one_row_could_move_far(stand_in, keys, kind, source):
+    with pytest.raises(FedmooError, match="its data have no"):
+        stand_in().greet(keys, queries=(Query("a", kind, (Channel(source),), 9, 1e-7),))
+
+
+def test_a_site_without_terms_holds_statistics_to_the_runs_epsilon(stand_in):
+    with pytest.raises(FedmooError, match="too weak"):
+        stand_in({}).greet(queries=(Query("a", "histogram", (Channel("input", "age"),), 0),))
+
+
+def test_no_value_of_a_few_rows_reaches_a_server_that_adds_the_noise(stand_in, tmp_path):
+    server, table = stand_in({}), pd.read_csv(tmp_path / "a.csv")
+    table.loc[10:13, "age"] = 9000
+    table.assign(rare=table.age.where(table.age == 9000)).to_csv(tmp_path / "a.csv", index=False)
+    channels = Channel("input", "age", 0, 1e4), Channel("input", "rare", 0, 1e4)
+    histogram, mean = server.greet(
+        {"host.terms.privacy": "client", "data.privacy": "client"},
+        queries=tuple(Query("a", kind, channels, 9) for kind in ("histogram", "mean")),
+    ).answers
+    assert list(map(np.count_nonzero, histogram.sums)) == [2, 1] and mean.sums[1] == [0]
+
+
+@pytest.mark.parametrize("classes", [("flu", "hiv"), ("cold", "hiv")])
+def test_it_tells_nobody_whether_its_labels_are_among_some_classes(stand_in, classes):
+    server = stand_in()
+    schema = server.briefing.agreement.data.changed(class_names=classes)
+    keys = {"data.label_column": "illness"}
+    assert server.greet(keys, agreed=schema).misfit == ""
+    assert server.greet(keys | {"data.inherited": schema, "data.schema_from": "a.csv"}).card
+
+
+def test_labels_that_look_like_dates_stay_unless_the_site_names_their_column(stand_in, tmp_path):
+    server, table = stand_in({}), pd.read_csv(tmp_path / "a.csv")
+    table.assign(seen=["2024-01-02", "2024-01-03"] * 100).to_csv(tmp_path / "a.csv", index=False)
+    query = Query("a", "histogram", (Channel("class"),), 2, 1e-6)
+    with pytest.raises(FedmooError, match="looks like names, identifiers or dates"):
+        server.greet({"data.label_column": "seen"}, queries=(query,))
+
+
+def test_a_run_of_the_first_rules_reads_the_data_in_one_way(stand_in, tmp_path):
+    server, path = stand_in(), tmp_path / "granted.json"
+    server.ask()
+    runs = json.loads(path.read_text())["runs"]
+    for grant in runs.values():
+        del grant["has_first_privacy_rules"], grant["reading"]
+    path.write_text(json.dumps({"format": 1, "runs": runs}))
+    keys = {"data.options.is_private": False, "data.options.has_first_privacy_rules": True}
+    keys |= {"data.inherited": server.briefing.agreement.data, "data.is_agreed": True}
+    assert server.greet(keys).card == server.greet(keys).card
+    with pytest.raises(FedmooError, match="has no noise"):
+        server.greet(keys | {"data.options.table.missing": "drop"})
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,8 @@ class Sought:
 
     A file without a header may lack the `optional` ones of `columns`. Among many texts of prose,
     one of any length may look like rows by chance. Where each row gets an answer, one whose
-    cells are all empty counts too: `keeps_empty_rows`. Under privacy, `is_header_first` keeps an
-    expected name from making a row of data the header, whose cells would leave the site.
+    cells are all empty counts too: `keeps_empty_rows`. If it `is_private`, no cell decides how
+    another is read, and no row of data can become the header, whose cells would leave the site.
     """
 
     expected: Collection[str] = ()
@@ -38,7 +38,7 @@ class Sought:
     optional: Collection[str] = ()
     has_prose: bool = False
     keeps_empty_rows: bool = False
-    is_header_first: bool = False
+    is_private: bool = False
 
     @cached_property
     def names(self) -> set[str]:
@@ -103,7 +103,7 @@ class Probe:
     def _header(self, path: Path) -> Header:
         line, names = self._own_header
         columns, below = self._sought.columns, self._below(line, names)
-        if self._sought.is_header_first and self._is_below_data:
+        if self._sought.is_private and self._is_below_data:
             raise FedmooError(
                 f"line {line} of {path} names the label-column, but full rows stand above it; "
                 "under privacy, the header must be the first"

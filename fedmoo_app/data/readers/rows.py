@@ -92,15 +92,27 @@ class Body:
             raise FedmooError(
                 f'the header in line {line} of {self.path} has "{name}" {count} times'
             )
+        is_private = self.sought.is_private
         kept = [
             i
             for i, name in enumerate(header)
-            if name.strip() or names[i] in self.sought.names or (cells[:, i] != "").any()
+            if name.strip()
+            or names[i] in self.sought.names
+            or (not is_private and (cells[:, i] != "").any())
         ]
         spellings = {names[i]: header[i].strip() for i in kept}
         marks.update((name, ".") for i, name in enumerate(names) if i in self.pointed)
         cells = cells[:, kept] if len(kept) < len(header) else cells
         mark, notes = _MARKS[self.sought.keys.decimal_mark], self.header.notes
         return TextTable(
-            self.path, self.separator, spellings, cells, lines, positions, mark, notes, marks
+            self.path,
+            self.separator,
+            spellings,
+            cells,
+            lines,
+            positions,
+            mark,
+            notes,
+            marks,
+            is_private,
         )

@@ -40,7 +40,7 @@ class Columns:
     def sought(self) -> Sought:
         options = self.options
         names, has_prose = self.label_names, bool(options.text_column)
-        return Sought(names, options.table, names, has_prose, is_header_first=options.is_private)
+        return Sought(names, options.table, names, has_prose, is_private=options.is_private)
 
     def label_in(self, table: Table) -> str | None:
         return next((name for name in self.label_names if name in table.header), None)

@@ -21,7 +21,7 @@ class TextTable:
     """Stripped text cells, rows x columns. A column without a name is called `unnamed_N`.
 
     `decimal_mark` is for columns that leave it open. `marks` has those that columns have shown so
-    far, and is shared by the parts of one file.
+    far, and is shared by the parts of one file. One that `is_private` reads each cell by itself.
     """
 
     path: Path
@@ -33,6 +33,7 @@ class TextTable:
     decimal_mark: str = ""
     notes: tuple[str, ...] = ()
     marks: dict[str, str] = field(default_factory=dict)
+    is_private: bool = False
 
     @cached_property
     def header(self) -> tuple[str, ...]:
@@ -71,6 +72,8 @@ class TextTable:
 
     def numbers_or_nan(self, name: str) -> NDArray[np.float64]:
         """NaN marks a cell that is no number. A column has one decimal mark and one unit."""
+        if self.is_private:
+            return self._numbers_one_by_one(name)
         cells, mark = self.column(name), self.marks.get(name, self.decimal_mark)
         plain = _plain_numbers(cells)
         if plain is not None and (self.separator == "," and mark != ","):
@@ -96,13 +99,37 @@ class TextTable:
         elif differs.any() and not mark:
             mark = self.marks[name] = self._likely_mark(cells[is_number])
             if not mark:
-                row = int(differs.argmax())
-                small, large = sorted((point[row], comma[row]), key=abs)
-                raise FedmooError(
-                    f"{self._cell(name, row)} may mean {small:g} or {large:g}; set "
-                    "decimal-mark=point or decimal-mark=comma"
-                )
+                raise self._ambiguity(name, differs, point, comma)
         return comma if mark == "," else point
+
+    def _numbers_one_by_one(self, name: str) -> NDArray[np.float64]:
+        """The key or the separator settles a cell like 1.234. Other cells can only raise doubt."""
+        cells, given = self.column(name), self.decimal_mark
+        mark = given or ("," if self.separator == ";" else ".")
+        plain = _plain_numbers(cells) if "".join(cells.tolist()).isascii() else None
+        if plain is not None and mark == ".":
+            return plain
+        point, comma, _ = _readings(cells)
+        own, other = (comma, point) if mark == "," else (point, comma)
+        if not self.separator:
+            # A workbook's own numbers are written out with a point.
+            own = np.where(np.strings.find(cells, ".") >= 0, point, own)
+        is_open = abs(own - other) > 0
+        against = np.isnan(own).sum() - np.isnan(other).sum()
+        is_in_doubt = against > 0 or (against == 0 and (abs(own) > abs(other)).any())
+        if is_open.any() and is_in_doubt and not given:
+            raise self._ambiguity(name, is_open, point, comma)
+        return np.where(np.isnan(own), other, own)
+
+    def _ambiguity(
+        self, name: str, is_open: NDArray[np.bool_], point: np.ndarray, comma: np.ndarray
+    ) -> FedmooError:
+        row = int(is_open.argmax())
+        small, large = sorted((point[row], comma[row]), key=abs)
+        return FedmooError(
+            f"{self._cell(name, row)} may mean {small:g} or {large:g}; set "
+            "decimal-mark=point or decimal-mark=comma"
+        )
 
     def _likely_mark(self, numerals: np.ndarray) -> str:
         """The other columns'. Failing that, only semicolons suggest a decimal comma."""
