@@ -110,6 +110,8 @@ class ModelDescription(Versioned, Schema):
     base_digest: str = ""
     label_column: str = ""
     table: TableKeys = TableKeys()
+    # Set under privacy, where the noise may have hidden the highest token ids.
+    takes_unknown_ids: bool = False
     # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.
     positive_class: str | None = None
     threshold: float = Field(default=0.5, ge=0, le=1)

@@ -43,6 +43,8 @@ class SavedModel:
     label_column: str = "label"
     task: Task | None = None
     has_published_base: bool = False
+    # Of a model that would take a higher token id for 0.
+    highest_id: int | None = None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -147,6 +149,8 @@ class SavedModel:
 
     def _outputs(self, raw: np.ndarray) -> Any:
         try:
+            if self.highest_id is not None and raw.max() > self.highest_id:
+                raise IndexError
             returned = self.module(self._tensor(raw).to(self._device))
         except IndexError as error:
             if self.preprocessing.schema.input_kind != "tokens":
@@ -225,7 +229,11 @@ def load_model(
     keys = description.table.for_new_files(table_keys)
     preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "", keys, column)
     is_published = bool(description.base_digest)
-    return SavedModel(module, schema.class_names, preprocessing, column, built, is_published)
+    is_bounded = schema.input_kind == "tokens" and model in MODELS
+    highest = schema.vocabulary - 1 if is_bounded and not description.takes_unknown_ids else None
+    return SavedModel(
+        module, schema.class_names, preprocessing, column, built, is_published, highest
+    )
 
 
 def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:

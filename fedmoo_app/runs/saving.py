@@ -31,7 +31,7 @@ def save_models(job: Job, folder: RunFolder, validation_ranks: bytes) -> dict[st
 
 
 def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -> str:
-    settings, model = job.settings, job.server.model
+    settings, model, schema = job.settings, job.server.model, job.federation.schema
     state = model.state_to_save(weights)
     description = ModelDescription(
         format=2,
@@ -41,7 +41,8 @@ def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -
         base_digest=model.base_digest if model.keeps_published_base else "",
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
-        **job.federation.schema.schema_fields(),
+        **schema.schema_fields(),
+        **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
         **task.decision_fields(with_log_odds=True),
     )
     folder.write_model(state, description, name)

@@ -155,3 +155,10 @@ def test_an_unknown_token_is_named(fit):
     saved = trained(fit, RNG.integers(0, 9, (120, 6)), input_kind="tokens")[1]
     with pytest.raises(FedmooError, match="all token ids from 0 to 50"):
         saved.predict([0, 1, 2, 3, 4, 50])
+
+
+def test_a_private_model_takes_a_token_that_the_noise_hid_for_0(fit):
+    private = {"privacy": "sample", "epsilon": 50, "num_server_rounds": 1}
+    saved = trained(fit, RNG.integers(0, 9, (120, 6)), input_kind="tokens", **private)[1]
+    hidden, zero = (saved.probabilities([1, 2, 3, 4, 5, last]) for last in (10**6, 0))
+    assert (hidden == zero).all()

@@ -2,7 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import DEFAULT_MODEL
+from harness import DEFAULT_HOST
 from three_sites import CONFIG, EAST, NORTH, WEST, failures, rounds
 
 from fedmoo_app.base import locations
@@ -265,7 +265,7 @@ def test_tables_are_aligned_by_name_and_pooled_exactly(tmp_path):
         tmp_path, "a", "dose,ward,unit,label", lambda n: f"0.5,{'xy'[n % 3 > 0]},0.1,{n % 2}"
     )
     other = table_site(tmp_path, "b", "label,unit,ward,dose", lambda n: f"{n % 2},0.1,z,{n / 7}")
-    federation = federate([other.card(DEFAULT_MODEL), one.card(DEFAULT_MODEL)])
+    federation = federate([other.card(DEFAULT_HOST), one.card(DEFAULT_HOST)])
     assert federation.schema.feature_names == ("dose", "ward=x", "ward=y", "ward=z", "unit")
     a, b = (site.host_data(Agreement.of(federation)).dataset.x_train for site in (one, other))
     assert (a[:, 0] == 0.5).all() and not a[:, 3].any()
@@ -279,7 +279,7 @@ def test_tables_with_other_columns_are_refused(tmp_path):
     one = table_site(tmp_path, "a", "dose,age,label", lambda n: f"{n / 3},{n / 7},{n % 2}")
     other = table_site(tmp_path, "b", "dose,mass,label", lambda n: f"{n / 3},{n / 7},{n % 2}")
     with pytest.raises(FedmooError, match="Site 'b' lacks columns that 'a' has: 'age'"):
-        federate([one.card(DEFAULT_MODEL), other.card(DEFAULT_MODEL)])
+        federate([one.card(DEFAULT_HOST), other.card(DEFAULT_HOST)])
 
 
 def test_an_error_that_quotes_the_data_stays_on_the_site(tmp_path, caplog):
@@ -296,7 +296,7 @@ def test_sites_with_pixels_in_different_units_are_refused(tmp_path):
     with pytest.raises(FedmooError, match=r"pixels of site 'shares' .* 'bytes' .* same unit"):
         federate(
             [
-                Site(data_settings(parse_settings({})), config).card(DEFAULT_MODEL)
+                Site(data_settings(parse_settings({})), config).card(DEFAULT_HOST)
                 for config in configs
             ]
         )

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from harness import DEFAULT_MODEL
+from harness import DEFAULT_HOST
 
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.log import silent
@@ -122,7 +122,7 @@ def on_the_local_engine(config, node_configs):
     """The sites' shards as the clients of one dataset in this process."""
     settings = parse_settings(config)
     sites = [Site(data_settings(settings), parse_site_config(each)) for each in node_configs]
-    sites_only = federate([site.card(DEFAULT_MODEL) for site in sites])
+    sites_only = federate([site.card(DEFAULT_HOST) for site in sites])
     hosted_sets = [site.host_data(Agreement.of(sites_only)) for site in sites]
     clients, train, test = {}, 0, 0
     for hosted in hosted_sets:

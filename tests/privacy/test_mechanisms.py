@@ -77,7 +77,8 @@ def test_a_failure_does_not_change_the_divisor(train, noiseless):
 
 def test_cohorts_are_poisson_and_owe_nothing_to_the_seed(train):
     def cohorts():
-        done = train(**CLIENTS | {"privacy_seed": ""}, n_sc=3, num_server_rounds=60, eval_every=0)
+        secret = CLIENTS | {"privacy_seed": "", "clip": 0.01}
+        done = train(**secret, n_sc=3, num_server_rounds=60, eval_every=0)
         return [sorted(request.work) for request, _ in done.exchanges[:-1]]
 
     one, other = cohorts(), cohorts()

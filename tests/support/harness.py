@@ -38,7 +38,7 @@ SMALL = {
     "eval-every": 3,
     "device": "cpu",
 }
-DEFAULT_MODEL = parse_settings({}).pick(ModelSettings)
+DEFAULT_HOST = parse_settings({}).pick(HostSettings)
 
 
 class Hosts:

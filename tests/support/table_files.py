@@ -10,7 +10,7 @@ from harness import simulated
 
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
-from fedmoo_app.protocol.settings import ModelSettings
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
@@ -52,7 +52,7 @@ def site(path, run=None, **node_config):
     settings = parse_settings(run_config(None, run or {}))
     config = parse_site_config(run_config(None, {"data_path": path, **node_config}))
     own = Site(data_settings(settings), config)
-    return own, own.card(settings.pick(ModelSettings))
+    return own, own.card(settings.pick(HostSettings))
 
 
 def of_sites(*paths, run=None):
