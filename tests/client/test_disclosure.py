@@ -41,7 +41,8 @@ def test_only_the_site_can_make_classes_of_what_would_stay(column, values, own):
     with pytest.raises(FedmooError, match="`label-column` in its node config") as refusal:
         site("a.csv", {"label_column": column}, **own)
     assert str(values[0]) not in str(refusal.value)
-    assert len(site("a.csv", label_column=column, **own)[1].class_names) == len(values)
+    card = site("a.csv", label_column=column, min_category_rows=0, **own)[1]
+    assert len(card.class_names) == len(values)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,8 @@ def test_only_the_site_can_make_classes_of_what_would_stay(column, values, own):
     ],
 )
 def test_the_run_may_name_any_other_label_column(column, values):
-    card = site(write("a.csv", patients(**{column: values})), {"label_column": column})[1]
+    write("a.csv", patients(**{column: values}))
+    card = site("a.csv", {"label_column": column}, min_category_rows=0)[1]
     assert set(card.class_names) == set(map(str, values))
 
 
@@ -63,7 +65,7 @@ def test_the_label_column_is_judged_beside_texts_but_not_beside_arrays():
     with pytest.raises(FedmooError, match="disclosed as classes"):
         site("a.csv", {"label_column": "patient_name", "text_column": "note"})
     np.savez("a.npz", x=np.eye(20), y=NAMES * 2)
-    assert site("a.npz")[1].class_names == tuple(NAMES)
+    assert site("a.npz", min_category_rows=0)[1].class_names == tuple(NAMES)
 
 
 def test_a_column_that_one_site_withholds_is_used_by_none():
