@@ -75,6 +75,8 @@ class Piece:
     positions: NDArray[np.int64] | None = None
     # Under privacy, the rows without a usable target. Their `labels` mean nothing.
     unlabelled: NDArray[np.bool_] | None = None
+    # The table whose rows the samples are, even if they are texts or images.
+    table: Table | None = None
 
     @property
     def whose(self) -> str:
@@ -86,7 +88,7 @@ class Piece:
         table = cast(Table, self.inputs).only(rows)
         groups = None if self.groups is None else self.groups[rows]
         part = replace(self, inputs=table, labels=self.labels[rows], sites=sites, groups=groups)
-        return replace(part, positions=table.positions)
+        return replace(part, positions=table.positions, table=table)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,10 @@ class ReadOptions:
     input_kind: str = "auto"
     target_kind: TargetKind = "class"
     text_column: str = ""
+    image_column: str = ""
+    subject_column: str = ""
     drop_columns: str = ""
+    keep_columns: str = ""
     # The model, if it brings its own preprocessing.
     pretrained: str = ""
     table: TableKeys = USUAL_KEYS
@@ -30,7 +33,8 @@ class ReadOptions:
     has_first_rules: bool = False
     has_first_image_rules: bool = False
     has_first_privacy_rules: bool = False
-    # Under those, whether test rows are drawn without a look at the labels.
+    has_second_rules: bool = False
+    # Under the first privacy rules, whether test rows are drawn without a look at the labels.
     splits_blindly: bool = False
 
 

@@ -42,8 +42,9 @@ class Preprocessing:
         pretrained: str = "",
         keys: TableKeys = USUAL_KEYS,
         label_column: str = "label",
+        has_second_rules: bool = False,
     ) -> None:
-        self.keys, self.label_column = keys, label_column
+        self.keys, self.label_column, self.has_second_rules = keys, label_column, has_second_rules
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
         self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)

@@ -88,9 +88,9 @@ def scoring_data(
         kind,
         schema.target_kind,
         schema.text_column,
-        "",
-        preprocessing.pretrained,
-        preprocessing.keys,
+        pretrained=preprocessing.pretrained,
+        table=preprocessing.keys,
+        has_second_rules=preprocessing.has_second_rules,
     )
     columns = Columns(label_column, "", options)
     try:

@@ -53,6 +53,7 @@ class Checkpoint:
     has_first_rules: bool = True
     has_first_image_rules: bool = True
     has_first_privacy_rules: bool = True
+    has_second_rules: bool = True
     # How many of `clients`, the last ones.
     late: int = 0
 
@@ -118,6 +119,9 @@ class EarlierRules(NamedTuple):
     # Every class is named. A private run has exact scores and an exact schema, and draws its
     # test rows at random.
     has_first_privacy_rules: bool = False
+    # Each spelling is a class or category of its own, codes for gaps and serial dates are numbers,
+    # and a subject's rows may part.
+    has_second_rules: bool = False
 
 
 def how_it_began(folder: Path) -> tuple[EarlierRules, NoisedSchema | None]:

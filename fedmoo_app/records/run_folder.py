@@ -110,6 +110,8 @@ class ModelDescription(Versioned, Schema):
     base_digest: str = ""
     label_column: str = ""
     table: TableKeys = TableKeys()
+    # As in `records.checkpoint.EarlierRules`. New data are read as the model's own were.
+    has_second_rules: bool = True
     # Set under privacy, where the noise may have hidden the highest token ids.
     takes_unknown_ids: bool = False
     # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.

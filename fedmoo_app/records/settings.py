@@ -51,15 +51,21 @@ class Settings(BaseModel):
     data_dir: str = ""
     label_column: str = "label"
     text_column: str = ""
+    image_column: str = ""
+    subject_column: str = ""
     drop_columns: str = ""
+    keep_columns: str = ""
     category_columns: str = ""
     columns: str = ""
     encoding: str = ""
     decimal_mark: DecimalMark = "auto"
     sheet: str = ""
+    header_rows: int = Field(0, ge=0, le=20)
     label_map: str = ""
     missing: Missing = "fill"
+    missing_values: str = ""
     min_category_rows: int = Field(0, ge=0)
+    accept_differences: str = ""
     input_kind: Literal["auto", "image", "table", "signal", "volume", "tokens", "raw"] = "auto"
     task: str = Field("classification", min_length=1)
     model: str = Field("cnn", min_length=1)

@@ -18,6 +18,8 @@ class TableKeys:
     sheet: str = ""
     label_map: str = ""
     missing: Missing = "fill"
+    missing_values: str = ""
+    header_rows: int = 0
 
     def for_new_files(self, given: Mapping[str, Any]) -> "TableKeys":
         """A new workbook has its own sheets, and a new file may well be in Unicode."""

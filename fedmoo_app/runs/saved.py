@@ -227,7 +227,9 @@ def load_model(
         )
     column = description.label_column or _label_column(file, built)
     keys = description.table.for_new_files(table_keys)
-    preprocessing = Preprocessing(schema, model if ModelName.parse(model) else "", keys, column)
+    preprocessing = Preprocessing(
+        schema, model if ModelName.parse(model) else "", keys, column, description.has_second_rules
+    )
     is_published = bool(description.base_digest)
     is_bounded = schema.input_kind == "tokens" and model in MODELS
     highest = schema.vocabulary - 1 if is_bounded and not description.takes_unknown_ids else None

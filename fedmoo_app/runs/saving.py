@@ -7,6 +7,7 @@ from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDes
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.folder import RunFolder, weights_sha256
 from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.tasks.base import Task
 
@@ -41,6 +42,7 @@ def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -
         base_digest=model.base_digest if model.keeps_published_base else "",
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
+        has_second_rules=rules_at_the_start(settings).has_second_rules,
         **schema.schema_fields(),
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
         **task.decision_fields(with_log_odds=True),

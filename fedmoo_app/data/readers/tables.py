@@ -77,7 +77,9 @@ class Columns:
             if column not in table.header:
                 raise refused(column, f"is not in the {'test' if is_test else 'training'} data")
         groups = group_keys(list(map(table.column, self.options.group_columns)), self.options)
-        piece = Piece(inputs, labels, is_test, groups=groups, positions=table.positions)
+        piece = Piece(
+            inputs, labels, is_test, groups=groups, positions=table.positions, table=table
+        )
         if not self.site:
             return piece
         site = normalise_name(self.site)
