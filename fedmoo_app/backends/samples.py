@@ -43,6 +43,13 @@ class Samples(Rows):
         """All of `indices`, in pieces sized for evaluation."""
         return (self.fetch(piece, seed) for piece in self.pieces(indices))
 
+    @property
+    def has_subjects(self) -> bool:
+        return len(self._dataset.subject_train) > 0
+
+    def by_subject(self, indices: Indices) -> list[Indices]:
+        return self._dataset.by_subject(self._split, indices)
+
     def groups(self, indices: Indices) -> dict[str, NDArray[np.int64]]:
         return self._dataset.groups(self._split, indices)
 

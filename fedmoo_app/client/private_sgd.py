@@ -17,10 +17,12 @@ from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import Differentiate
 
 Augment = Callable[[Batch, np.random.Generator], Batch]
+# The most that a step takes the mean gradient of.
+_ROWS_OF_A_SUBJECT = 32
 
 
 class PrivateSgd:
-    """Each sample is a batch of its own, so no model, objective or augmentation can mix them.
+    """Each sample or subject is a batch of its own, so that nothing can mix two of them.
 
     What its forward pass writes into the model, as `Embedding(max_norm=...)` does, is undone.
     """
@@ -34,18 +36,20 @@ class PrivateSgd:
         augment: Augment,
         model: FlatModel,
     ) -> None:
-        rows, self._model = client.shard.train, model
-        self._noising, self._stream, self._samples, self._rows = noising, stream, samples, rows
+        self._units, self._model = samples.by_subject(client.shard.train), model
+        self._noising, self._stream, self._samples = noising, stream, samples
         self._augment, self._rng = augment, np.random.default_rng(stream.seed())
         self._size, self._expected = client.size, noising.sampling_rate * client.size
-        self._drawn, self._excess_within = rows[:0], 0.0
+        self._drawn, self._excess_within = list[np.ndarray](), 0.0
 
     def batches(self) -> Iterator[Batch]:
         """One for each step. They are empty, as `gradients` fetches the step's samples itself."""
         for _ in range(self._noising.steps):
             # As many coins whichever rows are unused, so that `privacy-seed` gives the same noise.
-            coins = self._stream.uniform(self._size)[: len(self._rows)]
-            self._drawn = self._rows[coins < self._noising.sampling_rate]
+            coins = self._stream.uniform(self._size)[: len(self._units)]
+            self._drawn = [
+                self._units[n] for n in np.flatnonzero(coins < self._noising.sampling_rate)
+            ]
             yield torch.empty(0), torch.empty(0)
 
     def gradients(self, differentiate: Differentiate) -> Differentiate:
@@ -73,6 +77,12 @@ class PrivateSgd:
         return min(max(0.5 + (self._excess_within + noise) / (steps * self._expected), 0), 1)
 
     def _each_sample(self) -> Iterator[Batch]:
-        for x, y in self._samples.chunks(self._drawn, self._stream.seed() % 2**32):
+        seed = self._stream.seed() % 2**32
+        if self._samples.has_subjects:
+            for rows in self._drawn:
+                some = np.random.default_rng([seed, rows[0]]).permutation(rows)[:_ROWS_OF_A_SUBJECT]
+                yield self._augment(self._samples.fetch(some, seed), self._rng)
+            return
+        for x, y in self._samples.chunks(np.array(self._drawn, np.int64).ravel(), seed):
             for row in range(len(y)):
                 yield self._augment((x[row : row + 1], y[row : row + 1]), self._rng)

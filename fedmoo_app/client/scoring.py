@@ -50,14 +50,19 @@ class Scorer:
     def noised_counts(
         self, backend: Backend, shard: Shard, query: ScoreQuery, stream: Stream
     ) -> list[float]:
-        """Each test sample passes the model alone, so that it can move no other's cell."""
+        """Each test sample passes the model alone, so that it can move no other's cell.
+
+        The rows of a subject count 1 together.
+        """
         task, undo = backend.task, backend.model.undoing()
         assert isinstance(task, Classification)
         counts = query.noise_multiplier * stream.normal(cell_count(query.edges))
-        for x, y in self._test.chunks(shard.test):
+        subjects = self._test.by_subject(shard.test)
+        weights = (1 / len(own) for own in subjects for _ in own)
+        for x, y in self._test.chunks(np.concatenate([shard.test[:0], *subjects])):
             for row, label in enumerate(y.tolist()):
                 logits = task.logits(backend.outputs(x[row : row + 1]))[0].cpu().numpy()
-                counts[cell_of(logits, label, query.edges)] += 1
+                counts[cell_of(logits, label, query.edges)] += next(weights)
                 undo()
         return list(map(float, counts.round(2)))
 

@@ -22,6 +22,7 @@ from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
+from fedmoo_app.data.subjects import refuse_subjects_as_clients, rows_per_subject
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import Statistics
@@ -61,6 +62,7 @@ class Site:
                 own = conformed(own, _with_labels_of(own.schema, fixed))
             with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
                 check_inherited(own, settings)
+        refuse_subjects_as_clients(self.dataset, settings.privacy)
         self._fills = options_at(config, settings.options).table.missing == "fill"
         (self._shard,) = partition(
             self.dataset,
@@ -97,6 +99,9 @@ class Site:
         return SiteCard(
             **self._disclosed(counts),
             name=self.config.name,
+            subject_column=self.dataset.subject_column,
+            is_one_subject=self.dataset.clients_are_subjects,
+            rows_per_subject=1 if self._is_private else rows_per_subject(self.dataset.subject_test),
             scores=scores,
             priority=self.config.priority,
             costs=self.config.model_dump(include=_COST_KEYS, exclude_none=True),
@@ -149,7 +154,7 @@ class Site:
 
     def host_data(self, agreement: Agreement) -> HostData:
         dataset = self._under(agreement.data)
-        client = client_of(dataset, self._shard, self.objective)
+        client = client_of(dataset, self._shard, self.objective, self._settings.privacy)
         note_lost_classes(self.dataset, dataset)
         if not (self._is_private or len(client.shard.train)):
             raise FedmooError("all its classes are too rare to name, here and at the other sites")
@@ -180,7 +185,10 @@ class Site:
 
     def _disclosed(self, counts: NDArray[np.int64]) -> dict[str, Any]:
         if self._is_private:
-            public, size = self._settings.inherited, len(self._shard.train)
+            public, size = (
+                self._settings.inherited,
+                client_of(self.dataset, self._shard, "", self._settings.privacy).size,
+            )
             fields = (
                 public.schema_fields() | {"column_terms": {}} if public else layout_of(self.dataset)
             )

@@ -9,10 +9,12 @@ from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import case_clash, tell_once
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.disagreements import Measures, disagreements
 from fedmoo_app.data.federation import Federation, Roster
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.site_features import measures_of, united_features
+from fedmoo_app.data.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
@@ -85,6 +87,13 @@ def federate(
         inputs = measures_of(cards, schema.feature_names) if is_comparable else None
         targets = None if schema.class_names else _target_measures(cards)
         warnings += disagreements(roster.names, schema, holds, inputs, targets)
+    if lone := [card for card in cards if card.is_one_subject]:
+        whose = (
+            "Each site's"
+            if len(lone) == len(cards)
+            else f"Site {listed([repr(c.name) for c in lone], 5)}: its"
+        )
+        warnings.append(not_for_new_subjects(whose, lone[0].subject_column))
     return Federation(
         "sites",
         schema,
@@ -95,6 +104,10 @@ def federate(
         late=len(places),
         base_digests=[card.base_digest for card in cards],
         warnings=warnings,
+        subject_columns=frozenset(card.subject_column for card in cards),
+        rows_per_subject=float(
+            np.average([c.rows_per_subject for c in cards], weights=roster.sizes)
+        ),
     )
 
 

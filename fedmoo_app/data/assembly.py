@@ -3,22 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.building import build_dataset
 from fedmoo_app.data.columns import Rows, read_columns
 from fedmoo_app.data.content import Content, Piece, Table
-from fedmoo_app.data.dataset import Dataset, features_of, rows_by
+from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.encoding import encode_inputs, holds_tables
 from fedmoo_app.data.gaps import complete_rows
 from fedmoo_app.data.groups import check_group_count, refused
+from fedmoo_app.data.holding_out import held_out
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.label_map import with_label_map
 from fedmoo_app.data.labels import (
@@ -34,9 +34,8 @@ from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.private_tables import PrivateTable
 from fedmoo_app.data.readers.cells import ranked
 from fedmoo_app.data.readers.tables import check_dropped
+from fedmoo_app.data.subjects import Subjects, further_identifiers, seen_in_training, subjects_of
 from fedmoo_app.data.targets import precision_notes, target_array
-
-_TEST_FRACTION, _TEST_BLOCK = 0.2, 5
 
 
 def make_dataset(
@@ -79,16 +78,10 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         if options.table.missing == "drop" and not options.is_private:
             content = _without_gaps(name, content, options)
     notes, has_classes = list(content.notes), options.target_kind == "class"
-    y, site_names, sites, is_test = _laid_out(name, content.pieces, options)
+    content, y, site_names, sites, subjects, is_test = _laid_out(name, content, options, notes)
     if has_classes and content.class_names is None:
         notes += class_notes(y)
     notes += precision_notes(y)
-    if options.is_private and (is_test.all() or not is_test.any()):
-        raise FedmooError(f"it has too few samples to hold one in {_TEST_BLOCK} out for testing")
-    if not is_test.any():
-        what = "every class has" if has_classes else "there is"
-        hint = ". If the labels are quantities, set task=regression" * (has_classes and len(y) > 9)
-        raise FedmooError(f"{what} a single sample, which leaves none to test on{hint}")
     encoded = encode_inputs(content, options, y if has_classes else None, sites, is_test, notes)
     y_train, y_test = y[~is_test], y[is_test]
     class_names: tuple[str, ...] = ()
@@ -115,6 +108,8 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
     if options.is_private:
         dataset = _with_unused_rows(dataset, content.pieces, encoded.private, is_test)
+    if subjects.column:
+        dataset = _with_subjects(dataset, content, subjects, is_test)
     if options.group_columns:
         dataset = _with_groups(dataset, content.pieces, options.group_columns, is_test)
     if not site_names:
@@ -141,6 +136,26 @@ def _with_unused_rows(
     )
 
 
+def _with_subjects(
+    dataset: Dataset, content: Content, subjects: Subjects, is_test: NDArray[np.bool_]
+) -> Dataset:
+    dataset = replace(dataset, subject_column=subjects.column)
+    if subjects.are_clients:
+        return dataset
+    keys, seen = subjects.keys, seen_in_training(content, subjects, is_test)
+    count = len(np.unique(keys))
+    notes = [f'no split parts the rows of one of the {count:,} subjects in "{subjects.column}"']
+    if len(seen):
+        notes.append(f"{len(seen):,} test rows are left out, as their subjects also train")
+    return replace(
+        dataset,
+        subject_train=keys[~is_test],
+        subject_test=keys[is_test],
+        unused_test=np.union1d(dataset.unused_test, seen),
+        notes=(*dataset.notes, *notes),
+    )
+
+
 def _with_groups(
     dataset: Dataset, pieces: list[Piece], columns: tuple[str, ...], is_test: NDArray[np.bool_]
 ) -> Dataset:
@@ -161,22 +176,30 @@ def _with_groups(
     )
 
 
-def _laid_out(
-    name: str, pieces: list[Piece], options: ReadOptions
-) -> tuple[np.ndarray, tuple[str, ...], NDArray[np.int64], NDArray[np.bool_]]:
-    """The targets, the sites' names, each sample's site, and whether it is for testing."""
+class _Layout(NamedTuple):
+    """`content` has its identifiers among the columns that are no features."""
+
+    content: Content
+    y: np.ndarray
+    site_names: tuple[str, ...]
+    sites: NDArray[np.int64]
+    subjects: Subjects
+    is_test: NDArray[np.bool_]
+
+
+def _laid_out(name: str, content: Content, options: ReadOptions, notes: list[str]) -> _Layout:
+    pieces = content.pieces
     vectors = [_targets(piece, options) for piece in pieces]
     if len(shapes := {each.shape[1:] for each in vectors}) > 1:
         raise FedmooError(f"its parts' targets differ in shape: {min(shapes)} and {max(shapes)}")
     y = joined(vectors)
     site_names, sites = _numbered_sites(name, pieces, len(y))
-    is_test = np.repeat([piece.is_test for piece in pieces], list(map(len, vectors)))
-    if options.is_private:
-        _hold_out_by_position(pieces, sites, is_test)
-    else:
-        is_stratified = options.target_kind == "class" and not options.splits_blindly
-        _hold_out(y if is_stratified else np.zeros(len(y)), sites, is_test)
-    return y, site_names, sites, is_test
+    subjects = subjects_of(content, sites, options)
+    if holds_tables(content) and (names := further_identifiers(content, subjects, options)):
+        notes.append(f"columns left out, as they identify subjects: {listed(names)}")
+        content = replace(content, non_features=content.non_features | set(names))
+    is_test = held_out(pieces, y, sites, subjects, options)
+    return _Layout(content, y, site_names, sites, subjects, is_test)
 
 
 def _without_gaps(name: str, content: Content, options: ReadOptions) -> Content:
@@ -184,9 +207,11 @@ def _without_gaps(name: str, content: Content, options: ReadOptions) -> Content:
     pieces, notes = content.pieces, list(content.notes)
     # Dropping rows may change which columns are of use, and those may have further gaps.
     while True:
-        _, names, sites, is_test = _laid_out(name, pieces, options)
+        laid, _, names, sites, _, is_test = _laid_out(
+            name, replace(content, pieces=pieces), options, []
+        )
         rows = Rows([cast(Table, piece.inputs) for piece in pieces], None, sites, ~is_test)
-        used = features_of(read_columns(rows, content.non_features, options, []))
+        used = features_of(read_columns(rows, laid.non_features, options, []))
         kept = [complete_rows(piece, used, notes) for piece in pieces]
         if all(each.all() for each in kept):
             return replace(content, pieces=pieces, notes=notes)
@@ -226,37 +251,3 @@ def _numbered_sites(
     padded = [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), each) for each in names]
     order = np.array(sorted(range(len(padded)), key=padded.__getitem__))
     return tuple(map(str, names[order])), np.argsort(order)[codes].astype(np.int64)
-
-
-def _hold_out(labels: np.ndarray, sites: np.ndarray, is_test: NDArray[np.bool_]) -> None:
-    """Mark a fifth of each site that brought no test samples."""
-    for members in rows_by(sites):
-        if not is_test[members].any():
-            is_test[members] = _held_out(ranked(labels[members])[1])
-
-
-def _hold_out_by_position(
-    pieces: list[Piece], sites: np.ndarray, is_test: NDArray[np.bool_]
-) -> None:
-    """One row of each five in a file. No key, no cell and no appended row changes which."""
-    positions = np.concatenate(
-        [1 + np.arange(len(p.labels)) if p.positions is None else p.positions for p in pieces]
-    )
-    block, place = np.divmod(positions.astype(np.uint64), np.uint64(_TEST_BLOCK))
-    # Fibonacci hashing, so that data with a period of five are not split by it.
-    is_chosen = (
-        place == ((block * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) + 2) % _TEST_BLOCK
-    )
-    for members in rows_by(sites):
-        if not (is_test[members].any() or is_chosen[members].all()):
-            is_test[members] = is_chosen[members]
-
-
-def _held_out(labels: np.ndarray) -> np.ndarray:
-    """A stratified mask with a seed of its own, so that all runs share one test set."""
-    rng = generator(0, "test-split")
-    mask = np.zeros(len(labels), dtype=bool)
-    for members in rows_by(labels):
-        if len(members) > 1:
-            mask[rng.permutation(members)[: max(1, round(_TEST_FRACTION * len(members)))]] = True
-    return mask

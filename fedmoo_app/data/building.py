@@ -58,6 +58,19 @@ def build_dataset(
     return Dataset(name, schema, x_train, read_only(y[0]), x_test, read_only(y[1]), fingerprint)
 
 
+def rescaled(dataset: Dataset, is_kept: np.ndarray, options: ReadOptions) -> Schema:
+    """Its schema, with the scaling of some of its training samples."""
+    x, schema = dataset.x_train, dataset.schema
+    x = x[is_kept] if isinstance(x, np.ndarray) else x.only(is_kept)
+    samples, y = _probed(x, dataset.y_train[is_kept], options)
+    mean, std = _scaling(samples, schema.input_kind, options)
+    fields = {"mean": mean.tolist(), "std": std.tolist()}
+    if schema.target_mean:
+        described = targets.described(y, y)
+        fields |= {key: described[key] for key in ("target_mean", "target_std")}
+    return schema.changed(**fields)
+
+
 def _probed(x: Stored, y: np.ndarray, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(x, np.ndarray):
         return x, y

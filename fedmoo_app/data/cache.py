@@ -24,6 +24,7 @@ from fedmoo_app.records.schema import Schema
 _VERSION = 12
 _ARRAYS: tuple[str, ...] = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
 _ARRAYS += ("group_train", "group_test", "unused_train", "unused_test")
+_ARRAYS += ("subject_train", "subject_test")
 _NAMES = ("site_names", "notes", "group_columns")
 _MANIFEST = "manifest.json"
 _COLUMNS = TypeAdapter(tuple[Column, ...])
@@ -77,7 +78,7 @@ def _open(entry: Path, source: Source) -> Dataset | None:
         if stamps != _array_stamps(entry):  # replaced while it was being opened
             return None
         fields: dict[str, Any] = {name: tuple(manifest[name]) for name in _NAMES} | arrays
-        fields |= {name: manifest[name] for name in ("fingerprint", "guess")}
+        fields |= {name: manifest[name] for name in ("fingerprint", "guess", "subject_column")}
         fields["columns"] = _COLUMNS.validate_python(manifest["columns"])
         return Dataset(source.name, Schema.model_validate(manifest["schema"]), **fields)
     except (OSError, EOFError, ValueError, KeyError, TypeError):
@@ -100,6 +101,7 @@ def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -
             **{name: getattr(dataset, name) for name in _NAMES},
             "fingerprint": dataset.fingerprint,
             "guess": dataset.guess,
+            "subject_column": dataset.subject_column,
             "columns": _COLUMNS.dump_python(dataset.columns, mode="json"),
             "schema": dataset.schema.schema_fields(),
         }

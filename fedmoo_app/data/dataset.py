@@ -86,6 +86,10 @@ class Dataset:
     group_columns: tuple[str, ...] = ()
     group_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     group_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # As `data.subjects` keys them. They are empty beside a column if each site is one subject.
+    subject_column: str = ""
+    subject_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    subject_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     # Rows that keep their place and are counted, but neither train nor score: those of a class
     # that the run lacks, and under privacy those without a label.
     unused_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
@@ -120,6 +124,21 @@ class Dataset:
     @property
     def is_lazy(self) -> bool:
         return isinstance(self.x_train, LazySamples)
+
+    @property
+    def clients_are_subjects(self) -> bool:
+        return bool(self.subject_column) and not len(self.subject_train)
+
+    def by_subject(self, split: str, rows: Rows) -> list[Rows]:
+        """`rows` in groups. Without subjects, each stands alone."""
+        keys = self.subject_test if split == "test" else self.subject_train
+        if not (len(keys) and len(rows)):
+            return list(rows[:, None])
+        return [rows[own] for own in rows_by(keys[rows])]
+
+    def subject_count(self, rows: Rows) -> int:
+        """Among these training rows."""
+        return len(np.unique(self.subject_train[rows])) if len(self.subject_train) else len(rows)
 
     @cached_property
     def standardised(self) -> Scaling:

@@ -15,11 +15,17 @@ from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed,
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.disagreements import simulated_disagreements
 from fedmoo_app.data.disclosure import without_rare_classes
+from fedmoo_app.data.exclusion import without_clients
 from fedmoo_app.data.features import column_of
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
+from fedmoo_app.data.subjects import (
+    not_for_new_subjects,
+    refuse_subjects_as_clients,
+    rows_per_subject,
+)
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -49,6 +55,14 @@ class DataSettings:
     schema_from: str = ""
     privacy: str = ""
     is_agreed: bool = False
+    excluded_clients: str = ""
+
+    def excluded(self, names: Sequence[str]) -> list[int]:
+        """The clients that shape neither the schema nor the overall scores."""
+        named = {name.strip() for name in self.excluded_clients.split(",")}
+        numbers = [number for number, name in enumerate(names) if name in named]
+        # That all are excluded is refused later.
+        return [] if self.options.has_second_rules or len(numbers) == len(names) else numbers
 
     def options_for(self, fixed: Schema | None) -> ReadOptions:
         return replace(self.options, features=fixed.feature_names) if fixed else self.options
@@ -94,7 +108,10 @@ def most_credible(claims: NDArray[np.int64] | NDArray[np.float64]) -> float:
 
 @dataclass(frozen=True)
 class ClientData:
-    """`size` is the public number of its training samples, which counts unused ones too."""
+    """`size` is the public number of its training samples, which counts unused ones too.
+
+    Under `privacy=sample`, it is that of its subjects.
+    """
 
     shard: Shard
     objective: str
@@ -136,6 +153,10 @@ class Federation:
     validates: bool = True
     # Where `schema` came from noised statistics.
     noised: NoisedSchema | None = None
+    # The clients' subject columns, "" for those whose rows stand alone.
+    subject_columns: frozenset[str] = frozenset({""})
+    # Among the test samples. Their scores' intervals are as wide as for that many times fewer.
+    rows_per_subject: float = 1.0
 
 
 def load_simulated(settings: DataSettings) -> Dataset:
@@ -181,10 +202,11 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         reserved=reserved,
     )
     count = len(split.shards)
+    names = list(dataset.site_names) or [str(number) for number in range(count)]
     objectives = _per_client("objectives", settings.objectives, count, "cross-entropy/focal:2")
     priorities = _per_client("priorities", settings.priorities, count, "2/1")
     clients = {
-        number: client_of(dataset, shard, objectives[number])
+        number: client_of(dataset, shard, objectives[number], settings.privacy)
         for number, shard in enumerate(split.shards)
     }
     counts = np.stack([client.label_counts for client in clients.values()])
@@ -194,18 +216,33 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         problem = "leaves a client only classes that are too rare to name"
         raise SettingError("min-category-rows", settings.options.min_category_rows, problem, 0)
     roster = Roster(
-        names=list(dataset.site_names) or [str(number) for number in clients],
+        names=names,
         label_counts=counts,
         priorities=np.array([parse_priority("priorities", text) for text in priorities]),
     )
+    if excluded := settings.excluded(names):
+        dataset = without_clients(
+            dataset, split.shards, excluded, settings.options, bool(settings.inherited)
+        )
     data = HostData(dataset, clients, dataset.usable("train", split.reserved))
     warnings = simulated_disagreements(dataset) if dataset.cells is None else []
     if settings.privacy:
         # They quote the data, so they are for the terminal alone.
         while warnings:
             tell_once(f"Warning: {warnings.pop(0)}")
-    iid = is_iid(settings.partition)
-    return Federation(dataset.name, dataset.schema, roster, data, iid=iid, warnings=warnings)
+    if dataset.clients_are_subjects:
+        refuse_subjects_as_clients(dataset, settings.privacy)
+        warnings.append(not_for_new_subjects("Each client's", dataset.subject_column))
+    return Federation(
+        dataset.name,
+        dataset.schema,
+        roster,
+        data,
+        iid=is_iid(settings.partition),
+        warnings=warnings,
+        subject_columns=frozenset({dataset.subject_column}),
+        rows_per_subject=rows_per_subject(dataset.subject_test),
+    )
 
 
 def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
@@ -230,10 +267,11 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
         tell_once(f"Note: the model of {key} has no use for {listed(unused)}.")
 
 
-def client_of(dataset: Dataset, shard: Shard, objective: str) -> ClientData:
+def client_of(dataset: Dataset, shard: Shard, objective: str, privacy: str = "") -> ClientData:
     train, validation = (dataset.usable("train", rows) for rows in (shard.train, shard.validation))
     usable = Shard(train, validation, dataset.usable("test", shard.test))
-    return ClientData(usable, objective, dataset.label_counts(train), len(shard.train))
+    size = dataset.subject_count(shard.train) if privacy == "sample" else len(shard.train)
+    return ClientData(usable, objective, dataset.label_counts(train), size)
 
 
 def parse_priority(key: str, text: str) -> float:

@@ -1,7 +1,8 @@
 """Deals a dataset's samples to clients."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.flower_partitioners import NOBODY, FlowerRule
+from fedmoo_app.data.subjects import numbered, usual_labels
 from fedmoo_app.data.targets import strata
 
 _LABELS_EXAMPLE = "labels:2,8/4,9/1,6"
@@ -69,6 +71,10 @@ def partition(
     if isinstance(rule, SiteRule):
         num_partitions = _site_count(dataset, kind)
     _check_sizes(dataset, num_partitions, samples_per_client, validation_fraction, reserved)
+    if len(dataset.subject_train):
+        dealt = _of_subjects(dataset, kind, num_partitions, seed, reserved)
+        shards = _validated(dataset, dealt.shards, validation_fraction, samples_per_client, seed)
+        return Partitioning(shards, dealt.reserved)
     rng = generator(seed, "partition")
     # The order is shuffled, so that any run of a client's samples is a random subset of them.
     train = rng.permutation(len(dataset.y_train))
@@ -117,6 +123,75 @@ def partition(
             held_out, trained = round(held_out * samples_per_client / trained), samples_per_client
         shards.append(Shard(own[:trained], own[len(own) - held_out :], own_test))
     return Partitioning(shards, kept)
+
+
+def _of_subjects(
+    dataset: Dataset, kind: str, clients: int, seed: int, reserved: int
+) -> Partitioning:
+    """Deals each subject, or each site's part of one, as one sample of its usual class."""
+    fields: dict[str, Any] = {}
+    numbers = []
+    for split, keys in (("train", dataset.subject_train), ("test", dataset.subject_test)):
+        y, sites = dataset.split(split)[1], getattr(dataset, f"site_{split}")
+        if len(sites):
+            keys = np.unique(np.column_stack([sites, keys]), axis=0, return_inverse=True)[1].ravel()
+        firsts, usual, own = usual_labels(keys, y if dataset.class_names else np.zeros_like(keys))
+        fields[f"y_{split}"] = usual if dataset.class_names else y[firsts]
+        fields[f"site_{split}"] = sites[firsts] if len(sites) else sites
+        numbers.append(own)
+    count = len(fields["y_train"])
+    kept = -(-reserved * count // len(dataset.y_train))
+    if clients > count - kept:
+        problem = (
+            f'is more than the {count - kept} subjects in "{dataset.subject_column}" that train, '
+            "and each stays with one client unless subject-column=none"
+        )
+        raise SettingError("num-partitions", clients, problem, max(1, count - kept))
+    subjects = replace(dataset, subject_train=numbers[0][:0], **fields)
+    dealt = partition(
+        subjects,
+        kind,
+        clients,
+        samples_per_client=0,
+        validation_fraction=0,
+        seed=seed,
+        reserved=kept,
+    )
+
+    def rows(own: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
+        owners = np.full(own.max() + 1, NOBODY)
+        for owner, members in enumerate(groups):
+            owners[members] = owner
+        order = generator(seed, "partition-rows").permutation(len(own))
+        return _grouped(order, owners[own[order]], len(groups))
+
+    *train, spare = rows(numbers[0], [*(each.train for each in dealt.shards), dealt.reserved])
+    test = rows(numbers[1], [each.test for each in dealt.shards])
+    shards = [Shard(own, own[:0], tested) for own, tested in zip(train, test, strict=True)]
+    return Partitioning(shards, spare[:reserved])
+
+
+def _validated(
+    dataset: Dataset, shards: list[Shard], fraction: float, most: int, seed: int
+) -> list[Shard]:
+    """Subjects are drawn once for all clients, since one may be at several sites."""
+    numbers = numbered(dataset.subject_train)[1]
+    order = generator(seed, "partition-validation").permutation(numbers.max() + 1)
+    is_drawn = order < math.ceil(fraction * len(order) - 0.25)
+    for shard in shards:
+        if is_drawn[numbers[shard.train]].all():
+            is_drawn[numbers[shard.train[0]]] = False
+    validated = []
+    for shard in shards:
+        is_held = is_drawn[numbers[shard.train]]
+        train, validation = shard.train[~is_held], shard.train[is_held]
+        if 0 < most < len(train):
+            train, validation = (
+                train[:most],
+                validation[: round(len(validation) * most / len(train))],
+            )
+        validated.append(Shard(train, validation, shard.test))
+    return validated
 
 
 def _parse(kind: str) -> float | _Groups | SiteRule | FlowerRule | None:

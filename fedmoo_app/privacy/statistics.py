@@ -1,8 +1,8 @@
 """Bounded sums of a dataset, and the noise that makes them private.
 
-A unit is a sample or a whole client. In each channel it adds a vector of L2 norm at most 1. Names
-have no public list, so one is released only above a threshold: Gaussian thresholding, as analysed
-by Wilkins et al. (2024), with a client's weight spread over its names as in Gopi et al. (2020).
+A unit is a sample, a subject or a whole client. In each channel it adds a vector of L2 norm at most
+1. Names have no public list, so one is released only above a threshold: Gaussian thresholding, as
+analysed by Wilkins et al. (2024), with a unit's weight spread as in Gopi et al. (2020).
 """
 
 import math
@@ -36,8 +36,9 @@ _VALUES_AT_ONCE = 2**22
 
 
 class Statistics:
-    """Of the shards' training and validation rows. Each is a unit, unless they are `of_clients`.
+    """Of the shards' training and validation rows.
 
+    Each row or subject is a unit, unless the sums are `of_clients`.
     A name needs `least_rows`: of one client's if the clients are the units, and else in all.
     Where the exact sums `leave` a site, so do each bin and each mean among gaps.
     """
@@ -53,15 +54,18 @@ class Statistics:
         self._dataset, self._of_clients, self._least_rows = dataset, of_clients, least_rows
         self._least_values = least_rows * leave
         clients = [np.concatenate([shard.train, shard.validation]) for shard in shards]
+        self._has_several = of_clients or len(dataset.subject_train) > 0
+        if self._has_several and not of_clients:
+            clients = [own for rows in clients for own in dataset.by_subject("train", rows)]
         self._rows = np.concatenate(clients)
-        sizes = list(map(len, clients)) if of_clients else [1] * len(self._rows)
+        sizes = list(map(len, clients)) if self._has_several else [1] * len(self._rows)
         self._units, self.units = np.repeat(np.arange(len(sizes)), sizes), len(sizes)
         self._places = {name: place for place, name in enumerate(dataset.feature_names)}
 
     def noised(self, query: Query, exact: Answer, stream: Stream) -> Answer:
         least = 1 if self._of_clients else self._least_rows
         return self.without_identifiers(
-            query, noised(query, exact, stream, least, self._of_clients)
+            query, noised(query, exact, stream, least, self._has_several)
         )
 
     def without_identifiers(self, query: Query, answer: Answer) -> Answer:
@@ -161,14 +165,14 @@ class Statistics:
         if channel.source == "stranger":
             is_stranger = np.array([name not in known for name in dataset.class_names])
             is_stranger = is_stranger[dataset.y_train[self._rows]] & self._is_labelled
-            return is_stranger[:, None].astype(np.float64)
+            return np.asarray(is_stranger[:, None], np.float64)
         inputs, targets, highest = self._samples
         if channel.source == "highest id":
             return np.asarray(highest[:, None], np.float64)
         if channel.source == "target":
             return np.where(self._is_labelled[:, None], targets[..., self._place(channel)], np.nan)
         values = inputs[..., self._place(channel)].astype(np.float64)
-        return 1.0 * np.isfinite(values) if channel.source == "filled" else values
+        return np.asarray(np.isfinite(values) if channel.source == "filled" else values, float)
 
     def _place(self, channel: Channel) -> int:
         if isinstance(channel.key, str) and channel.key not in self._places:
@@ -202,8 +206,11 @@ def deviation_of(query: Query) -> float:
     return query.noise_multiplier * math.sqrt(len(query.channels))
 
 
-def noised(query: Query, exact: Answer, stream: Stream, least: int, of_clients: bool) -> Answer:
-    """A name needs a weight of `least` before the noise, and must pass a threshold after it."""
+def noised(query: Query, exact: Answer, stream: Stream, least: int, has_several: bool) -> Answer:
+    """A name needs a weight of `least` before the noise, and must pass a threshold after it.
+
+    The threshold is higher where a unit `has_several` rows, and so may have several names.
+    """
     deviation, least = deviation_of(query), max(1, least)
     sums = np.array(exact.sums)
     sums += deviation * stream.normal(sums.size).reshape(sums.shape)
@@ -216,7 +223,7 @@ def noised(query: Query, exact: Answer, stream: Stream, least: int, of_clients: 
             len(common)
         )
         chances = len(query.channels) * (
-            MOST_NAMES if of_clients or channel.source == "level" else 1
+            MOST_NAMES if has_several or channel.source == "level" else 1
         )
         threshold = least - deviation * NormalDist().inv_cdf(query.delta / chances or 0.5)
         pairs = zip(common, _rounded(weights), strict=True)

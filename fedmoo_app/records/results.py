@@ -102,6 +102,8 @@ class Guarantee(Record):
     """
 
     unit: str
+    # Where the unit is all the rows of a subject, by these columns.
+    subject_columns: list[str] = Field(default_factory=list)
     epsilon: float
     delta: float
     noise_multiplier: float

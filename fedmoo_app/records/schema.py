@@ -1,7 +1,7 @@
 """What a run's samples and targets look like, and how they are scaled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
@@ -54,6 +54,11 @@ class Schema(Record):
 
     def schema_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Schema.model_fields}
+
+    def with_features(self, positions: Sequence[int]) -> "Schema":
+        keys = ("feature_names", "mean", "std")
+        fields = {key: [getattr(self, key)[n] for n in positions] for key in keys}
+        return self.changed(input_shape=(len(positions),), **fields)
 
     def changed(self, **fields: Any) -> "Schema":
         return Schema(**self.schema_fields() | fields)

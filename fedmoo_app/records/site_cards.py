@@ -34,6 +34,10 @@ class SiteCard(Schema):
     # Its training samples in classes that are too rare to name.
     unnamed: int = Field(0, ge=0, lt=2**40)
     has_statistics: bool = True
+    # It `is_one_subject` if all its rows are of one. Under privacy it tells no `rows_per_subject`.
+    subject_column: str = ""
+    is_one_subject: bool = False
+    rows_per_subject: float = Field(1.0, ge=1, le=1e9)
     # Those that it sends in this run.
     scores: ScoresSent = "all"
     priority: float = Field(ge=1e-9, le=1e9)

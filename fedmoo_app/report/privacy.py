@@ -16,7 +16,7 @@ def privacy_sections(run: Run) -> Iterator[Section]:
     parts: list[Part] = []
     if run.summary and (own := run.summary.privacy):
         figures = {
-            "protects each": own.unit,
+            "protects each": "subject" if own.subject_columns else own.unit,
             "epsilon": f"{own.epsilon:.3g}" if own.private else "none",
             "delta": f"{own.delta:g}",
             "noise multiplier": f"{own.noise_multiplier:.3g}",

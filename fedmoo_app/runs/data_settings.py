@@ -54,23 +54,21 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
 
 
 def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
-    """Its file is read by the run's keys. It need not have the column of the sites."""
+    """Its file is read by the run's keys. It need not have the column of the sites or subjects."""
     plain = replace(options, is_private=False, splits_blindly=False)
     try:
         schema = load_dataset(
             settings.schema_from,
             label_column=settings.label_column,
-            options=replace(plain, group_columns=(), min_category_rows=0),
+            options=replace(plain, group_columns=(), min_category_rows=0, subject_column="none"),
         ).schema
     except FedmooError as error:
         problem = error.args[2] if isinstance(error, SettingError) else str(error).rstrip(".")
         raise SettingError("schema-from", settings.schema_from, problem, "public.csv") from None
     sites = site_rule(settings.partition)
-    column = normalise_name(sites.column) if sites else ""
-    kept = [n for n, name in enumerate(schema.feature_names) if column_of(name) != column]
-    if len(kept) == len(schema.feature_names):
-        return schema
-    fields = {
-        key: [getattr(schema, key)[n] for n in kept] for key in ("feature_names", "mean", "std")
+    others = {
+        normalise_name(sites.column) if sites else "",
+        normalise_name(settings.subject_column),
     }
-    return schema.changed(input_shape=(len(kept),), **fields)
+    kept = [n for n, name in enumerate(schema.feature_names) if column_of(name) not in others]
+    return schema if len(kept) == len(schema.feature_names) else schema.with_features(kept)

@@ -86,9 +86,11 @@ def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federati
 
 def _of_one_holder(settings: Settings, data: DataSettings, dataset: Dataset) -> NoisedSchema:
     """A simulation has all the data in one place, so it adds the noise once."""
-    dealt = simulate(data, replace(dataset, unused_train=np.empty(0, np.int64))).data
+    whole = simulate(data, replace(dataset, unused_train=np.empty(0, np.int64)))
+    dealt = whole.data
     assert dealt is not None
-    shards = [client.shard for client in dealt.clients.values()]
+    excluded = data.excluded(whole.roster.names)
+    shards = [client.shard for number, client in dealt.clients.items() if number not in excluded]
     of_clients, least = settings.privacy == "client", settings.min_category_rows
     statistics = Statistics(dataset, shards, of_clients, least)
 

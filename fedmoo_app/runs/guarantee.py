@@ -36,6 +36,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
         statistics = accountant.statistics**-0.5 if accountant.statistics else None
         fields["privacy"] = Guarantee(
             unit=settings.privacy,
+            subject_columns=privacy.subject_columns,
             epsilon=epsilon,
             delta=settings.delta,
             noise_multiplier=noise,
@@ -56,8 +57,9 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
     """Before training."""
     if privacy := server.protection.privacy:
         noising, clip = privacy.noising, "adaptive" if privacy.is_adaptive else privacy.clip
+        unit = "subject" if privacy.subject_columns else settings.privacy
         yield (
-            f"Privacy: each {settings.privacy}, at epsilon {settings.epsilon:g} and delta "
+            f"Privacy: each {unit}, at epsilon {settings.epsilon:g} and delta "
             f"{settings.delta:g}. Noise multiplier {noising.noise_multiplier:.3g} for "
             f"{counted(noising.turns * noising.steps, 'step')} at sampling rate "
             f"{noising.sampling_rate:.3g}; clip {clip}."
@@ -97,9 +99,14 @@ def _hostile(settings: Settings, server: Server) -> list[str]:
 
 
 def _statement(settings: Settings, federation: Federation, privacy: Privacy, epsilon: float) -> str:
-    subject = (
-        "all the data of any one client" if privacy.is_of_clients else "any one training sample"
-    )
+    columns = [f'"{each}"' for each in privacy.subject_columns]
+    subject = "all the data of any one client"
+    if not privacy.is_of_clients:
+        units = [f"all the rows that a client has of any one subject in {listed(columns)}"]
+        units = units * bool(columns) + ["any one training sample"] * (
+            "" in federation.subject_columns
+        )
+        subject = ", or at the other sites of ".join(units)
     covered = [
         "every model of this run" if privacy.is_of_clients else "every update and model of this run"
     ]
@@ -139,7 +146,11 @@ def _not_covered(settings: Settings, federation: Federation, server: Server) -> 
     assert privacy is not None
     if settings.privacy_seed:
         yield "everything, since privacy-seed fixes the noise"
-    yield "each client's name, number of training samples and costs"
+    has_subjects = bool(privacy.subject_columns)
+    units = "subjects" if has_subjects else "samples"
+    yield f"each client's name, number of training {units} and costs"
+    if has_subjects:
+        yield "a subject's rows at several clients together, which add up as several runs do"
     if federation.noised:
         yield "the layout of the data: the shape of a sample and the names of the columns"
     elif not (settings.schema_from or inherited_schema(settings)):

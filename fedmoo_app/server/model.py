@@ -48,6 +48,7 @@ class ServerModel:
         own = self._data.dataset if self._data else None
         self._backend = build_backend(settings, federation.schema, device, own)
         self.task = self._backend.task
+        self.task.rows_per_subject = federation.rows_per_subject
         self.blueprint = blueprint_of(settings, self.task)
         self._model = self._backend.model
         self.layout = self._model.layout

@@ -42,6 +42,10 @@ class Privacy:
             isinstance(selector, Poisson),
             terms.privacy == "client",
         )
+        # Where the unit is a subject.
+        self.subject_columns = (
+            [] if self.is_of_clients else sorted(federation.subject_columns - {""})
+        )
         self.is_adaptive = clip == "adaptive" or (clip == "auto" and self.is_of_clients)
         self._clip = _FIRST_CLIP[terms.privacy] if isinstance(clip, str) else clip
         self._schema, self.turns = federation.noised, Turns(len(enrolment.roster))

@@ -75,6 +75,8 @@ class Task(ABC):
     diverged_loss = 1e15
     # What `clip-gradient=0` stands for.
     longest_gradient = 0.0
+    # So many test samples count as one in an interval.
+    rows_per_subject = 1.0
 
     @property
     def is_ranked(self) -> bool:

@@ -96,13 +96,14 @@ class Classification(BuiltIn):
 
     def intervals(self, tally: Tally) -> dict[str, Interval]:
         correct, actual = tally.sums["correct"], tally.sums["actual"]
-        found = {"accuracy": wilson(sum(correct) / tally.samples, tally.samples)}
-        found |= ranking_intervals(self._ranking(tally)) if tally.ranks else {}
+        rows = self.rows_per_subject
+        found = {"accuracy": wilson(sum(correct) / tally.samples, tally.samples / rows)}
+        found |= ranking_intervals(self._ranking(tally), rows) if tally.ranks else {}
         recalls = [hits / was for hits, was in zip(correct, actual, strict=True) if was]
         if len(recalls) > 1:
-            found["balanced_accuracy"] = mean_of_shares(recalls, [was for was in actual if was])
+            found["balanced_accuracy"] = mean_of_shares(recalls, [n / rows for n in actual if n])
         shares = self._recalls(tally)
-        return found | {name: wilson(hits / was, was) for name, hits, was in shares if was}
+        return found | {name: wilson(hits / was, was / rows) for name, hits, was in shares if was}
 
     def confusion(self, tally: Tally) -> list[list[int]] | None:
         if not self.is_ranked:

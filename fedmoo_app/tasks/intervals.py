@@ -52,12 +52,15 @@ def auc_interval(auc: float, positives: float, negatives: float) -> Interval:
     return bound(0.0), bound(1.0)
 
 
-def ranking_intervals(ranking: Ranking) -> dict[str, Interval]:
+def ranking_intervals(ranking: Ranking, rows_per_subject: float = 1) -> dict[str, Interval]:
     """Average precision counts as a share of the positives (Boyd et al., 2013)."""
     found = {name: values.tolist() for name, values in ranking.by_column.items()}
     if not found["auc"]:
         return {}
-    positives, negatives = found["positives"], found["negatives"]
+    positives, negatives = (
+        [max(1, count / rows_per_subject) for count in found[name]]
+        for name in ("positives", "negatives")
+    )
     return {
         "auc": _mean_bounds(map(auc_interval, found["auc"], positives, negatives)),
         "average_precision": _mean_bounds(map(wilson, found["average_precision"], positives)),

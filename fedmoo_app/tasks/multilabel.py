@@ -78,7 +78,9 @@ class Multilabel(BuiltIn):
         return super().scores(tally) | (Ranking.of(tally.ranks).scores() if tally.ranks else {})
 
     def intervals(self, tally: Tally) -> dict[str, Interval]:
-        return ranking_intervals(Ranking.of(tally.ranks)) if tally.ranks else {}
+        return (
+            ranking_intervals(Ranking.of(tally.ranks), self.rows_per_subject) if tally.ranks else {}
+        )
 
     def is_possible(self, tally: Tally) -> bool:
         return super().is_possible(tally) and (

@@ -1,0 +1,40 @@
+"""A simulation's dataset without what `excluded-clients` hold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.building import rescaled
+from fedmoo_app.data.conforming import conformed
+from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.partitions import Shard
+
+
+def without_clients(
+    dataset: Dataset,
+    shards: Sequence[Shard],
+    excluded: Sequence[int],
+    options: ReadOptions,
+    keeps_schema: bool,
+) -> Dataset:
+    """Their test samples are unused. The scaling and the categories are those of the others."""
+    unused = np.union1d(dataset.unused_test, np.concatenate([shards[n].test for n in excluded]))
+    if len(unused) == len(dataset.y_test):
+        raise FedmooError(f"All test samples of {dataset.name} belong to excluded-clients.")
+    dataset = replace(dataset, unused_test=unused)
+    if keeps_schema or options.is_private:
+        return dataset
+    is_kept = np.ones(len(dataset.y_train), bool)
+    if dataset.site_names:
+        is_kept = ~np.isin(dataset.site_train, excluded)
+    for number in excluded:
+        is_kept[shards[number].train] = is_kept[shards[number].validation] = False
+    schema, x = rescaled(dataset, is_kept, options), dataset.x_train
+    if dataset.columns and isinstance(x, np.ndarray):
+        columns, is_used = {each.name for each in dataset.columns}, x[is_kept].any(axis=0)
+        kept = [n for n, name in enumerate(schema.feature_names) if name in columns or is_used[n]]
+        schema = schema.with_features(kept)
+    return conformed(dataset, schema)
