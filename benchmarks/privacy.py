@@ -67,7 +67,7 @@ def trained(settings: Settings) -> dict[str, float]:
         delta=settings.delta,
     )
     noise = GaussianMechanism.from_privacy_accountant(accountant, float(settings.clip))
-    classifier = Classifier(task.initial_model(plain))
+    classifier = Classifier(task.initial_model(plain), is_compiled=False)
     momentum = float(settings.aggregator.removeprefix("nesterov:"))
     server = torch.optim.SGD(classifier.parameters(), 1.0, momentum, nesterov=True)
     users = FederatedDataset.from_slices(
