@@ -49,8 +49,9 @@ def drawn(name, seed):
     return {key: rng.choice(values) for key, values in CHOICES.items()} | rng.choice(extras)
 
 
-def loaded(summary):
+def loaded(summary, client=None):
     own = {key: str(summary["config"][key]) for key in ("model", "task")}
+    own |= {"client": client} if client else {}
     return fedmoo_app.load_model(summary["folder"], **own)
 
 
@@ -70,7 +71,9 @@ def test_a_run_begun_on_nodes_and_resumed_locally_ends_as_an_unbroken_one(
         assert resumed.get(key) == whole.get(key), key
     assert not seed or (whole["baselines"]["alone"] and whole["baselines"]["pooled"])
     assert resumed["cost"]["total_bytes"] == whole["cost"]["total_bytes"]
-    assert not resumed["skipped_rounds"] and loaded(resumed).evaluate(config["dataset"])["samples"]
+    client = next(iter(resumed["personal"]["clients"])) if "personal" in resumed else None
+    assert not resumed["skipped_rounds"]
+    assert loaded(resumed, client).evaluate(config["dataset"])["samples"]
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -91,5 +94,11 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     assert resumed["weights_sha256"] == whole["weights_sha256"]
     assert resumed["clients"] == whole["clients"]
     assert resumed["baselines"] == whole["baselines"] and whole["baselines"]["alone"]
+    if config["personalise"] == "head":
+        for name, own in whole["clients"].items():
+            (data,) = (node["data-path"] for node in nodes if node["name"] == name)
+            found = loaded(whole, name).evaluate(data)
+            assert own["test"] == pytest.approx({key: found[key] for key in own["test"]}, rel=1e-4)
+        return
     pooled = loaded(whole).evaluate(tmp_path / "sites", site_folders=True)
     assert whole["test"] == pytest.approx({key: pooled[key] for key in whole["test"]}, rel=1e-4)

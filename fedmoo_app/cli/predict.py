@@ -21,6 +21,9 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The CSV file; by default it is printed.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an output file that fedmoo did not write.")
+    ] = False,
     id_columns: Annotated[
         str, typer.Option(help="The columns to copy; by default all that the model does not read.")
     ] = "",
@@ -31,9 +34,9 @@ def predict(
 ) -> None:
     """Write a run's prediction for each row of DATA, which needs no labels."""
     keys = table_keys(data, pairs)
-    from fedmoo_app.base.files import replacing
     from fedmoo_app.base.log import print_now
     from fedmoo_app.base.notes import tell_once
+    from fedmoo_app.base.outputs import replacing_own
     from fedmoo_app.data.loading import locate_dataset
     from fedmoo_app.data.new_data import new_data
     from fedmoo_app.runs.prediction import write_predictions
@@ -45,7 +48,7 @@ def predict(
     if output:
         output = output.expanduser()
         _check_output(output, locate_dataset(data, data_dir))
-        with replacing(output) as file:
+        with replacing_own(output, overwrite) as file:
             text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
             count = write_predictions(saved, parts, text)
             text.detach()

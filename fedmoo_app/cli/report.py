@@ -29,6 +29,9 @@ def report(
     figures: Annotated[
         Path | None, typer.Option(help="A folder for charts as PNG and PDF, and tables as CSV.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let --figures replace files of others.")
+    ] = False,
 ) -> None:
     """Write one page that works offline."""
     from fedmoo_app.base.log import print_now
@@ -42,7 +45,8 @@ def report(
     (save_markdown if output.suffix.lower() == ".md" else save_html)(page, output)
     print_now(f"Report: {output.absolute()}")
     if figures:
-        print_now(f"Figures: {len(save_figures(page, figures))} files in {figures.absolute()}")
+        written = save_figures(page, figures, overwrite)
+        print_now(f"Figures: {len(written)} files in {figures.absolute()}")
 
 
 def _expanded(path: Path) -> list[Path]:

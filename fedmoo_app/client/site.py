@@ -61,7 +61,8 @@ class Site:
                 # By refusals, a server could count the rows of any classes that it names.
                 own = conformed(own, _with_labels_of(own.schema, fixed))
             with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
-                check_inherited(own, settings)
+                label = config.label_column or settings.label_column
+                check_inherited(own, replace(settings, label_column=label))
         refuse_subjects_as_clients(self.dataset, settings.privacy)
         self._fills = options_at(config, settings.options).table.missing == "fill"
         (self._shard,) = partition(

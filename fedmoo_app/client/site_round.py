@@ -15,6 +15,7 @@ from fedmoo_app.client.site_data import model_at, options_at
 from fedmoo_app.data.federation import DataSettings, HostData
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.records.checksum import with_checksum
 from fedmoo_app.records.run_folder import DESCRIPTION, ModelDescription
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
@@ -50,7 +51,7 @@ def answer_as_site(
             if weights is None:
                 weights = flat.whole(host.downloaded(request.weights), state[LOCAL])
             description = ModelDescription(
-                format=2,
+                format=3,
                 model=model.model,
                 task=model.task,
                 trainable=model.trainable,
@@ -65,5 +66,6 @@ def answer_as_site(
                 DESCRIPTION: json.dumps(description.plain()),
                 "round": str(request.server_round),
             }
-            tag = kept.keep_model(save(flat.state_dict(), metadata), request.server_round)
+            content = with_checksum(save(flat.state_dict(), metadata))
+            tag = kept.keep_model(content, request.server_round)
     return replace(reply, client_state={}, state_tag=tag)

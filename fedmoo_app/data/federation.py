@@ -21,6 +21,7 @@ from fedmoo_app.data.groups import refused
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
+from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.data.subjects import (
     not_for_new_subjects,
     refuse_subjects_as_clients,
@@ -250,6 +251,7 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     if settings.is_agreed:
         return
     key = "schema-from" if settings.schema_from else "init-from"
+    _refuse_input_as_label(dataset, settings, key)
     try:
         if settings.options.is_private:
             check_mostly_fits(dataset, settings.inherited)
@@ -265,6 +267,20 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     known += tuple(map(column_of, known)) if settings.options.is_private else ()
     if unused := sorted(own - set(known)):
         tell_once(f"Note: the model of {key} has no use for {listed(unused)}.")
+
+
+def _refuse_input_as_label(dataset: Dataset, settings: DataSettings, key: str) -> None:
+    """It goes by a table's header alone, so it is safe under privacy."""
+    if not (settings.inherited and dataset.columns) or settings.options.has_second_rules:
+        return
+    labels = {*Columns(settings.label_column).label_names} - {each.name for each in dataset.columns}
+    inputs = {column_of(name) for name in settings.inherited.feature_names}
+    if both := sorted(label for label in labels if label.replace("=", "_") in inputs):
+        problem = (
+            f'"{both[0]}" is an input of its model, which would be handed the answer if that '
+            f"column were the label. Choose another label-column, or leave out {key}"
+        )
+        raise SettingError(key, settings.schema_from or settings.init_from, problem, "")
 
 
 def client_of(dataset: Dataset, shard: Shard, objective: str, privacy: str = "") -> ClientData:

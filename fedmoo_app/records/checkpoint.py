@@ -18,7 +18,7 @@ from fedmoo_app.records.base import Config, format_number
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
 
-FORMAT = 6
+FORMAT = 7
 FROZEN = "frozen-{}.safetensors"
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -38,6 +38,7 @@ class Checkpoint:
     Format 4 may name a client's state too: see `server.client_states`.
     Format 5 may have sites that joined late.
     Format 6 may have a noised schema among its `counts`, and counts what that cost.
+    The checksum of format 7 also covers the arrays' types and shapes.
     """
 
     config: Config
@@ -94,7 +95,8 @@ def _from_format_1(state: State) -> State:
 def encode(state: State) -> bytes:
     arrays: Arrays = {}
     text = json.dumps(_without_arrays(state, "", arrays), default=_plain_number)
-    return save(arrays, {"format": str(FORMAT), "state": text, "crc32": _checksum(text, arrays)})
+    crc = _checksum(text, arrays, FORMAT)
+    return save(arrays, {"format": str(FORMAT), "state": text, "crc32": crc})
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:
@@ -144,7 +146,7 @@ def read_state(path: Path) -> tuple[State, int]:
         metadata, names = file.metadata() or {}, file.keys()
         arrays = {name: np.array(file.get_tensor(name)) for name in names}
     version = format_number(metadata["format"], FORMAT, f"The checkpoint {path}")
-    if metadata["crc32"] != _checksum(metadata["state"], arrays):
+    if metadata["crc32"] != _checksum(metadata["state"], arrays, version):
         raise ValueError("its checksum is wrong")
     state: State = json.loads(metadata["state"])
     for name, array in arrays.items():
@@ -186,8 +188,9 @@ def _plain_number(value: object) -> object:
     )
 
 
-def _checksum(text: str, arrays: Mapping[str, NDArray[Any]]) -> str:
+def _checksum(text: str, arrays: Mapping[str, NDArray[Any]], version: int) -> str:
     crc = zlib.crc32(text.encode())
-    for name in sorted(arrays):
-        crc = zlib.crc32(arrays[name].data, zlib.crc32(name.encode(), crc))
+    for name, array in sorted(arrays.items()):
+        label = f"{name} {array.dtype.name} {array.shape}" if version >= 7 else name
+        crc = zlib.crc32(array.data, zlib.crc32(label.encode(), crc))
     return f"{crc:08x}"

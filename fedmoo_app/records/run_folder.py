@@ -6,16 +6,19 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
 from fedmoo_app.records.base import Config, Record, Versioned
 from fedmoo_app.records.plan import Plan, SafePlan
-from fedmoo_app.records.results import ClientScores, Results, Scores, Standing
+from fedmoo_app.records.results import STOPS, ClientScores, Results, Scores, Standing
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import TableKeys
 
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
 BEST_MODEL, EARLIER_BEST_MODEL = "model.best.safetensors", "model.earlier.best.safetensors"
+# Of a finished run, for as long as a continuation has stopped early and its models remain.
+FINISHED_SUMMARY, FINISHED_REPORT = "summary.finished.json", "report.finished.html"
 # Folders: of each simulated client's own tensors, and of state that did not fit in memory.
 OWN_MODELS, CLIENT_STATE = "personal", "client-state"
 # A line for each round that a private run has begun.
@@ -43,6 +46,8 @@ class Summary(Results):
     plan: Plan | SafePlan | None = None
     # Whole sentences, on sites that disagree and on a model that is of no use.
     warnings: list[str] = Field(default_factory=list)
+    # Set where a continuation stopped early: the folder's models are still those of this round.
+    finished_round: PositiveInt | None = None
 
 
 class Traffic(Record):
@@ -100,14 +105,19 @@ class ClientList(Versioned):
 
 
 class ModelDescription(Versioned, Schema):
-    """Format 1 had the model, the input's shape and scaling, and the classes' names."""
+    """Format 1 had the model, the input's shape and scaling, and the classes' names.
 
-    format: Literal[1, 2]  # type: ignore[assignment]
+    From format 3 on, the file that holds it has a checksum.
+    """
+
+    format: Literal[1, 2, 3]  # type: ignore[assignment]
     model: str
     task: str = "classification"
     trainable: str = "all"
     # Set where the file leaves out a pretrained model's frozen tensors, to the digest of those.
     base_digest: str = ""
+    # The layers that never left the clients, and that are untrained in this file.
+    untrained: Literal["", "head", "batchnorm"] = ""
     label_column: str = ""
     table: TableKeys = TableKeys()
     # As in `records.checkpoint.EarlierRules`. New data are read as the model's own were.
@@ -127,6 +137,20 @@ class ModelDescription(Versioned, Schema):
         if self.positive_class not in (None, *(names if len(names) == 2 else ())):
             raise ValueError("its positive class is not one of two classes")
         return self
+
+
+def summary_in(folder: Path, name: str = SUMMARY) -> Summary | None:
+    """None if it is missing or damaged."""
+    try:
+        return Summary.load(folder / name)
+    except FedmooError:
+        return None
+
+
+def finished_summary(folder: Path) -> Summary | None:
+    """That of the last time that the run finished, which goes with the folder's models."""
+    found = (summary_in(folder, name) for name in (SUMMARY, FINISHED_SUMMARY))
+    return next((each for each in found if each and each.stop_reason in STOPS), None)
 
 
 def read_rounds(folder: Path) -> Iterator[RoundLine]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.outputs import check_replaceable, replacing_own
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.drawing import rendered
 from fedmoo_app.report.html_page import HEAD, as_html
@@ -31,9 +32,9 @@ def _save_report(text: str, path: Path) -> None:
     write_atomically(path, text.encode())
 
 
-def save_figures(page: Page, folder: Path) -> list[Path]:
-    """Each chart as PNG and PDF, and each table as CSV."""
-    written, seen = [], Counter[tuple[type, str]]()
+def save_figures(page: Page, folder: Path, overwrite: bool = False) -> list[Path]:
+    """Each chart as PNG and PDF, and each table as CSV; none if someone's file is in the way."""
+    contents, seen = {}, Counter[tuple[type, str]]()
     for part in (part for section in page.sections for part in section.parts):
         if isinstance(part, Chart):
             files = dict(zip(("png", "pdf"), rendered(part, "png", "pdf"), strict=True))
@@ -44,9 +45,13 @@ def save_figures(page: Page, folder: Path) -> list[Path]:
         seen[type(part), part.name] += 1
         number = seen[type(part), part.name]
         for kind, content in files.items():
-            written.append(folder / f"{part.name}{f'-{number}' if number > 1 else ''}.{kind}")
-            write_atomically(written[-1], content)
-    return written
+            contents[folder / f"{part.name}{f'-{number}' if number > 1 else ''}.{kind}"] = content
+    for path in () if overwrite else contents:
+        check_replaceable(path)
+    for path, content in contents.items():
+        with replacing_own(path, overwrite) as file:
+            file.write(content)
+    return list(contents)
 
 
 def _as_csv(table: Table) -> bytes:

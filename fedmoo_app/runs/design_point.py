@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.log import silent
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.base import Config
@@ -68,7 +69,12 @@ def train_point(settings: Settings) -> DesignPoint:
         with local_transport(job.settings, job.federation, cores=1) as transport:
             last = server.run(transport, curve)
             baselines = settings.baselines and train_baselines(job, transport, last, silent)
-        scores = [result.test or server.model.test_scores(model) for result, model in curve.recent]
+        if server.model.layout.local and not last.test:
+            problem = "leaves the shared model untrained, and no client sent its own model's scores"
+            raise SettingError("personalise", settings.personalise, problem, "finetune")
+        # Only the last round has scores of the clients' own layers.
+        recent = list(curve.recent)[-1 if server.model.layout.local else 0 :]
+        scores = [result.test or server.model.test_scores(model) for result, model in recent]
     results = final_scores(server, last)
     results.pop("confusion", None)
     results["clients"] = {
@@ -115,7 +121,8 @@ class _Curve(Observer):
     def on_model(self, result: RoundResult) -> None:
         weights = self._server.model_to_save
         self.recent.append((result, weights))
-        if result.test is None and result.server_round % _CURVE_EVERY == 0:
+        is_due = result.server_round % _CURVE_EVERY == 0 and not self._server.model.layout.local
+        if result.test is None and is_due:
             result.test = self._server.model.test_scores(weights)
 
     def on_result(self, result: RoundResult) -> None:

@@ -1,6 +1,7 @@
 """Train a prepared job on any transport, and fill its folder."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.base.log import Log, one_plain_line
-from fedmoo_app.protocol.exchange import Transport
+from fedmoo_app.base.text import listed
+from fedmoo_app.protocol.exchange import LATE, Transport
 from fedmoo_app.records.results import Baselines
 from fedmoo_app.records.run_folder import (
-    BEST_MODEL,
+    FINISHED_SUMMARY,
     MODEL,
     REPORT,
     ClientEntry,
@@ -37,6 +39,10 @@ _UNFINISHED = "The baselines have not finished. Resuming the run trains them aga
 _UNCHOSEN = (
     f"The run stopped before its last model was validated, so {MODEL} has the threshold 0.5. "
     "Resume the run to have the rule choose one."
+)
+_STILL_FINISHED = (
+    "The saved models are still those that the run finished with after round {}, and "
+    f"{FINISHED_SUMMARY} has their scores. The later rounds are only in the checkpoint."
 )
 
 
@@ -77,7 +83,11 @@ class _Recorder(Observer):
         self._job, self._server, self._transport = job, job.server, transport
         self._folder, self._log, self._hooks = folder, log, hooks
         # The latest round's line is in the checkpoint, since it may await the clients' scores.
-        self._seconds = [line.seconds for line in folder.cut_rounds(max(0, job.server.rounds - 1))]
+        earlier = folder.cut_rounds(max(0, job.server.rounds - 1))
+        self._seconds: list[float] = []
+        self._selected, self._late = Counter[str](), Counter[str]()
+        for line in earlier:
+            self._count(line)
         self._checkpoints = self._checkpointer()
         self._to_tensorboard: Callable[[RoundLine], None] = lambda line: None
 
@@ -91,21 +101,24 @@ class _Recorder(Observer):
                     self._to_tensorboard = stack.enter_context(logger)
                 last = self._rounds()
             self._checkpoints.write()
+            scores = final_scores(self._server, last)
+            warnings = [*closing_warnings(self._job, last), *self._on_late_clients()]
         except BaseException as error:
             self._salvage(error)
             raise
-        results = save_models(self._job, self._folder, last.pooled_ranks("validation"))
-        if self._server.model.local.personalisation:
-            save_own_models(self._server, self._folder.path)
-        results |= final_scores(self._server, last)
-        warnings = list(closing_warnings(self._job, last))
-        if self._job.settings.baselines:
-            # They take long, and whoever interrupts them must still have a finished run.
-            unfinished = Baselines(alone=None, pooled=None, notes=[_UNFINISHED])
-            self._write_summary(warnings, baselines=unfinished, **results)
-            results["baselines"] = train_baselines(self._job, self._transport, last, self._log)
-            for note in results["baselines"].notes:
-                self._log(_remark("Note", note))
+        with self._folder.replacing_results() as draft:
+            results = save_models(self._job, draft, last.pooled_ranks("validation")) | scores
+            if self._server.model.local.personalisation:
+                save_own_models(self._server, draft, results["weights_sha256"])
+            if self._job.settings.baselines:
+                # They take long, and whoever interrupts them must still have a finished run.
+                results["baselines"] = Baselines(alone=None, pooled=None, notes=[_UNFINISHED])
+            summary = self._write_summary(warnings, draft, **results)
+        if not self._job.settings.baselines:
+            return summary
+        results["baselines"] = train_baselines(self._job, self._transport, last, self._log)
+        for note in results["baselines"].notes:
+            self._log(_remark("Note", note))
         return self._write_summary(warnings, **results)
 
     def _rounds(self) -> RoundResult:
@@ -133,11 +146,24 @@ class _Recorder(Observer):
 
     def on_result(self, result: RoundResult) -> None:
         line = self._server.line(result)
-        self._seconds.append(line.seconds)
+        self._count(line)
         self._folder.append_round(line)
         self._to_tensorboard(line)
         rounds, metric = self._job.settings.num_server_rounds, self._server.model.task.main_metric
         self._log(round_line(line, rounds, metric))
+
+    def _count(self, line: RoundLine) -> None:
+        self._seconds.append(line.seconds)
+        self._selected.update(line.cohort)
+        self._late.update(name for name in line.cohort if line.failures.get(name) == LATE)
+
+    def _on_late_clients(self) -> list[str]:
+        names = [repr(name) for name, count in self._late.items() if count == self._selected[name]]
+        warning = (
+            f"Client {listed(names, 5)} was late whenever it was selected, so the model has "
+            "learned nothing from its data. Raise round-deadline, or lower over-select."
+        )
+        return [warning] * bool(names)
 
     def _salvage(self, error: BaseException) -> None:
         server, boundary = self._server, self._checkpoints.boundary
@@ -154,19 +180,28 @@ class _Recorder(Observer):
                     f"Stopped after round {server.rounds}. To go on, run again with "
                     f"resume=true output-dir={self._folder.path}"
                 )
-            saved, warnings = {}, []
-            if usable and server.rounds > server.health.skipped_rounds:
-                saved = save_models(self._job, self._folder, b"")
-                warnings = [_UNCHOSEN] if server.threshold.goal else []
-            else:
-                self._folder.set_aside(MODEL)
-                self._folder.set_aside(BEST_MODEL)
-            for warning in warnings:
+            has_model = usable and server.rounds > server.health.skipped_rounds
+            for warning in self._record_stop(str(error), has_model):
                 self._log(_remark("Warning", warning))
-            self._write_summary(warnings, error=str(error), **saved)
             self._log(_write_report(self._folder))
 
-    def _write_summary(self, warnings: Sequence[str], **results: Any) -> Summary:
+    def _record_stop(self, error: str, has_model: bool) -> list[str]:
+        """Returns its warnings. An unvalidated model never replaces a finished one."""
+        if finished := self._folder.keep_finished():
+            warnings = [_STILL_FINISHED.format(finished.rounds)]
+            fields = {"weights_sha256", "best", "positive_class", "threshold"}
+            kept = finished.model_dump(include=fields, exclude_unset=True)
+            self._write_summary(warnings, error=error, finished_round=finished.rounds, **kept)
+            return warnings
+        warnings = [_UNCHOSEN] if has_model and self._server.threshold.goal else []
+        with self._folder.replacing_results() as draft:
+            saved = save_models(self._job, draft, b"") if has_model else {}
+            self._write_summary(warnings, draft, error=error, **saved)
+        return warnings
+
+    def _write_summary(
+        self, warnings: Sequence[str], draft: Path | None = None, **results: Any
+    ) -> Summary:
         plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
         if not self._server.protection.hides_cohort:
@@ -183,7 +218,7 @@ class _Recorder(Observer):
             **progress,
             **results,
         )
-        self._folder.write_summary(summary)
+        self._folder.write_summary(summary, draft)
         return summary
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -17,22 +18,30 @@ from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.files import PARTIAL, write_atomically, writing
 from fedmoo_app.records.checkpoint import FROZEN, LATEST, PREVIOUS, Checkpoint
+from fedmoo_app.records.checksum import with_checksum
 from fedmoo_app.records.run_folder import (
+    BEST_MODEL,
     CLIENTS,
     DESCRIPTION,
     EARLIER_BEST_MODEL,
     EARLIER_MODEL,
+    FINISHED_REPORT,
+    FINISHED_SUMMARY,
     MODEL,
+    OWN_MODELS,
     PRIVACY_LOG,
+    REPORT,
     ROUNDS,
     SUMMARY,
     ClientList,
     ModelDescription,
     RoundLine,
     Summary,
+    finished_summary,
+    summary_in,
 )
 
-_LOCK = ".lock"
+_LOCK, _DRAFT = ".lock", f".results{PARTIAL}"
 
 
 @contextlib.contextmanager
@@ -106,6 +115,7 @@ class RunFolder:
             except FileExistsError:
                 raise _occupied(str(self.path)) from None
             self._lock = _lock(self.path)
+            shutil.rmtree(self.path / _DRAFT, ignore_errors=True)
             for left_by_a_kill in self.path.glob(f".*{PARTIAL}"):
                 left_by_a_kill.unlink()
 
@@ -125,21 +135,62 @@ class RunFolder:
         with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line.plain()) + "\n")
 
-    def write_summary(self, summary: Summary) -> None:
-        write_atomically(self.path / SUMMARY, f"{json.dumps(summary.plain(), indent=2)}\n".encode())
+    def write_summary(self, summary: Summary, draft: Path | None = None) -> None:
+        text = f"{json.dumps(summary.plain(), indent=2)}\n"
+        write_atomically((draft or self.path) / SUMMARY, text.encode())
 
     def write_clients(self, clients: ClientList) -> None:
         text = json.dumps(clients.plain(), separators=(",", ":"))
         write_atomically(self.path / CLIENTS, f"{text}\n".encode())
 
-    def write_model(
-        self, state: dict[str, torch.Tensor], description: ModelDescription, name: str = MODEL
-    ) -> None:
-        metadata = {DESCRIPTION: json.dumps(description.plain())}
-        write_atomically(self.path / name, save(state, metadata))
+    @contextlib.contextmanager
+    def replacing_results(self) -> Iterator[Path]:
+        """A folder for models and their summary. The earlier ones stay until all are written."""
+        draft = self.path / _DRAFT
+        try:
+            yield draft
+            absent = [name for name in (MODEL, BEST_MODEL) if not (draft / name).exists()]
+            try:
+                self._move_in(draft, absent)
+            except KeyboardInterrupt:
+                self._move_in(draft, absent)
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _move_in(self, draft: Path, absent: list[str]) -> None:
+        """Only renames, and a second call goes on where the first one stopped."""
+        for name in absent:
+            self.set_aside(name)
+        with writing(self.path):
+            if (draft / OWN_MODELS).exists() and (self.path / OWN_MODELS).exists():
+                (self.path / OWN_MODELS).replace(draft / "replaced")
+            for name in (OWN_MODELS, BEST_MODEL, MODEL, SUMMARY):
+                if (draft / name).exists():
+                    (draft / name).replace(self.path / name)
+            for name in (FINISHED_SUMMARY, FINISHED_REPORT):
+                (self.path / name).unlink(missing_ok=True)
+
+    def keep_finished(self) -> Summary | None:
+        """For a run that stops early. If it had finished before, its records outlast the new ones.
+
+        Returns the summary of that time.
+        """
+        finished, latest = finished_summary(self.path), summary_in(self.path)
+        if not (finished and (self.path / MODEL).exists()):
+            if not latest:
+                # Nothing tells whether these are finished.
+                self.set_aside(MODEL)
+                self.set_aside(BEST_MODEL)
+            return None
+        if finished == latest:
+            for name, kept in ((SUMMARY, FINISHED_SUMMARY), (REPORT, FINISHED_REPORT)):
+                with writing(self.path / kept), contextlib.suppress(FileNotFoundError):
+                    write_atomically(self.path / kept, (self.path / name).read_bytes())
+        return finished
 
     def set_aside(self, name: str) -> None:
-        """A model of a run that was continued and then diverged is no longer the summary's."""
+        """For a model that is no longer the summary's, and that no newer one replaces."""
         model = self.path / name
         with writing(model):
             if model.exists():
@@ -150,6 +201,11 @@ class RunFolder:
         with writing(self.path / ROUNDS), (self.path / ROUNDS).open("ab") as file:
             os.fsync(file.fileno())
         write_atomically(self.path / LATEST, checkpoint.encoded(), older_as=self.path / PREVIOUS)
+
+
+def write_model(path: Path, state: dict[str, torch.Tensor], description: ModelDescription) -> None:
+    metadata = {DESCRIPTION: json.dumps(description.plain())}
+    write_atomically(path, with_checksum(save(state, metadata)))
 
 
 def _line(path: Path, number: int, text: bytes) -> RoundLine:

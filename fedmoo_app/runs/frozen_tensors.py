@@ -36,6 +36,7 @@ def with_frozen(state: State, folder: Path, model: ServerModel) -> State:
             values = values[:0]
         if model.layout.frozen_digest(values) != frozen["digest"]:
             problem = "has other tensors, or other frozen values, than that of the run to resume"
+            problem += f", or {file} is damaged" * file.exists()
             name = model.blueprint.model
             raise SettingError("model", name, problem, name)
     return state | {"frozen": frozen | {"values": values}}

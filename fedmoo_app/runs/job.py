@@ -132,6 +132,6 @@ def _opening_lines(setup: Setup) -> Iterator[str]:
     )
     if model.layout.local:
         yield (
-            f"Each client keeps {model.layout.local:,} more values local. The saved model, and so "
-            "the test scores, have those untrained; the clients' own models are the result."
+            f"Each client keeps {model.layout.local:,} more values local. The shared model has "
+            "those untrained, so the result and all scores are of the clients' own models."
         )

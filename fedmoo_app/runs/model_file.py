@@ -12,9 +12,19 @@ from fedmoo_app.base.files import reading
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.preprocessing import PathLike
-from fedmoo_app.records.run_folder import DESCRIPTION, MODEL, ModelDescription
+from fedmoo_app.records.checksum import is_intact
+from fedmoo_app.records.run_folder import (
+    BEST_MODEL,
+    DESCRIPTION,
+    MODEL,
+    ModelDescription,
+    summary_in,
+)
+from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.pretrained.base import Pretrained
+
+_RESTORE = "Restore it from a copy, or resume its run, which writes its models again."
 
 
 def model_file(run: PathLike) -> Path:
@@ -27,17 +37,41 @@ def model_file(run: PathLike) -> Path:
 
 
 def description_in(file: Path) -> ModelDescription | None:
-    """None for tensors that something else saved."""
+    """None for tensors that something else saved. A damaged file is refused."""
     try:
         with reading(file), file.open("rb"):
             pass
         with safe_open(file, "pt") as tensors:
-            text = (tensors.metadata() or {}).get(DESCRIPTION)
+            metadata = tensors.metadata() or {}
     except (OSError, SafetensorError) as error:
         if file.suffix != ".safetensors":
             raise FedmooError(f"{file} is neither a run's folder nor its model") from error
         raise FedmooError(f"{file} is damaged, or was not saved by fedmoo") from error
-    return None if text is None else ModelDescription.loads(text, file)
+    text = metadata.get(DESCRIPTION)
+    description = None if text is None else ModelDescription.loads(text, file)
+    check_undamaged(file, needs_checksum=description is not None and description.format >= 3)
+    if description and description.format < 3:
+        _check_by_summary(file)
+    return description
+
+
+def check_undamaged(file: Path, needs_checksum: bool, remedy: str = _RESTORE) -> None:
+    if not is_intact(file, needs_checksum):
+        raise FedmooError(f"{file} is damaged: it does not match its checksum. {remedy}")
+
+
+def _check_by_summary(file: Path) -> None:
+    """Earlier releases kept the checksums there. A user may have made the best model the last."""
+    summary = summary_in(file.parent) if file.name in (MODEL, BEST_MODEL) else None
+    if not summary:
+        return
+    last, best = summary.weights_sha256, summary.best.weights_sha256 if summary.best else ""
+    is_known = last if file.name == MODEL else best
+    if is_known and weights_sha256(load_file(file)) not in (last, best):
+        raise FedmooError(
+            f"{file} is damaged or was replaced: its weights do not match the summary beside it. "
+            f"{_RESTORE}"
+        )
 
 
 def restored(file: Path, description: ModelDescription, model: str, outputs: int) -> nn.Module:

@@ -195,6 +195,7 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
         )
     server.states.spill_to(expanded(settings.output_dir).absolute() / CLIENT_STATE)
     server.restore(_frozen_taken_out(state, server.model) if saved.weights_hold_frozen else state)
+    server.states.check_files()
 
 
 def _frozen_taken_out(state: State, model: ServerModel) -> State:

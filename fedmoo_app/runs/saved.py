@@ -14,15 +14,25 @@ from torch import nn
 
 from fedmoo_app.backends.rows import scored_at_once
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import reading, write_atomically
 from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.features import column_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.preprocessing import NewSamples, PathLike, Preprocessing
+from fedmoo_app.data.readers.cells import listed_names
 from fedmoo_app.data.scoring_data import scoring_data
 from fedmoo_app.records.base import finite_only
-from fedmoo_app.records.run_folder import OWN_MODELS, SUMMARY, ModelDescription, Summary
+from fedmoo_app.records.checksum import with_checksum
+from fedmoo_app.records.run_folder import (
+    OWN_MODELS,
+    SUMMARY,
+    ModelDescription,
+    Summary,
+    finished_summary,
+)
 from fedmoo_app.runs.export import export
 from fedmoo_app.runs.model_file import description_in, model_file, restored
-from fedmoo_app.runs.own_models import note_missing_layers, own_tensors
+from fedmoo_app.runs.own_models import own_tensors, untrained_layers
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
@@ -90,6 +100,10 @@ class SavedModel:
         site_folders: bool = False,
     ) -> dict[str, Any]:
         """Scores on the test split of any supported data, or on all samples if it has none."""
+        if inputs := {*listed_names(label_column)} & {*map(column_of, self.feature_names)}:
+            raise FedmooError(
+                f'"{min(inputs)}" is an input of the model, so it cannot be the label'
+            )
         task, step = self._task, scored_at_once(self.preprocessing.schema)
         found = scoring_data(
             str(data), data_dir, label_column or self.label_column, site_folders, self.preprocessing
@@ -121,7 +135,12 @@ class SavedModel:
 
     def export(self, folder: PathLike) -> Path:
         """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
-        return export(self.module, self._task, folder, self.has_published_base)
+        written = export(self.module, self._task, folder, self.has_published_base)
+        # By these, `init-from` notices a damaged export.
+        for file in sorted(written.rglob("*.safetensors")):
+            with reading(file):
+                write_atomically(file, with_checksum(file.read_bytes()))
+        return written
 
     @cached_property
     def _task(self) -> Task:
@@ -202,13 +221,13 @@ def load_model(
         raise FedmooError(f"{file} is only a part of a model; load the run, and name the client")
     if description is None:
         raise FedmooError(f"{file} is damaged, or was not saved by fedmoo")
+    if client is None:
+        _refuse_untrained(file, description)
     _refuse_unnamed_code(file, description, model, task)
     model, schema = model or description.model, description.changed()
     built = build_task(task or description.task, schema)
     module = restored(file, description, model, built.outputs)
-    if client is None:
-        note_missing_layers(file)
-    else:
+    if client is not None:
         try:
             unknown = module.load_state_dict(own_tensors(file, str(client)), False).unexpected_keys
         except RuntimeError as error:
@@ -236,6 +255,24 @@ def load_model(
     return SavedModel(
         module, schema.class_names, preprocessing, column, built, is_published, highest
     )
+
+
+def _refuse_untrained(file: Path, description: ModelDescription) -> None:
+    if not (layers := untrained_layers(file, description)):
+        return
+    problem = (
+        f"{file} has untrained layers, since under personalise={layers} each client trains its own"
+    )
+    if finished_summary(file.parent):
+        raise FedmooError(
+            f"{problem}. Name a client: --client NAME on the command line, or client=NAME in "
+            "load_model"
+        )
+    remedy = "Resume its run until it finishes, and then name the run's folder and a client"
+    # What an earlier release left of an unfinished run has no other model, and must still open.
+    if description.format >= 3:
+        raise FedmooError(f"{problem}. {remedy}")
+    tell_once(f"Warning: {problem}, so its answers mean little. {remedy}.")
 
 
 def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:

@@ -1,24 +1,24 @@
 """Writes a run's last model and its best one, each with its own threshold."""
 
+from pathlib import Path
 from typing import Any
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDescription
 from fedmoo_app.records.table_keys import TableKeys
-from fedmoo_app.runs.folder import RunFolder, weights_sha256
+from fedmoo_app.runs.folder import weights_sha256, write_model
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.tasks.base import Task
 
 
-def save_models(job: Job, folder: RunFolder, validation_ranks: bytes) -> dict[str, Any]:
+def save_models(job: Job, folder: Path, validation_ranks: bytes) -> dict[str, Any]:
     """Returns their fields of the summary. The ranks are the last model's, if it was scored."""
     server, task = job.server, deciding_task(job.server, validation_ranks)
     fields = task.decision_fields()
-    fields["weights_sha256"] = _save(job, folder, MODEL, server.model_to_save, task)
+    fields["weights_sha256"] = _save(job, folder / MODEL, server.model_to_save, task)
     if not (best := server.best):
-        folder.set_aside(BEST_MODEL)
         return fields
     weights = server.enrolment.update_path.downloaded(best.download)
     task = deciding_task(server, best.ranks)
@@ -26,20 +26,21 @@ def save_models(job: Job, folder: RunFolder, validation_ranks: bytes) -> dict[st
         round=best.server_round,
         validation_loss=best.loss,
         threshold=task.decision.threshold if task.decision else None,
-        weights_sha256=_save(job, folder, BEST_MODEL, weights, task),
+        weights_sha256=_save(job, folder / BEST_MODEL, weights, task),
     )
     return fields
 
 
-def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -> str:
+def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
     settings, model, schema = job.settings, job.server.model, job.federation.schema
-    state = model.state_to_save(weights)
+    state, personal = model.state_to_save(weights), model.local.personalisation
     description = ModelDescription(
-        format=2,
+        format=3,
         model=settings.model,
         task=settings.task,
         trainable=settings.trainable,
         base_digest=model.base_digest if model.keeps_published_base else "",
+        untrained=personal.local if personal else "",
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
         has_second_rules=rules_at_the_start(settings).has_second_rules,
@@ -47,5 +48,5 @@ def _save(job: Job, folder: RunFolder, name: str, weights: Vector, task: Task) -
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
         **task.decision_fields(with_log_odds=True),
     )
-    folder.write_model(state, description, name)
+    write_model(file, state, description)
     return weights_sha256(state)

@@ -11,10 +11,14 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.records.run_folder import OWN_MODELS, ModelDescription
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.model_file import description_in, model_file, restored
+from fedmoo_app.runs.own_models import shared_model_of, tensors_of_part, untrained_layers
+from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.pretrained.base import is_within
 from fedmoo_app.tasks.regression import Regression
 from fedmoo_app.tasks.trainable import merge_adapters, parse_trainable
@@ -24,15 +28,17 @@ def inherited_schema(settings: Settings) -> Schema | None:
     if not settings.init_from:
         return None
     with _blamed(settings):
-        description = description_in(model_file(settings.init_from))
+        file, part = _files(settings)
+        description = description_in(file)
+        if description and not part:
+            _refuse_untrained(settings, file, description)
     return description and description.changed()
 
 
 def start_from(settings: Settings, model: ServerModel) -> None:
     """Only the head, and adapters, may be left as they were built."""
     with _blamed(settings):
-        file = model_file(settings.init_from)
-        given = {_plain(name): each for name, each in _tensors(file, settings, model).items()}
+        given = {_plain(name): each for name, each in _tensors(settings, model).items()}
         own, head = model.state_dict(model.initial_weights), model.head_names()
         taken = {
             name: given[_plain(name)]
@@ -59,7 +65,28 @@ def start_from(settings: Settings, model: ServerModel) -> None:
     model.initial_weights = model.take_state_dict(taken, strict=False)
 
 
-def _tensors(file: Path, settings: Settings, model: ServerModel) -> dict[str, Tensor]:
+def _files(settings: Settings) -> tuple[Path, Path | None]:
+    """The model's file, and that of a client's own tensors to lay over it."""
+    file = model_file(settings.init_from)
+    # A run of an earlier release took a client's file for tensors without a schema.
+    shared = None if rules_at_the_start(settings).has_second_rules else shared_model_of(file)
+    return (shared, file) if shared else (file, None)
+
+
+def _refuse_untrained(settings: Settings, file: Path, description: ModelDescription) -> None:
+    """Unless the clients of this run train the same layers for themselves again."""
+    layers, own = untrained_layers(file, description), parse_personalisation(settings.personalise)
+    is_kept_local = own is not None and own.local == layers
+    if layers and not (is_kept_local or rules_at_the_start(settings).has_second_rules):
+        raise FedmooError(
+            f"its model has untrained layers, since under personalise={layers} each client trains "
+            f"its own. Set personalise={layers} again, or start from one client's model: "
+            f"{OWN_MODELS}/NUMBER.safetensors in that run's folder, or a site's own folder"
+        )
+
+
+def _tensors(settings: Settings, model: ServerModel) -> dict[str, Tensor]:
+    file, part = _files(settings)
     description = description_in(file)
     if description is None:
         tensors = load_file(file)
@@ -75,6 +102,8 @@ def _tensors(file: Path, settings: Settings, model: ServerModel) -> dict[str, Te
             raise
         problem = "differs from that of init-from, whose weights do not fit it"
         raise SettingError("model", settings.model, problem, description.model) from None
+    if part:
+        module.load_state_dict(tensors_of_part(part, file), strict=False)
     if parse_trainable(description.trainable).rank != parse_trainable(settings.trainable).rank:
         merge_adapters(module)
     return module.state_dict()

@@ -17,6 +17,7 @@ from fedmoo_app.base.files import write_atomically, writing
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import ClientState, Reply
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.records.checksum import is_intact, with_checksum
 
 MOST_BYTES_IN_MEMORY = 2**28
 
@@ -25,13 +26,20 @@ class StateFile(Mapping[str, Vector]):
     """Read only when a value is asked for. The file is never changed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._is_checked = path, False
         with self._opened() as file:
             self._names = list(file.keys())
+            self._has_checksum = (file.metadata() or {}).get("format") != "1"
+
+    def check(self) -> None:
+        if not (self._is_checked or is_intact(self.path, self._has_checksum)):
+            raise self._damage()
+        self._is_checked = True
 
     def __getitem__(self, name: str) -> Vector:
         if name not in self._names:
             raise KeyError(name)
+        self.check()
         with self._opened() as file:
             return np.array(file.get_tensor(name))
 
@@ -50,7 +58,10 @@ class StateFile(Mapping[str, Vector]):
             with safe_open(self.path, "np") as file:
                 yield file
         except (OSError, SafetensorError):
-            raise FedmooError(f"A client's state, {self.path}, is missing or damaged.") from None
+            raise self._damage() from None
+
+    def _damage(self) -> FedmooError:
+        return FedmooError(f"A client's state, {self.path}, is missing or damaged.")
 
 
 class ClientStates:
@@ -87,7 +98,7 @@ class ClientStates:
             return
         if self._in_memory + _bytes_in_memory(state) > MOST_BYTES_IN_MEMORY:
             path = self._spill_folder() / f"{reply.client}-{label}.safetensors"
-            write_atomically(path, save(state, {"format": "1"}))
+            write_atomically(path, with_checksum(save(state, {"format": "2"})))
             self._files.add(path)
             state = cast(ClientState, StateFile(path))
         self._in_memory += _bytes_in_memory(state)
@@ -135,6 +146,11 @@ class ClientStates:
         }
         self.tags = {int(client): tag for client, tag in state.get("state_tags", {}).items()}
         self.losers = state.get("state_losers", [])
+
+    def check_files(self) -> None:
+        for each in self.held.values():
+            if isinstance(each, StateFile):
+                each.check()
 
     def _file_named(self, name: str) -> ClientState:
         return cast(ClientState, StateFile(self._spill_folder() / Path(name).name))

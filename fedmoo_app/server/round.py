@@ -36,11 +36,14 @@ class Round:
     # The cohort's updates that a probe has already brought.
     probed: list[CheckedReply] = field(default_factory=list)
     opened_at: float = 0.0
+    # The number of updates of which the quorum is a share.
+    due: int = 0
 
     @property
-    def scorers_in_time(self) -> int:
-        """How many of them the round did not close on."""
-        return len(set(self.scorers.tolist()).difference(self.traffic.late))
+    def scorers_due(self) -> int:
+        """Late ones count too, except for those that `over-select` asked beyond its need."""
+        late = len(set(self.scorers.tolist()).intersection(self.traffic.late))
+        return len(self.scorers) - min(late, max(0, len(self.cohort) - self.due))
 
     def exchanged(self) -> Iterable[Reply]:
         return self.traffic.transport.exchange(self.request) if self.request.work else ()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmoo_app.data.federation import Roster
-from fedmoo_app.protocol.exchange import Reply, Survey
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Survey
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
@@ -81,6 +81,12 @@ class RoundResult:
             self.tallies.setdefault(split, {})[reply.client] = tally
         for split, survey in reply.surveys.items():
             self.surveys.setdefault(split, []).append(survey)
+
+    def take_personal_scores(self, task: Task) -> None:
+        """The scores of the clients' own models replace those of an incomplete shared one."""
+        for split, personal in PERSONAL_SPLITS.items():
+            self.tallies[split] = self.tallies.get(personal, {})
+        self.test, self.noised_test = self.pooled("test", task), None
 
     def pooled(self, split: str, task: Task) -> dict[str, float] | None:
         """The scores over all clients' samples of a split."""

@@ -104,7 +104,7 @@ class Server:
         self._score = Work.VALIDATE if privacy else Work.OBJECTIVE | Work.VALIDATE
         if not threshold.is_argmax:
             self._score |= Work.EXACT_RANKS
-        if not model.has_data:
+        if not (model.has_data or model.layout.local):
             self._score |= Work.TEST
         self._final_score = self._score | Work.TEST
         if privacy and not privacy.has_exact_scores:
@@ -184,7 +184,13 @@ class Server:
             probed = [each for each in probed if each.reply.client not in traffic.failures]
         elif closing:
             request = replace(request, closing=closing)
-        return Round(request, traffic, present, scorers, scored, cohort, probed, opened_at)
+        due = len(cohort)
+        if closing:
+            # Sites that are still busy with an earlier round must not make this one's quorum less.
+            if is_short and due == len(present):
+                due = min(self.enrolment.n_sc, reachable)
+            due = min(due, closing.needed or due)
+        return Round(request, traffic, present, scorers, scored, cohort, probed, opened_at, due)
 
     def close_round(self, current: Round, replies: Iterable[Reply]) -> RoundResult:
         """Make the next global model, and return the latest model's result.
@@ -194,7 +200,7 @@ class Server:
         aggregation, scored = self._aggregated(current, replies), current.scored
         self.stop_reason = ""
         if scored and self.constraints.are_met(scored):
-            self.stop_reason = self._early_stop.verdict(scored, current.scorers_in_time)
+            self.stop_reason = self._early_stop.verdict(scored, current.scorers_due)
         self._keep_if_best(current)
         self._settle(current)
         self._purse.note(current.traffic, is_trained=self._progress().trained > 0)
@@ -215,7 +221,7 @@ class Server:
         if not self.enrolment.roster.withholding:
             result.masked_loss = aggregation.masked_loss
         # Whether a secret cohort's round was skipped would tell of the cohort.
-        result.skipped = not self.health.admit(result, self.protection.hides_cohort)
+        result.skipped = not self.health.admit(result, self.protection.hides_cohort, current.due)
         if not result.skipped:
             self._advance(aggregation, current.cohort)
         result.constraint_weights = self.constraints.weights()
@@ -241,7 +247,9 @@ class Server:
         traffic = self.traffic(transport, download, Allowance(0, spare))
         personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._final_score | personal))
-        if (privacy := self.protection.privacy) and privacy.scores and len(scorers):
+        # Noised scores are of the shared model, which is not worth any epsilon if it is incomplete.
+        is_scored = len(scorers) and not self.model.layout.local
+        if (privacy := self.protection.privacy) and privacy.scores and is_scored:
             query = privacy.scores.query(download.kept, self._decision)
             request = replace(request, score_query=query)
         return Round(request, traffic, scorers, scorers, self._latest)
@@ -264,6 +272,8 @@ class Server:
             if query := final.request.score_query:
                 privacy.scores.receive(query, traffic.download.kept, self._decision, counts)
             result.noised_test = privacy.scores.scores(traffic.download.kept, self._decision)
+        if self.model.layout.local:
+            result.take_personal_scores(self.model.task)
         self._keep_if_best(final)
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
@@ -355,7 +365,8 @@ class Server:
         self.weights, self._previous_weights = state["weights"], state["previous_weights"]
         if state.get("start") is not None:
             self.model.initial_weights = state["start"]
-        self.best = BestModel.restored(state["best"], state) if state.get("best") else None
+        has_best = state.get("best") and not self.model.layout.local
+        self.best = BestModel.restored(state["best"], state) if has_best else None
         self.states.restore(state)
         self._latest = state["record"] and RoundResult.restored(state["record"])
         self._unreported = deque([self._latest] if self._latest else [], maxlen=2)
@@ -420,12 +431,13 @@ class Server:
         return own and (self.threshold.decision(own.positive, b"") or own)
 
     def _keep_if_best(self, current: Round) -> None:
-        if self.protection.withholds_scores:
+        # Clients make their own layers only for the last model, so no other can be used.
+        if self.protection.withholds_scores or self.model.layout.local:
             return
         if not may_act_on_scores(self.protection.terms.privacy, self.model.local.personalisation):
             return
         scored = current.scored
-        tally = scored and validated(scored, current.scorers_in_time, self._quorum)
+        tally = scored and validated(scored, current.scorers_due, self._quorum)
         if not (scored and tally and self.constraints.are_met(scored)):
             return
         kept = current.traffic.download.kept
@@ -463,15 +475,14 @@ class Server:
             previous = previous + (weights - self.weights)
         result.criteria = self.model.criteria(weights, previous)
         result.central_values = self.model.central_values(weights, previous)
-        if self.model.has_data:
+        # Without the layers that clients keep local, the model has no scores worth the name.
+        if self.model.has_data and not self.model.layout.local:
             result.central_test = self.model.test_tally(weights)
             result.test = self.protection.told(self.model.task.scores(result.central_test))
-            # Without the layers that clients keep local, any loss is possible.
-            if not self.model.layout.local:
-                # No single test row may decide whether a private model is saved.
-                is_private, limit = self.protection.privacy, self.model.task.diverged_loss
-                loss = self.model.trial_loss(weights) if is_private else result.test["loss"]
-                self.health.check_test_loss(result.server_round, loss, limit)
+            # No single test row may decide whether a private model is saved.
+            is_private, limit = self.protection.privacy, self.model.task.diverged_loss
+            loss = self.model.trial_loss(weights) if is_private else result.test["loss"]
+            self.health.check_test_loss(result.server_round, loss, limit)
 
     def _final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:

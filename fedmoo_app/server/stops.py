@@ -79,13 +79,16 @@ class Health:
         # The rounds with failures since the last good one.
         self._skipped: list[RoundResult] = []
 
-    def admit(self, result: RoundResult, counts_anyway: bool = False) -> bool:
-        """Whether enough of the cohort answered for the round to count, or it `counts_anyway`."""
-        usable, asked = len(result.train_losses), len(result.cohort)
+    def admit(self, result: RoundResult, counts_anyway: bool = False, due: int = 0) -> bool:
+        """Whether enough of the cohort answered for the round to count, or it `counts_anyway`.
+
+        `due` is the number of updates that the round waited for, if not the cohort's size.
+        """
+        usable, due = len(result.train_losses), due or len(result.cohort)
         late = sum(result.failures.get(client) == LATE for client in result.cohort)
-        # Being late is no fault, but whoever is quickest must not get past a robust aggregator.
+        # Whoever is quickest must not get past a robust aggregator.
         can_outvote = not late or usable >= self._least_cohort
-        if can_outvote and is_quorum(usable, asked - late, self._quorum):
+        if can_outvote and is_quorum(usable, due, self._quorum):
             self._skipped = []
             return True
         # A round that simulated absence left empty is no one's failure.
@@ -98,7 +101,7 @@ class Health:
             raise FedmooError(
                 f"{MOST_SKIPS_IN_A_ROW} rounds in a row got too few usable updates for "
                 f"quorum={self._quorum:g}; round {result.server_round} got {usable} of "
-                f"{len(result.cohort)}. The commonest reason: {self._last_reason()}"
+                f"{due}. The commonest reason: {self._last_reason()}"
             )
         return counts_anyway
 
@@ -149,4 +152,5 @@ class Health:
     def _last_reason(self) -> str:
         if not self._skipped:
             return "no client was available or selected"
-        return Counter(self._skipped[-1].failures.values()).most_common(1)[0][0]
+        reason = Counter(self._skipped[-1].failures.values()).most_common(1)[0][0]
+        return f"{reason}. Raise round-deadline, or lower quorum." if reason == LATE else reason

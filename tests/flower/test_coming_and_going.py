@@ -169,6 +169,21 @@ def test_after_most_were_late_the_few_others_do_not_train_alone(make_grid, on_gr
     summary = on_grid(grid, CONFIG | {"sites": 3, "round-deadline": 5}).summary
     assert failures(summary) == [{"north": LATE, "west": LATE}, {}, {}, {}]
     assert [len(line["cohort"]) for line in rounds(summary)] == [3, 3, 3, 3]
+    assert [line["skipped"] for line in rounds(summary)] == [True, False, False, False]
+
+
+def test_a_site_that_is_still_busy_counts_against_the_quorum(make_grid, on_grid, sites, clock):
+    seconds = {EAST: 1, NORTH: 1, WEST: 100}
+    grid = with_delays(make_grid, sites, clock, seconds)
+    delayed = grid.interfere
+
+    def north_is_late_in_round_two(node, order, serve):
+        seconds[NORTH] = 8 if order.request.server_round == 2 else 1
+        return delayed(node, order, serve)
+
+    grid.interfere = north_is_late_in_round_two
+    second = rounds(on_grid(grid, CONFIG | {"sites": 3, "round-deadline": 5}).summary)[1]
+    assert (second["cohort"], second["skipped"]) == (["east", "north"], True)
 
 
 def test_a_run_that_nobody_was_in_time_for_resumes_with_a_longer_deadline(

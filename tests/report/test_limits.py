@@ -54,10 +54,16 @@ def test_a_report_shows_each_clients_own_model_beside_it_alone(fit):
 
 
 def test_the_opening_goes_by_the_own_models(fit):
-    summary = fit(model="mlp", personalise="head", partition="dirichlet:0.2", baselines=True)
+    summary = fit(model="mlp", personalise="finetune", partition="dirichlet:0.2", baselines=True)
     opening = Path(summary["folder"], "report.html").read_text().partition("What did it cost")[0]
     own, shared = (f"{summary[key]['accuracy']:.2f}" for key in ("personal", "test"))
-    assert "own model" in opening and own in opening and shared not in opening
+    assert "own model" in opening
+    assert f"accuracy is {own}" in opening and f"accuracy is {shared}" not in opening
+
+
+def test_a_shared_model_with_an_untrained_head_has_no_column(fit):
+    summary = fit(model="mlp", personalise="head", num_server_rounds=2)
+    assert {row[2] for row in parts([summary], "Personal models")[-1].rows} == {None}
 
 
 @pytest.mark.parametrize("unit", ["client", "sample"])

@@ -48,11 +48,17 @@ def test_runs_without_an_output_dir_get_folders_of_their_own():
     assert first["weights_sha256"] == second["weights_sha256"]
 
 
-def test_a_continuation_that_diverges_sets_the_earlier_model_aside(tmp_path, monkeypatch):
+def test_a_continuation_that_diverges_keeps_the_finished_model(tmp_path, monkeypatch):
     config = CONFIG | {"output-dir": str(tmp_path)}
     run_locally(parse_settings(config), print)
     finished = (tmp_path / "model.safetensors").read_bytes()
     monkeypatch.setattr(Mean, "result", lambda self, rescale: self._total * float("nan"))
+    with pytest.raises(DivergenceError):
+        run_locally(parse_settings(config | {"resume": True, "num-server-rounds": 13}), print)
+    assert (tmp_path / "model.safetensors").read_bytes() == finished
+
+    # Without a summary that says so, the model is not known to be finished.
+    (tmp_path / "summary.finished.json").unlink()
     with pytest.raises(DivergenceError):
         run_locally(parse_settings(config | {"resume": True, "num-server-rounds": 13}), print)
     assert not (tmp_path / "model.safetensors").exists()

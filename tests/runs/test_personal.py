@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import simulated
 from job_kinds import run_until_round_two
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import fedmoo_app
@@ -66,6 +67,11 @@ def test_own_models_beat_the_shared_one_and_load_as_they_were_scored(wards, kind
     assert own == {name: each["accuracy"] for name, each in personal["clients"].items()}
     assert personal["accuracy"] == pytest.approx(np.mean(list(own.values())))
     assert personal["worst_client_accuracy"] == own[personal["worst_client"]] == min(own.values())
+    if kind in ("head", "batchnorm"):
+        assert summary["test"]["accuracy"] == personal["accuracy"]
+        with pytest.raises(FedmooError, match=f"untrained layers, since under personalise={kind}"):
+            fedmoo_app.load_model(summary["folder"], model=model)
+        return
     shared = fedmoo_app.load_model(summary["folder"], model=model)
     assert shared.evaluate(wards, site_folders=True)["accuracy"] == summary["test"]["accuracy"]
 
@@ -204,7 +210,7 @@ def test_only_the_head_differs_between_clients_and_the_unselected_get_one_too(fi
     summary = fit(
         model="mlp", personalise="head", n_ac=3, n_sc=1, num_server_rounds=1, weight_decay=0.1
     )
-    shared = fedmoo_app.load_model(summary["folder"]).module.state_dict()
+    shared = load_file(Path(summary["folder"], "model.safetensors"))
     assert len(summary["personal"]["clients"]) == 3
     for name in summary["personal"]["clients"]:
         own = fedmoo_app.load_model(summary["folder"], client=int(name)).module.state_dict()
@@ -270,17 +276,11 @@ def test_the_loss_without_the_local_layers_ends_no_run(fit, monkeypatch):
     """Untrained, the local head leaves the shared model near chance, which is 2.3."""
     monkeypatch.setattr(Classification, "diverged_loss", 1.0)
     summary = fit(model="mlp", personalise="head", local_epochs=3, eval_every=0)
-    assert summary["test"]["loss"] > 1 and summary["personal"]["accuracy"] > 0.9
+    assert summary["test"]["loss"] < 1 and summary["personal"]["accuracy"] > 0.9
     assert len(summary["personal"]["clients"]) == 4
 
 
-def test_the_verdicts_go_by_the_own_models(fit, monkeypatch):
-    told = []
-    monkeypatch.setattr("fedmoo_app.runs.own_models.tell_once", told.append)
+def test_the_verdicts_go_by_the_own_models(fit):
     summary = fit(model="mlp", personalise="head", partition="dirichlet:0.2", baselines=True)
     own = summary["personal"]["accuracy"]
-    assert summary["baselines"]["federated"]["accuracy"] == own > summary["test"]["accuracy"] + 0.1
-    fedmoo_app.load_model(summary["folder"], client=0)
-    assert not told
-    fedmoo_app.load_model(summary["folder"])
-    assert "local layers are untrained" in told[0]
+    assert summary["baselines"]["federated"]["accuracy"] == own == summary["test"]["accuracy"]

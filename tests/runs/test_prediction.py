@@ -119,7 +119,7 @@ def test_a_bad_row_leaves_the_earlier_output_whole(ward, tmp_path):
     lines = ["PatientID,age,region,state", *ward_rows(20_000), "Z,old,north,ill"]
     data, output = written(tmp_path / "bad.csv", "\n".join(lines)), tmp_path / "out.csv"
     output.write_text("earlier")
-    assert "line 20002" in refusal(ward, data, "-o", output)
+    assert "line 20002" in refusal(ward, data, "-o", output, "--overwrite")
     assert output.read_text() == "earlier"
     assert {file.name for file in tmp_path.iterdir()} == {"bad.csv", "out.csv"}
 

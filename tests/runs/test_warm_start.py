@@ -100,7 +100,8 @@ def test_what_does_not_fit_is_named(fit, first, later, tmp_path):
         "lack columns of its model: 'ward'": {"drop_columns": "ward"},
         "no column to learn from": {"drop_columns": "age,ward"},
         'model="cnn": differs from that of init-from.*model="mlp"': {"model": "cnn"},
-        "has class targets": {"task": "regression", "label_column": "age"},
+        "has class targets": {"task": "regression", "label_map": "ill:1/well:0/dead:2"},
+        '"age" is an input of its model': {"task": "regression", "label_column": "age"},
         "init-from=.*there is no": {"init_from": tmp_path},
         "neither a run's folder nor its model": {"init_from": later},
     }

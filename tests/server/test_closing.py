@@ -1,10 +1,14 @@
 """Rounds that close early, in modelled time."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 from three_sites import rounds
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.protocol.exchange import LATE
+from fedmoo_app.server.round import Round
 
 
 @pytest.fixture
@@ -36,6 +40,31 @@ def test_a_round_lasts_until_it_closes_and_late_work_is_spent(timed, keys, late,
 def test_a_late_update_does_not_reach_the_model(timed):
     closed, without = timed(round_deadline=20), timed(excluded_clients="3", n_ac=3, n_sc=3)
     assert closed["test"]["loss"] == pytest.approx(without["test"]["loss"], rel=1e-5)
+
+
+def test_late_clients_count_against_the_quorum(timed):
+    summary = timed(round_deadline=20, quorum=0.75)
+    assert not summary["skipped_rounds"]
+    assert "Client '3' was late whenever it was selected" in " ".join(summary["warnings"])
+    with pytest.raises(FedmooError, match=r"No round got enough .*Raise round-deadline"):
+        timed(round_deadline=20, quorum=0.76)
+
+
+def test_the_quorum_of_an_over_selected_round_is_a_share_of_n_sc(timed):
+    keys = {"n_sc": 3, "over_select": 1.3}
+    assert not timed(**keys, quorum=1.0)["skipped_rounds"]
+    assert not timed(**keys, round_deadline=5, quorum=0.6)["skipped_rounds"]
+    with pytest.raises(FedmooError, match="No round got enough"):
+        timed(**keys, round_deadline=5, quorum=0.7)
+
+
+def test_late_scorers_count_against_the_quorum_of_a_stop():
+    def due(cohort, needed):
+        traffic, clients = SimpleNamespace(late=[1, 2, 3]), np.arange(4)
+        weights = dict.fromkeys(range(cohort), 1.0)
+        return Round(None, traffic, clients, clients, None, weights, due=needed).scorers_due
+
+    assert (due(4, 4), due(4, 3), due(4, 1)) == (4, 3, 1)
 
 
 def test_those_in_time_can_meet_a_target(timed):
