@@ -44,6 +44,7 @@ def job(function):
 
 
 def write_data():
+    import pandas as pd
     import pyarrow as pa
     import pyarrow.parquet as pq
     from PIL import Image
@@ -62,6 +63,7 @@ def write_data():
     write_workbook("patients.xlsx", rows)
     columns = {name: values for name, *values in zip(*rows, strict=True)}
     pq.write_table(pa.table(columns), "patients.parquet")
+    pd.DataFrame(columns).to_stata("patients.dta", write_index=False, version=118)
     for number, (picture, label) in enumerate(zip(*pictures(150), strict=True)):
         path = Path(f"photos/{label}/{number}.{('png', 'jpg')[number % 2]}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -154,7 +156,7 @@ def help_pages(environment=sys.prefix):
 
 @job
 def tables():
-    files = ("patients.csv", "windows.csv", "patients.xlsx", "patients.parquet")
+    files = ("patients.csv", "windows.csv", "patients.xlsx", "patients.parquet", "patients.dta")
     runs = [train(TABLE | {"dataset": file}, 0.9) for file in files]
     assert len({run["weights_sha256"] for run in runs}) == 1
 

@@ -40,7 +40,7 @@ def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
     return replace(
         run,
         text_column=site.text_column or run.text_column,
-        image_column=site.image_column or run.image_column,
+        takes_image_ids=bool(site.image_column),
         subject_column=site.subject_column or run.subject_column,
         drop_columns=site.drop_columns or run.drop_columns,
         pretrained=model_at(site, run.pretrained),

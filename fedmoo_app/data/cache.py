@@ -21,11 +21,13 @@ from fedmoo_app.data.readers import Source
 from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 12
+_VERSION = 13
 _ARRAYS: tuple[str, ...] = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
 _ARRAYS += ("group_train", "group_test", "unused_train", "unused_test")
 _ARRAYS += ("subject_train", "subject_test")
 _NAMES = ("site_names", "notes", "group_columns")
+# A source this small is hashed at every load, as some file systems keep no true times.
+_HASHED_BYTES, _HASHED_FILES = 1 << 24, 256
 _MANIFEST = "manifest.json"
 _COLUMNS = TypeAdapter(tuple[Column, ...])
 
@@ -47,17 +49,37 @@ def load_cached(source: Source, columns: tuple[object, ...], options: ReadOption
         if dataset := _open(entry, source):  # built by another process while this one waited
             return dataset
         source.fetch()
-        source_stamps = _stamps(source.files)
+        state = _state(source.files)
         dataset = assemble(source.name, source.read(), options)
         if locked and dataset.cells is None:
             with suppress(OSError):
-                _store(entry, dataset, source_stamps)
+                _store(entry, dataset, {"source": state, "more": _state(source.more_files())})
         return _open(entry, source) or dataset
 
 
 def _stamps(files: Iterable[Path]) -> dict[str, list[int]]:
-    statuses = {file: file.stat() for file in files if file.exists()}
-    return {str(file): [status.st_size, status.st_mtime_ns] for file, status in statuses.items()}
+    """A copy can keep a file's size and modification time, but not its change time."""
+    stamps = {}
+    for file in files:
+        with suppress(OSError):
+            status = file.stat()
+            stamps[str(file)] = [
+                status.st_size,
+                status.st_mtime_ns,
+                status.st_ctime_ns,
+                status.st_ino,
+            ]
+    return stamps
+
+
+def _state(files: Iterable[Path]) -> dict[str, Any]:
+    """What differs whenever the files' content does."""
+    state: dict[str, Any] = _stamps(files)
+    if len(state) <= _HASHED_FILES and sum(stamp[0] for stamp in state.values()) <= _HASHED_BYTES:
+        for file in filter(Path.is_file, map(Path, list(state))):
+            with suppress(OSError):  # its reader will say so, if it needs the file
+                state[str(file)] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return state
 
 
 def _array_stamps(folder: Path) -> list[list[int]]:
@@ -69,7 +91,9 @@ def _open(entry: Path, source: Source) -> Dataset | None:
     try:
         manifest = json.loads((entry / _MANIFEST).read_bytes())
         stamps = manifest["arrays"]
-        if manifest["source"] != _stamps(source.files) or stamps != _array_stamps(entry):
+        if manifest["source"] != _state(source.files) or stamps != _array_stamps(entry):
+            return None
+        if manifest["more"] != _state(map(Path, manifest["more"])):
             return None
         arrays = {
             name: np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r", allow_pickle=False))
@@ -85,7 +109,7 @@ def _open(entry: Path, source: Source) -> Dataset | None:
         return None
 
 
-def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -> None:
+def _store(entry: Path, dataset: Dataset, sources: dict[str, Any]) -> None:
     """Files are replaced, never rewritten, so processes that have them mapped are unharmed."""
     draft = entry.with_suffix(".draft")
     try:
@@ -96,7 +120,7 @@ def _store(entry: Path, dataset: Dataset, source_stamps: dict[str, list[int]]) -
                 file.flush()
                 os.fsync(file.fileno())
         manifest = {
-            "source": source_stamps,
+            **sources,
             "arrays": _array_stamps(draft),
             **{name: getattr(dataset, name) for name in _NAMES},
             "fingerprint": dataset.fingerprint,

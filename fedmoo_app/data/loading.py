@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from fedmoo_app.data.readers import (
     hub,
     idx,
     image_folder,
+    image_tables,
     npz,
     site_folder,
     split_of,
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from fedmoo_app.data.readers.own import Memo
 
 _FORMATS = (
-    "an .npz file, a table, or a folder with a folder of images for each class, "
+    "an .npz file, a table, or a folder with images and their table, with a folder for each class, "
     'with train and test tables or with IDX files. A folder of sites needs partition="site"'
 )
 _EXAMPLE = "digits"
@@ -100,6 +102,10 @@ def load_dataset(
         else:
             source = _with_tokenizer(find_source(name, data_dir, columns, site_folders), options)
             dataset = load_cached(source, (label_column, site_column, site_folders), options)
+        if options.table.image_column and dataset.columns:
+            raise FedmooError(
+                "image-column is set, but its tables name no images within the folder"
+            )
         for note in dataset.notes:
             tell_once(f"Note on {dataset.name}: {note}.")
         if dataset.class_names and not allow_one_class:
@@ -138,16 +144,29 @@ def _with_tokenizer(source: Source, options: ReadOptions) -> Source:
 
 
 def _source_at(path: Path, columns: Columns) -> Source:
-    if source := npz.find(path, options=columns.options) or idx.find(path):
+    if source := npz.find(path, False, columns.options) or idx.find(path):
         return source
     source = table_files.find(path, columns)
-    # A train.csv beside a train folder lists the images in it; it is not the data.
-    if source is None or any(sub.is_dir() and split_of(sub.name) for sub in visible(path)):
-        source = image_folder.find(path) or source or table_files.find_lone(path, columns)
+    # Beside a train folder with a folder for each class, a train.csv is not the data.
+    prefers_folders = source is None or any(
+        sub.is_dir() and split_of(sub.name) for sub in visible(path)
+    )
+    files: list[Path] = []
+    if path.is_dir():
+        # Tables of splits need no access to the folders beside them.
+        with suppress(*() if prefers_folders else (OSError,)):
+            files = list(image_folder.files_under(path.resolve()))
+    if listed := image_tables.find(path, files, columns):
+        return listed
+    if prefers_folders:
+        source = image_folder.find(path, files) or source or table_files.find_lone(path, columns)
     if source:
         return source
     if any(map(image_folder.is_image, visible(path))):
-        raise FedmooError(f"{path} holds images, but needs a folder of them for each class")
+        raise FedmooError(
+            f"{path} holds images, but needs a folder of them for each class, or a table "
+            "with their file names and labels"
+        )
     if image_folder.is_image(path):
         raise FedmooError(f"{path} is one image; give a folder with a folder for each class")
     if path.suffix.lower() == ".numbers":

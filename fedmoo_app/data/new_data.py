@@ -16,6 +16,7 @@ from fedmoo_app.data.identifiers import is_named_identifier
 from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.data.preprocessing import Preprocessing
 from fedmoo_app.data.readers import idx, image_folder, npz, table_files, visible
+from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.parquet import ArrowTable
 from fedmoo_app.data.readers.tables import named_in
 from fedmoo_app.data.scoring_data import scoring_data
@@ -75,17 +76,26 @@ def _of_table(
 ) -> Iterator[Part]:
     encoder, names = Encoder(preprocessing.feature_names), None
     far: Counter[str] = Counter()
-    for table in table_files.read_parts(path, replace(preprocessing.sought, keeps_empty_rows=True)):
+    totals = _Totals(preprocessing)
+    tables = table_files.read_parts(path, replace(preprocessing.sought, keeps_empty_rows=True))
+    images, is_of_images = (
+        ImageFiles(path.parent.resolve(), True),
+        preprocessing.schema.input_kind == "image",
+    )
+    for table in _in_small_parts(tables) if is_of_images else tables:
         if names is None:
             names = _id_columns(table, preprocessing, id_columns)
             notes += table.notes
-        pictures = table.pictures() if isinstance(table, ArrowTable) else None
         if preprocessing.feature_names:
             raw = preprocessing.encoded(table, encoder)
             far += _far_values(raw, preprocessing)
+            totals.add(table, raw)
         elif preprocessing.schema.input_kind == "text":
             raw = preprocessing.raw(preprocessing.texts_of(table), notes)
         else:
+            pictures = table.pictures() if isinstance(table, ArrowTable) else None
+            if is_of_images and not pictures:
+                pictures = images.of_new_rows(table, preprocessing.keys.image_column)
             raw = preprocessing.raw(pictures or table, notes)
         # A column without a name is in those parts alone where it has values.
         blank = [""] * len(table)
@@ -96,13 +106,47 @@ def _of_table(
             },
             raw,
         )
+    totals.refuse()
     notes += encoder.notes()
     if far:
         notes.append(
             f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
             f"{listed([f'{count:,} in {name}' for name, count in far.items()])}. Check their "
-            "units, the order of the columns, and for a totals row"
+            "units and the order of the columns"
         )
+
+
+class _Totals:
+    """Finds a last row that is the sum of the others and dwarfs each, as training does."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self._names = () if preprocessing.has_second_rules else preprocessing.feature_names
+        self._sums, self._largest, self._last = np.zeros((3, len(self._names)))
+        self._place = ""
+
+    def add(self, table: Table, raw: np.ndarray) -> None:
+        if self._names:
+            rows = np.nan_to_num(np.vstack([self._last, raw.reshape(len(raw), -1)]))
+            self._sums += rows[:-1].sum(axis=0)
+            self._largest = np.maximum(self._largest, abs(rows[:-1]).max(axis=0))
+            self._last, self._place = rows[-1], table.place(len(table) - 1)
+
+    def refuse(self) -> None:
+        is_total = (abs(self._last) > 5 * self._largest) & np.isclose(
+            self._last, self._sums, 1e-3, 0
+        )
+        if is_total.any():
+            raise FedmooError(
+                f'column "{self._names[is_total.argmax()]}" in {self._place} is the sum of the '
+                "cells above; remove the totals row"
+            )
+
+
+def _in_small_parts(tables: Iterator[Table]) -> Iterator[Table]:
+    """A row that names an image is far smaller than that image."""
+    for table in tables:
+        parts = np.arange(len(table)) // _AT_ONCE
+        yield from (table.only(parts == part) for part in range(parts[-1] + 1))
 
 
 def _far_values(raw: np.ndarray, preprocessing: Preprocessing) -> Counter[str]:

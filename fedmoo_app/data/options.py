@@ -11,7 +11,9 @@ class ReadOptions:
     input_kind: str = "auto"
     target_kind: TargetKind = "class"
     text_column: str = ""
-    image_column: str = ""
+    # Whether a lone table's cells may name images without their ending. On a real site that takes
+    # the site's own `image-column`, or a server could reach the images that lie near its table.
+    takes_image_ids: bool = True
     subject_column: str = ""
     drop_columns: str = ""
     keep_columns: str = ""

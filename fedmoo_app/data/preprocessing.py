@@ -18,6 +18,7 @@ from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
 from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
@@ -55,7 +56,8 @@ class Preprocessing:
         is_text = self.schema.input_kind == "text"
         text = self.schema.text_column or USUAL_TEXT_COLUMN
         expected = {text} if is_text else set(map(features.column_of, self.feature_names))
-        return Sought(expected, self.keys, Columns(self.label_column).label_names, is_text)
+        labels = Columns(self.label_column).label_names
+        return Sought(expected, self.keys, labels, is_text, has_second_rules=self.has_second_rules)
 
     def inputs_of(self, samples: NewSamples) -> Inputs:
         """Tell tables, images, texts and arrays apart, of many samples or one."""
@@ -67,7 +69,11 @@ class Preprocessing:
             if not (is_table or table_files.is_table(path, loosely=True)):
                 return [_picture(path)]
             table = table_files.read_table(path, self.sought)
-            return (table.pictures() if isinstance(table, parquet.ArrowTable) else None) or table
+            found = table.pictures() if isinstance(table, parquet.ArrowTable) else None
+            if self.schema.input_kind == "image" and not found:
+                files = ImageFiles(path.parent.resolve(), takes_ids=True)
+                found = files.of_new_rows(table, self.keys.image_column)
+            return found or table
         # As arrays, a data frame would lose its column names and an image its palette.
         if isinstance(samples, Mapping) or (self.feature_names and hasattr(samples, "columns")):
             return _table(samples)

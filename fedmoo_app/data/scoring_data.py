@@ -89,6 +89,7 @@ def scoring_data(
         schema.target_kind,
         schema.text_column,
         pretrained=preprocessing.pretrained,
+        subject_column="none",
         table=preprocessing.keys,
         has_second_rules=preprocessing.has_second_rules,
     )

@@ -34,6 +34,7 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
         input_kind=kind,
         cleared_columns=settings.category_columns,
         features=(),
+        takes_image_ids=True,
         is_private=bool(settings.privacy) and not rules.has_first_privacy_rules,
         splits_blindly=settings.privacy == "sample" and rules.has_first_privacy_rules,
         group_columns=group_columns(terms_of(settings)),

@@ -204,7 +204,7 @@ def load_model(
     client: str | int | None = None,
     model: str = "",
     task: str = "",
-    **table_keys: str,
+    **table_keys: str | int,
 ) -> SavedModel:
     """Load the model of a run folder, or a `model.safetensors` file.
 

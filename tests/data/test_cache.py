@@ -2,12 +2,13 @@ import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from fedmoo_app.data import assembly
+from fedmoo_app.data import assembly, cache
 from fedmoo_app.data.loading import load_dataset
 
 X = np.arange(40, dtype=np.uint8).reshape(10, 4)
@@ -43,6 +44,28 @@ def test_a_changed_source_replaces_its_entry_and_spares_those_who_use_it(tmp_pat
     os.utime("a.npz", (1, 1))
     assert (load_dataset("a.npz").x_train == X + 1).all() and (before.x_train == X).all()
     assert len(list(tmp_path.rglob("x_train.npy"))) == 1
+
+
+@pytest.mark.parametrize("hashed_bytes", [0, 1 << 24])
+def test_new_content_of_the_same_size_and_date_is_read(monkeypatch, decoder, hashed_bytes):
+    monkeypatch.setattr(cache, "_HASHED_BYTES", hashed_bytes)
+    file = Path("a.npz")
+    before = file.stat()
+    for _ in range(2):
+        load_dataset("a.npz")
+    save(X + 1)
+    while True:
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if file.stat().st_ctime_ns != before.st_ctime_ns:  # the clock may be coarse
+            break
+    assert (load_dataset("a.npz").x_train == X + 1).all() and decoder.call_count == 2
+
+
+def test_a_small_source_needs_no_true_times(monkeypatch):
+    monkeypatch.setattr(cache, "_stamps", lambda files: {str(file): [1] for file in files})
+    load_dataset("a.npz")
+    save(X + 1)
+    assert (load_dataset("a.npz").x_train == X + 1).all()
 
 
 @pytest.mark.parametrize("name", ["x_train.npy", "manifest.json"])

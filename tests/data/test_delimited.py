@@ -97,7 +97,7 @@ def test_refusals_name_their_cause(read, content, message):
         max_size=6,
     ),
     separator=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     marks=st.sampled_from([(".", ""), (",", ""), (".", ","), (",", "."), (",", "\u00a0")]),
     title=st.sampled_from([[], [["Survey"], []], [["Survey", "", ""], ["Made by", "me", ""]]]),

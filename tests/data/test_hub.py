@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -41,6 +42,15 @@ def test_a_hugging_face_table(tmp_path):
     data = load_dataset("hf:d")
     assert data.feature_names == ("x", "kind=p", "kind=q")
     assert (data.x_test.tolist(), data.y_test.tolist()) == ([[3.5, 0, 1]], [1])
+
+
+def test_a_local_folder_is_read_as_it_now_is(tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "d").mkdir()
+    for value in (1, 2):
+        (tmp_path / "d/train.csv").write_text("x,label\n" + f"{value},a\n{value},b\n" * 3)
+        os.utime(tmp_path / "d/train.csv", (1, 1))
+        assert set(load_dataset("hf:d").x_train.flat) == {value}
 
 
 def test_hugging_face_images(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 
 NOISE = np.random.default_rng(0).normal(size=60).tolist()
 SORTED = ["no"] * 30 + ["yes"] * 30
@@ -57,10 +58,33 @@ def test_classes_that_differ_in_case_between_sites_get_a_note():
 
 
 @pytest.mark.parametrize(("name", "sites"), [("d", True), ("d/north.npz", False)])
-def test_labels_that_are_not_positions_in_class_names_get_a_note(name, sites):
-    np.savez("d/north.npz", x=NOISE, y=[1, 2, 3] * 20, class_names=["cat", "dog", "fox"])
-    (note,) = load_dataset(name, site_folders=sites).notes
-    assert "the labels 1 to 3 are matched to class_names in order" in note
+def test_labels_from_1_beside_class_names_are_refused(name, sites):
+    def classes(labels, **options):
+        np.savez("d/north.npz", x=NOISE, y=labels * 20, class_names=["cat", "dog", "fox"])
+        data = load_dataset(name, site_folders=sites, options=ReadOptions(**options))
+        return data.class_names
+
+    for labels in ([1, 2, 3], ["1", "2", "3"], [1.0, 2.0, 3.0], [-1, 0, 1]):
+        with pytest.raises(SettingError, match="number them from 0 to 2"):
+            classes(labels)
+    assert (
+        classes([10, 20, 30]) == classes([1, 2, 3], has_second_rules=True) == ("cat", "dog", "fox")
+    )
+    assert classes([1, 2, 2]) == ("dog", "fox")
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "group"),
+    [
+        ("x_train", "y_train", "y"),
+        ("x", "y", "y"),
+        ("train_images", "train_labels", "train_labels"),
+    ],
+)
+def test_the_labels_of_an_archive_are_no_group(x, y, group):
+    np.savez("a.npz", **{x: NOISE, y: [0, 1] * 30})
+    with pytest.raises(SettingError, match="is the label itself"):
+        load_dataset("a.npz", options=ReadOptions(group_columns=(group,)))
 
 
 def test_two_versions_of_a_parquet_split_are_not_joined():

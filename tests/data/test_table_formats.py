@@ -13,6 +13,8 @@ from table_files import federation, loaded, patients, write
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 
 
 @pytest.fixture(autouse=True)
@@ -124,7 +126,7 @@ def test_the_limits_hold_for_what_a_file_unpacks_to_and_for_one_sample(monkeypat
         loaded("t.npz")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("labels", [("guéri", "décédé"), ("€", "£"), ("Ääni", "ei")])
 @pytest.mark.parametrize("rows", [10, 30_000])
 def test_western_text_needs_no_key(encoding, labels, rows):
@@ -141,11 +143,19 @@ def test_western_text_needs_no_key(encoding, labels, rows):
         ("shift_jis", ("健康", "病気")),
     ],
 )
-def test_another_code_page_asks_for_its_key(encoding, labels):
+def test_encoding_settles_another_code_page(encoding, labels):
     Path("t.csv").write_bytes(write("t.csv", patients(labels=labels)).read_text().encode(encoding))
-    with pytest.raises(FedmooError, match="set its encoding"):
-        loaded("t.csv")
     assert loaded("t.csv", encoding=encoding).class_names == labels
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_needs_its_key_unless_the_run_is_older(encoding):
+    Path("t.csv").write_bytes(write("t.csv", patients()).read_text().encode(encoding))
+    with pytest.raises(FedmooError, match=r"set its encoding, .* utf-16-le"):
+        loaded("t.csv")
+    assert loaded("t.csv", encoding=encoding).class_names == ("ill", "well")
+    older = load_dataset("t.csv", options=ReadOptions(has_second_rules=True))
+    assert older.class_names == ("ill", "well")
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "base64"])

@@ -19,13 +19,14 @@ _SPLITS = {
 
 @dataclass(frozen=True)
 class Source:
-    """`fetch` downloads any of `files` that are absent, and `read` decodes them."""
+    """`fetch` downloads absent `files`, and `read` decodes them; it may consult `more_files`."""
 
     name: str
     location: Path
     files: Sequence[Path]
     read: Callable[[], Content]
     fetch: Callable[[], None] = lambda: None
+    more_files: Callable[[], Sequence[Path]] = tuple
 
 
 def is_visible(name: str) -> bool:

@@ -2,11 +2,10 @@
 
 import re
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +25,7 @@ _FIRST_LABELS = {
 }
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """Where a torchvision class keeps its files, under its root."""
 
     class_name: str
@@ -55,7 +53,8 @@ NAMES = ("digits", *_LAYOUTS)
 
 def canonical_name(name: str) -> str | None:
     """The built-in that `name` spells, whatever its case, hyphens and underscores."""
-    return next((known for known in NAMES if _letters(known) == _letters(name)), None)
+    letters = re.sub(r"[-_\s]", "", name).lower()
+    return next((known for known in NAMES if known.replace("-", "") == letters), None)
 
 
 def source(name: str, root: Path) -> Source:
@@ -66,15 +65,13 @@ def source(name: str, root: Path) -> Source:
         package = Path(spec.origin if spec and spec.origin else "sklearn")
         return Source(name, package, [package], _read_digits)
     layout = _LAYOUTS[name]
-    if layout.files == idx.FILE_NAMES:
-        return _idx_source(name, root)
-    files = [root / layout.folder / file for file in layout.files]
-    fetch = _fetcher(name, root, lambda: all(file.is_file() for file in files))
-    return Source(name, root, files, lambda: _read_torchvision(name, root), fetch)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name).lower()
+    folder, fetch = root / layout.folder, partial(_fetch, name, root)
+    if layout.files != idx.FILE_NAMES:
+        files = [folder / file for file in layout.files]
+        return Source(name, root, files, partial(_read_torchvision, name, root), fetch)
+    folder = _idx_folder(name, root) or folder
+    files = [folder / file for file in idx.SPELLINGS]
+    return Source(name, folder, files, partial(_read_idx, name, folder, root), fetch)
 
 
 def _read_digits() -> Content:
@@ -84,15 +81,10 @@ def _read_digits() -> Content:
     return Content.of_arrays(digits.images.astype(np.uint8), digits.target)
 
 
-def _idx_source(name: str, root: Path) -> Source:
-    downloads = root / _LAYOUTS[name].folder
-    folder = next(filter(idx.is_complete, [downloads, root / name, root]), downloads)
-    return Source(
-        name,
-        folder,
-        idx.candidates(folder),
-        lambda: _read_idx(name, folder, root),
-        _fetcher(name, root, lambda: idx.is_complete(folder)),
+def _idx_folder(name: str, root: Path) -> Path | None:
+    folders = (root / _LAYOUTS[name].folder, root / name, root)
+    return next(
+        (each for each in folders if tuple(idx.files_in(each)) == _LAYOUTS[name].files), None
     )
 
 
@@ -107,34 +99,31 @@ def _read_idx(name: str, folder: Path, root: Path) -> Content:
     return content
 
 
-def _torchvision_split(name: str, root: Path, split: str, download: bool) -> Any:
+def _torchvision_splits(name: str, root: Path, download: bool) -> list[Any]:
     from torchvision import datasets
 
-    selector = {"split": split} if name in ("svhn", "stl10") else {"train": split == "train"}
-    return getattr(datasets, _LAYOUTS[name].class_name)(str(root), download=download, **selector)
+    load = partial(getattr(datasets, _LAYOUTS[name].class_name), str(root), download=download)
+    if name in ("svhn", "stl10"):
+        return [load(split="train"), load(split="test")]
+    return [load(train=True), load(train=False)]
 
 
-def _fetcher(name: str, root: Path, is_present: Callable[[], bool]) -> Callable[[], None]:
-    def fetch() -> None:
-        if is_present():
-            return
-        # Torchvision sets no timeout, so a firewall that drops packets would hang the run.
-        timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(timeout or _STALLED_DOWNLOAD_SECONDS)
-        try:
-            for split in ("train", "test"):
-                _torchvision_split(name, root, split, download=True)
-        except Exception as error:
-            layout = _LAYOUTS[name]
-            raise FedmooError(
-                f"the download failed ({' '.join(str(error).split())}). "
-                f"Put {', '.join(layout.files)} into {root / layout.folder}, "
-                "or set data-dir to a folder that has the dataset"
-            ) from error
-        finally:
-            socket.setdefaulttimeout(timeout)
-
-    return fetch
+def _fetch(name: str, root: Path) -> None:
+    _, folder, files = _LAYOUTS[name]
+    if _idx_folder(name, root) or all((root / folder / file).is_file() for file in files):
+        return
+    # Torchvision sets no timeout, so a firewall that drops packets would hang the run.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(timeout or _STALLED_DOWNLOAD_SECONDS)
+    try:
+        _torchvision_splits(name, root, download=True)
+    except Exception as error:
+        raise FedmooError(
+            f"the download failed ({' '.join(str(error).split())}). Put {', '.join(files)} into "
+            f"{root / folder}, or set data-dir to a folder that has the dataset"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
 
 
 def _read_torchvision(name: str, root: Path) -> Content:
@@ -142,8 +131,7 @@ def _read_torchvision(name: str, root: Path) -> Content:
     files = f"{', '.join(layout.files)} in {root / layout.folder}"
     with reading(f"one of {files}"):
         try:
-            train = _torchvision_split(name, root, "train", download=False)
-            test = _torchvision_split(name, root, "test", download=False)
+            train, test = _torchvision_splits(name, root, download=False)
         except RuntimeError as error:
             if "corrupted" not in str(error):
                 raise

@@ -4,7 +4,6 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from fedmoo_app.base import limits
@@ -20,18 +19,16 @@ _CHANCE_LINES = 3
 
 
 def read_delimited(path: Path, expected: Collection[str] = ()) -> TextTable:
-    return body(path, Sought(expected), limits.TEXT_FILE_BYTES).whole()
+    sought = Sought(expected)
+    return body(TextFile(path, sought, limits.TEXT_FILE_BYTES), sought).whole()
 
 
-def body(path: Path, sought: Sought, most_bytes: int) -> Body:
-    file = TextFile(path, sought.keys.encoding, most_bytes)
+def body(file: TextFile, sought: Sought) -> Body:
     separator, probe = _layout(file, sought)
-    header = probe.header(path)
-    if file.is_guessed:
-        note = f"{path} is read as Windows-1252; if its letters come out wrong, set encoding"
-        header = replace(header, notes=(*header.notes, note))
-    rows = _rows(file, separator, header.first_line, sought.has_prose)
-    return Body(path, separator, header, rows, sought)
+    header = probe.header(file.path, file.notes)
+    # A heading may have line breaks, so only reading the header shows where it ends.
+    rows = _rows(file, separator, 1, sought.has_prose)
+    return Body(file.path, separator, header, rows, sought)
 
 
 def _layout(file: TextFile, sought: Sought) -> tuple[str, Probe]:
@@ -74,14 +71,13 @@ def _rows(
             if cells and cells[-1].endswith("\0"):
                 if cells != ["\0"]:
                     raise csv.Error("a quotation mark is never closed")
-            elif not any(map(str.strip, cells)):
-                yield line, cells
             else:
-                if next_line - line > 1 and not _looks_like_rows(cells, separator):
+                is_long = next_line - line > 1 and any(map(str.strip, cells))
+                if is_long and not _looks_like_rows(cells, separator):
                     has_long_texts = True
-                elif next_line - line > _CHANCE_LINES and not has_prose:
-                    raise _stray_quotes(path, line, next_line - 1)
-                elif next_line - line > 1:
+                elif is_long:
+                    if next_line - line > _CHANCE_LINES and not has_prose:
+                        raise _stray_quotes(path, line, next_line - 1)
                     doubt = doubt or _stray_quotes(path, line, next_line - 1)
                 yield line, cells
             line = next_line

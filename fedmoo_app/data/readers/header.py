@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.readers import stacked_header
 from fedmoo_app.data.readers.cells import is_gap, normalise_name
 from fedmoo_app.data.readers.numerals import is_numeral
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
@@ -39,6 +40,8 @@ class Sought:
     has_prose: bool = False
     keeps_empty_rows: bool = False
     is_private: bool = False
+    has_second_rules: bool = False
+    has_classes: bool = True
 
     @cached_property
     def names(self) -> set[str]:
@@ -46,9 +49,8 @@ class Sought:
 
     @cached_property
     def columns(self) -> list[str]:
-        if not self.keys.columns.strip():
-            return []
-        columns = [name.strip() for name in self.keys.columns.split(",")]
+        text = self.keys.columns.strip()
+        columns = [name.strip() for name in text.split(",")] if text else []
         if len(set(map(normalise_name, columns)) - {""}) < len(columns):
             problem = "needs a name of its own for each column, between commas"
             raise SettingError("columns", self.keys.columns, problem, "age,sex,label")
@@ -63,6 +65,8 @@ class Header:
     first_line: int
     notes: tuple[str, ...] = ()
     rows_above: int = 0
+    # As the file has them. Files that were joined end to end repeat these.
+    rows: Collection[list[str]] = ()
 
 
 class Probe:
@@ -71,6 +75,7 @@ class Probe:
     def __init__(self, rows: list[Row], sought: Sought) -> None:
         self._rows, self._sought = rows, sought
         self.width, self._even = Counter(len(cells) for _, cells in rows[::-1]).most_common(1)[0]
+        self.is_even = self._even == len(rows)
         self._filled = {line: sum(bool(cell.strip()) for cell in cells) for line, cells in rows}
         self._full = max(self._filled[line] for line, cells in rows if len(cells) == self.width)
         self._named = [row for row in rows if sought.names & set(map(normalise_name, row[1]))]
@@ -86,52 +91,46 @@ class Probe:
         return 0 if self._is_below_data else len(found)
 
     @property
-    def is_even(self) -> bool:
-        return self._even == len(self._rows)
-
-    @property
     def merit(self) -> tuple[int, ...]:
         """Highest for the reading that shows the expected names and even rows."""
         names = self._filled[self._own_header[0]]
         return self.fits, names > 1, self.width > 1, self._even, self.width
 
-    def header(self, path: Path) -> Header:
-        header = self._header(path)
-        rows = itertools.dropwhile(self._is_title, self._rows)
-        return replace(header, rows_above=sum(line < header.first_line for line, _ in rows))
-
-    def _header(self, path: Path) -> Header:
-        line, names = self._own_header
-        columns, below = self._sought.columns, self._below(line, names)
-        if self._sought.is_private and self._is_below_data:
+    def header(self, path: Path, notes: tuple[str, ...] = ()) -> Header:
+        (line, names), sought = self._own_header, self._sought
+        columns, below = sought.columns, self._below(line, names)
+        if sought.is_private and self._is_below_data:
             raise FedmooError(
                 f"line {line} of {path} names the label-column, but full rows stand above it; "
                 "under privacy, the header must be the first"
             )
-        if not columns:
-            if self._is_data(names, below):
-                raise FedmooError(
-                    f"the header of {path} is missing: line {line} holds data "
-                    f"({listed(list(map(str.strip, names)), 4)}). Name its {len(names)} columns, "
-                    'as in columns="age,sex,label"'
-                )
-            return Header(names, line + 1)
-        shared = set(map(normalise_name, names)) & set(map(normalise_name, columns))
-        if 2 * len(shared) > min(len(names), len(columns)):
-            return Header(names, line + 1)
-        if _names_over_numbers(names, below) > 1 or (shared and _names_over_numbers(names, below)):
-            return Header(names, line + 1, (f"{path} has a header, so columns is not used",))
-        if not self._given_names:
-            raise FedmooError(f"{path} has {self.width} columns, but columns names {len(columns)}")
+        if not columns and self._is_data(names, below):
+            raise FedmooError(
+                f"the header of {path} is missing: line {line} holds data "
+                f"({listed(list(map(str.strip, names)), 4)}). Name its {len(names)} columns, "
+                'as in columns="age,sex,label"'
+            )
         titles = list(itertools.takewhile(self._is_title, self._rows))
-        first_line = self._rows[len(titles)][0]
-        note = f"line {titles[-1][0]} of {path} is taken for a title" if titles else ""
-        return Header(self._given_names, first_line, (note,) if note else ())
+        shared = set(map(normalise_name, names)) & set(map(normalise_name, columns))
+        has_own = True
+        if columns and 2 * len(shared) <= min(len(names), len(columns)):
+            if _names_over_numbers(names, below) > (not shared):
+                notes += (f"{path} has a header, so columns is not used",)
+            elif names := self._given_names:
+                line, has_own = self._rows[len(titles)][0] - 1, False
+                notes += tuple(f"line {n} of {path} is taken for a title" for n, _ in titles[-1:])
+            else:
+                problem = f"has {self.width} columns, but columns names {len(columns)}"
+                raise FedmooError(f"{path} {problem}")
+        above = sum(n <= line for n, _ in self._rows[len(titles) :])
+        header = Header(names, line + 1, notes, above, [names])
+        return stacked_header.extended(header, path, self._rows, has_own, sought)
 
     @cached_property
     def _own_header(self) -> Row:
         """Titles fill fewer cells than data do. Above an index, a header's first cell is empty."""
-        rows, full = self._named or self._rows, self._full
+        rows = self._named or stacked_header.rows_of_parts(self._rows, self._sought)
+        full = self._full
         least = (full - (full > 2 and not cells[0].strip()) for _, cells in rows)
         wide = (row for row, due in zip(rows, least, strict=True) if self._filled[row[0]] >= due)
         return next(wide, rows[0])

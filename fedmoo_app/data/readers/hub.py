@@ -21,19 +21,16 @@ def source(reference: str, columns: Columns) -> Source:
     if not name.strip():
         raise FedmooError("needs a dataset's name, as in hf:ylecun/mnist")
     folder = Path(name).resolve()
-    is_local = folder.is_dir()
-    return Source(
-        reference,
-        folder if is_local else Path(),
-        list(files_under(folder)) if is_local else [],
-        lambda: _read(name, config, columns),
-    )
+    location, files = (folder, list(files_under(folder))) if folder.is_dir() else (Path(), [])
+    return Source(reference, location, files, lambda: _read(name, config, columns))
 
 
 def _read(name: str, config: str, columns: Columns) -> Content:
     datasets = import_extra("hub", "datasets")
     try:
-        splits = datasets.load_dataset(name, config or None)
+        # The library's own cache of a folder goes by modification times alone.
+        mode = "force_redownload" if Path(name).is_dir() else None
+        splits = datasets.load_dataset(name, config or None, download_mode=mode)
     except Exception as error:
         cause = " ".join(str(error).split())
         raise FedmooError(f"Hugging Face could not load it ({cause})") from error

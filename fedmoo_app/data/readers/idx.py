@@ -1,6 +1,6 @@
 """Folders with the four IDX files of MNIST and its relatives, gzipped or not."""
 
-import gzip
+import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.readers import Source, reading
+from fedmoo_app.data.readers.text_files import unpacked
 
 FILE_NAMES = (
     "train-images-idx3-ubyte",
@@ -19,50 +20,34 @@ FILE_NAMES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
+# Unpacking on Windows restores the names inside the archives, which have ".idx". The last counts.
+SPELLINGS = {
+    name.replace("-idx", mark) + ending: name
+    for name, mark, ending in itertools.product(FILE_NAMES, (".idx", "-idx"), (".gz", ""))
+}
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def find(path: Path) -> Source | None:
-    if not path.is_dir() or not any(_file(path, name) for name in FILE_NAMES):
-        return None
     folder = path.resolve()
-    return Source(path.name, folder, candidates(folder), lambda: read(folder))
+    found = list(files_in(folder).values()) if path.is_dir() else []
+    return Source(path.name, folder, found, lambda: read(folder)) if found else None
 
 
-def candidates(folder: Path) -> list[Path]:
-    return [file for name in FILE_NAMES for file in _spellings(folder, name)]
-
-
-def is_complete(folder: Path) -> bool:
-    return all(_file(folder, name) for name in FILE_NAMES)
+def files_in(folder: Path) -> dict[str, Path]:
+    return {name: folder / each for each, name in SPELLINGS.items() if (folder / each).is_file()}
 
 
 def read(folder: Path, class_names: Sequence[str] | None = None) -> Content:
-    arrays = []
-    for file_name in FILE_NAMES:
-        file = _file(folder, file_name)
-        if file is None:
-            raise FedmooError(f"{folder} has no {file_name} or {file_name}.gz")
-        arrays.append(_array(file))
-    x_train, y_train, x_test, y_test = arrays
+    files = files_in(folder)
+    if absent := [name for name in FILE_NAMES if name not in files]:
+        raise FedmooError(f"{folder} has no {absent[0]} or {absent[0]}.gz")
+    x_train, y_train, x_test, y_test = map(_array, files.values())
     return Content.of_arrays(x_train, y_train, x_test, y_test, class_names)
 
 
-def _spellings(folder: Path, name: str) -> list[Path]:
-    # Unpacking on Windows restores the names inside the archives, which have ".idx".
-    stems = (name, name.replace("-idx", ".idx"))
-    return [folder / (stem + ending) for stem in stems for ending in ("", ".gz")]
-
-
-def _file(folder: Path, name: str) -> Path | None:
-    return next((file for file in _spellings(folder, name) if file.is_file()), None)
-
-
 def _array(path: Path) -> np.ndarray:
-    with reading(path), path.open("rb") as raw:
-        # Browsers unpack a download and keep its ending, so the content decides.
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
+    with reading(path), unpacked(path) as file:
         zeros, dtype_code, dimensions = struct.unpack(">HBB", file.read(4))
         if zeros or dtype_code not in _DTYPES:
             raise FedmooError(f"{path} is not an IDX file")

@@ -14,19 +14,16 @@ from fedmoo_app.data.content import Content, Picture, Piece
 from fedmoo_app.data.labels import numbered_if_possible
 from fedmoo_app.data.readers import Source, is_visible, split_among_words, split_of, visible
 
-ENDINGS = frozenset(
-    f".{ending}"
-    for ending in "avif bmp gif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
-)
+_ENDINGS = "avif bmp gif jfif jpeg jpg pbm pgm png ppm tif tiff webp"
+ENDINGS = frozenset(f".{ending}" for ending in _ENDINGS.split())
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in ENDINGS
 
 
-def find(path: Path) -> Source | None:
+def find(path: Path, files: list[Path]) -> Source | None:
     root = path.resolve()
-    files = list(files_under(root)) if root.is_dir() else []
     if not any(is_image(file) and file.parent != root for file in files):
         return None
     return Source(path.name, root, files, lambda: _read(root, files))
@@ -60,12 +57,8 @@ def _read(root: Path, files: list[Path]) -> Content:
     if strays:
         endings = listed(list(Counter(file.suffix or file.name for file in strays)))
         notes.append(f"{len(strays):,} files that are not images were left out ({endings})")
-    splits = _splits(root, images, notes)
-    pieces = [
-        _piece(folder, members, number > 0, notes)
-        for number, (folder, members) in enumerate(splits)
-    ]
-    return Content(pieces, notes=notes)
+    splits = enumerate(_splits(root, images, notes))
+    return Content([_piece(*split, number > 0, notes) for number, split in splits], notes=notes)
 
 
 def _splits(root: Path, images: list[Path], notes: list[str]) -> list[tuple[Path, list[Path]]]:
@@ -76,7 +69,8 @@ def _splits(root: Path, images: list[Path], notes: list[str]) -> list[tuple[Path
         if len(file.parts) > depth + 1:
             folders.setdefault(file.parts[depth], []).append(file)
     inner = {name: _unwrapped(root / name, members) for name, members in folders.items()}
-    labelled = [name for name in folders if _has_classes(inner[name], folders[name])]
+    deepest = {name: max(len(file.parts) for file in folders[name]) for name in folders}
+    labelled = [name for name in folders if deepest[name] > len(inner[name].parts) + 1]
     named = {split_of(name): name for name in folders if split_of(name)}
     if "train" not in named:
         # "freight_train" may be a class, so a longer name counts only beside another split's.
@@ -100,10 +94,6 @@ def _unwrapped(folder: Path, images: list[Path]) -> Path:
     depth = len(folder.parts)
     is_wrapper = all(file.parts[depth] == folder.name for file in images)
     return folder / folder.name if is_wrapper else folder
-
-
-def _has_classes(folder: Path, images: list[Path]) -> bool:
-    return any(len(file.parts) > len(folder.parts) + 1 for file in images)
 
 
 def _piece(folder: Path, images: list[Path], is_test: bool, notes: list[str]) -> Piece:

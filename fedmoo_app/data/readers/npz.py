@@ -12,9 +12,11 @@ import numpy as np
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Piece
 from fedmoo_app.data.groups import group_keys, refused
-from fedmoo_app.data.options import CLASSIFYING, ReadOptions
+from fedmoo_app.data.labels import label_vector
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers import Source, reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.schema import Schema
@@ -32,11 +34,11 @@ _CLIENTS = ("client_train", "clients_train", "train_clients", "clients", "client
 _TEST_CLIENTS = ("client_test", "clients_test", "test_clients")
 
 
-def find(path: Path, by_client: bool = False, options: ReadOptions = CLASSIFYING) -> Source | None:
+def find(path: Path, by_client: bool, options: ReadOptions) -> Source | None:
     if path.suffix.lower() != ".npz" or not path.is_file():
         return None
-    files = [path.resolve()]
-    return Source(path.stem, path.resolve(), files, lambda: _read(path, by_client, options))
+    root = path.resolve()
+    return Source(path.stem, root, [root], lambda: _read(path, by_client, options))
 
 
 def write_prepared(
@@ -64,10 +66,10 @@ def _read(path: Path, by_client: bool, options: ReadOptions) -> Content:
         names = next((names for names in _SPELLINGS if names[0] in members), _SPELLINGS[0])
         # A test split under another name must not be replaced by a held-out one unnoticed.
         names = names[: 4 if any("test" in name for name in members) else 2]
-        for required in names:
-            if required not in members:
-                found = ", ".join(members) or "nothing"
-                raise FedmooError(f"{path} has no array {required}; it holds {found}")
+        if absent := [name for name in names if name not in members]:
+            raise FedmooError(
+                f"{path} has no array {absent[0]}; it holds {listed(members) or 'nothing'}"
+            )
         for name in names[::2]:
             with archive.open(members[name]) as file:
                 shape = _header(file)[0]
@@ -85,25 +87,23 @@ def _read(path: Path, by_client: bool, options: ReadOptions) -> Content:
         clients = [optional(*each) if by_client else None for each in (_CLIENTS, _TEST_CLIENTS)]
         members |= {normalise_name(name): member for name, member in members.items()}
         columns = options.group_columns
+        for column in columns:
+            if members.get(f"{column}_train", members.get(column)) == members[names[1]]:
+                raise refused(column, "is the label itself")
         groups = [[optional(f"{name}_train", name) for name in columns]]
         groups.append([optional(f"{name}_test") for name in columns])
     x_test, y_test = test or (None, None)
     content = Content.of_arrays(x_train, y_train, x_test, y_test, class_names)
     pairs = zip(content.pieces, groups, strict=False)
     content = replace(content, pieces=[_with_groups(*pair, options) for pair in pairs])
-    if class_names is not None and y_train.dtype.kind in "iuf" and y_train.size:
-        lowest, highest = y_train.min(), y_train.max()
-        if lowest < 0 or highest >= class_names.size:
-            content.notes.append(
-                f"the labels {lowest:g} to {highest:g} are matched to class_names in order. A file "
-                "that lacks a class would be misread, so number the labels from 0"
-            )
+    is_exempt = options.has_second_rules or options.is_private or options.target_kind != "class"
+    if class_names is not None and not is_exempt:
+        _check_numbering(content.pieces, class_names.astype(str).ravel().tolist())
     if schema is not None:
         with reading(path):
             known = Schema.model_validate_json(str(schema))
-        return replace(
-            content, target_names=known.target_names, text_column=known.text_column, prepared=known
-        )
+        content = replace(content, target_names=known.target_names, text_column=known.text_column)
+        return replace(content, prepared=known)
     labels = class_names if target_names is None else target_names
     if labels is not None and labels.shape == y_train.shape[1:]:
         content = replace(content, target_names=tuple(map(str, labels.ravel().tolist())))
@@ -114,13 +114,24 @@ def _read(path: Path, by_client: bool, options: ReadOptions) -> Content:
     return content
 
 
+def _check_numbering(pieces: list[Piece], names: list[str]) -> None:
+    """In a file that lacks the last class, labels from 1 would pass for positions from 0."""
+    labels = {n for each in pieces for n in label_vector("the labels", each.labels).tolist()}
+    labels = set() if labels <= set(names) else labels
+    numbers = sorted(int(n) for n in labels if str(n).removeprefix("-").isdecimal())
+    is_shifted = any(0 <= n < len(names) and n != rank for rank, n in enumerate(numbers))
+    if is_shifted and (numbers[0] < 0 or numbers[-1] >= len(names)):
+        raise FedmooError(
+            f"its labels {numbers[0]} to {numbers[-1]} are not positions in class_names. In every "
+            f"file, number them from 0 to {len(names) - 1}, or store the names as the labels"
+        )
+
+
 def _with_groups(piece: Piece, arrays: list[np.ndarray | None], options: ReadOptions) -> Piece:
     for column, values in zip(options.group_columns, arrays, strict=True):
         if values is None or values.size != len(piece.labels):
             name = f"{column}_{'test' if piece.is_test else 'train'}"
-            raise refused(
-                column, f"needs an array {name}, of {len(piece.labels):,} groups, one a sample"
-            )
+            raise refused(column, f"needs an array {name}, of {len(piece.labels):,} groups")
     return replace(piece, groups=group_keys([each for each in arrays if each is not None], options))
 
 

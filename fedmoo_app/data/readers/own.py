@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import inspect
-import io
 import itertools
 import zipfile
 import zlib
@@ -17,7 +16,7 @@ import torch
 from PIL import Image
 
 from fedmoo_app.base.errors import FedmooError, is_out_of_memory
-from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.files import replacing
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.seeds import global_generators
 from fedmoo_app.base.text import listed
@@ -69,15 +68,10 @@ def read(
     if columns.options.target_kind == "class":
         items.expected = labels
         by_part, names = named_alike([part.dataset for part in parts], by_part)
-    pieces = [
-        Piece(
-            replace(every, items=every.items[start:end]),
-            own,
-            part.is_test,
-            np.full(end - start, part.site) if by_site else None,
-        )
-        for part, (start, end), own in zip(parts, spans, by_part, strict=True)
-    ]
+    pieces = []
+    for part, (start, end), own in zip(parts, spans, by_part, strict=True):
+        sites = np.full(end - start, part.site) if by_site else None
+        pieces.append(Piece(replace(every, items=every.items[start:end]), own, part.is_test, sites))
     has_clients = parts[0].site and not by_site and not memo
     notes = ['it names clients, which only partition="site" keeps'] if has_clients else []
     return Content(pieces, names, notes, guess=items.guess)
@@ -133,9 +127,8 @@ def _splits(returned: object) -> list[_Part]:
     datasets = splits[:1] if splits[1] is None else splits
     for each in datasets:
         is_dataset = hasattr(each, "__len__") and hasattr(each, "__getitem__")
-        is_many = isinstance(each, tuple | list) and any(
-            isinstance(item, torch.utils.data.Dataset) for item in each[:1]
-        )
+        first = each[0] if isinstance(each, tuple | list) and each else None
+        is_many = isinstance(first, torch.utils.data.Dataset)
         if not is_dataset or is_many or isinstance(each, str | np.ndarray | torch.Tensor):
             raise FedmooError(
                 f"the function returned a {type(each).__name__}. It must return a Dataset that has "
@@ -244,10 +237,8 @@ def _remembered(items: _Items, memo: Memo | None) -> tuple[np.ndarray, int]:
                 return labels, highest_id
     labels, highest_id = _scanned(items)
     if memo:
-        content = io.BytesIO()
-        np.savez(content, labels=labels, highest_id=highest_id)
-        with contextlib.suppress(FedmooError):
-            write_atomically(memo.path, content.getvalue())
+        with contextlib.suppress(FedmooError), replacing(memo.path) as file:
+            np.savez(file, labels=labels, highest_id=highest_id)
     return labels, highest_id
 
 

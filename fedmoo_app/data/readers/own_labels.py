@@ -32,14 +32,12 @@ def named_alike(
     """The labels under one list of names. Each Dataset numbers only the classes that it has."""
     own = [_names(dataset, y) for dataset, y in zip(datasets, labels, strict=True)]
     lists = [names for names in own if names]
-    if not lists or (len(lists) < len(own) and not _are_equal(lists)):
-        return labels, None
     if _are_equal(lists):
-        return labels, lists[0]
-    united = sorted(set().union(*lists))
-    return [
-        np.searchsorted(united, names)[y] for names, y in zip(lists, labels, strict=True)
-    ], united
+        return labels, lists[0] if lists else None
+    if len(lists) < len(own):
+        return labels, None
+    united, pairs = sorted(set().union(*lists)), zip(lists, labels, strict=True)
+    return [np.searchsorted(united, names)[y] for names, y in pairs], united
 
 
 def _are_equal(lists: list[list[str]]) -> bool:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,18 +31,14 @@ class ArrowTable:
 
     def __init__(self, path: Path | str, table: "pa.Table", trust_paths: bool = False) -> None:
         self.path, self._table, self._trust_paths = path, table, trust_paths
-        self._names = {
+        self.spellings = {
             normalise_name(name) or f"unnamed_{number}": name
             for number, name in enumerate(table.schema.names, 1)
         }
-        if len(self._names) < table.num_columns:
+        if len(self.spellings) < table.num_columns:
             raise FedmooError(f"{path} has two columns of one name: {listed(table.schema.names)}")
-        self.header: tuple[str, ...] = tuple(self._names)
+        self.header: tuple[str, ...] = tuple(self.spellings)
         self.rows, self.notes = np.arange(table.num_rows), ()
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        return self._names
 
     @property
     def positions(self) -> NDArray[np.int64]:
@@ -95,19 +91,16 @@ class ArrowTable:
         with reading(self.path):
             metadata = json.loads((self._table.schema.metadata or {}).get(b"huggingface", b"{}"))
             features = metadata.get("info", {}).get("features", {})
-            names = features.get(self._names[name], {}).get("names")
+            names = features.get(self.spellings[name], {}).get("names")
         return [str(each) for each in names] if names else None
 
     def pictures(self) -> list[Picture] | None:
         """The images of the table's {bytes, path} column, if it has one."""
         import pyarrow as pa
 
-        types = dict(zip(self.header, self._table.schema.types, strict=True))
-        found = [
-            name
-            for name, kind in types.items()
-            if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
-        ]
+        types = zip(self.header, self._table.schema.types, strict=True)
+        structs = ((name, kind) for name, kind in types if pa.types.is_struct(kind))
+        found = [name for name, kind in structs if kind.get_field_index("bytes") >= 0]
         if not found:
             return None
         chosen = found if len(found) == 1 else [name for name in found if name in ("image", "img")]
@@ -124,35 +117,37 @@ class ArrowTable:
         return pictures
 
     def _values(self, name: str) -> "pa.ChunkedArray":
-        return self._table.column(self._names[name])
+        return self._table.column(self.spellings[name])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, int, int, int]]:
+    """The file, with its rows, its columns and the bytes that they decode to."""
+    import pyarrow.parquet as pq
+
+    with reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        about = file.metadata
+        size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
+        yield file, about.num_rows, about.num_columns, size
 
 
 def read_table(path: Path) -> ArrowTable:
-    import pyarrow.parquet as pq
-
     limits.check_file_size(path, limits.FILE_BYTES)
-    with reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        metadata = file.metadata
-        limits.check_table_size(path, metadata.num_rows, metadata.num_columns)
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        limits.check_decoded_size(path, sum(group.total_byte_size for group in groups))
+    with _opened(path) as (file, rows, columns, size):
+        limits.check_table_size(path, rows, columns)
+        limits.check_decoded_size(path, size)
         return ArrowTable(path, file.read(use_threads=False))
 
 
 def read_parts(path: Path) -> Iterator[ArrowTable]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
-    with reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        metadata, start = file.metadata, 0
-        limits.check_table_size(path, 1, metadata.num_columns)
-        if not metadata.num_rows:
+    with _opened(path) as (file, rows, columns, size):
+        limits.check_table_size(path, 1, columns)
+        if not rows:
             raise NoSamplesError(f"{path} has no rows")
-        size = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
-        rows = min(
-            _PART_BYTES * metadata.num_rows // (size + 1), _PART_CELLS // metadata.num_columns
-        )
-        for batch in file.iter_batches(max(1, rows), use_threads=False):
+        step, start = max(1, min(_PART_BYTES * rows // (size + 1), _PART_CELLS // columns)), 0
+        for batch in file.iter_batches(step, use_threads=False):
             part = ArrowTable(path, pa.Table.from_batches([batch]))
             part.rows, start = part.rows + start, start + len(part)
             yield part

@@ -1,6 +1,8 @@
 """Gathers the rows below a header into tables: one for the whole file, or one after another."""
 
+import datetime
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -18,14 +20,22 @@ _CELLS_PER_BLOCK = 1 << 16
 _MARKS = {"auto": "", "point": ".", "comma": ","}
 
 
+def cell_text(value: object) -> str:
+    """For formats whose cells have types."""
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    return "" if value is None else unicodedata.normalize("NFC", str(value))
+
+
 def filled(rows: Iterator[Row], kept_width: int = 0) -> Iterator[Row]:
     """Empty rows of `kept_width` cells stay, but for those that spreadsheets leave at the end."""
     empty: list[int] = []
     for line, cells in rows:
         if any(map(str.strip, cells)):
-            if empty:
-                yield from ((each, [""] * kept_width) for each in empty)
-                empty = []
+            yield from ((each, [""] * kept_width) for each in empty)
+            empty = []
             yield line, cells
         elif len(cells) == kept_width > 0:
             empty.append(line)
@@ -41,6 +51,7 @@ class Body:
     rows: Iterator[Row]
     sought: Sought
     pointed: Collection[int] = ()
+    has_only_samples: bool = False
 
     def whole(self) -> TextTable:
         blocks, count = [], 0
@@ -60,11 +71,11 @@ class Body:
         width = len(header)
         limits.check_table_size(self.path, 1, width)
         named = max(i for i, name in enumerate(header) if name.strip()) + 1
-        every = filled(self.rows, width if self.sought.keeps_empty_rows else 0)
-        # Files that were joined end to end repeat their header.
-        rows = (
-            (*row, n) for n, row in enumerate(every, self.header.rows_above) if row[1] != header
-        )
+        kept_width = width if self.sought.keeps_empty_rows else 0
+        below = (row for row in self.rows if row[0] >= self.header.first_line)
+        every = below if self.has_only_samples else filled(below, kept_width)
+        numbered = enumerate(every, self.header.rows_above)
+        rows = ((*row, n) for n, row in numbered if row[1] not in self.header.rows)
         while block := list(itertools.islice(rows, max(1, _CELLS_PER_BLOCK // width))):
             for line, cells, _ in block:
                 if len(cells) != width:
@@ -88,9 +99,9 @@ class Body:
         names = [normalise_name(name) or f"unnamed_{i + 1}" for i, name in enumerate(header)]
         name, count = Counter(names).most_common(1)[0]
         if count > 1:
-            line = self.header.first_line - 1
             raise FedmooError(
-                f'the header in line {line} of {self.path} has "{name}" {count} times'
+                f'the header in line {self.header.first_line - 1} of {self.path} has "{name}" '
+                f"{count} times; rename them, or set header-rows if another row tells them apart"
             )
         is_private = self.sought.is_private
         kept = [
@@ -104,15 +115,5 @@ class Body:
         marks.update((name, ".") for i, name in enumerate(names) if i in self.pointed)
         cells = cells[:, kept] if len(kept) < len(header) else cells
         mark, notes = _MARKS[self.sought.keys.decimal_mark], self.header.notes
-        return TextTable(
-            self.path,
-            self.separator,
-            spellings,
-            cells,
-            lines,
-            positions,
-            mark,
-            notes,
-            marks,
-            is_private,
-        )
+        layout = (self.path, self.separator, spellings, cells, lines, positions)
+        return TextTable(*layout, mark, notes, marks, is_private)

@@ -18,7 +18,7 @@ from fedmoo_app.data.label_map import with_label_map
 from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers import Source, split_of, visible
-from fedmoo_app.data.readers.table_files import has_labels, is_table
+from fedmoo_app.data.readers.table_files import has_labels, is_table, tables_in
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.data.targets import check_same_order
 
@@ -27,11 +27,11 @@ def site_entries(path: Path, columns: Columns) -> tuple[dict[str, Path], list[st
     """Each site's folder or file, and the files that might have been a site's but are not."""
     entries = [e for e in visible(path) if e.is_dir() or is_table(e) or e.suffix.lower() == ".npz"]
     taken = set(map(_name, entries))
-    doubtful = [e for e in visible(path) if is_table(e, loosely=True) and _name(e) not in taken]
+    doubtful = [file for file in tables_in(path, columns, True) if _name(file) not in taken]
     fitting = [file for file in doubtful if has_labels(file, columns)]
     # A faulty file among others of its kind is a site's, and must be named as such.
     endings = {file.suffix for file in fitting or ([] if entries else doubtful)}
-    endings -= {".txt"} if entries or fitting or len(endings) > 1 else set()
+    endings -= {".txt", ".json"} if entries or fitting or len(endings) > 1 else set()
     entries = sorted({*entries, *fitting, *(file for file in doubtful if file.suffix in endings)})
     names = list(map(_name, entries))
     if not entries or any(split_of(name) == "train" for name in names):
@@ -60,7 +60,8 @@ def find(path: Path, source_of: Callable[[Path], Source], columns: Columns) -> S
     files += [path.resolve() / name for name in (*(e.name for e in entries.values()), *others)]
     notes = [f"files left out, as no label column was found in them: {listed(others)}"]
     notes *= bool(others)
-    return Source(path.name, path.resolve(), files, lambda: _read(sources, columns.options, notes))
+    whole = Source(path.name, path.resolve(), files, lambda: _read(sources, columns.options, notes))
+    return replace(whole, more_files=lambda: [f for s in sources.values() for f in s.more_files()])
 
 
 def _name(entry: Path) -> str:

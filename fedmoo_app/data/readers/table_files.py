@@ -1,8 +1,10 @@
 """Table files of any format: one alone, or a folder with a training and a test split."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +18,16 @@ from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.readers import (
     Source,
     delimited,
+    json_lines,
     parquet,
     split_among_words,
     split_of,
+    statistical,
     visible,
     workbook,
 )
 from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.rows import Body
 from fedmoo_app.data.readers.table_labels import (
     labelled_rows,
@@ -31,17 +36,26 @@ from fedmoo_app.data.readers.table_labels import (
     table_targets,
 )
 from fedmoo_app.data.readers.tables import Columns, case_note, check_dropped
+from fedmoo_app.data.readers.text_files import TextFile
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
 # In a folder, these may as well be a readme, a codebook or a copy.
 _LOOSE_ENDINGS = (".txt", ".tab", ".psv", ".dat", ".data", ".train", ".test", *workbook.ENDINGS)
+_LATER_ENDINGS = (*json_lines.ENDINGS, *statistical.ENDINGS)
 
 
 def is_table(path: Path, *, loosely: bool = False) -> bool:
     if path.suffix.lower() in _ENDINGS:
         return path.is_file()
     is_packed = path.suffix.lower() in COMPRESSED and _ending(path) not in (".tar", ".parquet")
-    return loosely and (is_packed or _ending(path) in _LOOSE_ENDINGS) and path.is_file()
+    is_known = _ending(path) in _LOOSE_ENDINGS + _LATER_ENDINGS
+    return loosely and (is_packed or is_known) and path.is_file()
+
+
+def tables_in(folder: Path, columns: Columns, loosely: bool) -> list[Path]:
+    unknown = _LATER_ENDINGS if columns.options.has_second_rules else ()
+    files = (file for file in visible(folder) if file.suffix.lower() not in unknown)
+    return [file for file in files if is_table(file, loosely=loosely)]
 
 
 def read_table(path: Path, sought: Sought) -> Table:
@@ -65,9 +79,13 @@ def has_labels(path: Path, columns: Columns) -> bool:
 
 
 def _body(path: Path, sought: Sought, most_bytes: int) -> Body:
+    if _ending(path) in statistical.ENDINGS:
+        return statistical.body(path, sought)
     if workbook.is_workbook(path):
         return workbook.body(path, sought)
-    return delimited.body(path, sought, most_bytes)
+    file = TextFile(path, sought, most_bytes)
+    is_json = _ending(path) in json_lines.ENDINGS or json_lines.starts_with_object(file)
+    return json_lines.body(file, sought) if is_json else delimited.body(file, sought)
 
 
 def _ending(path: Path) -> str:
@@ -76,42 +94,47 @@ def _ending(path: Path) -> str:
 
 
 def source(path: Path, columns: Columns) -> Source:
-    root = path.resolve()
-    return Source(bare_name(path), root, [root], lambda: _read({"train": [path]}, columns))
+    root, images = path.resolve(), ImageFiles.beside(path, columns.options)
+    files = [root, *statistical.catalogs(path)]
+    reader = partial(read, {"train": [path]}, columns, images)
+    return Source(bare_name(path), root, files, reader, more_files=images.consulted)
 
 
 def find(path: Path, columns: Columns, loosely: bool = False) -> Source | None:
     root = path.resolve()
     if is_table(path, loosely=True):
         return source(path, columns)
-    for folder in (root, root / "data"):
-        splits: dict[str, list[Path]] = {}
-        tables = [file for file in visible(folder) if is_table(file, loosely=loosely)]
-        for file in tables:
-            splits.setdefault(_split_of(file, tables), []).append(file)
-        if "train" in splits:
-            break
-    else:
-        return None
-    return Source(path.name, root, tables, lambda: _read(splits, columns))
+    inner = [f for f in visible(root) if split_of(f.name) and not columns.options.has_second_rules]
+    for folders in ([root], [root / "data"], inner):
+        tables = [file for folder in folders for file in tables_in(folder, columns, loosely)]
+        if "train" in (splits := by_split(tables, root)):
+            files = [each for file in tables for each in (file, *statistical.catalogs(file))]
+            return Source(path.name, root, files, partial(read, splits, columns, None))
+    return None
 
 
 def find_lone(path: Path, columns: Columns) -> Source | None:
     """A folder that holds one table, under any name."""
-    files = [file for file in visible(path) if is_table(file)]
-    if not files:
+    if not (files := tables_in(path, columns, False)):
         if found := find(path, columns, loosely=True):
             return found
-        files = [file for file in visible(path) if is_table(file, loosely=True)]
-        files = [file for file in files if has_labels(file, columns)] or [
-            file for file in files if file.suffix.lower() != ".txt"
-        ]
+        files = tables_in(path, columns, True)
+        labelled = [file for file in files if has_labels(file, columns)]
+        files = labelled or [file for file in files if file.suffix.lower() not in (".txt", ".json")]
     if len(files) > 1:
         raise FedmooError(
             f"{path} holds the tables {listed([file.name for file in files])}. Name one of them, "
             'call two of them train and test, or set partition="site" if each is a site\'s'
         )
-    return find(files[0], columns) if files else None
+    return source(files[0], columns) if files else None
+
+
+def by_split(tables: list[Path], root: Path) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for file in tables:
+        of_folder = next(filter(None, map(split_of, file.relative_to(root).parts[:-1])), "")
+        splits.setdefault(of_folder or _split_of(file, tables), []).append(file)
+    return splits
 
 
 def _split_of(file: Path, tables: list[Path]) -> str:
@@ -124,21 +147,18 @@ def _split_of(file: Path, tables: list[Path]) -> str:
     return split_among_words(file.stem) or next(prefixes, "")
 
 
-def _read(splits: dict[str, list[Path]], columns: Columns) -> Content:
+def read(splits: dict[str, list[Path]], columns: Columns, images: ImageFiles | None) -> Content:
     used = splits["train"] + splits.get("test", [])
-    _check_shards(splits["train"])
-    _check_shards(splits.get("test", []))
-    train, test = (
-        [read_table(file, columns.sought) for file in splits.get(split, [])]
-        for split in ("train", "test")
-    )
-    content = content_of(train, test, columns)
+    train, test = (_shards(splits.get(split, []), columns) for split in ("train", "test"))
+    content = content_of(train, test, columns, images)
     if unused := [file.name for group in splits.values() for file in group if file not in used]:
         content.notes.append(f"tables left out: {listed(unused)}")
     return content
 
 
-def content_of(train: list[Table], test: list[Table], columns: Columns) -> Content:
+def content_of(
+    train: list[Table], test: list[Table], columns: Columns, images: ImageFiles | None = None
+) -> Content:
     """The labelled samples of tables: their rows, or the images or texts in them."""
     notes = [note for table in train + test for note in table.notes]
     is_private = columns.options.is_private
@@ -173,6 +193,8 @@ def content_of(train: list[Table], test: list[Table], columns: Columns) -> Conte
             labels = table_labels(table, label, mapping) if is_mapped else arrow.labels(label)
         else:
             labels = table_labels(table, label, mapping)
+        if images and not pictures:
+            pictures = images.of_samples(table, columns, notes)
         inputs: Inputs = _texts(table, text, notes) if text else pictures or table
         piece = columns.piece(table, inputs, labels, number >= len(train))
         pieces.append(replace(piece, unlabelled=unlabelled))
@@ -199,20 +221,15 @@ def _texts(table: Table, column: str, notes: list[str]) -> np.ndarray:
     return texts
 
 
-def _check_shards(files: list[Path]) -> None:
+def _shards(files: list[Path], columns: Columns) -> list[Table]:
+    names = listed([file.name for file in files])
     if len({file.suffix.lower() for file in files}) > 1:
-        names = listed([file.name for file in files])
         raise FedmooError(f"{files[0].parent} has one split in two formats: {names}; keep one")
-    stems = {re.sub(r"-\d+-of-\d+.*|\d+", "", file.stem) for file in files}
-    if len(stems) > 1:
-        raise FedmooError(
-            f"{files[0].parent} has several files for one split: "
-            f"{listed([file.name for file in files])}; join them, or number them as shards"
-        )
-    matches = [m for file in files if (m := re.match(r"(.+)-\d+-of-(\d+)", file.name))]
-    for match in matches:
-        found = sum(other.groups() == match.groups() for other in matches)
-        if found != int(match[2]):
-            raise FedmooError(
-                f"{files[0].parent} has {found} of the {int(match[2])} {match[1]} shards"
-            )
+    if len({re.sub(r"-\d+-of-\d+.*|\d+", "", file.stem) for file in files}) > 1:
+        remedy = "join them, or number them as shards"
+        raise FedmooError(f"{files[0].parent} has several files for one split: {names}; {remedy}")
+    matches = (re.match(r"(.+)-\d+-of-(\d+)", file.name) for file in files)
+    for (name, due), found in Counter(match.groups() for match in matches if match).items():
+        if found != int(due):
+            raise FedmooError(f"{files[0].parent} has {found} of the {int(due)} {name} shards")
+    return [read_table(file, columns.sought) for file in files]

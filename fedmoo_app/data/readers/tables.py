@@ -40,7 +40,9 @@ class Columns:
     def sought(self) -> Sought:
         options = self.options
         names, has_prose = self.label_names, bool(options.text_column)
-        return Sought(names, options.table, names, has_prose, is_private=options.is_private)
+        sought = Sought(names, options.table, names, has_prose, is_private=options.is_private)
+        has_classes = options.target_kind == "class"
+        return replace(sought, has_second_rules=options.has_second_rules, has_classes=has_classes)
 
     def label_in(self, table: Table) -> str | None:
         return next((name for name in self.label_names if name in table.header), None)

@@ -1,9 +1,7 @@
 """The rows of one sheet of a spreadsheet."""
 
-import datetime
 import itertools
 import re
-import unicodedata
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +13,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.readers import reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import PROBED_ROWS, Probe, Row, Sought
-from fedmoo_app.data.readers.rows import Body, filled
+from fedmoo_app.data.readers.rows import Body, cell_text, filled
 
 ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})([0-9]+)"[^>/]*>')
@@ -37,31 +35,26 @@ def body(path: Path, sought: Sought) -> Body:
     with reading(path):
         _check_size(path)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            names = _wanted(path, book.sheet_names, sought.keys.sheet)
+            every, given = book.sheet_names, normalise_name(sought.keys.sheet)
+            names = [name for name in every if given in ("", normalise_name(name))]
+            if not names:
+                wanted = f'sheet="{sought.keys.sheet}"'
+                raise FedmooError(f"{path} has no {wanted}; it has {listed(every)}")
             sheets = {name: book.get_sheet_by_name(name) for name in names}
     firsts = {n: list(itertools.islice(filled(_rows(sheets[n])), PROBED_ROWS)) for n in names}
     probes = {name: Probe(rows, sought) for name, rows in firsts.items() if rows}
-    fitting = [name for name in probes if probes[name].fits] or list(probes)
-    if not fitting:
+    if not probes:
         raise NoSamplesError(f"{path} is empty")
     # A codebook lists the names too, but down a column.
-    best = max(probes[name].names_found for name in fitting)
-    fitting = [name for name in fitting if probes[name].names_found == best]
+    merits = {name: (probe.fits, probe.names_found) for name, probe in probes.items()}
+    fitting = [name for name in probes if merits[name] == max(merits.values())]
     if len(fitting) > 1:
         raise FedmooError(
             f'{path} has the sheets {listed(fitting)}; choose one, as in sheet="{fitting[0]}"'
         )
     header = probes[fitting[0]].header(path)
     sheet = sheets[fitting[0]]
-    rows = (row for row in _rows(sheet) if row[0] >= header.first_line)
-    return Body(path, "", header, rows, sought, _with_fractions(sheet, header.first_line))
-
-
-def _wanted(path: Path, names: list[str], sheet: str) -> list[str]:
-    wanted = [name for name in names if normalise_name(sheet) in ("", normalise_name(name))]
-    if not wanted:
-        raise FedmooError(f'{path} has no sheet="{sheet}"; it has {listed(names)}')
-    return wanted
+    return Body(path, "", header, _rows(sheet), sought, _with_fractions(sheet, header.first_line))
 
 
 def _check_size(path: Path) -> None:
@@ -83,7 +76,7 @@ def _check_size(path: Path) -> None:
 
 def _rows(sheet: Any) -> Iterator[Row]:
     for line, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
-        yield line, list(map(_text, values))
+        yield line, list(map(cell_text, values))
 
 
 def _with_fractions(sheet: Any, first_line: int) -> set[int]:
@@ -92,13 +85,5 @@ def _with_fractions(sheet: Any, first_line: int) -> set[int]:
         position
         for values in itertools.islice(sheet.iter_rows(), first_line - 1, None)
         for position, value in enumerate(values)
-        if isinstance(value, float) and "." in _text(value)
+        if isinstance(value, float) and "." in cell_text(value)
     }
-
-
-def _text(value: object) -> str:
-    if isinstance(value, float):
-        return repr(value).removesuffix(".0")
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    return unicodedata.normalize("NFC", str(value))
