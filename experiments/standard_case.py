@@ -10,7 +10,7 @@ from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import print_now
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.design_point import point_id, train_point
+from fedmoo_app.runs.design_point import id_parts, settings_id, train_point
 from fedmoo_app.runs.sweep import run_sweep
 
 HERE = Path(__file__).parent
@@ -56,9 +56,11 @@ def trained(configs, results, data):
     path = HERE / "results" / results
     points = [parse_settings(config | {"data-dir": data or "."}) for config in configs]
     if data:
-        run_sweep(list({point_id(each): each for each in points}.values()), path, print_now, _train)
-    stored = {point["id"]: point for point in read_log(path)}
-    return [stored.get(point_id(each)) for each in points]
+        distinct = list({settings_id(each): each for each in points}.values())
+        # The public datasets are downloaded after the published points were written.
+        run_sweep(distinct, path, print_now, _train, trusts_old=True)
+    stored = {id_parts(point)[0]: point for point in read_log(path)}
+    return [stored.get(settings_id(each)) for each in points]
 
 
 def spread(values, digits=3):

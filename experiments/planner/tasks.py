@@ -56,7 +56,7 @@ def table(name, label, site="", task="classification", **options):
 
     def source(_, rng):
         kind = "class" if task == "classification" else "real"
-        read_as = ReadOptions(target_kind=kind, **options)
+        read_as = ReadOptions(target_kind=kind, subject_column="none", **options)
         dataset = load_dataset(name, ".", label_column=label, site_column=site, options=read_as)
         x = dataset.standardised(dataset.x_train)
         found = Samples(x, dataset.y_train, dataset.site_train if site else None)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.notes import case_clash, tell_once
+from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.disagreements import Measures, disagreements
 from fedmoo_app.data.federation import Federation, Roster
@@ -146,7 +146,7 @@ def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
     features = united_features(cards, warnings)
     for kind, names in (("classes", class_names), ("features", features)):
         for note in case_clash(names, f"among the sites' {kind}"):
-            tell_once(f"Note: {note}.")
+            warnings.append(f"{note}.")
     mean, std = _pooled_moments(measures_of(cards, features))
     if cards[0].input_kind in UNSCALED_KINDS:
         std[:] = 1

@@ -136,6 +136,12 @@ class Dataset:
             return list(rows[:, None])
         return [rows[own] for own in rows_by(keys[rows])]
 
+    def independent_rows(self) -> Rows:
+        """One training row of each subject, for whatever is scored by leaving rows out."""
+        if not len(self.subject_train):
+            return np.arange(len(self.y_train))
+        return np.sort(np.unique(self.subject_train, return_index=True)[1])
+
     def subject_count(self, rows: Rows) -> int:
         """Among these training rows."""
         return len(np.unique(self.subject_train[rows])) if len(self.subject_train) else len(rows)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.notes import tell_and_keep, tell_once
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset, features_of
@@ -266,7 +266,7 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
     known = settings.inherited.feature_names
     known += tuple(map(column_of, known)) if settings.options.is_private else ()
     if unused := sorted(own - set(known)):
-        tell_once(f"Note: the model of {key} has no use for {listed(unused)}.")
+        tell_and_keep(f"the model of {key} has no use for {listed(unused)}")
 
 
 def _refuse_input_as_label(dataset: Dataset, settings: DataSettings, key: str) -> None:

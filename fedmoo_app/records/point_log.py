@@ -3,11 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.files import reading
+from fedmoo_app.base.files import reading, write_atomically
 from fedmoo_app.records.base import format_number
 from fedmoo_app.records.design_point import DesignPoint
 
@@ -33,10 +34,27 @@ def resume_log(path: Path) -> list[dict[str, Any]]:
 
 
 def append_point(path: Path, point: DesignPoint) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(point.plain(), separators=(",", ":")) + "\n")
+    _append(path, [point.plain()])
+
+
+def set_aside(path: Path, stale: list[dict[str, Any]], kept: list[dict[str, Any]]) -> Path:
+    """Moves points to a file beside `path`, which it returns. A kill in between loses none."""
+    other = path.with_name(f"{path.name}.stale")
+    resume_log(other)
+    _append(other, stale)
+    write_atomically(path.resolve(), _lines(kept))
+    return other
+
+
+def _append(path: Path, points: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("ab") as file:
+        file.write(_lines(points))
         file.flush()
         os.fsync(file.fileno())
+
+
+def _lines(points: Iterable[Mapping[str, Any]]) -> bytes:
+    return "".join(json.dumps(point, separators=(",", ":")) + "\n" for point in points).encode()
 
 
 def _scan(path: Path) -> tuple[list[dict[str, Any]], int, bool]:

@@ -177,6 +177,9 @@ class Results(RunSize, Evidence):
     privacy: Guarantee | None = None
     # The names of the clients that `attack` made hostile.
     hostile_clients: list[str] | None = None
+    # Whole sentences: why the result may mislead, and what was left out or changed on the way.
+    warnings: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
 
     def as_used(self) -> Self:
         """With the scores of the clients' own models, if any, in place of the shared one's."""

@@ -44,8 +44,6 @@ class Summary(Results):
     weights_sha256: str = ""
     best: BestRound | None = None
     plan: Plan | SafePlan | None = None
-    # Whole sentences, on sites that disagree and on a model that is of no use.
-    warnings: list[str] = Field(default_factory=list)
     # Set where a continuation stopped early: the folder's models are still those of this round.
     finished_round: PositiveInt | None = None
 

@@ -1,13 +1,17 @@
-"""The federated model beside its baselines, on the same test samples."""
+"""The federated model beside its baselines, on the same test samples.
+
+A run's closing lines and its report both take their verdicts from here. `finals` are the results
+of one run, or of the seeds of one setting.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedmoo_app.records.results import ClientBaselines, ClientScores
+from fedmoo_app.records.results import ClientBaselines, ClientScores, Results
 from fedmoo_app.report.chance import Difference, difference
 from fedmoo_app.report.metric import ACCURACY, AUC, Interval, Metric
-from fedmoo_app.report.repeats import Repeats, interval_of, mean
+from fedmoo_app.report.repeats import interval_of, mean
 from fedmoo_app.report.words import digits
 from fedmoo_app.tasks.intervals import wilson
 
@@ -44,16 +48,16 @@ class Comparison:
         return digits(self.metric, value, self.interval)
 
 
-def compared_metrics(setting: Repeats) -> list[Metric]:
+def compared_metrics(finals: Sequence[Results], main: Metric) -> list[Metric]:
     """Accuracy says little where one of two classes is rare."""
-    has_two_classes = any(final.positive_class is not None for final in setting.finals)
-    return list(dict.fromkeys([setting.metric, *[AUC] * has_two_classes]))
+    has_two_classes = any(final.positive_class is not None for final in finals)
+    return list(dict.fromkeys([main, *[AUC] * has_two_classes]))
 
 
 def compared_on(
     name: str,
     metric: Metric,
-    seeds: Sequence[ClientScores],
+    seeds: Sequence[ClientScores | Results],
     baselines: Sequence[ClientBaselines],
 ) -> Comparison | None:
     if (federated := mean(metric.of(each.test) for each in seeds)) is None:
@@ -74,9 +78,31 @@ def compared_on(
     )
 
 
-def each_client(setting: Repeats, metric: Metric) -> list[Comparison]:
+def all_clients(finals: Sequence[Results], main: Metric) -> list[Comparison]:
+    """One for each of the compared metrics that has a score alone."""
+    baselines = [final.baselines for final in finals if final.baselines]
+    # Not the run's own score, which also covers the samples of clients that took no part.
+    seeds = [ClientScores(test=b.federated, intervals=b.federated_intervals) for b in baselines]
+    found = (compared_on("", each, seeds, baselines) for each in compared_metrics(finals, main))
+    return [each for each in found if each and each.gain]
+
+
+def overall_verdict(wholes: Sequence[Comparison]) -> str:
+    """Whether federating helped, by the comparisons of `all_clients`."""
+    verdicts = {gain.verdict for each in wholes if (gain := each.gain)}
+    if {"gain", "loss"} <= verdicts:
+        return "federating helped in one score and hurt in the other"
+    if verdicts & {"gain", "loss"}:
+        return "federating helped" if "gain" in verdicts else "federating did not help"
+    if len(untested := verdicts & {"untested gain", "untested loss"}) == 1:
+        way = "better" if "untested gain" in untested else "worse"
+        return f"federating scored {way}, by a margin that was not tested against chance"
+    return "federating made no clear difference"
+
+
+def each_client(finals: Sequence[Results], metric: Metric) -> list[Comparison]:
     """Those who lose most, or else are served worst, come first: a long table is cut short."""
-    finals, found = setting.finals, []
+    found = []
     baselines = [final.baselines.clients for final in finals if final.baselines]
     for name in dict.fromkeys(name for final in finals for name in final.clients):
         seeds = [final.clients[name] for final in finals if name in final.clients]

@@ -12,7 +12,7 @@ from fedmoo_app.report.clients import client_sections
 from fedmoo_app.report.constraints import constraint_sections, front_parts
 from fedmoo_app.report.groups import Point, completed, group_seeds, with_defaults
 from fedmoo_app.report.metric import by_metric
-from fedmoo_app.report.opening import opening_section, result_sections
+from fedmoo_app.report.opening import opening_section, remark_sections, result_sections
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.personal import personal_sections
 from fedmoo_app.report.plans import Forecast
@@ -44,7 +44,7 @@ def compose(
     )
     settings = [*repeated, *(each for sweep in swept for each in of_sweep(sweep))]
     sections = [opening_section(settings)] if settings else []
-    sections += result_sections(settings)
+    sections += [*result_sections(settings), *remark_sections(settings)]
     if given[1:]:
         sections += _comparisons(given, repeated)
     elif given:

@@ -3,9 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from fedmoo_app.base.text import counted
-from fedmoo_app.records.results import ClientScores
 from fedmoo_app.report.chance import Difference
-from fedmoo_app.report.comparisons import Comparison, compared_metrics, compared_on, each_client
+from fedmoo_app.report.comparisons import (
+    Comparison,
+    all_clients,
+    compared_metrics,
+    each_client,
+    overall_verdict,
+)
 from fedmoo_app.report.page import Cell, Part, Score, Table, Text
 from fedmoo_app.report.quality import final_score
 from fedmoo_app.report.repeats import Repeats, interval_of, mean
@@ -22,11 +27,12 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
     if finals[0].n_ac == 1:
         yield f"Only one {holder} took part, so nothing was federated."
         return
-    clients = each_client(setting, setting.metric)
+    clients = each_client(setting.of_same_clients, setting.metric)
     gains = [(each, gain) for each in clients if (gain := each.gain)]
     roster, told = setting.first.roster, list(_verdicts(gains, holder))
     if gains and (left := len(roster.clients if roster else clients) - len(gains)) > 0:
         told.append(f"There is no comparison for {counted(left, f'other {holder}')}.")
+    told += _one_seed(setting) if gains else ()
     overall = list(_overall(setting))
     if told or overall:
         yield from (*told, BREAK, *overall)
@@ -44,6 +50,7 @@ def gain_sentences(setting: Repeats) -> Iterator[str]:
             f"The worst test {setting.metric.label} is "
             f"{worst.text(worst.federated)}, at {_names([worst], holder)}{basis}."
         )
+        yield from _one_seed(setting)
         if scorers := _few_scorers(setting):
             yield f"Only {scorers:,} of the {finals[0].n_ac:,} enrolled {holder}s scored the model."
 
@@ -90,29 +97,37 @@ def _against(clients: Sequence[Comparison]) -> str:
     return "" if clients[1:] else f" ({clients[0].against_alone})"
 
 
+def _one_seed(setting: Repeats) -> Iterator[str]:
+    if len(own := setting.of_same_clients) < len(setting.finals):
+        yield (
+            "Each seed deals the clients other data, so what is said of single clients is of seed "
+            f"{own[0].config.get('seed', 0)} alone."
+        )
+
+
 def _overall(setting: Repeats) -> Iterator[str]:
-    baselines = [final.baselines for final in setting.finals if final.baselines]
-    # Not the run's own score, which also covers the samples of clients that took no part.
-    seeds = [ClientScores(test=b.federated, intervals=b.federated_intervals) for b in baselines]
     which = f"the {setting.finals[0].n_ac:,} enrolled" if _leaves_some_out(setting) else "all"
     if scorers := _few_scorers(setting):
         which = f"the {scorers:,} scoring"
     opening = f"For {which} {setting.holder}s together, the"
     if scorers == 1:
         opening = f"For the scoring {setting.holder}, the"
-    for metric in compared_metrics(setting):
-        whole = compared_on("", metric, seeds, baselines)
-        if whole and (gain := whole.gain):
-            outcome = "gain" if gain.advantage > 0 else "loss"
-            verdict = {
-                "clear": f", a clear {outcome}",
-                "unclear": f", a {outcome} that may be chance",
-                "untested": f", a {outcome} that was not tested against chance",
-            }[gain.certainty]
-            if gain.verdict == "same":
-                verdict = ", about the same"
-            yield f"{opening} {metric.label} is {whole.against_alone}{verdict}."
-            opening = "The"
+    wholes = all_clients(setting.finals, setting.metric)
+    for whole in wholes:
+        gain = whole.gain
+        assert gain is not None
+        outcome = "gain" if gain.advantage > 0 else "loss"
+        verdict = {
+            "clear": f", a clear {outcome}",
+            "unclear": f", a {outcome} that may be chance",
+            "untested": f", a {outcome} that was not tested against chance",
+        }[gain.certainty]
+        if gain.verdict == "same":
+            verdict = ", about the same"
+        yield f"{opening} {whole.metric.label} is {whole.against_alone}{verdict}."
+        opening = "The"
+    if wholes:
+        yield f"Overall, {overall_verdict(wholes)}."
 
 
 def _leaves_some_out(setting: Repeats) -> bool:
@@ -144,13 +159,13 @@ def _pooled(setting: Repeats) -> Iterator[str]:
 
 
 def gain_parts(setting: Repeats) -> Iterator[Part]:
-    main, *others = compared_metrics(setting)
-    holder, clients = setting.holder, each_client(setting, main)
+    main, *others = compared_metrics(setting.finals, setting.metric)
+    holder, clients = setting.holder, each_client(setting.of_same_clients, main)
     shown = list(clients)
     if clients:
         yield _table("gains", clients, setting)
     for metric in others:
-        own = each_client(setting, metric)
+        own = each_client(setting.of_same_clients, metric)
         if any(each.alone is not None for each in own):
             shown += own
             yield _table(f"gains-{metric.name}", own, setting)
@@ -182,5 +197,8 @@ def _table(name: str, clients: Sequence[Comparison], setting: Repeats) -> Table:
     columns = {holder: "", **dict.fromkeys(("federated", "alone", "pooled"), metric.style)}
     title = f"{metric.title} on each {holder}'s own test samples"
     title += "" if metric.higher_is_better else ", where lower is better"
-    title += f", as means over {len(setting.runs)} seeds" if setting.runs[1:] else ""
+    if (own := setting.of_same_clients)[1:]:
+        title += f", as means over {len(own)} seeds"
+    elif setting.finals[1:]:
+        title += f", with seed {own[0].config.get('seed', 0)}"
     return Table(name, title, columns | {"verdict": "", "n": ","}, rows)

@@ -123,18 +123,33 @@ def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
     yield f"On the test samples it scores {own.text} and {rival} {theirs.text}{doubt}."
 
 
+def remark_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
+    """The warnings that the opening has no room for, and the runs' notes."""
+    if rest := _remarks(settings, _troubles)[_MOST_ALARMS:]:
+        yield Section("More warnings", [Text(text, alarm=True) for text in rest])
+    if notes := _remarks(settings, lambda run: run.summary.notes if run.summary else ()):
+        yield Section("Notes on the data and the model", list(map(Text, notes)), folded=False)
+
+
 def _alarms(settings: Sequence[Repeats]) -> Iterator[Text]:
+    texts = _remarks(settings, _troubles)
+    yield from (Text(text, alarm=True) for text in texts[:_MOST_ALARMS])
+    if rest := texts[_MOST_ALARMS:]:
+        more = f"{'are' if rest[1:] else 'is'} {counted(len(rest), 'more warning')}"
+        yield Text(f"There {more} below.", alarm=True)
+
+
+def _remarks(settings: Sequence[Repeats], of_run: Callable[[Run], Iterable[str]]) -> list[str]:
+    """Each text once. Of several runs, it names those that it is about."""
     runs = [run for each in settings for run in each.runs]
+    # A sweep's points all go by its name, so their settings tell them apart.
+    is_shared = len({run.name for run in runs}) < len(runs)
     names: dict[str, dict[str, None]] = {}
-    for run in runs:
-        for text in _troubles(run):
-            names.setdefault(text, {})[run.name] = None
-    for text, own in list(names.items())[:_MOST_ALARMS]:
-        yield Text(f"{joined(list(own), 4)}: {text}" if runs[1:] else text, alarm=True)
-    if rest := list(names)[_MOST_ALARMS:]:
-        yield Text(
-            f"There {'are' if rest[1:] else 'is'} {counted(len(rest), 'more warning')}.", True
-        )
+    for each in settings:
+        for run in each.runs:
+            for text in of_run(run):
+                names.setdefault(text, {})[each.name if is_shared else run.name] = None
+    return [f"{joined(list(own), 4)}: {text}" if runs[1:] else text for text, own in names.items()]
 
 
 def _troubles(run: Run) -> Iterator[str]:
@@ -151,7 +166,7 @@ def _troubles(run: Run) -> Iterator[str]:
     if summary.skipped_rounds:
         yield f"Rounds skipped for want of a quorum: {summary.skipped_rounds}."
     for spec, own in (summary.constraints or {}).items():
-        # A sweep's points have no warnings.
+        # The points of earlier releases have no warnings.
         if not (own.met or summary.warnings):
             yield f"The limit of {own.limit:g} on {spec} is not met."
     yield from summary.warnings

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from fedmoo_app.report.metric import number_format
+
+if TYPE_CHECKING:
+    # A run's closing lines share the report's verdicts, and must not need matplotlib.
+    from matplotlib.figure import Figure
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 2000, 110, 30_000
 
@@ -47,7 +50,7 @@ class Chart:
 
     name: str
     caption: str
-    draw: Callable[[Figure], None]
+    draw: Callable[["Figure"], None]
     height: float = 3.2
 
 

@@ -38,6 +38,17 @@ class Repeats:
         return [run.summary for run in self.runs if run.summary and _has_finished(run)]
 
     @property
+    def of_same_clients(self) -> list[Summary]:
+        """The finals in which a client's name stands for the same data.
+
+        Sites keep theirs. Each seed deals any other partition anew, so only the lowest counts.
+        """
+        kind = str(self.first.config.get("partition", "")).partition(":")[0].strip().lower()
+        if self.first.has_sites or kind == "site":
+            return self.finals
+        return sorted(self.finals, key=lambda final: int(final.config.get("seed", 0)))[:1]
+
+    @property
     def label(self) -> str:
         """A name that spells out many settings is too long to repeat."""
         return self.name if len(self.name) <= _LONGEST_LABEL else self.first.data_name or self.name

@@ -1,67 +1,51 @@
-"""The closing lines that say whether federating helped."""
+"""The closing lines that say whether federating helped. The verdicts are the report's."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from fedmoo_app.base.score_lines import Interval, chance_margin, spelt
-from fedmoo_app.base.text import score_text
-from fedmoo_app.records.results import Results, Scores
-
-# A metric's federated score, and a baseline's.
-Pairs = dict[str, tuple[float, float]]
+from fedmoo_app.records.results import Results
+from fedmoo_app.report.comparisons import (
+    Comparison,
+    all_clients,
+    compared_metrics,
+    compared_on,
+    each_client,
+    overall_verdict,
+)
+from fedmoo_app.report.metric import Metric
 
 
 def baseline_lines(results: Results) -> Iterator[str]:
     if not (baselines := results.baselines):
         return
-    parts = []
-    if pairs := _pairs(results, baselines.federated, baselines.alone):
-        intervals = baselines.federated_intervals
-        parts.append(f"{_verdict(results, pairs, intervals)}: {_compared(pairs, intervals)}")
-    leads = [
-        _lead(results, results.metric, pair)
-        for name, own in baselines.clients.items()
-        if name in results.clients
-        and (pair := _pairs(results, results.clients[name].test, own.alone).get(results.metric))
-    ]
-    if leads:
-        parts.append(
-            f"federated {results.metric} is better at {sum(lead > 0 for lead in leads)} of "
-            f"{len(leads)} clients, worse at {sum(lead < 0 for lead in leads)}"
-        )
+    metric = Metric(results.metric, results.higher_is_better)
+    parts = ["only one client took part, so nothing was federated"]
+    if results.n_ac > 1:
+        parts = list(_against_alone(results, metric))
     for number, part in enumerate(parts or ["no scores"]):
         yield f"  {'' if number else 'alone':<8} {part}"
-    if pairs := _pairs(results, results.test, baselines.pooled):
-        yield f"  pooled   {_compared(pairs, results.intervals or {}, 'pooled')}"
+    wholes = (
+        compared_on("", m, [results], [baselines]) for m in compared_metrics([results], metric)
+    )
+    if pooled := _compared(filter(None, wholes), "pooled"):
+        yield f"  pooled   {pooled}"
 
 
-def _pairs(results: Results, federated: Scores | None, baseline: Scores | None) -> Pairs:
-    """With two classes the AUC too, since accuracy says little where one of them is rare."""
-    one, other = (each.plain() if each else {} for each in (federated, baseline))
-    names = [results.metric, *["auc"] * (results.positive_class is not None)]
-    return {n: (one[n], other[n]) for n in names if None not in (one.get(n), other.get(n))}
+def _against_alone(results: Results, metric: Metric) -> Iterator[str]:
+    if wholes := all_clients([results], metric):
+        yield f"{overall_verdict(wholes)}: {_compared(wholes, 'alone')}"
+    verdicts = Counter(
+        gain.verdict for each in each_client([results], metric) if (gain := each.gain)
+    )
+    if verdicts:
+        counts = (f"{verdict} at {count:,}" for verdict, count in verdicts.most_common())
+        yield f"{metric.label} by client: {', '.join(counts)}"
 
 
-def _lead(results: Results, metric: str, pair: tuple[float, float]) -> float:
-    is_rising = results.higher_is_better or metric != results.metric
-    return pair[0] - pair[1] if is_rising else pair[1] - pair[0]
-
-
-def _verdict(results: Results, pairs: Pairs, intervals: Mapping[str, Interval]) -> str:
-    leads = [
-        _lead(results, name, pair)
-        for name, pair in pairs.items()
-        if name not in intervals or abs(pair[0] - pair[1]) > chance_margin(pair[0], intervals[name])
-    ]
-    if not any(leads):
-        return "federating made no clear difference"
-    if min(leads) < 0 < max(leads):
-        return "federating helped in one score and hurt in the other"
-    return "federating helped" if max(leads) > 0 else "federating did not help"
-
-
-def _compared(pairs: Pairs, intervals: Mapping[str, Interval], baseline: str = "alone") -> str:
-    texts = {n: [score_text(each, intervals.get(n)) for each in pair] for n, pair in pairs.items()}
+def _compared(wholes: Iterable[Comparison], baseline: str) -> str:
     return ", ".join(
-        f"{spelt(name)} {one} federated and {other} {baseline}"
-        for name, (one, other) in texts.items()
+        f"{each.metric.label} {each.text(each.federated)} federated and "
+        f"{each.text(other)} {baseline}"
+        for each in wholes
+        if (other := getattr(each, baseline)) is not None
     )

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
 import statistics
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.log import silent
+from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.design_point import CurveEntry, DesignPoint
@@ -16,10 +19,12 @@ from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
 from fedmoo_app.runs.baselines import train_baselines
+from fedmoo_app.runs.cautions import closing_warnings
 from fedmoo_app.runs.guarantee import protection_fields
-from fedmoo_app.runs.job import prepare
+from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.paths import refuse_sites
+from fedmoo_app.runs.point_data import DataVersions
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer
@@ -41,6 +46,18 @@ def point_settings(settings: Settings) -> Config:
 
 
 def point_id(settings: Settings) -> str:
+    """The id of its settings and, after a hyphen, the digest of any files that it reads."""
+    version = DataVersions().of(settings)
+    return "-".join(filter(None, [settings_id(settings), version.digest if version else ""]))
+
+
+def id_parts(point: Mapping[str, Any]) -> tuple[str, str]:
+    """The settings' id and the data's digest of a stored point. Earlier releases had no digest."""
+    own, _, digest = str(point["id"]).partition("-")
+    return own, digest
+
+
+def settings_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
     if not settings.is_planned:
         # Nothing is planned, so whether the goal was chosen makes no other point.
@@ -56,6 +73,7 @@ def train_point(settings: Settings) -> DesignPoint:
     """On one core."""
     refuse_sites(settings)
     with torch_threads(settings.threads):
+        identity = point_id(settings)
         job = prepare(settings, silent)
         assert job.federation.data is not None
         server, dataset = job.server, job.federation.data.dataset
@@ -76,6 +94,8 @@ def train_point(settings: Settings) -> DesignPoint:
         recent = list(curve.recent)[-1 if server.model.layout.local else 0 :]
         scores = [result.test or server.model.test_scores(model) for result, model in recent]
     results = final_scores(server, last)
+    remarks = {"warnings": [*job.warnings, *closing_warnings(job, last)], "notes": _notes(job)}
+    results |= {field: texts for field, texts in remarks.items() if texts}
     results.pop("confusion", None)
     results["clients"] = {
         name: own.model_dump(exclude_unset=True, exclude={"intervals", "confusion"})
@@ -97,7 +117,7 @@ def train_point(settings: Settings) -> DesignPoint:
         results["planned_settings"] = job.counts.settings
     return DesignPoint(
         format=1 if is_evidence else 2,
-        id=point_id(settings),
+        id=identity,
         dataset=dataset.name,
         seed=settings.seed,
         settings=point_settings(settings),
@@ -109,6 +129,13 @@ def train_point(settings: Settings) -> DesignPoint:
         **protection_fields(job.settings, job.federation, server),
         **results,
     )
+
+
+def _notes(job: Job) -> list[str]:
+    """They name files within the data's folder, as a point does not say where it ran."""
+    path = locate_dataset(job.settings.dataset, job.settings.data_dir)
+    folder = f"{path.resolve().parent}{os.sep}" if path else ""
+    return [note.replace(folder, "") for note in job.notes]
 
 
 class _Curve(Observer):

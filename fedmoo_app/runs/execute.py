@@ -68,7 +68,7 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
         for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
             log(line)
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
-        for warning in summary.warnings[len(job.federation.warnings) :]:
+        for warning in summary.warnings[len(job.warnings) :]:
             log(_remark("Warning", warning))
         for line in closing_lines(summary, job.server.model.task.main_metric):
             log(line)
@@ -213,7 +213,8 @@ class _Recorder(Observer):
             folder=str(self._folder.path),
             planned=plan is not None,
             plan=plan,
-            warnings=[*self._job.federation.warnings, *warnings],
+            warnings=[*self._job.warnings, *warnings],
+            notes=self._job.notes,
             **protection_fields(self._job.settings, self._job.federation, self._server),
             **progress,
             **results,

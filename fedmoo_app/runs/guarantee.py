@@ -69,13 +69,15 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
         yield from (f"Warning: {warning}" for warning in noise_warnings(server))
         if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.is_secret:
             yield f"Clients take turns, each in at most {counted(noising.turns, 'round')}."
-        elif (
-            noising.sampling_rate > 1.5 * server.enrolment.n_sc / server.enrolment.n_ac
-            and privacy.is_secret
-        ):
-            yield "Note: the cheapest client's chance sets the noise; selector=uniform needs less."
+        yield from (f"Note: {note}." for note in noise_notes(server))
     if hostile := _hostile(settings, server):
         yield f"Attack: {settings.attack}, by client {listed(hostile, 10)}."
+
+
+def noise_notes(server: Server) -> Iterator[str]:
+    privacy, even_rate = server.protection.privacy, server.enrolment.n_sc / server.enrolment.n_ac
+    if privacy and privacy.is_secret and privacy.noising.sampling_rate > 1.5 * even_rate:
+        yield "the cheapest client's chance sets the noise; selector=uniform needs less"
 
 
 def noise_warnings(server: Server) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """From settings to a job that is ready to train."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedmoo_app.base.log import Log, one_plain_line
+from fedmoo_app.base.notes import kept_notes
 from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning import choose_counts
+from fedmoo_app.runs.remarks import local_value_notes, opening_notes, opening_warnings
 from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.selection_text import selection_lines
 from fedmoo_app.runs.setup import Setup, set_up
@@ -28,6 +30,17 @@ class Job:
     setup: Setup
     counts: Counts
     server: Server
+    # What `tell_and_keep` was given while the data and the model were loaded.
+    loading_notes: Sequence[str] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that are known before training."""
+        return opening_warnings(self.setup, self.server)
+
+    @property
+    def notes(self) -> list[str]:
+        return opening_notes(self.setup, self.server, self.loading_notes)
 
     @property
     def settings(self) -> Settings:
@@ -52,7 +65,7 @@ def prepare(
     log = one_plain_line(log)
     if settings.tensorboard:
         check_tensorboard()
-    setup, saved = _loaded(settings, sites)
+    setup, saved, notes = _loaded(settings, sites)
     for line in _opening_lines(setup):
         log(line)
     if initial and not (saved and saved.server["rounds"]):
@@ -62,9 +75,8 @@ def prepare(
         log(f"Counts: n_ac={counts.n_ac} and n_sc={counts.n_sc}, as in the run to resume.")
     else:
         counts = choose_counts(setup, log).model_copy(update={"noised": setup.federation.noised})
-    job = _job(setup, counts, saved)
-    names = setup.federation.schema.class_names
-    for line in selection_lines(job.settings.selector, job.server, names):
+    job = _job(setup, counts, saved, notes)
+    for line in selection_lines(job.setup, job.server):
         log(line)
     for line in protection_lines(job.settings, job.server):
         log(line)
@@ -77,8 +89,8 @@ def prepare(
 
 def take_over(settings: Settings, counts: Counts, sites: Federation | None = None) -> Job:
     """The job that another process has prepared, and whose counts it has handed over."""
-    setup, saved = _loaded(settings, sites, counts.noised)
-    return _job(setup, counts, saved)
+    setup, saved, notes = _loaded(settings, sites, counts.noised)
+    return _job(setup, counts, saved, notes)
 
 
 def checked_folder(settings: Settings) -> Checkpoint | None:
@@ -91,22 +103,23 @@ def checked_folder(settings: Settings) -> Checkpoint | None:
 
 def _loaded(
     settings: Settings, sites: Federation | None, noised: NoisedSchema | None = None
-) -> tuple[Setup, Checkpoint | None]:
+) -> tuple[Setup, Checkpoint | None, list[str]]:
     saved = checked_folder(settings)
-    federation = sites or simulated(settings, noised)
-    if saved:
-        check_same_clients(settings, federation, saved)
-    return set_up(settings, federation), saved
+    with kept_notes(is_private=bool(settings.privacy)) as notes:
+        federation = sites or simulated(settings, noised)
+        if saved:
+            check_same_clients(settings, federation, saved)
+        return set_up(settings, federation), saved, notes
 
 
-def _job(setup: Setup, counts: Counts, saved: Checkpoint | None) -> Job:
+def _job(setup: Setup, counts: Counts, saved: Checkpoint | None, notes: list[str]) -> Job:
     setup = setup.planned(
         as_resumed(setup.settings, saved) if saved else counts.onto(setup.settings)
     )
     server = setup.server(counts.n_ac, counts.n_sc, saved.pool if saved else None)
     if saved:
         restore(server, setup.settings, saved)
-    return Job(setup, counts, server)
+    return Job(setup, counts, server, notes)
 
 
 def _opening_lines(setup: Setup) -> Iterator[str]:
@@ -130,8 +143,4 @@ def _opening_lines(setup: Setup) -> Iterator[str]:
         f"Lambda {settings.lambda_:g} (alpha {model.local.scalarization.alpha:.4g}), "
         f"criteria {settings.criteria or 'none'}."
     )
-    if model.layout.local:
-        yield (
-            f"Each client keeps {model.layout.local:,} more values local. The shared model has "
-            "those untrained, so the result and all scores are of the clients' own models."
-        )
+    yield from local_value_notes(setup)

@@ -39,7 +39,7 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
         raise FedmooError("what is left of the budget cannot pay for one more site")
     server.restore(state)
     job.server.retire()
-    return Job(setup, counts, server)
+    return replace(job, setup=setup, counts=counts, server=server)
 
 
 def _check_may_join(job: Job, card: SiteCard) -> None:

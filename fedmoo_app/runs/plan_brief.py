@@ -8,6 +8,7 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import Need, needs_of
+from fedmoo_app.runs.plan_classes import are_classes_apart, covering_pool_size
 from fedmoo_app.runs.plan_limits import MEASURED_TASKS, novelty_of
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.local_training import longest_gradient
@@ -66,12 +67,14 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
         fixed=frozenset(fixed),
         goal=settings.goal,
         is_familiar=is_familiar,
+        are_classes_apart=are_classes_apart(setup),
         download_bytes=None if may_steer and path.steers_downloads else path.usual_download_nbytes,
         upload_bytes=None if may_steer and path.steers_uploads else path.usual_nbytes,
         final_bytes=path.usual_final_nbytes,
         buffer_bytes=4 * path.buffers,
         enrolment_bytes=replace(setup, path=path).enrolment_bytes,
         least_pool=int(setup.admission.required.sum()),
+        covering_pool=covering_pool_size(setup),
         least_cohort=2 if wants_company or not is_familiar else 1,
         least_scorers=least_scorers,
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,

@@ -12,6 +12,7 @@ from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
+from fedmoo_app.runs.plan_classes import are_classes_apart
 from fedmoo_app.runs.plan_limits import (
     RANGED_KEYS,
     is_predictable,
@@ -83,6 +84,7 @@ def _plan(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
         notes.append(f"No pilot runs, as none can calibrate a plan for {other_kind}.")
     # Smaller pools were measured closely only for classifiers whose samples are dealt at random.
     may_shrink = not other_kind and (federation.iid or not (surrogate.points or traits.is_natural))
+    may_shrink = may_shrink and not are_classes_apart(setup)
     if not (may_shrink or question.n_ac or settings.megabytes or is_piloted):
         question = replace(question, n_ac=question.partitions)
         notes.append("Every client is enrolled. Set n-ac or budget-mb for a smaller pool.")

@@ -6,11 +6,12 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
+from fedmoo_app.runs.plan_classes import are_classes_apart
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.network import Network
-from fedmoo_app.surrogate.outside import Outside, beyond, sizes_of, unmeasured_keys
+from fedmoo_app.surrogate.outside import WIDEST, Outside, beyond, sizes_of, unmeasured_keys
 
 MEASURED_TASKS = ("classification", "regression")
 _MEASURED_MODELS = ("cnn", "lenet", "mlp")
@@ -75,7 +76,10 @@ def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[
         )
     elif not setup.federation.data and traits.learnability.samples < ranges["samples"][0]:
         inputs.append(f"sites of about {traits.learnability.samples} samples")
-    return Outside.of(inputs, [each for each in novelties if each])
+    outside = Outside.of(inputs, [each for each in novelties if each])
+    if are_classes_apart(setup):
+        return Outside(("clients that each hold at most half the classes", *outside.inputs), WIDEST)
+    return outside
 
 
 def traffic_warnings(setup: Setup, kept: Collection[str]) -> Iterator[str]:

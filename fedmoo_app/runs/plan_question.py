@@ -1,7 +1,7 @@
 """What a run's settings, clients and model ask of the planner."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.design_point import Complexity, Measurement
 from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
+from fedmoo_app.runs.plan_classes import are_classes_apart, covering_pool_size
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.surrogate.complexity import MEASURES, ceiling, dataset_complexity
 from fedmoo_app.surrogate.packed_points import read_packed_points
@@ -34,7 +35,7 @@ def question_of(
         config["partition"] = REAL_SITES
     n_ac, n_sc = settings.fixed_counts
     schedule, partitions = setup.schedule, int(admission.eligible.sum())
-    return Question(
+    question = Question(
         partitions=partitions,
         samples_per_client=float(roster.sizes[admission.eligible].mean()),
         classes=len(federation.schema.class_names),
@@ -61,6 +62,12 @@ def question_of(
         defaults=DEFAULTS,
         seed=settings.seed,
     )
+    # As far as the fixed counts and the budget allow, a pool has room for every class.
+    holders = covering_pool_size(setup)
+    question = replace(question, required=int(question.nearest_allowed([holders], [1])[0, 0]))
+    if not are_classes_apart(setup):
+        return question
+    return replace(question, least_cohort=int(question.nearest_allowed([holders], [holders])[0, 1]))
 
 
 def _complexity(federation: Federation, points: Sequence[Measurement]) -> Complexity:

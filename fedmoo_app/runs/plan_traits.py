@@ -76,7 +76,7 @@ def _head_inputs(setup: Setup, hidden: Hidden) -> tuple[torch.Tensor, np.ndarray
     dataset, settings = setup.federation.data.dataset, setup.settings
     if settings.task not in MEASURED_TASKS or not dataset.y_train.size:
         return None
-    rows = sampled_rows(np.arange(len(dataset.y_train)), MOST_SLOW_SAMPLES)
+    rows = sampled_rows(dataset.independent_rows(), MOST_SLOW_SAMPLES)
     is_linear = hidden == "none" and dataset.schema.input_kind not in ID_KINDS
     # As in `dataset_learnability`, a sample may be unreadable.
     with contextlib.suppress(FedmooError):

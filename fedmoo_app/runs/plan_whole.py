@@ -4,6 +4,7 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.records.plan import Plan, SafePlan, SafePoint
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.plan_brief import brief_of
+from fedmoo_app.runs.plan_classes import covering_pool_size
 from fedmoo_app.runs.plan_limits import is_predictable, novelty_of, outside_of, traffic_warnings
 from fedmoo_app.runs.plan_traits import traits_of
 from fedmoo_app.runs.setup import Setup
@@ -42,7 +43,7 @@ def what_all_would_reach(setup: Setup, traits: Traits) -> str:
     except SettingError:
         return ""
     chosen = plan.chosen
-    if isinstance(plan, SafePlan):
+    if isinstance(plan, SafePlan) or chosen.n_ac < covering_pool_size(setup):
         outcome = f"would train {described(chosen)}"
     else:
         outcome = f"is predicted to reach {plan.metric} {chosen.predicted_accuracy:.3f}"

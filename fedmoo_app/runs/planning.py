@@ -7,7 +7,9 @@ from fedmoo_app.records.plan import Counts, Plan, SafePlan
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.arrays import NAME as ARRAYS
 from fedmoo_app.runs.guarded_plan import guarded_plan
+from fedmoo_app.runs.plan_classes import checked_for_classes
 from fedmoo_app.runs.plan_counts import plan_counts
+from fedmoo_app.runs.plan_limits import traffic_warnings
 from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.plan_whole import plan_whole_run
 from fedmoo_app.runs.privacy_clashes import is_guarded
@@ -61,6 +63,8 @@ def planned(setup: Setup, log: Log) -> Counts:
             _refuse(settings, _FOR_WHOLE_RUNS, "needs plan-scope=all, or both n-ac and n-sc")
         plan = plan_counts(setup, log)
         own = _without_counts(plan.chosen.settings)
+    kept = settings.chosen_keys if settings.plan_scope == "all" else DEFAULTS
+    plan = checked_for_classes(plan, setup, traffic_warnings(setup, kept))
     if settings.goal_is_in_doubt and isinstance(plan, Plan):
         doubt = (
             "plan-goal is listed at its default, which under a budget means best. To keep 99% at "

@@ -1,6 +1,7 @@
 """Counts by a rule, for a kind of job that the planner has no evidence for."""
 
 import bisect
+import math
 from collections.abc import Callable
 
 from fedmoo_app.base.cost import MEGABYTE, receivers
@@ -8,6 +9,7 @@ from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.runs.plan_classes import covering_pool_size
 from fedmoo_app.runs.setup import Setup
 
 _USUAL_COHORT, _SMALLEST_COHORT = 10, 2
@@ -56,6 +58,12 @@ def safe_plan(setup: Setup, novelty: str) -> SafePlan:
     fixed_ac, fixed_sc = settings.fixed_counts
     least_sc = fixed_sc or min(_SMALLEST_COHORT, fixed_ac or eligible)
     least_ac = max(least_sc, int(setup.admission.required.sum()))
+    # A class is worth more than rounds, as long as each of its holders gets a turn.
+    least_ac = _largest(
+        least_ac,
+        covering_pool_size(setup),
+        lambda n: fits(n, least_sc, min(rounds, math.ceil(n / least_sc))),
+    )
     few = min(rounds, _FEWEST_ROUNDS)
     n_ac = fixed_ac or _largest(least_ac, eligible, lambda n: fits(n, least_sc, few))
     most_sc = min(_USUAL_COHORT, n_ac)

@@ -1,39 +1,67 @@
 """What a run says about its pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from fedmoo_app.base.text import listed
+from fedmoo_app.runs.plan_classes import covering_pool_size
+from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.server import Server
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
+from fedmoo_app.strategies.selectors.class_cover import missing_classes
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 
 # A step of more than twice the way to an optimum ends further from it than it began.
 _MOST_STEADY_WEIGHT = 2
 
 
-def selection_lines(selector: str, server: Server, class_names: Sequence[str]) -> Iterator[str]:
-    enrolment, pool, price = server.enrolment, server.selector.pool, server.enrolment.costs.price
+def selection_lines(setup: Setup, server: Server) -> Iterator[str]:
+    selector, pool, costs = setup.settings.selector, server.selector.pool, server.enrolment.costs
     if server.protection.privacy and not server.protection.hides_cohort:
         selector = "in turn"
-    if enrolment.costs.priced:
+    if costs.priced:
         yield (
-            f"Selection: {selector}; the mean price per MB is {price[pool].mean():.3g} in the "
-            f"pool and {price.mean():.3g} over all clients."
+            f"Selection: {selector}; the mean price per MB is {costs.price[pool].mean():.3g} in "
+            f"the pool and {costs.price.mean():.3g} over all clients."
         )
     else:
         yield f"Selection: {selector}; no prices were given, so all clients count as equally dear."
-    own = server.selector
+    yield from (f"Warning: {warning}." for warning in selection_warnings(setup, server))
+
+
+def selection_warnings(setup: Setup, server: Server) -> Iterator[str]:
+    """Without their closing full stops."""
+    own, price = server.selector, server.enrolment.costs.price
     if isinstance(own, CostAware) and np.ptp(price) and own.heaviest_weight > _MOST_STEADY_WEIGHT:
         yield (
-            f"Warning: the prices differ so much that a dear client's rare update is multiplied by "
+            f"the prices differ so much that a dear client's rare update is multiplied by "
             f"up to {own.heaviest_weight:.1f}, which can throw training back. Raise n-sc, or set "
-            "selector=uniform."
+            "selector=uniform"
         )
-    has_classes = enrolment.roster.label_counts.shape[1] > 1
-    if has_classes and not enrolment.iid and len(thin := thin_classes(enrolment, pool)):
+    if server.enrolment.holds.shape[1] > 1:
+        yield from _on_classes(setup, server)
+
+
+def _on_classes(setup: Setup, server: Server) -> Iterator[str]:
+    enrolment, pool, admission = server.enrolment, server.selector.pool, setup.admission
+    holds, names = enrolment.holds, np.array(setup.federation.schema.class_names)
+    missing = scarce = missing_classes(holds, admission, pool)
+    if enrolment.roster.label_counts.shape[1] > 1 and not enrolment.iid:
+        scarce = np.union1d(missing, thin_classes(enrolment, pool))
+    if len(scarce):
+        effect, remedy = "", "Raise n-ac"
+        if len(missing):
+            effect = f" The model cannot learn class {listed(names[missing].tolist())} at all."
+            needed = covering_pool_size(setup)
+            # Such a pool is that of a run which an earlier release began.
+            remedy = f"{remedy} to at least {needed}" if needed > len(pool) else "Start a new run"
         yield (
-            f"Warning: the pool has few or no samples of class "
-            f"{listed([class_names[each] for each in thin])}. Raise n-ac."
+            f"the pool has few or no samples of class {listed(names[scarce].tolist())}.{effect} "
+            f"{remedy}"
+        )
+    if (excluded := holds.any(axis=0) & ~holds[admission.eligible].any(axis=0)).any():
+        yield (
+            f"only excluded-clients have samples of class {listed(names[excluded].tolist())}, "
+            "which the model therefore cannot learn"
         )

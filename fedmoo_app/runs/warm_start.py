@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.notes import tell_once
+from fedmoo_app.base.notes import tell_and_keep
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.run_folder import OWN_MODELS, ModelDescription
@@ -59,9 +59,11 @@ def start_from(settings: Settings, model: ServerModel) -> None:
         if broken := [name for name, tensor in taken.items() if not tensor.isfinite().all()]:
             raise FedmooError(f"its {broken[0]} is not finite")
     if fresh:
-        tell_once(f"Note: init-from has no {listed(fresh)} of the right shape; it starts afresh.")
+        note = f"init-from has no {listed(fresh)} of the right shape; it starts afresh"
+        tell_and_keep(note, quotes_data=False)
     if unused := sorted(given.keys() - set(map(_plain, own))):
-        tell_once(f"Note: the model has no use for {listed(unused, 3)} of init-from.")
+        note = f"the model has no use for {listed(unused, 3)} of init-from"
+        tell_and_keep(note, quotes_data=False)
     model.initial_weights = model.take_state_dict(taken, strict=False)
 
 

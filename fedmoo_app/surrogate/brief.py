@@ -23,6 +23,8 @@ class Brief:
     goal: str = "best"
     # False for a model or a task outside the evidence, which gets a cautious plan.
     is_familiar: bool = True
+    # True where each client holds few of the classes, so that it should take few local steps.
+    are_classes_apart: bool = False
     # Of one transfer, where the user chose a codec or a step; None where the run steers it.
     download_bytes: int | None = None
     upload_bytes: int | None = None
@@ -31,6 +33,8 @@ class Brief:
     # For each enrolled client, once.
     enrolment_bytes: int = 0
     least_pool: int = 1
+    # The smallest pool that holds every class. Only a budget makes a plan go below it.
+    covering_pool: int = 1
     least_cohort: int = 1
     least_scorers: int = 1
     least_evaluations: int = 0

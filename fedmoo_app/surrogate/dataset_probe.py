@@ -25,7 +25,7 @@ def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
     if dataset.schema.input_kind in ID_KINDS or not dataset.y_train.size:
         return None
     key = hashlib.sha256(
-        f"{dataset.fingerprint}/{hidden}/{dataset.schema.model_dump_json()}".encode()
+        f"{dataset.fingerprint}{dataset.subject_column}/{hidden}/{dataset.schema.model_dump_json()}".encode()
     ).hexdigest()[:32]
     path = locations.cache() / f"learnability-v{_CACHE_FORMAT}" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
@@ -43,7 +43,7 @@ def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
 
 
 def probed_samples(dataset: Dataset) -> tuple[torch.Tensor, np.ndarray]:
-    rows = sampled_rows(np.arange(len(dataset.y_train)))
+    rows = sampled_rows(dataset.independent_rows())
     rows = rows[:MOST_SLOW_SAMPLES] if dataset.is_lazy else rows
     count = 1 + len(rows) * int(np.prod(dataset.input_shape)) // _VALUES_AT_ONCE
     parts = np.array_split(rows, min(count, len(rows)))

@@ -18,7 +18,7 @@ _MEASURED = {
     "codec": ("float32", "lattice"),
     "downlink-codec": ("float32", "lattice"),
 }
-_FOR_EACH_INPUT, _FOR_NOVELTY, _WIDEST = 0.2, 1.0, 3.0
+_FOR_EACH_INPUT, _FOR_NOVELTY, WIDEST = 0.2, 1.0, 3.0
 
 
 class Outside(NamedTuple):
@@ -29,7 +29,7 @@ class Outside(NamedTuple):
     @classmethod
     def of(cls, inputs: Sequence[str], novelties: Sequence[str] = ()) -> "Outside":
         widening = 1 + _FOR_EACH_INPUT * len(inputs) + _FOR_NOVELTY * len(novelties)
-        return cls((*novelties, *inputs), min(widening, _WIDEST))
+        return cls((*novelties, *inputs), min(widening, WIDEST))
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -55,7 +55,8 @@ class Question:
     scorers: int | None = None  # the most clients that score; None: the whole pool
     scoring_rounds: int = 0  # rounds whose model they download, whatever the downlink
     final_bytes: int = 0  # of each one's download for the final evaluation
-    required: int = 0  # clients that every pool holds
+    required: int = 0  # the smallest pool: the required clients, and holders of every class
+    least_cohort: int = FEWEST_CLIENTS  # unless a fixed count is smaller
     n_ac: int | None = None  # None: plan it
     n_sc: int | None = None
     goal: str = "trade-off"
@@ -121,7 +122,7 @@ class Question:
 
     @property
     def smallest_pair(self) -> tuple[int, int]:
-        n_sc = self.n_sc or min(FEWEST_CLIENTS, self.n_ac or FEWEST_CLIENTS)
+        n_sc = self.n_sc or min(self.least_cohort, self.n_ac or self.least_cohort)
         return self.n_ac or max(n_sc, self.required, FEWEST_CLIENTS), n_sc
 
     def nearest_allowed(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Integers:

@@ -1,6 +1,8 @@
 """Answer a brief with the settings of a whole run, without training."""
 
+import bisect
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,7 +32,7 @@ _BINDING = 0.85
 
 def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
     """`settings` of its points has the planned keys alone."""
-    space = Space(brief)
+    space = _covering_space(brief)
     runs = Search(space, network).best_within(_levels(space)).runs
     forecast, reference = (
         network.predict(brief.traits, d) for d in (runs.designs, space.reference())
@@ -65,6 +67,24 @@ def plan_run(brief: Brief, network: Network, outside: Outside) -> Plan:
         for row in rows
     ]
     return _chosen_from(front, brief, outside)
+
+
+def _covering_space(brief: Brief) -> Space:
+    """Its pools hold every class, or are the largest that the limits pay for."""
+
+    def space_from(least_pool: int) -> Space:
+        return Space(replace(brief, least_pool=least_pool))
+
+    def is_too_dear(least_pool: int) -> bool:
+        space = space_from(least_pool)
+        try:
+            _refuse_unaffordable(space, space.smallest())
+        except SettingError:
+            return True
+        return False
+
+    larger = range(brief.least_pool + 1, brief.covering_pool + 1)
+    return space_from(brief.least_pool + bisect.bisect_left(larger, True, key=is_too_dear))
 
 
 def _levels(space: Space) -> Floats:

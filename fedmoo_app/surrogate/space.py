@@ -30,6 +30,8 @@ RANGES = {
     "awareness": (0.5, 2),
 }
 _CAUTIOUS = {"bits": (2.5, 9), "steps": (2, 60), "damping": (0.5, 1.1)}
+# A client that trains for long on its few classes unlearns the others.
+_APART = {"steps": (2, 8)}
 FEWEST_ROUNDS, MOST_ROUNDS = 6, 800
 _ROUNDS = "num-server-rounds"
 _MOST_BITS = 20
@@ -83,7 +85,8 @@ class _Schedule(NamedTuple):
 class Space:
     def __init__(self, brief: Brief) -> None:
         self.brief, self._given = brief, design_values(brief.config, brief.traits)
-        self._ranges = np.log(list((RANGES | ({} if brief.is_familiar else _CAUTIOUS)).values()))
+        ranges = RANGES | ({} if brief.is_familiar else _CAUTIOUS)
+        self._ranges = np.log(list((ranges | (_APART if brief.are_classes_apart else {})).values()))
         self._broadcasts = self._fixed("downlink", "selected") == "broadcast"
         self._least_bits = math.exp(self._ranges[list(RANGES).index("bits"), 0])
         self._size = brief.traits.parameters

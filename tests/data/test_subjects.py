@@ -116,6 +116,11 @@ def test_a_named_column_is_no_feature_however_it_is_spelt(saved):
         loaded(saved(table), subject_column="flock")
 
 
+def test_the_planner_expects_nothing_of_labels_drawn_by_coin(saved):
+    plan = fedmoo_app.plan(dataset=saved(visits(300)), model="mlp", plan_scope="all", budget_mb=5)
+    assert plan["chosen"]["predicted_accuracy"] < 0.7
+
+
 def test_texts_are_split_by_their_authors(saved):
     dataset = loaded(saved(visits().assign(note="feels well")), text_column="note")
     assert not set(dataset.subject_train) & set(dataset.subject_test) and len(dataset.y_test) == 72

@@ -39,6 +39,11 @@ def selector_class(spec: str) -> type[Selector]:
     return load_selector(spec) if names_user_code(spec, SELECTORS) else _built_in(spec)[0]
 
 
+def enrols_by_own_rule(spec: str) -> bool:
+    """True for a user's selector that chooses its pool itself, which may then lack any class."""
+    return selector_class(spec).enrol not in (Selector.enrol, CostAware.enrol)
+
+
 def build_selector(spec: str, enrolment: Enrolment) -> Selector:
     if names_user_code(spec, SELECTORS):
         return Custom(spec, enrolment)

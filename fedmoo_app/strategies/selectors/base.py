@@ -11,6 +11,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.strategies.selectors.class_cover import with_every_class
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.update_path import Update
 
@@ -61,10 +62,11 @@ class Selector:
         self.pool: Clients = np.sort(self.enrol())
 
     def enrol(self) -> Clients:
-        return self.candidates()[: self.enrolment.n_ac]
+        candidates = self.candidates()
+        return with_every_class(self.enrolment, candidates[: self.enrolment.n_ac], candidates)
 
     def candidates(self) -> Clients:
-        """The required clients, then the others at random: a larger pool contains a smaller."""
+        """The required clients, then the others in a random order that n_ac does not change."""
         admission = self.enrolment.admission
         order = generator(self.enrolment.seed, "pool").permutation(len(self.enrolment.roster))
         order = order[admission.eligible[order]]

@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.strategies.selectors.class_cover import Mask, with_every_class
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.vectors import Floats
-
-Mask = NDArray[np.bool_]
 
 # A class's share of the pool's samples is at least this fraction of its share of everyone's.
 FAIR_SHARE = 0.5
@@ -25,13 +24,15 @@ def cheap_pool(enrolment: Enrolment, candidates: Clients) -> Clients:
     if np.ptp(dearness) > 0:
         dearness /= enrolment.roster.importance[candidates]
     elif enrolment.iid:
-        return candidates[:n_ac]
+        return with_every_class(enrolment, candidates[:n_ac], candidates)
     dearness[enrolment.admission.required[candidates]] = -1
     order = np.argsort(dearness, kind="stable")
     ranked = candidates[order]
-    if not len(thin_classes(enrolment, ranked[:n_ac])):
-        return ranked[:n_ac]
-    return _covering_pool(enrolment, ranked, dearness[order].clip(min=0))
+    pool = ranked[:n_ac]
+    if len(thin_classes(enrolment, pool)):
+        pool = _covering_pool(enrolment, ranked, dearness[order].clip(min=0))
+    # The search has a fixed effort, and may fall short.
+    return with_every_class(enrolment, pool, ranked)
 
 
 def thin_classes(enrolment: Enrolment, pool: Clients) -> NDArray[np.int64]:

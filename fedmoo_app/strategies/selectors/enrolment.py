@@ -89,6 +89,11 @@ class Enrolment:
     extra_bytes: int = 0
 
     @property
+    def holds(self) -> NDArray[np.bool_]:
+        """Clients x classes. Where no classes are known, as under privacy, there is one column."""
+        return self.roster.label_counts > 0
+
+    @property
     def update_format(self) -> UpdatePath:
         """The released name of `update_path`, which users' selectors may read."""
         return self.update_path
