@@ -22,6 +22,7 @@ from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
+from fedmoo_app.data.respelling import respelt
 from fedmoo_app.data.subjects import refuse_subjects_as_clients, rows_per_subject
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.randomness import secret_stream
@@ -55,6 +56,7 @@ class Site:
         self.dataset = self._load(fixed.feature_names if fixed and is_fixed else ())
         self.least_rows = max(config.min_category_rows, settings.options.min_category_rows)
         if fixed:
+            self.dataset = respelt(self.dataset, fixed, settings.options)
             own = self.dataset if is_fixed else self._with_features_of(fixed)
             own = own if is_fixed else replace(own, schema=self._named(own, fixed))
             if is_fixed and discreet and demands_privacy(config):
@@ -223,9 +225,10 @@ class Site:
         is_own = fixed.feature_names in ((), self.dataset.feature_names)
         if self.dataset.cells is not None:
             raise FedmooError("it was asked to train before the run's features were chosen")
-        return (
+        own = (
             self.dataset if is_own or not self.dataset.columns else self._load(fixed.feature_names)
         )
+        return respelt(own, fixed, self._settings.options)
 
     def _spread(self) -> list[float]:
         """A dataset gives a constant feature a deviation of 1, which would distort the pool's."""

@@ -8,11 +8,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
+from fedmoo_app.data.conforming import column_kinds
 from fedmoo_app.data.disagreements import Measures, disagreements
 from fedmoo_app.data.federation import Federation, Roster
+from fedmoo_app.data.gap_codes import united_codes
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.data.label_copies import copy_warning
+from fedmoo_app.data.respelling import respelt_cards
 from fedmoo_app.data.site_features import measures_of, united_features
 from fedmoo_app.data.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
@@ -36,7 +39,10 @@ class Agreement(BaseModel):
 
 
 def federate(
-    cards: Sequence[SiteCard], inherited: Schema | None = None, late: Sequence[str] = ()
+    cards: Sequence[SiteCard],
+    inherited: Schema | None = None,
+    late: Sequence[str] = (),
+    has_second_rules: bool = False,
 ) -> Federation:
     """Number the sites by name, unite their classes and features, and pool their scaling.
 
@@ -46,7 +52,12 @@ def federate(
     places = {name: place for place, name in enumerate(late)}
     cards = sorted(cards, key=lambda card: (places.get(card.name, -1), card.name))
     _check_names(cards)
-    warnings: list[str] = []
+    given, cards = cards, cards if has_second_rules else respelt_cards(cards, inherited, late)
+    copies = {name: card for card in reversed(cards) for name in card.label_copies}
+    warnings = [
+        copy_warning(name, name in column_kinds(card), f" at site {card.name!r}")
+        for name, card in copies.items()
+    ]
     schema = inherited or _pooled([card for card in cards if card.name not in places], warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
     has_statistics = all(card.has_statistics for card in cards)
@@ -100,7 +111,7 @@ def federate(
         roster,
         site_complexities=[card.complexity for card in cards],
         target_moments=[(card.target_mean, card.target_std) for card in cards],
-        cards=cards,
+        cards=given,
         late=len(places),
         base_digests=[card.base_digest for card in cards],
         warnings=warnings,
@@ -144,9 +155,6 @@ def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
             )
         raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
     features = united_features(cards, warnings)
-    for kind, names in (("classes", class_names), ("features", features)):
-        for note in case_clash(names, f"among the sites' {kind}"):
-            warnings.append(f"{note}.")
     mean, std = _pooled_moments(measures_of(cards, features))
     if cards[0].input_kind in UNSCALED_KINDS:
         std[:] = 1
@@ -159,6 +167,7 @@ def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
         mean=mean.astype(np.float32).tolist(),
         std=np.where(std > 0, std, 1).astype(np.float32).tolist(),
         feature_names=features,
+        gap_codes=united_codes(cards),
         vocabulary=max(card.vocabulary for card in cards),
         class_names=class_names,
         target_levels=max(card.target_levels for card in cards),

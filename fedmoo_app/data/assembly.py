@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
+from fedmoo_app.data.as_typed import as_typed
 from fedmoo_app.data.building import build_dataset
 from fedmoo_app.data.columns import Rows, read_columns
 from fedmoo_app.data.content import Content, Piece, Table
@@ -27,6 +28,7 @@ from fedmoo_app.data.labels import (
     class_notes,
     encode_labels,
     joined,
+    label_role,
     label_vector,
 )
 from fedmoo_app.data.lazy import LazySamples
@@ -36,6 +38,7 @@ from fedmoo_app.data.readers.cells import ranked
 from fedmoo_app.data.readers.tables import check_dropped
 from fedmoo_app.data.subjects import Subjects, further_identifiers, seen_in_training, subjects_of
 from fedmoo_app.data.targets import precision_notes, target_array
+from fedmoo_app.data.typed_table import TypedTable
 
 
 def make_dataset(
@@ -72,7 +75,7 @@ def make_dataset(
 def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
     if options.is_private and options.target_kind == "class":
         check_named_directly(content)
-    content = with_label_map(content, options)
+    content = as_typed(with_label_map(content, options), options)
     if holds_tables(content):
         check_dropped([cast(Table, piece.inputs) for piece in content.pieces], options.drop_columns)
         if options.table.missing == "drop" and not options.is_private:
@@ -102,6 +105,7 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         options,
         class_names=class_names,
         feature_names=encoded.feature_names,
+        gap_codes=encoded.gap_codes,
         text_column=content.text_column,
         target_names=() if has_classes else content.target_names,
     )
@@ -210,7 +214,8 @@ def _without_gaps(name: str, content: Content, options: ReadOptions) -> Content:
         laid, _, names, sites, _, is_test = _laid_out(
             name, replace(content, pieces=pieces), options, []
         )
-        rows = Rows([cast(Table, piece.inputs) for piece in pieces], None, sites, ~is_test)
+        tables = [cast(TypedTable, piece.inputs) for piece in pieces]
+        rows = Rows(tables, None, sites, ~is_test, content.target_names)
         used = features_of(read_columns(rows, laid.non_features, options, []))
         kept = [complete_rows(piece, used, notes) for piece in pieces]
         if all(each.all() for each in kept):
@@ -222,14 +227,13 @@ def _without_gaps(name: str, content: Content, options: ReadOptions) -> Content:
 
 
 def _targets(piece: Piece, options: ReadOptions) -> np.ndarray:
-    split, is_array = "test" if piece.is_test else "train", isinstance(piece.inputs, np.ndarray)
-    role = f"y_{split}" if is_array else "the labels"
+    split, role = "test" if piece.is_test else "train", label_role(piece)
     if options.target_kind == "class":
         y = label_vector(role, piece.labels)
     elif isinstance(piece.inputs, LazySamples) and not piece.labels.size:
         y = piece.labels
     else:
-        y = target_array(role, piece.labels, options.target_kind)
+        y = target_array(role, piece.labels, options.target_kind, options.masks_labels)
     if isinstance(piece.inputs, np.ndarray):
         samples = len(as_array(f"x_{split}", piece.inputs))
         if samples != len(y):

@@ -1,7 +1,8 @@
 """Decides how each column of a table is read. The training rows alone decide it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +15,9 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data import identifiers
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.dataset import Column, rows_by
-from fedmoo_app.data.features import feature_name, wanted_features
+from fedmoo_app.data.features import NO_NUMBER, column_of, feature_name, wanted_features
 from fedmoo_app.data.identifiers import TELLING_ROWS
+from fedmoo_app.data.label_copies import repeats_classes, repeats_numbers
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import (
     MISSING,
@@ -24,29 +26,54 @@ from fedmoo_app.data.readers.cells import (
     is_missing,
     one_spelling,
     ranked,
+    respelt,
 )
-from fedmoo_app.data.readers.tables import case_note, named_in, names_among, reject_cells
+from fedmoo_app.data.readers.numerals import is_numeral
+from fedmoo_app.data.readers.tables import named_in, names_among, reject_cells
+from fedmoo_app.data.readers.text_table import COMMA_REMEDY
+from fedmoo_app.data.spellings import spelling_key, spelling_notes, usual_spellings
+from fedmoo_app.data.typed_table import TypedTable, cells_where, limit_in
+
+# Such as V27 and E888.1 among the numbers of ICD-9, and the answers 2,4 to a question of choices.
+_CODE, _LIST = re.compile(r"[A-Z]{1,2}[0-9]{2,}(\.[0-9]+)?"), re.compile(r"\d\d?(, ?[1-9]\d?)+")
+_MOST_STEPS, _MOST_LISTS = 10, 64
+_AS_WRITTEN = ". To read the column as it is written, name it in keep-columns"
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Of all tables, one after another. `labels` are their classes, if they have any."""
 
-    tables: Sequence[Table]
+    tables: Sequence[TypedTable]
     labels: np.ndarray | None
     sites: NDArray[np.int64]
     is_train: NDArray[np.bool_]
+    label_columns: Sequence[str] = ()
+
+    def of_each(self, cells: Callable[[TypedTable], np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(map(cells, self.tables)))[self.is_train]
 
     def text(self, column: str) -> np.ndarray:
-        return np.concatenate([table.column(column) for table in self.tables])[self.is_train]
+        return self.of_each(lambda table: table.column(column))
 
     def numbers(self, column: str) -> np.ndarray:
-        parts = [table.numbers_or_nan(column) for table in self.tables]
-        return np.concatenate(parts)[self.is_train]
+        return self.of_each(lambda table: table.numbers_or_nan(column))
 
     @cached_property
-    def classes(self) -> np.ndarray:
-        return np.empty(0) if self.labels is None else ranked(self.labels[self.is_train])[1]
+    def shared_labels(self) -> list[str]:
+        """The label columns that every table has under that name."""
+        return [n for n in self.label_columns if all(n in each.header for each in self.tables)]
+
+    @cached_property
+    def classes(self) -> list[tuple[np.ndarray, NDArray[np.bool_]]]:
+        """Numbered, with the rows that have one: as they train, and as each label column is."""
+        texts = [respelt(self.text(column), spelling_key) for column in self.shared_labels]
+        found = [(ranked(text)[1], ~is_missing(text)) for text in texts]
+        if self.labels is not None:
+            classes = ranked(self.labels[self.is_train])[1]
+            found = [each for each in found if each[0].max() > classes.max()]
+            found.append((classes, np.ones(len(classes), bool)))
+        return [(classes, is_known) for classes, is_known in found if is_known.any()]
 
     @cached_property
     def groupings(self) -> list[list[np.ndarray]]:
@@ -72,7 +99,16 @@ def read_columns(
     hint = f'. To learn from its text, set text-column="{reader.prose[0]}"' if reader.prose else ""
     if not hint and any(each.is_text and each.reason for each in columns):
         hint = ". To keep a column's values as categories, list it in category-columns"
-    if not (wanted_features(rows.tables, options) or any(each.features for each in columns)):
+    wanted = set(map(column_of, wanted_features(rows.tables, options)))
+    copies = [each.name for each in columns if each.repeats_label and not each.features]
+    if needed := wanted.intersection(copies):
+        raise FedmooError(
+            f'column "{min(needed)}" repeats the label, but the model reads it. If its value is '
+            "known before the label is, name it in keep-columns"
+        )
+    if copies or reader.dates:
+        hint += f". To keep {listed([*copies, *reader.dates])}, set keep-columns"
+    if not (wanted or any(each.features for each in columns)):
         rest = f": left out were {left_out}" if left_out else " beside the label"
         raise FedmooError(f"{first.path} has no column to learn from{rest}{hint}")
     if left_out:
@@ -88,7 +124,10 @@ class _Reader:
         remedy = "category-columns to some of them"
         self._listed = set(named_in(self._first, given, remedy) if given.strip() else ())
         self._cleared = names_among(self._first, options.cleared_columns)
+        self._is_literal = options.has_second_rules
+        self._kept = names_among(self._first, options.keep_columns)
         self._mixed: list[str] = []
+        self.dates: list[str] = []
         self.prose: list[str] = []
 
     def read(self, name: str) -> Column:
@@ -98,32 +137,75 @@ class _Reader:
             return Column(name, "withheld", "named like an identifier")
         numbers = np.empty(0) if name in self._listed else self._rows.numbers(name)
         is_number = ~np.isnan(numbers)
-        if is_number.size and is_number.all():
+        has_limits = is_number.size and any(each.has_limits(name) for each in self._rows.tables)
+        if is_number.size and is_number.all() and not has_limits:
             return self._numbers(name, numbers, 0)
         text = self._rows.text(name)
         gaps = is_missing(text, has_codes=True)
         if gaps.all() or (self._is_wary and is_missing(text, among_numbers=True).all()):
             return Column(name, "empty", "empty")
-        if self._options.table.missing == "drop" and gaps.mean() > 0.9:
+        unfilled = gaps
+        if is_number.size and not self._is_literal:
+            unfilled = self._rows.of_each(lambda table: table.gaps_among_numbers(name))
+            has_codes = self._rows.of_each(lambda table: table.has_code(name)).any()
+            if has_codes and unfilled.all():
+                return Column(name, "empty", "it holds only codes for gaps")
+            if self._are_categories(text, numbers, unfilled):
+                is_number, unfilled = is_number[:0], gaps
+        if self._options.table.missing == "drop" and unfilled.mean() > 0.9:
             return Column(name, "empty", "so empty that missing=drop would leave few rows")
-        if 2 * is_number.sum() < (~gaps).sum():
+        is_text = 2 * is_number.sum() < (~unfilled).sum()
+        if is_text and not (is_number.size and self._has_stray_commas(text[~is_number & ~gaps])):
             return self._categories(name, text, gaps)
-        if is_number.sum() == (~is_missing(text)).sum():
-            return self._numbers(name, numbers[is_number], len(text) - int(is_number.sum()))
-        column = self._numbers(name, numbers[is_number], int(gaps.sum()))
-        self._mixed += [name] if column.features else []
+        if self._is_literal and is_number.sum() == (~is_missing(text)).sum():
+            unfilled = ~is_number
+        column = self._numbers(name, numbers, int(unfilled.sum()))
+        self._mixed += [name] if column.features and not (is_number | unfilled).all() else []
         return column
 
     def refuse_mixed(self) -> None:
         """Names them all, so that one change mends the run."""
-        remedy = f'if these are codes, set category-columns="{",".join(self._mixed)}"'
         for table in self._rows.tables if self._mixed else ():
             name = self._mixed[0]
-            is_text = np.isnan(table.numbers_or_nan(name)) & ~is_missing(table.column(name))
-            reject_cells(table, name, is_text, "is no number, in a column of numbers", remedy)
+            is_text = np.isnan(table.numbers_or_nan(name)) & ~table.gaps_among_numbers(name)
+            remedy = f'if these are codes, set category-columns="{",".join(self._mixed)}"'
+            remedy += ", and if they stand for gaps, name them in missing-values"
+            if self._has_stray_commas(table.column(name)[is_text]):
+                remedy = f"other numbers have decimal points, so {COMMA_REMEDY}"
+            reject_cells(table, name, is_text, NO_NUMBER, remedy)
 
-    def _numbers(self, name: str, values: np.ndarray, gaps: int) -> Column:
-        splits = [[values]]
+    def _has_stray_commas(self, non_numbers: np.ndarray) -> bool:
+        if self._is_literal or not len(non_numbers):
+            return False
+        return bool(cells_where(non_numbers, lambda cell: "," in cell and is_numeral(cell)).all())
+
+    def _are_categories(
+        self, text: np.ndarray, numbers: np.ndarray, gaps: NDArray[np.bool_]
+    ) -> bool:
+        """Whether cells that read as numbers are bands, codes or choices, as the others show."""
+        is_limit = cells_where(text, limit_in)
+        plain = np.unique(numbers[~is_limit & ~np.isnan(numbers)])
+        others = set(text[np.isnan(numbers) & ~gaps].tolist())
+        if not len(plain):
+            # As in <30 and >30; but a site may have no result above one limit of detection.
+            if len(set(text[is_limit].tolist())) == 1 and not others:
+                return False
+            return bool(is_limit.any() or gaps.all() or _are_lists(others, plain))
+        is_count = len(plain) <= _MOST_STEPS and (plain % 1 == 0).all()
+        if is_count and not others and np.isin(numbers[is_limit], plain).any():
+            return True  # as in 0, 1, 2 and >2
+        are_codes = len(others) > 1 and all(map(_CODE.fullmatch, others))
+        return are_codes or _are_lists(others, plain)
+
+    def _numbers(self, name: str, numbers: np.ndarray, gaps: int) -> Column:
+        values = numbers[~np.isnan(numbers)]
+        is_open = not self._is_literal and name not in self._kept and len(values) > 0
+        spelling = self._first.spellings[name]
+        if is_open and identifiers.are_serial_dates(name, spelling, values).mean() >= 0.9:
+            self.dates.append(name)
+            return Column(name, "withheld", "dates")
+        has_codes = bool(gaps) and self._rows.of_each(lambda table: table.has_code(name)).any()
+        splits = [] if has_codes else [[values]]
         for groups in () if gaps else self._rows.groupings:
             if len(groups) > 1 and sum(map(len, groups)) == len(values):
                 splits.append([values[group] for group in groups if len(group) >= TELLING_ROWS])
@@ -131,20 +213,42 @@ class _Reader:
             counters = (identifiers.counts_rows(name, part, self._is_wary) for part in parts)
             if 2 * sum(map(len, parts)) > len(values) and all(counters):
                 return Column(name, "withheld", "it numbers the rows")
+        if is_open and identifiers.numbers_people(name, values):
+            return Column(name, "withheld", "named like an identifier")
         if identifiers.may_identify(name, values):
             self._notes.append(
                 f'column "{name}" looks like an identifier, but is used as a feature; list it in '
                 "drop-columns to leave it out"
             )
-        self._note_mirror(name, np.unique(values, return_inverse=True)[1])
         features = (name, feature_name(name, MISSING)) if gaps else (name,)
-        return Column(name, "numbers", features=features, gaps=gaps)
+        column = Column(name, "numbers", features=features, gaps=gaps)
+        if has_codes:
+            self._note_codes(name)
+        targets = self._rows.shared_labels if self._options.target_kind in ("real", "whole") else ()
+        is_copy = any(repeats_numbers(numbers, self._rows.numbers(each)) for each in targets)
+        codes = np.unique(numbers, return_inverse=True)[1]
+        return self._unless_copy(column, codes, np.isnan(numbers), is_copy)
+
+    def _note_codes(self, name: str) -> None:
+        written = self._rows.of_each(lambda table: table.written_numbers(name))
+        codes = np.unique(written[np.isnan(self._rows.numbers(name)) & ~np.isnan(written)])
+        if len(codes):
+            self._notes.append(
+                f'in column "{name}", {listed([f"{code:.7g}" for code in codes])} is far outside '
+                f"the other values and is read as a gap{_AS_WRITTEN}"
+            )
 
     def _categories(self, name: str, text: np.ndarray, gaps: NDArray[np.bool_]) -> Column:
         spelt, codes = ranked(np.where(gaps, MISSING, text))
         spelling = category_of if name in self._listed else one_spelling
         distinct, merged = ranked(np.array(list(map(spelling, spelt.tolist())), dtype=TEXT))
-        codes, values = merged[codes], [each for each in distinct.tolist() if each != MISSING]
+        codes, usual = merged[codes], {}
+        if not (self._is_literal or name in self._kept):
+            counts = dict(zip(distinct.tolist(), np.bincount(codes).tolist(), strict=True))
+            usual = usual_spellings(counts, self._wanted_categories(name))
+            distinct, merged = ranked(np.array(list(usual.values()), dtype=TEXT))
+            codes = merged[codes]
+        values = [each for each in distinct.tolist() if each != MISSING]
         count, filled = len(values), int((~gaps).sum())
         is_sparse = len(text) >= TELLING_ROWS and count > filled / 2 and name not in self._listed
         is_varied = is_sparse or count > limits.CATEGORIES
@@ -161,14 +265,19 @@ class _Reader:
                 return Column(name, "withheld", reason, is_text=True)
         if is_varied:
             return Column(name, "unused", f"text with {count:,} different values", is_text=True)
-        self._notes += case_note(name, values)
-        self._note_mirror(name, codes)
+        self._notes += spelling_notes(usual, f'in column "{name}"', _AS_WRITTEN)
         kept = distinct[self._is_common(codes) | (distinct == MISSING)].tolist()
         if not set(kept) - {MISSING}:
             return Column(name, "unused", "every category is rarer than min-category-rows")
         features = tuple(feature_name(name, value) for value in kept)
         role: Any = "cleared" if name in self._cleared else "categories"
-        return Column(name, role, features=features, gaps=int(gaps.sum()), is_text=True)
+        column = Column(name, role, features=features, gaps=int(gaps.sum()), is_text=True)
+        keys = ranked(respelt(distinct, spelling_key))[1]
+        return self._unless_copy(column, keys[codes], gaps)
+
+    def _wanted_categories(self, name: str) -> list[str]:
+        prefix = feature_name(name, "")
+        return [f.removeprefix(prefix) for f in self._options.features if f.startswith(prefix)]
 
     def _is_common(self, codes: np.ndarray) -> NDArray[np.bool_]:
         """For each category, whether some site has enough rows of it."""
@@ -179,15 +288,27 @@ class _Reader:
         found, sizes = np.unique(pairs, return_counts=True)
         return np.isin(np.arange(count), found[sizes >= self._options.min_category_rows] % count)
 
-    def _note_mirror(self, name: str, codes: np.ndarray) -> None:
-        classes = self._rows.classes
-        if len(codes) == len(classes) >= TELLING_ROWS and codes.max() == classes.max():
-            count = classes.max() + 1
-            if len(np.unique(codes * count + classes)) == count > 1:
-                self._notes.append(
-                    f'column "{name}" repeats the label; list it in drop-columns unless that is '
-                    "meant"
-                )
+    def _unless_copy(
+        self, column: Column, codes: np.ndarray, gaps: NDArray[np.bool_], is_copy: bool = False
+    ) -> Column:
+        is_copy = is_copy or any(
+            repeats_classes(codes[rows], gaps[rows], classes[rows])
+            for classes, rows in self._rows.classes
+        )
+        if not is_copy or self._is_literal:
+            return column
+        if column.name in self._kept:
+            return replace(column, repeats_label=True)
+        return Column(column.name, "withheld", "it repeats the label", repeats_label=True)
+
+
+def _are_lists(others: set[str], plain: np.ndarray) -> bool:
+    """Choices come in rising order, which the digits of decimals such as 5,1 do not."""
+    are_choices = 0 < len(others) <= _MOST_LISTS and ((plain % 1 == 0) & (plain < 100)).all()
+    if not (are_choices and all(map(_LIST.fullmatch, others))):
+        return False
+    lists = [list(map(int, each.split(","))) for each in others]
+    return all(each == sorted(set(each)) and each[0] > 0 for each in lists)
 
 
 def _check_same_columns(tables: Sequence[Table], non_features: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from fedmoo_app.data.features import column_of
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers.cells import MISSING
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import Schema
 
@@ -122,7 +123,8 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
 
 def note_lost_classes(own: Dataset, conforming: Dataset) -> None:
     """Only for the terminal of whoever holds the data, since it names rare classes."""
-    if lost := sorted({*own.class_names} - {*conforming.class_names, MISSING}):
+    names = matched(own.class_names, conforming.class_names)
+    if lost := sorted({*names} - {*conforming.class_names, MISSING}):
         tell_once(
             f"Note: the model lacks the rare classes {listed(lost)}, so their rows are unused."
         )

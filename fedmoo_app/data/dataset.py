@@ -30,6 +30,7 @@ class Column:
     # In the training rows.
     gaps: int = 0
     is_text: bool = False
+    repeats_label: bool = False
 
 
 def features_of(columns: Iterable[Column]) -> tuple[str, ...]:

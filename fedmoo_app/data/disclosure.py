@@ -10,6 +10,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.data.conforming import conformed
 from fedmoo_app.data.dataset import Dataset, rows_by
 from fedmoo_app.data.features import column_of, feature_name
+from fedmoo_app.data.label_copies import copies_among
 from fedmoo_app.data.readers.cells import MISSING
 
 
@@ -22,7 +23,7 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
     fields: dict[str, Any] = dataset.schema.schema_fields() | {"std": std, "column_terms": {}}
     if not (names and isinstance(x, np.ndarray)):
         return fields
-    terms = fields["column_terms"]
+    terms, fields["label_copies"] = fields["column_terms"], tuple(copies_among(dataset.columns))
     terms |= {c.name: c.role for c in dataset.columns if c.role not in ("numbers", "categories")}
     numeric = {c.name for c in dataset.columns if c.role == "numbers"}
     numeric |= {name for name in names if "=" not in name}
@@ -44,6 +45,7 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
             "(min-category-rows)"
         )
     fields |= {key: [fields[key][n] for n in positions] for key in ("feature_names", "mean", "std")}
+    fields["gap_codes"] = [own for own in fields["gap_codes"] if own.rpartition("=")[0] in kept]
     return fields | {"input_shape": (len(positions),), "column_terms": dict(sorted(terms.items()))}
 
 

@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data import features, gaps, pictures, text
 from fedmoo_app.data.columns import Rows, read_columns
-from fedmoo_app.data.content import Content, Picture, Piece, Table
+from fedmoo_app.data.content import Content, Picture, Piece
 from fedmoo_app.data.dataset import Column, Stored, features_of
+from fedmoo_app.data.gap_codes import as_stored
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.private_tables import PrivateTable, read_privately
+from fedmoo_app.data.readers.tables import names_among
+from fedmoo_app.data.typed_table import TypedTable
 from fedmoo_app.records.schema import InputKind
 
 Mask = NDArray[np.bool_]
@@ -31,6 +34,7 @@ class Encoded:
     guess: str = ""
     columns: tuple[Column, ...] = ()
     private: PrivateTable | None = None
+    gap_codes: tuple[str, ...] = ()
 
 
 def encode_inputs(
@@ -58,7 +62,7 @@ def encode_inputs(
         kind = _allowed(options.input_kind, ("image",), "image files")
         every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
         if options.has_first_image_rules:
-            every = [replace(each, is_as_stored=isinstance(each.data, bytes)) for each in every]
+            every = pictures.as_first_read(every)
         x = pictures.stack_for_training(
             every, ~is_test, notes, bool(options.pretrained), options.is_private
         )
@@ -85,7 +89,7 @@ def _from_tables(
     notes: list[str],
 ) -> Encoded:
     kind = _allowed(options.input_kind, ("table", "raw", "tokens"), "a table's columns")
-    tables = [cast(Table, piece.inputs) for piece in content.pieces]
+    tables = [cast(TypedTable, piece.inputs) for piece in content.pieces]
     if options.is_private:
         read = read_privately(tables, content.non_features, options, kind == "table", notes)
         x = (
@@ -93,10 +97,10 @@ def _from_tables(
             if kind == "table" or len(read.cells)
             else sample_array("the table", read.x, kind)
         )
-        return Encoded(_split([x], is_test), kind, read.feature_names, "", read.columns, read)
-    columns = read_columns(
-        Rows(tables, labels, sites, ~is_test), content.non_features, options, notes
-    )
+        names, codes = read.feature_names, _gap_codes(tables[0], read.feature_names, kind)
+        return Encoded(_split([x], is_test), kind, names, "", read.columns, read, codes)
+    rows = Rows(tables, labels, sites, ~is_test, content.target_names)
+    columns = read_columns(rows, content.non_features, options, notes)
     own = features_of(columns)
     names = features.wanted_features(tables, options) or own
     is_refused = options.table.missing == "refuse"
@@ -110,12 +114,23 @@ def _from_tables(
         features.refuse_totals(tables[number], names, blocks[number])
         by_owner.setdefault(piece.owner, []).append(number)
     for numbers in by_owner.values():
-        notes += features.unit_notes(
-            [tables[n] for n in numbers], names, [blocks[n] for n in numbers]
-        )
+        own_tables, own_blocks = [tables[n] for n in numbers], [blocks[n] for n in numbers]
+        for column, clash in features.unit_clashes(own_tables, names, own_blocks).items():
+            if not (
+                options.has_second_rules or column in names_among(tables[0], options.keep_columns)
+            ):
+                raise FedmooError(f"{clash}. If the difference is real, name it in keep-columns")
+            notes.append(clash)
     notes += encoder.notes()
     x = x if kind == "table" else sample_array("the table", x, kind)
-    return Encoded(_split([x], is_test), kind, names, columns=columns)
+    codes = _gap_codes(tables[0], names, kind)
+    return Encoded(_split([x], is_test), kind, names, columns=columns, gap_codes=codes)
+
+
+def _gap_codes(table: TypedTable, names: Sequence[str], kind: InputKind) -> tuple[str, ...]:
+    if table.is_literal or kind != "table":
+        return ()
+    return as_stored({name: table.codes(name) for name in names if name in table.spellings})
 
 
 def _form(inputs: object) -> str:

@@ -19,9 +19,12 @@ from fedmoo_app.data.inputs import UNIT_RATIO
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import MISSING, category_of, is_gap, is_missing, ranked
 from fedmoo_app.data.readers.tables import names_among, reject_cells
+from fedmoo_app.data.spellings import matched
+from fedmoo_app.data.typed_table import TypedTable
 
 # A column's features by category. That of its number has the category None.
 _Positions = dict[str | None, int]
+NO_NUMBER = "is no number, in a column of numbers"
 
 
 def feature_name(column: str, category: str) -> str:
@@ -54,7 +57,7 @@ class Encoder:
         self._unseen: Counter[str] = Counter()
         self._filled: Counter[str] = Counter()
 
-    def encode(self, tables: Sequence[Table]) -> np.ndarray:
+    def encode(self, tables: Sequence[TypedTable]) -> np.ndarray:
         """N x F float32. A category that is not among the features sets none of its column's."""
         ends = list(itertools.accumulate(map(len, tables)))
         limits.check_decoded_size(tables[0].path, 4 * ends[-1] * len(self._features))
@@ -66,12 +69,12 @@ class Encoder:
         self._rows += len(x)
         return x
 
-    def gaps(self, table: Table) -> dict[str, NDArray[np.bool_]]:
+    def gaps(self, table: TypedTable) -> dict[str, NDArray[np.bool_]]:
         """Of the columns that have any."""
         found = {
             column: self._gaps_among_numbers(table, column)
             if None in positions
-            else _hot(table.column(column), positions, self._is_private)[1]
+            else _hot(table, column, positions, self._is_private)[1]
             for column, positions in self._positions(table).items()
         }
         return {column: gaps for column, gaps in found.items() if gaps.any()}
@@ -86,21 +89,21 @@ class Encoder:
             notes.append(f"gaps were filled: {listed(filled)}")
         return notes
 
-    def _gaps_among_numbers(self, table: Table, column: str) -> NDArray[np.bool_]:
+    def _gaps_among_numbers(self, table: TypedTable, column: str) -> NDArray[np.bool_]:
         if self._is_private:
             return np.isnan(usable_numbers(table, column))
-        return is_missing(table.column(column), among_numbers=True)
+        return table.gaps_among_numbers(column)
 
     def _write_numbers(
-        self, table: Table, column: str, positions: _Positions, x: np.ndarray
+        self, table: TypedTable, column: str, positions: _Positions, x: np.ndarray
     ) -> NDArray[np.bool_]:
         is_private = self._is_private
         numbers = usable_numbers(table, column) if is_private else table.numbers_or_nan(column)
         gaps = np.isnan(numbers)
         if gaps.any() and not is_private:
-            is_text = gaps & ~is_missing(table.column(column), among_numbers=True)
-            remedy = "a column of codes is for category-columns"
-            reject_cells(table, column, is_text, "is no number, in a column of numbers", remedy)
+            remedy = "name a word for a gap in missing-values, or a column of codes in "
+            is_text = gaps & ~table.gaps_among_numbers(column)
+            reject_cells(table, column, is_text, NO_NUMBER, remedy + "category-columns")
         too_large = np.abs(numbers) > np.finfo(np.float32).max
         reject_cells(table, column, too_large, "is too large for float32")
         x[:, positions[None]] = numbers
@@ -109,9 +112,9 @@ class Encoder:
         return gaps
 
     def _write_categories(
-        self, table: Table, column: str, positions: _Positions, x: np.ndarray
+        self, table: TypedTable, column: str, positions: _Positions, x: np.ndarray
     ) -> NDArray[np.bool_]:
-        hot, gaps = _hot(table.column(column), positions, self._is_private)
+        hot, gaps = _hot(table, column, positions, self._is_private)
         x[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
         self._unseen[column] += int(((hot < 0) & ~gaps).sum())
         return gaps
@@ -143,12 +146,16 @@ def usable_numbers(table: Table, column: str) -> NDArray[np.float64]:
 
 
 def _hot(
-    text: np.ndarray, positions: _Positions, is_private: bool
+    table: TypedTable, column: str, positions: _Positions, is_private: bool
 ) -> tuple[np.ndarray, NDArray[np.bool_]]:
     """Each cell's feature or -1, and whether it is a gap. A known category is never one."""
-    distinct, codes = ranked(text)
-    values = distinct.tolist()
-    known = np.array([positions.get(v, positions.get(category_of(v), -1)) for v in values], np.intp)
+    distinct, codes = ranked(table.column(column))
+    values = names = distinct.tolist()
+    if not table.is_literal:
+        # The gap "na" is no spelling of the category "NA".
+        spelt = matched(values, [each for each in positions if each])
+        names = [value if is_gap(value) else own for value, own in zip(values, spelt, strict=True)]
+    known = np.array([positions.get(v, positions.get(category_of(v), -1)) for v in names], np.intp)
     are_codes = all(each.isdecimal() for each in positions if each and each != MISSING)
     if is_private:
         gaps = (known < 0) & np.array(list(map(is_gap, values)), bool)
@@ -176,11 +183,11 @@ def refuse_totals(table: Table, features: Sequence[str], x: np.ndarray) -> None:
             reject_cells(table, features[position], is_last, problem)
 
 
-def unit_notes(
+def unit_clashes(
     tables: Sequence[Table], features: Sequence[str], blocks: Sequence[np.ndarray]
-) -> list[str]:
-    """On the files of one owner. Only notes, since splits can really differ that much."""
-    notes = []
+) -> dict[str, str]:
+    """Among the files of one owner, by column."""
+    clashes = {}
     for position, column in enumerate(features if len(tables) > 1 else ()):
         columns = (block[:, position] for block in blocks if column in tables[0].spellings)
         sizes = [
@@ -192,5 +199,5 @@ def unit_notes(
             places = " but ".join(
                 f"{size:.3g} in {path}" for size, path in (min(sizes), max(sizes))
             )
-            notes.append(f'column "{column}" is around {places}; check that both use one unit')
-    return notes
+            clashes[column] = f'column "{column}" is around {places}; check that both use one unit'
+    return clashes

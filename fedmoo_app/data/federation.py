@@ -18,10 +18,12 @@ from fedmoo_app.data.disclosure import without_rare_classes
 from fedmoo_app.data.exclusion import without_clients
 from fedmoo_app.data.features import column_of
 from fedmoo_app.data.groups import refused
+from fedmoo_app.data.label_copies import copies_among, copy_warning
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.respelling import respelt
 from fedmoo_app.data.subjects import (
     not_for_new_subjects,
     refuse_subjects_as_clients,
@@ -177,6 +179,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
     """Split one dataset among clients. Every process derives the same split from the settings."""
     dataset = dealt = dataset or load_simulated(settings)
     if settings.inherited:
+        dataset = respelt(dataset, settings.inherited, settings.options)
         check_inherited(dataset, settings)
         dataset = conformed(dataset, settings.inherited)
         # A private run's statistics were of the clients as its own classes deal them.
@@ -231,6 +234,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         # They quote the data, so they are for the terminal alone.
         while warnings:
             tell_once(f"Warning: {warnings.pop(0)}")
+    warnings += [copy_warning(*each) for each in copies_among(dataset.columns).items()]
     if dataset.clients_are_subjects:
         refuse_subjects_as_clients(dataset, settings.privacy)
         warnings.append(not_for_new_subjects("Each client's", dataset.subject_column))

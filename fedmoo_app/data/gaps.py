@@ -8,15 +8,16 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.content import Piece, Table
+from fedmoo_app.data.content import Piece
 from fedmoo_app.data.features import Encoder
 from fedmoo_app.data.readers.tables import reject_cells
+from fedmoo_app.data.typed_table import TypedTable
 
 REFUSED = "and missing=refuse is set"
 UNSCALED = "and inputs that are not scaled have no mean to fill in; missing=drop drops its row"
 
 
-def refuse_gaps(table: Table, features: Sequence[str], why: str = REFUSED) -> None:
+def refuse_gaps(table: TypedTable, features: Sequence[str], why: str = REFUSED) -> None:
     """Names every column with gaps, so that one pass through the file mends them all."""
     found = Encoder(features).gaps(table)
     for column, gaps in found.items():
@@ -31,7 +32,7 @@ def refuse_gaps(table: Table, features: Sequence[str], why: str = REFUSED) -> No
 
 def complete_rows(piece: Piece, features: Sequence[str], notes: list[str]) -> np.ndarray:
     """Which rows of a table's piece have no gap."""
-    table = cast(Table, piece.inputs)
+    table = cast(TypedTable, piece.inputs)
     found = Encoder(features).gaps(table)
     lacking = reduce(np.logical_or, found.values(), np.zeros(len(table), bool))
     counts = listed([f"{gaps.sum():,} in {column}" for column, gaps in found.items()])

@@ -13,6 +13,7 @@ from fedmoo_app.base.text import finite_number
 from fedmoo_app.data.identifiers import classes_identify
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import TEXT, is_missing, listed_names, ranked
+from fedmoo_app.data.spellings import spelling_key
 
 
 class GroupError(SettingError):
@@ -46,7 +47,8 @@ def _keys(column: str, values: np.ndarray, options: ReadOptions) -> NDArray[np.i
     distinct, codes = ranked(np.strings.strip(values))
     is_gap = is_missing(distinct, has_codes=True)
     names = distinct[~is_gap].tolist()
-    spellings = [_one_spelling(name) for name in names]
+    keyed = names if options.has_second_rules else map(spelling_key, names)
+    spellings = [_one_spelling(name) for name in keyed]
     check_group_count(column, len(set(spellings)))
     is_cleared = column in listed_names(options.cleared_columns)
     if names and not is_cleared and classes_identify(column, names):

@@ -52,6 +52,17 @@ _DATE = re.compile(
     rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[t, ]+\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )
+_PERSONS_NUMBER = re.compile(rf"({_PEOPLE})_?(nbr|nr|no|num|number|nummer|#)\.?")
+_DATE_HEADING = re.compile(
+    r"(?!.*(^|_)(to_date|days|since|until|age|per)(_|$))"
+    r"(.*_)?((birth|start|end|visit|admit|event)?date(time)?|dt|do[bd]|birthday|timestamp"
+    r"|[a-z]*datum|fecha)\d*(_.*)?"
+)
+# These head amounts too, so only the serial numbers of recent days count under them.
+_TIME_HEADING = re.compile(
+    r"(.*_)?(day|time|when|at|on|born|died|admitted|admission|discharged?|visit|seen|enrolled"
+    r"|diagnosed|onset|created|updated|start|end)"
+)
 _PROBED_VALUES, _LONGEST_PROBED = 1000, 80
 # Rating scales such as "Strongly Agree" have up to seven steps.
 _TELLING_NAMES = 8
@@ -79,6 +90,35 @@ def may_identify(column: str, values: np.ndarray) -> bool:
     if (values != np.floor(values)).any() or (distinct := len(np.unique(values))) < TELLING_ROWS:
         return False
     return distinct == len(values) or bool(_NUMBERING.fullmatch(column))
+
+
+def numbers_people(column: str, values: np.ndarray) -> bool:
+    """As patient_nbr does. With few values, such a column may be a count."""
+    return bool(_PERSONS_NUMBER.fullmatch(column)) and len(np.unique(values)) >= TELLING_ROWS
+
+
+def are_serial_dates(column: str, spelling: str, values: np.ndarray) -> np.ndarray:
+    """For each number by itself: 20240131, Unix time, or under a heading a count of days."""
+    words = normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", spelling)) or column
+    is_date, is_time = _DATE_HEADING.fullmatch(words), _TIME_HEADING.fullmatch(words)
+
+    def within(low: float, high: float, own: np.ndarray = values) -> np.ndarray:
+        return np.asarray((low <= own) & (own <= high))
+
+    def is_day(own: np.ndarray) -> np.ndarray:
+        is_dated = within(1, 12, own // 100 % 100) & within(1, 31, own % 100)
+        return np.asarray(within(19000101, 21001231, own) & is_dated & (own % 1 == 0))
+
+    found = is_day(values) | is_day(values // 10**6)
+    # From 2001 to 2039, or under a heading from 1973; in seconds down to nanoseconds.
+    earliest = 1e8 if is_date or is_time else 1e9
+    for unit in (1, 1e3, 1e6, 1e9):
+        found |= within(earliest * unit, 2.2e9 * unit)
+    if is_date:
+        # Days since 1900, 1960 or 1970, months such as 202401, and 31012024; but no year.
+        found |= within(2200, 80000, abs(values)) | within(190001, 210012)
+        found |= within(1011900, 31122100) & within(1900, 2100, values % 10**4)
+    return np.asarray(found | (within(32874, 51136) & bool(is_time)))
 
 
 def counts_rows(column: str, values: np.ndarray, is_wary: bool) -> bool:

@@ -10,15 +10,21 @@ from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.cells import TEXT, category_of, is_gap, ranked
+from fedmoo_app.data.readers.cells import MISSING, TEXT, category_of, is_gap, ranked
+from fedmoo_app.data.readers.numerals import parse_numeral
+from fedmoo_app.data.spellings import spelling_key
 
 _EXAMPLE = "1,2,3,4:ill/0:well"
 
 
 class LabelMap:
-    """A label that it does not name stays. "/" and "," in a label are written as "-"."""
+    """A label that it does not name stays. "/" and "," in a label are written as "-".
 
-    def __init__(self, spec: str) -> None:
+    It matches every spelling of a label, unless it `is_literal`, as in release ac60215.
+    """
+
+    def __init__(self, spec: str, is_literal: bool = False) -> None:
+        self._spelling = str.casefold if is_literal else spelling_key
         self._exact: dict[str, str] = {}
         for group in filter(str.strip, spec.split("/")):
             labels, _, name = (part.strip() for part in group.rpartition(":"))
@@ -28,7 +34,11 @@ class LabelMap:
                     raise SettingError("label-map", spec, problem, _EXAMPLE)
                 if self._exact.setdefault(label, name) != name:
                     raise SettingError("label-map", spec, f'maps "{label}" twice', _EXAMPLE)
-        self._loose = {_loosely(label): name for label, name in self._exact.items()}
+        self._loose = {self._loosely(label): name for label, name in self._exact.items()}
+
+    @classmethod
+    def of(cls, options: ReadOptions) -> "LabelMap":
+        return cls(options.table.label_map, options.has_second_rules)
 
     def __bool__(self) -> bool:
         return bool(self._exact)
@@ -38,8 +48,8 @@ class LabelMap:
         return set(self._exact.values())
 
     def name_of(self, label: str) -> str | None:
-        label = label.replace("/", "-")
-        return self._exact.get(label.replace(",", "-")) or self._loose.get(_loosely(label))
+        label = label.replace("/", "-") or MISSING
+        return self._exact.get(label.replace(",", "-")) or self._loose.get(self._loosely(label))
 
     def applied(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels as text, and which of them it named."""
@@ -50,23 +60,32 @@ class LabelMap:
         mapped = np.array([name or category_of(label) for label, name in names.items()], dtype=TEXT)
         return mapped[codes], np.array(list(map(bool, names.values())))[codes]
 
+    def with_numbers(
+        self, labels: np.ndarray, numbers: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The labels as text, and as numbers where they are any."""
+        text, is_mapped = self.applied(labels)
+        names, codes = ranked(text[is_mapped])
+        numbers = numbers.copy()
+        numbers[is_mapped] = np.array([parse_numeral(name)[0] for name in names.tolist()])[codes]
+        return text, numbers
+
     def notes(self, classes: Iterable[str]) -> list[str]:
-        names = set(map(_loosely, self.names))
-        others = sorted(each for each in classes if not (_loosely(each) in names or is_gap(each)))
+        names = set(map(self._loosely, self.names))
+        others = sorted(n for n in classes if not (self._loosely(n) in names or is_gap(n)))
         return [f"label-map leaves these labels as they are: {listed(others)}"] * bool(
             self and others
         )
 
-
-def _loosely(label: str) -> str | float:
-    """1 and 1.0 are one label, and so are Yes and yes."""
-    number = None if "_" in label else finite_number(label.replace(",", "."))
-    return label.replace(",", "-").casefold() if number is None else number
+    def _loosely(self, label: str) -> str | float:
+        """1 and 1.0 are one label, and so are Yes and yes."""
+        number = None if "_" in label else finite_number(label.replace(",", "."))
+        return self._spelling(label.replace(",", "-")) if number is None else number
 
 
 def with_label_map(content: Content, options: ReadOptions) -> Content:
     """For what is no table. A table's labels are mapped as its rows are read."""
-    mapping = LabelMap(options.table.label_map)
+    mapping = LabelMap.of(options)
     if not mapping or content.is_mapped or content.prepared:
         return content
     if options.target_kind != "class":

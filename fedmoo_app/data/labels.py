@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
-from fedmoo_app.data.content import Content
+from fedmoo_app.data.content import Content, Piece
 from fedmoo_app.data.readers.cells import TEXT, ranked
 
 NO_CLASS = "labels must be classes. For quantities, set task=regression"
@@ -40,6 +40,12 @@ def label_vector(role: str, values: ArrayLike) -> np.ndarray:
         whole = (np.abs(y.astype(np.float64)) < 2.0**63) & (y == np.floor(y))
         _reject(role, y, ~whole, f"is not a whole number; {NO_CLASS}")
     return y.astype(np.int64)
+
+
+def label_role(piece: Piece) -> str:
+    """What a message calls its labels."""
+    is_array = isinstance(piece.inputs, np.ndarray)
+    return f"y_{'test' if piece.is_test else 'train'}" if is_array else "the labels"
 
 
 def encode_labels(
@@ -75,7 +81,7 @@ def joined(vectors: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def matching_hint(labels: Iterable[object], known: Iterable[object]) -> str:
-    """How to match them with the known ones; ready to paste, if case or punctuation differ."""
+    """How to match them with the known ones; ready to paste, if only punctuation differs."""
 
     def bare(label: object) -> str:
         return str(label).strip(".!'\" ").casefold()

@@ -31,6 +31,8 @@ class ReadOptions:
     # Under differential privacy no row may change how the others are read. Test rows are chosen
     # by their position, a row that cannot be used stays in the count, and a bad cell is a gap.
     is_private: bool = False
+    # Whether the task takes NaN for a label that is unknown.
+    masks_labels: bool = False
     # For resuming a run that an earlier release began: see `records.checkpoint.EarlierRules`.
     has_first_rules: bool = False
     has_first_image_rules: bool = False

@@ -11,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.flower_partitioners import NOBODY, FlowerRule
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.data.subjects import numbered, usual_labels
 from fedmoo_app.data.targets import strata
 
@@ -356,7 +357,7 @@ def _holders(dataset: Dataset, kind: str, groups: _Groups, clients: int) -> list
     known = [name.replace("/", "-").replace(",", "-") for name in dataset.class_names]
     # A number is a class's position, unless that could be mistaken for a name.
     positions = {} if any(map(str.isdecimal, known)) else {str(i): n for i, n in enumerate(known)}
-    named = [[positions.get(name, name) for name in group] for group in groups]
+    named = [matched((positions.get(name, name) for name in group), known) for group in groups]
     for name in (name for group in named for name in group):
         if name not in known:
             problem = f'{dataset.name} has no class "{name}"; its classes are {", ".join(known)}'

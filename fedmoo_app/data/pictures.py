@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -59,6 +60,11 @@ def stack_for_training(
     coloured = sum(header.is_colour for header in headers)
     channels = 3 if coloured > by_majority * len(headers) / 2 else 1
     return _stack(pictures, headers, (channels, height, width))
+
+
+def as_first_read(pictures: Sequence[Picture]) -> list[Picture]:
+    """The first release took the images inside a table as they were stored."""
+    return [replace(each, is_as_stored=isinstance(each.data, bytes)) for each in pictures]
 
 
 def stack_as(pictures: Sequence[Picture], input_shape: tuple[int, ...]) -> np.ndarray:

@@ -14,12 +14,14 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.data import features, gaps, pictures, text
 from fedmoo_app.data.content import Inputs, Picture, Table
 from fedmoo_app.data.dataset import Scaling
+from fedmoo_app.data.gap_codes import codes_of
 from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape, untracked
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.typed_table import TypedTable
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -35,7 +37,10 @@ _LARGEST_DEVIATIONS = 15
 
 
 class Preprocessing:
-    """`pretrained` names the model, if its tokenizer reads the texts."""
+    """`pretrained` names the model, if its tokenizer reads the texts.
+
+    The flags are those of `ReadOptions`, as the model's description has them.
+    """
 
     def __init__(
         self,
@@ -44,7 +49,11 @@ class Preprocessing:
         keys: TableKeys = USUAL_KEYS,
         label_column: str = "label",
         has_second_rules: bool = False,
+        has_first_image_rules: bool = False,
+        masks_labels: bool = False,
     ) -> None:
+        self.has_first_image_rules, self.masks_labels = has_first_image_rules, masks_labels
+        self._gap_codes = codes_of(schema)
         self.keys, self.label_column, self.has_second_rules = keys, label_column, has_second_rules
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
@@ -106,7 +115,8 @@ class Preprocessing:
                 "transform to the images first"
             )
         elif isinstance(inputs, list) and kind == "image":
-            x = pictures.stack_as(inputs, self.input_shape)
+            images = pictures.as_first_read(inputs) if self.has_first_image_rules else inputs
+            x = pictures.stack_as(images, self.input_shape)
         elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
             encoder = features.Encoder(self.feature_names)
             x = self.encoded(inputs, encoder)
@@ -120,11 +130,19 @@ class Preprocessing:
 
     def encoded(self, table: Table, encoder: features.Encoder) -> np.ndarray:
         """Every row gets an answer, so its gaps are filled even where training dropped them."""
+        table = self.typed(table)
         is_refused = self.keys.missing == "refuse"
         if is_refused or self.schema.input_kind != "table":
             why = gaps.REFUSED if is_refused else gaps.UNSCALED
             gaps.refuse_gaps(table, self.feature_names, why)
         return encoder.encode([table])
+
+    def typed(self, table: Table) -> TypedTable:
+        """The model decides which codes are gaps, so a single row is read like a whole file."""
+        if isinstance(table, TypedTable):
+            return table
+        given, codes = self.keys.missing_values, self._gap_codes
+        return TypedTable(table, given, self.has_second_rules, lambda name: codes.get(name, ()))
 
     def _kind_of(self, x: np.ndarray) -> str:
         """An array that cannot be the model's kind is left to `fitted`, which says so."""

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data import features, gaps
-from fedmoo_app.data.content import Table
 from fedmoo_app.data.dataset import Column
-from fedmoo_app.data.identifiers import is_personal_heading
+from fedmoo_app.data.identifiers import are_serial_dates, is_personal_heading
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.tables import named_in, names_among
+from fedmoo_app.data.typed_table import TypedTable
 
 # A value this close to its row's number counts as that number.
 _NEAR_ROW_NUMBER = 2
@@ -34,7 +34,7 @@ class PrivateTable(NamedTuple):
 
 
 def read_privately(
-    tables: Sequence[Table],
+    tables: Sequence[TypedTable],
     non_features: Collection[str],
     options: ReadOptions,
     is_scaled: bool,
@@ -59,7 +59,9 @@ def read_privately(
     encoder = features.Encoder(names, is_private=True)
     x = encoder.encode(tables)
     for table, block in zip(tables, np.split(x, np.cumsum(list(map(len, tables)))), strict=False):
-        features.refuse_totals(table, names, block)
+        # By declaring other values gaps, a server could test sums of them against the last row.
+        if not options.table.missing_values:
+            features.refuse_totals(table, names, block)
         if options.table.missing == "refuse":
             gaps.refuse_gaps(table, names)
     notes += encoder.notes()
@@ -70,9 +72,9 @@ def read_privately(
 
 
 def _cells(
-    tables: Sequence[Table], columns: tuple[Column, ...], options: ReadOptions
+    tables: Sequence[TypedTable], columns: tuple[Column, ...], options: ReadOptions
 ) -> PrivateTable:
-    """Infinity stands for a number that counts the rows, and NaN for a cell that is no number."""
+    """Infinity stands for a row's number or a date, and NaN for a cell that is no number."""
     first, given = tables[0], options.category_columns
     names = tuple(each.name for each in columns if each.features)
     if not names:
@@ -81,13 +83,18 @@ def _cells(
     cells = np.concatenate([np.column_stack(list(map(each.column, names))) for each in tables])
     x = np.full(cells.shape, np.nan, np.float32)
     positions = np.concatenate([table.positions for table in tables])
+    kept = names_among(first, options.keep_columns)
     for place, name in enumerate(names):
         if name not in listed:
             numbers = np.concatenate([features.usable_numbers(table, name) for table in tables])
             is_counter = (abs(numbers - positions) <= _NEAR_ROW_NUMBER) & (numbers % 1 == 0)
+            if name not in kept:
+                is_counter |= are_serial_dates(name, first.spellings[name], numbers)
+            # A code is a gap, and must not be counted as a category.
+            cells[np.concatenate([table.has_code(name) for table in tables]), place] = ""
             x[:, place] = np.where(is_counter, np.inf, numbers)
     return PrivateTable(x, names, columns, cells, np.zeros(len(x), bool))
 
 
-def _has_gaps(table: Table, encoder: features.Encoder) -> NDArray[np.bool_]:
+def _has_gaps(table: TypedTable, encoder: features.Encoder) -> NDArray[np.bool_]:
     return np.asarray(np.any([np.zeros(len(table), bool), *encoder.gaps(table).values()], axis=0))

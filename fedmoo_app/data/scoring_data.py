@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.content import Piece
+from fedmoo_app.data.content import Piece, Table
 from fedmoo_app.data.encoding import holds_tables
 from fedmoo_app.data.gaps import complete_rows
 from fedmoo_app.data.label_map import with_label_map
@@ -17,6 +18,7 @@ from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.preprocessing import USUAL_TEXT_COLUMN, Preprocessing
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.data.targets import check_same_order, target_array
 
 
@@ -63,7 +65,9 @@ class ScoringData:
     def _targets(self, labels: np.ndarray) -> np.ndarray:
         schema = self.preprocessing.schema
         if not schema.class_names:
-            y = target_array("the targets", labels, schema.target_kind)
+            y = target_array(
+                "the targets", labels, schema.target_kind, self.preprocessing.masks_labels
+            )
             if y[0].size != schema.target_size:
                 raise FedmooError(
                     f"{self.name} has targets of shape {y.shape[1:]}, but the model's have "
@@ -71,10 +75,15 @@ class ScoringData:
                 )
             return y.reshape(len(y), *schema.target_shape)
         numbers = {name: number for number, name in enumerate(schema.class_names)}
-        if unknown := sorted(set(labels.tolist()) - set(numbers)):
+        own = sorted(set(labels.tolist()))
+        if not self.preprocessing.has_second_rules:
+            pairs = zip(own, matched(own, schema.class_names), strict=True)
+            numbers |= {name: numbers[known] for name, known in pairs if known in numbers}
+        if unknown := [name for name in own if name not in numbers]:
             raise FedmooError(
                 f"{self.name} has classes that the model does not know: {listed(unknown)}. "
-                f"It knows {listed(schema.class_names)}. {matching_hint(unknown, numbers)}"
+                f"It knows {listed(schema.class_names)}. "
+                + matching_hint(unknown, schema.class_names)
             )
         return np.array([numbers[name] for name in labels.tolist()], dtype=np.int64)
 
@@ -92,6 +101,7 @@ def scoring_data(
         subject_column="none",
         table=preprocessing.keys,
         has_second_rules=preprocessing.has_second_rules,
+        masks_labels=preprocessing.masks_labels,
     )
     columns = Columns(label_column, "", options)
     try:
@@ -111,7 +121,10 @@ def scoring_data(
     has_test = any(piece.is_test for piece in content.pieces)
     notes = list(content.notes)
     if options.table.missing == "drop" and schema.feature_names and holds_tables(content):
-        kept = [p.only(complete_rows(p, schema.feature_names, notes)) for p in content.pieces]
+        typed = [
+            replace(p, inputs=preprocessing.typed(cast(Table, p.inputs))) for p in content.pieces
+        ]
+        kept = [p.only(complete_rows(p, schema.feature_names, notes)) for p in typed]
         content = replace(content, pieces=kept)
     if by_site and has_test:
         notes += _note_untested_sites(content.pieces)

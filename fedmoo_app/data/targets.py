@@ -14,8 +14,10 @@ from fedmoo_app.records.schema import TargetKind
 _STRATA = 10
 
 
-def target_array(role: str, values: ArrayLike, kind: TargetKind) -> np.ndarray:
-    """int64 for whole numbers, else float32."""
+def target_array(
+    role: str, values: ArrayLike, kind: TargetKind, is_masked: bool = False
+) -> np.ndarray:
+    """int64 for whole numbers, else float32. If it `is_masked`, NaN is a flag that is unknown."""
     y = as_array(role, values)
     if y.dtype.kind == "O":
         y = np.array(y.tolist())
@@ -25,7 +27,9 @@ def target_array(role: str, values: ArrayLike, kind: TargetKind) -> np.ndarray:
             "task=classification"
         )
     if kind == "flag":
-        _reject(role, y, (y != 0) & (y != 1), "is not 0 or 1, as each label of this task must be")
+        is_bad = (y != 0) & (y != 1) & ~(np.isnan(y) & is_masked)
+        _reject(role, y, is_bad, "is not 0 or 1, as each label of this task must be")
+        return np.ascontiguousarray(y, np.float32)
     if kind != "whole":
         return finite_floats(role, y)
     if y.dtype.kind == "f":
@@ -36,7 +40,7 @@ def target_array(role: str, values: ArrayLike, kind: TargetKind) -> np.ndarray:
 def described(train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
     """Their fields of a `Schema`. The scaling is the training targets' alone."""
     mean, std = moments(train if train.ndim == 2 else train.reshape(len(train), -1, 1))
-    highest = max(train.max(), test.max(initial=0))
+    highest = max(train.max(), test.max(initial=0)) if train.dtype.kind == "i" else 0
     return {
         "target_shape": train.shape[1:],
         "target_levels": max(0, int(highest)) + 1 if train.dtype.kind == "i" else 0,
@@ -67,7 +71,7 @@ def strata(train: np.ndarray, test: np.ndarray) -> tuple[NDArray[np.int64], NDAr
 
     Vectors are ordered by their first value, then their second; larger arrays by their mean.
     """
-    rows = np.concatenate([train, test])
+    rows = np.nan_to_num(np.concatenate([train, test]))
     keys = rows if rows.ndim <= 2 else rows.reshape(len(rows), -1).mean(axis=1)
     _, codes, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     tenths = (np.cumsum(counts) - counts) * _STRATA // len(rows)

@@ -18,6 +18,8 @@ from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.agreement import PRESUMED_CLASSES, in_natural_order
 from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.readers.cells import MISSING, TEXT, is_missing
+from fedmoo_app.data.spellings import merged_counts
+from fedmoo_app.data.typed_table import is_gap_word, limit_in
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.statistics import COUNTER, EXPONENTS, GAP, ZERO, deviation_of
 from fedmoo_app.protocol.protection import Terms
@@ -72,6 +74,8 @@ class Needs:
     classes: tuple[str, ...] = ()
     # Those that the run's own keys name, and that are therefore no secret.
     named_classes: Collection[str] = ()
+    # Their categories keep every spelling.
+    kept_columns: Collection[str] = ()
 
 
 @dataclass
@@ -168,14 +172,15 @@ class _Estimator:
             _read_histogram(
                 channel,
                 np.array(bins),
-                own,
+                own if channel.key in self._needs.kept_columns else merged_counts(own),
                 self._deviation(query),
                 is_image and channel.source == "input",
             )
             for channel, bins, own in zip(query.channels, values.sums, values.names, strict=True)
         ]
         boundary = len(self._inputs)
-        return [name for own in names.names for name in own], found[:boundary], found[boundary:]
+        merged = [merged_counts(own, self._needs.named_classes) for own in names.names]
+        return [name for own in merged for name in own], found[:boundary], found[boundary:]
 
     def _target_names(self, names: list[str]) -> dict[str, Any]:
         kind = self._layout.target_kind
@@ -331,6 +336,7 @@ def _read_histogram(
         zeros = float(bins[ZERO])
     if numbers and names:
         marks = is_missing(np.array(list(names), TEXT), among_numbers=True)
+        marks |= [bool(limit_in(name)) or is_gap_word(name) for name in names]
         names = {
             name: own for (name, own), mark in zip(names.items(), marks, strict=True) if not mark
         }

@@ -21,6 +21,8 @@ from fedmoo_app.data import identifiers
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.partitions import Shard
 from fedmoo_app.data.readers.cells import category_of, is_gap, ranked
+from fedmoo_app.data.spellings import matched
+from fedmoo_app.data.typed_table import cells_where, limit_in
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.statistics import Answer, Channel, Query
 
@@ -149,7 +151,9 @@ class Statistics:
         codes = np.select(kinds, [ZERO, GAP, COUNTER], bins).astype(np.int64)
         if channel.source != "input" or dataset.cells is None:
             return codes, []
-        is_text = codes[:, 0] == GAP
+        # Whether <30 is a band or a number is decided from the noised counts.
+        is_limit = cells_where(dataset.cells[self._rows, self._place(channel)], limit_in)
+        is_text = (codes[:, 0] == GAP) | is_limit
         spellings, spelt = ranked(dataset.cells[self._rows[is_text], self._place(channel)])
         known: dict[str, int] = {}
         merged = [
@@ -163,7 +167,9 @@ class Statistics:
         """Rows x places. NaN is a gap."""
         dataset, known = self._dataset, set(classes)
         if channel.source == "stranger":
-            is_stranger = np.array([name not in known for name in dataset.class_names])
+            is_stranger = np.array(
+                [name not in known for name in matched(dataset.class_names, known)]
+            )
             is_stranger = is_stranger[dataset.y_train[self._rows]] & self._is_labelled
             return np.asarray(is_stranger[:, None], np.float64)
         inputs, targets, highest = self._samples

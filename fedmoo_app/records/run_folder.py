@@ -120,6 +120,8 @@ class ModelDescription(Versioned, Schema):
     table: TableKeys = TableKeys()
     # As in `records.checkpoint.EarlierRules`. New data are read as the model's own were.
     has_second_rules: bool = True
+    # Format 1 has them too.
+    has_first_image_rules: bool = False
     # Set under privacy, where the noise may have hidden the highest token ids.
     takes_unknown_ids: bool = False
     # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.

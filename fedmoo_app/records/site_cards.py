@@ -48,6 +48,8 @@ class SiteCard(Schema):
     # A table's columns that have no features here: "withheld" by the site, "unused" for too many
     # or too rare values, or "empty". Those that it has "cleared" itself have. None in format 1.
     column_terms: dict[str, Literal["unused", "withheld", "empty", "cleared"]] | None = None
+    # The columns that repeat its label.
+    label_copies: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:

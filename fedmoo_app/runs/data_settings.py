@@ -39,6 +39,7 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
         splits_blindly=settings.privacy == "sample" and rules.has_first_privacy_rules,
         group_columns=group_columns(terms_of(settings)),
         target_kind=task_class(settings.task).target_kind,
+        masks_labels=settings.task == "multilabel" and not rules.has_second_rules,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
         **rules._asdict(),
     )

@@ -19,7 +19,7 @@ from fedmoo_app.data.federation import DataSettings, Federation, load_simulated,
 from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.readers.builtin import canonical_name
-from fedmoo_app.data.readers.cells import category_of, is_gap
+from fedmoo_app.data.readers.cells import category_of, is_gap, listed_names
 from fedmoo_app.privacy.randomness import Stream, secret_stream
 from fedmoo_app.privacy.schema import Holders, Needs, noised_schema
 from fedmoo_app.privacy.statistics import Statistics, added, as_one_unit, is_sound, noised
@@ -64,7 +64,8 @@ def of_sites(
     data = for_sites(settings, known)
     if data.options.is_private and not data.inherited:
         known = _of_many_holders(settings, sites)
-    return _with_schema(federate(sites.cards, known.data if known else data.inherited, late), known)
+    fixed, is_earlier = known.data if known else data.inherited, data.options.has_second_rules
+    return _with_schema(federate(sites.cards, fixed, late, is_earlier), known)
 
 
 def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSettings:
@@ -76,7 +77,11 @@ def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSett
     cards = list(read_cards(folder).values())
     if not cards and settings.sites:
         raise FedmooError(f"Cannot resume: {folder / SITES} is missing, and has the run's schema.")
-    return replace(data, inherited=federate(cards).schema, is_agreed=True) if cards else data
+    return (
+        replace(data, inherited=federate(cards, has_second_rules=True).schema, is_agreed=True)
+        if cards
+        else data
+    )
 
 
 def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federation:
@@ -138,6 +143,7 @@ def _estimated(
         vocabulary=layout.input_kind == "tokens" and settings.model in MODELS,
         white=layout.input_kind == "image" and ModelName.parse(settings.model) is not None,
         classes=classes,
+        kept_columns=listed_names(settings.keep_columns),
         named_classes={category_of(n) for n in LabelMap(settings.label_map).names if not is_gap(n)},
     )
     return noised_schema(layout, holders, needs, settings.pick(Terms), secrets.token_hex(12))

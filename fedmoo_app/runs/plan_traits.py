@@ -91,7 +91,10 @@ def _target_skew(setup: Setup) -> float:
     federation, eligible = setup.federation, np.flatnonzero(setup.admission.eligible)
     if federation.data and federation.data.dataset.y_train.size:
         y, clients = federation.data.dataset.y_train, federation.data.clients
-        own = (y[clients[number].shard.train].astype(float) for number in eligible.tolist())
+        own = (
+            np.nan_to_num(y[clients[number].shard.train].astype(float))
+            for number in eligible.tolist()
+        )
         moments = np.array([[each.mean(axis=0), each.std(axis=0)] for each in own])
     elif len(federation.target_moments):
         moments = np.array(federation.target_moments)[eligible]

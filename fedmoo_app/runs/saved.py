@@ -247,7 +247,13 @@ def load_model(
     column = description.label_column or _label_column(file, built)
     keys = description.table.for_new_files(table_keys)
     preprocessing = Preprocessing(
-        schema, model if ModelName.parse(model) else "", keys, column, description.has_second_rules
+        schema,
+        model if ModelName.parse(model) else "",
+        keys,
+        column,
+        description.has_second_rules,
+        has_first_image_rules=description.format == 1 or description.has_first_image_rules,
+        masks_labels=description.task == "multilabel" and not description.has_second_rules,
     )
     is_published = bool(description.base_digest)
     is_bounded = schema.input_kind == "tokens" and model in MODELS

@@ -44,6 +44,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
         has_second_rules=rules_at_the_start(settings).has_second_rules,
+        has_first_image_rules=rules_at_the_start(settings).has_first_image_rules,
         **schema.schema_fields(),
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
         **task.decision_fields(with_log_odds=True),

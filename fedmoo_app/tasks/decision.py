@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.spellings import spelling_key
 
 _POSITIVE = {
     *("1", "true", "yes", "y", "positive", "pos", "present", "case", "event", "abnormal"),
@@ -47,7 +48,7 @@ def positive_class(names: Sequence[str], given: str = "") -> int:
         return int(_leaning(names[1]) >= _leaning(names[0]))
     if given in names:
         return names.index(given)
-    alike = [n for n, name in enumerate(names) if name.casefold() == given.strip().casefold()]
+    alike = [n for n, name in enumerate(names) if spelling_key(name) == spelling_key(given)]
     if len(alike) != 1:
         problem = f"is not one of the classes, {listed(names)}"
         raise SettingError("positive-class", given, problem, names[positive_class(names)])

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,7 +17,10 @@ from fedmoo_app.tasks.tally import Tally
 
 
 class Multilabel(BuiltIn):
-    """Targets with more than one axis, such as a mask, count as one label at many places."""
+    """Targets with more than one axis, such as a mask, count as one label at many places.
+
+    A target of NaN is unknown, and adds nothing to the loss or to a score.
+    """
 
     target_kind = "flag"
     main_metric = "f1"
@@ -26,15 +31,18 @@ class Multilabel(BuiltIn):
         return len(self.schema.target_shape) <= 1 and self.outputs <= MOST_COLUMNS
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(self._logits(outputs), targets)
+        return self._losses(outputs, targets, "mean")
 
     def own_objective(self, objective: Objective) -> Objective:
-        return lambda outputs, targets: objective(outputs, targets.reshape(outputs.shape))
+        def masked(outputs: Tensor, targets: Tensor) -> Tensor:
+            flags = targets.reshape(outputs.shape)
+            known = torch.where(flags.isnan(), outputs.detach(), outputs)
+            return objective(known, flags.nan_to_num())
+
+        return masked
 
     def sample_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits = self._logits(outputs)
-        losses = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        return losses.reshape(len(targets), -1).mean(dim=1)
+        return self._losses(outputs, targets, "none").reshape(len(targets), -1).mean(dim=1)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self._logits(outputs).sigmoid()
@@ -44,12 +52,11 @@ class Multilabel(BuiltIn):
 
     def sums(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor | int]:
         labels = len(self.schema.target_mean)
-        said, was = (
-            self.predictions(outputs).reshape(-1, labels),
-            targets.long().reshape(-1, labels),
-        )
+        is_known = ~targets.isnan().reshape(-1, labels)
+        said = self.predictions(outputs).reshape(-1, labels) * is_known
+        was = targets.nan_to_num().long().reshape(-1, labels)
         return {
-            "count": was.numel(),
+            "count": is_known.sum(),
             "correct": (said * was).sum(dim=0),
             "predicted": said.sum(dim=0),
             "actual": was.sum(dim=0),
@@ -72,10 +79,14 @@ class Multilabel(BuiltIn):
             each.reshape(len(targets), -1).cpu().numpy()
             for each in (self._logits(outputs), targets)
         )
-        return replace(tally, ranks=ranks_of(logits, flags > 0))
+        entries = np.frombuffer(ranks_of(logits, flags > 0), np.int64)
+        return replace(tally, ranks=entries[~np.isnan(flags).ravel()].tobytes())
 
     def scores(self, tally: Tally) -> dict[str, float]:
-        return super().scores(tally) | (Ranking.of(tally.ranks).scores() if tally.ranks else {})
+        scores, (known,) = super().scores(tally), tally.sums["count"]
+        # The mean over the known labels, where training's is over all.
+        scores["loss"] *= tally.samples * self.schema.target_size / known if known else 1
+        return scores | (Ranking.of(tally.ranks).scores() if tally.ranks else {})
 
     def intervals(self, tally: Tally) -> dict[str, Interval]:
         return (
@@ -83,8 +94,15 @@ class Multilabel(BuiltIn):
         )
 
     def is_possible(self, tally: Tally) -> bool:
-        return super().is_possible(tally) and (
-            not tally.ranks or are_possible(tally.ranks, tally.samples, tally.sums["actual"])
+        if not super().is_possible(tally):
+            return False
+        (known,), actual = tally.sums["count"], tally.sums["actual"]
+        return not tally.ranks or are_possible(tally.ranks, tally.samples, actual, known)
+
+    def _losses(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        weights = (~targets.isnan()).to(targets.dtype)
+        return functional.binary_cross_entropy_with_logits(
+            self._logits(outputs), targets.nan_to_num(), weights, reduction=reduction
         )
 
     def _logits(self, outputs: Tensor) -> Tensor:

@@ -56,8 +56,11 @@ def sealed(ranks: bytes, exact: bool) -> bytes:
     )
 
 
-def are_possible(ranks: bytes, samples: int, positives: Sequence[float]) -> bool:
-    """Whether every column counts `samples`, of which its number in `positives` are positive."""
+def are_possible(ranks: bytes, samples: int, positives: Sequence[float], known: float = 0) -> bool:
+    """Whether every column counts `samples`, of which its number in `positives` are positive.
+
+    Where labels are masked, a column may count fewer, and all together count `known`.
+    """
     columns = len(positives)
     if not ranks or len(ranks) % _ENTRY.itemsize:
         return False
@@ -66,9 +69,10 @@ def are_possible(ranks: bytes, samples: int, positives: Sequence[float]) -> bool
     if entries.min() < 0 or entries.max() >> _COLUMN >= columns or not counts.all():
         return False
     sides = entries >> _COLUMN << 1 | entries >> _POSITIVE & 1
-    due = [count for each in positives for count in (samples - each, each)]
-    found = np.bincount(sides, counts, 2 * columns).tolist()
-    return found == due and bool(np.isfinite(_log_odds(entries)).all())
+    found = np.bincount(sides, counts, 2 * columns).reshape(columns, 2)
+    fits = found.sum(axis=1).max() <= samples and found.sum() == (known or samples * columns)
+    fits = fits and found[:, 1].tolist() == list(positives)
+    return bool(fits and np.isfinite(_log_odds(entries)).all())
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def test_the_label_column_is_judged_beside_texts_but_not_beside_arrays():
 
 def test_a_column_that_one_site_withholds_is_used_by_none():
     write("a.csv", patients(who=[f"P{number}" for number in range(25)]))
-    write("b.csv", patients(who=["P90", "P91"]))
+    write("b.csv", patients(who=["P90", "P91", "P91"]))
     found = of_sites("a.csv", "b.csv")
     assert found.schema.feature_names == ("weight",)
     assert "column \"who\", as it is left out at site 'a'" in found.warnings[0]
@@ -125,7 +125,7 @@ def test_sites_fill_gaps_as_a_simulation_of_them_does(seed):
 
 def test_each_site_reads_its_file_by_its_own_keys():
     write("a.csv", patients(ward=["Köln", "Bonn", "Bonn"]))
-    raw = write("b.data", patients(ward=["Köln", "Łódź"], labels=(0, 3), bed=[1, 2]), False)
+    raw = write("b.data", patients(ward=["Köln", "Łódź", "Łódź"], labels=(0, 3), bed=[1, 2]), False)
     raw.write_bytes(raw.read_text().encode("cp1250"))
     keys = {"columns": "weight,ward,bed,label", "encoding": "cp1250", "drop_columns": "bed"}
     cards = [site("a.csv")[1], site("b.data", label_map="0:well/3:ill", **keys)[1]]
@@ -135,7 +135,10 @@ def test_each_site_reads_its_file_by_its_own_keys():
 
 
 def test_codes_that_are_numbers_at_one_site_name_their_key():
-    paths = write("a.csv", patients(stage=[1, 2])), write("b.csv", patients(stage=["I", "II"]))
+    paths = (
+        write("a.csv", patients(stage=[1, 2, 2])),
+        write("b.csv", patients(stage=["I", "II", "II"])),
+    )
     with pytest.raises(FedmooError, match=r"numbers at site 'a'.* set category-columns=stage"):
         of_sites(*paths)
     assert len(of_sites(*paths, run={"category_columns": "stage"}).schema.feature_names) == 5

@@ -96,7 +96,7 @@ def test_label_map_merges_and_renames(name):
         np.savez(name, x=grades[:, None] + 0.5, y=grades)
     else:
         write(name, {"x": grades + 0.5, "label": grades * 1.0})
-    data = loaded(name, label_map="1, 2,3:ill/0:well")
+    data = loaded(name, label_map="1, 2,3:ill/0:well", keep_columns="x")
     assert data.class_names == ("4", "ill", "well")
     assert data.y_train.tolist() == [[2, 1, 1, 1, 0][int(x)] for x in data.x_train[:, 0]]
     assert "label-map leaves these labels as they are: 4" in data.notes

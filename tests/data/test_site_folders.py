@@ -50,11 +50,11 @@ def test_a_class_is_the_same_at_every_site(north, south, classes):
     assert load_dataset("d", site_folders=True).class_names == classes
 
 
-def test_classes_that_differ_in_case_between_sites_get_a_note():
+def test_classes_that_differ_in_case_between_sites_are_one():
     write("d/north.csv", noise=NOISE, label=["Cat", "dog"] * 30)
     write("d/south.csv", noise=NOISE, label=["cat", "dog"] * 30)
-    (note,) = load_dataset("d", site_folders=True).notes
-    assert '"Cat" and "cat"' in note
+    data = load_dataset("d", site_folders=True)
+    assert data.class_names == ("Cat", "dog") and '"cat" as "Cat"' in data.notes[0]
 
 
 @pytest.mark.parametrize(("name", "sites"), [("d", True), ("d/north.npz", False)])

@@ -214,10 +214,7 @@ def test_splits_as_the_uci_repository_publishes_them():
     test = write("d/a.test", patients(10, labels=("well.", "ill.")), has_header=False)
     test.write_text("|1x3 Cross validator\n" + test.read_text())
     Path("d/a.names").write_text("All about it.")
-    hint = "ill.:ill/well.:well"
-    with pytest.raises(FedmooError, match=f'set label-map="{hint}"'):
-        loaded("d", columns="weight,label")
-    data = loaded("d", columns="weight,label", label_map=hint)
+    data = loaded("d", columns="weight,label")
     assert (len(data.y_train), data.y_test.tolist()) == (50, [1, 0] * 5)
 
 

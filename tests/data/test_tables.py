@@ -75,10 +75,10 @@ def test_identifiers_and_free_text_are_left_out_aloud(caplog):
         "label": rows // 30,
     }
     write("leaky.csv", columns)
-    assert load_dataset("leaky.csv").feature_names == ("age", "verdict")
+    assert load_dataset("leaky.csv").feature_names == ("age",)
     for name in ("unnamed_1", "patient_id", "passengerid", "remark"):
         assert f'"{name}" (' in caplog.text
-    assert '"verdict" repeats the label' in caplog.text
+    assert '"verdict" (it repeats the label)' in caplog.text
 
 
 def test_an_unlabelled_test_table_is_left_out():
@@ -204,7 +204,7 @@ def test_every_column_with_gaps_is_named_at_once():
     assert refusal("t.csv", options=REFUSING).endswith("Values are also missing in c, d.")
 
 
-def test_likely_identifiers_and_sites_that_differ_in_case_get_notes():
+def test_likely_identifiers_and_spellings_of_sites_get_notes():
     rows = range(100)
     columns = {
         "Patienten-Nr.": [1000 + 37 * (row // 2) for row in rows],
@@ -215,8 +215,8 @@ def test_likely_identifiers_and_sites_that_differ_in_case_get_notes():
     }
     write("t.csv", columns)
     data = load_dataset("t.csv", site_column="ward")
-    assert data.feature_names == ("patienten_nr.", "akte", "age")
-    assert [note.split('"')[1] for note in data.notes] == ["Köln", "patienten_nr.", "akte"]
+    assert data.feature_names == ("akte", "age") and data.site_names == ("Köln",)
+    assert [note.split('"')[1] for note in data.notes] == ["köln", "akte", "patienten_nr."]
 
 
 def test_a_dash_beside_a_plus_is_a_value():
@@ -233,12 +233,15 @@ def test_a_totals_row_is_refused_and_an_outlier_is_not():
     assert "classes of a single row: Mean" in load_dataset("outlier.csv").notes
 
 
-@pytest.mark.parametrize(("sign", "notes"), [("%", 0), ("", 1)])
-def test_splits_in_different_units_get_a_note(sign, notes):
+@pytest.mark.parametrize("sign", ["%", ""])
+def test_splits_in_different_units_are_refused_unless_that_is_meant(sign):
     shares = [40.5 + row % 7 for row in range(30)]
     write("d/train.csv", {"share": [f"{each}%" for each in shares], "label": list("ab" * 15)})
     write("d/test.csv", {"share": [f"{each}{sign}" for each in shares], "label": list("ab" * 15)})
-    assert sum("one unit" in note for note in load_dataset("d").notes) == notes
+    if not sign:
+        assert "use one unit. If the difference is real" in refusal("d")
+    options = ReadOptions(keep_columns="" if sign else "share")
+    assert load_dataset("d", options=options).feature_names == ("share",)
 
 
 def test_site_archives_need_one_pixel_unit(tmp_path):

@@ -145,7 +145,7 @@ def test_a_new_file_is_read_with_the_runs_keys_or_its_own(tmp_path):
     rows = [f"{n % 2}.{n:03};{'жя'[n % 2]};{n % 2 * 2}" for n in range(1, 80)]
     data = written(tmp_path / "t.data", "\n".join(rows), "cp1251")
     keys = {"columns": "dose,kind,label", "encoding": "cp1251", "decimal_mark": "point"}
-    run = train(tmp_path, dataset=str(data), label_map="2:ill/0:well", **keys)
+    run = train(tmp_path, dataset=str(data), label_map="2:ill/0:well", keep_columns="kind", **keys)
     for text, encoding, more in [
         ("1.001;я\n0.002;ж", "cp1251", []),
         ("1.001;я;2\n0.002;ж;0", "utf-8", []),

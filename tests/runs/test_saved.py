@@ -45,7 +45,11 @@ def table(tmp_path_factory):
     root = tmp_path_factory.mktemp("table")
     rows = [f"{n % 5},{['fin', 'paw'][n % 2]},{['fish', 'cat'][n % 2]}" for n in range(40)]
     (root / "t.csv").write_text("\n".join(["age,limb,animal", *rows]))
-    train(root / "run", dataset=str(root / "t.csv"), **{"label-column": "animal"})
+    train(
+        root / "run",
+        dataset=str(root / "t.csv"),
+        **{"label-column": "animal", "keep-columns": "limb"},
+    )
     return root / "run"
 
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from sklearn import metrics
 
 import fedmoo_app
 from fedmoo_app import FedmooError
+from fedmoo_app.tasks.multilabel import Multilabel
 
 X = np.random.default_rng(0).normal(size=(400, 4))
 Y = X[:, :3] > [0, 0.5, -1]
@@ -64,3 +66,54 @@ def test_a_mask_is_one_label_at_many_places(fit):
 def test_several_labels_under_classification_suggest_it(fit):
     with pytest.raises(FedmooError, match="set task=multilabel"):
         fit(x=X, y=Y)
+
+
+def blanked(path, is_blank):
+    flags = np.where(is_blank, "", Y.astype(int).astype(str))
+    rows = [",".join([*map(str, x), *y]) for x, y in zip(X, flags, strict=True)]
+    path.write_text("\n".join(["a,b,c,d,fever,cough,rash", *rows]))
+    return {"dataset": path, "task": "multilabel", "label_column": "fever,cough,rash"}
+
+
+def test_a_blank_masks_that_label_only(fit, tmp_path):
+    is_blank = np.random.default_rng(1).random(Y.shape) < 0.4
+    summary = fit(
+        **blanked(tmp_path / "a.csv", is_blank), learning_rate=0.5, partition="dirichlet:1"
+    )
+    saved = fedmoo_app.load_model(summary["folder"])
+    scores, chances, known = saved.evaluate(tmp_path / "a.csv"), saved.probabilities(X), ~is_blank
+    assert scores["samples"] == known.any(axis=1).sum() and summary["test"]["auc"] > 0.95
+    assert ((chances > 0.5) == Y)[is_blank].mean() > 0.85
+    by_label = [(Y[rows, n], chances[rows, n]) for n, rows in enumerate(known.T)]
+    expected = {
+        "f1": np.mean([metrics.f1_score(was, chance > 0.5) for was, chance in by_label]),
+        "auc": np.mean([metrics.roc_auc_score(*each) for each in by_label]),
+        "accuracy": ((chances > 0.5) == Y)[known].mean(),
+        "loss": metrics.log_loss(Y[known], chances[known]),
+    }
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_masked_label_has_no_gradient():
+    schema = {"input_kind": "table", "input_shape": (1,), "mean": (0,), "std": (1,)}
+    targets = {"target_shape": (2,), "target_mean": (0, 0), "target_std": (1, 1)}
+    task = Multilabel(fedmoo_app.Schema(**schema, target_kind="flag", **targets))
+    own = task.own_objective(lambda outputs, flags: (outputs - flags).square().mean())
+    for loss in (task.loss, own, lambda *both: task.sample_losses(*both).sum()):
+        outputs = torch.full((1, 2), 0.3, requires_grad=True)
+        loss(outputs, torch.tensor([[torch.nan, 1]])).backward()
+        assert outputs.grad.sign().tolist() == [[0, -1]]
+
+
+def test_blanks_that_mean_no_must_be_declared(fit, tmp_path):
+    keys = blanked(tmp_path / "a.csv", ~Y)
+    with pytest.raises(FedmooError, match=r"only 1 and blanks.*label-map"):
+        fit(**keys)
+    filled = fit(**blanked(tmp_path / "b.csv", False))
+    assert fit(**keys, label_map="(missing):0")["weights_sha256"] == filled["weights_sha256"]
+
+
+def test_a_private_run_masks_too(fit, tmp_path):
+    keys = blanked(tmp_path / "a.csv", np.arange(400)[:, None] % 3 == np.arange(3))
+    summary = fit(**keys, privacy="sample", epsilon=50, learning_rate=1, privacy_seed="1")
+    assert fedmoo_app.load_model(summary["folder"]).evaluate(keys["dataset"])["auc"] > 0.8

@@ -48,7 +48,9 @@ def houses(tmp_path):
 
 
 def test_targets_of_any_size_train_and_are_predicted_in_their_units(fit, houses):
-    summary = fit(dataset=houses, task="regression", label_column="share, price, net")
+    summary = fit(
+        dataset=houses, task="regression", label_column="share, price, net", keep_columns="a,b"
+    )
     assert (summary["metric"], summary["test"]["r2"] > 0.97) == ("r2", True)
     assert 500 < summary["test"]["rmse:price,_net"] < 10_000 and "test r2 0.9" in summary["log"]
     model = fedmoo_app.load_model(summary["folder"])

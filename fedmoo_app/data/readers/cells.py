@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,11 @@ def ranked(values: np.ndarray) -> tuple[np.ndarray, NDArray[np.intp]]:
     distinct = sorted(seen)
     ranks = np.argsort(np.array([seen[text] for text in distinct], np.intp))
     return np.array(distinct, dtype=TEXT), ranks[codes]
+
+
+def respelt(text: np.ndarray, spelling: Callable[[str], str]) -> np.ndarray:
+    distinct, codes = ranked(text)
+    return np.array(list(map(spelling, distinct.tolist())), dtype=TEXT)[codes]
 
 
 def one_spelling(text: str) -> str:

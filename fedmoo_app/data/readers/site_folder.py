@@ -11,7 +11,6 @@ import numpy as np
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.files import bare_name
-from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.label_map import with_label_map
@@ -95,8 +94,5 @@ def _read(sources: dict[str, Source], options: ReadOptions, notes: list[str]) ->
         for piece, labels in zip(content.pieces, targets, strict=True):
             sites = np.full(len(labels), site)
             pieces.append(replace(piece, labels=labels, sites=sites, owner=site))
-    if has_classes:
-        classes = {str(label) for piece in pieces for label in set(piece.labels.tolist())}
-        notes += case_clash(sorted(classes), "among the sites' classes")
     whole = replace(contents[0], pieces=pieces, notes=notes, non_features=non_features)
     return replace(whole, class_names=None, is_mapped=True)

@@ -29,14 +29,14 @@ from fedmoo_app.data.readers import (
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.rows import Body
-from fedmoo_app.data.readers.table_labels import (
+from fedmoo_app.data.readers.tables import Columns, check_dropped
+from fedmoo_app.data.readers.text_files import TextFile
+from fedmoo_app.data.table_targets import (
     labelled_rows,
     private_targets,
     table_labels,
     table_targets,
 )
-from fedmoo_app.data.readers.tables import Columns, case_note, check_dropped
-from fedmoo_app.data.readers.text_files import TextFile
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
 # In a folder, these may as well be a readme, a codebook or a copy.
@@ -172,7 +172,7 @@ def content_of(
         notes.append(f"{test[0].path} has no labels and is left out")
         test = []
     pieces, class_names, kind = [], None, columns.options.target_kind
-    mapping, is_mapped = LabelMap(columns.options.table.label_map), True
+    mapping, is_mapped = LabelMap.of(columns.options), True
     for number, whole in enumerate(train + test):
         table = whole if is_private else labelled_rows(whole, columns, mapping, notes)
         names, text = columns.labels_in(table), columns.text_in(table)
@@ -183,7 +183,7 @@ def content_of(
         if is_private:
             labels, unlabelled = private_targets(table, columns, mapping)
         elif kind != "class":
-            labels = table_targets(table, names, kind, mapping)
+            labels = table_targets(table, columns, mapping)
         elif arrow:
             own = arrow.class_names(label)
             if own and class_names and own != class_names:
@@ -205,9 +205,7 @@ def content_of(
         notes.append(f"beside text-column, these columns are left out: {listed(others)}")
     if kind == "class":
         distinct = {str(each) for piece in pieces for each in set(piece.labels.tolist())}
-        notes += case_note(label, sorted(distinct)) + mapping.notes(distinct) * is_mapped
-    sites = {site for piece in pieces if piece.sites is not None for site in piece.sites.tolist()}
-    notes += case_note(columns.site, sorted(sites))
+        notes += mapping.notes(distinct) * is_mapped
     return Content(pieces, class_names, notes, non_features, names, text, is_mapped=is_mapped)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.notes import case_clash
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Inputs, Piece, Table
 from fedmoo_app.data.groups import group_keys, refused
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.readers.cells import MISSING, is_missing, listed_names, normalise_name
 from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.typed_table import TypedTable
 
 _USUAL_LABELS = ("label", "labels", "fine_label")
 _PROBED_ROWS = 1000
@@ -74,11 +74,15 @@ class Columns:
         dropped = names_among(table, self.options.drop_columns)
         return frozenset({*self.labels_in(table), normalise_name(self.site), *dropped})
 
+    def typed(self, table: Table) -> TypedTable:
+        return TypedTable(table, self.options.table.missing_values, self.options.has_second_rules)
+
     def piece(self, table: Table, inputs: Inputs, labels: np.ndarray, is_test: bool) -> Piece:
         for column in self.options.group_columns:
             if column not in table.header:
                 raise refused(column, f"is not in the {'test' if is_test else 'training'} data")
-        groups = group_keys(list(map(table.column, self.options.group_columns)), self.options)
+        typed = self.typed(table)
+        groups = group_keys(list(map(typed.column, self.options.group_columns)), self.options)
         piece = Piece(
             inputs, labels, is_test, groups=groups, positions=table.positions, table=table
         )
@@ -87,7 +91,7 @@ class Columns:
         site = normalise_name(self.site)
         if site not in table.header:
             raise FedmooError(f'{table.path} has no site column "{self.site}"; {_choices(table)}')
-        names = table.column(site)
+        names = typed.column(site)
         gaps = is_missing(names, has_codes=True)
         if self.options.table.missing == "refuse":
             reject_gaps(table, site, gaps)
@@ -102,11 +106,11 @@ def named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:
     return names
 
 
-def check_dropped(tables: Sequence[Table], dropped: str) -> None:
+def check_dropped(tables: Sequence[Table], names: str, key: str = "drop-columns") -> None:
     """Each name must be a column of one of them."""
-    unknown = [_matched(table, dropped)[1] for table in tables]
+    unknown = [_matched(table, names)[1] for table in tables]
     if absent := set(unknown[0]).intersection(*unknown):
-        named_in(tables[0], min(absent), "drop-columns to some of them")
+        named_in(tables[0], min(absent), f"{key} to some of them")
 
 
 def names_among(table: Table, text: str) -> set[str]:
@@ -147,10 +151,6 @@ def reject_cells(
             f'{value} in column "{column}", {table.place(rows[0])}, {problem}{others}'
             + (f"; {remedy}" if remedy else "")
         )
-
-
-def case_note(column: str, values: Sequence[str]) -> list[str]:
-    return case_clash(values, f'in column "{column}"')
 
 
 def _choices(table: Table) -> str:

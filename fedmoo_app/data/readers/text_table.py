@@ -1,5 +1,6 @@
 """A table of text cells, from a delimited file or a workbook, and the numbers in it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from fedmoo_app.data.readers.cells import is_missing, ranked
 from fedmoo_app.data.readers.numerals import parse_numeral
 
 _PROBED_ROWS = 1000
+COMMA_REMEDY = "set decimal-mark=comma for decimals, or category-columns for lists"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +73,14 @@ class TextTable:
         return values if blank is None else np.where(empty, blank, values)
 
     def numbers_or_nan(self, name: str) -> NDArray[np.float64]:
-        """NaN marks a cell that is no number. A column has one decimal mark and one unit."""
+        return self.numbers_in(name, self.column(name), is_strict=False)
+
+    def numbers_in(self, name: str, cells: np.ndarray, is_strict: bool) -> NDArray[np.float64]:
+        """NaN marks a cell that is no number, as 2,4 beside decimal points is if `is_strict`."""
         if self.is_private:
-            return self._numbers_one_by_one(name)
-        cells, mark = self.column(name), self.marks.get(name, self.decimal_mark)
-        plain = _plain_numbers(cells)
-        if plain is not None and (self.separator == "," and mark != ","):
+            return self._numbers_one_by_one(name, cells, is_strict)
+        mark, plain = self.marks.get(name, self.decimal_mark), _plain_numbers(cells)
+        if plain is not None and self.separator == "," and mark != ",":
             return plain
         if plain is not None and not _may_group_thousands(cells):
             if (plain % 1 > 0).any():
@@ -93,6 +97,8 @@ class TextTable:
                 f"{self._cell(name, int(only_comma.argmax()))} has a decimal comma, but "
                 f"line {self.lines[only_point.argmax()]} has a decimal point; use one of them"
             )
+        if is_strict and only_comma.any() and self._has_points(mark):
+            return point
         differs = is_number & (point != comma)
         if only_point.any() or only_comma.any():
             mark = self.marks[name] = "," if only_comma.any() else "."
@@ -102,9 +108,16 @@ class TextTable:
                 raise self._ambiguity(name, differs, point, comma)
         return comma if mark == "," else point
 
-    def _numbers_one_by_one(self, name: str) -> NDArray[np.float64]:
+    def _has_points(self, mark: str) -> bool:
+        """A workbook's own numbers have points in any language, and semicolons suggest commas."""
+        if mark or not self.separator:
+            return (mark if self.separator else self.decimal_mark) == "."
+        marks = self._proven_marks
+        return marks["."] > 0 and (self.separator != ";" or marks["."] >= marks[","])
+
+    def _numbers_one_by_one(self, name: str, cells: np.ndarray, is_strict: bool) -> np.ndarray:
         """The key or the separator settles a cell like 1.234. Other cells can only raise doubt."""
-        cells, given = self.column(name), self.decimal_mark
+        given = self.decimal_mark
         mark = given or ("," if self.separator == ";" else ".")
         plain = _plain_numbers(cells) if "".join(cells.tolist()).isascii() else None
         if plain is not None and mark == ".":
@@ -119,7 +132,10 @@ class TextTable:
         is_in_doubt = against > 0 or (against == 0 and (abs(own) > abs(other)).any())
         if is_open.any() and is_in_doubt and not given:
             raise self._ambiguity(name, is_open, point, comma)
-        return np.where(np.isnan(own), other, own)
+        if is_strict and not given and self.separator == "," and against > len(cells) / 2:
+            raise FedmooError(f'column "{name}" of {self.path} has commas; {COMMA_REMEDY}')
+        is_pointed = is_strict and mark == "." and (given or self.separator == ",")
+        return own if is_pointed else np.where(np.isnan(own), other, own)
 
     def _ambiguity(
         self, name: str, is_open: NDArray[np.bool_], point: np.ndarray, comma: np.ndarray
@@ -143,13 +159,13 @@ class TextTable:
         return {name: position for position, name in enumerate(self.header)}
 
     @cached_property
-    def _proven_marks(self) -> set[str]:
-        """The marks that the first rows of the numeric columns prove."""
-        marks = set()
+    def _proven_marks(self) -> Counter[str]:
+        """How many numeric columns prove each mark in their first rows."""
+        marks: Counter[str] = Counter()
         for cells in self.cells[:_PROBED_ROWS].T:
             point, comma, _ = _readings(cells[~is_missing(cells)])
             if np.isnan(point).any() != np.isnan(comma).any():
-                marks.add("," if np.isnan(point).any() else ".")
+                marks["," if np.isnan(point).any() else "."] += 1
         return marks
 
     def _check_one_unit(self, name: str, units: np.ndarray, among: NDArray[np.bool_]) -> None:
