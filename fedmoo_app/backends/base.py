@@ -153,7 +153,7 @@ class Backend(ABC):
         parts = torch.autograd.grad(scalar, trainable, materialize_grads=True)
         # In torch 2.9 the zeros of an unused parameter require a gradient, which `out` refuses.
         with torch.no_grad():
-            torch.cat([part.reshape(-1).float() for part in parts], out=out)
+            torch.cat([part.to_dense().reshape(-1).float() for part in parts], out=out)
         self.model.rebind()
 
     def tally(self, chunks: Iterator[Batch]) -> Tally:

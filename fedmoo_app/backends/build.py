@@ -1,7 +1,6 @@
 """From a model's name to the fastest backend that suits it."""
 
 import torch
-from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedmoo_app.backends.autograd import Autograd
@@ -25,7 +24,7 @@ from fedmoo_app.tasks.build import build_task
 from fedmoo_app.tasks.calling import channels_first, trying
 from fedmoo_app.tasks.decision import Decision, positive_class
 from fedmoo_app.tasks.pretrained.base import is_within
-from fedmoo_app.tasks.trainable import Trainable, head_of, parse_trainable
+from fedmoo_app.tasks.trainable import Trainable, parse_trainable
 from fedmoo_app.tasks.trial import trial_inputs
 
 # Fastest first; the last suits every model.
@@ -33,7 +32,14 @@ BACKENDS: list[type[Backend]] = [Compiled, Batched, Autograd]
 
 
 def blueprint_of(settings: ModelSettings, task: Task) -> Blueprint:
-    return Blueprint(settings.model, settings.trainable, settings.seed, task.schema, task.outputs)
+    return Blueprint(
+        settings.model,
+        settings.trainable,
+        settings.seed,
+        task.schema,
+        task.outputs,
+        settings.has_second_rules,
+    )
 
 
 def build_backend(
@@ -55,10 +61,10 @@ def build_backend(
     if settings.positive_class and task.decision:
         task = task.deciding(Decision(positive_class(schema.class_names, settings.positive_class)))
     if (personal := parse_personalisation(settings.personalise)) and personal.local:
-        _keep_local(model, personal.local, channels_first(x).to(model.input_dtype), task, initial)
+        _keep_local(model, personal.local, blueprint, initial)
     is_head = parse_trainable(settings.trainable) == Trainable(freezes=True)
     if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
-        head = head_of(model.module, channels_first(x).to(model.input_dtype), task.outputs)
+        head = blueprint.head(model.module)
         if backend := CachedHead.of(model, task, head):
             return backend
         tell_once("Note: features are not cached, as the model goes on computing after its head.")
@@ -74,9 +80,9 @@ def build_backend(
     raise AssertionError("the last backend suits every model")
 
 
-def _keep_local(model: FlatModel, kind: str, x: Tensor, task: Task, initial: Vector) -> None:
+def _keep_local(model: FlatModel, kind: str, blueprint: Blueprint, initial: Vector) -> None:
     if kind == "head":
-        layers = head_of(model.module, x, task.outputs)
+        layers = blueprint.head(model.module)
     else:
         layers = [
             name for name, each in model.module.named_modules() if isinstance(each, _NormBase)

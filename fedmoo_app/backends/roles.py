@@ -33,6 +33,11 @@ def check_state(module: nn.Module) -> None:
             raise FedmooError(f"its state {name} is no tensor")
         if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise FedmooError(f"{name} is lazy, and `forward` never reaches it")
+        if value.layout != torch.strided:
+            raise FedmooError(
+                f"{name} is a sparse tensor, which cannot be averaged or saved; use to_dense(), "
+                f"or if it is a constant buffer, {UNSHARED}"
+            )
         if not value.isfinite().all():
             raise FedmooError(f"{name} is not finite; if it is a constant buffer, {UNSHARED}")
     trainable = trainable_of(module)

@@ -76,7 +76,7 @@ def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **re
     """
     rows = len(weight)
     ids = torch.where((ids >= 0) & (ids < rows), ids, _NO_ROW)
-    vectors = functional.embedding(ids, weight, **rest)
+    vectors = functional.embedding(ids, weight, **rest | {"sparse": False})
     if padding_idx is None:
         return vectors
     return torch.where((ids == padding_idx % rows).unsqueeze(-1), vectors.detach(), vectors)

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import blueprint_of
+from fedmoo_app.backends.reach import check_reach
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch
@@ -22,8 +24,11 @@ def try_out(
     local: LocalTraining,
     data: HostData | None,
     reference: Batch | None,
-) -> None:
-    """Raises a SettingError that names the key at fault. The model is left as it was."""
+) -> list[str]:
+    """Returns warnings, or raises a SettingError that names the key at fault.
+
+    The model is left as it was.
+    """
     model, task, blueprint = backend.model, backend.task, blueprint_of(settings, backend.task)
     (x, y), initial = trial_batch(task, model.device), model.weights().copy()
     where = "" if model.vector.is_cpu else f". It ran on {model.device}, as its tensors must"
@@ -56,6 +61,10 @@ def try_out(
                 with blaming("objectives", spec, "focal:2", where):
                     check_objective(objective, outputs, y)
     model.load(initial)
+    warnings = check_reach(backend, settings)
+    for warning in warnings:
+        tell_once(f"Warning: {warning}")
+    return warnings
 
 
 def _shapes(outputs: object, targets: Tensor) -> str:

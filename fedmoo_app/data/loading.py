@@ -136,11 +136,13 @@ def find_source(name: str, data_dir: str, columns: Columns, site_folders: bool =
 
 
 def _with_tokenizer(source: Source, options: ReadOptions) -> Source:
-    """So that the cache notices when a model's folder changes."""
+    """So that the cache notices when a model's folder, or its revision on the hub, changes."""
     name = ModelName.parse(options.pretrained)
-    if not (name and name.folder and name.library == "hf"):
+    if not (name and name.library == "hf"):
         return source
-    return replace(source, files=[*source.files, *visible(name.folder)])
+    with name.loading():
+        files = visible(name.folder) if name.folder else [name.cached_file(asks_hub=True)]
+    return replace(source, files=[*source.files, *filter(None, files)])
 
 
 def _source_at(path: Path, columns: Columns) -> Source:

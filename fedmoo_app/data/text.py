@@ -64,17 +64,31 @@ def tokenizer_of(pretrained: str) -> tuple[Any, int]:
     if name is None or name.library != "hf":
         raise SettingError("model", pretrained, "takes images, not text", "cnn")
     with name.loading() as transformers:
-        config = transformers.AutoConfig.from_pretrained(name.source, trust_remote_code=False)
-        if not hasattr(config, "vocab_size"):
+        config = name.loaded_by(transformers.AutoConfig)
+        if not takes_text(transformers, config):
             raise FedmooError("does not take text")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name.source, trust_remote_code=False)
+        tokenizer = name.loaded_by(transformers.AutoTokenizer)
         # Without its files, transformers makes one that knows no word.
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise FedmooError("has no tokenizer; save one into its folder")
     # RoBERTa's positions start after its padding id.
     spare = 2 * ("roberta" in config.model_type)
-    positions = getattr(config, "max_position_embeddings", MOST_TOKENS + spare) - spare
-    return tokenizer, min(MOST_TOKENS, tokenizer.model_max_length, positions)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    # XLNet's -1 means that there is no limit.
+    most = positions - spare if positions > 0 else MOST_TOKENS
+    return tokenizer, min(MOST_TOKENS, tokenizer.model_max_length, most)
+
+
+def takes_images(transformers: Any, config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+
+def takes_text(transformers: Any, config: Any) -> bool:
+    """A vocabulary alone does not tell: BEiT has one, and CANINE has none."""
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return True
+    has_words = hasattr(config.get_text_config(), "vocab_size")
+    return has_words and not takes_images(transformers, config)
 
 
 def _by_tokenizer(texts: list[str], pretrained: str) -> list[list[int]]:

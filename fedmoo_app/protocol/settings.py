@@ -17,6 +17,7 @@ class ModelSettings:
     device: str
     precision: str
     threads: int
+    has_second_rules: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class LocalSettings:
     correction: str
     personalise: str
     attack: str
+    has_second_rules: bool = False
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ class Checkpoint:
     has_second_rules: bool = True
     # How many of `clients`, the last ones.
     late: int = 0
+    # The commit on the hub that a pretrained model was loaded from.
+    base_revision: str = ""
 
     @property
     def late_sites(self) -> list[str]:

@@ -116,6 +116,10 @@ class ModelDescription(Versioned, Schema):
     base_digest: str = ""
     # The layers that never left the clients, and that are untrained in this file.
     untrained: Literal["", "head", "batchnorm"] = ""
+    # The commit on the hub that a pretrained model was loaded from.
+    base_revision: str = ""
+    # The run's, from which a factory draws whatever its state_dict does not hold.
+    seed: int = Field(default=0, ge=0)
     label_column: str = ""
     table: TableKeys = TableKeys()
     # As in `records.checkpoint.EarlierRules`. New data are read as the model's own were.

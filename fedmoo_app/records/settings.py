@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.locations import expanded
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.table_keys import DecimalMark, Missing
 
@@ -206,6 +207,15 @@ class Settings(BaseModel):
         """n_ac and n_sc, or None for one that is to be planned."""
         n_ac, n_sc = self.n_ac, self.n_sc
         return None if n_ac == "auto" else n_ac, None if n_sc == "auto" else n_sc
+
+    @property
+    def has_second_rules(self) -> bool:
+        """Whether it resumes a run that began under them: see `checkpoint.EarlierRules`."""
+        # Late, as a checkpoint's plan holds settings.
+        from fedmoo_app.records.checkpoint import how_it_began
+
+        is_resumed = bool(self.resume and self.output_dir)
+        return is_resumed and how_it_began(expanded(self.output_dir))[0].has_second_rules
 
     def as_config(self) -> Config:
         return self.model_dump(by_alias=True)

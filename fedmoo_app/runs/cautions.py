@@ -32,6 +32,7 @@ def closing_warnings(job: Job, last: RoundResult) -> Iterator[str]:
     task = deciding_task(job.server, last.pooled_ranks("validation"))
     last = last.recounted(task)
     yield from [SEEDED] * bool(job.settings.privacy_seed)
+    yield from job.server.model.warnings
     yield from noise_warnings(job.server)
     yield from _on_coarse_steps(job)
     yield from _on_the_threshold(job, task, last)

@@ -11,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
+from fedmoo_app.data.model_names import at_commit
 from fedmoo_app.data.preprocessing import PathLike
 from fedmoo_app.records.checksum import is_intact
 from fedmoo_app.records.run_folder import (
@@ -74,8 +75,18 @@ def _check_by_summary(file: Path) -> None:
         )
 
 
+def blueprint_in(file: Path, description: ModelDescription, model: str, outputs: int) -> Blueprint:
+    """Of the model as it was trained, whatever the hub has under its name by now."""
+    if model == description.model:
+        model = at_commit(model, description.base_revision, bool(description.base_digest))
+    with safe_open(file, "pt") as tensors:
+        may_pool = "classifier.weight" in tensors.keys()  # noqa: SIM118 - no dict
+    rest = description.changed(), outputs, description.has_second_rules, may_pool
+    return Blueprint(model, description.trainable, description.seed, *rest)
+
+
 def restored(file: Path, description: ModelDescription, model: str, outputs: int) -> nn.Module:
-    module = Blueprint(model, description.trainable, 0, description.changed(), outputs).build()
+    module = blueprint_in(file, description, model, outputs).build()
     is_partial = bool(description.base_digest)
     if is_partial and not (
         isinstance(module, Pretrained) and module.base_digest() == description.base_digest

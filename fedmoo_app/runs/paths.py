@@ -1,14 +1,16 @@
 """Settings that name files or sites. Paths are made absolute for processes that run elsewhere."""
 
+import contextlib
 import os
 from pathlib import Path
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.client_costs import names_file
 from fedmoo_app.data.loading import locate_dataset
-from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.model_names import ModelName, at_commit
+from fedmoo_app.records.checkpoint import read_checkpoint
 from fedmoo_app.records.settings import Settings
 
 
@@ -22,11 +24,26 @@ def with_absolute_paths(settings: Settings, has_dataset: bool = True) -> Setting
     paths = {name: str(expanded(text).absolute()) for name, text in _named(settings).items()}
     settings = settings.replaced(**paths)
     if name := ModelName.parse(settings.model):
-        settings = settings.replaced(model=f"{name.library}:{name.source}")
+        settings = _with_first_revision(settings.replaced(model=f"{name.library}:{name.source}"))
     if not has_dataset:
         return settings
     dataset = locate_dataset(settings.dataset, settings.data_dir)
     return settings.replaced(dataset=str(dataset)) if dataset else settings
+
+
+def _with_first_revision(settings: Settings) -> Settings:
+    """A resumed run keeps the pretrained model that it began with, if the hub's has changed."""
+    name = ModelName.parse(settings.model)
+    if not (name and not name.folder and settings.resume and settings.output_dir):
+        return settings
+    # Whatever is wrong with the folder or the model is named later.
+    with contextlib.suppress(FedmooError, OSError), name.loading():
+        saved = read_checkpoint(expanded(settings.output_dir))
+        if saved and saved.base_revision not in ("", name.commit(asks_hub=True)):
+            first = at_commit(settings.model, saved.base_revision, or_newest=True)
+            if saved.config["model"] in (settings.model, first):
+                return settings.replaced(model=first)
+    return settings
 
 
 def resolved_by_daemon(settings: Settings, log: Log) -> Settings:

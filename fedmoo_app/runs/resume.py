@@ -16,6 +16,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import (
     Checkpoint,
@@ -116,6 +117,9 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
     now, then = settings.as_config(), DEFAULTS | saved.config
     if usual_spelling(str(then["plan-goal"])) == usual_spelling(settings.plan_goal):
         then["plan-goal"] = now["plan-goal"]
+    name = ModelName.parse(settings.model)
+    if saved.base_revision and name and name.commit() == saved.base_revision:
+        then["model"] = now["model"]
     changed = [key for key in now if key not in _FREE_KEYS and now[key] != then[key]]
     if changed:
         key, *others = changed
@@ -245,6 +249,7 @@ class Checkpointer:
             server={},
             feature_names=list(federation.schema.feature_names),
             late=federation.late,
+            base_revision=server.model.base_revision,
             **rules_at_the_start(settings)._asdict(),
         )
         self._written: State | None = None

@@ -31,9 +31,10 @@ from fedmoo_app.records.run_folder import (
     finished_summary,
 )
 from fedmoo_app.runs.export import export
-from fedmoo_app.runs.model_file import description_in, model_file, restored
+from fedmoo_app.runs.model_file import blueprint_in, description_in, model_file, restored
 from fedmoo_app.runs.own_models import own_tensors, untrained_layers
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying, with_batch_axis
 from fedmoo_app.tasks.classification import Classification
@@ -55,6 +56,7 @@ class SavedModel:
     has_published_base: bool = False
     # Of a model that would take a higher token id for 0.
     highest_id: int | None = None
+    blueprint: Blueprint | None = None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -135,7 +137,7 @@ class SavedModel:
 
     def export(self, folder: PathLike) -> Path:
         """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
-        written = export(self.module, self._task, folder, self.has_published_base)
+        written = export(self.module, self._task, folder, self.has_published_base, self.blueprint)
         # By these, `init-from` notices a damaged export.
         for file in sorted(written.rglob("*.safetensors")):
             with reading(file):
@@ -226,6 +228,8 @@ def load_model(
     _refuse_unnamed_code(file, description, model, task)
     model, schema = model or description.model, description.changed()
     built = build_task(task or description.task, schema)
+    blueprint = blueprint_in(file, description, model, built.outputs)
+    model = blueprint.model
     module = restored(file, description, model, built.outputs)
     if client is not None:
         try:
@@ -259,7 +263,7 @@ def load_model(
     is_bounded = schema.input_kind == "tokens" and model in MODELS
     highest = schema.vocabulary - 1 if is_bounded and not description.takes_unknown_ids else None
     return SavedModel(
-        module, schema.class_names, preprocessing, column, built, is_published, highest
+        module, schema.class_names, preprocessing, column, built, is_published, highest, blueprint
     )
 
 

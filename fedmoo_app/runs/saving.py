@@ -41,6 +41,8 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         trainable=settings.trainable,
         base_digest=model.base_digest if model.keeps_published_base else "",
         untrained=personal.local if personal else "",
+        base_revision=model.base_revision,
+        seed=settings.seed,
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
         has_second_rules=rules_at_the_start(settings).has_second_rules,

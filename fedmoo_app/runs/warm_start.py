@@ -112,8 +112,8 @@ def _tensors(settings: Settings, model: ServerModel) -> dict[str, Tensor]:
 
 
 def _plain(name: str) -> str:
-    """Without what a pretrained model's wrapper and an adapter add to it."""
-    return name.removeprefix("net.").replace(".base_layer.", ".")
+    """Without what a pretrained model's wrapper, `torch.compile` and an adapter add to it."""
+    return name.replace("_orig_mod.", "").removeprefix("net.").replace(".base_layer.", ".")
 
 
 @contextlib.contextmanager

@@ -24,10 +24,9 @@ from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 from fedmoo_app.strategies.surveys import survey
-from fedmoo_app.tasks.calling import channels_first
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.tally import Tally
-from fedmoo_app.tasks.trainable import head_of, parse_trainable
+from fedmoo_app.tasks.trainable import parse_trainable
 from fedmoo_app.tasks.trial import trial_batch
 
 _CPU = torch.device("cpu")
@@ -71,7 +70,8 @@ class ServerModel:
         if isinstance(module, Pretrained) and parse_trainable(settings.trainable).freezes:
             self.base_digest = module.base_digest()
         self._check_sites_bases(federation)
-        try_out(self._backend, settings, local, self._data, self._reference)
+        self.base_revision = module.commit if isinstance(module, Pretrained) else ""
+        self.warnings = try_out(self._backend, settings, local, self._data, self._reference)
         local.check_stability()
 
     @property
@@ -191,8 +191,7 @@ class ServerModel:
         return list(names.values())
 
     def head_names(self) -> list[str]:
-        x = channels_first(trial_batch(self.task, self._model.device)[0])
-        return head_of(self._model.module, x.to(self._model.input_dtype), self.task.outputs)
+        return self.blueprint.head(self._model.module)
 
     def take_frozen(self, values: Payload) -> None:
         if values is not self.frozen:

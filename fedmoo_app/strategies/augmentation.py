@@ -83,14 +83,20 @@ AUGMENTATIONS: dict[str, Method[Callable[..., Change]]] = {
 
 
 class Augmentation:
-    def __init__(self, spec: str) -> None:
-        self._spec = spec
+    def __init__(self, spec: str, has_second_rules: bool = False) -> None:
+        self._spec, self._has_second_rules = spec, has_second_rules
         self._changes = [_change(each.strip()) for each in spec.split(",") if each.strip()]
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        x, y = batch
+        # Real values as long as a signal may be its future, so only whole numbers are its mask.
+        targets_stay = x.ndim == 3 and y.is_floating_point() and not self._has_second_rules
         for change in self._changes:
-            batch = change(*batch, rng)
-        return batch
+            if targets_stay and isinstance(change, Crop):
+                x = change(x, y.new_empty(len(y)), rng)[0]
+            else:
+                x, y = change(x, y, rng)
+        return x, y
 
     def check_suits(self, schema: Schema) -> None:
         axes, kind = len(schema.input_shape) - 1, schema.input_kind
@@ -101,6 +107,27 @@ class Augmentation:
                     f"flips are for images and volumes, crops also for signals; not for {kind}"
                 )
                 raise SettingError("augment", self._spec, problem, "my_module:function")
+            if not (isinstance(change, UserChange) or self._has_second_rules):
+                self._check_targets(schema)
+
+    def _check_targets(self, schema: Schema) -> None:
+        """Refuses those that may have to move with the sample, but would not."""
+        sides, shape = schema.input_shape[1:], schema.target_shape
+        has_sides = sides in (shape[-len(sides) :], shape[:-1])
+        if len(sides) == 1 and has_sides and schema.target_kind != "whole":
+            problem = (
+                f"the targets have the signal's own {sides[0]} steps, so they may be a forecast, "
+                "which must stay, or a value for each step, which must move with the signal"
+            )
+        elif len(sides) > 1 and sum(side > 1 for side in shape) > 1 and not has_sides:
+            problem = (
+                f"targets of shape {shape} may be points or a map of another size, which cannot "
+                f"move with samples of the sides {sides}"
+            )
+        else:
+            return
+        remedy = "Leave it out, or name a function(x, y) that returns both as they should be"
+        raise SettingError("augment", self._spec, f"{problem}. {remedy}", "my_module:function")
 
 
 def _change(spec: str) -> Change:

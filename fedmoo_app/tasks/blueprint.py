@@ -16,8 +16,9 @@ from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.calling import channels_first, input_dtype, trying
 from fedmoo_app.tasks.models import MODELS, for_ids
 from fedmoo_app.tasks.pretrained import load_pretrained
-from fedmoo_app.tasks.trainable import choose_trainable, parse_trainable
+from fedmoo_app.tasks.trainable import freeze_around, head_of, parse_trainable
 from fedmoo_app.tasks.trial import blaming, trial_inputs
+from fedmoo_app.tasks.uncompiled import uncompiled
 
 _KIND_OF_LAYER = {nn.Embedding: "tokens", nn.Conv1d: "signal", nn.Conv3d: "volume"}
 
@@ -29,23 +30,33 @@ class Blueprint:
     seed: int
     schema: Schema
     outputs: int
+    # Of a run that began under them: see `records.checkpoint.EarlierRules`.
+    has_second_rules: bool = False
+    # False where a saved model shows that its base was no sentence encoder.
+    may_pool: bool = True
 
     def build(self) -> nn.Module:
         """It does not disturb torch's generator."""
         trainable = parse_trainable(self.trainable)
         name = ModelName.parse(self.model)
-        pretrained = load_pretrained(name, self.schema, self.outputs) if name else None
+        rules = self.has_second_rules, self.may_pool
+        pretrained = load_pretrained(name, self.schema, self.outputs, *rules) if name else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(integer_seed(self.seed, "model"))
-            module = self._from_factory() if pretrained is None else pretrained
+            module = uncompiled(self._from_factory()) if pretrained is None else pretrained
             with self.blamed(module):
                 self._make_lazy_layers(module)
-                choose_trainable(module, trainable, self.trial(module), self.outputs)
+                if trainable.freezes:
+                    freeze_around(self.head(module), module, trainable.rank, self.has_second_rules)
         return module
+
+    def head(self, module: nn.Module) -> list[str]:
+        return head_of(module, self.trial(module), self.outputs, self.has_second_rules)
 
     def trial(self, module: nn.Module) -> torch.Tensor:
         """A batch that the module takes as it is."""
         x = channels_first(trial_inputs(self.schema))
+        x = x.to(next(module.parameters(), x).device)
         return x.to(input_dtype(module, x))
 
     def blamed(self, module: nn.Module) -> AbstractContextManager[None]:

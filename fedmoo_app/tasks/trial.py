@@ -19,10 +19,10 @@ from fedmoo_app.tasks.base import Objective, Task
 _TRIAL_SAMPLES = 2
 
 
-def trial_inputs(schema: Schema) -> Tensor:
+def trial_inputs(schema: Schema, draw: int = 0) -> Tensor:
     """Made-up samples, channels last, as the server of real sites has no others."""
     shape = (_TRIAL_SAMPLES, *schema.input_shape[1:], schema.input_shape[0])
-    rng = generator(0, "trial")
+    rng = generator(draw, "trial")
     if schema.input_kind in ID_KINDS:
         return torch.from_numpy(rng.integers(max(1, schema.vocabulary), size=shape))
     return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
@@ -95,5 +95,5 @@ def check_scalar(value: object, inputs: list[Tensor]) -> None:
     gradients = [part for part in parts if part is not None]
     if not gradients:
         raise FedmooError("is not differentiable: no gradient reaches the model")
-    if not all(gradient.isfinite().all() for gradient in gradients):
+    if not all(gradient.to_dense().isfinite().all() for gradient in gradients):
         raise FedmooError("has a gradient that is not finite at the initial model")

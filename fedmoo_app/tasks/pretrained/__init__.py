@@ -8,9 +8,17 @@ from fedmoo_app.tasks.pretrained import from_timm, from_transformers
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
 
-def load_pretrained(name: ModelName, schema: Schema, outputs: int) -> Pretrained:
-    load = from_timm.load if name.library == "timm" else from_transformers.load
+def load_pretrained(
+    name: ModelName, schema: Schema, outputs: int, has_second_rules: bool, may_pool: bool
+) -> Pretrained:
     with name.loading() as library, torch.random.fork_rng(devices=[]):
         # Whatever the checkpoint lacks must not depend on the run.
         torch.default_generator.manual_seed(0)
-        return load(library, name, schema, outputs).train()
+        if name.library == "timm":
+            model = from_timm.load(library, name, schema, outputs)
+        else:
+            model = from_transformers.load(
+                library, name, schema, outputs, has_second_rules, may_pool
+            )
+        model.commit = name.commit()
+        return model.train()

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Pretrained(nn.Module, ABC):
         super().__init__()
         self.net: Any = net
         self.head = head
+        # The revision on the hub that it was loaded from, if any.
+        self.commit = ""
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
@@ -38,6 +40,14 @@ class Pretrained(nn.Module, ABC):
     @abstractmethod
     def save(self, folder: Path, labels: Sequence[str], problem: str) -> str:
         """Write it in its library's form, and return the Python that loads it from `folder`."""
+
+    @abstractmethod
+    def reloaded(self, folder: Path) -> Any:
+        """What its library loads from the `folder` that `save` wrote."""
+
+    @abstractmethod
+    def compared(self, net: Any, folder: Path, schema: Schema) -> Iterator[tuple[Tensor, Tensor]]:
+        """Made-up samples, each with what `net` answers when used as the `folder` prescribes."""
 
     def output_layers(self, outputs: int) -> list[Any]:
         """Those of the head that give the outputs; a distilled model has two."""

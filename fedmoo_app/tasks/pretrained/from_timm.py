@@ -1,7 +1,7 @@
 """Image models of timm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedmoo_app.data.extras import import_extra
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.pretrained.base import Pretrained
-from fedmoo_app.tasks.pretrained.images import ImageSteps
+from fedmoo_app.tasks.pretrained.images import ImageSteps, made_up_images
 
 
 class TimmImages(Pretrained):
@@ -35,22 +35,42 @@ class TimmImages(Pretrained):
         models.save_for_hf(self.net, str(folder), config, safe_serialization=True)
         return 'model = timm.create_model(f"local-dir:{folder}", pretrained=True)'
 
+    def reloaded(self, folder: Path) -> Any:
+        timm = import_extra("pretrained", "timm")
+        return timm.create_model(f"local-dir:{folder}", pretrained=True)
+
+    def compared(self, net: Any, folder: Path, schema: Schema) -> Iterator[tuple[Tensor, Tensor]]:
+        x = made_up_images(schema)
+        for some in (x, x[:1]):
+            yield some, net(_steps(net)(some) if self.steps else some)
+
 
 def load(timm: Any, name: ModelName, schema: Schema, outputs: int) -> Pretrained:
-    prefix = "local-dir:" if name.folder else "hf-hub:" if "/" in name.name else ""
-    source = prefix + name.source.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    net = timm.create_model(source, pretrained=True, num_classes=outputs)
-    config = timm.data.resolve_data_config(model=net)
+    on_hub = f"{name.hub_id}@{name.revision}" if name.revision else name.hub_id
+    overlay = None
+    if name.folder:
+        source = f"local-dir:{name.folder}"
+    elif "/" in name.repository:
+        source = f"hf-hub:{on_hub}"
+    else:
+        source, overlay = name.repository, {"hf_hub_id": on_hub} if name.revision else None
+    net = timm.create_model(
+        source, pretrained=True, num_classes=outputs, pretrained_cfg_overlay=overlay
+    )
+    model = TimmImages(net, _steps(net).suited_to(schema))
+    if net.pretrained_cfg.get("num_classes") == outputs:
+        model.renew_head(net.pretrained_cfg.get("label_names") or (), schema, outputs)
+    return model
+
+
+def _steps(net: Any) -> ImageSteps:
+    config = import_extra("pretrained", "timm.data").resolve_data_config(model=net)
     _, height, width = config["input_size"]
     larger = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
-    steps = ImageSteps(
+    return ImageSteps(
         larger if config["crop_mode"] == "squash" or height != width else larger[0],
         (height, width),
         "bilinear" if config["interpolation"] == "bilinear" else "bicubic",
         tuple(config["mean"]),
         tuple(config["std"]),
     )
-    model = TimmImages(net, steps.suited_to(schema))
-    if net.pretrained_cfg.get("num_classes") == outputs:
-        model.renew_head(net.pretrained_cfg.get("label_names") or (), schema, outputs)
-    return model

@@ -47,3 +47,10 @@ class ImageSteps:
             channels = schema.input_shape[0]
             raise FedmooError(f"takes images of {len(self.mean)} channels or grey, not {channels}")
         return self if schema.input_kind == "image" else None
+
+
+def made_up_images(schema: Schema) -> Tensor:
+    """Three that differ in colour as well as in noise, in 0..1."""
+    rng, shape = torch.Generator().manual_seed(0), schema.input_shape
+    colours = torch.rand(3, shape[0], *[1] * (len(shape) - 1), generator=rng)
+    return (colours + torch.rand(3, *shape, generator=rng)) / 2
