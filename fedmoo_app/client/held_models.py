@@ -40,12 +40,14 @@ class ModelFiles:
 
     def start(self, tag: bytes) -> Origin | None:
         arrays = self._read(self._folder / "start")
-        start = Origin(arrays["parameters"]) if "parameters" in arrays else None
+        start = Origin(arrays["parameters"]) if _is_vector(arrays, "parameters", "f") else None
         return start if start and start.tag == tag else None
 
     def point(self, start: Origin, tag: bytes) -> LatticePoint | None:
         arrays = self._read(self._folder / f"{tag.hex()}.point")
-        if arrays.keys() != {"step", "numbers"} or arrays["step"].size != 1:
+        if not (_is_vector(arrays, "numbers", "i") and _is_vector(arrays, "step", "f")):
+            return None
+        if arrays["step"].size != 1 or len(arrays["numbers"]) != len(start.parameters):
             return None
         point = LatticePoint(start, arrays["step"].item(), arrays["numbers"])
         return point if point.tag == tag else None
@@ -66,13 +68,18 @@ class ModelFiles:
             # The server builds on a point until it hears of a newer one, so use keeps it here.
             os.utime(path)
             return load(path.read_bytes())
-        except (OSError, SafetensorError):
+        except (OSError, SafetensorError, KeyError, ValueError):
             return {}
 
     def _write(self, path: Path, **arrays: NDArray[Any]) -> None:
         # Without a cache the site gets whole models, and the run pays.
         with contextlib.suppress(FedmooError):
             write_atomically(path, save(arrays))
+
+
+def _is_vector(arrays: dict[str, NDArray[Any]], name: str, kind: str) -> bool:
+    """A tag covers the bytes, but not the type that the file's header gives them."""
+    return name in arrays and arrays[name].ndim == 1 and arrays[name].dtype.kind == kind
 
 
 class HeldModels:

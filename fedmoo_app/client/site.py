@@ -5,15 +5,22 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.text import listed
 from fedmoo_app.client.site_budget import SiteBudget
-from fedmoo_app.client.site_data import check_classes_may_leave, load_own, model_at, options_at
+from fedmoo_app.client.site_data import (
+    LackedColumnsError,
+    check_classes_may_leave,
+    load_own,
+    model_at,
+    options_at,
+    without_dropping,
+)
 from fedmoo_app.client.site_terms import UNNOISED_REFUSAL, demands_privacy, scores_sent
 from fedmoo_app.data.agreement import PRESUMED_CLASSES, Agreement
 from fedmoo_app.data.conforming import check_fits, conformed, note_lost_classes
@@ -35,12 +42,14 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
 
 _COST_KEYS = {"price", "bandwidth", "speed", "availability"}
+_RECODE = "If they are codings of the same classes, match them with label-map in its node config"
 
 
 class Site:
     """Its errors may quote its data only if not `discreet`.
 
     One that `has_joined` the run trusts what it then found in a pass over lazy data.
+    `lacked` are the columns that the run drops and the site does not have, as far as known.
     """
 
     def __init__(
@@ -49,8 +58,10 @@ class Site:
         config: SiteConfig,
         discreet: bool = True,
         has_joined: bool = False,
+        lacked: Sequence[str] = (),
     ) -> None:
-        self.config, self._load = config, partial(load_own, settings, config, discreet, has_joined)
+        self.config, self.lacked = config, tuple(lacked)
+        self._discreet, self._has_joined = discreet, has_joined
         self._settings, self._is_private = settings, bool(settings.privacy)
         fixed, is_fixed = settings.inherited, settings.options.is_private
         self.dataset = self._load(fixed.feature_names if fixed and is_fixed else ())
@@ -170,10 +181,26 @@ class Site:
             return ""
         try:
             check_fits(self._named(self._with_features_of(agreed), agreed), agreed)
-            self._under(agreed)
+            is_usable = len(self._under(agreed).usable("train", self._shard.train))
         except FedmooError as error:
-            return str(error).partition(". To learn")[0]
-        return ""
+            problem, is_of_classes, _ = str(error).partition(". To learn")
+            return f"{problem}. {_RECODE}" if is_of_classes else problem
+        if is_usable:
+            return ""
+        column = self.config.label_column or self._settings.label_column
+        return (
+            f'none of its labels in column "{column}" is among the classes '
+            f"{listed(agreed.class_names, 6)}, and it has too few rows to name its own. {_RECODE}; "
+            "if not, lower min-category-rows there"
+        )
+
+    def _load(self, features: tuple[str, ...]) -> Dataset:
+        while True:
+            settings = without_dropping(self._settings, self.lacked)
+            try:
+                return load_own(settings, self.config, self._discreet, self._has_joined, features)
+            except LackedColumnsError as error:
+                self.lacked += error.args
 
     def _under(self, agreed: Schema) -> Dataset:
         """The site's data under the agreed labels, features and scaling."""

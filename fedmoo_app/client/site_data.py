@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,12 +21,33 @@ from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import listed_names, normalise_name
+from fedmoo_app.data.readers.tables import AbsentColumnsError
 from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.site_config import SiteConfig
 
 _UNREADABLE = "cannot be read; the SuperNode's own log says why"
 # What is wrong with these is no secret of the data's.
 _OPEN_KEYS = ("model", "columns", "encoding", "label-map", "groups")
+
+_Error = TypeVar("_Error", bound=FedmooError)
+
+
+class LackedColumnsError(FedmooError):
+    """The run drops columns that the site does not have. Its arguments are their names."""
+
+
+def without_dropping(settings: DataSettings, lacked: Collection[str]) -> DataSettings:
+    words = settings.options.drop_columns.split(",")
+    kept = ",".join(word for word in words if normalise_name(word) not in lacked)
+    return replace(settings, options=replace(settings.options, drop_columns=kept))
+
+
+def check_dropped_somewhere(dropped: str, lacked: Mapping[str, Collection[str]]) -> None:
+    """`lacked` is by site. A name that all lack is misspelt, and its column would train."""
+    for name in listed_names(dropped):
+        if lacked and all(name in own for own in lacked.values()):
+            rest = ",".join(each for each in listed_names(dropped) if each != name)
+            raise SettingError("drop-columns", dropped, f'no site has a column "{name}"', rest)
 
 
 def model_at(site: SiteConfig, model: str) -> str:
@@ -37,12 +59,16 @@ def model_at(site: SiteConfig, model: str) -> str:
 def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
     """The run may call a column's values categories, but only the site may let names out."""
     keys = {key: getattr(site, key) or value for key, value in asdict(run.table).items()}
+    dropped = (run.drop_columns, site.drop_columns)
+    if run.has_second_rules and site.drop_columns:
+        # In such a run a site's list replaced the run's, and its model has those columns.
+        dropped = ("", site.drop_columns)
     return replace(
         run,
         text_column=site.text_column or run.text_column,
         takes_image_ids=bool(site.image_column),
         subject_column=site.subject_column or run.subject_column,
-        drop_columns=site.drop_columns or run.drop_columns,
+        drop_columns=",".join(filter(None, dropped)),
         pretrained=model_at(site, run.pretrained),
         table=replace(run.table, **keys),
         category_columns=",".join(filter(None, (run.category_columns, site.category_columns))),
@@ -88,10 +114,15 @@ def load_own(
     except FedmooError as error:
         if isinstance(error, SettingError) and error.args[0] in _OPEN_KEYS:
             raise
+        absent = _cause(error, AbsentColumnsError)
+        lacked = {*map(normalise_name, absent.names if absent else ())}
+        lacked &= {*listed_names(settings.options.drop_columns)}
+        if lacked := lacked - {*listed_names(config.drop_columns)}:
+            raise LackedColumnsError(*sorted(lacked)) from None
         problem = error.args[2] if isinstance(error, SettingError) else str(error)
         if discreet:
             logging.getLogger("fedmoo").error("%s", error)
-            problem = "has no samples" if _is_for_lack_of_samples(error) else _UNREADABLE
+            problem = "has no samples" if _cause(error, NoSamplesError) else _UNREADABLE
         raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
     # Under privacy, only the classes that pass the noise are judged, as no row may cause a refusal.
     check_classes_may_leave(
@@ -127,10 +158,8 @@ def _check_groups_may_leave(columns: tuple[str, ...], config: SiteConfig) -> Non
         raise refused(min(asked), problem)
 
 
-def _is_for_lack_of_samples(error: BaseException | None) -> bool:
-    return isinstance(error, NoSamplesError) or bool(
-        error and _is_for_lack_of_samples(error.__cause__)
-    )
+def _cause(error: BaseException | None, kind: type[_Error]) -> _Error | None:
+    return error if error is None or isinstance(error, kind) else _cause(error.__cause__, kind)
 
 
 def _with_discreet_errors(dataset: Dataset) -> Dataset:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.conforming import column_kinds
-from fedmoo_app.data.disagreements import Measures, disagreements
+from fedmoo_app.data.disagreements import STRICT, Tolerance, disagreements
 from fedmoo_app.data.federation import Federation, Roster
 from fedmoo_app.data.gap_codes import united_codes
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
@@ -19,6 +19,7 @@ from fedmoo_app.data.respelling import respelt_cards
 from fedmoo_app.data.site_features import measures_of, united_features
 from fedmoo_app.data.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
+from fedmoo_app.data.unit_differences import Measures
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -42,12 +43,15 @@ def federate(
     cards: Sequence[SiteCard],
     inherited: Schema | None = None,
     late: Sequence[str] = (),
+    tolerance: Tolerance = STRICT,
     has_second_rules: bool = False,
 ) -> Federation:
     """Number the sites by name, unite their classes and features, and pool their scaling.
 
     An `inherited` schema stands in for all that; each site has checked that its data fit it.
     So have those named in `late`, which come last, in that order, and have no say in the schema.
+    Excluded sites add only their classes. Sites that plainly disagree beyond the `tolerance` are
+    refused, unless an earlier release began the run.
     """
     places = {name: place for place, name in enumerate(late)}
     cards = sorted(cards, key=lambda card: (places.get(card.name, -1), card.name))
@@ -58,7 +62,10 @@ def federate(
         copy_warning(name, name in column_kinds(card), f" at site {card.name!r}")
         for name, card in copies.items()
     ]
-    schema = inherited or _pooled([card for card in cards if card.name not in places], warnings)
+    first = [card for card in cards if card.name not in places]
+    schema = inherited or _pooled(
+        first, first if has_second_rules else not_excluded(first, tolerance), warnings
+    )
     numbers = {name: number for number, name in enumerate(schema.class_names)}
     has_statistics = all(card.has_statistics for card in cards)
     are_withheld = not has_statistics or any(
@@ -97,7 +104,8 @@ def federate(
     if has_statistics:
         inputs = measures_of(cards, schema.feature_names) if is_comparable else None
         targets = None if schema.class_names else _target_measures(cards)
-        warnings += disagreements(roster.names, schema, holds, inputs, targets)
+        refuses = not has_second_rules
+        warnings += disagreements(roster.names, schema, holds, inputs, targets, tolerance, refuses)
     if lone := [card for card in cards if card.is_one_subject]:
         whose = (
             "Each site's"
@@ -122,6 +130,11 @@ def federate(
     )
 
 
+def not_excluded(cards: Sequence[SiteCard], tolerance: Tolerance) -> Sequence[SiteCard]:
+    """That all are excluded is refused later."""
+    return [cards[n] for n in tolerance.compared([card.name for card in cards])] or cards
+
+
 def united_layout(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
     """Of a private run's sites, before any statistics. Its classes only hold their place."""
     _check_names(cards)
@@ -144,9 +157,10 @@ def _check_names(cards: Sequence[SiteCard]) -> None:
         raise FedmooError(f"{count} sites are named {name!r}; give each its own `name`.")
 
 
-def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
-    _check_compatible(cards)
-    class_names = _united([card.class_names for card in cards])
+def _pooled(every: Sequence[SiteCard], cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
+    """The classes of `every` site, and all else from `cards`."""
+    _check_compatible(every)
+    class_names = _united([card.class_names for card in every])
     if cards[0].target_kind == "class" and len(class_names) < 2:
         if any(card.unnamed for card in cards):
             raise FedmooError(
@@ -168,9 +182,9 @@ def _pooled(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
         std=np.where(std > 0, std, 1).astype(np.float32).tolist(),
         feature_names=features,
         gap_codes=united_codes(cards),
-        vocabulary=max(card.vocabulary for card in cards),
+        vocabulary=max(card.vocabulary for card in every),
         class_names=class_names,
-        target_levels=max(card.target_levels for card in cards),
+        target_levels=max(card.target_levels for card in every),
         **targets,
     )
 

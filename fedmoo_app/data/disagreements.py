@@ -1,32 +1,57 @@
-"""Names the sites whose units or labels differ from the others'.
+"""Refuses sites whose units or label codings plainly differ, and warns where that is in doubt.
 
 It needs only what sites disclose, so a simulation gets the same checks as real sites.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.dataset import Dataset, rows_by
 from fedmoo_app.data.identifiers import TELLING_ROWS
-from fedmoo_app.data.inputs import UNIT_RATIO, moments
-from fedmoo_app.records.schema import Schema
+from fedmoo_app.data.inputs import moments
+from fedmoo_app.data.label_codings import are_plainly_codings, look_different
+from fedmoo_app.data.readers.cells import MISSING, listed_names
+from fedmoo_app.data.unit_differences import Measures, UnitCheck
+from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 
-# Degrees Fahrenheit and pounds are not much more than this above Celsius and kilograms.
-_SMALLEST_FACTOR = 1.7
-_MOST_WARNINGS, _MOST_UNNAMED = 5, 100
+_MOST_FINDINGS, _MOST_UNNAMED = 5, 100
+
+
+class DisagreementError(FedmooError):
+    """The sites' data plainly differ in a way that would spoil the model."""
 
 
 @dataclass(frozen=True)
-class Measures:
-    """Sites x features, or sites x targets: how many values there are, and their moments."""
+class Tolerance:
+    """The keys that say which differences between sites do not count."""
 
-    count: np.ndarray
-    mean: np.ndarray
-    std: np.ndarray
+    accept_differences: str = ""
+    label_column: str = "label"
+    excluded_clients: str = ""
+
+    def accepts(self, name: str) -> bool:
+        # Compared as text, since a column's name may itself hold a comma.
+        accepted = f",{','.join(listed_names(self.accept_differences))},"
+        return ",all," in accepted or f",{','.join(listed_names(name))}," in accepted
+
+    def compared(self, sites: Sequence[str]) -> np.ndarray:
+        excluded = {name.strip() for name in self.excluded_clients.split(",")}
+        return np.flatnonzero([name not in excluded for name in sites])
+
+
+STRICT = Tolerance()
+
+
+class _Finding(NamedTuple):
+    # The name by which accept-differences accepts it.
+    key: str
+    text: str
+    is_plain: bool = False
 
 
 def disagreements(
@@ -35,114 +60,159 @@ def disagreements(
     label_counts: np.ndarray,
     inputs: Measures | None,
     targets: Measures | None,
+    tolerance: Tolerance,
+    refuses: bool,
 ) -> list[str]:
-    found: list[str] = []
-    for measures, names in ((inputs, _input_names(schema)), (targets, _target_names(schema))):
-        for position, name in names.items() if measures else ():
-            assert measures is not None
-            known = np.flatnonzero(measures.count[:, position] >= TELLING_ROWS)
-            mean, std = measures.mean[known, position], measures.std[known, position]
-            found += _on_units(name, np.array(sites, object)[known], mean, std)
-    if len(found) > _MOST_WARNINGS:
-        rest = len(found) - _MOST_WARNINGS + 1
-        found[_MOST_WARNINGS - 1 :] = [f"The sites differ as widely in {rest:,} more columns."]
-    return [*_on_labels(sites, schema.class_names, label_counts > 0), *found]
+    """Returns the warnings. Unless it `refuses`, plain differences are among them."""
+    kept = tolerance.compared(sites)
+    if len(kept) < 2:
+        return []
+    names, label_counts = np.array(sites, object)[kept], label_counts[kept]
+    inputs, targets = (each and each[kept] for each in (inputs, targets))
+    found = list(_on_labels(names, schema, label_counts, inputs, tolerance.label_column))
+    if found and found[0].is_plain:
+        # Under two codings, the class counts cannot tell why the inputs differ.
+        label_counts = label_counts[:, :0]
+    if inputs and (columns := _input_columns(schema)):
+        is_whole = not schema.feature_names and schema.input_shape[0] > _MOST_UNNAMED
+        found += _on_units(names, _as_one(inputs) if is_whole else inputs, columns, label_counts)
+    if targets and not tolerance.accepts(tolerance.label_column):
+        found += _on_units(names, targets, _target_columns(schema, tolerance), label_counts)
+    found = [each for each in found if not tolerance.accepts(each.key)]
+    if refuses and (plain := [each for each in found if each.is_plain]):
+        keys = [tolerance.accept_differences.strip(), *(each.key for each in plain)]
+        accepted = ",".join(dict.fromkeys(filter(None, keys))) if len(plain) <= 10 else "all"
+        raise DisagreementError(
+            f"{' '.join(_first_few(plain))} If the difference is real, set "
+            f'accept-differences="{accepted}".'
+        )
+    return _first_few(found)
 
 
-def simulated_disagreements(dataset: Dataset) -> list[str]:
+def simulated_disagreements(
+    dataset: Dataset, tolerance: Tolerance = STRICT, refuses: bool = True
+) -> list[str]:
     """Among the sites that a dataset came from."""
     if len(dataset.site_names) < 2:
         return []
     schema, x, y = dataset.schema, dataset.x_train, dataset.y_train
-    groups = rows_by(dataset.site_train)
-    inputs = _measured(x, groups) if isinstance(x, np.ndarray) and _input_names(schema) else None
-    targets = _measured(y.reshape(len(y), -1), groups) if _target_names(schema) and y.size else None
+    groups = [dataset.usable("train", rows) for rows in rows_by(dataset.site_train)]
+    inputs = _measured(x, groups) if isinstance(x, np.ndarray) and _input_columns(schema) else None
+    has_targets = _target_columns(schema, tolerance) and y.size
+    targets = _measured(y.reshape(len(y), -1), groups) if has_targets else None
     counts = np.stack([dataset.label_counts(rows) for rows in groups])
-    return disagreements(dataset.site_names, schema, counts, inputs, targets)
+    return disagreements(dataset.site_names, schema, counts, inputs, targets, tolerance, refuses)
+
+
+def _first_few(found: list[_Finding]) -> list[str]:
+    texts = [each.text for each in found]
+    if len(texts) > _MOST_FINDINGS:
+        rest = len(texts) - _MOST_FINDINGS + 1
+        texts[_MOST_FINDINGS - 1 :] = [f"The sites differ as widely in {rest:,} more columns."]
+    return texts
 
 
 def _measured(x: np.ndarray, groups: list[np.ndarray]) -> Measures:
     values = np.zeros((3, len(groups), x.shape[-1]))
     for site, rows in enumerate(groups):
-        if len(rows) >= TELLING_ROWS:
+        if len(rows):
             own = x[rows]
             values[0, site] = (own == own).sum(axis=0) if x.ndim == 2 else len(rows)
             values[1:, site] = moments(own)
     return Measures(*values)
 
 
-def _input_names(schema: Schema) -> dict[int, str]:
-    """Pixels have a check of their own."""
+def _as_one(inputs: Measures) -> Measures:
+    whole = inputs.pooled(axis=1)
+    return Measures(inputs.count[:, :1], whole.mean, whole.std)
+
+
+def _input_columns(schema: Schema) -> dict[int, tuple[str, str]]:
+    """By position: its key, and its title in a message. Pixels have a check of their own."""
     if schema.input_kind == "table" and schema.feature_names:
         named = enumerate(schema.feature_names)
-        return {position: f'Column "{name}"' for position, name in named if "=" not in name}
-    word = {"table": "Feature", "signal": "Channel"}.get(schema.input_kind)
-    count = schema.input_shape[0] if word and schema.input_shape[0] <= _MOST_UNNAMED else 0
-    return {position: f"{word} {position}" for position in range(count)}
+        return {position: (name, f'Column "{name}"') for position, name in named if "=" not in name}
+    if schema.input_kind in (*UNSCALED_KINDS, "image"):
+        return {}
+    if schema.input_shape[0] > _MOST_UNNAMED:
+        return {0: ("inputs", "A value of the inputs")}
+    word = "Feature" if schema.input_kind == "table" else "Channel"
+    return {n: (f"{word.lower()}-{n}", f"{word} {n}") for n in range(schema.input_shape[0])}
 
 
-def _target_names(schema: Schema) -> dict[int, str]:
+def _target_columns(schema: Schema, tolerance: Tolerance) -> dict[int, tuple[str, str]]:
     if schema.target_kind != "real" or len(schema.target_shape) > 1:
         return {}
-    names = [f'"{name}"' for name in schema.target_names] or range(schema.target_size)
-    return {position: f"Target {name}" for position, name in enumerate(names)}
+    if schema.target_names:
+        return {n: (name, f'Target "{name}"') for n, name in enumerate(schema.target_names)}
+    return {n: (tolerance.label_column, f"Target {n}") for n in range(schema.target_size)}
 
 
-def _on_units(name: str, sites: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Iterator[str]:
-    """Another unit opens a gap among the sites, where other people only shift them."""
-    size = np.hypot(mean, std)
-    order = [site for site in np.argsort(size, kind="stable") if std[site] > 0]
+def _on_units(
+    sites: np.ndarray,
+    measures: Measures,
+    columns: dict[int, tuple[str, str]],
+    label_counts: np.ndarray,
+) -> Iterator[_Finding]:
+    check = UnitCheck(measures, {n: key for n, (key, _) in columns.items()}, label_counts)
+    for position, (key, title) in columns.items():
+        own = measures[:, np.array(position)]
+        if gap := check.gap(position):
+            few, many = (_around(sites, own, side) for side in sorted(gap[:2], key=len))
+            remedy = "Check that all use one unit."
+            if gap.is_plain:
+                remedy = "Convert the values so that all sites use one unit."
+            yield _Finding(key, f"{title} is around {few}, but {many}. {remedy}", gap.is_plain)
+        is_telling = own.count >= TELLING_ROWS
+        zero = sites[is_telling & (own.mean == 0) & (own.std == 0)].tolist()
+        others = np.flatnonzero(is_telling & (own.std > 0))
+        if zero and len(others) and np.median(own.mean[others] - 3 * own.std[others]) > 1:
+            yield _Finding(
+                key,
+                f"{title} is 0 throughout at {_sites(zero)}, but around "
+                f"{_around(sites, own, others)}. If 0 means unmeasured, empty those cells, or list "
+                "the column in drop-columns.",
+            )
 
-    def at(group: Sequence[int]) -> str:
-        typical = np.median([mean[s] if abs(mean[s]) > std[s] else size[s] for s in group])
-        return f"{_rounded(typical)} at {_sites(sites[sorted(group)].tolist())}"
 
-    steps = [(size[b] / size[a], n) for n, (a, b) in enumerate(pairwise(order), 1)]
-    if steps:
-        factor, cut = max(steps)
-        low, high = order[cut - 1], order[cut]
-        is_apart = abs(mean[high] - mean[low]) > 1.5 * (std[low] + std[high])
-        is_alike = 1 / 2.5 < std[high] / std[low] / factor < 2.5
-        if factor > UNIT_RATIO or (factor > _SMALLEST_FACTOR and is_apart and is_alike):
-            few, many = sorted((order[:cut], order[cut:]), key=len)
-            yield f"{name} is around {at(few)}, but {at(many)}. Check that all use one unit."
-    zero = sites[size == 0].tolist()
-    if zero and order and np.median(mean[order] - 3 * std[order]) > 1:
-        yield (
-            f"{name} is 0 throughout at {_sites(zero)}, but around {at(order)}. If 0 means "
-            "unmeasured, empty those cells, or list the column in drop-columns."
-        )
-
-
-def _on_labels(sites: Sequence[str], classes: Sequence[str], has: np.ndarray) -> Iterator[str]:
-    """Where no site has every class, and sites share none or all have the same number."""
-    sizes = has.sum(axis=1)
-    if not classes or sizes.max() < 2 or sizes.max() == has.any(axis=0).sum():
+def _on_labels(
+    sites: np.ndarray, schema: Schema, counts: np.ndarray, inputs: Measures | None, column: str
+) -> Iterator[_Finding]:
+    classes = schema.class_names
+    if not classes:
         return
-    # Imported only here, as it is slow to import and seldom needed.
-    from scipy.sparse import bmat, csgraph, csr_array
-
-    links = csr_array(has[:, has.any(axis=0)])
-    parts = csgraph.connected_components(bmat([[None, links], [links.T, None]]), directed=False)[0]
-    if parts == 1 and (sizes.min() < sizes.max() or has.any(axis=0).sum() > 2 * sizes.max()):
+    has = (counts > 0) & (np.array(classes) != MISSING)
+    naming = np.flatnonzero(has.any(axis=1))
+    if len(naming) < 2:
+        return
+    has, is_table = has[naming], schema.input_kind == "table"
+    # A simulation does not measure pixels.
+    inputs = inputs[naming] if inputs and _input_columns(schema) else None
+    is_plain = are_plainly_codings(classes, has, inputs, is_table)
+    if not (is_plain or look_different(has)):
         return
     by_classes: dict[tuple[int, ...], list[str]] = {}
-    for site, row in zip(sites, has, strict=True):
+    for site, row in zip(sites[naming], has, strict=True):
         by_classes.setdefault(tuple(np.flatnonzero(row)), []).append(site)
     groups = [
         f"{listed([classes[number] for number in numbers], 6)} at {_sites(names)}"
-        for numbers, names in list(by_classes.items())[:_MOST_WARNINGS]
+        for numbers, names in list(by_classes.items())[:_MOST_FINDINGS]
     ]
-    yield (
-        f"The sites' labels differ: {'; '.join(groups)}. They count as {len(classes):,} classes. "
-        "If they are codings of the same ones, match them with label-map, as in "
-        "label-map=0:well/1:ill."
+    advice = "Match the codings" if is_plain else "If they are codings of the same ones, match them"
+    yield _Finding(
+        column,
+        f'The sites\' labels differ in column "{column}": {"; ".join(groups)}. They count as '
+        f"{len(classes):,} classes. {advice} with label-map, in the run or in a site's node "
+        "config, as in label-map=0:well/1:ill.",
+        is_plain,
     )
+
+
+def _around(sites: np.ndarray, own: Measures, group: np.ndarray) -> str:
+    mean, std = own.mean[group], own.std[group]
+    typical = np.median(np.where(np.abs(mean) > std, mean, np.hypot(mean, std)))
+    return f"{float(f'{typical:.3g}'):,g} at {_sites(sites[np.sort(group)].tolist())}"
 
 
 def _sites(names: list[str]) -> str:
     return f"site{'s' * (len(names) > 1)} {listed([repr(name) for name in names], 6)}"
-
-
-def _rounded(value: float) -> str:
-    return f"{float(f'{value:.3g}'):,g}"

@@ -13,7 +13,7 @@ from fedmoo_app.base.notes import tell_and_keep, tell_once
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset, features_of
-from fedmoo_app.data.disagreements import simulated_disagreements
+from fedmoo_app.data.disagreements import STRICT, Tolerance, simulated_disagreements
 from fedmoo_app.data.disclosure import without_rare_classes
 from fedmoo_app.data.exclusion import without_clients
 from fedmoo_app.data.features import column_of
@@ -58,14 +58,15 @@ class DataSettings:
     schema_from: str = ""
     privacy: str = ""
     is_agreed: bool = False
-    excluded_clients: str = ""
+    tolerance: Tolerance = STRICT
 
     def excluded(self, names: Sequence[str]) -> list[int]:
         """The clients that shape neither the schema nor the overall scores."""
-        named = {name.strip() for name in self.excluded_clients.split(",")}
-        numbers = [number for number, name in enumerate(names) if name in named]
+        kept = self.tolerance.compared(names)
         # That all are excluded is refused later.
-        return [] if self.options.has_second_rules or len(numbers) == len(names) else numbers
+        if self.options.has_second_rules or not len(kept):
+            return []
+        return np.setdiff1d(np.arange(len(names)), kept).tolist()
 
     def options_for(self, fixed: Schema | None) -> ReadOptions:
         return replace(self.options, features=fixed.feature_names) if fixed else self.options
@@ -229,7 +230,11 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
             dataset, split.shards, excluded, settings.options, bool(settings.inherited)
         )
     data = HostData(dataset, clients, dataset.usable("train", split.reserved))
-    warnings = simulated_disagreements(dataset) if dataset.cells is None else []
+    # Subjects are not sites: they differ by nature, and one hand wrote all their rows.
+    refuses = not (settings.options.has_second_rules or dataset.clients_are_subjects)
+    warnings = (
+        simulated_disagreements(dealt, settings.tolerance, refuses) if dealt.cells is None else []
+    )
     if settings.privacy:
         # They quote the data, so they are for the terminal alone.
         while warnings:

@@ -7,9 +7,9 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.conforming import aligned, column_kinds
-from fedmoo_app.data.disagreements import Measures
 from fedmoo_app.data.features import column_of, feature_name
 from fedmoo_app.data.readers.cells import MISSING
+from fedmoo_app.data.unit_differences import Measures
 from fedmoo_app.records.site_cards import SiteCard
 
 

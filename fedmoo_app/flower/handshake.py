@@ -36,6 +36,8 @@ class Attendance:
     # Sites of a resumed run that it goes on without, until they are back.
     absent: list[SiteCard] = field(default_factory=list)
     validates: bool = True
+    # By site: the columns that the run drops, and that it does not have.
+    lacked: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def sites(self) -> list[SiteCard]:
@@ -131,7 +133,9 @@ def gather(
         if complete:
             for backend in sorted({each.backend for each in present.values()} - {""}):
                 log(f"Backend: {backend}.")
-            return Attendance(nodes, cards, [], any(each.validates for each in present.values()))
+            validates = any(each.validates for each in present.values())
+            lacked = {each.site: each.lacked for each in present.values() if each.site}
+            return Attendance(nodes, cards, [], validates, lacked)
         if time.monotonic() - started >= settings.wait_timeout:
             can_go_on = cards and len(cards) >= settings.quorum * len(known)
             if not (known and set(names) == known.keys() and can_go_on):
@@ -142,11 +146,12 @@ def gather(
 
 
 def inquire(
-    channel: Channel, greeting: Greeting, sites: Mapping[int, str], timeout: float
-) -> list[Introduction]:
-    """Every site's answer to a further greeting, in the order of their names."""
+    channel: Channel, greetings: Mapping[int, Greeting], sites: Mapping[int, str], timeout: float
+) -> dict[str, Introduction]:
+    """The answers to further greetings, by the sites' names and in their order."""
     sent = {
-        node: addressed(wire.pack(greeting), node, MessageType.QUERY, timeout) for node in sites
+        node: addressed(wire.pack(greeting), node, MessageType.QUERY, timeout)
+        for node, greeting in greetings.items()
     }
     channel.send(sent.values())
     found: dict[int, Introduction] = {}
@@ -165,7 +170,21 @@ def inquire(
             found[node] = answer
         if len(found) < len(sent):
             channel.pause(len(waiting))
-    return [found[node] for node in sorted(sites, key=sites.__getitem__)]
+    return {sites[node]: found[node] for node in sorted(found, key=sites.__getitem__)}
+
+
+def notify(channel: Channel, greetings: Mapping[int, Greeting], timeout: float) -> None:
+    """Waits for the answers only because Flower drops a run's messages when it ends."""
+    waiting = [
+        addressed(wire.pack(greeting), node, MessageType.QUERY, timeout)
+        for node, greeting in greetings.items()
+    ]
+    channel.send(waiting)
+    deadline = time.monotonic() + timeout
+    while waiting and time.monotonic() < deadline:
+        replies = channel.collect(waiting)
+        if waiting := [each for each in waiting if each.metadata.message_id not in replies]:
+            channel.pause(len(waiting))
 
 
 def expected_sites(sites: str) -> tuple[int, list[str]]:

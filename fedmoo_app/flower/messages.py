@@ -30,6 +30,10 @@ class Greeting(WireModel):
     # Of a run that has begun.
     agreed: Schema | None = None
     queries: tuple[Query, ...] = ()
+    # The tag of the state that a site keeps for a run which goes on, or which has just finished.
+    resumed_state: str = ""
+    finished_state: str = ""
+    finished_by: tuple[str, ...] = ()
 
 
 class Introduction(WireModel):
@@ -43,6 +47,10 @@ class Introduction(WireModel):
     validates: bool = True
     # How its data differ from what was agreed.
     misfit: str = ""
+    # The columns that the run drops, and that it does not have.
+    lacked: tuple[str, ...] = ()
+    # Whether it has deleted the `resumed_state`.
+    has_pruned: bool = False
     answers: list[Answer] = Field(default_factory=list)
     problem: str = ""
 
@@ -61,6 +69,8 @@ class RequestMessage(WireModel):
     name: str
     briefing: Briefing | None
     request: Request
+    # The run has had its last round, so a site may prune.
+    is_closing: bool = False
 
 
 class ReplyMessage(WireModel):

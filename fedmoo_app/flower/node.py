@@ -48,7 +48,7 @@ def _as_site(content: RecordDict, context: Context) -> RecordDict:
     asked = wire.unpack(RequestMessage, content)
     briefing = site_node.briefing_for(asked, context)
     _check_origin(briefing.code)
-    reply = site_node.answer(briefing, asked.request, context)
+    reply = site_node.answer(briefing, asked.request, context, asked.is_closing)
     return wire.pack(ReplyMessage(server_round=asked.request.server_round, replies=[reply]))
 
 

@@ -1,18 +1,20 @@
 """From a grid and settings to a job and the transport that suits its nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
-from fedmoo_app.base.text import counted
+from fedmoo_app.base.registry import is_none
+from fedmoo_app.base.text import counted, listed
+from fedmoo_app.client.site_data import check_dropped_somewhere
 from fedmoo_app.data.federation import DataSettings, Federation
-from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.channel import Channel, one_line
 from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.handshake import WaitSettings, gather, inquire
-from fedmoo_app.flower.messages import Greeting, NodeSettings
+from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
 from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
@@ -20,7 +22,7 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.settings import Settings, parse_settings
-from fedmoo_app.records.site_cards import as_at_the_start, read_cards
+from fedmoo_app.records.site_cards import SiteCard, as_at_the_start, naming_changed, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import Job, checked_folder
@@ -32,6 +34,8 @@ from fedmoo_app.runs.resume import as_it_began
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
+# Greets nodes again, each with these fields, and returns their answers by name.
+_Inquiry = Callable[[Mapping[int, Mapping[str, object]]], dict[str, Introduction]]
 
 
 def connect(
@@ -73,14 +77,25 @@ def connect(
     if attendance.cards:
         names = {node: card.name for node, card in attendance.cards.items()}
 
-        def ask(queries: Sequence[Query]) -> list[list[Answer]]:
-            greeting = Greeting(code=code_fingerprint(), settings=for_nodes, queries=tuple(queries))
-            replies = inquire(channel, greeting, names, settings.round_timeout)
-            return [each.answers for each in replies]
+        greeting = Greeting(code=code_fingerprint(), settings=for_nodes)
 
+        def inquiry(fields: Mapping[int, Mapping[str, object]]) -> dict[str, Introduction]:
+            greetings = {node: greeting.model_copy(update=own) for node, own in fields.items()}
+            return inquire(channel, greetings, names, settings.round_timeout)
+
+        def ask(queries: Sequence[Query]) -> list[list[Answer]]:
+            replies = inquiry({node: {"queries": tuple(queries)} for node in names})
+            return [each.answers for each in replies.values()]
+
+        if not known:
+            check_dropped_somewhere(settings.drop_columns, attendance.lacked)
         present = Sites(as_at_the_start(attendance.sites, known), ask)
         sites = of_sites(settings, present, noised, late)
-        job = make_job(settings, replace(sites, validates=attendance.validates))
+        if not known:
+            _check_unnamed_classes(attendance.cards, sites, inquiry)
+        with naming_changed(present.cards, known):
+            job = make_job(settings, replace(sites, validates=attendance.validates))
+        _reopen_states(job, names, inquiry)
         privacy = job.server.protection.privacy
         data = for_sites(job.settings, sites.noised)
         for_nodes = _for_nodes(job.settings, data, privacy.run if privacy else "")
@@ -99,6 +114,33 @@ def connect(
         files,
     )
     return job, transport
+
+
+def _check_unnamed_classes(
+    cards: Mapping[int, SiteCard], sites: Federation, inquiry: _Inquiry
+) -> None:
+    """A site that is too small to name any class compares its labels with the run's itself."""
+    nodes = [node for node, card in cards.items() if card.unnamed and not card.class_names]
+    for name, answer in inquiry({node: {"agreed": sites.schema} for node in nodes}).items():
+        if answer.misfit:
+            raise FedmooError(f"Site {name!r} cannot take part: {one_line(answer.misfit)}.")
+
+
+def _reopen_states(job: Job, names: Mapping[int, str], inquiry: _Inquiry) -> None:
+    """Of a resumed run. It can do without a codec's residual, but not without the other states."""
+    settings, server = job.settings, job.server
+    tags = {job.federation.roster.names[client]: tag for client, tag in server.states.tags.items()}
+    answers = inquiry(
+        {n: {"resumed_state": tags[name]} for n, name in names.items() if name in tags}
+    )
+    corrects = not is_none(settings.correction) and server.rounds < settings.num_server_rounds
+    pruned = [repr(name) for name, answer in answers.items() if answer.has_pruned]
+    if pruned and (corrects or not is_none(settings.personalise)):
+        raise FedmooError(
+            f"This run cannot go on, as site {listed(pruned, 5)} deleted its state of it when a "
+            "later run finished. Start a new run with init-from. A site keeps the states of more "
+            "runs with keep-finished-runs in its node config."
+        )
 
 
 def with_arrivals(job: Job, transport: SiteTransport, log: Log) -> Job:

@@ -3,6 +3,7 @@
 import time
 
 from fedmoo_app.base.log import Log
+from fedmoo_app.client.data_watch import CHANGED
 from fedmoo_app.flower.channel import OFFLINE, Channel
 from fedmoo_app.flower.handshake import Attendance, Greeter, WaitSettings, expected_sites, who
 from fedmoo_app.flower.messages import Introduction, NodeSettings
@@ -33,6 +34,8 @@ class SiteDirectory:
         self._online = attendance.nodes
         self.nodes = {card.name: node for node, card in attendance.cards.items()}
         self.why_away: dict[str, str] = {}
+        # For the summary, by site: on those whose data changed.
+        self.warnings: dict[str, str] = {}
         # The nodes that are known to hold the run's briefing.
         self.briefed: set[int] = set()
         self._ignored_until: dict[int, float] = {}
@@ -78,11 +81,21 @@ class SiteDirectory:
         self.why_away[name] = reason
         self._log(f"Site {name!r} is away: {reason}. It trains again once it is back.")
 
+    def note_change(self, name: str) -> None:
+        if name in self.cards and name not in self.warnings:
+            self.warnings[name] = (
+                f"The data of site {name!r} changed during the run. It neither trained nor was "
+                "scored while they differed from those that it began with."
+            )
+            self._log(f"Warning: the data of site {name!r} {CHANGED}.")
+
     def _receive(self, node: int, introduction: Introduction) -> None:
         name, card, label = introduction.site, introduction.card, who(node, introduction)
         if introduction.problem:
             self._ignored_until[node] = time.monotonic() + GREET_AGAIN_SECONDS
             self._log(f"{label} cannot take part: {introduction.problem.rstrip('.')}.")
+            if CHANGED in introduction.problem:
+                self.note_change(name)
         elif card is None:
             self._ignored_until[node] = float("inf")
             self._log(f"{label} has no `data-path`; it is left out.")
@@ -97,6 +110,7 @@ class SiteDirectory:
         elif not card.has_same_data(self.cards[name]):
             self._ignored_until[node] = float("inf")
             self._log(f"{label} is back with other data than when the run began; it is left out.")
+            self.note_change(name)
         else:
             if name in self.nodes:
                 # Should the old node still live, the two must not take turns for ever.

@@ -7,8 +7,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client import light
+from fedmoo_app.client.data_watch import DataWatch
 from fedmoo_app.client.held_models import ModelFiles
-from fedmoo_app.client.kept_state import KeptState
+from fedmoo_app.client.kept_state import KeptState, finish_run, reopen_run
 from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.site import Site
 from fedmoo_app.client.site_budget import SiteBudget
@@ -34,10 +35,21 @@ from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 
 _STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
+_NOTES, _LACKED = "fedmoo-data-notes", "fedmoo-lacked-columns"
 
 
 def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Introduction:
     config, settings = parse_site_config(context.node_config), greeting.settings
+    if greeting.finished_state:
+        tag, most = greeting.finished_state, config.keep_finished_runs
+        finish_run(tag, config.name, greeting.finished_by, most)
+        return bare
+    if greeting.resumed_state:
+        has_pruned = not reopen_run(greeting.resumed_state)
+        return bare.model_copy(update={"has_pruned": has_pruned})
+    if not (greeting.agreed or greeting.queries):
+        # A run begins or resumes.
+        context.state[_NOTES], context.state[_LACKED] = ConfigRecord(), ConfigRecord()
     terms = settings.host.terms
     check_terms(config, settings.host, settings.data, settings.run)
     if terms.privacy and greeting.wanted_scores:
@@ -47,10 +59,32 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
     if demands_privacy(config) and not greeting.queries:
         SiteBudget(config, terms).check_room(settings.run)
     with discreetly(terms):
-        site = Site(settings.data, config, has_joined=bool(greeting.queries))
         if greeting.queries:
+            site = Site(settings.data, config, has_joined=True)
             return bare.model_copy(update={"answers": site.answers(greeting.queries, terms)})
-        return _with_card(bare, greeting, site)
+        return _with_card(bare, greeting, _unchanged_site(config, settings, context, False))
+
+
+def _unchanged_site(
+    config: SiteConfig, settings: NodeSettings, context: Context, has_joined: bool
+) -> Site:
+    """Raises if its data are no longer those that it brought to the run."""
+    watch, dropped = _watch(config, settings, context), settings.data.options.drop_columns
+    # Finding them out costs a second reading of the file.
+    known = context.state.config_records.get(_LACKED, ConfigRecord())
+    lacked = str(known["names"]).split(",") if known.get("of") == dropped else []
+    with watch.reading():
+        site = Site(settings.data, config, has_joined=has_joined, lacked=list(filter(None, lacked)))
+    watch.check_samples(site.dataset)
+    context.state[_NOTES] = ConfigRecord({**watch.notes})
+    context.state[_LACKED] = ConfigRecord({"of": dropped, "names": ",".join(site.lacked)})
+    return site
+
+
+def _watch(config: SiteConfig, settings: NodeSettings, context: Context) -> DataWatch:
+    noted = context.state.config_records.get(_NOTES, ConfigRecord())
+    notes = {name: str(digest) for name, digest in noted.items()}
+    return DataWatch(config, settings.data, settings.run, notes)
 
 
 def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introduction:
@@ -67,6 +101,7 @@ def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introducti
         "card": card,
         "backend": f"torch, for {obstacle}" if obstacle else light.BACKEND,
         "validates": site.validates and card.scores == "all",
+        "lacked": site.lacked,
         "misfit": site.misfit(greeting.agreed) if greeting.agreed else "",
     }
     return bare.model_copy(update=fields)
@@ -83,7 +118,9 @@ def briefing_for(asked: RequestMessage, context: Context) -> Briefing:
     return Briefing.model_validate_json(str(context.state.config_records[key]["json"]))
 
 
-def answer(briefing: Briefing, request: Request, context: Context) -> Reply:
+def answer(
+    briefing: Briefing, request: Request, context: Context, is_closing: bool = False
+) -> Reply:
     if briefing.agreement is None:
         raise FedmooError("it is a real site, but was asked to simulate clients")
     config, settings = parse_site_config(context.node_config), briefing.settings
@@ -95,13 +132,19 @@ def answer(briefing: Briefing, request: Request, context: Context) -> Reply:
     request = replace(request, secrets={client: secrets} if isinstance(secrets, bytes) else {})
     terms = settings.host.terms
     check_terms(config, settings.host, settings.data, settings.run)
+    # Before it spends a turn of its privacy on the request.
+    _watch(config, settings, context).check_files()
     if request.is_keying:
         reply = answer_keying(request, client)
     else:
         request = admitted(config, terms, settings.run, request)
         with discreetly(terms):
-            data = Site(settings.data, config, has_joined=True).host_data(briefing.agreement)
+            site = _unchanged_site(config, settings, context, has_joined=True)
+            data = site.host_data(briefing.agreement)
             reply = _worked(request, data, config, settings, context)
+    if is_closing:
+        tag = request.state_tags.get(client) or reply.state_tag
+        finish_run(tag, config.name, briefing.agreement.names, config.keep_finished_runs)
     if reply.secrets:
         context.state[_SECRETS] = ConfigRecord({"json": reply.secrets})
     if request.is_timed:

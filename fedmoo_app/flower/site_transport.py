@@ -1,24 +1,30 @@
 """Real sites: one message each a round, routed by name as their nodes come and go."""
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+import httpx
 from flwr.app import Message
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import listed
+from fedmoo_app.client.data_watch import CHANGED
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel
-from fedmoo_app.flower.handshake import Attendance, WaitSettings
-from fedmoo_app.flower.messages import NodeSettings
+from fedmoo_app.flower.handshake import Attendance, WaitSettings, notify
+from fedmoo_app.flower.messages import Greeting, NodeSettings
 from fedmoo_app.flower.site_directory import SiteDirectory
 from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
 from fedmoo_app.protocol.exchange import LATE, ROUND_TRIP_SECONDS, Closing, Reply, Request, Work
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.server.stops import MOST_SKIPS_IN_A_ROW, is_quorum
+
+# A site that does not hear of the run's end only keeps its state.
+_FAREWELL_SECONDS = 30.0
 
 
 class SiteTransport(MessageTransport):
@@ -39,6 +45,8 @@ class SiteTransport(MessageTransport):
         # By client: what it was sent for a round that has closed, and when to give it up.
         self._overdue: dict[int, tuple[Dispatch, float]] = {}
         self._waits_in_vain = 0
+        # The clients that have been sent a closing request.
+        self._closed: set[int] = set()
 
     @property
     def sites(self) -> list[SiteCard]:
@@ -47,6 +55,19 @@ class SiteTransport(MessageTransport):
     def welcome(self, card: SiteCard, federation: Federation) -> None:
         self.directory.admit(card.name)
         self._brief(federation)
+
+    def finish(self, state_tags: Mapping[int, str]) -> None:
+        """Tell the sites that keep a state and had no closing request. This cannot fail the run."""
+        names = tuple(self._roster.names)
+        greeting = Greeting(code=self._briefing.code, settings=self._for_nodes, finished_by=names)
+        greetings = {
+            node: greeting.model_copy(update={"finished_state": tag})
+            for client, tag in state_tags.items()
+            if client not in self._closed
+            and (node := self.directory.nodes.get(names[client])) is not None
+        }
+        with contextlib.suppress(FedmooError, OSError, httpx.HTTPError):
+            notify(self._channel, greetings, min(_FAREWELL_SECONDS, self._round_timeout))
 
     def away(self, pool: set[int], or_busy: bool) -> set[int]:
         """While too few are there, all count as away for a round, so that no few train alone."""
@@ -91,6 +112,7 @@ class SiteTransport(MessageTransport):
 
     def dispatches(self, request: Request) -> list[Dispatch]:
         self._refresh()
+        self._closed.update(request.work if self.is_closing() else ())
         nodes, names, briefed = self.directory.nodes, self._roster.names, self.directory.briefed
         return [
             self._dispatch(request, [client], node, node in briefed)
@@ -101,6 +123,8 @@ class SiteTransport(MessageTransport):
     def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
         result, briefed = super()._read(dispatch, message), self.directory.briefed
         (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
+        if isinstance(result, str) and CHANGED in result:
+            self.directory.note_change(self._roster.names[dispatch.clients[0]])
         return result
 
     def _missing(self, pool: set[int], or_busy: bool) -> set[int]:

@@ -1,6 +1,7 @@
 """The whole method as one Flower strategy, for fedmoo's ServerApp or anyone else's."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +86,20 @@ class FedMooStrategy(Strategy):
                     job = with_arrivals(job, transport, self._log)
                 return job
 
+            def warnings() -> list[str]:
+                # A site's name would tell that it was in a cohort.
+                if not isinstance(transport, SiteTransport) or job.server.protection.hides_cohort:
+                    return []
+                return list(transport.directory.warnings.values())
+
             evaluate()
-            hooks = Hooks(lambda folder: self._on_folder(folder, transport), evaluate, successor)
+            if isinstance(transport, SiteTransport):
+                transport.is_closing = lambda: self._has_ended(job)
+            on_folder = partial(self._on_folder, transport=transport)
+            hooks = Hooks(on_folder, evaluate, successor, warnings=warnings)
             summary = execute(job, transport, self._log, hooks)
+            if isinstance(transport, SiteTransport):
+                transport.finish(job.server.states.staged_tags | job.server.states.tags)
             self.run_summary, result.arrays = summary.plain(), _arrays(job)
         for line in read_rounds(Path(summary.folder)):
             result.train_metrics_clientapp[line.round] = _train_metrics(line)

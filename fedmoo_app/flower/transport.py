@@ -1,7 +1,7 @@
 """Requests as Flower messages. Node ids stop here."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Message, MessageType
@@ -50,6 +50,8 @@ class MessageTransport:
         self._channel, self._log = channel, log
         self._for_nodes, self._round_timeout = for_nodes, round_timeout
         self.message_bytes = 0
+        # Whether the run has had its last round.
+        self.is_closing: Callable[[], bool] = lambda: False
         self._brief(federation)
 
     def _brief(self, federation: Federation) -> None:
@@ -94,7 +96,9 @@ class MessageTransport:
     ) -> Dispatch:
         part, briefing = request.only(clients), None if is_briefed else self._briefing
         trains = part.baseline or any(Work.TRAIN in work for work in part.work.values())
-        asked = RequestMessage(name=self._name, briefing=briefing, request=part)
+        asked = RequestMessage(
+            name=self._name, briefing=briefing, request=part, is_closing=self.is_closing()
+        )
         shared = self._shared(asked)
         content = shared.name() if shared else wire.pack(asked)
         kind = MessageType.TRAIN if trains else MessageType.EVALUATE

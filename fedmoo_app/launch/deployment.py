@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.launch.keys import KeyFolder, write_new
+from fedmoo_app.launch.keys import KeyFolder, check_site_name, write_new
 
 CONFIG_FOLDER, STATE_FOLDER = "/etc/fedmoo", "/var/lib/fedmoo"
 LINK_FILE, SITE_FILE = "link.toml", "site.toml"
@@ -124,7 +124,12 @@ class Deployment:
             raise FedmooError(f"--venv {self.venv!r} {problem}. Example: /opt/fedmoo/.venv")
         if self.port == _SUPERLINK_PORT:
             raise FedmooError(f"--port {self.port} is the SuperLink's own. Example: 443")
+        if not (isinstance(self.port, int) and 0 < self.port < 2**16):
+            raise FedmooError(f"--port {self.port!r} is no number from 1 to 65535. Example: 443")
         keys = KeyFolder(folder / "keys")
+        # The installer registers each of these under its file's name.
+        for public_key in keys.path.glob("sites/*.pub"):
+            check_site_name(public_key.stem)
         written = keys.complete([self.host], sites)
         try:
             files = {folder / "server" / name: text for name, text in self._server(keys).items()}

@@ -1,5 +1,6 @@
 """TLS certificates and node keys, in the formats that Flower reads. Nothing is overwritten."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -20,7 +21,9 @@ _AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
 # The SuperLink's own ServerApp reaches it over loopback, and checks the same certificate.
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _FILE_NAME = re.compile(r"\w[\w.-]{0,99}")
-_HOST_NAME = re.compile(r"[a-z0-9-]{1,63}(\.[a-z0-9-]{1,63})*")
+_LABEL = r"(?!-)[A-Za-z0-9-]{1,63}(?<!-)"
+# A name does not end in a number, which would be a mistyped address.
+_HOST_NAME = re.compile(rf"(?=.{{1,253}}\Z)({_LABEL}\.)*(?![0-9]+\Z){_LABEL}")
 
 _Key = ec.EllipticCurvePrivateKey
 _Files = dict[Path, bytes]
@@ -92,8 +95,7 @@ class KeyFolder:
         return files
 
     def _site_files(self, site: str) -> _Files:
-        if not _FILE_NAME.fullmatch(site):
-            raise FedmooError(f"{site!r} cannot name a key file. Example: north-2")
+        check_site_name(site)
         # The private half may have moved to its site.
         if self.public_key(site).exists() or _both_exist(
             self.site_key(site), self.public_key(site)
@@ -105,6 +107,12 @@ class KeyFolder:
             self.site_key(site): _private_bytes(key, PrivateFormat.OpenSSH),
             self.public_key(site): public + b"\n",
         }
+
+
+def check_site_name(site: str) -> None:
+    """Units and scripts take such a name without quoting."""
+    if not _FILE_NAME.fullmatch(site):
+        raise FedmooError(f"{site!r} cannot name a key file. Example: north-2")
 
 
 def _both_exist(one: Path, other: Path) -> bool:
@@ -132,13 +140,14 @@ def _private_bytes(key: _Key, layout: PrivateFormat) -> bytes:
 
 
 def _host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        if not _HOST_NAME.fullmatch(host.lower()):
-            problem = "is no host name or IP address; leave out any scheme and port"
-            raise FedmooError(f"{host!r} {problem}. Example: link.example.org") from None
+    if _HOST_NAME.fullmatch(host):
         return x509.DNSName(host.lower())
+    # Python takes any text after "%" for an IPv6 zone, which means nothing on another machine.
+    if "%" not in host:
+        with contextlib.suppress(ValueError):
+            return x509.IPAddress(ipaddress.ip_address(host))
+    problem = "is no host name or IP address; leave out any scheme, port, brackets and %zone"
+    raise FedmooError(f"{host!r} {problem}. Example: link.example.org")
 
 
 def _authority(key: _Key) -> x509.Certificate:

@@ -8,6 +8,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.loading import names_function
+from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers import npz
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
@@ -69,6 +70,8 @@ def split_into_sites(
         )
     spent = {key: DEFAULTS[key] for key in ("objectives", "priorities")}
     spent |= {"min_category_rows": 0}
+    # Parts that were dealt from one dataset have its units and labels, however they differ.
+    spent |= {} if site_rule(settings.partition) else {"accept_differences": "all"}
     # A function would otherwise be asked to read the sites' files.
     spent |= {"dataset": DEFAULTS["dataset"]} if data.is_lazy else {}
     return settings.replaced(**spent), sites

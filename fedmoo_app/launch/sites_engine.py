@@ -12,6 +12,7 @@ from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.client.site import Site
 from fedmoo_app.client.site_budget import SiteBudget
+from fedmoo_app.client.site_data import check_dropped_somewhere
 from fedmoo_app.client.site_terms import check_terms, demands_privacy
 from fedmoo_app.launch.engine import working_directory
 from fedmoo_app.launch.local_sites import as_simulation, described_site, split_into_sites
@@ -24,7 +25,7 @@ from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.records.site_cards import as_at_the_start, read_cards
+from fedmoo_app.records.site_cards import as_at_the_start, naming_changed, read_cards
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import checked_folder, prepare
@@ -77,8 +78,10 @@ def _prepared(
                 SiteBudget(config, host.terms).check_room(run)
             cards.append(site.card(host, site_scores(site.dataset, () if config.light else wanted)))
             validates |= site.validates and cards[-1].scores == "all"
-    if saved:
-        cards = as_at_the_start(cards, read_cards(Path(settings.output_dir)))
+    known = read_cards(Path(settings.output_dir)) if saved else {}
+    cards = as_at_the_start(cards, known)
+    if not saved:
+        check_dropped_somewhere(settings.drop_columns, {s.config.name: s.lacked for s in sites})
 
     def answers(site: Site, queries: Sequence[Query]) -> list[Answer]:
         with _blamed(site.config):
@@ -86,7 +89,7 @@ def _prepared(
 
     present = Sites(cards, lambda queries: [answers(site, queries) for site in sites])
     federation = of_sites(settings, present, noised, saved.late_sites if saved else ())
-    with torch_threads(settings.threads):
+    with torch_threads(settings.threads), naming_changed(cards, known):
         return prepare(settings, log, replace(federation, validates=validates)).counts
 
 

@@ -1,6 +1,7 @@
 """The sites' cards. A run's folder keeps them, so that it can resume while a site is away."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.text import listed
 from fedmoo_app.records.base import Versioned
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SITE_NAME
@@ -95,6 +97,19 @@ def as_at_the_start(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) ->
         else card
         for card in cards
     ]
+
+
+@contextlib.contextmanager
+def naming_changed(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) -> Iterator[None]:
+    """A checkpoint knows only that some site's data differ. The cards know whose."""
+    try:
+        yield
+    except FedmooError as error:
+        changed = [repr(c.name) for c in cards if not c.has_same_data(known.get(c.name, c))]
+        if not changed or type(error) is not FedmooError:
+            raise
+        cause = f"The data of site {listed(changed, 5)} have changed since the run began."
+        raise FedmooError(f"{error} {cause}") from None
 
 
 class SiteList(Versioned):

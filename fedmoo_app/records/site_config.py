@@ -47,6 +47,7 @@ class SiteConfig(BaseModel):
     max_delta: float = Field(1e-5, gt=0, examples=[1e-6])
     scores: Literal["all", "test", "none"] | None = Field(None, examples=["test"])
     privacy_file: str = Field("", examples=["/var/lib/fedmoo/privacy.json"])
+    keep_finished_runs: int = Field(1, ge=1, examples=[10])
     light: bool = Field(False, examples=["true"])
     priority: float = Field(1.0, ge=1e-9, le=1e9, examples=[2])
     price: float | None = Field(None, ge=0, examples=[0.02])

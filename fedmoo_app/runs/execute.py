@@ -54,6 +54,8 @@ class Hooks:
     on_model: Callable[[], None] = lambda: None
     # Between rounds: the job to go on with, which is another one if a site has joined.
     successor: Callable[[Job], Job] = lambda job: job
+    # On what befell real sites during the run.
+    warnings: Callable[[], Sequence[str]] = tuple
 
 
 class _HandedOverError(Exception):
@@ -213,7 +215,7 @@ class _Recorder(Observer):
             folder=str(self._folder.path),
             planned=plan is not None,
             plan=plan,
-            warnings=[*self._job.warnings, *warnings],
+            warnings=[*self._job.warnings, *self._hooks.warnings(), *warnings],
             notes=self._job.notes,
             **protection_fields(self._job.settings, self._job.federation, self._server),
             **progress,

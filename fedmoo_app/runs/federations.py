@@ -65,7 +65,7 @@ def of_sites(
     if data.options.is_private and not data.inherited:
         known = _of_many_holders(settings, sites)
     fixed, is_earlier = known.data if known else data.inherited, data.options.has_second_rules
-    return _with_schema(federate(sites.cards, fixed, late, is_earlier), known)
+    return _with_schema(federate(sites.cards, fixed, late, data.tolerance, is_earlier), known)
 
 
 def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSettings:
@@ -77,11 +77,9 @@ def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSett
     cards = list(read_cards(folder).values())
     if not cards and settings.sites:
         raise FedmooError(f"Cannot resume: {folder / SITES} is missing, and has the run's schema.")
-    return (
-        replace(data, inherited=federate(cards, has_second_rules=True).schema, is_agreed=True)
-        if cards
-        else data
-    )
+    if not cards:
+        return data
+    return replace(data, inherited=federate(cards, has_second_rules=True).schema, is_agreed=True)
 
 
 def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federation:

@@ -8,8 +8,10 @@ from typing import Any
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.client.site import Site
+from fedmoo_app.client.site_data import check_dropped_somewhere
 from fedmoo_app.data.agreement import federate, united_layout
 from fedmoo_app.data.dataset import Column
+from fedmoo_app.data.disagreements import DisagreementError, Tolerance
 from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.loading import locate_dataset, names_function
 from fedmoo_app.data.partitions import site_rule
@@ -25,7 +27,7 @@ from fedmoo_app.runs.data_settings import data_settings
 _NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
 # Those of a run that change what a site reads or says.
 _RUN_KEYS = {"task", "input-kind", "partition", "validation-fraction", "samples-per-client", "seed"}
-_RUN_KEYS |= {"epsilon", "exact-scores", "schema-from"}
+_RUN_KEYS |= {"epsilon", "exact-scores", "schema-from", "accept-differences"}
 
 
 def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
@@ -36,7 +38,10 @@ def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
     for_run = {key: value for key, value in config.items() if key in DEFAULTS}
     settings = parse_settings(for_run)
     own = {key: value for key, value in config.items() if key in _NODE_KEYS}
-    sites, cards = [], []
+    if site_rule(settings.partition):
+        # It is the run's then, and one site may lack a column.
+        own.pop("drop-columns", None)
+    sites, cards, lacked = [], [], {}
     for node_config in _sites(data, settings):
         with _without_data_path():
             site = Site(
@@ -44,9 +49,14 @@ def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
             )
             cards.append(site.card(settings.pick(HostSettings)))
         sites.append(_described(site, cards[-1], settings))
+        lacked[site.config.name] = site.lacked
+    check_dropped_somewhere(settings.drop_columns, lacked)
     warnings: list[str] = []
     if len(cards) > 1 and not settings.privacy:
-        warnings += federate(cards).warnings
+        try:
+            warnings += federate(cards, tolerance=settings.pick(Tolerance)).warnings
+        except DisagreementError as error:
+            warnings.append(f"A run on these sites would be refused. {error}")
     elif len(cards) > 1 and not settings.schema_from:
         united_layout(cards, warnings)
     return {"format": 1, "sites": sites, "warnings": warnings}
@@ -93,7 +103,7 @@ def _described(site: Site, card: SiteCard, settings: Settings) -> dict[str, Any]
         "training_samples": len(dataset.y_train),
         "test_samples": len(dataset.y_test),
         "label_column": settings.label_column if dataset.columns or card.text_column else "",
-        "dropped_columns": listed_names(settings.drop_columns),
+        "dropped_columns": [n for n in listed_names(settings.drop_columns) if n not in site.lacked],
         "min_category_rows": site.least_rows,
         "has_public_schema": bool(settings.privacy and settings.schema_from),
         "columns": [

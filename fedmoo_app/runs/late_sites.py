@@ -7,10 +7,12 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.data.agreement import federate
+from fedmoo_app.data.disagreements import Tolerance
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.job import Job
+from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.strategies.selectors import SELECTORS
 
 
@@ -22,7 +24,9 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     _check_may_join(job, card)
     before, counts, pool = job.federation, job.counts, job.server.selector.pool
     late = [*before.roster.names[len(before.roster) - before.late :], card.name]
-    federation = federate([*before.cards, card], before.schema, late)
+    tolerance = job.settings.pick(Tolerance)
+    is_earlier = rules_at_the_start(job.settings).has_second_rules
+    federation = federate([*before.cards, card], before.schema, late, tolerance, is_earlier)
     warnings = list(dict.fromkeys([*before.warnings, *federation.warnings]))
     refuse_unmet(needs_of(job.settings), job.settings, federation)
     setup = job.setup.with_clients(replace(federation, warnings=warnings))

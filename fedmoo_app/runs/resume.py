@@ -36,7 +36,7 @@ from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 
 _FREE_KEYS = {"device", "precision", "threads", "wait-timeout", "round-timeout", "tensorboard"}
-_FREE_KEYS |= {"output-dir", "resume", "data-dir", "round-deadline"}
+_FREE_KEYS |= {"output-dir", "resume", "data-dir", "round-deadline", "accept-differences"}
 # They act after the last round. `positive-class` does not: the rounds' lines are about it.
 _FREE_KEYS |= {"threshold", "baselines"}
 # Checked by what they lead to, so that a file may move and the rounds or the budget grow.

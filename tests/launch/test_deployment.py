@@ -56,6 +56,13 @@ def test_each_side_gets_only_its_own_secrets_and_a_second_call_adds_a_site(tmp_p
     ("words", "message"),
     [
         (["--host", "a.org; return 200"], "is no host name"),
+        (["--host", "::1%x;\nreturn 200"], "is no host name"),
+        (["--host", "fe80::1%eth0"], "is no host name"),
+        (["--host", "a.org\n"], "is no host name"),
+        (["--host", "\u212a.org"], "is no host name"),
+        (["--host=-a.org"], "is no host name"),
+        (["--host", "10.0.0.256"], "is no host name"),
+        (["--site", "a\nb"], "cannot name a key file"),
         (["--site", "../up"], "cannot name a key file"),
         (["--venv", "/opt/$(id)"], "is no absolute path of plain"),
         (["--port", "8000"], "the SuperLink's own"),

@@ -1,6 +1,6 @@
 """The columns of a table that the user names: labels, sites, text, and those to leave out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -106,11 +106,20 @@ def named_in(table: Table, text: str, remedy: str) -> tuple[str, ...]:
     return names
 
 
+class AbsentColumnsError(FedmooError):
+    def __init__(self, message: str, names: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 def check_dropped(tables: Sequence[Table], names: str, key: str = "drop-columns") -> None:
     """Each name must be a column of one of them."""
     unknown = [_matched(table, names)[1] for table in tables]
     if absent := set(unknown[0]).intersection(*unknown):
-        named_in(tables[0], min(absent), f"{key} to some of them")
+        try:
+            named_in(tables[0], min(absent), f"{key} to some of them")
+        except FedmooError as error:
+            raise AbsentColumnsError(str(error), absent) from None
 
 
 def names_among(table: Table, text: str) -> set[str]:
