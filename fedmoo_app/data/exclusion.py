@@ -34,7 +34,7 @@ def without_clients(
         is_kept[shards[number].train] = is_kept[shards[number].validation] = False
     schema, x = rescaled(dataset, is_kept, options), dataset.x_train
     if dataset.columns and isinstance(x, np.ndarray):
-        columns, is_used = {each.name for each in dataset.columns}, x[is_kept].any(axis=0)
-        kept = [n for n, name in enumerate(schema.feature_names) if name in columns or is_used[n]]
+        columns, uses = {each.name for each in dataset.columns}, np.count_nonzero(x[is_kept], 0)
+        kept = [n for n, name in enumerate(schema.feature_names) if name in columns or uses[n]]
         schema = schema.with_features(kept)
     return conformed(dataset, schema)

@@ -66,7 +66,7 @@ class DataSettings:
         # That all are excluded is refused later.
         if self.options.has_second_rules or not len(kept):
             return []
-        return np.setdiff1d(np.arange(len(names)), kept).tolist()
+        return sorted({*range(len(names))} - {*kept.tolist()})
 
     def options_for(self, fixed: Schema | None) -> ReadOptions:
         return replace(self.options, features=fixed.feature_names) if fixed else self.options

@@ -40,7 +40,7 @@ def held_out(
     for rows in lacking:
         is_test[rows] = is_chosen[rows] & ~is_chosen[rows].all()
     if is_test.all() or not is_test.any():
-        _refuse_too_few(len(y), subjects, options, is_test.all())
+        _refuse_too_few(len(y), subjects, options, bool(is_test.all()))
     return is_test
 
 

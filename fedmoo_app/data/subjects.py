@@ -16,6 +16,7 @@ from fedmoo_app.data.identifiers import TELLING_ROWS, is_named_identifier
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import is_gap, normalise_name, ranked
 from fedmoo_app.data.readers.tables import names_among
+from fedmoo_app.data.typed_table import TypedTable
 
 _PLAIN_PEOPLE = "patient|participant|subject|speaker|writer|respondent"
 _PEOPLE = (
@@ -54,7 +55,7 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
     given = normalise_name(options.subject_column)
     if given == "none" or options.has_second_rules:
         return Subjects()
-    tables = [piece.table for piece in content.pieces if piece.table is not None]
+    tables: list[Table] = [piece.table for piece in content.pieces if piece.table is not None]
     shared = [name for table in tables[:1] for name in table.header]
     shared = [name for name in shared if all(name in table.header for table in tables)]
     if given and (given not in shared or len(tables) < len(content.pieces)):
@@ -62,6 +63,9 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
         raise SettingError("subject-column", options.subject_column, problem, "patient_id")
     if len(tables) < len(content.pieces):
         return Subjects()
+    if not options.is_private:
+        # Under privacy, a run's key could otherwise part one subject into single rows.
+        tables = [TypedTable(table, options.table.missing_values) for table in tables]
     files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     if given or options.is_private:
         column = given or by_heading(shared)

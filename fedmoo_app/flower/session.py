@@ -83,8 +83,9 @@ def connect(
             greetings = {node: greeting.model_copy(update=own) for node, own in fields.items()}
             return inquire(channel, greetings, names, settings.round_timeout)
 
-        def ask(queries: Sequence[Query]) -> list[list[Answer]]:
-            replies = inquiry({node: {"queries": tuple(queries)} for node in names})
+        def ask(asked: Sequence[str], queries: Sequence[Query]) -> list[list[Answer]]:
+            nodes = [node for node, name in names.items() if name in asked]
+            replies = inquiry({node: {"queries": tuple(queries)} for node in nodes})
             return [each.answers for each in replies.values()]
 
         if not known:

@@ -87,7 +87,10 @@ def _prepared(
         with _blamed(site.config):
             return site.answers(queries, host.terms)
 
-    present = Sites(cards, lambda queries: [answers(site, queries) for site in sites])
+    def ask(asked: Sequence[str], queries: Sequence[Query]) -> list[list[Answer]]:
+        return [answers(site, queries) for site in sites if site.config.name in asked]
+
+    present = Sites(cards, ask)
     federation = of_sites(settings, present, noised, saved.late_sites if saved else ())
     with torch_threads(settings.threads), naming_changed(cards, known):
         return prepare(settings, log, replace(federation, validates=validates)).counts

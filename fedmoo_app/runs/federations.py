@@ -11,7 +11,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, united_layout
+from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, not_excluded, united_layout
 from fedmoo_app.data.conforming import has_few_strangers
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import layout_of
@@ -35,10 +35,10 @@ from fedmoo_app.tasks.models import MODELS
 
 @dataclass(frozen=True)
 class Sites:
-    """`ask` returns each site's answers, in the order of their names."""
+    """`ask` returns the answers of the sites that it names, in the order of their names."""
 
     cards: Sequence[SiteCard]
-    ask: Callable[[Sequence[Query]], list[list[Answer]]]
+    ask: Callable[[Sequence[str], Sequence[Query]], list[list[Answer]]]
 
 
 def simulated(
@@ -63,7 +63,8 @@ def of_sites(
     known = known or schema_at_the_start(settings)
     data = for_sites(settings, known)
     if data.options.is_private and not data.inherited:
-        known = _of_many_holders(settings, sites)
+        asked = replace(sites, cards=not_excluded(sites.cards, data.tolerance))
+        known = _of_many_holders(settings, asked)
     fixed, is_earlier = known.data if known else data.inherited, data.options.has_second_rules
     return _with_schema(federate(sites.cards, fixed, late, data.tolerance, is_earlier), known)
 
@@ -120,7 +121,7 @@ def _of_many_holders(settings: Settings, sites: Sites) -> NoisedSchema:
         return noised(query, total, _stream(settings, query), 1, of_clients)
 
     def ask(queries: Sequence[Query]) -> list[Answer]:
-        by_site = sites.ask(queries)
+        by_site = sites.ask(names, queries)
         for name, own in zip(names, by_site, strict=True):
             if len(own) != len(queries) or not all(map(is_sound, queries, own)):
                 raise FedmooError(f"Site {name!r} cannot take part: its statistics are malformed.")

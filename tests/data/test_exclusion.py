@@ -34,3 +34,21 @@ def test_their_data_change_nothing(fit, tmp_path, keys):
     assert (odd["weights_sha256"], odd["test"]) == (plain["weights_sha256"], plain["test"])
     assert odd["test_samples"] == pytest.approx(120, abs=1)
     assert fedmoo_app.load_model(odd["folder"]).feature_names == ("dose", "arm=x", "arm=y")
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"privacy": "sample", "epsilon": 50, "privacy-seed": "1"}], ids=str
+)
+def test_nor_do_those_of_a_real_site(make_grid, on_grid, tmp_path, keys):
+    def schema(odd):
+        for name, own in wards(tmp_path, odd).groupby("ward"):
+            own.drop(columns="ward").to_csv(tmp_path / f"{name}.csv", index=False)
+        grid = make_grid([{"data-path": str(tmp_path / f"{name}.csv")} for name in "abc"])
+        config = {"sites": "3", "excluded-clients": "c", "n-ac": 2, "n-sc": 2}
+        summary = on_grid(grid, config | {"num-server-rounds": 1} | keys).summary
+        assert 100 < summary["test_samples"] < 140
+        return fedmoo_app.load_model(summary["folder"]).preprocessing.schema
+
+    odd = schema(True)
+    assert odd.feature_names == ("dose", "arm=x", "arm=y") and 4.8 < odd.mean[0] < 5.2
+    assert keys or odd == schema(False)

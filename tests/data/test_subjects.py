@@ -116,6 +116,17 @@ def test_a_named_column_is_no_feature_however_it_is_spelt(saved):
         loaded(saved(table), subject_column="flock")
 
 
+def test_a_declared_gap_is_no_subject_but_parts_none_under_privacy(saved):
+    table = visits()
+    path = saved(table.assign(patient_id=table.patient_id.where(table.m0 > 10, "anon")))
+
+    def subjects(**keys):
+        dataset = site(path, {"missing_values": "anon"} | keys)[0].dataset
+        return len({*dataset.subject_train, *dataset.subject_test})
+
+    assert (subjects(), subjects(**PRIVATE)) == (50 + 10 * 6, 50 + 1)
+
+
 def test_the_planner_expects_nothing_of_labels_drawn_by_coin(saved):
     plan = fedmoo_app.plan(dataset=saved(visits(300)), model="mlp", plan_scope="all", budget_mb=5)
     assert plan["chosen"]["predicted_accuracy"] < 0.7
