@@ -69,7 +69,7 @@ def write_stand_ins():
     for name in ("east", "north", "south", "a", "b", "c", "this-year", "heart"):
         write_table(f"{name}.csv", "dose,hospital,label", dose, place, ill)
     write_table("applicants.csv", "income,office,sex,label", dose, place, sex, ill)
-    write_table("homes.csv", "area,price", dose, 9 + dose)
+    write_table("homes.csv", "area,price", dose, 9 + dose + dose[::-1] / 2)
     write_table("reviews.csv", "text,label", *reviews(120))
     for name in ("cleveland", "hungarian", "switzerland", "va"):
         write_table(f"heart/processed.{name}.data", "", *rng.random((13, 60)), np.arange(60) % 5)

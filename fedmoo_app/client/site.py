@@ -85,6 +85,7 @@ class Site:
             samples_per_client=settings.samples_per_client,
             validation_fraction=settings.validation_fraction,
             seed=settings.seed,
+            caps_subjects=settings.privacy == "sample",
         ).shards
         self.objective = config.objective or settings.objectives
         if not config.objective and "/" in settings.objectives:

@@ -99,6 +99,10 @@ def load_own(
                 raise SettingError("data-path", name, problem, "/data/ward.csv") from None
     options = options_at(config, settings.options)
     _check_groups_may_leave(options.group_columns, config)
+    is_dropped = normalise_name(options.text_column) in listed_names(config.drop_columns)
+    if is_dropped and not config.text_column:
+        problem = "is among this site's drop-columns, so the run may not train on it"
+        raise SettingError("text-column", options.text_column, problem, "review")
     label_column = config.label_column or settings.label_column
     key = hashlib.sha256(ascii((config.name, name, path, label_column, options)).encode())
     memo = None
@@ -138,7 +142,7 @@ def check_classes_may_leave(
 ) -> None:
     """Labels are disclosed, so the run's key alone must not make them of what would stay."""
     label_column, dropped = settings.label_column, config.drop_columns
-    if config.label_column or not (dataset.columns or dataset.schema.text_column):
+    if config.label_column or not dataset.has_label_column:
         return
     if {normalise_name(label_column), *listed_names(label_column)} & {*listed_names(dropped)}:
         problem = "is among this site's drop-columns, but would be disclosed as labels"

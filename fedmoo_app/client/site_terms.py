@@ -13,7 +13,6 @@ from fedmoo_app.base.registry import is_none
 from fedmoo_app.client.site_budget import SiteBudget
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.protocol.exchange import WITHIN, WORK_SECONDS, Reply, Request, Work
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import HostSettings
@@ -86,17 +85,17 @@ def _check_subjects_are_its_own(config: SiteConfig, run: ReadOptions) -> None:
     """They are the protected unit and decide the test rows, so no key of the run may move them."""
     if run.has_second_rules:
         raise FedmooError(UNNOISED_REFUSAL)
-    if normalise_name(config.subject_column) == "none":
-        return
     for key, asked, own in (
         ("subject-column", run.subject_column, config.subject_column),
         ("columns", run.table.columns, config.columns),
         ("header-rows", run.table.header_rows, config.header_rows),
+        ("encoding", run.table.encoding, config.encoding),
+        ("sheet", run.table.sheet, config.sheet),
     ):
         if asked and not own:
             raise FedmooError(
-                f"the run's {key} could change whose rows it protects together; a site with terms "
-                "sets that key in its node config"
+                f"the run's {key} could change its test rows, or whose rows it protects together; "
+                "a site with terms sets that key in its node config"
             )
 
 

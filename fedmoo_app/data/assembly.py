@@ -110,6 +110,7 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         target_names=() if has_classes else content.target_names,
     )
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
+    dataset = replace(dataset, has_label_column=content.pieces[0].table is not None)
     if options.is_private:
         dataset = _with_unused_rows(dataset, content.pieces, encoded.private, is_test)
     if subjects.column:

@@ -21,10 +21,11 @@ from fedmoo_app.data.readers import Source
 from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 13
+_VERSION = 14
 _ARRAYS: tuple[str, ...] = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
 _ARRAYS += ("group_train", "group_test", "unused_train", "unused_test")
 _ARRAYS += ("subject_train", "subject_test")
+_VALUES = ("fingerprint", "guess", "subject_column", "has_label_column")
 _NAMES = ("site_names", "notes", "group_columns")
 # A source this small is hashed at every load, as some file systems keep no true times.
 _HASHED_BYTES, _HASHED_FILES = 1 << 24, 256
@@ -102,7 +103,7 @@ def _open(entry: Path, source: Source) -> Dataset | None:
         if stamps != _array_stamps(entry):  # replaced while it was being opened
             return None
         fields: dict[str, Any] = {name: tuple(manifest[name]) for name in _NAMES} | arrays
-        fields |= {name: manifest[name] for name in ("fingerprint", "guess", "subject_column")}
+        fields |= {name: manifest[name] for name in _VALUES}
         fields["columns"] = _COLUMNS.validate_python(manifest["columns"])
         return Dataset(source.name, Schema.model_validate(manifest["schema"]), **fields)
     except (OSError, EOFError, ValueError, KeyError, TypeError):
@@ -122,10 +123,7 @@ def _store(entry: Path, dataset: Dataset, sources: dict[str, Any]) -> None:
         manifest = {
             **sources,
             "arrays": _array_stamps(draft),
-            **{name: getattr(dataset, name) for name in _NAMES},
-            "fingerprint": dataset.fingerprint,
-            "guess": dataset.guess,
-            "subject_column": dataset.subject_column,
+            **{name: getattr(dataset, name) for name in (*_NAMES, *_VALUES)},
             "columns": _COLUMNS.dump_python(dataset.columns, mode="json"),
             "schema": dataset.schema.schema_fields(),
         }

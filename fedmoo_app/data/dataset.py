@@ -83,6 +83,7 @@ class Dataset:
     guess: str = ""
     # Of a table, but for those that the user named as labels, sites or dropped.
     columns: tuple[Column, ...] = ()
+    has_label_column: bool = False
     # Samples x `group_columns`, as `data.groups` keys them.
     group_columns: tuple[str, ...] = ()
     group_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))

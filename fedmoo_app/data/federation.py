@@ -205,6 +205,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         validation_fraction=settings.validation_fraction,
         seed=settings.seed,
         reserved=reserved,
+        caps_subjects=settings.privacy == "sample",
     )
     count = len(split.shards)
     names = list(dataset.site_names) or [str(number) for number in range(count)]

@@ -66,6 +66,24 @@ _TIME_HEADING = re.compile(
 _PROBED_VALUES, _LONGEST_PROBED = 1000, 80
 # Rating scales such as "Strongly Agree" have up to seven steps.
 _TELLING_NAMES = 8
+_PLAIN_PEOPLE = "patient|participant|subject|speaker|writer|respondent"
+_PEOPLE = (
+    f"{_PLAIN_PEOPLE}|patienten|pt|pat|subj|usubj|person|individual|customer|cust|client|user|"
+    "member|employee|student|author|donor|child|animal|household"
+)
+PERSONS_ID = re.compile(
+    rf"(.*_)?({_PEOPLE})\.?_?(id|uid|uuid|no|nr|nbr|num|number|nummer|code|key|name|#)\.?"
+    rf"|id_({_PEOPLE})|mrn|ssn|pid"
+)
+# Such a heading may as well stand above "yes" and "no".
+PERSON = re.compile(_PEOPLE)
+SURELY_PERSON = re.compile(f"{_PLAIN_PEOPLE}|id")
+
+
+def by_heading(header: Sequence[str]) -> str:
+    """The column that names each row's subject, going by the headings alone."""
+    headings = (filter(pattern.fullmatch, header) for pattern in (PERSONS_ID, SURELY_PERSON))
+    return next((name for names in headings for name in names), "")
 
 
 def is_plain_identifier(column: str) -> bool:

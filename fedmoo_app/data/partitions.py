@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,7 @@ def partition(
     validation_fraction: float,
     seed: int,
     reserved: int = 0,
+    caps_subjects: bool = False,
 ) -> Partitioning:
     """Disjoint shards, each with something to train on; the same in every process for a seed.
 
@@ -74,8 +76,9 @@ def partition(
     _check_sizes(dataset, num_partitions, samples_per_client, validation_fraction, reserved)
     if len(dataset.subject_train):
         dealt = _of_subjects(dataset, kind, num_partitions, seed, reserved)
-        shards = _validated(dataset, dealt.shards, validation_fraction, samples_per_client, seed)
-        return Partitioning(shards, dealt.reserved)
+        shards = _validated(dataset, dealt.shards, validation_fraction, seed)
+        cap = partial(_first_subjects, dataset) if caps_subjects else _first_rows
+        return Partitioning([cap(each, samples_per_client) for each in shards], dealt.reserved)
     rng = generator(seed, "partition")
     # The order is shuffled, so that any run of a client's samples is a random subset of them.
     train = rng.permutation(len(dataset.y_train))
@@ -172,9 +175,7 @@ def _of_subjects(
     return Partitioning(shards, spare[:reserved])
 
 
-def _validated(
-    dataset: Dataset, shards: list[Shard], fraction: float, most: int, seed: int
-) -> list[Shard]:
+def _validated(dataset: Dataset, shards: list[Shard], fraction: float, seed: int) -> list[Shard]:
     """Subjects are drawn once for all clients, since one may be at several sites."""
     numbers = numbered(dataset.subject_train)[1]
     order = generator(seed, "partition-validation").permutation(numbers.max() + 1)
@@ -185,14 +186,22 @@ def _validated(
     validated = []
     for shard in shards:
         is_held = is_drawn[numbers[shard.train]]
-        train, validation = shard.train[~is_held], shard.train[is_held]
-        if 0 < most < len(train):
-            train, validation = (
-                train[:most],
-                validation[: round(len(validation) * most / len(train))],
-            )
-        validated.append(Shard(train, validation, shard.test))
+        validated.append(Shard(shard.train[~is_held], shard.train[is_held], shard.test))
     return validated
+
+
+def _first_rows(shard: Shard, most: int) -> Shard:
+    if not 0 < most < len(shard.train):
+        return shard
+    held_out = round(len(shard.validation) * most / len(shard.train))
+    return Shard(shard.train[:most], shard.validation[:held_out], shard.test)
+
+
+def _first_subjects(dataset: Dataset, shard: Shard, most: int) -> Shard:
+    """Where subjects are protected, a cap on rows would tell how many rows each one has."""
+    numbers = numbered(dataset.subject_train)[1][shard.train]
+    is_kept = np.isin(numbers, np.unique(numbers)[: most or None])
+    return Shard(shard.train[is_kept], shard.validation, shard.test)
 
 
 def _parse(kind: str) -> float | _Groups | SiteRule | FlowerRule | None:

@@ -12,24 +12,19 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Table
 from fedmoo_app.data.dataset import Dataset, rows_by
-from fedmoo_app.data.identifiers import TELLING_ROWS, is_named_identifier
+from fedmoo_app.data.identifiers import (
+    PERSON,
+    PERSONS_ID,
+    SURELY_PERSON,
+    TELLING_ROWS,
+    by_heading,
+    is_named_identifier,
+)
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import is_gap, normalise_name, ranked
 from fedmoo_app.data.readers.tables import names_among
 from fedmoo_app.data.typed_table import TypedTable
 
-_PLAIN_PEOPLE = "patient|participant|subject|speaker|writer|respondent"
-_PEOPLE = (
-    f"{_PLAIN_PEOPLE}|patienten|pt|pat|subj|usubj|person|individual|customer|cust|client|user|"
-    "member|employee|student|author|donor|child|animal|household"
-)
-_PERSONS_ID = re.compile(
-    rf"(.*_)?({_PEOPLE})\.?_?(id|uid|uuid|no|nr|nbr|num|number|nummer|code|key|name|#)\.?"
-    rf"|id_({_PEOPLE})|mrn|ssn|pid"
-)
-# Such a heading may as well stand above "yes" and "no".
-_PERSON = re.compile(_PEOPLE)
-_SURELY_PERSON = re.compile(f"{_PLAIN_PEOPLE}|id")
 # As in admission_type_id.
 _CODE = re.compile(r"(.*_)?(type|category|class|source|status|disposition|group|label)_?id")
 _LEAST_PEOPLE = 5
@@ -74,15 +69,13 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
         column = next(_repeating(tables, features, files * len(sites) + sites, options), "")
     if not column:
         return Subjects()
+    if options.is_private and column in content.target_names:
+        problem = "is also the label, which may not decide whose rows are protected together"
+        raise SettingError("subject-column", column, problem, "none")
     keys = _keys(np.concatenate([table.column(column) for table in tables]))
     if all(np.ptp(keys[rows]) == 0 for rows in rows_by(sites)):
         return Subjects(column, are_clients=True)
     return Subjects(column, keys)
-
-
-def by_heading(header: Sequence[str]) -> str:
-    headings = (filter(pattern.fullmatch, header) for pattern in (_PERSONS_ID, _SURELY_PERSON))
-    return next((name for names in headings for name in names), "")
 
 
 def further_identifiers(content: Content, subjects: Subjects, options: ReadOptions) -> list[str]:
@@ -90,11 +83,11 @@ def further_identifiers(content: Content, subjects: Subjects, options: ReadOptio
     table = content.pieces[0].table
     if table is None or options.has_second_rules:
         return []
-    kept = names_among(table, f"{options.cleared_columns},{options.keep_columns}")
+    kept = names_among(table, options.cleared_columns)
     return [
         name
         for name in table.header
-        if (name == subjects.column or (_PERSONS_ID.fullmatch(name) and not name.endswith("name")))
+        if (name == subjects.column or (PERSONS_ID.fullmatch(name) and not name.endswith("name")))
         and not (name in kept or name in content.non_features)
         and not is_named_identifier(name, table.spellings[name])
     ]
@@ -108,22 +101,22 @@ def _repeating(
     `parts` numbers each file's share of each site, where a row counter may start again.
     """
     others, categories = [], names_among(tables[0], options.category_columns)
-    for name in sorted(names, key=lambda name: not _PERSONS_ID.fullmatch(name)):
+    for name in sorted(names, key=lambda name: not PERSONS_ID.fullmatch(name)):
         is_id = is_named_identifier(name, tables[0].spellings[name]) and not _CODE.fullmatch(name)
-        if not (is_id or _PERSONS_ID.fullmatch(name) or _PERSON.fullmatch(name)):
+        if not (is_id or PERSONS_ID.fullmatch(name) or PERSON.fullmatch(name)):
             continue
         text = np.concatenate([table.column(name) for table in tables])
         keys = _keys(text)
         counts = np.unique(keys, return_counts=True)[1]
         pairs = len(np.unique(np.column_stack([parts, keys]), axis=0))
-        if _PERSONS_ID.fullmatch(name):
+        if PERSONS_ID.fullmatch(name):
             if pairs < len(keys) or (counts.max() > 1 and not _counts_rows(text, parts)):
                 yield name
         elif pairs == len(keys) or name in categories:
             continue
-        elif _PERSON.fullmatch(name):
+        elif PERSON.fullmatch(name):
             are_coded = all(re.search("[0-9]", each) for each in set(text.tolist()) - {""})
-            is_plain = _SURELY_PERSON.fullmatch(name) and (are_coded or name != "subject")
+            is_plain = SURELY_PERSON.fullmatch(name) and (are_coded or name != "subject")
             if len(counts) >= (
                 _LEAST_PEOPLE if is_plain else TELLING_ROWS if are_coded else np.inf
             ):

@@ -22,7 +22,8 @@ def test_only_the_site_can_let_its_names_out():
     write("a.csv", patients(patient_name=NAMES))
     for run in ({}, {"category_columns": "patient_name"}):
         assert "Person" not in site("a.csv", run)[1].model_dump_json()
-    assert len(site("a.csv", category_columns="Patient Name")[1].feature_names) == 11
+    own = {"category_columns": "Patient Name", "subject_column": "none"}
+    assert len(site("a.csv", **own)[1].feature_names) == 11
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ def test_codes_that_are_numbers_at_one_site_name_their_key():
 
 
 def test_inspect_shows_the_very_card_and_each_columns_reading():
-    write("a.csv", patients(patient_name=NAMES, blood=BLOOD, age=[40, 50, ""]))
+    write("a.csv", patients(surgeon_name=NAMES, blood=BLOOD, age=[40, 50, ""]))
     (found,) = inspect("a.csv", {"price": "2"})["sites"]
     assert found["disclosed"] == site("a.csv", price=2)[1].model_dump(mode="json")
     assert [(each["role"], each["undisclosed_features"]) for each in found["columns"]] == [

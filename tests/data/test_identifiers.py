@@ -18,7 +18,7 @@ DAYS = range(1, 13)
 def is_used(name, values, rows=200, **keys):
     # Two values in turn would repeat the label.
     values = np.repeat(np.array(values, object), 2) if len(values) == 2 else values
-    data = loaded(write("t.csv", patients(rows, **{name: values})), **keys)
+    data = loaded(write("t.csv", patients(rows, **{name: values})), subject_column="none", **keys)
     (column,) = data.columns[1:]
     assert bool(column.reason) == any("left out" in note for note in data.notes)
     return bool(column.features)

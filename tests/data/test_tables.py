@@ -216,7 +216,10 @@ def test_likely_identifiers_and_spellings_of_sites_get_notes():
     write("t.csv", columns)
     data = load_dataset("t.csv", site_column="ward")
     assert data.feature_names == ("akte", "age") and data.site_names == ("Köln",)
-    assert [note.split('"')[1] for note in data.notes] == ["köln", "akte", "patienten_nr."]
+    assert data.subject_column == "patienten_nr."
+    assert {note.split('"')[1] for note in data.notes if '"' in note} == {
+        *("köln", "akte", "patienten_nr.")
+    }
 
 
 def test_a_dash_beside_a_plus_is_a_value():

@@ -213,7 +213,8 @@ def test_no_value_of_a_few_rows_reaches_a_server_that_adds_the_noise(stand_in, t
 def test_it_tells_nobody_whether_its_labels_are_among_some_classes(stand_in, classes):
     server = stand_in()
     schema = server.briefing.agreement.data.changed(class_names=classes)
-    keys = {"data.label_column": "illness"}
+    others = [n for n, name in enumerate(schema.feature_names) if "illness" not in name]
+    schema, keys = schema.with_features(others), {"data.label_column": "illness"}
     assert server.greet(keys, agreed=schema).misfit == ""
     assert server.greet(keys | {"data.inherited": schema, "data.schema_from": "a.csv"}).card
 

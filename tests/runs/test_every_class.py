@@ -119,7 +119,7 @@ def test_sites_are_enrolled_by_the_classes_that_they_name(make_grid, on_grid, tm
     nodes = []
     for number, name in enumerate("abcdef"):
         y = np.arange(100) % 2 + 2 * (name == "f")
-        x = np.random.default_rng(number).normal(size=(100, 4))
+        x = np.random.default_rng(number).normal(size=(100, 4)) + y[:, None]
         np.savez(tmp_path / f"{name}.npz", x=x, y=y, class_names=np.array(list("wxyz")))
         nodes.append({"data-path": str(tmp_path / f"{name}.npz")})
     config = {"sites": "6", "n-ac": 2, "n-sc": 2, "num-server-rounds": 1, "selector": "uniform"}

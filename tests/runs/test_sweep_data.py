@@ -17,7 +17,7 @@ from fedmoo_app.runs.design_point import point_id, settings_id, train_point
 from fedmoo_app.runs.sweep import run_sweep
 
 KEYS = {"num-partitions": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 3, "task": "regression"}
-KEYS |= {"dataset": "a.csv", "device": "cpu"}
+KEYS |= {"dataset": "a.csv", "device": "cpu", "keep-columns": "a"}
 
 
 def write(path, slope=1):

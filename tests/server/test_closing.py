@@ -38,7 +38,7 @@ def test_a_round_lasts_until_it_closes_and_late_work_is_spent(timed, keys, late,
 
 
 def test_a_late_update_does_not_reach_the_model(timed):
-    closed, without = timed(round_deadline=20), timed(excluded_clients="3", n_ac=3, n_sc=3)
+    closed, without = timed(round_deadline=20), timed(required_clients="0,1,2", n_ac=3, n_sc=3)
     assert closed["test"]["loss"] == pytest.approx(without["test"]["loss"], rel=1e-5)
 
 

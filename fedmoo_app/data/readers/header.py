@@ -11,6 +11,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.data.identifiers import PERSONS_ID
 from fedmoo_app.data.readers import stacked_header
 from fedmoo_app.data.readers.cells import is_gap, normalise_name
 from fedmoo_app.data.readers.numerals import is_numeral
@@ -124,7 +125,22 @@ class Probe:
                 raise FedmooError(f"{path} {problem}")
         above = sum(n <= line for n, _ in self._rows[len(titles) :])
         header = Header(names, line + 1, notes, above, [names])
-        return stacked_header.extended(header, path, self._rows, has_own, sought)
+        header = stacked_header.extended(header, path, self._rows, has_own, sought)
+        if sought.is_private and has_own:
+            self._refuse_second_header(header, path)
+        return header
+
+    def _refuse_second_header(self, header: Header, path: Path) -> None:
+        """Else label-column could choose between two rows, and so move every row's place."""
+        for line, cells in [row for row in self._rows if row[0] >= header.first_line][:1]:
+            below = self._below(line, cells)
+            lone = [c for c, values in zip(cells, below, strict=True) if c.strip() not in values]
+            names_subjects = any(PERSONS_ID.fullmatch(normalise_name(cell)) for cell in lone)
+            if names_subjects or _names_over_numbers(cells, below) > 1:
+                raise FedmooError(
+                    f"line {line} of {path} looks like a further row of its header. Under "
+                    "privacy, set header-rows, and name the label-column by its lowest heading"
+                )
 
     @cached_property
     def _own_header(self) -> Row:

@@ -60,7 +60,8 @@ def _names_images(file: Path, images: ImageFiles, columns: Columns, has_classes:
         table = next(table_files.read_parts(file, columns.sought))
     except FedmooError:
         # Without class folders, a table that cannot be read is what keeps the images from use.
-        if has_classes or not table_files.is_table(file):
+        is_split = split_among_words(file.stem) and (columns.options.is_private or not has_classes)
+        if not is_split and (has_classes or not table_files.is_table(file)):
             return False
         raise
     return bool(images.columns_in(table))

@@ -27,10 +27,10 @@ def body(file: TextFile, sought: Sought) -> Body:
     pointed = set()
     for line, record in _records(file):
         # The names leave a site, so no single row may add one.
-        if sought.is_private and names and record.keys() - names.keys():
+        if sought.is_private and names and record.keys() != names.keys():
             raise FedmooError(
-                f"line {line} of {file.path} has a key that the first line lacks; under privacy, "
-                "the first line must have every key, with null for a gap"
+                f"line {line} of {file.path} has other keys than the first line; under privacy, "
+                "every line must have the same keys, with null for a gap"
             )
         names |= dict.fromkeys(record)
         limits.check_table_size(file.path, 1, len(names))

@@ -85,6 +85,9 @@ def _detected(file: Any, sought: Sought) -> str:
     sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     sample += b"" if b"\0" in sample else file.readline(_BLOCK)
     names = ["utf_8", "utf_16", "utf_32", _known(sought.keys.usual_encoding) or "cp1252"]
+    if sought.is_private and not sought.keys.usual_encoding:
+        # One row's bytes must not decide how the others are read.
+        names.pop()
     if sought.has_second_rules and b"\0" in sample:  # UTF-16 then needed no byte-order mark
         names = ["utf_16", "utf_32", "utf_16_le" if sample.index(0) % 2 else "utf_16_be"]
     matches = charset_normalizer.from_bytes(
