@@ -47,7 +47,7 @@ SIMULATED = [
     *("personalise=batchnorm model=user_code:normed", "correction=scaffold criteria=worst-loss"),
     *("weight-average=0.6", f"weight-average=0.6 {LATTICE} downlink=selected eval-clients=2"),
     *("codec=dither:4 downlink-codec=dither:8", "codec=lattice:0.01 downlink-codec=lattice:0.01"),
-    *("budget-mb=0.9", "budget-seconds=0.5", "budget-spend=0.9 client-costs=lognormal:1"),
+    *("budget-mb=2", "budget-seconds=0.5", "budget-spend=2 client-costs=lognormal:1"),
     *("target-accuracy=0.4", f"target-accuracy=0.4 {LATTICE}", "over-select=1.5"),
     *("round-deadline=0.15", "over-select=2 round-deadline=1 client-costs=lognormal:1"),
     *("over-select=1.5 correction=scaffold constraints=l2<=10", "precision=bfloat16"),
@@ -57,7 +57,7 @@ SIMULATED = [
     f"privacy=sample {PRIVATE} secure-aggregation=true personalise=finetune",
     f"privacy=sample {PRIVATE} correction=scaffold",
     "secure-aggregation=true model=user_code:normed constraints=worst-loss<=0.5 budget-mb=50",
-    "table threshold=youden",
+    "table threshold=balanced",
 ]
 CASES = [(keys, engine) for keys in EVERYWHERE + SIMULATED for engine in ("local", "flower")]
 CASES += [(keys, "sites") for keys in EVERYWHERE]
