@@ -31,7 +31,7 @@ from benchmarks import task
 from benchmarks.run_pfl import Classifier
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
-from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.stages.weight_average import WeightAverage
 
 RESULTS = Path(__file__).parents[1] / "experiments" / "results"
 
@@ -47,7 +47,7 @@ class Averaging(TrainingProcessCallback):
         return False, Metrics()
 
     def on_train_end(self, **_: object) -> None:
-        average = torch.from_numpy(self._average.or_else(self._weights()))
+        average = torch.from_numpy(self._average.to_save(self._weights()))
         vector_to_parameters(average, self._network.parameters())
 
     def _weights(self) -> np.ndarray:

@@ -30,6 +30,7 @@ from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
+from fedmoo_app.stages import client_stages
 
 __all__ = ["Contract"]
 
@@ -143,10 +144,8 @@ def _run(
         assert job.federation.data is not None
         if state:
             job.server.restore(state)
-        built = [
-            ClientHost(job.settings.pick(HostSettings), job.federation.data, min(hosts, 2))
-            for _ in range(hosts)
-        ]
+        own, data = job.settings.pick(HostSettings), job.federation.data
+        built = [ClientHost(own, data, client_stages(own), min(hosts, 2)) for _ in range(hosts)]
         for host in built:
             stack.callback(host.close)
         run = _Run(job.server)

@@ -16,7 +16,7 @@ from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.server.round import Observer
-from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.stages.weight_average import WeightAverage
 
 SHARES_OF_THE_ROUNDS = (0.15, 0.4, 1.0)
 # An average's memory, as a share of the rounds so far. The last model has none.
@@ -40,7 +40,7 @@ class Scorer(Observer):
             if server.rounds <= mark:
                 average.add(server.weights)
             if server.rounds == mark:
-                scores = server.model.test_scores(average.or_else(server.weights))
+                scores = server.model.test_scores(average.to_save(server.weights))
                 both = scores[server.model.task.main_metric], scores["loss"]
                 self.scores.append([mark, decay, *(float(f"{each:.4g}") for each in both)])
 

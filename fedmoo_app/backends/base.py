@@ -13,10 +13,9 @@ from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.descent import Stretch
-from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.protocol.exchange import MEMORY, ClientState
 from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
-from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.tally import Tally, total

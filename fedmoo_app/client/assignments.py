@@ -1,7 +1,6 @@
 """A client's samples, objective and state, made into something that a backend can train."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice, tee
 
 import numpy as np
@@ -9,15 +8,11 @@ import torch
 from torch import Tensor
 
 from fedmoo_app.backends.base import Assignment
-from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.rows import Epochs, Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.data.federation import HostData
-from fedmoo_app.privacy.randomness import Stream
-from fedmoo_app.protocol.exchange import NOISED, WITHIN, Pulls, Reply
-from fedmoo_app.protocol.protection import Noising
+from fedmoo_app.protocol.exchange import Penalties, Reply
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.surveys import Tilted
@@ -39,14 +34,14 @@ class Assigner:
         number: int,
         reply: Reply,
         steps: tuple[ClientStep, ...],
-        pulls: Pulls,
+        penalties: Penalties,
         own_steps: int = 0,
     ) -> Assignment:
         """For round `number`. Training writes into the reply's state and metrics."""
         client, settings = reply.client, self._local.settings
         rows, objective = self._data.clients[client].shard.train, self.objective(task, client)
         epochs = Epochs(rows, settings, (self._seed, number, client), own_steps)
-        sizes, tilted = epochs.sizes, Tilted(objective, task) if pulls.tilts else None
+        sizes, tilted = epochs.sizes, Tilted(objective, task) if penalties.tilts else None
 
         def batches() -> Iterator[Batch]:
             orders = epochs.orders()
@@ -59,7 +54,9 @@ class Assigner:
                 rng = generator(self._seed, "augment", number, client)
                 every = (self._local.augmentation(batch, rng) for batch in every)
             if tilted:
-                tilts = (self._tilts(task, order, pulls).split_with_sizes(sizes) for order in again)
+                tilts = (
+                    self._tilts(task, order, penalties).split_with_sizes(sizes) for order in again
+                )
                 every = tilted.following(every, chain.from_iterable(tilts))
             return islice(every, epochs.steps)
 
@@ -74,39 +71,13 @@ class Assigner:
             stretches=None if settings.augment else lambda: self._train.stretches(epochs),
         )
 
-    def made_private(
-        self, own: Assignment, noising: Noising, stream: Stream, model: FlatModel
-    ) -> Assignment:
-        client, seed = self._data.clients[own.client], stream.seed()
-        sgd = PrivateSgd(noising, stream, self._train, client, self._local.augmentation, model)
-
-        def batches() -> Iterator[Batch]:
-            yield from sgd.batches()
-            own.metrics[NOISED] = 1.0
-            if noising.is_adaptive:
-                own.metrics[WITHIN] = sgd.share_within()
-
-        return replace(
-            own,
-            batches=batches,
-            gradients=sgd.gradients,
-            steps_taken=noising.steps,
-            secret_seed=seed,
-        )
-
-    def _tilts(self, task: Task, rows: Indices, pulls: Pulls) -> Tensor:
+    def _tilts(self, task: Task, rows: Indices, penalties: Penalties) -> Tensor:
         groups, targets = self._train.groups(rows), self._data.dataset.y_train[rows]
         tilts = np.zeros(len(rows), np.float32)
-        for name, by_group in pulls.tilts.items():
+        for name, by_group in penalties.tilts.items():
             criterion = self._local.fairness[name]
             keys = groups[criterion.column]
             is_counted = criterion.counted(task, targets, keys)
             for group, tilt in by_group.items():
                 tilts[is_counted & (keys == group)] += tilt
         return torch.from_numpy(tilts)
-
-
-def flipping(own: Assignment, task: Task) -> Assignment:
-    """It takes each class for its opposite number."""
-    last = len(task.schema.class_names) - 1
-    return replace(own, objective=lambda outputs, y: own.objective(outputs, last - y))

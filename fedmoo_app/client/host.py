@@ -1,7 +1,7 @@
 """The clients' side of a round. Every engine calls `ClientHost.answer` and nothing else."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -17,14 +17,13 @@ from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
 from fedmoo_app.client.frozen_file import FrozenFile
 from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
-from fedmoo_app.client.masking import answer_keying
+from fedmoo_app.client.stage import ClientStage, own_answer
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.update_path import UpdatePath
 
 _BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUPS_A_WORKER = 128 * 2**20, 2**20, 6
@@ -44,6 +43,7 @@ class ClientHost:
         self,
         settings: HostSettings,
         data: HostData,
+        stages: Sequence[ClientStage],
         workers: int = 1,
         frozen_file: FrozenFile | None = None,
         model_files: ModelFiles | None = None,
@@ -59,8 +59,8 @@ class ClientHost:
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
             self._held = HeldModels(built.copy(), model_files)
-        self.local = local = LocalTraining(settings.local)
-        self._trainer = Trainer(data, local, self._path, first, settings.model, settings.terms)
+        self._stages, self._trainer = stages, Trainer(settings, data, stages, self._path, first)
+        self.local = self._trainer.local
         self._workers = workers if self.device.type == "cpu" else 1
         self._backends = [first]
         self._idle: SimpleQueue[Backend] = SimpleQueue()
@@ -72,24 +72,23 @@ class ClientHost:
         """One reply a client, in client order; workers run a bounded distance ahead."""
         clients = sorted(request.work)
         if request.is_keying:
-            yield from (answer_keying(request, client) for client in clients)
+            yield from (own_answer(self._stages, request, client) for client in clients)
             return
         if not self._holds_frozen(request):
             yield from (Reply(client, lacks_frozen=True) for client in clients)
             return
         try:
             weights = self.downloaded(request.weights)
-            mean = None if request.mean is None else self._path.unpack_mean(request.mean)
+            if request.baseline and not len(weights):
+                built = self._new_backend().model
+                weights = built.travelling(built.weights()).copy()
+                if digest_of(weights) != request.baseline.start_digest:
+                    yield from (Reply(client, failure=LACKS_START) for client in clients)
+                    return
+            start = self._trainer.received(self.backend, request, weights)
         except (LacksError, ValueError) as error:
             yield from (unreadable(client, error) for client in clients)
             return
-        if request.baseline and not len(weights):
-            built = self._new_backend().model
-            weights = built.travelling(built.weights()).copy()
-            if digest_of(weights) != request.baseline.start_digest:
-                yield from (Reply(client, failure=LACKS_START) for client in clients)
-                return
-        start = self._trainer.start(self.backend, weights, request.server_round, mean)
 
         def serve(backend: Backend, group: list[int]) -> list[Reply]:
             if request.baseline:

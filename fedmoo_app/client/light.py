@@ -4,7 +4,7 @@ It reads the same batches and calls the same machine code as `ClientHost`, so th
 """
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
 from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
 from fedmoo_app.client.site_terms import demands_privacy
+from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.kernels.architecture import Architecture
@@ -84,13 +85,19 @@ def _shaped(model: str, schema: Schema) -> tuple[Stack, Architecture]:
 
 
 class LightHost:
-    def __init__(self, settings: HostSettings, data: HostData, files: ModelFiles) -> None:
+    def __init__(
+        self,
+        settings: HostSettings,
+        data: HostData,
+        stages: Sequence[ClientStage],
+        files: ModelFiles,
+    ) -> None:
         from fedmoo_app.kernels.runtime import CompiledNetwork
 
         stack, architecture = _shaped(settings.model.model, data.dataset.schema)
         self._settings, self._kernels = settings, CompiledNetwork(architecture)
         ((self._client, own),) = data.clients.items()
-        self._shard, self._seed = own.shard, settings.model.seed
+        self._shard, self._seed, self._stages = own.shard, settings.model.seed, stages
         self._train, self._test = Rows(data.dataset, "train"), Rows(data.dataset, "test")
         layout = Layout((Entry("weights", (architecture.parameters,), Role.SHARED),))
         self._path, self._held = UpdatePath(settings.codecs, layout), None
@@ -120,7 +127,7 @@ class LightHost:
             loss = self._kernels.descend(weights, stretches, request.descent, delta, as_change=True)
             reply.metrics["train_loss"] = loss
         reply.client_state = dict(request.client_state.get(self._client, {}))
-        uploader = Uploader(self._path, self._settings.terms, self._seed)
+        uploader = Uploader(self._path, self._stages, self._seed)
         reply.update = uploader.upload(request, reply, delta)
 
     def _score(self, weights: Vector, work: Work, reply: Reply) -> None:

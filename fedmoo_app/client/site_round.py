@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from safetensors.torch import save
@@ -12,13 +13,13 @@ from fedmoo_app.client.held_models import ModelFiles
 from fedmoo_app.client.host import ClientHost
 from fedmoo_app.client.kept_state import KeptState
 from fedmoo_app.client.site_data import model_at, options_at
+from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.data.federation import DataSettings, HostData
-from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.exchange import LOCAL, PERSONAL, Reply, Request, Work
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.checksum import with_checksum
 from fedmoo_app.records.run_folder import DESCRIPTION, ModelDescription
 from fedmoo_app.records.site_config import SiteConfig
-from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 
 
 def answer_as_site(
@@ -26,6 +27,7 @@ def answer_as_site(
     data: HostData,
     config: SiteConfig,
     settings: HostSettings,
+    stages: Sequence[ClientStage],
     reading: DataSettings,
     kept: KeptState,
 ) -> Reply:
@@ -37,7 +39,9 @@ def answer_as_site(
     with (
         torch_threads(settings.threads),
         contextlib.closing(
-            ClientHost(own, data, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names))
+            ClientHost(
+                own, data, stages, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names)
+            )
         ) as host,
     ):
         (reply,) = host.answer(request)

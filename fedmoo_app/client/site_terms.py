@@ -13,9 +13,10 @@ from fedmoo_app.base.registry import is_none
 from fedmoo_app.client.site_budget import SiteBudget
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.protocol.exchange import WITHIN, WORK_SECONDS, Reply, Request, Work
-from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.protocol.exchange import WITHIN, WORK_SECONDS, Penalties, Reply, Request, Work
+from fedmoo_app.protocol.protection import Noising, Terms
 from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.records.site_cards import ScoresSent
 from fedmoo_app.records.site_config import SiteConfig
 
@@ -101,31 +102,33 @@ def _check_subjects_are_its_own(config: SiteConfig, run: ReadOptions) -> None:
 
 def admitted(config: SiteConfig, terms: Terms, run: str, request: Request) -> Request:
     """The part of the request that the site will do. Raises if it breaks the run's promises."""
-    noising, ((client, work),) = request.noising, request.work.items()
+    noising, ((client, work),) = request.get(Noising), request.work.items()
     if terms.privacy:
         is_sound = noising and noising.run == run and 1e-9 <= noising.clip <= 1e6
-        if request.baseline or request.pulls.tilts or work & _OF_TRAINING or not is_sound:
+        tilts = (request.get(Penalties) or Penalties()).tilts
+        if request.baseline or tilts or work & _OF_TRAINING or not is_sound:
             raise FedmooError(UNNOISED_REFUSAL)
-    keying = request.keying.get(client)
+    keying = request.keying_for(client)
     if terms.secure_aggregation and Work.TRAIN in work and not (keying and keying.masking):
         raise FedmooError("it was asked for an update without a mask")
     sent = scores_sent(config, terms)
-    query = request.score_query if terms.privacy == "sample" and sent != "none" else None
+    if terms.privacy != "sample" or sent == "none":
+        request = request.without(ScoreQuery)
     if noising and Work.TRAIN in work and demands_privacy(config):
         SiteBudget(config, terms).take_turn(noising)
     allowed = {client: work & ~_WITHHELD[sent]}
-    return replace(request, work=allowed, score_query=query, withholds_loss=sent != "all")
+    return replace(request, work=allowed, withholds_loss=sent != "all")
 
 
 def released(config: SiteConfig, terms: Terms, request: Request, reply: Reply) -> Reply:
     """Built anew from the fields that may leave. A turn in which it could not train is returned."""
     is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
-    if request.noising and demands_privacy(config):
-        budget, run = SiteBudget(config, terms), request.noising.run
+    if (noising := request.get(Noising)) and demands_privacy(config):
+        budget, run = SiteBudget(config, terms), noising.run
         if is_void:
             budget.return_turn(run)
-        if reply.noised_counts and request.score_query:
-            budget.release(run, request.score_query.noise_multiplier, 0)
+        if reply.noised_counts and (query := request.get(ScoreQuery)):
+            budget.release(run, query.noise_multiplier, 0)
     if reply.failure and terms.privacy:
         logging.getLogger("fedmoo").error("%s", reply.failure)
         return Reply(reply.client, failure=_FAILED)

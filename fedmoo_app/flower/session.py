@@ -31,6 +31,7 @@ from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.plan_traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
+from fedmoo_app.stages.privacy.stage import Privacy
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
@@ -97,7 +98,7 @@ def connect(
         with naming_changed(present.cards, known):
             job = make_job(settings, replace(sites, validates=attendance.validates))
         _reopen_states(job, names, inquiry)
-        privacy = job.server.protection.privacy
+        privacy = job.server.stage(Privacy)
         data = for_sites(job.settings, sites.noised)
         for_nodes = _for_nodes(job.settings, data, privacy.run if privacy else "")
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)

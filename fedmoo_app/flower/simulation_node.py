@@ -9,6 +9,7 @@ from fedmoo_app.client.host import ClientHost
 from fedmoo_app.data.federation import simulate
 from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.stages import client_stages
 
 # One host a process, which all of a Ray actor's nodes share.
 _hosts: dict[NodeSettings, ClientHost] = {}
@@ -28,7 +29,9 @@ def host_for(settings: NodeSettings) -> ClientHost:
             data = simulate(settings.data).data
             assert data is not None
             workers = max(1, granted_cores() // settings.host.threads)
-            _hosts[settings] = ClientHost(settings.host, data, workers)
+            _hosts[settings] = ClientHost(
+                settings.host, data, client_stages(settings.host), workers
+            )
     return _hosts[settings]
 
 

@@ -10,7 +10,6 @@ from fedmoo_app.client import light
 from fedmoo_app.client.data_watch import DataWatch
 from fedmoo_app.client.held_models import ModelFiles
 from fedmoo_app.client.kept_state import KeptState, finish_run, reopen_run
-from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.site import Site
 from fedmoo_app.client.site_budget import SiteBudget
 from fedmoo_app.client.site_terms import (
@@ -21,6 +20,7 @@ from fedmoo_app.client.site_terms import (
     discreetly,
     released,
 )
+from fedmoo_app.client.stage import own_answer
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.flower.messages import (
     Briefing,
@@ -33,6 +33,7 @@ from fedmoo_app.flower.startup import importing_torch
 from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
+from fedmoo_app.stages import client_stages
 
 _STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
 _NOTES, _LACKED = "fedmoo-data-notes", "fedmoo-lacked-columns"
@@ -135,7 +136,7 @@ def answer(
     # Before it spends a turn of its privacy on the request.
     _watch(config, settings, context).check_files()
     if request.is_keying:
-        reply = answer_keying(request, client)
+        reply = own_answer(client_stages(settings.host), request, client)
     else:
         request = admitted(config, terms, settings.run, request)
         with discreetly(terms):
@@ -161,14 +162,14 @@ def _worked(
     kept = KeptState(request.state_tags.get(client, ""), owner)
     passing = context.state.array_records.get(_STATE + owner, ArrayRecord())
     state = {name: array.numpy() for name, array in passing.items()} or kept.state
-    request = replace(request, client_state={client: state})
+    request, stages = replace(request, client_state={client: state}), client_stages(settings.host)
     if _obstacle(settings, config, own.objective, data.dataset.schema):
         with importing_torch():
             from fedmoo_app.client.site_round import answer_as_site
-        reply = answer_as_site(request, data, config, settings.host, settings.data, kept)
+        reply = answer_as_site(request, data, config, settings.host, stages, settings.data, kept)
     else:
         files = ModelFiles(config.name, settings.host.model.model)
-        reply = light.LightHost(settings.host, data, files).answer(request)
+        reply = light.LightHost(settings.host, data, stages, files).answer(request)
     reply = kept.keep_if_possible(reply, request.server_round)
     if reply.client_state or reply.state_tag:
         arrays = {name: Array(values) for name, values in reply.client_state.items()}

@@ -19,9 +19,17 @@ from fedmoo_app.flower.handshake import Attendance, WaitSettings, notify
 from fedmoo_app.flower.messages import Greeting, NodeSettings
 from fedmoo_app.flower.site_directory import SiteDirectory
 from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
-from fedmoo_app.protocol.exchange import LATE, ROUND_TRIP_SECONDS, Closing, Reply, Request, Work
+from fedmoo_app.protocol.exchange import (
+    LATE,
+    ROUND_TRIP_SECONDS,
+    Closing,
+    Reply,
+    Request,
+    Work,
+    is_quorum,
+)
 from fedmoo_app.records.site_cards import SiteCard
-from fedmoo_app.server.stops import MOST_SKIPS_IN_A_ROW, is_quorum
+from fedmoo_app.server.stops import MOST_SKIPS_IN_A_ROW
 
 # A site that does not hear of the run's end only keeps its state.
 _FAREWELL_SECONDS = 30.0

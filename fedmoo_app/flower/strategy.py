@@ -88,7 +88,7 @@ class FedMooStrategy(Strategy):
 
             def warnings() -> list[str]:
                 # A site's name would tell that it was in a cohort.
-                if not isinstance(transport, SiteTransport) or job.server.protection.hides_cohort:
+                if not isinstance(transport, SiteTransport) or job.server.hides_cohort:
                     return []
                 return list(transport.directory.warnings.values())
 

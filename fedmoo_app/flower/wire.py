@@ -18,8 +18,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import ArrayReader, ArrayWriter
+from fedmoo_app.protocol.message import WIRE_CONFIG
 
-FORMAT = 3
+FORMAT = 4
 
 # Up to this many bytes of arrays stand beside the JSON. Flower sends larger ones in chunks.
 _INLINE_BYTES = 2**19
@@ -28,15 +29,7 @@ _MOST_INFLATION, _ALWAYS_INFLATED = 100, 2**22
 
 
 class WireModel(BaseModel):
-    """A loss that is not finite must arrive as such, for the server to judge."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        ser_json_inf_nan="constants",
-        ser_json_bytes="base64",
-        val_json_bytes="base64",
-    )
+    model_config = WIRE_CONFIG | ConfigDict(frozen=True)
 
 
 Kind = TypeVar("Kind", bound=WireModel)

@@ -4,21 +4,24 @@ import enum
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.descent import Descent
-from fedmoo_app.protocol.protection import Keyed, Keying, Noising
-from fedmoo_app.protocol.statistics import ScoreQuery
+from fedmoo_app.protocol.message import Message, Messages
+from fedmoo_app.protocol.protection import Keyed, Keying, Keyings
 from fedmoo_app.tasks.tally import Tally
 
 Value = TypeVar("Value")
+Kind = TypeVar("Kind", bound=Message)
 # A folder of the site's, and the round.
 STATE_TAG = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{12})/(\d{1,12})", re.ASCII)
 # What a client's steps keep from one of its rounds to the next: a value for each parameter, by
 # name. Checkpoints share the arrays, so a step replaces them and never writes into them.
 ClientState = dict[str, SentVector]
+# Its entries for a correction's memory, for a client's local tensors, and for a whole own model.
+MEMORY, LOCAL, PERSONAL = "memory", "local", "personal"
 # What a difference builds on: the model that the client held, or the run's initial weights.
 Lack = Literal["", "base", "start"]
 # By group: its samples, and the sum of a value over them.
@@ -63,8 +66,8 @@ SURVEYS = {"train": Work.SURVEY, "validation": Work.SURVEY | Work.VALIDATE, "tes
 
 
 @dataclass(frozen=True)
-class Pulls:
-    """How hard the server's constraints, and the criteria that it weighs, pull in one round."""
+class Penalties(Message):
+    """This round's weights of the constraints, and of the criteria that the server weighs."""
 
     # By criterion.
     weights: dict[str, float] = field(default_factory=dict)
@@ -81,43 +84,36 @@ class Closing(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """`weights` is float32, or uint8 where a downlink codec packed it. A site that gets
-    other bytes has them in `own_weights`, until `only` makes a request for it alone.
-
-    An update may be `upload_cap` bytes long; 0 is as long as its codec can be. An automatic
-    step is `upload_coarseness` times the update's root mean square; 0 leaves that to the codec.
-
-    `client_state` is what each client's last reply left. The server keeps it for simulated
-    clients; a site keeps its own, which never travels, and `state_tags` say which version counts.
-    `frozen` comes only to clients that answered that they lack the tensors of `frozen_digest`.
-    `mean` is a correction's, for the clients that train. `secrets` are those of secure aggregation,
-    and are kept as the state is. With `noising` or a `Masking`, a client reports no training loss.
-
-    With `baseline`, each client trains a model of its own from `weights`, which may be empty, and
-    scores that one.
-    """
+    """A model, and what each client is to do with it."""
 
     server_round: int
+    # Float32, or bytes where a downlink codec packed it.
     weights: SentEither
     work: dict[int, Work]
+    # What each simulated client's last reply left. A site keeps its own, which never travels.
     client_state: dict[int, ClientState] = field(default_factory=dict)
     frozen_digest: str = ""
+    # Sent only to clients that answered that they lack the tensors of `frozen_digest`.
     frozen: SentPayload | None = None
+    # With it, each client trains and scores a model of its own, from `weights` if there are any.
     baseline: BaselinePlan | None = None
+    # The most bytes of an update; 0 leaves that to the codec.
     upload_cap: int = 0
+    # An automatic step, in root mean squares of the update; 0 leaves that to the codec.
     upload_coarseness: float = 0.0
+    # For sites that get other bytes than `weights`, until `only` makes each its own request.
     own_weights: dict[int, SentPayload] = field(default_factory=dict)
+    # Which version of a site's state counts.
     state_tags: dict[int, str] = field(default_factory=dict)
-    mean: SentPayload | None = None
-    pulls: Pulls = field(default_factory=Pulls)
-    noising: Noising | None = None
-    keying: dict[int, Keying] = field(default_factory=dict)
+    # Those of secure aggregation, which are kept as the state is.
     secrets: dict[int, bytes] = field(default_factory=dict)
+    # From the stages.
+    messages: Messages = field(default_factory=dict)
     # For sites: their local training, if the kernels alone can do it.
     descent: Descent | None = None
+    # For the transport: when to stop waiting, and whether to measure each site's time.
     closing: Closing | None = None
     is_timed: bool = False
-    score_query: ScoreQuery | None = None
     # A site sets it by its own terms, whatever the server sent.
     withholds_loss: bool = False
 
@@ -130,8 +126,30 @@ class Request:
     def is_keying(self) -> bool:
         return Work.KEYS in next(iter(self.work.values()), Work(0))
 
-    def mean_for(self, clients: Iterable[int]) -> SentPayload | None:
-        return self.mean if any(Work.TRAIN in self.work[client] for client in clients) else None
+    @property
+    def message_bytes(self) -> int:
+        """What each client that trains receives beside the model."""
+        return sum(message.nbytes for message in self.messages.values())
+
+    def get(self, kind: type[Kind]) -> Kind | None:
+        return cast(Kind | None, self.messages.get(kind.__name__))
+
+    def keying_for(self, client: int) -> Keying | None:
+        keyings = self.get(Keyings)
+        return keyings.by_client.get(client) if keyings else None
+
+    def including(self, *messages: Message) -> "Request":
+        named = {type(message).__name__: message for message in messages}
+        return replace(self, messages=self.messages | named)
+
+    def without(self, kind: type[Message]) -> "Request":
+        return replace(
+            self, messages={n: m for n, m in self.messages.items() if type(m) is not kind}
+        )
+
+    def messages_for(self, work: Mapping[int, Work]) -> dict[str, Message]:
+        trains = any(Work.TRAIN in each for each in work.values())
+        return {n: m.only(work) for n, m in self.messages.items() if trains or not m.nbytes}
 
     def only(self, clients: Iterable[int]) -> "Request":
         work = {client: self.work[client] for client in clients}
@@ -149,10 +167,13 @@ class Request:
             baseline=plan,
             own_weights=own,
             state_tags=among(self.state_tags, work),
-            keying=among(self.keying, work),
             secrets=among(self.secrets, work),
-            mean=self.mean_for(work),
+            messages=self.messages_for(work),
         )
+
+
+def is_quorum(answered: int, asked: int, quorum: float) -> bool:
+    return answered > 0 and answered / asked >= quorum
 
 
 def among(values: Mapping[int, Value], clients: Iterable[int]) -> dict[int, Value]:
@@ -177,6 +198,10 @@ class Reply:
     secrets: bytes = b""
     # The answer to a `ScoreQuery`.
     noised_counts: list[float] = field(default_factory=list)
+
+
+class BadReplyError(Exception):
+    """Says why the server drops a reply."""
 
 
 class Transport(Protocol):

@@ -1,7 +1,10 @@
 """What the server and the clients say to each other about privacy and masks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from fedmoo_app.protocol.message import Message
 
 # In the ledger, for each client's number that stands beside a key or a share.
 _NUMBER_BYTES = 4
@@ -18,9 +21,14 @@ class Terms:
     secure_aggregation: bool
     exact_scores: bool = False
 
+    @property
+    def withholds_scores(self) -> bool:
+        """The run did not ask for exact scores, so none may steer it or reveal class counts."""
+        return bool(self.privacy) and not self.exact_scores
+
 
 @dataclass(frozen=True)
-class Noising:
+class Noising(Message):
     """A private round. `run` stays the same when the run is resumed.
 
     A client has at most `turns` rounds, each of `steps` steps that sample at `sampling_rate`.
@@ -85,6 +93,14 @@ class Keying:
             + (_nbytes(masking.peers) + 32 if masking else 0)
             + (_nbytes(unmasking.sealed) + len(unmasking.survivors) if unmasking else 0)
         )
+
+
+@dataclass(frozen=True)
+class Keyings(Message):
+    by_client: dict[int, Keying] = field(default_factory=dict)
+
+    def only(self, clients: Mapping[int, object]) -> "Keyings":
+        return Keyings({each: self.by_client[each] for each in clients if each in self.by_client})
 
 
 @dataclass(frozen=True)

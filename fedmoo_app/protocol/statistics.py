@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fedmoo_app.protocol.message import Message
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -34,7 +36,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class ScoreQuery:
+class ScoreQuery(Message):
     """For noised counts of the test samples. Two classes are binned at `edges`, in log-odds."""
 
     noise_multiplier: float

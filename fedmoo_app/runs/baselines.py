@@ -20,6 +20,7 @@ from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.baselines import ask_alone, plan_alone, plan_pooled
 from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.stages import client_stages
 from fedmoo_app.tasks.tally import Tally, total
 
 _MOST_REASONS = 3
@@ -118,7 +119,9 @@ class _BaselineTrainer:
         if settings.model.device != "cpu":
             # The clients may have a GPU where the server has none.
             settings = replace(settings, model=replace(settings.model, device="auto"))
-        with contextlib.closing(ClientHost(settings, self._as_one_client(data, number))) as host:
+        with contextlib.closing(
+            ClientHost(settings, self._as_one_client(data, number), client_stages(settings))
+        ) as host:
             weights, reply = host.baseline(request, number)
         test, validation = model.test_tally(weights), reply.tallies.get("validation")
         if not test.loss < model.task.diverged_loss:

@@ -112,7 +112,7 @@ def _on_classes(job: Job, task: Task, test: Tally) -> Iterator[str]:
     ranks_well = "auc" in intervals and intervals["auc"][0] > 0.5
     is_in_doubt = not ranks_well and bounds[0] <= chance
     guesses = balanced <= chance + (_CLEAR_LEAD if is_in_doubt else _NO_LEAD)
-    if job.server.protection.withholds_scores:
+    if job.server.terms.withholds_scores:
         # Figures by class would give the class counts away.
         yield from [f"{_GUESSING} one class. The noise may outweigh the data."] * guesses
         return

@@ -1,110 +1,132 @@
-"""Each setting says what it needs, and here alone is a need that cannot be met refused."""
+"""Each setting says what it needs. A need that a stage bans, or the run lacks, is refused here."""
 
-import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from fedmoo_app.base.cost import rounded_up
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.base.registry import is_none
+from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.stages import STAGES
+from fedmoo_app.stages.base import Ban, Need
+from fedmoo_app.stages.norm_bound import defence_ban
 from fedmoo_app.strategies.aggregators import aggregator_class
-from fedmoo_app.strategies.attacks import parse_attack
+from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
-from fedmoo_app.strategies.selectors import selector_class
-from fedmoo_app.strategies.selectors.base import Selector
+from fedmoo_app.strategies.selectors import SELECTORS, selector_class
 from fedmoo_app.strategies.surveys import Parity, WorstLoss
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.objectives import uses_label_counts
 from fedmoo_app.tasks.threshold import ThresholdRule
-
-
-class Need(enum.Flag):
-    # Training samples that the server keeps to itself.
-    HELD_OUT = enum.auto()
-    # Every client's data in one place.
-    SIMULATION = enum.auto()
-    VALIDATION_SAMPLES = enum.auto()
-    # Scores during the run, and not only at its end.
-    EVALUATIONS = enum.auto()
-    CLASSES = enum.auto()
-    TWO_CLASSES = enum.auto()
-    # Some clients score the model, and not only the server.
-    SCORERS = enum.auto()
-    LATTICE_DOWNLINK = enum.auto()
-    AUTOMATIC_STEP = enum.auto()
-    # Every enrolled client gets the saved model.
-    EVERY_SCORER = enum.auto()
-    # The model predicts the likelier class.
-    NO_THRESHOLD = enum.auto()
-    # All clients use the model that is saved.
-    ONE_MODEL = enum.auto()
-    # Every parameter that trains travels.
-    NO_LOCAL_TENSORS = enum.auto()
-    REAL_SITES = enum.auto()
-    # No plan has reckoned the bytes of a budget with n-sc clients a round.
-    NO_BUDGETED_PLAN = enum.auto()
-    # Every client tells losses or sums of its training samples.
-    TRAINING_FIGURES = enum.auto()
 
 
 def terms_of(settings: Settings) -> list[Term]:
     return [*parse_criteria(settings.criteria), *parse_constraints(settings.constraints)]
 
 
+def is_defended(settings: Settings) -> bool:
+    return bool(settings.norm_bound) or issubclass(aggregator_class(settings.aggregator), Robust)
+
+
+def is_guarded(settings: Settings) -> bool:
+    """Such a run lies outside the planner's evidence, and its data are not to be measured."""
+    return bool(settings.privacy or settings.secure_aggregation or is_defended(settings))
+
+
 def needs_of(settings: Settings) -> dict[str, Need]:
     """By the key that has them."""
-    scores = Need.VALIDATION_SAMPLES | Need.EVALUATIONS | Need.SCORERS
-    rule = ThresholdRule.parse(settings.threshold)
-    choosing = Need.VALIDATION_SAMPLES | Need.SCORERS if rule.goal else Need(0)
-    # A plan of the whole run chooses the lattice for the others.
-    kept = settings.chosen_keys if settings.plan_scope == "all" else set(DEFAULTS)
-    declared = (
-        *((term.key, True, _needs_of_term(term)) for term in terms_of(settings)),
-        ("correction", not is_none(settings.correction), Need.NO_LOCAL_TENSORS),
-        ("personalise", not is_none(settings.personalise), Need.EVERY_SCORER | Need.NO_THRESHOLD),
-        ("selector", selector_class(settings.selector).needs_held_out, Need.HELD_OUT),
-        ("selector", bool(selector_class(settings.selector).signals), Need.TRAINING_FIGURES),
-        (
-            "aggregator",
-            aggregator_class(settings.aggregator).needs_objective,
-            Need.TRAINING_FIGURES,
-        ),
-        ("target-accuracy", settings.target_accuracy > 0, scores),
-        ("patience", settings.patience > 0, scores),
-        ("threshold", not rule.is_argmax, Need.TWO_CLASSES | choosing),
-        ("positive-class", bool(settings.positive_class), Need.TWO_CLASSES),
-        ("measure-costs", settings.measure_costs, Need.REAL_SITES),
-        ("over-select", settings.over_select > 1, Need.NO_BUDGETED_PLAN),
-        ("baselines", settings.baselines, Need.SCORERS),
-        ("eval-clients", settings.eval_clients == 0 and not settings.privacy, Need.SIMULATION),
-        ("attack", not is_none(settings.attack), Need.SIMULATION),
-        ("attack", parse_attack(settings.attack)[0].flips_labels, Need.CLASSES),
-        ("saved-step", settings.saved_step > 0 and "downlink-codec" in kept, Need.LATTICE_DOWNLINK),
-        (
-            "pace-mb",
-            settings.pace_mb > 0 and {"codec", "downlink-codec"} <= kept,
-            Need.AUTOMATIC_STEP,
-        ),
-    )
     needs: dict[str, Need] = {}
-    for key, applies, need in declared:
+    for key, applies, need in _needs_outside_stages(settings):
         if applies:
+            needs[key] = needs.get(key, Need(0)) | need
+    for stage in STAGES:
+        for key, need in stage.needs(settings.pick(stage.Config)).items():
             needs[key] = needs.get(key, Need(0)) | need
     return needs
 
 
+def _needs_outside_stages(settings: Settings) -> Iterator[tuple[str, object, Need]]:
+    """A key, whether its value has a need, and that need."""
+    for term in terms_of(settings):
+        yield term.key, True, _needs_of_term(term)
+    yield "constraints", not is_none(settings.constraints), Need.FIXED_CLIENTS
+    yield (
+        "objectives",
+        any(map(uses_label_counts, settings.objectives.split("/"))),
+        Need.LABEL_COUNTS,
+    )
+    is_plain = settings.scalarization.strip() == DEFAULTS["scalarization"]
+    yield "scalarization", not is_plain, Need.BATCH_LOSSES
+    yield "priorities", settings.priorities.strip() != "1", Need.UNEQUAL_WEIGHTS
+
+    selector, aggregator = selector_class(settings.selector), aggregator_class(settings.aggregator)
+    yield "selector", selector.needs_held_out, Need.HELD_OUT
+    yield "selector", selector.signals, Need.TRAINING_FIGURES
+    yield "selector", not selector.draws_plainly, Need.FEEDBACK
+    yield "selector", names_user_code(settings.selector, SELECTORS), Need.FIXED_CLIENTS
+    yield "aggregator", aggregator.needs_objective, Need.TRAINING_FIGURES
+    yield "aggregator", not aggregator.needs_only_sum(), Need.SINGLE_UPDATES
+    yield "measure-costs", settings.measure_costs, Need.REAL_SITES | Need.CLIENT_TIMES
+
+    rule, personal = (
+        ThresholdRule.parse(settings.threshold),
+        parse_personalisation(settings.personalise),
+    )
+    steering = Need.VALIDATION_SAMPLES | Need.SCORERS | Need.STEERING_SCORES
+    if personal and personal.local == "batchnorm":
+        steering |= Need.SCORES_OF_LOCAL_STATISTICS
+    yield "target-accuracy", settings.target_accuracy, steering | Need.EVALUATIONS
+    yield "patience", settings.patience, steering | Need.EVALUATIONS
+    yield "threshold", not rule.is_argmax, Need.TWO_CLASSES
+    yield "threshold", rule.goal, steering
+    yield "positive-class", settings.positive_class, Need.TWO_CLASSES
+    yield "eval-clients", settings.eval_clients == 0 and not settings.privacy, Need.SIMULATION
+    yield "baselines", settings.baselines, Need.SCORERS | Need.EXACT_DATA
+    for key in ("pilot", "surrogate", "regressor"):
+        yield key, getattr(settings, key), Need.EXACT_DATA
+
+    codec, is_masked = build_codec(settings.codec), settings.secure_aggregation
+    # A plan of the whole run chooses the lattice for the others.
+    kept = settings.chosen_keys if settings.plan_scope == "all" else set(DEFAULTS)
+    yield "saved-step", settings.saved_step and "downlink-codec" in kept, Need.LATTICE_DOWNLINK
+    yield "pace-mb", settings.pace_mb and {"codec", "downlink-codec"} <= kept, Need.AUTOMATIC_STEP
+    yield "pace-mb", settings.pace_mb, Need.UPDATE_LENGTHS | Need.OWN_ENCODING
+    yield "codec", not (codec.verbatim or codec.coarsens), Need.OWN_ENCODING
+    yield (
+        "codec",
+        settings.has_budget and not (codec.fixed_length or is_masked),
+        Need.UPDATE_LENGTHS,
+    )
+    yield "codec", codec.step and is_masked, Need.FIXED_SUM_STEP
+
+
 def _needs_of_term(term: Term) -> Need:
     need = Need(0) if term.limit is None else Need.ONE_MODEL
+    of_samples = need | Need.TRAINING_FIGURES | Need.FIXED_CLIENTS
     if isinstance(term.criterion, Parity):
-        return need | Need.TWO_CLASSES | Need.NO_THRESHOLD | Need.TRAINING_FIGURES
+        return of_samples | Need.TWO_CLASSES | Need.NO_THRESHOLD
     if isinstance(term.criterion, WorstLoss):
-        return need | Need.EVERY_SCORER | Need.TRAINING_FIGURES
+        return of_samples | Need.EVERY_SCORER | Need.HONEST_CLIENTS
     return need | Need.HELD_OUT if term.criterion.needs_held_out else need
+
+
+def refuse_banned(settings: Settings) -> None:
+    """What would break privacy, masks or a defence. It is refused before any site is met."""
+    bans: list[Ban] = []
+    for stage in STAGES:
+        stage.check(own := settings.pick(stage.Config))
+        bans += stage.bans(own)
+    if issubclass(aggregator_class(settings.aggregator), Robust):
+        bans.append(defence_ban(f"aggregator={settings.aggregator}"))
+    needs = needs_of(settings) if bans else {}
+    for ban in bans:
+        for key in (key for key, need in needs.items() if ban.need in need):
+            problem = f"does not go with {ban.by}: {ban.reason}"
+            raise SettingError(key, settings.as_config()[key], problem, DEFAULTS[key])
 
 
 def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:
@@ -178,22 +200,6 @@ def refuse_unvalidated(settings: Settings, federation: Federation, scorers: list
                     f"draws no client with a validation sample, which {key}={config[key]} needs"
                 )
                 raise SettingError("eval-clients", settings.eval_clients, problem, "all")
-
-
-def refuse_closing(settings: Settings, selector: Selector) -> None:
-    """Those of an early end to a round that show only with the counts."""
-    enrolment = selector.enrolment
-    if not (closing := enrolment.closing):
-        return
-    key = "round-deadline" if closing.seconds else "over-select"
-    if selector.demand(1).downloads > enrolment.n_sc:
-        problem = f"does not go with selector={settings.selector}, whose probes wait for everyone"
-        raise SettingError(key, settings.as_config()[key], problem, DEFAULTS[key])
-    quickest = float(enrolment.round_seconds()[selector.pool].min())
-    is_simulated = not (enrolment.roster.declared_costs or enrolment.measured)
-    if is_simulated and 0 < closing.seconds < quickest:
-        problem = f"is less than the {quickest:.3g} s that the quickest client needs"
-        raise SettingError(key, closing.seconds, problem, rounded_up(2 * quickest))
 
 
 def _has_automatic_step(settings: Settings) -> bool:

@@ -7,6 +7,7 @@ from fedmoo_app.base.text import counted, listed
 from fedmoo_app.records.run_folder import BEST_MODEL
 from fedmoo_app.runs.job import Job
 from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.stages.constraints import Constraints
 from fedmoo_app.strategies.surveys import added
 
 # With fewer samples, a group's rate has a standard error of 0.1.
@@ -14,7 +15,9 @@ _FEWEST_IN_A_GROUP = 25
 
 
 def constraint_warnings(job: Job, last: RoundResult) -> Iterator[str]:
-    standings, local = job.server.constraints.standings(last), job.server.model.local
+    if not (constraints := job.server.stage(Constraints)):
+        return
+    standings, local = constraints.standings(last), job.server.model.local
     heard = last.scorers
     unheard = [job.federation.roster.names[c] for c in job.server.scorers if c not in heard]
     if unheard and standings.keys() & local.surveyed.keys():

@@ -12,17 +12,17 @@ from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import Need, needs_of, terms_of
-from fedmoo_app.runs.privacy_clashes import refuse_unprotected
+from fedmoo_app.runs.clashes import needs_of, refuse_banned, terms_of
 from fedmoo_app.runs.resume import as_it_began, rules_at_the_start, schema_at_the_start
 from fedmoo_app.runs.warm_start import inherited_schema
+from fedmoo_app.stages.base import Need
 from fedmoo_app.strategies.terms import group_columns
 from fedmoo_app.tasks.build import task_class
 
 
 def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> DataSettings:
     """`noised` is a private run's schema, once it has one."""
-    refuse_unprotected(as_it_began(settings))
+    refuse_banned(as_it_began(settings))
     rules, noised = rules_at_the_start(settings), noised or schema_at_the_start(settings)
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     inherited = inherited_schema(settings)

@@ -206,7 +206,7 @@ class _Recorder(Observer):
     ) -> Summary:
         plan = self._job.counts.plan
         progress = progress_so_far(self._server, self._seconds)
-        if not self._server.protection.hides_cohort:
+        if not self._server.hides_cohort:
             progress["cost"]["message_bytes"] = self._transport.message_bytes
         results["clients"] = with_bytes(self._server, results.get("clients", {}))
         summary = Summary(

@@ -10,9 +10,9 @@ from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.records.results import Guarantee
 from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.warm_start import inherited_schema
-from fedmoo_app.server.privacy import Privacy
 from fedmoo_app.server.server import Server
-from fedmoo_app.strategies.attacks import hostile_clients
+from fedmoo_app.stages.attack import Attack
+from fedmoo_app.stages.privacy.stage import Privacy
 
 # The length of the noise in the mean of all clients' updates, in clips, if one step spent epsilon.
 _BEARABLE_NOISE = 1.0
@@ -22,9 +22,9 @@ SEEDED = "This run is not private: privacy-seed fixes its noise, so whoever know
 def protection_fields(settings: Settings, federation: Federation, server: Server) -> dict[str, Any]:
     """Those of a run's `Results`."""
     fields: dict[str, Any] = {}
-    if hostile := _hostile(settings, server):
+    if hostile := _hostile(server):
         fields["hostile_clients"] = hostile
-    if privacy := server.protection.privacy:
+    if privacy := server.stage(Privacy):
         accountant, noise, turns = privacy.accountant, privacy.noise_multiplier, privacy.turns_taken
         path = server.enrolment.update_path
         has_lengths = not (path.codec.fixed_length and path.downlink_codec.fixed_length)
@@ -55,7 +55,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
 
 def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
     """Before training."""
-    if privacy := server.protection.privacy:
+    if privacy := server.stage(Privacy):
         noising, clip = privacy.noising, "adaptive" if privacy.is_adaptive else privacy.clip
         unit = "subject" if privacy.subject_columns else settings.privacy
         yield (
@@ -67,22 +67,22 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
         if share := privacy.statistics_share:
             yield f"Noised statistics and scores take {share:.0%} of that budget."
         yield from (f"Warning: {warning}" for warning in noise_warnings(server))
-        if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.is_secret:
+        if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.hides_cohort:
             yield f"Clients take turns, each in at most {counted(noising.turns, 'round')}."
         yield from (f"Note: {note}." for note in noise_notes(server))
-    if hostile := _hostile(settings, server):
+    if hostile := _hostile(server):
         yield f"Attack: {settings.attack}, by client {listed(hostile, 10)}."
 
 
 def noise_notes(server: Server) -> Iterator[str]:
-    privacy, even_rate = server.protection.privacy, server.enrolment.n_sc / server.enrolment.n_ac
-    if privacy and privacy.is_secret and privacy.noising.sampling_rate > 1.5 * even_rate:
+    privacy, even_rate = server.stage(Privacy), server.enrolment.n_sc / server.enrolment.n_ac
+    if privacy and privacy.hides_cohort and privacy.noising.sampling_rate > 1.5 * even_rate:
         yield "the cheapest client's chance sets the noise; selector=uniform needs less"
 
 
 def noise_warnings(server: Server) -> Iterator[str]:
     """Known before training."""
-    privacy, clients = server.protection.privacy, server.enrolment.n_ac
+    privacy, clients = server.stage(Privacy), server.enrolment.n_ac
     if privacy and privacy.is_of_clients:
         terms = privacy.terms
         noise = noise_for_one_step(terms.epsilon, terms.delta)
@@ -95,9 +95,9 @@ def noise_warnings(server: Server) -> Iterator[str]:
             )
 
 
-def _hostile(settings: Settings, server: Server) -> list[str]:
-    names = server.enrolment.roster.names
-    return [names[client] for client in hostile_clients(settings.attack, len(names), settings.seed)]
+def _hostile(server: Server) -> list[str]:
+    attack, names = server.stage(Attack), server.enrolment.roster.names
+    return [names[client] for client in attack.hostile] if attack else []
 
 
 def _statement(settings: Settings, federation: Federation, privacy: Privacy, epsilon: float) -> str:
@@ -144,7 +144,7 @@ def _has_exact_scores(settings: Settings, privacy: Privacy) -> bool:
 
 
 def _not_covered(settings: Settings, federation: Federation, server: Server) -> Iterator[str]:
-    privacy = server.protection.privacy
+    privacy = server.stage(Privacy)
     assert privacy is not None
     if settings.privacy_seed:
         yield "everything, since privacy-seed fixes the noise"
@@ -166,11 +166,11 @@ def _not_covered(settings: Settings, federation: Federation, server: Server) -> 
         yield f"the validation and test samples, whose scores have no noise ({asker}){chosen}"
     elif federation.data:
         yield "the simulation's test set, whose overall scores have no noise"
-    if settings.personalise:
-        yield "the clients' own models"
+    for stage in server.stages:
+        yield from stage.reveals()
     if settings.init_from:
         yield "what the model of init-from had learned"
-    if server.protection.hides_cohort:
+    if server.hides_cohort:
         yield "who was selected, to whoever sees the network or the server's terminal"
     else:
         yield "who took part in which round"

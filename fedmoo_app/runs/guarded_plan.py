@@ -15,9 +15,8 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
-from fedmoo_app.server.private_selection import largest_cohort
-from fedmoo_app.server.secret_costs import margin_of
-from fedmoo_app.server.secure_sum import most_key_bytes
+from fedmoo_app.stages.masks.secure_sum import most_key_bytes
+from fedmoo_app.stages.privacy.sampling import largest_cohort, margin_of
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.disagreements import Tolerance
 from fedmoo_app.records.checkpoint import State
@@ -13,7 +12,7 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.resume import rules_at_the_start
-from fedmoo_app.strategies.selectors import SELECTORS
+from fedmoo_app.stages.base import Need
 
 
 def with_late_site(job: Job, card: SiteCard) -> Job:
@@ -48,15 +47,7 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
 
 def _check_may_join(job: Job, card: SiteCard) -> None:
     settings, model = job.settings, job.server.model
-    fixed_by = {
-        "privacy": settings.privacy,
-        "secure-aggregation": settings.secure_aggregation,
-        "correction": not is_none(settings.correction),
-        "constraints": not is_none(settings.constraints),
-        "criteria": model.local.surveyed,
-        "selector": names_user_code(settings.selector, SELECTORS),
-    }
-    if key := next(filter(fixed_by.get, fixed_by), ""):
+    for key in (key for key, need in needs_of(settings).items() if Need.FIXED_CLIENTS in need):
         raise FedmooError(f"{key}={settings.as_config()[key]} depends on who began the run")
     if model.base_digest and card.base_digest != model.base_digest:
         raise FedmooError("its copy of the pretrained model differs from the server's")

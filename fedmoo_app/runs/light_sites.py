@@ -10,6 +10,8 @@ from fedmoo_app.tasks.stacks import STACKS
 
 
 def setting_that_needs_torch(settings: Settings) -> str:
+    from fedmoo_app.runs.clashes import needs_of
+    from fedmoo_app.stages.base import Need
     from fedmoo_app.strategies.scalarization import Scalarization
     from fedmoo_app.strategies.selectors import selector_class
 
@@ -19,7 +21,12 @@ def setting_that_needs_torch(settings: Settings) -> str:
         "criteria": not mix.is_the_clients_own or mix.penalties() is None,
         "selector": Work.GRADIENT_NORM in selector_class(settings.selector).signals,
     }
-    return setting_that_plainly_needs_torch(settings) or _first(needs, settings)
+    declared = {key: Need.TORCH in need for key, need in needs_of(settings).items()}
+    return (
+        setting_that_plainly_needs_torch(settings)
+        or _first(needs, settings)
+        or _first(declared, settings)
+    )
 
 
 def setting_that_plainly_needs_torch(settings: Settings) -> str:

@@ -9,19 +9,21 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.settings import Settings
+from fedmoo_app.stages import client_stages
 
 
 class LocalTransport:
     def __init__(self, settings: HostSettings, federation: Federation, cores: int = 0) -> None:
         assert federation.data is not None, "the local engine simulates its clients"
         workers = max(1, (cores or usable_cores()) // settings.threads)
-        self.host = ClientHost(settings, federation.data, workers, beside_server=True)
+        self.host = ClientHost(
+            settings, federation.data, client_stages(settings), workers, beside_server=True
+        )
         self.message_bytes = 0
 
     def exchange(self, request: Request) -> Iterator[Reply]:
-        self.message_bytes += request.weights.nbytes
-        for payload in (request.frozen, request.mean):
-            self.message_bytes += 0 if payload is None else payload.nbytes
+        self.message_bytes += request.weights.nbytes + request.message_bytes
+        self.message_bytes += 0 if request.frozen is None else request.frozen.nbytes
         for reply in self.host.answer(request):
             if reply.update is not None:
                 self.message_bytes += reply.update.nbytes

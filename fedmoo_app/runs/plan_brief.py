@@ -7,10 +7,11 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.runs.clashes import Need, needs_of
+from fedmoo_app.runs.clashes import needs_of
 from fedmoo_app.runs.plan_classes import are_classes_apart, covering_pool_size
 from fedmoo_app.runs.plan_limits import MEASURED_TASKS, novelty_of
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.stages.base import Need
 from fedmoo_app.strategies.local_training import longest_gradient
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.surrogate.brief import Brief

@@ -6,13 +6,13 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, Plan, SafePlan
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.arrays import NAME as ARRAYS
+from fedmoo_app.runs.clashes import is_guarded
 from fedmoo_app.runs.guarded_plan import guarded_plan
 from fedmoo_app.runs.plan_classes import checked_for_classes
 from fedmoo_app.runs.plan_counts import plan_counts
 from fedmoo_app.runs.plan_limits import traffic_warnings
 from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.plan_whole import plan_whole_run
-from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.surrogate.question import share_to_keep

@@ -34,6 +34,7 @@ from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_fro
 from fedmoo_app.runs.model_file import description_in, model_file
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
+from fedmoo_app.stages.privacy.stage import Privacy
 
 _FREE_KEYS = {"device", "precision", "threads", "wait-timeout", "round-timeout", "tensorboard"}
 _FREE_KEYS |= {"output-dir", "resume", "data-dir", "round-deadline", "accept-differences"}
@@ -236,7 +237,7 @@ class Checkpointer:
     ) -> None:
         self._folder, self._server = folder, server
         server.states.spill_to(folder.path / CLIENT_STATE)
-        if privacy := server.protection.privacy:
+        if privacy := server.stage(Privacy):
             privacy.turns.keep_in(folder.path / PRIVACY_LOG)
         self.boundary = server.state()
         self._identity = Checkpoint(
@@ -258,7 +259,7 @@ class Checkpointer:
     def note_boundary(self) -> None:
         self.boundary = self._server.state()
         # Real sites keep their state of only the last few rounds, and a lost round costs privacy.
-        is_urgent = self._server.states.tags or self._server.protection.privacy
+        is_urgent = self._server.states.tags or self._server.stage(Privacy)
         if is_urgent or time.monotonic() >= self._due:
             self.write()
 

@@ -8,6 +8,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.runs.plan_classes import covering_pool_size
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.server import Server
+from fedmoo_app.stages.privacy.stage import Privacy
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
 from fedmoo_app.strategies.selectors.class_cover import missing_classes
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
@@ -18,7 +19,7 @@ _MOST_STEADY_WEIGHT = 2
 
 def selection_lines(setup: Setup, server: Server) -> Iterator[str]:
     selector, pool, costs = setup.settings.selector, server.selector.pool, server.enrolment.costs
-    if server.protection.privacy and not server.protection.hides_cohort:
+    if server.stage(Privacy) and not server.hides_cohort:
         selector = "in turn"
     if costs.priced:
         yield (

@@ -1,7 +1,6 @@
 """Where the settings are dealt out: each part of a run gets its own few values here."""
 
 import copy
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,12 +10,11 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
-from fedmoo_app.protocol.exchange import Closing
+from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import needs_of, refuse_closing, refuse_unmet, refuse_unvalidated
+from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
-from fedmoo_app.runs.privacy_clashes import is_defended
 from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
@@ -25,13 +23,14 @@ from fedmoo_app.server.downloads import Downlink
 from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
-from fedmoo_app.server.privacy import has_exact_scores
-from fedmoo_app.server.private_selection import private_selector
-from fedmoo_app.server.protection import Protection, ProtectionSettings
 from fedmoo_app.server.schedule import Schedule
-from fedmoo_app.server.server import Server
+from fedmoo_app.server.server import Rules, Server
 from fedmoo_app.server.stops import StopSettings
-from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.stages import STAGES
+from fedmoo_app.stages.base import Run
+from fedmoo_app.stages.deadline import Deadline, over_selected
+from fedmoo_app.stages.privacy.sampling import private_selector
+from fedmoo_app.stages.privacy.stage import has_exact_scores
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
@@ -101,49 +100,56 @@ class Setup:
             # No selector would come to that pool by itself.
             is_enrolled = np.isin(np.arange(len(roster)), np.asarray(resumed_pool))
             admission = Admission(is_enrolled, is_enrolled)
-        asked = min(n_ac, math.ceil(round(n_sc * settings.over_select, 6)))
-        closing = Closing(n_sc * (asked > n_sc), settings.round_deadline)
+        asked, closing = over_selected(settings.pick(Deadline.Config), n_ac, n_sc)
         enrolment = Enrolment(
             roster,
             costs,
             admission,
             n_ac,
-            max(asked, n_sc),
+            asked,
             settings.seed,
             iid=self.federation.iid,
             presence=costs.availability if self.federation.data else np.ones(len(roster)),
             training_seconds=seconds,
             update_path=self.path,
             resumed_pool=resumed_pool,
-            closing=closing if any(closing) else None,
+            closing=closing,
             knows_times=self.federation.data is not None or costs.timed,
-            extra_bytes=any(closing) * (self.training_bytes - self.path.usual_nbytes),
+            extra_bytes=bool(closing) * (self.training_bytes - self.path.usual_nbytes),
             measured=Measured(costs, seconds) if settings.measure_costs else None,
         )
         self.admission.check_counts(n_ac, n_sc)
         selector = build_selector(settings.selector, enrolment)
-        refuse_closing(settings, selector)
-        protection = settings.pick(ProtectionSettings)
+        terms, threshold = settings.pick(Terms), ThresholdRule.parse(settings.threshold)
         if settings.privacy:
-            selector = private_selector(selector, protection.terms, self._stores_who_trained)
+            selector = private_selector(selector, terms, self._stores_who_trained)
         aggregator = build_aggregator(settings.aggregator, self.model.layout.shapes)
         if n_sc < aggregator.least_cohort:
             problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
             raise SettingError("n-sc", n_sc, problem, aggregator.least_cohort)
-        server = Server(
-            self.model,
-            selector,
-            aggregator,
+        parts = self.model, selector, aggregator
+        run = Run(
+            *parts,
+            self.federation,
+            self.schedule,
+            threshold,
+            terms,
+            settings.quorum,
+            settings.codec,
+        )
+        for kind in STAGES:
+            if stage := kind.build(settings.pick(kind.Config), run):
+                run.stages.append(stage)
+        rules = Rules(
             self.schedule,
             settings.pick(StopSettings),
             settings.pick(Limits),
             Pace(settings.upload_share, self.path) if settings.pace_mb else None,
-            ThresholdRule.parse(settings.threshold),
-            self._downlink(enrolment),
-            WeightAverage(settings.weight_average),
-            Protection(protection, self.model, selector, self.federation, aggregator),
+            threshold,
+            terms,
             keeps_start=settings.baselines or self.path.sends_differences,
         )
+        server = Server(*parts, self._downlink(enrolment), run.stages, rules)
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
         server.check_budget()
         return server

@@ -19,7 +19,7 @@ _MOST_CLIENTS_CELLS = 20_000
 def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
     """What holds for failed runs too."""
     n_ac, n_sc, ledger = server.enrolment.n_ac, server.enrolment.n_sc, server.ledger
-    closing, is_secret = server.enrolment.closing, server.protection.hides_cohort
+    closing, is_secret = server.enrolment.closing, server.hides_cohort
     parameters, downlink = server.model.layout.parameters, server.schedule.downlink
     return {
         "metric": server.model.task.main_metric,
@@ -47,7 +47,7 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
 def with_bytes(server: Server, clients: Mapping[str, ClientScores]) -> dict[str, ClientScores]:
     """Every enrolled client, scored or not, with its traffic so far."""
     # A client's bytes would tell how often it was drawn.
-    if server.protection.hides_cohort or not (directions := server.ledger.directions):
+    if server.hides_cohort or not (directions := server.ledger.directions):
         return dict(clients)
     names = server.enrolment.roster.names
     return {
@@ -93,7 +93,7 @@ def _overall_evidence(server: Server, last: RoundResult, task: Task) -> dict[str
         return {"test_samples": noised.samples, "intervals": noised.intervals}
     if not (overall := last.overall_test()):
         return {}
-    if not (server.protection.withholds_scores and last.central_test):
+    if not (server.terms.withholds_scores and last.central_test):
         return task.evidence(overall)
     # The class counts would follow from any other interval.
     intervals = {name: each for name, each in task.intervals(overall).items() if name == "accuracy"}

@@ -17,12 +17,11 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.protocol.exchange import LOCAL, PERSONAL, ClientState
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.strategies.local_training import LocalTraining
-from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
 from fedmoo_app.strategies.surveys import survey
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.tally import Tally

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from fedmoo_app.protocol.exchange import (
     PERSONAL_SPLITS,
     STATE_TAG,
     SURVEYS,
-    WITHIN,
+    BadReplyError,
     ClientState,
     Reply,
     Request,
@@ -25,8 +25,7 @@ from fedmoo_app.protocol.exchange import (
 from fedmoo_app.protocol.layout import LARGEST_STEP
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.model import ServerModel
-from fedmoo_app.strategies.corrections import MEMORY
-from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
+from fedmoo_app.server.stage import ServerStage
 from fedmoo_app.strategies.update_path import Update, UpdatePath
 from fedmoo_app.tasks.tally import Tally
 
@@ -40,10 +39,6 @@ _METRICS = {
 }
 _TALLIES = {"validation": Work.VALIDATE, "test": Work.TEST}
 _TALLIES |= dict.fromkeys(PERSONAL_SPLITS.values(), Work.PERSONALISE)
-
-
-class BadReplyError(Exception):
-    """Says why a reply is dropped."""
 
 
 @dataclass(frozen=True)
@@ -84,16 +79,15 @@ class ReplyChecker:
         weights: Vector,
         cap: int,
         terms: Terms,
+        stages: Sequence[ServerStage],
     ) -> None:
-        self._terms = terms
+        self._terms, self._metrics = terms, [name for stage in stages for name in stage.metrics]
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
         self._surveyed, layout = model.local.surveyed, model.layout
         self._has_local = bool(layout.local)
         self._kept = dict.fromkeys((*path.keeps, *model.local.keeps), path.parameters)
-        if model.local.correction:
-            self._kept[MEMORY] = path.parameters
-        if model.local.personalisation:
-            self._kept |= {LOCAL: layout.local} if layout.local else {PERSONAL: len(weights)}
+        for stage in stages:
+            self._kept |= stage.client_state()
         buffers = weights[path.parameters :].astype(float)
         self._highest = np.maximum(layout.largest_change, LARGEST_STEP * abs(buffers))
         self._lowest = np.where(layout.non_negative, -buffers.clip(0), -np.inf)
@@ -109,8 +103,9 @@ class ReplyChecker:
             update = self._update(reply.update)
             if tells_losses:
                 sound.metrics["train_loss"] = _metric(reply, "train_loss")
-            elif self._terms.privacy and WITHIN in reply.metrics:
-                sound.metrics[WITHIN] = _metric(reply, WITHIN)
+            for name in self._metrics:
+                if name in reply.metrics:
+                    sound.metrics[name] = _metric(reply, name)
         if work & (Work.TRAIN | Work.PERSONALISE):
             sound.client_state = self._state(reply.client_state)
             sound.state_tag = reply.state_tag if STATE_TAG.fullmatch(reply.state_tag) else ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedmoo_app.protocol.exchange import Lack, Reply, Request, Transport
+from fedmoo_app.protocol.exchange import Lack, Reply, Request, Transport, Work
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
@@ -50,8 +50,7 @@ class Resupply:
     def _with_whole(self, request: Request, lack: Lack) -> Iterator[Reply]:
         whole, paid = self.download.whole(with_start=lack == "start"), []
         for client in request.work:
-            mean = request.mean_for([client])
-            nbytes = whole.nbytes + (0 if mean is None else mean.nbytes)
+            nbytes = whole.nbytes + request.message_bytes * (Work.TRAIN in request.work[client])
             if self._spend(nbytes):
                 self._whole_models.append((client, nbytes))
                 paid.append(client)

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.server.aggregation import Aggregation
 from fedmoo_app.server.replies import CheckedReply
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.traffic import RoundTraffic
@@ -23,21 +26,38 @@ class Observer:
         """Nothing more will be added to it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Round:
-    """One that is open. `scored` is the result that the `scorers`' scores belong to, if any."""
+    """One that is open. The stages may change it."""
 
-    request: Request
     traffic: RoundTraffic
+    # The enrolled clients that can be asked.
     present: Clients
+    # The clients that score the model which they receive, and the result that gets their scores.
     scorers: Clients
     scored: RoundResult | None
+    opened_at: float = 0.0
+    # How many would be present if no site were away or busy.
+    reachable: int = 0
+    # Those that get the model whether they are selected or not.
+    listeners: Clients = field(default_factory=lambda: np.empty(0, np.int64))
     cohort: Cohort = field(default_factory=dict)
+    # Members of the cohort that cannot train.
+    excused: set[int] = field(default_factory=set)
     # The cohort's updates that a probe has already brought.
     probed: list[CheckedReply] = field(default_factory=list)
-    opened_at: float = 0.0
     # The number of updates of which the quorum is a share.
     due: int = 0
+    # Whether the updates that arrive are scaled up for those that do not.
+    rescales: bool = True
+    # Whether clients may be hostile, so that their buffers are combined by the median.
+    is_robust: bool = False
+    request: Request = field(init=False)
+    aggregation: Aggregation = field(init=False)
+
+    @property
+    def number(self) -> int:
+        return self.traffic.template.server_round
 
     @property
     def scorers_due(self) -> int:

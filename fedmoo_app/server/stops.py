@@ -1,11 +1,15 @@
-"""When a run has gone well enough, or too badly, to go on."""
+"""When a run has gone well enough, or too badly, to go on, and its best model so far."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
-from fedmoo_app.protocol.exchange import LATE, NOT_FINITE
+from fedmoo_app.protocol.exchange import LATE, NOT_FINITE, is_quorum
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
@@ -13,10 +17,6 @@ from fedmoo_app.tasks.tally import Tally
 
 # With 30% of replies lost, a cohort of three misses this many quorums in a row once in 200,000.
 MOST_SKIPS_IN_A_ROW = 8
-
-
-def is_quorum(answered: int, asked: int, quorum: float) -> bool:
-    return answered > 0 and answered / asked >= quorum
 
 
 def validated(result: RoundResult, asked: int, quorum: float) -> Tally | None:
@@ -63,6 +63,32 @@ class EarlyStop:
 
     def restore(self, state: State) -> None:
         self._best_loss, self._evaluations_since = state["best_loss"], state["evaluations_since"]
+
+
+@dataclass(frozen=True)
+class BestModel:
+    """The model with the lowest pooled validation loss.
+
+    `download` is the model as its scorers got it, so a downlink codec may have packed it.
+    Of two classes, `ranks` are the validation samples', from which any threshold rule can choose.
+    """
+
+    server_round: int
+    loss: float
+    download: NDArray[Any]
+    ranks: bytes
+
+    def state(self, held: State) -> State:
+        """Weights that are among the checkpoint's `held` ones are only named."""
+        same = (name for name, each in held.items() if each is self.download)
+        ranks = np.frombuffer(self.ranks, np.uint8)
+        return vars(self) | {"download": next(same, self.download), "ranks": ranks}
+
+    @classmethod
+    def restored(cls, state: State, held: State) -> "BestModel":
+        download = state["download"]
+        download = held[download] if isinstance(download, str) else download
+        return cls(state["server_round"], state["loss"], download, state["ranks"].tobytes())
 
 
 class Health:

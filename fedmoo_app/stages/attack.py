@@ -1,15 +1,35 @@
 """`attack`: simulated clients that are hostile, to try the defences on."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from fedmoo_app.base.registry import Method, Number, is_none, look_up
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.client.stage import ClientStage, Visit
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import (
+    Reply,
+    Request,
+)
+from fedmoo_app.protocol.message import Message
+from fedmoo_app.stages.base import Need, Run, Stage
+
+if TYPE_CHECKING:
+    from fedmoo_app.backends.base import Assignment
 
 
 @dataclass(frozen=True)
-class Attack:
+class AttackKeys:
+    attack: str
+
+
+@dataclass(frozen=True)
+class Tactic:
     """A hostile client multiplies its update by `factor`, or takes class k for class K - 1 - k."""
 
     factor: float = 1.0
@@ -18,23 +38,60 @@ class Attack:
 
 _SHARE = Number("the share of clients, from 0 to 1", 0.2, lambda share: 0 <= share <= 1)
 ATTACKS = {
-    "sign-flip": Method(Attack(factor=-1), _SHARE),
-    "label-flip": Method(Attack(flips_labels=True), _SHARE),
-    "scale": Method(Attack(factor=100), _SHARE),
+    "sign-flip": Method(Tactic(factor=-1), _SHARE),
+    "label-flip": Method(Tactic(flips_labels=True), _SHARE),
+    "scale": Method(Tactic(factor=100), _SHARE),
 }
 
 
-def parse_attack(spec: str) -> tuple[Attack, float]:
+def _parsed(spec: str) -> tuple[Tactic, float]:
     """With the share of clients that make it."""
     if is_none(spec):
-        return Attack(), 0.0
+        return Tactic(), 0.0
     attack, (share,) = look_up("attack", spec, ATTACKS)
     return attack, share
 
 
-def hostile_clients(spec: str, clients: int, seed: int) -> dict[int, Attack]:
-    attack, share = parse_attack(spec)
-    if not share:
-        return {}
-    drawn = generator(seed, "attack").permutation(clients)[: round(share * clients)]
-    return dict.fromkeys(np.sort(drawn).tolist(), attack)
+@dataclass(frozen=True)
+class Hostile(Message):
+    clients: list[int]
+
+
+class AttackClient(ClientStage):
+    message = Hostile
+
+    def assign(self, visit: Visit, assignment: Assignment) -> Assignment:
+        if not self._tactic(visit.request, assignment.client).flips_labels:
+            return assignment
+        last, objective = len(visit.backend.task.schema.class_names) - 1, assignment.objective
+        return replace(assignment, objective=lambda outputs, y: objective(outputs, last - y))
+
+    def on_update(self, request: Request, reply: Reply, parameters: Vector) -> None:
+        parameters *= np.float32(self._tactic(request, reply.client).factor)
+
+    def _tactic(self, request: Request, client: int) -> Tactic:
+        """It comes from the settings, in which a real site refuses any attack."""
+        hostile = request.get(Hostile)
+        is_hostile = hostile and client in hostile.clients
+        return _parsed(self.settings.local.attack)[0] if is_hostile else Tactic()
+
+
+@dataclass
+class Attack(Stage):
+    name, Config, Client = "attack", AttackKeys, AttackClient
+
+    hostile: list[int]
+
+    @classmethod
+    def build(cls, config: AttackKeys, run: Run) -> Self | None:
+        share, clients = _parsed(config.attack)[1], len(run.federation.roster)
+        order = generator(run.selector.enrolment.seed, "attack").permutation(clients)
+        return cls(sorted(order[: round(share * clients)].tolist())) if share else None
+
+    @classmethod
+    def needs(cls, config: AttackKeys) -> dict[str, Need]:
+        classes = Need.CLASSES if _parsed(config.attack)[0].flips_labels else Need(0)
+        return {} if is_none(config.attack) else {"attack": Need.SIMULATION | classes}
+
+    def broadcast(self) -> Sequence[Message]:
+        return [Hostile(self.hostile)]

@@ -1,97 +1,119 @@
-"""All the weights that the server sets, and how a round's result stands against the limits."""
+"""`constraints`, and the criteria of clients' samples: the server sets their weights each round."""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Pulls, Reply, Survey
+from fedmoo_app.protocol.exchange import (
+    Penalties,
+    Reply,
+    Survey,
+    Work,
+)
+from fedmoo_app.protocol.message import Message
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.model import ServerModel
-from fedmoo_app.server.multipliers import Gaps, Losses, Value
-from fedmoo_app.server.round_result import RoundResult
-from fedmoo_app.strategies.criteria import Criterion
-from fedmoo_app.strategies.selectors.base import Cohort, Selector
-from fedmoo_app.strategies.surveys import Parity
-from fedmoo_app.strategies.terms import Term
+from fedmoo_app.server.stage import Duties
+from fedmoo_app.stages.base import Run, Stage
+
+if TYPE_CHECKING:
+    from fedmoo_app.server.round import Round
+    from fedmoo_app.server.round_result import RoundResult
+    from fedmoo_app.strategies.terms import Term
 
 
-class Constraints:
-    def __init__(self, model: ServerModel, selector: Selector) -> None:
-        self._model, self._local, roster = model, model.local, selector.enrolment.roster
-        pool, alpha = selector.pool, model.local.scalarization.alpha
+@dataclass(frozen=True)
+class ConstraintKeys:
+    constraints: str
+
+
+class Constraints(Stage):
+    """Clients add the `Penalties` to their loss, as a step of local training.
+
+    What each criterion needs is declared with the other criteria's, in `runs/clashes.py`.
+    """
+
+    name, Config = "constraints", ConstraintKeys
+
+    def __init__(self, run: Run) -> None:
+        # Late, as criteria need torch.
+        from fedmoo_app.strategies.multipliers import Multipliers
+
+        self._model, self._local = run.model, run.model.local
+        local, roster, pool = self._local, run.selector.enrolment.roster, run.selector.pool
         self._shares = shares = roster.importance / roster.importance[pool].sum()
-        self._steps = float(shares[pool] @ model.local.steps_counted(roster.sizes[pool]))
-        self._multipliers: dict[Term, Gaps | Losses | Value] = {}
-        for term in model.local.terms:
-            if isinstance(term.criterion, Parity):
-                self._multipliers[term] = Gaps(term, alpha, shares, roster.sizes.astype(float))
-            elif not isinstance(term.criterion, Criterion):
-                self._multipliers[term] = Losses(term, alpha, len(roster), len(pool))
-            elif term.limit is not None:
-                self._multipliers[term] = Value(term, term.criterion)
-        self.weighs_clients = any(isinstance(each, Losses) for each in self._multipliers.values())
-        if self.weighs_clients and selector.enrolment.n_sc == 1 < len(pool):
+        self._steps = float(shares[pool] @ local.steps_counted(roster.sizes[pool]))
+        self._multipliers = Multipliers(
+            local.terms, local.scalarization.alpha, shares, roster.sizes.astype(float), len(pool)
+        )
+        self.weighs_clients = bool(self._multipliers.losses)
+        if self.weighs_clients and run.selector.enrolment.n_sc == 1 < len(pool):
             raise SettingError("n-sc", 1, "leaves worst-loss no client to weigh against another", 2)
         self._surveys: dict[int, dict[str, Survey]] = {}
 
-    def pulls(self) -> Pulls:
-        pulls = Pulls()
-        for term, own in self._multipliers.items():
-            if isinstance(own, Value):
-                pulls.weights[term.spec] = own.weight
-            elif isinstance(own, Gaps):
-                for group, tilt in own.tilts.items():
-                    tilts = pulls.tilts.setdefault(term.spec, {})
-                    tilts[group] = tilts.get(group, 0.0) + tilt
-        return pulls
+    @classmethod
+    def build(cls, config: ConstraintKeys, run: Run) -> Self | None:
+        return cls(run) if run.model.local.surveyed or run.model.local.restrained else None
+
+    def duties(self, duties: Duties) -> Duties:
+        return duties._replace(train=duties.train | Work.SURVEY) if self._local.surveyed else duties
+
+    def broadcast(self) -> Sequence[Message]:
+        penalties = Penalties({t.spec: own.weight for t, own in self._multipliers.values.items()})
+        for term, gaps in self._multipliers.gaps.items():
+            for group, tilt in gaps.tilts.items():
+                tilts = penalties.tilts.setdefault(term.spec, {})
+                tilts[group] = tilts.get(group, 0.0) + tilt
+        return [penalties]
 
     def factors(self) -> np.ndarray | None:
-        """By client. Their mean over the pool's data is 1."""
-        own = [each.multipliers for each in self._multipliers.values() if isinstance(each, Losses)]
+        """Of each client's weight. Their mean over the pool's data is 1."""
+        own = [each.multipliers for each in self._multipliers.losses.values()]
         if not any(each.any() for each in own):
             return None
         multipliers = np.sum(own, axis=0)
         return np.asarray((1 + multipliers / self._shares) / (1 + multipliers.sum()))
 
-    def weighed(self, cohort: Cohort) -> Cohort:
-        """With more weight for the clients that are served worst, and the same in all."""
-        if not cohort or (factors := self.factors()) is None:
-            return cohort
-        clients, weights = list(cohort), np.array(list(cohort.values()))
-        shifted = weights * factors[clients]
-        return dict(zip(clients, (shifted * weights.sum() / shifted.sum()).tolist(), strict=True))
-
-    def open_round(self) -> None:
+    def open(self, current: Round) -> None:
+        """The clients that are served worst get more weight, and the sum stays the same."""
         self._surveys = {}
+        if current.cohort and (factors := self.factors()) is not None:
+            clients, weights = list(current.cohort), np.array(list(current.cohort.values()))
+            shifted = weights * factors[clients]
+            shifted = shifted * weights.sum() / shifted.sum()
+            current.cohort = dict(zip(clients, shifted.tolist(), strict=True))
 
-    def observe(self, reply: Reply) -> None:
-        """Of a client of the cohort."""
+    def on_reply(self, current: Round, reply: Reply) -> None:
         self._surveys[reply.client] = reply.surveys
 
-    def close_round(self, cohort: Cohort, weights: Vector, previous: Vector, rate: float) -> None:
+    def on_model(self, current: Round, weights: Vector, previous: Vector) -> None:
         """The surveys are of the `previous` model."""
-        for term, own in self._multipliers.items():
-            if isinstance(own, Value):
-                own.update(*self._model.slope(term.spec, weights, previous), self._steps, rate)
-            else:
-                fresh = {
-                    split: {
-                        client: surveys.get(split, {}).get(term.spec, {})
-                        for client, surveys in self._surveys.items()
-                    }
-                    for split in ("train", "validation")
+        multipliers, rate = self._multipliers, self._local.rate(current.number)
+        for term, value in multipliers.values.items():
+            value.update(*self._model.slope(term.spec, weights, previous), self._steps, rate)
+        for term, own in (multipliers.gaps | multipliers.losses).items():
+            fresh = {
+                split: {
+                    client: surveys.get(split, {}).get(term.spec, {})
+                    for client, surveys in self._surveys.items()
                 }
-                own.update(fresh, cohort)
+                for split in ("train", "validation")
+            }
+            own.update(fresh, current.cohort)
 
-    def weights(self) -> dict[str, float]:
-        return {
+    def record(self, result: RoundResult) -> RoundResult:
+        result.constraint_weights = {
             term.spec: own.weight / term.coefficient
-            for term, own in self._multipliers.items()
+            for term, own in self._multipliers.all.items()
             if term.limit is not None
         }
+        return result
 
     def standings(self, result: RoundResult) -> dict[str, dict[str, Any]]:
         """Each constraint is judged on the validation samples or, without any, on the test's."""
@@ -109,35 +131,41 @@ class Constraints:
                 }
         return found
 
-    def surveyed_criteria(self, result: RoundResult) -> dict[str, float]:
-        """Those under lambda."""
-        terms = (t for t in self._local.scalarization.terms if t.spec in self._local.surveyed)
-        values = {term.spec: self._values(term, result) for term in terms}
-        return {spec: test if math.isnan(own) else own for spec, (own, test) in values.items()}
-
-    def are_met(self, result: RoundResult) -> bool:
-        """On validation samples, since this decides about a stop and the best model."""
+    def accepts(self, result: RoundResult) -> bool:
         return all(each["validation"] <= each["limit"] for each in self.standings(result).values())
 
-    def allow(self, weights: Vector) -> bool:
-        """Of the limits on the weights themselves, for a model that is not the one to save."""
+    def may_keep(self, weights: Vector) -> bool:
+        """`accepts` has judged the limits on the weights by the model to save, and not this one."""
         return all(
             term.coefficient * self._model.slope(term.spec, weights, weights)[0] <= term.limit
-            for term, own in self._multipliers.items()
-            if isinstance(own, Value) and term.limit is not None and not term.criterion.is_moving
+            for term in self._multipliers.values
+            if term.limit is not None and not self._local.restrained[term.spec].is_moving
         )
 
+    def describe(self, result: RoundResult) -> dict[str, Any]:
+        if result.criteria is None:
+            return {}
+        criteria, standings = dict(result.criteria), self.standings(result)
+        for term in self._local.scalarization.terms:
+            if term.spec in self._local.surveyed:
+                validation, test = self._values(term, result)
+                criteria[term.spec] = test if math.isnan(validation) else validation
+        return {"criteria": criteria} | ({"constraints": standings} if standings else {})
+
     def state(self) -> State:
-        return {str(place): own.state() for place, own in enumerate(self._multipliers.values())}
+        return {str(place): own.state() for place, own in enumerate(self._multipliers.all.values())}
 
     def restore(self, state: State) -> None:
-        for place, own in enumerate(self._multipliers.values()):
+        for place, own in enumerate(self._multipliers.all.values()):
             own.restore(state[str(place)])
 
     def _values(self, term: Term, result: RoundResult) -> tuple[float, float]:
         """On the validation and on the test samples; NaN where there are none."""
-        criterion, central = term.criterion, result.central_values.get(term.spec, math.nan)
-        if isinstance(criterion, Criterion):
+        criterion, central = (
+            self._local.surveyed.get(term.spec),
+            result.central_values.get(term.spec, math.nan),
+        )
+        if criterion is None:
             return term.coefficient * central, term.coefficient * central
         validation, test = (
             criterion.value(each.get(term.spec, {}) for each in result.surveys.get(split, []))

@@ -15,9 +15,6 @@ from fedmoo_app.strategies.aggregators.base import Contribution
 from fedmoo_app.strategies.client_steps import ClientStep, Point, Training
 from fedmoo_app.strategies.vectors import as_vector
 
-# The entry of a client's state.
-MEMORY = "memory"
-
 
 class Correction(ClientStep):
     """A client step that acts last. With `change`, each client has a memory, at first zeros.
@@ -41,6 +38,10 @@ class Correction(ClientStep):
     def step(self, update: Vector, mean: Vector) -> Vector:
         """On the server, from the reduced update and the new mean to the aggregator's update."""
         return update
+
+    @property
+    def steps_by_mean(self) -> bool:
+        return type(self).step is not Correction.step
 
     @property
     def has_memory(self) -> bool:

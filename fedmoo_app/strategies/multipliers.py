@@ -7,15 +7,14 @@ under lambda is the same with an aim of 0, and with its weight for the cap.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from fedmoo_app.protocol.exchange import GroupSums
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.group_sums import LatestSums
 from fedmoo_app.strategies.criteria import LONGEST_PULL, Criterion
-from fedmoo_app.strategies.surveys import Opportunity, means
+from fedmoo_app.strategies.surveys import Opportunity, Parity, means
 from fedmoo_app.strategies.terms import Term
 from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 
@@ -48,6 +47,51 @@ def capped(multipliers: Floats, cap: float) -> Floats:
     if flat.clip(min=0).sum() <= cap:
         return multipliers.clip(min=0)
     return nearest_with_sum(flat, cap, zeros, zeros + cap).reshape(multipliers.shape)
+
+
+class LatestSums:
+    """Each client's latest sums by group in one split, since a cohort may lack a group altogether.
+
+    `shares` are the clients', of the pool's data.
+    """
+
+    def __init__(self, shares: Floats) -> None:
+        self._shares = shares
+        self.has_reported = np.zeros(len(shares), bool)
+        # Clients x groups x (samples, positive predictions).
+        self._sums = np.zeros((len(shares), 0, 2), np.int32)
+
+    def estimate(
+        self, fresh: Mapping[int, GroupSums], groups: list[int], cohort: Mapping[int, float]
+    ) -> tuple[Floats, Floats]:
+        """Each group's samples and its rate, or NaN. The cohort's change stands in for the others'.
+
+        `groups` only ever grows at its end.
+        """
+        clients = np.array(list(fresh), np.int64)
+        self._sums = sums = np.pad(
+            self._sums, ((0, 0), (0, len(groups) - self._sums.shape[1]), (0, 0))
+        )
+        before, was_seen = sums[clients], self.has_reported[clients]
+        for client, own in fresh.items():
+            sums[client] = np.reshape([own.get(group, (0, 0)) for group in groups], (-1, 2))
+        counts, hits = sums.sum(axis=0, dtype=float).T
+        if len(seen := clients[was_seen]):
+            weights = np.array([cohort[client] for client in seen.tolist()])
+            known = self._shares[self.has_reported].sum()
+            stands_for = known * weights / weights.sum() / self._shares[seen] - 1
+            now, then = sums[seen], before[was_seen]
+            change = (now - then)[..., 1] * (np.minimum(now, then)[..., 0] > 0)
+            hits = hits + (stands_for[:, None] * change).sum(axis=0)
+        self.has_reported = self.has_reported.copy()
+        self.has_reported[clients] = True
+        return counts, hits.clip(0, counts) / np.where(counts > 0, counts, np.nan)
+
+    def state(self) -> State:
+        return {"sums": self._sums, "has_reported": self.has_reported}
+
+    def restore(self, state: State) -> None:
+        self._sums, self.has_reported = state["sums"], state["has_reported"]
 
 
 class Gaps:
@@ -197,3 +241,23 @@ class Value:
 
     def restore(self, state: State) -> None:
         self.weight, self._multiplier, self._error, self._gain, self._value = state["numbers"]
+
+
+class Multipliers:
+    """Those of a run's terms, by their kind."""
+
+    def __init__(
+        self, terms: Iterable[Term], alpha: float, shares: Floats, sizes: Floats, pool_size: int
+    ) -> None:
+        self.gaps: dict[Term, Gaps] = {}
+        self.losses: dict[Term, Losses] = {}
+        self.values: dict[Term, Value] = {}
+        # In the order of the terms, which is also that of a checkpoint.
+        self.all: dict[Term, Gaps | Losses | Value] = {}
+        for term in terms:
+            if isinstance(term.criterion, Parity):
+                self.all[term] = self.gaps[term] = Gaps(term, alpha, shares, sizes)
+            elif not isinstance(term.criterion, Criterion):
+                self.all[term] = self.losses[term] = Losses(term, alpha, len(sizes), pool_size)
+            elif term.limit is not None:
+                self.all[term] = self.values[term] = Value(term, term.criterion)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmoo_app.base.registry import Method, Number, is_none, look_up
 from fedmoo_app.strategies.client_steps import ClientStep, Training
-
-# Entries of a client's state: the values of its local tensors, or else a whole model's.
-LOCAL, PERSONAL = "local", "personal"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Personalisation:
     # Ditto's mu. With it, a client trains a whole model of its own beside the global one.
     pull: float | None = None
     passes: int = 1
+
+    def steps(self, is_local: NDArray[np.bool_] | None, device: torch.device) -> list[ClientStep]:
+        """The last ones in training a client's own model. `is_local` has a flag a parameter."""
+        steps: list[ClientStep] = [Pull(self.pull)] if self.pull else []
+        return (
+            steps if is_local is None else [*steps, Masked(torch.tensor(is_local, device=device))]
+        )
 
 
 class Pull(ClientStep):

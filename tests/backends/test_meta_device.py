@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from harness import host_of
 from meta_device import MetaGpu
 
 from fedmoo_app.backends import devices
@@ -30,7 +31,7 @@ def on_meta(settings_of, monkeypatch):
         setup = set_up(settings)
         digest, data = setup.model.frozen_digest, setup.federation.data
         with MetaGpu() as gpu:
-            with contextlib.closing(host.ClientHost(settings.pick(host.HostSettings), data)) as own:
+            with contextlib.closing(host_of(settings, data)) as own:
                 assert type(own.backend) is Batched and not own.backend.passed_over
                 digest, before = digest and own.backend.model.frozen_digest, gpu.waits
                 asked = Request(1, setup.model.initial_weights, {0: work, 1: work}, {}, digest)

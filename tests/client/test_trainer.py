@@ -5,12 +5,10 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from harness import build_model
+from harness import build_model, host_of
 
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.client.host import ClientHost
 from fedmoo_app.protocol.exchange import Request, Work
-from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.classification import cross_entropy
@@ -19,7 +17,7 @@ from fedmoo_app.tasks.classification import cross_entropy
 def answers(settings, rounds, work):
     """Each round's replies, all to the initial model."""
     setup = set_up(settings)
-    with contextlib.closing(ClientHost(settings.pick(HostSettings), setup.federation.data)) as host:
+    with contextlib.closing(host_of(settings, setup.federation.data)) as host:
         return [list(host.answer(Request(n, setup.model.initial_weights, work))) for n in rounds]
 
 
@@ -83,7 +81,7 @@ def test_frozen_tensors_that_come_later_reach_every_worker(settings_of):
     model, objectives = setup.model, []
     other = (2 * model.frozen.view(np.float32)).view(np.uint8)
     for workers in (1, 2):
-        host = ClientHost(settings.pick(HostSettings), setup.federation.data, workers)
+        host = host_of(settings, setup.federation.data, workers)
         with contextlib.closing(host):
             for values in (model.frozen, other):
                 digest = model.layout.frozen_digest(values)

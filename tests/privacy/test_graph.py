@@ -10,8 +10,8 @@ from scipy.stats import hypergeom
 
 from fedmoo_app.privacy import graph, shamir
 from fedmoo_app.privacy.graph import degree_of, is_good, largest_degree, threshold_of
-from fedmoo_app.server import secure_sum
-from fedmoo_app.server.secure_sum import neighbourhoods
+from fedmoo_app.stages.masks import secure_sum
+from fedmoo_app.stages.masks.secure_sum import neighbourhoods
 
 
 def chances(n, k):

@@ -9,6 +9,7 @@ from scipy.stats import beta
 
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.stages.privacy.stage import Privacy
 
 CLIENTS = {"model": "mlp", "privacy": "client", "epsilon": 2, "clip": 0.1, "privacy_seed": "a"}
 LINEAR = {"model": "own_methods:softmax", "input_kind": "raw", "lambda_": 0, "privacy_seed": "a"}
@@ -32,7 +33,7 @@ def change(done):
 
 
 def noise_of(done):
-    return done.server.protection.privacy.noise_multiplier
+    return done.server.stage(Privacy).noise_multiplier
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_an_adaptive_clip_finds_the_median(train):
     common = CLIENTS | {"clip": "adaptive", "epsilon": 1000, "n_ac": 8, "n_sc": 8}
     done = train(**common, num_server_rounds=30, learning_rate=0.002, num_partitions=8)
     within = [reply.metrics["within"] for _, replies in done.exchanges[15:-1] for reply in replies]
-    assert 0.25 < np.mean(within) < 0.75 and done.server.protection.privacy.clip < 0.05
+    assert 0.25 < np.mean(within) < 0.75 and done.server.stage(Privacy).clip < 0.05
 
 
 def test_each_step_of_a_client_has_its_noise(train, tmp_path):

@@ -18,10 +18,10 @@ from PIL import Image
 from safetensors import safe_open
 
 import fedmoo_app
-from fedmoo_app.client.private_sgd import PrivateSgd
 from fedmoo_app.privacy import statistics
 from fedmoo_app.runs import federations
-from fedmoo_app.server.privacy import Privacy
+from fedmoo_app.stages.privacy.dp_sgd import PrivateSgd
+from fedmoo_app.stages.privacy.stage import Privacy
 
 RUN = {"epsilon": 8, "privacy-seed": "1", "num-server-rounds": 2, "device": "cpu", "clip": 0.5}
 RUN |= {"batch-size": 1000, "num-partitions": 2, "n-ac": 2, "n-sc": 2, "privacy": "sample"}
@@ -48,7 +48,7 @@ KEYS = [{}, {"missing": "drop"}, {"task": "regression"}, {"privacy": "client"}]
 class Releases:
     def __init__(self, monkeypatch):
         self.recorded, self.replayed = [], None
-        noised, gradients, released = statistics.noised, PrivateSgd.gradients, Privacy.released
+        noised, gradients, released = statistics.noised, PrivateSgd.gradients, Privacy.on_total
 
         def of_statistics(query, exact, *rest):
             def check(first):
@@ -72,8 +72,8 @@ class Releases:
 
             return step
 
-        def of_updates(privacy, reduced, *rest):
-            result = released(privacy, reduced, *rest)
+        def of_updates(privacy, current, reduced):
+            result = released(privacy, current, reduced)
             if not privacy.is_of_clients:
                 return result
             most = 2.001 * privacy.clip / privacy._n_sc
@@ -84,7 +84,7 @@ class Releases:
         monkeypatch.setattr(statistics, "noised", of_statistics)
         monkeypatch.setattr(federations, "noised", of_statistics)
         monkeypatch.setattr(PrivateSgd, "gradients", of_gradients)
-        monkeypatch.setattr(Privacy, "released", of_updates)
+        monkeypatch.setattr(Privacy, "on_total", of_updates)
         monkeypatch.setattr("fedmoo_app.runs.local.usable_cores", lambda: 1)
 
     def through(self, exact, release, check):

@@ -3,16 +3,18 @@ from dataclasses import replace
 import harness
 import numpy as np
 import pytest
+from harness import DEFAULT_HOST
 
 from fedmoo_app import FedmooError, SettingError
-from fedmoo_app.client.masking import Masker, answer_keying
 from fedmoo_app.privacy import graph
 from fedmoo_app.privacy.graph import degree_of
 from fedmoo_app.protocol.exchange import Work
-from fedmoo_app.protocol.protection import Keying, Offering
+from fedmoo_app.protocol.protection import Keying, Keyings, Offering
 from fedmoo_app.records.settings import parse_settings, run_config
-from fedmoo_app.server import secure_sum
-from fedmoo_app.server.secure_sum import SecureSum
+from fedmoo_app.stages.masks import secure_sum
+from fedmoo_app.stages.masks.client import Masker, MaskingClient
+from fedmoo_app.stages.masks.secure_sum import SecureSum
+from fedmoo_app.stages.masks.stage import SecureAggregation
 from fedmoo_app.strategies.codecs.base import unpack_codes
 
 SECURE = {"secure_aggregation": True, "model": "own_methods:softmax", "eval_every": 0}
@@ -20,8 +22,15 @@ SEVEN = SECURE | {"n_ac": 7, "n_sc": 7, "quorum": 0.1}
 PHASES = ("channel", "offer", "update", "unmask")
 
 
+answer_keying = MaskingClient(DEFAULT_HOST).answer
+
+
+def keyings(request):
+    return (request.get(Keyings) or Keyings()).by_client
+
+
 def phase(request, client):
-    if not (own := request.keying.get(client)):
+    if not (own := request.keying_for(client)):
         return ""
     asked = {"unmask": own.unmasking, "update": own.masking, "offer": own.offering}
     return next((name for name, each in asked.items() if each), "channel")
@@ -83,15 +92,15 @@ def test_a_large_cohort_masks_with_neighbours_and_refuses_fewer(train, watched, 
     ((own, plain, survivors),) = watched
     assert np.array_equal(own, plain) and own.any() and len(survivors) == 52
     (_, channels), (offering, _), (training, _) = done.exchanges[:3]
-    assert {len(each.masking.peers) for each in training.keying.values()} == {53}
+    assert {len(each.masking.peers) for each in keyings(training).values()} == {53}
 
     client, secrets = channels[0].client, {channels[0].client: channels[0].secrets}
-    given = offering.keying[client].offering
+    given = keyings(offering)[client].offering
     first, second = sorted(given.holders.keys() - {client})[:2]
 
     def answer(**changes):
         keying = {client: Keying(replace(given, **changes))}
-        return answer_keying(replace(offering, keying=keying, secrets=secrets), client)
+        return answer_keying(replace(offering.including(Keyings(keying)), secrets=secrets), client)
 
     assert given.others == 11 and len(answer().keyed.sealed) == 53
     fewer = {each: key for each, key in given.holders.items() if each not in (first, second)}
@@ -105,10 +114,10 @@ def test_no_client_has_more_key_bytes_than_forecast(train, request, is_sparse):
     done = train(**request.getfixturevalue("sparse") if is_sparse else SEVEN, num_server_rounds=2)
     # The first round is the longest: it has a channel's key and two offers.
     first = [(q, replies) for q, replies in done.exchanges if q.server_round == 1]
-    client = min(first[0][0].keying)
-    down = sum(q.keying[client].nbytes for q, _ in first)
+    client = min(keyings(first[0][0]))
+    down = sum(keyings(q)[client].nbytes for q, _ in first)
     up = sum(r.keyed.nbytes for _, own in first for r in own if r.keyed and r.client == client)
-    beside_the_codes, forecast = 40, done.server.protection.key_bytes
+    beside_the_codes, forecast = 40, done.server.stage(SecureAggregation).extra_bytes()
     assert 0.95 * forecast < down + up + beside_the_codes <= forecast
 
 
@@ -141,7 +150,7 @@ def test_the_server_sees_only_noise_and_it_is_new_in_each_attempt(train):
         request, (reply, *_) = next(
             each for each in done.exchanges if each[1][0].update is not None
         )
-        bits, size = request.keying[reply.client].masking.bits, len(done.weights)
+        bits, size = keyings(request)[reply.client].masking.bits, len(done.weights)
         assert not reply.metrics and done.records[0]["train_loss"] > 1
         return unpack_codes(reply.update[:-40], size, bits) / 2**bits, done.weights
 
@@ -157,7 +166,9 @@ def test_it_trains_as_the_plain_mean_does_in_few_bits(train, codec, most_bits):
     unmasked = train(**common, codec="lattice").weights
     error, usual = (np.linalg.norm(each - plain.weights) for each in (done.weights, unmasked))
     assert error < usual * (1.5 if codec == "lattice" else 0.3)
-    last = [own.masking for q, _ in done.exchanges for own in q.keying.values() if own.masking][-1]
+    last = [own.masking for q, _ in done.exchanges for own in keyings(q).values() if own.masking][
+        -1
+    ]
     assert last.bits <= most_bits
     assert done.records[0]["train_loss"] == pytest.approx(plain.records[0]["train_loss"], rel=0.02)
 
@@ -174,7 +185,7 @@ def test_running_statistics_are_summed_too(train):
 def test_the_ledger_has_the_keys_and_the_offers_ride_along(train):
     done = train(**SEVEN, num_server_rounds=4)
     down = sum(
-        len(q.work) * q.weights.nbytes + sum(k.nbytes for k in q.keying.values())
+        len(q.work) * q.weights.nbytes + sum(k.nbytes for k in keyings(q).values())
         for q, _ in done.exchanges
     )
     replies = [reply for _, own in done.exchanges for reply in own]
@@ -215,17 +226,17 @@ def test_a_client_uses_each_secret_once_and_wants_company(train):
     client = min(training.work)
 
     def asked(request, keying, reply):
-        only = replace(request.only([client]), keying={client: keying})
+        only = request.only([client]).including(Keyings({client: keying}))
         return replace(only, secrets={client: reply.secrets})
 
-    own = unmasking.keying[client]
+    own = keyings(unmasking)[client]
     assert answer_keying(asked(unmasking, own, masked[0]), client).keyed.opened
     assert "lost" in answer_keying(asked(unmasking, own, opened[0]), client).failure
     few = Keying(unmasking=replace(own.unmasking, survivors=own.unmasking.survivors[:4]))
     assert "too few" in answer_keying(asked(unmasking, few, masked[0]), client).failure
-    pair = Keying(Offering(dict(list(offering.keying[client].offering.holders.items())[:2])))
+    pair = Keying(Offering(dict(list(keyings(offering)[client].offering.holders.items())[:2])))
     assert "too few" in answer_keying(asked(offering, pair, channels[0]), client).failure
-    (again,) = done.hosts[0].answer(asked(training, training.keying[client], masked[0]))
+    (again,) = done.hosts[0].answer(asked(training, keyings(training)[client], masked[0]))
     assert "lost" in again.failure and again.update is None and Work.TRAIN in training.work[client]
 
 

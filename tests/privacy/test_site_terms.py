@@ -16,8 +16,8 @@ from fedmoo_app import FedmooError, FedMooStrategy
 from fedmoo_app.base import locations
 from fedmoo_app.flower import node, wire
 from fedmoo_app.flower.messages import ReplyMessage
-from fedmoo_app.server.privacy import Privacy
-from fedmoo_app.server.protection import Protection
+from fedmoo_app.stages.masks.stage import SecureAggregation
+from fedmoo_app.stages.privacy.stage import Privacy
 
 RUN = {"model": "mlp", "num-server-rounds": 3, "n-ac": 4, "n-sc": 4, "sites": "4", "quorum": 1.0}
 PRIVATE = RUN | {"privacy": "sample", "epsilon": 2}
@@ -84,7 +84,7 @@ def test_a_site_checks_the_noise_and_counts_its_own_turns(sites, on_grid, monkey
 
 
 def test_a_site_sends_no_update_without_the_promised_mask(sites, on_grid, monkeypatch):
-    monkeypatch.setattr(Protection, "onto", lambda self, request: request)
+    monkeypatch.setattr(SecureAggregation, "send", lambda self, current: None)
     with pytest.raises(FedmooError, match="asked for an update without a mask"):
         on_grid(sites(), RUN | {"secure-aggregation": True})
 

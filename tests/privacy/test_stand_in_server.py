@@ -14,7 +14,8 @@ from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.flower import site_node
 from fedmoo_app.flower.messages import Greeting, Introduction
 from fedmoo_app.protocol.baseline import BaselinePlan
-from fedmoo_app.protocol.exchange import Pulls, Work
+from fedmoo_app.protocol.exchange import Penalties, Work
+from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.protocol.statistics import Channel, Query, ScoreQuery
 
 RUN = {"model": "mlp", "num-server-rounds": 1, "n-ac": 1, "n-sc": 1, "sites": "1"}
@@ -42,10 +43,17 @@ class StandIn:
         self.context.node_config |= own
         self.briefing, self.request = order.briefing, order.request
 
-    def ask(self, settings=(), **request):
+    def ask(self, settings=(), message=None, **request):
         briefing, asked = self._briefed(settings), self.request
+        asked = asked.including(message) if message else asked
         for path, value in request.items():
-            asked = changed(asked, path.replace("__", "."), value)
+            if path.startswith("noising__"):
+                noising = changed(asked.get(Noising), path.removeprefix("noising__"), value)
+                asked = asked.including(noising)
+            elif path == "noising":
+                asked = asked.without(Noising)
+            else:
+                asked = changed(asked, path.replace("__", "."), value)
         return site_node.answer(briefing, asked, self.context)
 
     def greet(self, settings=(), **fields):
@@ -105,7 +113,7 @@ def stand_in(make_grid, on_grid, tmp_path):
         ({}, {"noising__turns": 50}, "too weak"),
         ({}, {"work": {0: Work.OBJECTIVE}}, "has no noise"),
         ({}, {"work": {0: Work.TRAIN | Work.SURVEY}}, "has no noise"),
-        ({}, {"pulls": Pulls(tilts={"parity:sex": {1: 1.0}})}, "has no noise"),
+        ({}, {"message": Penalties(tilts={"parity:sex": {1: 1.0}})}, "has no noise"),
         ({}, {"baseline": BaselinePlan(1, {0: 1}, 1, "mean", "")}, "has no noise"),
         ({}, {"work": {0: Work(0)}, "score_query": ScoreQuery(0.1, (0.0,))}, "too weak"),
     ],
@@ -151,9 +159,7 @@ def test_a_reply_has_only_the_scores_that_the_site_allows(stand_in, scores, spli
     everything = stand_in({}, config).ask(work={0: EVERYTHING})
     assert len(everything.metrics) == len(everything.surveys) == 3
     server = stand_in({"scores": scores}, config)
-    reply = server.ask(
-        work={0: EVERYTHING}, withholds_loss=False, score_query=ScoreQuery(1, (0.0,))
-    )
+    reply = server.ask(work={0: EVERYTHING}, withholds_loss=False, message=ScoreQuery(1, (0.0,)))
     assert reply.update is not None and not (reply.metrics or reply.noised_counts)
     assert set(reply.tallies) == set(reply.surveys) == splits
     assert server.greet(wanted_scores=("dense",)).card.complexity is None

@@ -15,7 +15,8 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import Introduction, ReplyMessage
 from fedmoo_app.protocol.exchange import WITHIN, Work
 from fedmoo_app.records.checkpoint import read_state
-from fedmoo_app.server import private_selection
+from fedmoo_app.stages.privacy import sampling
+from fedmoo_app.stages.privacy.stage import Privacy
 
 SECRET = {"privacy": "client", "epsilon": 4, "privacy_seed": "1", "model": "mlp"}
 SECRET |= {"num_partitions": 60, "n_ac": 60, "n_sc": 6, "client_costs": "lognormal:1"}
@@ -38,11 +39,9 @@ def without_models(value):
 )
 def test_the_folder_is_the_same_whoever_was_drawn_or_failed(fit, monkeypatch, keys):
     def stored(cohort_seed):
-        stream = private_selection.secret_stream
+        stream = sampling.secret_stream
         with monkeypatch.context() as patch:
-            patch.setattr(
-                private_selection, "secret_stream", lambda _, *key: stream(cohort_seed, *key)
-            )
+            patch.setattr(sampling, "secret_stream", lambda _, *key: stream(cohort_seed, *key))
             if cohort_seed == "b":
                 patch.setattr("fedmoo_app.server.replies.all_finite", lambda *_: next(fails, True))
             summary = fit(**SECRET, **keys, clip=0.01, num_server_rounds=6)
@@ -76,8 +75,8 @@ def test_the_charge_for_secret_cohorts_bounds_their_true_traffic(downlink_codec)
 
 @pytest.mark.parametrize("keys", [{"codec": "topk:0.5"}, {"personalise": "ditto"}])
 def test_a_cohort_whose_state_is_stored_is_not_counted_as_secret(keys):
-    privacy = train(**SECRET, **keys, num_server_rounds=1).server.protection.privacy
-    assert not privacy.is_secret and privacy.accountant.sampling_rate == 1
+    privacy = train(**SECRET, **keys, num_server_rounds=1).server.stage(Privacy)
+    assert not privacy.hides_cohort and privacy.accountant.sampling_rate == 1
 
 
 def test_a_simulation_stores_no_scores_that_give_class_counts(fit, tmp_path):
@@ -157,7 +156,7 @@ def test_one_client_cannot_steer_an_adaptive_clip(claim):
             samples_per_client=20,
             tamper=tamper,
         )
-        return done.server.protection.privacy.clip
+        return done.server.stage(Privacy).clip
 
     def lying(request, reply):
         liar = (

@@ -21,7 +21,7 @@ from fedmoo_app.runs import own_models
 from fedmoo_app.runs.design_point import train_point
 from fedmoo_app.server import client_states
 from fedmoo_app.server.server import Server
-from fedmoo_app.server.turns import Turns
+from fedmoo_app.stages.privacy.journal import Turns
 
 RELEASES = Path(__file__).parents[1] / "release"
 SMALL = {"model": "mlp", "num-partitions": 3, "n-ac": 3, "n-sc": 3, "num-server-rounds": 3}

@@ -62,7 +62,7 @@ def test_late_scorers_count_against_the_quorum_of_a_stop():
     def due(cohort, needed):
         traffic, clients = SimpleNamespace(late=[1, 2, 3]), np.arange(4)
         weights = dict.fromkeys(range(cohort), 1.0)
-        return Round(None, traffic, clients, clients, None, weights, due=needed).scorers_due
+        return Round(traffic, clients, clients, None, cohort=weights, due=needed).scorers_due
 
     assert (due(4, 4), due(4, 3), due(4, 1)) == (4, 3, 1)
 

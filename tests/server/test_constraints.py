@@ -16,7 +16,7 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.server import memories
+from fedmoo_app.stages import correction
 
 PAIRS = {"partition": "labels:3,8/0,6/1,9/2,4/5,7", "num_partitions": 5, "n_ac": 5, "n_sc": 5}
 
@@ -142,7 +142,7 @@ def test_a_neglected_client_is_lifted(fit, asked, changes):
 def test_changing_weights_are_refused_where_memories_cannot_follow(fit, monkeypatch):
     with pytest.raises(FedmooError, match="worst-loss does not go with this correction"):
         fit(constraints="worst-loss<=1", correction="feddyn")
-    monkeypatch.setattr(memories, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(correction, "_MOST_BYTES", 1000)
     with pytest.raises(FedmooError, match="needs every client's memory on the server"):
         fit(criteria="worst-loss", correction="scaffold")
 

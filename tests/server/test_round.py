@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from harness import build_model, simulated
+from harness import build_model, host_of, simulated
 
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.client.host import ClientHost
 from fedmoo_app.protocol.exchange import Request, Work
-from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.setup import set_up
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -16,7 +14,7 @@ def first_round(settings):
     """The initial weights, each client's delta and loss in round 1, and the host."""
     setup = set_up(settings)
     weights = setup.model.initial_weights
-    host = ClientHost(settings.pick(HostSettings), setup.federation.data)
+    host = host_of(settings, setup.federation.data)
     tasks = dict.fromkeys(range(settings.num_partitions), Work.TRAIN)
     replies = list(host.answer(Request(1, weights, tasks)))
     host.close()

@@ -55,7 +55,7 @@ def test_the_ledger_holds_every_byte_that_travelled_and_its_price(plain):
     downloads, down, up, training = {}, np.zeros(8), np.zeros(8), 0
     for (request, replies), lengths in zip(plain.exchanges, download_lengths(plain), strict=True):
         for client, task in request.work.items():
-            mean = request.mean.nbytes if request.mean is not None and Work.TRAIN in task else 0
+            mean = request.message_bytes if Work.TRAIN in task else 0
             key = client, request.server_round, Work.TEST in task
             downloads.setdefault(key, lengths[client] + mean)
         for reply in (reply for reply in replies if reply.update is not None):

@@ -22,6 +22,7 @@ from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
+from fedmoo_app.stages import client_stages
 from fedmoo_app.strategies.codecs.points import Difference, Origin
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
@@ -41,6 +42,11 @@ SMALL = {
 DEFAULT_HOST = parse_settings({}).pick(HostSettings)
 
 
+def host_of(settings, data, workers=1):
+    own = settings.pick(HostSettings)
+    return ClientHost(own, data, client_stages(own), workers)
+
+
 class Hosts:
     """Deals the clients out over separate hosts, and keeps a log of every exchange."""
 
@@ -48,7 +54,9 @@ class Hosts:
 
     def __init__(self, job, hosts, workers, backwards, tamper):
         settings, data = job.settings.pick(HostSettings), job.federation.data
-        self.hosts = [ClientHost(settings, data, workers) for _ in range(hosts)]
+        self.hosts = [
+            ClientHost(settings, data, client_stages(settings), workers) for _ in range(hosts)
+        ]
         self.backwards, self.tamper = backwards, tamper
         self.exchanges = []
 

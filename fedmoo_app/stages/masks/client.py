@@ -1,6 +1,7 @@
 """A client's side of secure aggregation. It uses each secret once, whatever the server asks."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,13 +11,15 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.norms import length_of
+from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.privacy.graph import is_good, threshold_of
 from fedmoo_app.privacy.keys import KeyPair, split
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
 from fedmoo_app.privacy.shamir import SEED_BYTES, new_seed
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import NOT_FINITE, Reply, Request
-from fedmoo_app.protocol.protection import Keyed, Keying, Masking, Offering, Unmasking
+from fedmoo_app.protocol.exchange import NOT_FINITE, WITHIN, Reply, Request
+from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
+from fedmoo_app.stages.privacy.client import update_clip
 from fedmoo_app.strategies.codecs.base import pack_codes
 
 _LOST = "it has lost the secrets of this round"
@@ -110,13 +113,34 @@ class Masker:
         self._reply.secrets = self._secrets.model_dump_json().encode()
 
 
-def answer_keying(request: Request, client: int) -> Reply:
-    reply = Reply(client)
-    try:
-        Masker(request, reply).answer(request.keying.get(client, Keying()))
-    except FedmooError as error:
-        return Reply(client, failure=str(error))
-    return reply
+class MaskingClient(ClientStage):
+    message = Keyings
+
+    def answer(self, request: Request, client: int) -> Reply:
+        reply = Reply(client)
+        try:
+            Masker(request, reply).answer(request.keying_for(client) or Keying())
+        except FedmooError as error:
+            return Reply(client, failure=str(error))
+        return reply
+
+    def encode(
+        self, request: Request, reply: Reply, update: Vector, size: int, rng: np.random.Generator
+    ) -> Payload | None:
+        """The loss and the other figures travel under the mask too."""
+        keying = request.keying_for(reply.client)
+        if not (keying and keying.masking):
+            return None
+        parameters, clip = update[:size], update_clip(self.settings.terms, request)
+        figures = Figures(reply.metrics.pop("train_loss", 0.0), reply.metrics.pop(WITHIN, 0.0))
+        if not clip:
+            # The server sets the next round's step and reach by their means.
+            figures = figures._replace(
+                root_mean_square=length_of(parameters) / math.sqrt(size),
+                largest=float(abs(parameters).max()),
+            )
+        words = as_words(parameters, update[size:], figures, keying.masking, rng, clip)
+        return Masker(request, reply).masked(keying.masking, words)
 
 
 def as_words(

@@ -1,219 +1,100 @@
-"""The server's side of secure aggregation (Bonawitz et al., 2017; Bell et al., 2020).
+"""`secure-aggregation`: the server learns only the sum of a round's updates."""
 
-A client first sends a key for its channel, once, and again after it has failed. Then, each round:
+from __future__ import annotations
 
-1. an offer: a fresh key, and sealed shares of two fresh seeds. If the cohort stays the same, this
-   rides on the last round's third step;
-2. its masked update;
-3. if enough have survived, its share of one seed of each peer.
-
-No secret is checkpointed, so every attempt at a round has its own.
-"""
-
-import contextlib
-import secrets
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.privacy.graph import LEAST_SUM
+from fedmoo_app.privacy.masks import Figures
+from fedmoo_app.protocol.exchange import (
+    Reply,
+    is_quorum,
+)
+from fedmoo_app.protocol.protection import Keying
+from fedmoo_app.server.stage import Stateful
+from fedmoo_app.stages.base import Ban, Need, Run, Stage
+from fedmoo_app.stages.masks.client import MaskingClient
+from fedmoo_app.stages.masks.secure_sum import SecureSum, SumScale, most_key_bytes
+from fedmoo_app.stages.privacy.stage import Privacy
+from fedmoo_app.strategies.aggregators.base import Contribution
+from fedmoo_app.strategies.codecs import build_codec
 
-from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
-from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
-from fedmoo_app.privacy.masks import Figures, Words, wide_size
-from fedmoo_app.privacy.shamir import SEED_BYTES
-from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.protocol.layout import Layout
-from fedmoo_app.protocol.protection import Keyed, Keying, Masking, Offering, Unmasking
-from fedmoo_app.server.sum_scale import SumScale
-from fedmoo_app.server.traffic import RoundTraffic
-from fedmoo_app.strategies.codecs.base import packed_nbytes, unpack_codes
-from fedmoo_app.strategies.selectors.base import Cohort
-
-_WRONG_SUM = "the masked sum fails its checksum: it overflowed, or an update or a share was wrong"
-
-
-class Sum(NamedTuple):
-    """Of the survivors, each times its weight."""
-
-    parameters: Vector
-    buffers: Vector
-    figures: Figures
+if TYPE_CHECKING:
+    from fedmoo_app.server.round import Round
 
 
-class SecureSum:
-    def __init__(self, layout: Layout, scale: SumScale, cohort_stays: bool) -> None:
-        self._layout, self.scale, self._cohort_stays = layout, scale, cohort_stays
-        self._channels: dict[int, bytes] = {}
-        # Of simulated clients, which no host keeps from one message to the next.
-        self._secrets: dict[int, bytes] = {}
-        # Those of the open round, or once it is unmasked, of the next.
-        self._holders: dict[int, list[int]] = {}
-        self._offers: dict[int, Keyed] = {}
-        self._are_unused = False
-        self._masking = Masking({}, 0.0, 0.0, 0.0, 0)
-        self._total = Words.zeros(0, 0)
-        self.survivors: set[int] = set()
-
-    def most_key_bytes(self, n_sc: int) -> int:
-        return most_key_bytes(n_sc, self._layout.buffers)
-
-    def open(self, cohort: Cohort, clip: float, traffic: RoundTraffic) -> dict[int, Keying]:
-        """What those who can train are told. It is empty if they are too few."""
-        self.survivors, self._total = (
-            set(),
-            Words.zeros(self._layout.parameters, self._layout.buffers),
-        )
-        newcomers = dict.fromkeys(cohort.keys() - self._channels.keys(), Keying())
-        for client, keyed in self._asked(newcomers, traffic):
-            # Shares that were sealed for its old channel are of no use.
-            self._channels[client], self._are_unused = keyed.key, False
-        members = cohort.keys() & self._channels.keys()
-        if not (self._are_unused and self._offers.keys() == members):
-            self._offers = dict(self._asked(self._offerings(members), traffic))
-        self._are_unused = False
-        if not self._is_enough(set(self._offers)):
-            return {}
-        weights = {client: cohort[client] for client in self._offers}
-        self._masking = self.scale.masking(weights, clip)
-        keying = {
-            client: Keying(masking=replace(self._masking, peers=self._peers(client), weight=weight))
-            for client, weight in weights.items()
-        }
-        for client, own in keying.items():
-            traffic.meter_keys(client, own.nbytes, 0)
-        return keying
-
-    def onto(self, request: Request, keying: dict[int, Keying]) -> Request:
-        kept = {client: self._secrets[client] for client in keying if client in self._secrets}
-        return replace(request, keying=keying, secrets=kept)
-
-    def add(self, reply: Reply, traffic: RoundTraffic) -> bool:
-        """Whether its update has the length that was asked for."""
-        parameters, bits, payload = self._layout.parameters, self._masking.bits, reply.update
-        boundary = packed_nbytes(parameters, bits)
-        if payload is None or len(payload) != boundary + self._total.wide.nbytes:
-            traffic.failures[reply.client] = "its masked update has the wrong length"
-            return False
-        traffic.meter_keys(reply.client, 0, max(0, len(payload) - traffic.allowance.upload_cap))
-        self._total.codes += unpack_codes(payload[:boundary], parameters, bits)
-        self._total.wide += payload[boundary:].copy().view("<u8")
-        self._keep_secrets(reply)
-        self.survivors.add(reply.client)
-        return True
-
-    def close(self, traffic: RoundTraffic, has_quorum: bool, goes_on: bool) -> Sum | None:
-        """None if the round cannot count. With too few survivors, nobody is asked for a share."""
-        found = None
-        if has_quorum and self._is_enough(self.survivors):
-            found = self._unmasked(traffic, self._cohort_stays and goes_on)
-        for client in traffic.failures:
-            # It may have restarted.
-            self._channels.pop(client, None)
-        return found
-
-    def _unmasked(self, traffic: RoundTraffic, offers_again: bool) -> Sum | None:
-        holders, offers, survivors = self._holders, self._offers, self.survivors
-        unmaskings = {
-            client: Unmasking(
-                sorted(survivors.intersection(holders[client])),
-                {peer: offers[peer].sealed[client] for peer in self._peers(client)},
-            )
-            for client in survivors
-        }
-        again = self._offerings(survivors) if offers_again else {}
-        asked = {c: replace(again.get(c, Keying()), unmasking=u) for c, u in unmaskings.items()}
-        answers = dict(self._asked(asked, traffic))
-        if offers_again:
-            self._offers, self._are_unused = answers, True
-        for client, offer in offers.items():
-            mine = answers.keys() & holders[client]
-            seed = joined({each: answers[each].opened[client] for each in mine}, holders[client])
-            if seed is None:
-                return None
-            if client in survivors:
-                self._total.add_own_mask(seed, False)
-            elif (pair := KeyPair(seed)).public == offer.key:
-                with contextlib.suppress(ValueError):
-                    for peer in survivors.intersection(holders[client]):
-                        self._total.add_pair_mask(pair, offers[peer].key, client < peer)
-        return self._read(traffic)
-
-    def _read(self, traffic: RoundTraffic) -> Sum | None:
-        if not (read := self._total.read(self._masking.bits)):
-            traffic.failures |= dict.fromkeys(self.survivors, _WRONG_SUM)
-            return None
-        figures, buffers = np.split(read[1], [len(Figures._fields)])
-        parameters = (read[0] * self._masking.step).astype(np.float32)
-        return Sum(parameters, buffers.astype(np.float32), Figures(*figures.tolist()))
-
-    def _offerings(self, members: set[int]) -> dict[int, Keying]:
-        self._holders = neighbourhoods(members) if len(members) >= LEAST_SUM else {}
-        return {
-            client: Keying(
-                Offering({c: self._channels[c] for c in holders}, len(members) - len(holders))
-            )
-            for client, holders in self._holders.items()
-        }
-
-    def _peers(self, client: int) -> dict[int, bytes]:
-        return {
-            each: self._offers[each].key for each in self._holders[client] if each in self._offers
-        }
-
-    def _is_enough(self, clients: set[int]) -> bool:
-        """Whether these keep the threshold in every neighbourhood.
-
-        Also in that of a client without an offer, which bounds the dropouts of the whole cohort.
-        """
-        holders = self._holders.values()
-        return bool(clients) and all(
-            len(clients.intersection(each)) >= threshold_of(len(each)) for each in holders
-        )
-
-    def _asked(
-        self, keying: dict[int, Keying], traffic: RoundTraffic
-    ) -> Iterator[tuple[int, Keyed]]:
-        """The sound answers."""
-        for reply in traffic.keyed(self.onto(traffic.keying_request(keying), keying)):
-            if reply.keyed and _fits(reply.keyed, keying[reply.client]):
-                traffic.meter_keys(reply.client, 0, reply.keyed.nbytes)
-                self._keep_secrets(reply)
-                yield reply.client, reply.keyed
-            else:
-                traffic.failures[reply.client] = reply.failure or "its keys or shares are malformed"
-
-    def _keep_secrets(self, reply: Reply) -> None:
-        if reply.secrets:
-            self._secrets[reply.client] = reply.secrets
+@dataclass(frozen=True)
+class SecureAggregationKeys:
+    secure_aggregation: bool
 
 
-def most_key_bytes(n_sc: int, buffers: int) -> int:
-    """What a client may add to a round beside a float32 update, both ways."""
-    key, sealed = (4 + each for each in (KEY_BYTES, SEALED_BYTES))
-    for_a_holder = 2 * (key + sealed) + key + sealed + 1 + 4 + SEED_BYTES
-    own = 5 * KEY_BYTES + 8 * wide_size(buffers)
-    return own + (largest_degree(n_sc) + 1) * for_a_holder
+_BANS = {
+    Need.SINGLE_UPDATES: "it needs single updates",
+    Need.FEEDBACK: "it goes by single clients' updates or losses",
+    Need.EARLY_CLOSE: "a late update's mask would have been given away",
+    Need.OWN_ENCODING: "masked values need one step for all, as with float32 or an unpaced lattice",
+}
 
 
-def neighbourhoods(members: set[int]) -> dict[int, list[int]]:
-    """Each member with its nearest on a ring in random order: a Harary graph."""
-    ring, degree = sorted(members), degree_of(len(members))
-    if degree == len(ring) - 1:
-        return dict.fromkeys(ring, ring)
-    side = degree // 2
-    secrets.SystemRandom().shuffle(ring)
-    return {
-        client: sorted(ring[(place + way) % len(ring)] for way in range(-side, side + 1))
-        for place, client in enumerate(ring)
-    }
+class SecureAggregation(Stage):
+    name, Config, Client = "masks", SecureAggregationKeys, MaskingClient
+    least_cohort = LEAST_SUM
 
+    def __init__(self, run: Run) -> None:
+        layout, n_sc = run.model.layout, run.selector.enrolment.n_sc
+        if n_sc < LEAST_SUM:
+            problem = f"is too few for secure-aggregation, whose sums have {LEAST_SUM} or more"
+            raise SettingError("n-sc", n_sc, problem, LEAST_SUM)
+        self._run, self._privacy = run, run.stage(Privacy)
+        scale = SumScale(build_codec(run.codec), layout.parameters)
+        self._sum = SecureSum(layout, scale, n_sc == len(run.selector.pool))
+        self._keying: dict[int, Keying] = {}
 
-def _fits(keyed: Keyed, asked: Keying) -> bool:
-    offering, unmasking = asked.offering, asked.unmasking
-    sealed = dict.fromkeys(offering.holders if offering else (), SEALED_BYTES)
-    opened = dict.fromkeys(unmasking.sealed if unmasking else (), SEED_BYTES)
-    lengths = [{c: len(each) for c, each in own.items()} for own in (keyed.sealed, keyed.opened)]
-    key_bytes = 0 if unmasking and not offering else KEY_BYTES
-    return len(keyed.key) == key_bytes and lengths == [sealed, opened]
+    @classmethod
+    def build(cls, config: SecureAggregationKeys, run: Run) -> Self | None:
+        return cls(run) if config.secure_aggregation else None
+
+    @classmethod
+    def needs(cls, config: SecureAggregationKeys) -> dict[str, Need]:
+        return {"secure-aggregation": Need.FIXED_CLIENTS} if config.secure_aggregation else {}
+
+    @classmethod
+    def bans(cls, config: SecureAggregationKeys) -> Iterator[Ban]:
+        if config.secure_aggregation:
+            yield from (Ban(need, "secure-aggregation", why) for need, why in _BANS.items())
+
+    def extra_bytes(self) -> int:
+        return most_key_bytes(self._run.selector.enrolment.n_sc, self._run.model.layout.buffers)
+
+    def open(self, current: Round) -> None:
+        clip = self._privacy.update_clip if self._privacy else 0.0
+        self._keying = self._sum.open(current.cohort, clip, current.traffic)
+        current.excused = current.cohort.keys() - self._keying.keys()
+
+    def send(self, current: Round) -> None:
+        current.request = self._sum.onto(current.request, self._keying)
+
+    def on_reply(self, current: Round, reply: Reply) -> None:
+        self._sum.add(reply, current.traffic)
+
+    def on_updates(self, current: Round, updates: Iterator[Contribution]) -> Iterator[Contribution]:
+        """Masked replies bring no single updates. After the last of them, it unmasks their sum."""
+        yield from updates
+        aggregation, survivors = current.aggregation, self._sum.survivors
+        has_quorum = is_quorum(len(survivors), len(current.cohort), self._run.quorum)
+        goes_on = current.number < self._run.schedule.num_server_rounds
+        if not (total := self._sum.close(current.traffic, has_quorum, goes_on)):
+            return
+        aggregation.add_sum(total.parameters, total.buffers, survivors)
+        means = Figures(*(each / aggregation.weight for each in total.figures))
+        self._sum.scale.note(means)
+        if self._privacy:
+            self._privacy.within = [means.within]
+        else:
+            aggregation.masked_loss = means.loss
+
+    def checkpointed(self) -> dict[str, Stateful]:
+        return {"sum_scale": self._sum.scale}

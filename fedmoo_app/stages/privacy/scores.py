@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.statistics import ScoreQuery
-from fedmoo_app.server.turns import Turns
+from fedmoo_app.stages.privacy.journal import Turns
 from fedmoo_app.tasks.decision import Decision
 from fedmoo_app.tasks.noised_scores import NoisedScores, cell_count, edges_for, noised_scores
 

@@ -1,0 +1,139 @@
+"""What a stage declares about itself, beside its hooks on the server and on the clients."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+from fedmoo_app.client.stage import ClientStage
+from fedmoo_app.server.stage import ServerStage
+
+if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
+    from fedmoo_app.data.federation import Federation
+    from fedmoo_app.protocol.protection import Terms
+    from fedmoo_app.server.model import ServerModel
+    from fedmoo_app.server.schedule import Schedule
+    from fedmoo_app.strategies.aggregators.base import Aggregator
+    from fedmoo_app.strategies.selectors.base import Selector
+    from fedmoo_app.tasks.threshold import ThresholdRule
+
+Kind = TypeVar("Kind", bound="Stage")
+
+
+class Need(enum.Flag):
+    """What a setting needs of a run. `runs/clashes.py` refuses a run that cannot give it."""
+
+    # Training samples that the server keeps to itself.
+    HELD_OUT = enum.auto()
+    # Every client's data in one place.
+    SIMULATION = enum.auto()
+    REAL_SITES = enum.auto()
+    # No site joins after the first round.
+    FIXED_CLIENTS = enum.auto()
+    # Light sites cannot take part.
+    TORCH = enum.auto()
+    CLASSES = enum.auto()
+    TWO_CLASSES = enum.auto()
+    VALIDATION_SAMPLES = enum.auto()
+    # Scores during the run, and not only at its end.
+    EVALUATIONS = enum.auto()
+    # Some clients score the model, and not only the server.
+    SCORERS = enum.auto()
+    # Every enrolled client gets the saved model.
+    EVERY_SCORER = enum.auto()
+    # The model predicts the likelier class.
+    NO_THRESHOLD = enum.auto()
+    # All clients use the model that is saved.
+    ONE_MODEL = enum.auto()
+    # Every parameter that trains travels.
+    NO_LOCAL_TENSORS = enum.auto()
+    LATTICE_DOWNLINK = enum.auto()
+    AUTOMATIC_STEP = enum.auto()
+    # No plan has reckoned the bytes of a budget with n-sc clients a round.
+    NO_BUDGETED_PLAN = enum.auto()
+
+    # The rest is what a setting reveals or relies on, and what some stage therefore forbids.
+
+    # Exact losses or sums of each client's training samples.
+    TRAINING_FIGURES = enum.auto()
+    # Exact validation scores that steer the run.
+    STEERING_SCORES = enum.auto()
+    # The same, where they depend on running statistics that a client keeps.
+    SCORES_OF_LOCAL_STATISTICS = enum.auto()
+    # The clients' data, used without noise outside the rounds.
+    EXACT_DATA = enum.auto()
+    # Each update by itself, and not only their sum.
+    SINGLE_UPDATES = enum.auto()
+    # A selection that goes by what single clients have sent.
+    FEEDBACK = enum.auto()
+    # Clients whose reports and updates can be believed.
+    HONEST_CLIENTS = enum.auto()
+    UNEQUAL_WEIGHTS = enum.auto()
+    CLIENT_TIMES = enum.auto()
+    # A round that ends before all of its cohort have answered.
+    EARLY_CLOSE = enum.auto()
+    # The updates' lengths in bytes, which steer the steps or the budget.
+    UPDATE_LENGTHS = enum.auto()
+    # Each client encodes its update in its own way.
+    OWN_ENCODING = enum.auto()
+    # A masked sum whose step the user has set.
+    FIXED_SUM_STEP = enum.auto()
+    LABEL_COUNTS = enum.auto()
+    BATCH_LOSSES = enum.auto()
+
+
+class Ban(NamedTuple):
+    """The message is "KEY does not go with `by`: `reason`"."""
+
+    need: Need
+    by: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a stage is built from."""
+
+    model: ServerModel
+    selector: Selector
+    aggregator: Aggregator
+    federation: Federation
+    schedule: Schedule
+    threshold: ThresholdRule
+    terms: Terms
+    quorum: float
+    codec: str
+    # Those that come before it in `STAGES`.
+    stages: list[Stage] = field(default_factory=list)
+
+    def stage(self, kind: type[Kind]) -> Kind | None:
+        return next((each for each in self.stages if isinstance(each, kind)), None)
+
+
+class Stage(ServerStage):
+    """A feature of the round. The `config` of each class method is an instance of `Config`."""
+
+    # Its run-config keys.
+    Config: ClassVar[type[Any]]
+    Client: ClassVar[type[ClientStage] | None] = None
+
+    @classmethod
+    def build(cls, config: Any, run: Run) -> Self | None:
+        """The server's half, or None if the run does not use the stage."""
+        raise NotImplementedError
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        """Raise `SettingError` if its own keys contradict each other."""
+
+    @classmethod
+    def needs(cls, config: Any) -> dict[str, Need]:
+        """By the key that has them."""
+        return {}
+
+    @classmethod
+    def bans(cls, config: Any) -> Iterator[Ban]:
+        """The needs of other settings that would break it."""
+        return iter(())

@@ -1,0 +1,1 @@
+"""Differential privacy in the round. The mechanisms themselves are in `fedmoo_app.privacy`."""

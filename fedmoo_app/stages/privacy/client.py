@@ -1,0 +1,83 @@
+"""A client's side of differential privacy. It goes by the run's terms, whatever a request says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.norms import length_of
+from fedmoo_app.client.stage import ClientStage, Visit
+from fedmoo_app.privacy.clipping import shortened
+from fedmoo_app.privacy.randomness import secret_stream
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import (
+    NOISED,
+    WITHIN,
+    Reply,
+    Request,
+)
+from fedmoo_app.protocol.protection import Noising, Terms
+from fedmoo_app.protocol.statistics import ScoreQuery
+
+if TYPE_CHECKING:
+    from fedmoo_app.backends.base import Assignment
+    from fedmoo_app.strategies.client_steps import Batch
+
+
+def update_clip(terms: Terms, request: Request) -> float:
+    """The bound on the L2 norm of a whole update, or 0."""
+    noising = request.get(Noising)
+    return noising.clip if noising and terms.privacy == "client" else 0.0
+
+
+class PrivateClient(ClientStage):
+    def is_active(self, request: Request) -> bool:
+        return bool(self.settings.terms.privacy)
+
+    def score(self, visit: Visit, reply: Reply) -> None:
+        trainer, backend, request, start = visit
+        if query := request.get(ScoreQuery):
+            number, client = request.server_round, reply.client
+            stream = secret_stream(self.settings.terms.privacy_seed, "scores", number, client)
+            shard = trainer.clients[client].shard
+            backend.model.load(start.weights)
+            with trainer.seeded(backend, number, client, stream.seed()):
+                reply.noised_counts = trainer.scorer.noised_counts(backend, shard, query, stream)
+
+    def assign(self, visit: Visit, assignment: Assignment) -> Assignment:
+        trainer, backend, request, _ = visit
+        terms, noising, client = self.settings.terms, request.get(Noising), assignment.client
+        if not (noising and terms.privacy == "sample"):
+            return assignment
+        # Late, as it needs torch.
+        from fedmoo_app.stages.privacy.dp_sgd import PrivateSgd
+
+        stream = secret_stream(terms.privacy_seed, "sgd", request.server_round, client)
+        seed, data, augment = stream.seed(), trainer.clients[client], trainer.local.augmentation
+        sgd = PrivateSgd(noising, stream, trainer.samples, data, augment, backend.model)
+
+        def batches() -> Iterator[Batch]:
+            yield from sgd.batches()
+            assignment.metrics[NOISED] = 1.0
+            if noising.is_adaptive:
+                assignment.metrics[WITHIN] = sgd.share_within()
+
+        return replace(
+            assignment,
+            batches=batches,
+            gradients=sgd.gradients,
+            steps_taken=noising.steps,
+            secret_seed=seed,
+        )
+
+    def on_update(self, request: Request, reply: Reply, parameters: Vector) -> None:
+        terms, noising = self.settings.terms, request.get(Noising)
+        if terms.privacy == "sample" and not reply.metrics.pop(NOISED, 0):
+            raise FedmooError("under privacy=sample, it sends no update but one of DP-SGD")
+        reply.metrics.pop("train_loss", None)
+        if noising and (clip := update_clip(terms, request)):
+            if noising.is_adaptive:
+                reply.metrics[WITHIN] = float(length_of(parameters) <= clip)
+            parameters[:] = shortened(parameters, clip)
