@@ -115,7 +115,7 @@ def stand_in(make_grid, on_grid, tmp_path):
         ({}, {"work": {0: Work.TRAIN | Work.SURVEY}}, "has no noise"),
         ({}, {"message": Penalties(tilts={"parity:sex": {1: 1.0}})}, "has no noise"),
         ({}, {"baseline": BaselinePlan(1, {0: 1}, 1, "mean", "")}, "has no noise"),
-        ({}, {"work": {0: Work(0)}, "score_query": ScoreQuery(0.1, (0.0,))}, "too weak"),
+        ({}, {"work": {0: Work(0)}, "message": ScoreQuery(0.1, (0.0,))}, "too weak"),
     ],
 )
 def test_it_refuses_what_breaks_its_terms(stand_in, settings, asked, message):
@@ -138,7 +138,7 @@ def test_only_dp_sgd_makes_an_update_of_samples_privacy(stand_in, monkeypatch):
     monkeypatch.setattr(light, "own_obstacle", lambda *_: "")
     assert server.ask({"needs_torch": ""}).update is None
     monkeypatch.setattr(
-        "fedmoo_app.client.assignments.Assigner.made_private", lambda _, own, *__: own
+        "fedmoo_app.stages.privacy.client.PrivateClient.assign", lambda _, visit, own: own
     )
     assert server.ask().update is None
 
