@@ -64,3 +64,15 @@ def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     listed = re.findall(r"\]\((.+?\.md)", index.read_text(encoding="utf-8"))
     assert {index, *(index.parent / name for name in listed)} == set(index.parent.rglob("*.md"))
+
+
+def test_the_pages_that_the_code_names_exist():
+    named = {
+        (str(file.relative_to(ROOT)), page)
+        for folder in ("fedmoo_app", "benchmarks", "examples", "experiments")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".toml")
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(encoding="utf-8"))
+    }
+    assert named
+    assert not [(file, page) for file, page in named if not (ROOT / page).exists()]

@@ -123,6 +123,8 @@ def test_a_pages_commands_work(page, tmp_path, monkeypatch):
     for kind, body in blocks(page):
         if name := {"python": "my_models.py", "text": "new.csv"}.get(kind):
             Path(name).write_text(body)
+    snippets = (body for kind, body in blocks(page) if kind == "python")
+    Path("my_methods.py").write_text("\n".join(snippets))
     for command in [*EARLIER.get(page.name, []), *commands(page)]:
         command, _, output = command.partition(" > ")
         done = CliRunner().invoke(app, made_small(command))
