@@ -1,1 +1,1 @@
-"""Speed, scaling and memory against stock Flower and pfl. See docs/reference/benchmark.md."""
+"""Speed, scaling and memory against stock Flower and pfl. See docs/measurements/speed.md."""

@@ -1,6 +1,6 @@
 """500 rounds on digits with 30% of replies failing or corrupt, against clean runs.
 
-Run `python experiments/soak.py`; it prints the table in docs/reference/results.md.
+Run `python experiments/soak.py`; it prints the table in docs/measurements/robustness.md.
 """
 
 import contextlib
