@@ -50,8 +50,8 @@ def table(
     """Print a sweep's results over seeds, and its lambda fronts."""
     from fedmoo_app.records.point_log import read_log
     from fedmoo_app.records.settings import Settings
-    from fedmoo_app.report.groups import with_defaults
     from fedmoo_app.report.markdown import sweep_tables
+    from fedmoo_app.report.seeds import with_defaults
 
     points = read_log(file)
     if not points:

@@ -14,9 +14,17 @@ from matplotlib.ticker import MaxNLocator
 
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.records.run_folder import ClientList
-from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, TRAINING_LOSS, clients_chart
-from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, ORANGE, Floats
+from fedmoo_app.report import charts
+from fedmoo_app.report.charts import (
+    BLUE,
+    COLOURS,
+    GREY,
+    MOST_NAMED,
+    ORANGE,
+    TRAINING_LOSS,
+    Floats,
+    clients_chart,
+)
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
 from fedmoo_app.report.stored import Run
 
@@ -120,10 +128,10 @@ def _selection(run: Run) -> Chart:
             marks = axes.scatter(
                 x, y, size, ORANGE, marker="X", edgecolors="white", linewidths=edge, rasterized=True
             )
-            drawing.legend(figure, [(marks, "failed")])
+            charts.legend(figure, [(marks, "failed")])
         axes.set_xlim(0.5, last + 0.5)
-        drawing.rounds_axis(axes)
-        _client_rows(figure, names, drawing.floats([times[name] for name in names]))
+        charts.rounds_axis(axes)
+        _client_rows(figure, names, charts.floats([times[name] for name in names]))
         side.set_xlabel("times\nselected")
 
     caption = f"Who was selected when, among the {len(names):,} enrolled."
@@ -153,7 +161,7 @@ def _label_mix(roster: ClientList) -> Chart:
         classes = [*(classes[each] for each in kept), f"{len(classes) - len(kept):,} others"]
         colours[-1] = GREY
     names = [roster.clients[each].name for each in order]
-    labels = [drawing.legend_label("class", name) for name in classes]
+    labels = [charts.legend_label("class", name) for name in classes]
 
     def draw(figure: Figure) -> None:
         axes, side = figure.subplots(1, 2, width_ratios=(5, 1))
@@ -162,7 +170,7 @@ def _label_mix(roster: ClientList) -> Chart:
         axes.set(xlim=(0, 1), xlabel="share of its samples")
         _client_rows(figure, names, sizes[order])
         side.set_xlabel("samples")
-        drawing.legend(figure, list(zip(bars, labels, strict=True)))
+        charts.legend(figure, list(zip(bars, labels, strict=True)))
 
     return Chart("label-mix", caption, draw, _height(len(order)))
 
@@ -199,7 +207,7 @@ def _bars(axes: Axes, starts: Floats, ends: Floats, colour: Any) -> Artist:
 
 def _client_rows(figure: Figure, names: Sequence[str], totals: Floats) -> None:
     """Name the rows where they are few, and draw a total beside each."""
-    (axes, side), narrow = figure.axes, drawing.is_narrow(figure)
+    (axes, side), narrow = figure.axes, charts.is_narrow(figure)
     _bars(side, np.zeros(len(totals)), totals, GREY)
     side.set(xlim=(0, None), yticks=[])
     side.xaxis.set_major_locator(MaxNLocator(1 if narrow else 2, integer=True))
@@ -211,5 +219,5 @@ def _client_rows(figure: Figure, names: Sequence[str], totals: Floats) -> None:
             between = np.arange(len(names) - 1) + 0.5
             each.hlines(between, 0, 1, "white", linewidth=2, transform=each.get_yaxis_transform())
     if named:
-        axes.set_yticks(range(len(names)), [drawing.label(n, 14 if narrow else 24) for n in names])
+        axes.set_yticks(range(len(names)), [charts.label(n, 14 if narrow else 24) for n in names])
     axes.set_ylabel("client" if named else "clients")

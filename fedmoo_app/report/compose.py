@@ -7,18 +7,23 @@ from dataclasses import replace
 from fedmoo_app.base.text import counted
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, SafePlan
-from fedmoo_app.report import method, plans, runs, sweeps
+from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
-from fedmoo_app.report.constraints import constraint_sections, front_parts
-from fedmoo_app.report.groups import Point, completed, group_seeds, with_defaults
+from fedmoo_app.report.disclosure import privacy_sections
+from fedmoo_app.report.fronts import constraint_sections, front_parts
 from fedmoo_app.report.metric import by_metric
 from fedmoo_app.report.opening import opening_section, remark_sections, result_sections
 from fedmoo_app.report.page import Page, Section
-from fedmoo_app.report.personal import personal_sections
 from fedmoo_app.report.plans import Forecast
-from fedmoo_app.report.privacy import privacy_sections
-from fedmoo_app.report.repeats import Repeats, of_runs, of_sweep
-from fedmoo_app.report.stored import Run, Source, Sweep
+from fedmoo_app.report.seeds import (
+    Repeats,
+    completed,
+    group_seeds,
+    of_runs,
+    of_sweep,
+    with_defaults,
+)
+from fedmoo_app.report.stored import Point, Run, Source, Sweep
 
 
 def compose(
@@ -48,10 +53,10 @@ def compose(
     if given[1:]:
         sections += _comparisons(given, repeated)
     elif given:
-        for own_sections in (privacy_sections, constraint_sections, personal_sections):
+        for own_sections in (privacy_sections, constraint_sections, runs.personal_sections):
             sections += own_sections(given[0])
     if len(repeated) == 1:
-        sections += method.method_sections(repeated[0])
+        sections += runs.method_sections(repeated[0])
     if len(given) == 1:
         sections += [runs.score_section(given[0]), *client_sections(given[0])]
     points = [*finished, *(point for sweep in swept for point in sweep.points)]
@@ -59,7 +64,7 @@ def compose(
     for sweep in swept:
         sections += sweeps.sweep_sections(sweep, forecasts(sweep))
     if len(given) == 1 and given[0].summary:
-        sections.append(method.settings_section(given[0]))
+        sections.append(runs.settings_section(given[0]))
     sections.sort(key=lambda section: section.folded)
     # Plans that stand alone are what the reader came for.
     sections = [replace(each, folded=each.folded and bool(settings)) for each in sections]

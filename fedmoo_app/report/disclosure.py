@@ -1,4 +1,4 @@
-"""What left the sites, or would have if the clients of a simulation were sites."""
+"""What left the sites, or would have in a simulation, and the privacy guarantee that covers it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ from fedmoo_app.base.text import counted
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.records.schema import UNSCALED_KINDS
 from fedmoo_app.records.site_cards import SiteCard
-from fedmoo_app.report.page import Cell, Part, Table, Text
+from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.words import BREAK, joined, quoted
 from fedmoo_app.tasks.ranking import MOST_COLUMNS
@@ -18,6 +18,11 @@ _TERMS = {
     "cleared": "columns that the site cleared for use",
 }
 _MOST_LISTED = 200
+_MASKED = (
+    "Updates were masked, so a server that follows the protocol saw only sums of three or more. "
+    "If fewer than half of the clients that began a round sided with it, it still learned no more "
+    "than a sum of two or more other clients' updates. The masks are not counted in epsilon."
+)
 
 
 def disclosure_sentences(run: Run) -> Iterator[str]:
@@ -219,3 +224,25 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     yield "complexity scores", joined(list(card.complexity or ()))
     for terms, what in _TERMS.items():
         yield what, joined(_columns_on_terms([card], terms), _MOST_LISTED)
+
+
+def privacy_sections(run: Run) -> Iterator[Section]:
+    parts: list[Part] = []
+    if run.summary and (own := run.summary.privacy):
+        figures = {
+            "protects each": "subject" if own.subject_columns else own.unit,
+            "epsilon": f"{own.epsilon:.3g}" if own.private else "none",
+            "delta": f"{own.delta:g}",
+            "noise multiplier": f"{own.noise_multiplier:.3g}",
+            "sampling rate": f"{own.sampling_rate:.3g}",
+            "steps": f"{own.steps:,}",
+        }
+        if own.statistics_noise_multiplier:
+            figures["noise multiplier of the statistics"] = f"{own.statistics_noise_multiplier:.3g}"
+        rows: list[list[Cell]] = [[each] for each in own.not_covered]
+        table = Table("not-covered", "What the guarantee does not cover", {"not covered": ""}, rows)
+        parts += [Text(own.statement), Facts(figures), table]
+    if run.config.get("secure-aggregation"):
+        parts.append(Text(_MASKED))
+    if parts:
+        yield Section("Privacy", parts, folded=False)

@@ -9,7 +9,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.outputs import check_replaceable, replacing_own
 from fedmoo_app.base.text import plain
-from fedmoo_app.report.drawing import rendered
+from fedmoo_app.report.charts import rendered
 from fedmoo_app.report.html_page import HEAD, as_html
 from fedmoo_app.report.markdown_page import MARK, as_markdown
 from fedmoo_app.report.page import Cell, Chart, Page, Score, Table

@@ -5,7 +5,7 @@ import html
 import re
 
 from fedmoo_app.base.text import plain
-from fedmoo_app.report.drawing import NARROW, WIDE, rendered
+from fedmoo_app.report.charts import NARROW, WIDE, rendered
 from fedmoo_app.report.page import (
     Answer,
     Cell,

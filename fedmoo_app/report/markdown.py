@@ -7,9 +7,10 @@ from typing import Any
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import plain
-from fedmoo_app.report.groups import Group, Point, group_seeds, naming_keys, score_paths
-from fedmoo_app.report.lambda_front import Front, lambda_fronts
+from fedmoo_app.report.fronts import Front, lambda_fronts
 from fedmoo_app.report.metric import by_metric, metric_of, number_format
+from fedmoo_app.report.seeds import Group, group_seeds, naming_keys, score_paths
+from fedmoo_app.report.stored import Point
 
 # An underscore inside a word, as in c_index, is no markup.
 _MARKUP = re.compile(r"[\\`*<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")

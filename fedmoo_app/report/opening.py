@@ -1,19 +1,18 @@
-"""What a report opens with: four questions of whoever decides, answered in plain sentences."""
+"""The opening of a report: its warnings, and the answers to four questions about the run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import STOPS
-from fedmoo_app.report.chance import difference
-from fedmoo_app.report.costs import cost_sentences
+from fedmoo_app.report.baselines import difference, gain_parts, gain_sentences
 from fedmoo_app.report.disclosure import disclosure_parts, disclosure_sentences
-from fedmoo_app.report.gains import gain_parts, gain_sentences
 from fedmoo_app.report.page import Answer, Part, Section, Text
-from fedmoo_app.report.quality import final_score, quality_sentences, score_parts
-from fedmoo_app.report.repeats import Repeats, interval_of
+from fedmoo_app.report.scores import final_score, quality_sentences, score_parts
+from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import BREAK, joined
+from fedmoo_app.report.words import BREAK, amount, joined
 
 _MOST_LEADERS, _MOST_ALARMS = 3, 8
 
@@ -170,3 +169,50 @@ def _troubles(run: Run) -> Iterator[str]:
         if not (own.met or summary.warnings):
             yield f"The limit of {own.limit:g} on {spec} is not met."
     yield from summary.warnings
+
+
+def cost_sentences(setting: Repeats) -> Iterator[str]:
+    runs, summary = setting.runs, setting.first.summary
+    rounds = round(mean(r.summary.rounds if r.summary else len(r.rounds) for r in runs) or 0)
+    seconds = mean(sum(line.seconds for line in run.rounds) for run in runs)
+    # A simulation's time says little of what real sites would need.
+    kind = "" if setting.first.has_sites else " of simulation"
+    time = f" in {_duration(seconds)}{kind}" if seconds else ""
+    verb = "exchanged" if setting.first.has_sites else "would have exchanged"
+    verb += " at most" * bool(summary and summary.cost.is_upper_bound)
+    who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
+    time += ", not counting set-up" if time else ""
+    time += " and the models for comparison" if time and summary and summary.baselines else ""
+    yield (
+        f"{who} took {counted(rounds, 'round')} of training{time}. "
+        f"The {setting.holder}s and the server {verb} {_traffic(setting.megabytes)}."
+    )
+    costs = [run.summary.cost for run in runs if run.summary]
+    if costs and all(cost.up_bytes is not None for cost in costs):
+        down, up = mean(c.down_bytes for c in costs), mean(c.up_bytes for c in costs)
+        down_text, up_text = (_traffic((each or 0) / MEGABYTE) for each in (down, up))
+        yield f"Of that, {down_text} went down to the {setting.holder}s and {up_text} came up."
+    if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
+        shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
+        is_drawn = str(setting.first.config.get("client-costs")).startswith("lognormal:")
+        prices = "prices drawn at random" if is_drawn else f"the {setting.holder}s' own prices"
+        yield f"At {prices}, that is a spend of {shown}."
+    roster = setting.first.roster
+    if summary and roster and summary.n_sc < len(roster.clients):
+        yield (
+            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.holder)} were enrolled, "
+            f"and {summary.n_sc:,} selected in each round."
+        )
+
+
+def _traffic(megabytes: float) -> str:
+    if megabytes < 1:
+        return f"{amount(1000 * megabytes)} kB"
+    return f"{amount(megabytes)} MB" if megabytes < 1000 else f"{amount(megabytes / 1000)} GB"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(round(seconds), "second") if seconds >= 1 else "under a second"

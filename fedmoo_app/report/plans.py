@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
-from fedmoo_app.report import drawing
-from fedmoo_app.report.drawing import BLUE, COLOURS, GREEN, ORANGE, RED, floats
-from fedmoo_app.report.groups import Point
+from fedmoo_app.report import charts
+from fedmoo_app.report.charts import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.metric import metric_of
 from fedmoo_app.report.page import Cell, Chart, Facts, Part, Section, Table, Text
+from fedmoo_app.report.stored import Point
 
 _MARKS: dict[str, dict[str, Any]] = {
     "trade-off": {"marker": "s", "s": 45, "color": ORANGE},
@@ -127,13 +127,13 @@ def _named(plan: Plan) -> dict[str, PlanPoint]:
 def _front_chart(plan: Plan, measured: Sequence[Point]) -> Chart:
     def draw(figure: Figure) -> None:
         x = floats([point.megabytes for point in plan.front])
-        for axes, score in zip(drawing.panels(figure, 2), ("loss", "accuracy"), strict=True):
+        for axes, score in zip(charts.panels(figure, 2), ("loss", "accuracy"), strict=True):
             name_in_runs = plan.metric if score == "accuracy" else score
             predicted = floats([getattr(point, f"predicted_{score}") for point in plan.front])
             low, high = np.transpose([getattr(point, f"{score}_interval") for point in plan.front])
             band = axes.fill_between(x, low, high, color=BLUE, alpha=0.12, linewidth=0)
             entries: list[tuple[Any, str]] = [
-                ((band, drawing.line(axes, x, predicted, BLUE)), "predicted front")
+                ((band, charts.line(axes, x, predicted, BLUE)), "predicted front")
             ]
             for name, point in _named(plan).items():
                 y = getattr(point, f"predicted_{score}")
@@ -145,8 +145,8 @@ def _front_chart(plan: Plan, measured: Sequence[Point]) -> Chart:
                 marks = axes.scatter(megabytes, scores, 30, RED, marker="x", zorder=4)
                 entries.append((marks, "measured"))
             axes.set_ylabel(f"test {name_in_runs}")
-            drawing.traffic_axis(axes)
-        drawing.legend(figure, entries)
+            charts.traffic_axis(axes)
+        charts.legend(figure, entries)
 
     caption = (
         "The best prediction for each cost, with the middle 90% of held-out errors. "
@@ -199,15 +199,15 @@ def forecast_parts(forecasts: Sequence[Forecast], caption: str) -> Iterator[Part
             marker = "os^v"[lap % 4]
             x, y = np.transpose(own)
             marks = axes.scatter(x, y, 20, COLOURS[place], marker=marker, alpha=0.8)
-            entries.append((marks, drawing.label(dataset)))
+            entries.append((marks, charts.label(dataset)))
         losses = [loss for each in forecasts for loss in (each.actual, each.predicted)]
         ends = (0.9 * min(losses), 1.1 * max(losses))
         entries.append((axes.plot(ends, ends, "--", color="#666666", linewidth=1)[0], "exact"))
         axes.set(xlabel="actual test loss", ylabel="predicted test loss")
         axes.set_box_aspect(0.75)
-        drawing.log_if_wide(axes, "x")
-        drawing.log_if_wide(axes, "y")
-        drawing.legend(figure, entries)
+        charts.log_if_wide(axes, "x")
+        charts.log_if_wide(axes, "y")
+        charts.legend(figure, entries)
 
     yield Chart("predicted-loss", caption, draw, 3.8)
     columns = {"dataset": "", "n_ac": ",", "n_sc": ",", "predicted": ".4f", "actual": ".4f"}

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -27,10 +29,11 @@ from fedmoo_app.records.run_folder import (
     read_rounds,
 )
 from fedmoo_app.records.site_cards import SiteCard, read_cards
-from fedmoo_app.report.groups import Point
 from fedmoo_app.report.metric import ACCURACY, Metric
 from fedmoo_app.report.words import joined
 
+# A design point, or a finished run in the same shape.
+Point = Mapping[str, Any]
 # These say where and how a run was made, not what it is.
 LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
 _KINDS = "a run's folder, a sweep's .jsonl file or the output of `fedmoo plan --json`"

@@ -7,31 +7,32 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.report import drawing
-from fedmoo_app.report.constraints import front_parts
-from fedmoo_app.report.curves import (
+from fedmoo_app.report import charts
+from fedmoo_app.report.charts import (
+    BLUE,
+    COLOURS,
+    GREY,
     MOST_NAMED,
     OVER_SEEDS,
     Curve,
     clients_chart,
+    floats,
     mean_curve,
     score_chart,
 )
-from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, floats
-from fedmoo_app.report.groups import (
+from fedmoo_app.report.fronts import Front, front_parts, lambda_fronts
+from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
+from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
+from fedmoo_app.report.plans import Forecast, forecast_parts
+from fedmoo_app.report.seeds import (
     Group,
-    Point,
     group_seeds,
     naming_keys,
     score_paths,
     varying_keys,
 )
-from fedmoo_app.report.lambda_front import Front, lambda_fronts
-from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
-from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
-from fedmoo_app.report.plans import Forecast, forecast_parts
 from fedmoo_app.report.settings import spelled, spelled_out
-from fedmoo_app.report.stored import Sweep
+from fedmoo_app.report.stored import Point, Sweep
 
 _MOST_CHARTS = 12
 _MOST_CLIENT_CHARTS = 4
@@ -115,9 +116,9 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
                 elinewidth=0.8,
             )
             entries.append((marks[0], name))
-        drawing.score_axis(axes, f"final test {metric.label}", metric)
-        drawing.traffic_axis(axes)
-        drawing.legend(figure, entries)
+        charts.score_axis(axes, f"final test {metric.label}", metric)
+        charts.traffic_axis(axes)
+        charts.legend(figure, entries)
 
     caption = "What each setting reached and what it sent. Bars are deviations over seeds."
     return Chart(f"final-{metric.stem}", caption, draw, 3.4)
@@ -140,7 +141,7 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
             _mean_curve(group, spelled_out(group.settings, keys) or dataset) for group in groups
         ]
         if drawn := [curve for curve in curves if curve]:
-            title = f"test {metric.label}, {drawing.label(dataset)}"
+            title = f"test {metric.label}, {charts.label(dataset)}"
             yield score_chart(drawn, metric, title, caption)
     if len(by_dataset) > _MOST_CHARTS:
         yield Text(f"These are the first {_MOST_CHARTS} of {len(by_dataset)} datasets.")
@@ -205,7 +206,7 @@ def lambda_parts(groups: list[Group]) -> Iterator[Part]:
 
 def _lambda_chart(front: Front, setting: str) -> Chart:
     def draw(figure: Figure) -> None:
-        axes, by_lambda = drawing.panels(figure, 2)
+        axes, by_lambda = charts.panels(figure, 2)
         entries = []
         for dominated, colour, style in ((False, BLUE, "o-"), (True, GREY, "o")):
             runs = [run for run in front.runs if run.dominated == dominated]
@@ -216,13 +217,13 @@ def _lambda_chart(front: Front, setting: str) -> Chart:
             place = (run.criteria, run.objective)
             axes.annotate(f"λ={run.lambda_:g}", place, (5, 4), textcoords="offset points", size=8)
         axes.set(xlabel="the server's criteria", ylabel="the clients' loss")
-        drawing.log_if_wide(axes, "x")
+        charts.log_if_wide(axes, "x")
         axes.margins(0.12)
         lambdas = floats([run.lambda_ for run in front.runs])
-        drawing.line(by_lambda, lambdas, floats([run.score for run in front.runs]), BLUE)
+        charts.line(by_lambda, lambdas, floats([run.score for run in front.runs]), BLUE)
         by_lambda.set_xlabel("lambda")
-        drawing.score_axis(by_lambda, front.score_title, front.metric)
-        drawing.legend(figure, entries)
+        charts.score_axis(by_lambda, front.score_title, front.metric)
+        charts.legend(figure, entries)
 
     caption = f"What lambda trades: in the left panel, lower is better on both axes.{setting}"
     return Chart("lambda-front", caption, draw, 3.5)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from fedmoo_app.records.results import Results
-from fedmoo_app.report.comparisons import (
+from fedmoo_app.report.baselines import (
     Comparison,
     all_clients,
     compared_metrics,

@@ -6,7 +6,7 @@ from applicants import save_applicants
 
 import fedmoo_app
 from fedmoo_app.report.compose import compose
-from fedmoo_app.report.constraints import Place, front_of
+from fedmoo_app.report.fronts import Place, front_of
 from fedmoo_app.report.metric import ACCURACY, Metric
 from fedmoo_app.report.page import Chart, Table
 from fedmoo_app.report.stored import read_run

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import fedmoo_app
 from fedmoo_app import FedmooError
 from fedmoo_app.cli.report import report
-from fedmoo_app.report.chance import difference
+from fedmoo_app.report.baselines import difference
 from fedmoo_app.report.compose import compose
 from fedmoo_app.report.files import save_figures
 from fedmoo_app.report.html_page import as_html

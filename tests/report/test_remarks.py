@@ -9,10 +9,10 @@ import pytest
 
 from fedmoo_app.records.results import Results
 from fedmoo_app.records.run_folder import Summary
+from fedmoo_app.report.baselines import gain_parts, gain_sentences
 from fedmoo_app.report.compose import compose
-from fedmoo_app.report.gains import gain_parts, gain_sentences
 from fedmoo_app.report.markdown_page import as_markdown
-from fedmoo_app.report.repeats import Repeats
+from fedmoo_app.report.seeds import Repeats
 from fedmoo_app.report.stored import Run, read_run
 from fedmoo_app.runs.baseline_text import baseline_lines
 

@@ -1,8 +1,8 @@
 import pytest
 
-from fedmoo_app.report.groups import group_seeds
-from fedmoo_app.report.lambda_front import lambda_fronts
+from fedmoo_app.report.fronts import lambda_fronts
 from fedmoo_app.report.markdown import sweep_tables
+from fedmoo_app.report.seeds import group_seeds
 
 
 def point(mix, objective, penalty, accuracy, seed=0, criterion="l2:1"):

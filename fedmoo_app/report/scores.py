@@ -1,4 +1,4 @@
-"""How good the model is: in sentences, as figures, and as its confusion matrix."""
+"""A model's final scores: in sentences, as figures, and as a confusion matrix."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import numpy as np
 from fedmoo_app.base.text import counted
 from fedmoo_app.report.metric import ACCURACY, AUC
 from fedmoo_app.report.page import Cell, Facts, Part, Score, Table, Text
-from fedmoo_app.report.repeats import Repeats, interval_of, mean
+from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.words import amount, digits, with_interval
 

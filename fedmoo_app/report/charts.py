@@ -1,9 +1,13 @@
-"""The look that all charts share, and their way to a file."""
+"""The style that all charts share, and the curves that both runs and sweeps show.
+
+Matplotlib is imported only to draw, so a page that is rendered as text does not wait for it.
+"""
 
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
@@ -48,6 +52,11 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+MOST_NAMED = len(COLOURS)
+TRAINING_LOSS = "training loss"
+OVER_SEEDS = " Lines are means over seeds, shaded from the lowest to the highest."
+# By client, then by round.
+ByClient = Mapping[str, Mapping[int, float]]
 
 
 def rendered(chart: Chart, *kinds: str, width: float = WIDE) -> list[bytes]:
@@ -149,3 +158,104 @@ def log_if_wide(axes: Axes, which: str) -> None:
         axis.set_minor_locator(NullLocator())
         # The usual labels are mathtext.
         axis.set_major_formatter(FuncFormatter(_in_full))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """`band` holds the lowest and highest score over seeds."""
+
+    name: str
+    rounds: Floats
+    megabytes: Floats
+    scores: Floats
+    band: tuple[Floats, Floats] | None = None
+
+
+def mean_curve(seeds: Sequence[Curve], name: str) -> Curve | None:
+    """Over the rounds that every seed has."""
+    places = [{number: place for place, number in enumerate(seed.rounds)} for seed in seeds]
+    rounds = floats(sorted(set.intersection(*map(set, places))))
+    if not rounds.size:
+        return None
+    kept = [[own[number] for number in rounds] for own in places]
+    sent = np.array([seed.megabytes[own] for seed, own in zip(seeds, kept, strict=True)])
+    scores = np.array([seed.scores[own] for seed, own in zip(seeds, kept, strict=True)])
+    band = (scores.min(axis=0), scores.max(axis=0)) if seeds[1:] else None
+    return Curve(name, rounds, sent.mean(axis=0), scores.mean(axis=0), band)
+
+
+def score_chart(curves: Sequence[Curve], metric: Metric, y_label: str, caption: str) -> Chart:
+    """The first ten curves are named, and the others are grey."""
+    named, others = curves[:MOST_NAMED], curves[MOST_NAMED:]
+
+    def draw(figure: Figure) -> None:
+        by_round, by_bytes = panels(figure, 2, sharey=True)
+        for axes, x_of in ((by_round, "rounds"), (by_bytes, "megabytes")):
+            for curve in others:
+                line(axes, getattr(curve, x_of), curve.scores, GREY, linewidth=0.6, marker="")
+            entries = []
+            for curve, colour in zip(named, COLOURS, strict=False):
+                x = getattr(curve, x_of)
+                if curve.band:
+                    _shade(axes, x, *curve.band, colour, alpha=0.15)
+                entries.append((line(axes, x, curve.scores, colour), curve.name))
+        score_axis(by_round, y_label, metric)
+        if is_narrow(figure):
+            by_bytes.set_ylabel(by_round.get_ylabel())
+        rounds_axis(by_round)
+        totals = [curve.megabytes[-1] for curve in curves]
+        traffic_axis(by_bytes, may_be_log=max(totals) > 5 * min(totals))
+        legend(figure, entries)
+
+    return Chart(metric.stem, caption, draw, 3)
+
+
+def clients_chart(measures: Mapping[str, ByClient], metric: Metric, caption: str) -> Chart:
+    """A panel for each measure: a line for each client, or their spread where they are many."""
+    names = list(dict.fromkeys(name for values in measures.values() for name in values))
+    few = len(names) <= MOST_NAMED
+    labels = [legend_label("client", name) for name in names] if few else []
+
+    def draw(figure: Figure) -> None:
+        entries: dict[str, tuple[Any, str]] = {}
+        for axes, title in zip(panels(figure, len(measures)), measures, strict=True):
+            values = measures[title]
+            if few:
+                for name, text, colour in zip(names, labels, COLOURS, strict=False):
+                    own = values.get(name, {})
+                    x, y = floats(list(own)), floats(list(own.values()))
+                    entries[name] = line(axes, x, y, colour), text
+            else:
+                entries = {text: (handle, text) for handle, text in _spread(axes, values)}
+            rounds_axis(axes)
+            if title == TRAINING_LOSS:
+                axes.set_ylabel(title)
+                log_if_wide(axes, "y")
+            else:
+                score_axis(axes, title, metric)
+        legend(figure, list(entries.values()))
+
+    # The name of its exported files, as released.
+    return Chart("agents", caption, draw, 3)
+
+
+def _spread(axes: Axes, values: ByClient) -> list[tuple[Any, str]]:
+    by_round: dict[int, list[float]] = {}
+    for own in values.values():
+        for number, value in own.items():
+            by_round.setdefault(number, []).append(value)
+    rounds = sorted(by_round)
+    levels = [np.percentile(by_round[number], (0, 10, 50, 90, 100)) for number in rounds]
+    lowest, low, median, high, highest = np.transpose(levels)
+    x = floats(rounds)
+    return [
+        (_shade(axes, x, lowest, highest, BLUE, alpha=0.12), "all clients"),
+        (_shade(axes, x, low, high, BLUE, alpha=0.3), "the middle 80%"),
+        (line(axes, x, median, BLUE), "median"),
+    ]
+
+
+def _shade(axes: Axes, x: Floats, low: Floats, high: Floats, colour: str, alpha: float) -> Any:
+    # One round has no width to fill.
+    shade = axes.fill_between if len(x) > 1 else axes.vlines
+    return shade(x, low, high, color=colour, alpha=alpha, linewidth=0 if len(x) > 1 else 14)

@@ -1,18 +1,94 @@
-"""How the constraints stand, and what each costs: the front of the main metric against it."""
+"""Measured Pareto fronts: over lambda, and of the main metric against each constraint."""
 
+import json
+import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from fedmoo_app.report import drawing
-from fedmoo_app.report.drawing import BLUE, GREY, ORANGE, RED
-from fedmoo_app.report.groups import Group
+from fedmoo_app.records.results import fixed_criteria
+from fedmoo_app.report import charts
+from fedmoo_app.report.charts import BLUE, GREY, ORANGE, RED
 from fedmoo_app.report.metric import ANY_SIZE, Metric
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
+from fedmoo_app.report.seeds import Group
 from fedmoo_app.report.stored import Run
 
 _MOST_CHARTS = 12
+
+
+@dataclass(frozen=True)
+class FrontRun:
+    """Means over seeds. `criteria` is the mean S_j."""
+
+    lambda_: float
+    objective: float
+    criteria: float
+    score: float | None
+    dominated: bool
+
+    @property
+    def status(self) -> str:
+        return "dominated" if self.dominated else "on the front"
+
+
+@dataclass(frozen=True)
+class Front:
+    settings: dict[str, Any]
+    runs: list[FrontRun]
+    split: str
+    metric: Metric
+
+    @property
+    def score_title(self) -> str:
+        return f"{self.split} {self.metric.label}"
+
+    def largest_lambda(self, limit: float) -> FrontRun | None:
+        badness = self.metric.badness
+        keeping = [run for run in self.runs if badness(run.score) <= badness(limit)]
+        return max(keeping, key=lambda run: run.lambda_, default=None)
+
+
+def lambda_fronts(groups: list[Group]) -> list[Front]:
+    """One front for each set of groups that differ in lambda alone."""
+    families: dict[str, list[Group]] = {}
+    for group in groups:
+        finite = any(group.values("criteria", spec) for spec in fixed_criteria(group.points[0]))
+        if finite and group.values("objective"):
+            rest = {key: value for key, value in group.settings.items() if key != "lambda"}
+            families.setdefault(json.dumps(rest), []).append(group)
+    return [_front(json.loads(rest), family) for rest, family in families.items() if family[1:]]
+
+
+def _front(settings: dict[str, Any], family: list[Group]) -> Front:
+    metric = family[0].metric
+    # Picking a lambda is a choice, so it is made on validation data where there is any.
+    split = "validation" if all(group.values("validation") for group in family) else "test"
+    places = [
+        (
+            statistics.fmean(group.values("objective")),
+            statistics.fmean(
+                value
+                for spec in fixed_criteria(group.points[0])
+                for value in group.values("criteria", spec)
+            ),
+        )
+        for group in family
+    ]
+    runs = [
+        FrontRun(
+            group.settings["lambda"],
+            *place,
+            score=group.mean(split, metric.name),
+            dominated=any(
+                other != place and other[0] <= place[0] and other[1] <= place[1] for other in places
+            ),
+        )
+        for group, place in zip(family, places, strict=True)
+    ]
+    return Front(settings, sorted(runs, key=lambda run: run.lambda_), split, metric)
 
 
 class Place(NamedTuple):
@@ -101,8 +177,8 @@ def _chart(
             saved = axes.plot(*places[-1], "*", color=ORANGE, markersize=12)
             entries += [(saved[0], "the saved model")]
             entries += [(axes.axvline(limit, color=RED, linestyle="--"), "the limit")]
-        axes.set_xlabel(drawing.label(f"{split} {spec}", 48))
-        drawing.score_axis(axes, f"{split} {metric.label}", metric)
-        drawing.legend(figure, entries)
+        axes.set_xlabel(charts.label(f"{split} {spec}", 48))
+        charts.score_axis(axes, f"{split} {metric.label}", metric)
+        charts.legend(figure, entries)
 
     return Chart("constraint-front", f"The front of {metric.label} against {spec}. {caption}", draw)
