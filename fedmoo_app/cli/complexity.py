@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from fedmoo_app.base.text import plain
 from fedmoo_app.cli.arguments import AsJson
+from fedmoo_app.report.page import Page, Paragraph, Table
+from fedmoo_app.report.render.terminal import as_lines
 
 FORMAT = 1
 
@@ -35,6 +36,12 @@ def complexity(
         about = {"dataset": data.name, "classes": data.num_classes, "embedding": embedding}
         print(json.dumps({"format": FORMAT, **about, "seed": seed, **scores}))
         return
-    print(f"{plain(data.name)}: {data.num_classes} classes, embedding {embedding}, seed {seed}")
-    for measure, most in asdict(ceiling(data.num_classes)).items():
-        print(f"  {measure:<8} {scores[measure]:8.4f}   (0: separate classes; {most:g}: identical)")
+    about_text = (
+        f"The dataset {data.name} has {data.num_classes} classes. Their overlap was measured with "
+        f"the embedding {embedding} and seed {seed}."
+    )
+    columns = {"measure": "", "value": ".4f", "separate classes": "g", "identical classes": "g"}
+    limits = asdict(ceiling(data.num_classes))
+    rows = [[measure, scores[measure], 0, most] for measure, most in limits.items()]
+    page = Page.of(Paragraph(about_text), Table("complexity", "", columns, rows))
+    print("\n".join(as_lines(page)))

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fedmoo_app.base.score_lines import bounded, confusion_lines, score_lines, threshold_text
-from fedmoo_app.base.text import plain
 from fedmoo_app.cli.arguments import AsJson, OwnClient, OwnModel, OwnTask, TablePairs, table_keys
+from fedmoo_app.report.page import Notice, Page, Paragraph, Part, Table
+from fedmoo_app.report.render.terminal import as_lines
 
 _LISTED_CLASSES, _CLASSES_IN_A_MATRIX = 30, 12
 
@@ -39,34 +39,52 @@ def evaluate(
     if as_json:
         print(json.dumps(finite_only(result), indent=2))
     else:
-        print("\n".join(map(plain, _lines(result, saved.class_names))))
+        print("\n".join(as_lines(Page.of(*_parts(result, saved.class_names)))))
 
 
-def _lines(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[str]:
+def _parts(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[Part]:
     from fedmoo_app.records.results import NO_SCORES
-    from fedmoo_app.tasks.intervals import wilson
+    from fedmoo_app.report.scores import score_lines, threshold_sentence
 
-    yield from (f"Note: {note}." for note in result["notes"])
+    yield from (Notice(f"{note}.", "note") for note in result["notes"])
     count, data = f"{result['samples']:,}", result["data"]
     if result["scored"] == "test":
-        yield f"Scored the {count} samples of the test split of {data}."
+        yield Paragraph(f"Scored the {count} samples of the test split of {data}.")
     else:
-        yield f"Scored all {count} samples of {data}, including any that the run trained on."
+        yield Paragraph(
+            f"Scored all {count} samples of {data}, including any that the run trained on."
+        )
     scores = {name: result[name] for name in sorted(result.keys() - NO_SCORES)}
     for line in score_lines(scores, result.get("intervals", {}), result["metric"]):
-        yield f"{line[0].upper()}{line[1:]}."
+        yield Paragraph(f"{line[0].upper()}{line[1:]}.")
     if "intervals" in result:
-        yield "The intervals are of 95%."
+        yield Paragraph("The brackets hold 95% intervals.")
     if "threshold" in result:
-        yield f"The class {threshold_text(result['positive_class'], result['threshold'])}."
-    if 0 < len(result.get("classes", ())) <= _LISTED_CLASSES:
-        width = max(map(len, result["classes"]))
-        for name, own in result["classes"].items():
-            share = bounded(own["accuracy"], wilson(own["accuracy"], own["samples"]))
-            yield f"  {name:<{width}}  {share} of {own['samples']:,}"
+        yield Paragraph(threshold_sentence(result["positive_class"], result["threshold"]))
     if "classes" in result:
         right = round(result["accuracy"] * result["samples"])
-        yield f"In all, {right:,} of these {count} are right, which is {result['accuracy']:.4f}."
+        yield Paragraph(
+            f"The model is right for {right:,} of the {count} samples, which is an accuracy of "
+            f"{result['accuracy']:.4f}."
+        )
+        if len(result["classes"]) <= _LISTED_CLASSES:
+            yield _by_class(result["classes"])
     if "confusion" in result and len(class_names) <= _CLASSES_IN_A_MATRIX:
-        yield "A row for each actual class, a column for each predicted one:"
-        yield from (f"  {line}" for line in confusion_lines(result["confusion"], class_names))
+        title = (
+            "Confusion matrix, with a row for each actual class and a column for each prediction"
+        )
+        rows = [[name, *row] for name, row in zip(class_names, result["confusion"], strict=True)]
+        yield Table("confusion", title, {"": "", **dict.fromkeys(class_names, "d")}, rows)
+
+
+def _by_class(classes: dict[str, Any]) -> Table:
+    from fedmoo_app.report.words import bounded
+    from fedmoo_app.tasks.intervals import wilson
+
+    rows = [
+        [name, bounded(own["accuracy"], wilson(own["accuracy"], own["samples"])), own["samples"]]
+        for name, own in classes.items()
+    ]
+    return Table(
+        "classes", "Accuracy by class", {"class": "", "accuracy": "", "samples": ","}, rows
+    )

@@ -30,10 +30,11 @@ def report(
         Path | None, typer.Option(help="A folder for charts as PNG and PDF, and tables as CSV.")
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Let --figures replace files of others.")
+        bool,
+        typer.Option("--overwrite", help="Let --figures replace files that fedmoo did not write."),
     ] = False,
 ) -> None:
-    """Write one page that works offline."""
+    """Write a report of runs, sweeps or plans as one page that works offline."""
     from fedmoo_app.base.log import print_now
     from fedmoo_app.records.settings import Settings
     from fedmoo_app.report.compose import compose
@@ -46,7 +47,7 @@ def report(
     print_now(f"Report: {output.absolute()}")
     if figures:
         written = save_figures(page, figures, overwrite)
-        print_now(f"Figures: {len(written)} files in {figures.absolute()}")
+        print_now(f"Figures and tables: {len(written)} files in {figures.absolute()}")
 
 
 def _expanded(path: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from fedmoo_app.cli.arguments import Pairs, parse_pairs
 
 MinAccuracy = Annotated[
     float | None,
-    typer.Option(help="Name the largest lambda whose main metric is this good or better."),
+    typer.Option(help="Print the largest lambda whose main metric is this good or better."),
 ]
 _MOST_POINTS_PRINTED = 200
 
@@ -50,11 +50,12 @@ def table(
     """Print a sweep's results over seeds, and its lambda fronts."""
     from fedmoo_app.records.point_log import read_log
     from fedmoo_app.records.settings import Settings
-    from fedmoo_app.report.markdown import sweep_tables
+    from fedmoo_app.report.render.markdown import as_markdown
     from fedmoo_app.report.seeds import with_defaults
+    from fedmoo_app.report.sweeps import sweep_tables
 
     points = read_log(file)
     if not points:
         raise FedmooError(f"{file} holds no design points.")
     defaults = Settings.model_validate({}).as_config()
-    print(sweep_tables(with_defaults(points, defaults), min_accuracy))
+    print(as_markdown(sweep_tables(with_defaults(points, defaults), min_accuracy)))

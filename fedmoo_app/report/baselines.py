@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fedmoo_app.base.score_lines import chance_margin
 from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import ClientBaselines, ClientScores, Results
 from fedmoo_app.report.metric import ACCURACY, AUC, Interval, Metric
-from fedmoo_app.report.page import Cell, Part, Score, Table, Text
+from fedmoo_app.report.page import Cell, Paragraph, Part, Score, Table
 from fedmoo_app.report.scores import final_score
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.words import BREAK, digits, joined, with_interval
@@ -47,8 +46,10 @@ def difference(
         return Difference(advantage, "unclear")
     if interval is None or interval[0] == interval[1]:
         return Difference(advantage, "untested")
-    is_clear = abs(advantage) > chance_margin(score, interval)
-    return Difference(advantage, "clear" if is_clear else "unclear")
+    # The other score is taken to be as uncertain, and independent. That errs towards chance,
+    # because two models tend to miss the same samples.
+    margin = math.sqrt(2) * max(score - interval[0], interval[1] - score)
+    return Difference(advantage, "clear" if abs(advantage) > margin else "unclear")
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def overall_verdict(wholes: Sequence[Comparison]) -> str:
 
 
 def each_client(finals: Sequence[Results], metric: Metric) -> list[Comparison]:
-    """Those who lose most, or else are served worst, come first: a long table is cut short."""
+    """The largest losses come first, or else the worst scores, because a long table is cut."""
     found = []
     baselines = [final.baselines.clients for final in finals if final.baselines]
     for name in dict.fromkeys(name for final in finals for name in final.clients):
@@ -150,77 +151,93 @@ def each_client(finals: Sequence[Results], metric: Metric) -> list[Comparison]:
 
 
 def gain_sentences(setting: Repeats) -> Iterator[str]:
-    finals, holder = setting.finals, setting.holder
-    if not finals:
-        yield "That is not known, as the run did not finish."
+    """The report's answer to whether each client gained over training alone."""
+    if not setting.finals:
+        yield "That is not known, because the run did not finish."
         return
-    if finals[0].n_ac == 1:
-        yield f"Only one {holder} took part, so nothing was federated."
+    yield from alone_sentences(setting)
+    if setting.finals[0].n_ac > 1:
+        yield from pooled_sentences(setting)
+        yield from _worst_client(setting)
+
+
+def alone_sentences(setting: Repeats) -> Iterator[str]:
+    """The verdicts on single clients, and then the one on all of them together."""
+    noun, roster = setting.noun, setting.first.roster
+    if setting.finals[0].n_ac == 1:
+        yield f"Only one {noun} took part, so nothing was federated."
         return
-    clients = each_client(setting.of_same_clients, setting.metric)
+    with_baselines = [final for final in setting.of_same_clients if final.baselines]
+    clients = each_client(setting.of_same_clients, setting.metric) if with_baselines else []
     gains = [(each, gain) for each in clients if (gain := each.gain)]
-    roster, told = setting.first.roster, list(_verdicts(gains, holder))
+    told = list(_verdicts(gains, noun))
     if gains and (left := len(roster.clients if roster else clients) - len(gains)) > 0:
-        told.append(f"There is no comparison for {counted(left, f'other {holder}')}.")
+        told.append(f"There is no comparison for {counted(left, f'other {noun}')}.")
     told += _one_seed(setting) if gains else ()
     overall = list(_overall(setting))
     if told or overall:
         yield from (*told, BREAK, *overall)
     elif setting.first.config.get("baselines"):
-        yield f"That is not known: no {holder} has a test score from training alone."
+        yield f"No {noun} has a test score from training alone, so there is nothing to compare."
     elif setting.first.config.get("privacy"):
-        yield "That was not measured, as a private run trains no baselines."
+        yield "That was not measured, because a private run trains no baselines."
     else:
-        yield "That was not measured. A run with baselines=true would answer it."
-    yield from _pooled(setting)
-    if clients[1:] and not gains:
-        worst = clients[0]
-        basis = f", on {counted(worst.samples, 'sample')}" if worst.samples else ""
-        yield (
-            f"The worst test {setting.metric.label} is "
-            f"{worst.text(worst.federated)}, at {_names([worst], holder)}{basis}."
-        )
-        yield from _one_seed(setting)
-        if scorers := _few_scorers(setting):
-            yield f"Only {scorers:,} of the {finals[0].n_ac:,} enrolled {holder}s scored the model."
+        yield "That was not measured. Set baselines=true to measure it."
 
 
-def _verdicts(gains: Sequence[tuple[Comparison, Difference]], holder: str) -> Iterator[str]:
+def _worst_client(setting: Repeats) -> Iterator[str]:
+    """In place of the verdicts, where no client has a baseline."""
+    clients, noun = each_client(setting.of_same_clients, setting.metric), setting.noun
+    if not clients[1:] or any(each.gain for each in clients):
+        return
+    worst = clients[0]
+    basis = f", measured on {counted(worst.samples, 'sample')}" if worst.samples else ""
+    yield (
+        f"The worst test {setting.metric.label} is {worst.text(worst.federated)}, at "
+        f"{_names([worst], noun)}{basis}."
+    )
+    yield from _one_seed(setting)
+    if scorers := _few_scorers(setting):
+        enrolled = setting.finals[0].n_ac
+        yield f"Only {scorers:,} of the {enrolled:,} enrolled {noun}s scored the model."
+
+
+def _verdicts(gains: Sequence[tuple[Comparison, Difference]], noun: str) -> Iterator[str]:
     by_verdict: dict[str, list[Comparison]] = {}
     for client, gain in gains:
         by_verdict.setdefault(gain.verdict, []).append(client)
 
     def told(certainty: str) -> str:
         return ", and ".join(
-            f"{way} for {_names(own, holder)}{_against(own)}"
+            f"{way} for {_names(own, noun)}{_against(own)}"
             for outcome, way in (("gain", "better"), ("loss", "worse"))
             if (own := by_verdict.get(f"{certainty} {outcome}"))
         )
 
     for verdict in ("gain", "loss"):
         if own := by_verdict.get(verdict):
-            yield f"Federating is a clear {verdict} for {_names(own, holder)}{_against(own)}."
+            yield f"Federating is a clear {verdict} for {_names(own, noun)}{_against(own)}."
     if unclear := told("unclear"):
         if not {"gain", "loss"} & by_verdict.keys():
-            yield f"No {holder} clearly gained or lost."
+            yield f"No {noun} clearly gained or lost."
         yield (
-            f"The federated model scored {unclear}, but with so few test samples that may be "
-            "chance."
+            f"The federated model scored {unclear}, but with so few test samples the "
+            "difference may be due to chance."
         )
     if untested := told("untested"):
         yield (
             f"The federated model scored {untested}. These scores have no intervals, so a small "
-            "difference may be chance."
+            "difference may be due to chance."
         )
     if same := by_verdict.get("same"):
-        yield f"The scores are about the same for {_names(same, holder)}."
+        yield f"The scores are about the same for {_names(same, noun)}."
 
 
-def _names(clients: Sequence[Comparison], holder: str) -> str:
+def _names(clients: Sequence[Comparison], noun: str) -> str:
     if len(clients) > _MOST_NAMED:
-        return counted(len(clients), holder)
+        return counted(len(clients), noun)
     names = [each.name for each in clients]
-    return f"{holder}{'s' * (len(names) > 1)} {joined(names)}"
+    return f"{noun}{'s' * (len(names) > 1)} {joined(names)}"
 
 
 def _against(clients: Sequence[Comparison]) -> str:
@@ -230,8 +247,8 @@ def _against(clients: Sequence[Comparison]) -> str:
 def _one_seed(setting: Repeats) -> Iterator[str]:
     if len(own := setting.of_same_clients) < len(setting.finals):
         yield (
-            "Each seed deals the clients other data, so what is said of single clients is of seed "
-            f"{own[0].config.get('seed', 0)} alone."
+            "Each seed partitions the data differently, so the results for single clients are "
+            f"those of seed {own[0].config.get('seed', 0)} alone."
         )
 
 
@@ -239,9 +256,9 @@ def _overall(setting: Repeats) -> Iterator[str]:
     which = f"the {setting.finals[0].n_ac:,} enrolled" if _leaves_some_out(setting) else "all"
     if scorers := _few_scorers(setting):
         which = f"the {scorers:,} scoring"
-    opening = f"For {which} {setting.holder}s together, the"
+    opening = f"For {which} {setting.noun}s together, the"
     if scorers == 1:
-        opening = f"For the scoring {setting.holder}, the"
+        opening = f"For the scoring {setting.noun}, the"
     wholes = all_clients(setting.finals, setting.metric)
     for whole in wholes:
         gain = whole.gain
@@ -249,7 +266,7 @@ def _overall(setting: Repeats) -> Iterator[str]:
         outcome = "gain" if gain.advantage > 0 else "loss"
         verdict = {
             "clear": f", a clear {outcome}",
-            "unclear": f", a {outcome} that may be chance",
+            "unclear": f", a {outcome} that may be due to chance",
             "untested": f", a {outcome} that was not tested against chance",
         }[gain.certainty]
         if gain.verdict == "same":
@@ -271,26 +288,23 @@ def _few_scorers(setting: Repeats) -> int:
     return count if isinstance(count, int) and count < setting.finals[0].n_ac else 0
 
 
-def _pooled(setting: Repeats) -> Iterator[str]:
-    metric, finals = setting.metric, setting.finals
-    pooled = mean(metric.of(final.baselines.pooled) for final in finals if final.baselines)
-    if pooled is not None:
+def pooled_sentences(setting: Repeats) -> Iterator[str]:
+    finals, opening = setting.finals, "A model trained on their data pooled in one place has a test"
+    basis = f", on the test samples of all {setting.noun}s" * _leaves_some_out(setting)
+    for metric in compared_metrics(finals, setting.metric):
+        pooled = mean(metric.of(final.baselines.pooled) for final in finals if final.baselines)
+        if pooled is None:
+            continue
         shown = digits(metric, pooled, interval_of(finals, metric.name))
-        own = (
-            f", against {score.text} federated"
-            if (score := final_score(setting, metric.name))
-            else ""
-        )
-        basis = ", on everyone's test samples" * _leaves_some_out(setting)
-        yield (
-            "A model trained on their data pooled in one place has a test "
-            f"{metric.label} of {shown}{own}{basis}."
-        )
+        score = final_score(setting, metric.name)
+        own = f", against {score.text} for the federated model" if score else ""
+        yield f"{opening} {metric.label} of {shown}{own}{basis}."
+        opening, basis = "It has a test", ""
 
 
 def gain_parts(setting: Repeats) -> Iterator[Part]:
     main, *others = compared_metrics(setting.finals, setting.metric)
-    holder, clients = setting.holder, each_client(setting.of_same_clients, main)
+    noun, clients = setting.noun, each_client(setting.of_same_clients, main)
     shown = list(clients)
     if clients:
         yield _table("gains", clients, setting)
@@ -299,33 +313,40 @@ def gain_parts(setting: Repeats) -> Iterator[Part]:
         if any(each.alone is not None for each in own):
             shown += own
             yield _table(f"gains-{metric.name}", own, setting)
-    notes = ["n counts the test samples."] if any(each.samples for each in clients) else []
+    notes = (
+        ["The column n is the number of test samples."]
+        if any(each.samples for each in clients)
+        else []
+    )
     if any(each.interval for each in clients):
         notes.append("The range under a score is its 95% interval.")
     if any(each.alone is not None for each in clients):
-        notes.append(f"The verdict is against alone, a model trained on that {holder}'s data only.")
+        notes.append(
+            f"“Alone” is a model trained only on that {noun}'s data, and the verdict compares the "
+            "federated model with it."
+        )
     verdicts = [gain.certainty for each in shown if (gain := each.gain)]
     if "unclear" in verdicts:
-        notes.append("Unclear means that the difference may be chance.")
+        notes.append("“Unclear” means that the difference may be due to chance.")
     if "untested" in verdicts:
-        notes.append("Untested means that there is no interval to tell it from chance.")
+        notes.append("“Untested” means that the score has no interval to test the difference with.")
     if any(each.pooled is not None for each in clients):
-        notes.append(f"Pooled is a model trained on the enrolled {holder}s' data in one place.")
+        notes.append(f"“Pooled” is a model trained on the enrolled {noun}s' data in one place.")
     remarks = (
         note for final in setting.finals if final.baselines for note in final.baselines.notes
     )
-    yield from map(Text, filter(None, [" ".join(notes), *dict.fromkeys(remarks)]))
+    yield from map(Paragraph, filter(None, [" ".join(notes), *dict.fromkeys(remarks)]))
 
 
 def _table(name: str, clients: Sequence[Comparison], setting: Repeats) -> Table:
-    metric, holder, rows = clients[0].metric, setting.holder, list[list[Cell]]()
+    metric, noun, rows = clients[0].metric, setting.noun, list[list[Cell]]()
     for each in clients:
         others = [None if v is None else Score(v, each.text(v)) for v in (each.alone, each.pooled)]
         federated = with_interval(metric, each.federated, each.interval)
         verdict = gain.verdict if (gain := each.gain) else None
         rows.append([each.name, federated, *others, verdict, each.samples])
-    columns = {holder: "", **dict.fromkeys(("federated", "alone", "pooled"), metric.style)}
-    title = f"{metric.title} on each {holder}'s own test samples"
+    columns = {noun: "", **dict.fromkeys(("federated", "alone", "pooled"), metric.style)}
+    title = f"{metric.title} on each {noun}'s own test samples"
     title += "" if metric.higher_is_better else ", where lower is better"
     if (own := setting.of_same_clients)[1:]:
         title += f", as means over {len(own)} seeds"

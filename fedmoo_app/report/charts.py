@@ -3,24 +3,26 @@
 Matplotlib is imported only to draw, so a page that is rendered as text does not wait for it.
 """
 
+from __future__ import annotations
+
 import io
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib.style
 import numpy as np
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.metric import Metric
 from fedmoo_app.report.page import Chart
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Floats = NDArray[np.float64]
 
@@ -37,7 +39,7 @@ _CHARACTERS_PER_INCH = 13.6
 _MOST_MARKED = 30
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
-    # Text stays text, so that the browser finds glyphs for any script.
+    # Paragraph stays text, so that the browser finds glyphs for any script.
     "svg.fonttype": "none",
     "svg.hashsalt": "fedmoo",
     "pdf.fonttype": 42,
@@ -54,13 +56,16 @@ _STYLE: dict[Any, Any] = {
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 MOST_NAMED = len(COLOURS)
 TRAINING_LOSS = "training loss"
-OVER_SEEDS = " Lines are means over seeds, shaded from the lowest to the highest."
+OVER_SEEDS = " Each line is a mean over seeds, and its band spans the lowest and highest seed."
 # By client, then by round.
 ByClient = Mapping[str, Mapping[int, float]]
 
 
 def rendered(chart: Chart, *kinds: str, width: float = WIDE) -> list[bytes]:
     """The chart as "svg", "png" or "pdf". The user's matplotlib settings play no part."""
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=(width, chart.height), layout="constrained")
@@ -120,14 +125,18 @@ def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
 
 
 def rounds_axis(axes: Axes) -> None:
+    from matplotlib.ticker import MaxNLocator
+
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def traffic_axis(axes: Axes, may_be_log: bool = True) -> None:
+    from matplotlib.ticker import MaxNLocator
+
     axes.set_xlabel("traffic (MB)")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(FuncFormatter(_in_full))
+    axes.xaxis.set_major_formatter(_in_full)
     if may_be_log:
         log_if_wide(axes, "x")
 
@@ -141,7 +150,7 @@ def score_axis(axes: Axes, title: str, metric: Metric) -> None:
     elif low < -10 and abs(high) <= 1:
         axes.set_yscale("symlog", linthresh=1)
         axes.set_ylim(1.5 * low, 1.1)
-        axes.yaxis.set_major_formatter(FuncFormatter(_in_full))
+        axes.yaxis.set_major_formatter(_in_full)
 
 
 def _in_full(value: float, position: object) -> str:
@@ -150,6 +159,8 @@ def _in_full(value: float, position: object) -> str:
 
 def log_if_wide(axes: Axes, which: str) -> None:
     """A logarithmic scale where the data drawn so far span more than a factor of 30."""
+    from matplotlib.ticker import LogLocator, NullLocator
+
     low, high = axes.dataLim.intervalx if which == "x" else axes.dataLim.intervaly
     if 0 < 30 * low < high:
         axes.set(**{f"{which}scale": "log"})
@@ -157,7 +168,7 @@ def log_if_wide(axes: Axes, which: str) -> None:
         axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
         axis.set_minor_locator(NullLocator())
         # The usual labels are mathtext.
-        axis.set_major_formatter(FuncFormatter(_in_full))
+        axis.set_major_formatter(_in_full)
 
 
 @dataclass(frozen=True)

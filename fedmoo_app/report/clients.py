@@ -12,6 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.records.run_folder import ClientList
 from fedmoo_app.report import charts
@@ -67,11 +68,13 @@ def _curves(run: Run) -> Iterator[Part]:
     measures = {f"{split} {metric.label}": scored, TRAINING_LOSS: loss}
     measures = {title: values for title, values in measures.items() if any(values.values())}
     if measures:
-        who = "Each client" if len(pool) <= MOST_NAMED else f"The spread of {len(pool):,} clients"
-        shown = ["the loss while it trained"] * (TRAINING_LOSS in measures)
+        who = "For each client"
+        if len(pool) > MOST_NAMED:
+            who = f"As a distribution over {len(pool):,} clients"
+        shown = ["the local training loss"] * (TRAINING_LOSS in measures)
         if measures.keys() - {TRAINING_LOSS}:
-            shown.append(f"the global model's {metric.label} on its own samples")
-        yield clients_chart(measures, metric, f"{who}: {', and '.join(shown)}.")
+            shown.append(f"the global model's {metric.label} on local samples")
+        yield clients_chart(measures, metric, f"{who}, this shows {' and '.join(shown)}.")
 
 
 def _scores(run: Run) -> Iterator[Part]:
@@ -134,11 +137,14 @@ def _selection(run: Run) -> Chart:
         _client_rows(figure, names, charts.floats([times[name] for name in names]))
         side.set_xlabel("times\nselected")
 
-    caption = f"Who was selected when, among the {len(names):,} enrolled."
+    caption = f"Who was selected when, among the {len(names):,} enrolled clients."
     if len(names) > _MOST_ROWS_NAMED:
-        caption += " The most selected are on top."
+        caption += " The clients that were selected most often are at the top."
     if tall * wide > 1:
-        caption += f" A cell is {tall} by {wide} (clients by rounds); darker means more often."
+        caption += (
+            f" Each cell covers {counted(tall, 'client')} and {counted(wide, 'round')}, and a "
+            "darker cell means more selections."
+        )
     return Chart("selection", caption, draw, _height(len(names)))
 
 
@@ -150,10 +156,10 @@ def _label_mix(roster: ClientList) -> Chart:
     caption = "Each client's training samples by class."
     if len(order) > _MOST_ROWS_NAMED:
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-        caption = f"The training samples of {len(order):,} clients, sorted by commonest class."
+        caption = f"The training samples of {len(order):,} clients, sorted by most common class."
     if len(order) > _MOST_ROWS_DRAWN:
         order = order[np.linspace(0, len(order) - 1, _MOST_ROWS_DRAWN).astype(int)]
-        caption += f" {len(order):,} of them are drawn, evenly spaced."
+        caption += f" The chart shows {len(order):,} of them, evenly spaced."
     colours = [*COLOURS, *map(colormaps["Set3"], (0, 11, 2, 3, 4, 5, 6, 7, 9, 10))]
     if len(classes) > _MOST_CLASSES:
         kept = np.sort(np.argsort(-counts.sum(axis=0), kind="stable")[: _MOST_CLASSES - 1])

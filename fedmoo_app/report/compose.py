@@ -10,7 +10,7 @@ from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
 from fedmoo_app.report.disclosure import privacy_sections
-from fedmoo_app.report.fronts import constraint_sections, front_parts
+from fedmoo_app.report.fronts import constraint_front_parts, constraint_sections, lambda_parts
 from fedmoo_app.report.metric import by_metric
 from fedmoo_app.report.opening import opening_section, remark_sections, result_sections
 from fedmoo_app.report.page import Page, Section
@@ -78,9 +78,9 @@ def _comparisons(given: list[Run], repeated: list[Repeats]) -> Iterator[Section]
         compared = runs.comparison_parts(own, [each for each in repeated if each.metric == metric])
         yield Section(f"Runs side by side{which}", list(compared), folded=False)
         finished = [point for run in own if (point := run.as_point())]
-        if parts := list(sweeps.lambda_parts(group_seeds(finished))):
+        if parts := list(lambda_parts(group_seeds(finished))):
             yield Section(f"Lambda front{which}", parts)
-        if parts := list(front_parts(group_seeds(finished))):
+        if parts := list(constraint_front_parts(group_seeds(finished))):
             yield Section(f"Constraint fronts{which}", parts, folded=False)
 
 
@@ -107,7 +107,7 @@ def _plan_sections(
         yield plans.plan_section(plan, measured)
         found |= {each: None for point in measured if (each := plans.forecast(plan, point))}
     if len(found) > 1:
-        caption = "Runs whose (n_ac, n_sc) is on a plan's front, against that plan's prediction."
+        caption = "Each dot is a run whose client counts lie on a plan's predicted front."
         parts = list(plans.forecast_parts(list(found), caption))
         yield Section("The plans' predictions against actual loss", parts)
 

@@ -6,28 +6,29 @@ from fedmoo_app.base.text import counted
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.records.schema import UNSCALED_KINDS
 from fedmoo_app.records.site_cards import SiteCard
-from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
+from fedmoo_app.report.page import Cell, Facts, Paragraph, Part, Section, Table
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.words import BREAK, joined, quoted
 from fedmoo_app.tasks.ranking import MOST_COLUMNS
 
-_TERMS = {
-    "withheld": "columns whose values stayed on the site",
-    "unused": "columns that were not used",
+COLUMN_TERMS = {
+    "withheld": "columns whose values stay on the site",
+    "unused": "columns that are not used, and of which no category is named",
     "empty": "columns with too few values to describe",
-    "cleared": "columns that the site cleared for use",
+    "cleared": "columns that the site itself lists in category-columns",
 }
 _MOST_LISTED = 200
 _MASKED = (
-    "Updates were masked, so a server that follows the protocol saw only sums of three or more. "
-    "If fewer than half of the clients that began a round sided with it, it still learned no more "
-    "than a sum of two or more other clients' updates. The masks are not counted in epsilon."
+    "The run used secure aggregation, so a server that follows the protocol saw only sums of three "
+    "or more updates. If fewer than half of the clients that began a round colluded with the "
+    "server, it still learned no more than a sum of two or more other clients' updates. Epsilon "
+    "does not rely on secure aggregation."
 )
 
 
 def disclosure_sentences(run: Run) -> Iterator[str]:
     if not (run.has_sites or run.roster or run.summary):
-        yield "That is not known, as the run's folder does not say who took part."
+        yield "That is not known, because the run's folder does not say who took part."
         return
     sample = "row" if run.input_kind == "table" else "sample"
     described = joined(list(_described(run)))
@@ -38,28 +39,28 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         # A round that was cut short has no line, though updates may have been sent in it.
         sent = "sent" if run.rounds else "may have sent"
     else:
-        yield "Nothing: the run was a simulation, with all the data in one place."
+        yield "Nothing did, because the run was a simulation with all the data in one place."
         yield f"Real sites would keep their {sample}s, and send {described}."
         sent = "would send"
     yield BREAK
-    yield f"In training they {sent} their changes to the model. {_protection(run, sample)}"
+    yield f"During training they {sent} their model updates. {_protection(run, sample)}"
     own = run.summary and run.summary.privacy
     if own and own.noised_scores:
-        yield f"For scoring, they sent noised counts of their test {sample}s."
+        yield f"For evaluation, they sent noised counts of their test {sample}s."
     if run.config.get("privacy") and not _has_exact_scores(run):
         yield f"They {sent} no exact scores."
     elif _sends_ranks(run):
         yield (
-            f"For scoring, they {sent} the model's output for each held-out {sample} and its true "
-            f"class, without saying which {sample} it is."
+            f"For evaluation, they {sent} the model's output for each held-out {sample} and its "
+            f"true class, without saying which {sample} it is."
         )
     else:
-        yield f"For scoring, they {sent} totals over their held-out {sample}s."
+        yield f"For evaluation, they {sent} totals over their held-out {sample}s."
     criteria = f"{run.config.get('criteria')},{run.config.get('constraints')}".lower()
     if "parity:" in criteria or "opportunity:" in criteria:
         yield (
             f"For fairness, they {sent} each group's counts of {sample}s and of positive "
-            "predictions, under a digest of the group's name."
+            "predictions, under a hash of the group's name."
         )
 
 
@@ -80,11 +81,11 @@ def _has_noised_schema(run: Run) -> bool:
 
 def _protection(run: Run, sample: str) -> str:
     is_masked, own = run.config.get("secure-aggregation"), run.summary and run.summary.privacy
-    masks = "Those are masked, so the server sees only their sum"
+    masks = "The updates are masked, so the server sees only their sum"
     if own and own.private and own.unit == "sample":
-        also = ", and masks, so that the server sees only their sum" * bool(is_masked)
-        return f"Those have noise, which protects each {sample}{also}."
-    seen = masks if is_masked else "Those are neither masked nor noised"
+        also = ", and masked, so the server sees only their sum" * bool(is_masked)
+        return f"The updates are noised to protect each {sample}{also}."
+    seen = masks if is_masked else "The updates are neither masked nor noised"
     if own and own.private:
         return f"{seen}, and the server adds noise that protects each client in the model."
     return f"{seen}, {'which' if is_masked else 'and'} can reveal single {sample}s."
@@ -109,7 +110,7 @@ def _on_columns(cards: Sequence[SiteCard]) -> Iterator[str]:
     if cleared := [
         name for name in _columns_on_terms(cards, "cleared") if name in _categories(cards)
     ]:
-        yield f"Values of {quoted(cleared)} were sent as categories, as a site chose to allow."
+        yield f"Values of {quoted(cleared)} were sent as categories, because a site allowed it."
 
 
 def _described(run: Run) -> Iterator[str]:
@@ -143,7 +144,7 @@ def _described(run: Run) -> Iterator[str]:
     if scaled := _scaled(kind, run.has_classes):
         yield f"the average and spread of each {scaled}"
     if any(card.complexity for card in cards):
-        yield "a few scores of how hard their data are"
+        yield "a few scores of how hard their data are to learn"
 
 
 def _scaled(kind: str, has_classes: bool) -> str:
@@ -194,14 +195,14 @@ def disclosure_parts(run: Run) -> list[Part]:
     ]
     table = Table("disclosed", "Before training", {"site": "", "what": "", "which": ""}, rows)
     rest = (
-        "The run's sites.json has all of it, with each site's priority and costs. Later, a site "
-        "also sent its losses and scores, whatever figure the selector or aggregator asked for, "
-        "and the text of any error. Every site received the model, the other sites' names, "
-        "and the united classes, categories, means and deviations."
+        "The run's sites.json has the full list, with each site's priority and costs. During "
+        "training, a site also sent its losses and scores, any figure that the selector or the "
+        "aggregator asked for, and the text of any error. Every site received the model, the other "
+        "sites' names, and the classes, categories, means and deviations of all sites combined."
     )
     if run.config.get("privacy"):
-        rest = "The run's sites.json has that. The section on privacy says what else was sent."
-    return [table, Text(rest)]
+        rest = "The run's sites.json has this list. The section on privacy says what else was sent."
+    return [table, Paragraph(rest)]
 
 
 def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
@@ -222,7 +223,7 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     if scaled := _scaled(card.input_kind, card.target_kind == "class"):
         yield "average and spread", f"of each {scaled}"
     yield "complexity scores", joined(list(card.complexity or ()))
-    for terms, what in _TERMS.items():
+    for terms, what in COLUMN_TERMS.items():
         yield what, joined(_columns_on_terms([card], terms), _MOST_LISTED)
 
 
@@ -241,8 +242,8 @@ def privacy_sections(run: Run) -> Iterator[Section]:
             figures["noise multiplier of the statistics"] = f"{own.statistics_noise_multiplier:.3g}"
         rows: list[list[Cell]] = [[each] for each in own.not_covered]
         table = Table("not-covered", "What the guarantee does not cover", {"not covered": ""}, rows)
-        parts += [Text(own.statement), Facts(figures), table]
+        parts += [Paragraph(own.statement), Facts(figures), table]
     if run.config.get("secure-aggregation"):
-        parts.append(Text(_MASKED))
+        parts.append(Paragraph(_MASKED))
     if parts:
         yield Section("Privacy", parts, folded=False)

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
@@ -10,19 +11,24 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.outputs import check_replaceable, replacing_own
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.charts import rendered
-from fedmoo_app.report.html_page import HEAD, as_html
-from fedmoo_app.report.markdown_page import MARK, as_markdown
-from fedmoo_app.report.page import Cell, Chart, Page, Score, Table
+from fedmoo_app.report.page import Cell, Chart, Page, Score, Spread, Table
+from fedmoo_app.report.render.html import as_html
+from fedmoo_app.report.render.markdown import as_markdown
 
+# How every report begins, so that only a report is ever replaced.
+_HTML_START = (
+    '<!doctype html>\n<html lang="en">\n<head>\n<meta name="generator" content="fedmoo">\n'
+)
+_MARKDOWN_START = "<!-- fedmoo report -->\n"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def save_html(page: Page, path: Path) -> None:
-    _save_report(as_html(page), path)
+    _save_report(as_html(page.abridged()), path)
 
 
 def save_markdown(page: Page, path: Path) -> None:
-    _save_report(as_markdown(page), path)
+    _save_report(f"{_MARKDOWN_START}\n{as_markdown(page.abridged())}\n", path)
 
 
 def _save_report(text: str, path: Path) -> None:
@@ -39,7 +45,7 @@ def save_figures(page: Page, folder: Path, overwrite: bool = False) -> list[Path
         if isinstance(part, Chart):
             files = dict(zip(("png", "pdf"), rendered(part, "png", "pdf"), strict=True))
         elif isinstance(part, Table) and part.rows:
-            files = {"csv": _as_csv(part.without_empty_columns())}
+            files = {"csv": _as_csv(_deviations_apart(part).without_empty_columns())}
         else:
             continue
         seen[type(part), part.name] += 1
@@ -52,6 +58,17 @@ def save_figures(page: Page, folder: Path, overwrite: bool = False) -> list[Path
         with replacing_own(path, overwrite) as file:
             file.write(content)
     return list(contents)
+
+
+def _deviations_apart(table: Table) -> Table:
+    """A spreadsheet needs a mean and its standard deviation in two columns."""
+    columns: dict[str, Sequence[Cell]] = {}
+    for heading, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
+        columns[heading] = [each.mean if isinstance(each, Spread) else each for each in cells]
+        if any(isinstance(each, Spread) for each in cells):
+            columns[f"{heading} SD"] = [each and each.deviation for each in cells]
+    rows = list(zip(*columns.values(), strict=True))
+    return Table(table.name, table.title, dict.fromkeys(columns, ""), rows)
 
 
 def _as_csv(table: Table) -> bytes:
@@ -77,7 +94,7 @@ def _is_report(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            start = file.read(len(HEAD))
-        return not start or start.startswith((HEAD.encode(), MARK.encode()))
+            start = file.read(len(_HTML_START))
+        return not start or start.startswith((_HTML_START.encode(), _MARKDOWN_START.encode()))
     except OSError:
         return False

@@ -1,20 +1,26 @@
 """Measured Pareto fronts: over lambda, and of the main metric against each constraint."""
 
+from __future__ import annotations
+
 import json
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from matplotlib.figure import Figure
+import numpy as np
 
 from fedmoo_app.records.results import fixed_criteria
 from fedmoo_app.report import charts
-from fedmoo_app.report.charts import BLUE, GREY, ORANGE, RED
-from fedmoo_app.report.metric import ANY_SIZE, Metric
-from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
-from fedmoo_app.report.seeds import Group
+from fedmoo_app.report.charts import BLUE, GREY, ORANGE, RED, floats
+from fedmoo_app.report.metric import Metric
+from fedmoo_app.report.page import ANY_SIZE, Cell, Chart, Paragraph, Part, Section, Table
+from fedmoo_app.report.seeds import Group, varying_keys
+from fedmoo_app.report.settings import spelled_out
 from fedmoo_app.report.stored import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_CHARTS = 12
 
@@ -44,11 +50,6 @@ class Front:
     @property
     def score_title(self) -> str:
         return f"{self.split} {self.metric.label}"
-
-    def largest_lambda(self, limit: float) -> FrontRun | None:
-        badness = self.metric.badness
-        keeping = [run for run in self.runs if badness(run.score) <= badness(limit)]
-        return max(keeping, key=lambda run: run.lambda_, default=None)
 
 
 def lambda_fronts(groups: list[Group]) -> list[Front]:
@@ -114,7 +115,9 @@ def constraint_sections(run: Run) -> Iterator[Section]:
         [spec, own.limit, own.validation, own.test, own.weight, "yes" if own.met else "no"]
         for spec, own in standings.items()
     ]
-    parts: list[Part] = [Table("constraints", "Each constraint at the end", columns, rows)]
+    parts: list[Part] = [
+        Table("constraints", "The constraints after the last round", columns, rows)
+    ]
     for spec, final in list(standings.items())[:_MOST_CHARTS]:
         split = "test" if final.validation is None else "validation"
         places = [
@@ -125,12 +128,15 @@ def constraint_sections(run: Run) -> Iterator[Section]:
             if (score := run.metric.of(getattr(line, split))) is not None
         ]
         if places:
-            caption = "A dot for each evaluated round. Report runs with several limits for more."
+            caption = (
+                "Each dot is an evaluated round. For a wider front, report several runs with "
+                "different limits together."
+            )
             parts.append(_chart(spec, places, run.metric, split, caption, final.limit))
     yield Section("Constraints", parts, folded=False)
 
 
-def front_parts(groups: Sequence[Group]) -> Iterator[Part]:
+def constraint_front_parts(groups: Sequence[Group]) -> Iterator[Part]:
     """Over settings of one dataset and metric, such as several limits."""
     found: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
@@ -146,7 +152,7 @@ def front_parts(groups: Sequence[Group]) -> Iterator[Part]:
             if (score := each.mean(split, metric.name)) is not None
         }
         if limits:
-            caption = f"A dot for each setting on {dataset}, as the mean over its seeds."
+            caption = f"Each dot is one setting on {dataset}, averaged over its seeds."
             yield _chart(spec, list(limits), metric, split, caption)
             front = front_of(list(limits), metric)
             columns = {"limit": "g", f"{split} value": ANY_SIZE}
@@ -181,4 +187,72 @@ def _chart(
         charts.score_axis(axes, f"{split} {metric.label}", metric)
         charts.legend(figure, entries)
 
-    return Chart("constraint-front", f"The front of {metric.label} against {spec}. {caption}", draw)
+    return Chart(
+        "constraint-front", f"The Pareto front of {metric.label} against {spec}. {caption}", draw
+    )
+
+
+def lambda_parts(groups: list[Group]) -> Iterator[Part]:
+    fronts = lambda_fronts(groups)
+    keys = varying_keys([front.settings for front in fronts]) if fronts else []
+    for front in fronts[:_MOST_CHARTS]:
+        setting = spelled_out(front.settings, keys)
+        yield _lambda_chart(front, f" The runs have {setting}." if setting else "")
+        yield lambda_table(front, keys)
+    if len(fronts) > _MOST_CHARTS:
+        yield Paragraph(
+            f"These are {_MOST_CHARTS} of the {len(fronts)} fronts. `fedmoo table` prints them all."
+        )
+
+
+def lambda_table(front: Front, keys: Sequence[str]) -> Table:
+    """`keys` are the settings that tell this front from others."""
+    columns = {"lambda": "g", "clients' loss": front.metric.style, "criteria": ".4g"}
+    columns |= {front.score_title: front.metric.style, "status": ""}
+    rows: list[list[Cell]] = [
+        [run.lambda_, run.objective, run.criteria, run.score, run.status] for run in front.runs
+    ]
+    title = ", ".join(filter(None, ["Lambda front", spelled_out(front.settings, keys)]))
+    return Table("lambda-front", title, columns, rows)
+
+
+def largest_lambda_sentence(front: Front, limit: float) -> str:
+    """`limit` is the worst value of the main metric that is acceptable."""
+    metric, keeps = front.metric, f"keeps {front.score_title} at {limit:g}"
+    keeping = [run for run in front.runs if metric.badness(run.score) <= metric.badness(limit)]
+    if not keeping:
+        best = min((run.score for run in front.runs), key=metric.badness)
+        return f"No lambda {keeps}; the best is {metric.text(best) or 'unknown'}."
+    largest = max(keeping, key=lambda run: run.lambda_)
+    return (
+        f"The largest lambda that {keeps} or {'more' if metric.higher_is_better else 'less'} is "
+        f"{largest.lambda_:g} ({metric.text(largest.score)})."
+    )
+
+
+def _lambda_chart(front: Front, setting: str) -> Chart:
+    def draw(figure: Figure) -> None:
+        axes, by_lambda = charts.panels(figure, 2)
+        entries = []
+        for dominated, colour, style in ((False, BLUE, "o-"), (True, GREY, "o")):
+            runs = [run for run in front.runs if run.dominated == dominated]
+            if places := sorted((run.criteria, run.objective) for run in runs):
+                marks = axes.plot(*np.transpose(places), style, color=colour, markersize=5)
+                entries.append((marks[0], runs[0].status))
+        for run in front.runs:
+            place = (run.criteria, run.objective)
+            axes.annotate(f"λ={run.lambda_:g}", place, (5, 4), textcoords="offset points", size=8)
+        axes.set(xlabel="the server's criteria", ylabel="the clients' loss")
+        charts.log_if_wide(axes, "x")
+        axes.margins(0.12)
+        lambdas = floats([run.lambda_ for run in front.runs])
+        charts.line(by_lambda, lambdas, floats([run.score for run in front.runs]), BLUE)
+        by_lambda.set_xlabel("lambda")
+        charts.score_axis(by_lambda, front.score_title, front.metric)
+        charts.legend(figure, entries)
+
+    caption = (
+        "The trade-off that lambda sets between the clients' loss and the server's criteria. In "
+        f"the first panel, lower is better on both axes.{setting}"
+    )
+    return Chart("lambda-front", caption, draw, 3.5)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fedmoo_app.records.results import Scores
+from fedmoo_app.report.page import ANY_SIZE, number_format
 
 T = TypeVar("T")
 Interval = tuple[float, float]
-# In place of a number format, for scores that may be of any size.
-ANY_SIZE = "any size"
 _LABELS = {
     "f1": "F1",
     "micro_f1": "micro F1",
@@ -27,7 +26,7 @@ class Metric:
 
     @property
     def label(self) -> str:
-        return _label(self.name)
+        return label_of(self.name)
 
     @property
     def title(self) -> str:
@@ -68,7 +67,7 @@ class Metric:
         others = (name for name in found if name != "loss" and ":" not in name)
         labelled: dict[str, str] = {}
         for name in (self.name, *others):
-            labelled.setdefault(_label(name), name)
+            labelled.setdefault(label_of(name), name)
         return labelled
 
 
@@ -88,13 +87,5 @@ def by_metric(items: Iterable[T], metric: Callable[[T], Metric]) -> dict[Metric,
     return dict(sorted(found.items(), key=lambda each: (each[0].name, each[0].best)))
 
 
-def number_format(value: float, style: str) -> str:
-    if style != ANY_SIZE:
-        return style
-    if value == 0 or 0.01 <= abs(value) < 1000:
-        return ".4f"
-    return ",.1f" if 1000 <= abs(value) < 1e9 else ".3e"
-
-
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
     return _LABELS.get(name, name)

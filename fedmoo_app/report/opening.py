@@ -1,40 +1,44 @@
 """The opening of a report: its warnings, and the answers to four questions about the run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.report.baselines import difference, gain_parts, gain_sentences
 from fedmoo_app.report.disclosure import disclosure_parts, disclosure_sentences
-from fedmoo_app.report.page import Answer, Part, Section, Text
+from fedmoo_app.report.page import Notice, Paragraph, Part, Section, Topic
 from fedmoo_app.report.scores import final_score, quality_sentences, score_parts
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import BREAK, amount, joined
+from fedmoo_app.report.summary import skipped_sentences
+from fedmoo_app.report.words import amount, duration_text, joined, paragraphs, traffic_text
 
-_MOST_LEADERS, _MOST_ALARMS = 3, 8
+_MOST_LEADERS, _MOST_WARNINGS = 3, 8
 
 
 def opening_section(settings: Sequence[Repeats]) -> Section:
-    """Of several settings, it speaks of the best on each dataset."""
+    """Where there are several settings, it describes the best one on each dataset."""
     rankings = _rankings(settings)
     told = rankings[:_MOST_LEADERS]
-    parts: list[Part] = [*_alarms(settings)]
+    parts: list[Part] = [*_first_warnings(settings)]
     if settings[1:]:
-        parts += [Text(" ".join(_choice(ranking))) for ranking in told]
+        parts += [Paragraph(" ".join(_choice(ranking))) for ranking in told]
         if rest := len(rankings) - len(told):
-            parts.append(Text(f"The tables below have {counted(rest, 'more dataset')}."))
+            parts.append(Paragraph(f"The tables below cover {counted(rest, 'more dataset')}."))
     if any(run.summary and run.summary.personal for each in settings for run in each.runs):
-        parts.append(Text("Under personalise, these scores are of each client's own model."))
-    best, holder = [ranking[0] for ranking in told], told[0][0].holder
+        parts.append(
+            Paragraph(
+                "Because personalise is set, the scores are those of the clients' own models."
+            )
+        )
+    best, noun = [ranking[0] for ranking in told], told[0][0].noun
     # The simulation that scored best must not hide that other runs were on real sites.
     on_sites = [each for each in settings if each.first.has_sites]
     disclosing = [*best, *(s for s in on_sites[:_MOST_LEADERS] if s not in best)]
     parts += [
         _answer("How good is the model?", best, quality_sentences),
-        _answer(f"Did each {holder} gain over training alone?", best, gain_sentences),
+        _answer(f"Did each {noun} gain over training alone?", best, gain_sentences),
         _answer("What did it cost?", best, cost_sentences),
         _answer("What left the sites?", disclosing, lambda each: disclosure_sentences(each.first)),
     ]
@@ -45,7 +49,7 @@ def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
     """The tables behind the answers."""
     for best, *_ in _rankings(settings)[:_MOST_LEADERS]:
         which = f": {best.label}" if settings[1:] else ""
-        for title, parts in ((f"Each {best.holder}", gain_parts), ("Scores", score_parts)):
+        for title, parts in ((f"Each {best.noun}", gain_parts), ("Scores", score_parts)):
             if listed := list(parts(best)):
                 yield Section(title + which, listed, folded=bool(which))
         if best.first.cards:
@@ -54,21 +58,16 @@ def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
 
 def _answer(
     question: str, settings: Sequence[Repeats], sentences: Callable[[Repeats], Iterable[str]]
-) -> Answer:
+) -> Topic:
     is_told_apart = len({each.label for each in settings}) == len(settings)
     names: dict[tuple[str, ...], list[str]] = {}
     for each in settings:
-        names.setdefault(_paragraphs(sentences(each)), []).append(
+        names.setdefault(paragraphs(sentences(each)), []).append(
             each.label if is_told_apart else each.name
         )
     if len(names) == 1:
-        return Answer(question, next(iter(names)))
-    return Answer(question, [f"{joined(own)}: {' '.join(text)}" for text, own in names.items()])
-
-
-def _paragraphs(sentences: Iterable[str]) -> tuple[str, ...]:
-    pieces = groupby(sentences, lambda sentence: sentence == BREAK)
-    return tuple(" ".join(own) for is_break, own in pieces if not is_break)
+        return Topic(question, next(iter(names)))
+    return Topic(question, [f"{joined(own)}: {' '.join(text)}" for text, own in names.items()])
 
 
 def _rankings(settings: Sequence[Repeats]) -> list[list[Repeats]]:
@@ -108,14 +107,14 @@ def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
         f"with the {metric.best} {split} {metric.label}: “{best.name}”."
     )
     if split == "test":
-        yield "Chosen by the test samples, it may do a little worse on new ones."
+        yield "It was chosen on the test samples, so it may do a little worse on new data."
     own, *others = scores
     theirs = min(others, key=lambda score: metric.badness(score.value))
     interval, samples = interval_of(best.finals, metric.name), best.finals[0].test_samples
     gap = difference(metric, own.value, theirs.value, interval, samples)
     doubt = {
         "clear": "",
-        "unclear": ", a difference that may be chance",
+        "unclear": ", a difference that may be due to chance",
         "untested": ", a difference that was not tested against chance",
     }[gap.certainty] * bool(gap.advantage)
     rival = "the best of the others" if others[1:] else "the other"
@@ -124,18 +123,18 @@ def _choice(ranking: Sequence[Repeats]) -> Iterator[str]:
 
 def remark_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
     """The warnings that the opening has no room for, and the runs' notes."""
-    if rest := _remarks(settings, _troubles)[_MOST_ALARMS:]:
-        yield Section("More warnings", [Text(text, alarm=True) for text in rest])
+    if rest := _remarks(settings, _warnings_of)[_MOST_WARNINGS:]:
+        yield Section("More warnings", [Notice(text) for text in rest])
     if notes := _remarks(settings, lambda run: run.summary.notes if run.summary else ()):
-        yield Section("Notes on the data and the model", list(map(Text, notes)), folded=False)
+        yield Section("Notes on the data and the model", list(map(Paragraph, notes)), folded=False)
 
 
-def _alarms(settings: Sequence[Repeats]) -> Iterator[Text]:
-    texts = _remarks(settings, _troubles)
-    yield from (Text(text, alarm=True) for text in texts[:_MOST_ALARMS])
-    if rest := texts[_MOST_ALARMS:]:
+def _first_warnings(settings: Sequence[Repeats]) -> Iterator[Notice]:
+    texts = _remarks(settings, _warnings_of)
+    yield from (Notice(text) for text in texts[:_MOST_WARNINGS])
+    if rest := texts[_MOST_WARNINGS:]:
         more = f"{'are' if rest[1:] else 'is'} {counted(len(rest), 'more warning')}"
-        yield Text(f"There {more} below.", alarm=True)
+        yield Notice(f"There {more} below.")
 
 
 def _remarks(settings: Sequence[Repeats], of_run: Callable[[Run], Iterable[str]]) -> list[str]:
@@ -151,10 +150,10 @@ def _remarks(settings: Sequence[Repeats], of_run: Callable[[Run], Iterable[str]]
     return [f"{joined(list(own), 4)}: {text}" if runs[1:] else text for text, own in names.items()]
 
 
-def _troubles(run: Run) -> Iterator[str]:
+def _warnings_of(run: Run) -> Iterator[str]:
     if (summary := run.summary) is None:
         rounds = counted(len(run.rounds), "round")
-        yield f"No summary after {rounds}: the run goes on, or it was killed."
+        yield f"There is no summary after {rounds}, so the run is still going or was killed."
         return
     ended = f"after {counted(summary.rounds, 'round')}"
     if summary.stop_reason == "interrupted":
@@ -162,8 +161,7 @@ def _troubles(run: Run) -> Iterator[str]:
         yield f"The run was interrupted {ended}."
     elif summary.stop_reason not in STOPS:
         yield f"The run {summary.stop_reason} {ended}. {summary.error}".strip()
-    if summary.skipped_rounds:
-        yield f"Rounds skipped for want of a quorum: {summary.skipped_rounds}."
+    yield from skipped_sentences(summary)
     for spec, own in (summary.constraints or {}).items():
         # The points of earlier releases have no warnings.
         if not (own.met or summary.warnings):
@@ -177,42 +175,29 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
     seconds = mean(sum(line.seconds for line in run.rounds) for run in runs)
     # A simulation's time says little of what real sites would need.
     kind = "" if setting.first.has_sites else " of simulation"
-    time = f" in {_duration(seconds)}{kind}" if seconds else ""
+    time = f" in {duration_text(seconds)}{kind}" if seconds else ""
     verb = "exchanged" if setting.first.has_sites else "would have exchanged"
     verb += " at most" * bool(summary and summary.cost.is_upper_bound)
     who = "On average, a run" if runs[1:] else "It" if summary else "So far it"
     time += ", not counting set-up" if time else ""
-    time += " and the models for comparison" if time and summary and summary.baselines else ""
+    time += " and the baselines" if time and summary and summary.baselines else ""
     yield (
         f"{who} took {counted(rounds, 'round')} of training{time}. "
-        f"The {setting.holder}s and the server {verb} {_traffic(setting.megabytes)}."
+        f"The {setting.noun}s and the server {verb} {traffic_text(setting.megabytes)}."
     )
     costs = [run.summary.cost for run in runs if run.summary]
     if costs and all(cost.up_bytes is not None for cost in costs):
         down, up = mean(c.down_bytes for c in costs), mean(c.up_bytes for c in costs)
-        down_text, up_text = (_traffic((each or 0) / MEGABYTE) for each in (down, up))
-        yield f"Of that, {down_text} went down to the {setting.holder}s and {up_text} came up."
+        down_text, up_text = (traffic_text((each or 0) / MEGABYTE) for each in (down, up))
+        yield f"Of that, {down_text} were sent to the {setting.noun}s and {up_text} to the server."
     if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
         shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
         is_drawn = str(setting.first.config.get("client-costs")).startswith("lognormal:")
-        prices = "prices drawn at random" if is_drawn else f"the {setting.holder}s' own prices"
-        yield f"At {prices}, that is a spend of {shown}."
+        prices = "prices drawn at random" if is_drawn else f"the {setting.noun}s' own prices"
+        yield f"At {prices}, this traffic costs {shown}."
     roster = setting.first.roster
     if summary and roster and summary.n_sc < len(roster.clients):
         yield (
-            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.holder)} were enrolled, "
-            f"and {summary.n_sc:,} selected in each round."
+            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.noun)} were enrolled, "
+            f"and each round selected {summary.n_sc:,} of them."
         )
-
-
-def _traffic(megabytes: float) -> str:
-    if megabytes < 1:
-        return f"{amount(1000 * megabytes)} kB"
-    return f"{amount(megabytes)} MB" if megabytes < 1000 else f"{amount(megabytes / 1000)} GB"
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return counted(round(seconds / length), unit)
-    return counted(round(seconds), "second") if seconds >= 1 else "under a second"

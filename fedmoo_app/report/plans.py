@@ -1,19 +1,23 @@
 """The predicted front with measured runs laid over it, and predicted against actual loss."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 from fedmoo_app.report import charts
 from fedmoo_app.report.charts import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.metric import metric_of
-from fedmoo_app.report.page import Cell, Chart, Facts, Part, Section, Table, Text
+from fedmoo_app.report.page import Cell, Chart, Facts, Notice, Paragraph, Part, Section, Table
 from fedmoo_app.report.stored import Point
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MARKS: dict[str, dict[str, Any]] = {
     "trade-off": {"marker": "s", "s": 45, "color": ORANGE},
@@ -65,16 +69,25 @@ def forecast(plan: Plan, point: Point) -> Forecast | None:
 
 def plan_section(plan: Plan, measured: Sequence[Point]) -> Section:
     inputs = plan.inputs
-    rounds = f" and {inputs.rounds:,} rounds" * (plan.scope == "counts")
-    basis = f"For {inputs.partitions:,} clients of {inputs.samples_per_client:,.0f} samples{rounds}"
+    rounds = f", and {inputs.rounds:,} rounds" * (plan.scope == "counts")
+    basis = (
+        f"The plan is for {inputs.partitions:,} clients with "
+        f"{inputs.samples_per_client:,.0f} samples each{rounds}."
+    )
     front = [("front", point) for point in plan.front]
     parts: list[Part] = [
-        Text(" ".join([f"{basis}: {plan.reason}", *plan.notes])),
-        *(Text(warning, alarm=True) for warning in plan.warnings),
+        Paragraph(" ".join([basis, plan.reason, *plan.notes])),
+        *(Notice(warning) for warning in plan.warnings),
         *_outcome(plan, [run for run in measured if _is_run_of(plan.chosen, run)]),
         _front_chart(plan, measured),
-        _table("plan", "Named points", plan, list(_named(plan).items()), measured),
-        _table("predicted-front", "The whole front", plan, front, measured),
+        _table(
+            "plan",
+            "The chosen point and its alternatives",
+            plan,
+            list(_named(plan).items()),
+            measured,
+        ),
+        _table("predicted-front", "The whole predicted Pareto front", plan, front, measured),
     ]
     return Section(f"Plan for {plan.dataset}", parts)
 
@@ -88,8 +101,8 @@ def safe_plan_section(plan: SafePlan) -> Section:
         "cost": f"{chosen.cost_percent:.1f}%",
     }
     parts: list[Part] = [
-        Text(" ".join([plan.reason, *plan.notes])),
-        *(Text(warning, alarm=True) for warning in plan.warnings),
+        Paragraph(" ".join([plan.reason, *plan.notes])),
+        *(Notice(warning) for warning in plan.warnings),
         Facts(facts),
     ]
     return Section(f"Plan for {plan.dataset}", parts)
@@ -149,8 +162,9 @@ def _front_chart(plan: Plan, measured: Sequence[Point]) -> Chart:
         charts.legend(figure, entries)
 
     caption = (
-        "The best prediction for each cost, with the middle 90% of held-out errors. "
-        "Points are named with their (n_ac, n_sc)."
+        "The best predicted result for each amount of traffic. The band covers 90% of the "
+        "planner's errors on held-out data. Each point is labelled with its number of enrolled "
+        "clients (n_ac) and of clients selected per round (n_sc)."
     )
     if measured:
         caption += " Crosses are runs with the plan's dataset, clients and model."

@@ -1,6 +1,5 @@
 """The sections on a run's method, curves and personal models, and several runs side by side."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 
 from fedmoo_app.base.cost import MEGABYTE
@@ -16,46 +15,43 @@ from fedmoo_app.report.charts import (
     mean_curve,
     score_chart,
 )
-from fedmoo_app.report.metric import ANY_SIZE
-from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
+from fedmoo_app.report.page import ANY_SIZE, Cell, Facts, Paragraph, Part, Section, Spread, Table
 from fedmoo_app.report.seeds import Repeats
-from fedmoo_app.report.settings import differing_keys, has_criteria, shown_settings
+from fedmoo_app.report.settings import differing_keys, has_criteria, shown_settings, spelled_out
 from fedmoo_app.report.stored import Run
+from fedmoo_app.report.summary import stop_sentence
 
 
 def method_sections(setting: Repeats) -> Iterator[Section]:
     run = setting.first
     if (summary := run.summary) is None:
         return
-    parts: list[Part] = [Text(" ".join(_sentences(run, summary)))]
+    parts: list[Part] = [Paragraph(" ".join(_sentences(run, summary)))]
     if not setting.runs[1:]:
         parts += [_figures(run, summary), _all_scores(summary)]
     yield Section("Method", parts)
 
 
 def _sentences(run: Run, summary: Summary) -> Iterator[str]:
-    config, roster, data = shown_settings(run), run.roster, [run.dataset]
-    if roster and roster.class_names:
-        data.append(counted(len(roster.class_names), "class", "classes"))
+    config, roster = shown_settings(run), run.roster
+    classes = len(roster.class_names) if roster else 0
+    with_classes = f", with {counted(classes, 'class', 'classes')}" if classes else ""
+    yield f"The dataset is {run.dataset}{with_classes}."
     if roster:
         clients = counted(len(roster.clients), "site" if roster.sites else "client")
-        data.append(clients + (f" ({config['partition']})" if "partition" in config else ""))
-    yield f"Data: {', '.join(data)}."
-    yield f"Model: {config.get('model', 'unknown')}, {summary.parameters:,} parameters."
+        partition = f" (partition={config['partition']})" if "partition" in config else ""
+        yield f"It is held by {clients}{partition}."
+    yield f"The model ({config.get('model', 'unknown')}) has {summary.parameters:,} parameters."
     if has_criteria(run):
-        yield f"Criteria: {config['criteria']}, at lambda {config['lambda']}."
-    for key in ("constraints", "correction", "personalise"):
-        if key in config:
-            yield f"{key.capitalize()}: {config[key]}."
-    takes_turns = summary.privacy and not run.hides_cohorts
-    if (
-        "selector" in config
-        and not takes_turns
-        and not (roster and summary.n_sc >= len(roster.clients))
-    ):
-        yield f"Selector: {config['selector']}."
+        yield f"The server's criteria are {config['criteria']}, with lambda={config['lambda']}."
+    keys = ["constraints", "correction", "personalise"]
+    is_cyclic = summary.privacy and not run.hides_cohorts
+    if not is_cyclic and not (roster and summary.n_sc >= len(roster.clients)):
+        keys.append("selector")
+    if used := spelled_out(config, keys):
+        yield f"The run used {used}."
     if summary.stop_reason in STOPS:
-        yield f"Finished after {counted(summary.rounds, 'round')}: {STOPS[summary.stop_reason]}."
+        yield stop_sentence(summary)
 
 
 def _figures(run: Run, summary: Summary) -> Facts:
@@ -79,7 +75,9 @@ def _all_scores(summary: Summary) -> Table:
 def settings_section(run: Run) -> Section:
     rows: list[list[Cell]] = [[key, value] for key, value in shown_settings(run).items()]
     table = Table("settings", "Settings in effect", {"key": "", "value": ""}, rows)
-    return Section("Settings", [table, Text("The run's summary.json has every key, as given.")])
+    return Section(
+        "Settings", [table, Paragraph("The run's summary.json lists every key and its value.")]
+    )
 
 
 def personal_sections(run: Run) -> Iterator[Section]:
@@ -88,7 +86,7 @@ def personal_sections(run: Run) -> Iterator[Section]:
     metric, summary = run.metric, run.summary
     figures = {
         f"own models' test {metric.label}": metric.of(personal),
-        "the worst client's": personal.worst_client_accuracy,
+        f"worst own model's test {metric.label}": personal.worst_client_accuracy,
     }
     # Under these, the shared model has untrained layers, and so no scores.
     is_whole = str(run.config.get("personalise")).strip().lower() not in ("head", "batchnorm")
@@ -106,7 +104,7 @@ def personal_sections(run: Run) -> Iterator[Section]:
         )
     ]
     columns = {"client": ""} | dict.fromkeys(("own model", "shared model", "alone"), metric.style)
-    text = Text(
+    text = Paragraph(
         f"With personalise={run.config.get('personalise')}, each client has a model of its own, "
         "scored on its own test samples."
         + " The curves and details below are of the shared model."
@@ -121,12 +119,13 @@ def personal_sections(run: Run) -> Iterator[Section]:
 
 def score_section(run: Run) -> Section:
     metric = run.metric
-    cause = "eval-every says how often that happens"
-    cause = "With eval-clients=0, no site scores" if run.config.get("eval-clients") == 0 else cause
-    parts: list[Part] = [Text(f"No round was evaluated. {cause}.")]
+    cause = "The key eval-every sets how often the model is evaluated"
+    if run.config.get("eval-clients") == 0:
+        cause = "With eval-clients=0, no site evaluates the model"
+    parts: list[Part] = [Paragraph(f"No round was evaluated. {cause}.")]
     curves = [curve for split in ("test", "validation") if (curve := _curve(run, split, split))]
     if curves and all(len(curve.rounds) == 1 for curve in curves):
-        parts = [Text("Only one round was evaluated. A lower eval-every gives a curve.")]
+        parts = [Paragraph("Only one round was evaluated. Lower eval-every to get a curve.")]
     elif curves:
         caption = (
             f"The global model's {metric.label} against rounds, and against all bytes sent so far."
@@ -135,9 +134,11 @@ def score_section(run: Run) -> Section:
             caption += " There are no validation scores."
         parts = [score_chart(curves, metric, metric.label, caption)]
     if curves and run.summary and run.summary.threshold not in (None, 0.5):
-        parts.append(Text("Rounds are scored at a threshold of 0.5, unlike the final model."))
+        parts.append(Paragraph("Rounds are scored at a threshold of 0.5, unlike the final model."))
     if curves and run.roster and run.roster.sites:
-        parts.append(Text("The server has no data, so scores are those of the sites pooled."))
+        parts.append(
+            Paragraph("The server has no data, so these scores combine those of the sites.")
+        )
     columns = {"round": ",", "clients": ",", "failures": ",", "MB so far": ",.2f"}
     # The main metric may be the loss, which then has one column.
     tested = {f"test {metric.label}": metric.name, "test loss": "loss"}
@@ -183,7 +184,7 @@ def comparison_parts(runs: Sequence[Run], settings: Sequence[Repeats]) -> Iterat
         if has_seeds:
             caption += OVER_SEEDS
         if len(curves) > MOST_NAMED:
-            caption += f" Those after the first {MOST_NAMED} are grey."
+            caption += f" The curves after the first {MOST_NAMED} are grey."
         yield score_chart(curves, metric, f"test {metric.label}", caption)
     yield _each_run(runs)
 
@@ -191,9 +192,8 @@ def comparison_parts(runs: Sequence[Run], settings: Sequence[Repeats]) -> Iterat
 def _over_seeds(settings: Sequence[Repeats]) -> Table:
     metric, rows = settings[0].metric, list[list[Cell]]()
     for setting in (each for each in settings if each.finals):
-        scores = setting.scores(metric.name)
-        mean = statistics.fmean(scores) if scores else None
-        deviation = statistics.stdev(scores) if scores[1:] else None
+        spread = Spread.of(setting.scores(metric.name))
+        mean, deviation = (spread.mean, spread.deviation) if spread else (None, None)
         rows.append([setting.name, len(setting.runs), mean, deviation, setting.megabytes])
     columns = {"runs": "", "seeds": ",", f"test {metric.label}": metric.style}
     columns |= {"SD": metric.style, "MB": ",.1f"}

@@ -1,15 +1,18 @@
 """A model's final scores: in sentences, as figures, and as a confusion matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedmoo_app.base.text import counted
-from fedmoo_app.report.metric import ACCURACY, AUC
-from fedmoo_app.report.page import Cell, Facts, Part, Score, Table, Text
+from fedmoo_app.base.text import counted, score_text
+from fedmoo_app.report.metric import ACCURACY, AUC, Interval, label_of
+from fedmoo_app.report.page import Cell, Facts, Paragraph, Part, Score, Table
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import amount, digits, with_interval
+from fedmoo_app.report.words import amount, bounded, digits, with_interval
+
+# These have lines of their own, after that of all other scores.
+_GROUPS = (("auc", "average_precision"), ("balanced_accuracy", "sensitivity", "specificity"))
 
 
 def final_score(setting: Repeats, name: str) -> Score | None:
@@ -45,9 +48,9 @@ def quality_sentences(setting: Repeats) -> Iterator[str]:
     if metric == ACCURACY and (confusion := finals[0].confusion) and any(map(any, confusion)):
         sizes = np.sum(confusion, axis=1)
         guessing = digits(metric, sizes.max() / sizes.sum(), interval)
-        yield f"Always answering with the commonest class would score {guessing}."
+        yield f"Always predicting the most common class would score {guessing}."
     elif metric.name == "r2":
-        yield "A perfect model would score 1, and always answering with the average would score 0."
+        yield "A perfect model would score 1, and always predicting the mean would score 0."
         yield from _usual_error(setting)
     yield from _two_classes(setting)
     roster, scored = setting.first.roster, sum(bool(c.test) for c in finals[0].clients.values())
@@ -79,16 +82,37 @@ def _two_classes(setting: Repeats) -> Iterator[str]:
         )
     if positive is not None and (auc := final_score(setting, AUC.name)):
         yield (
-            f"Its AUC, how well it tells the two classes apart, is {auc.text}, where 0.5 is "
-            "guessing and 1 is perfect."
+            f"Its AUC is {auc.text}. The AUC measures how well it separates the two classes: "
+            "0.5 is guessing and 1 is perfect."
         )
 
 
 def _percent(share: float) -> str:
-    """Nearly all is not all."""
+    """A share just under 1 is not rounded to 100%, nor one just above 0 to 0%."""
     # Rounded first, so that a tie goes the way of the score beside it.
     text = f"{round(share, 2):.0%}"
     return {"0%": "under 1%", "100%": "over 99%"}.get(text, text) if 0 < share < 1 else text
+
+
+def score_lines(
+    scores: Mapping[str, float | None], intervals: Mapping[str, Interval], metric: str
+) -> Iterator[str]:
+    """The main metric first, and the loss last in its line. Scores without a value are left out."""
+    texts = {
+        name: f"{label_of(name)} {bounded(value, intervals.get(name))}"
+        for name, value in scores.items()
+        if value is not None
+    }
+    if (f1 := scores.get("f1")) is not None:
+        # It has no interval of its own, and rests on the same counts.
+        texts["f1"] = f"F1 {score_text(f1, intervals.get('accuracy'))}"
+    later = [[texts.pop(n) for n in group if n in texts and n != metric] for group in _GROUPS]
+    first = [texts[name] for name in sorted(texts, key=lambda n: (n != metric, n == "loss"))]
+    yield from (", ".join(line) for line in (first, *later) if line)
+
+
+def threshold_sentence(positive_class: str, threshold: float) -> str:
+    return f"The model predicts {positive_class!r} when its probability is above {threshold:.4g}."
 
 
 def score_parts(setting: Repeats) -> Iterator[Part]:
@@ -105,9 +129,9 @@ def score_parts(setting: Repeats) -> Iterator[Part]:
         notes.append("The range under a score is its 95% interval.")
     threshold, positive = mean(final.threshold for final in finals), finals[0].positive_class
     if threshold is not None and positive is not None:
-        notes.append(f"The model answers “{positive}” above a probability of {threshold:.3g}.")
+        notes.append(threshold_sentence(positive, threshold))
     if notes:
-        yield Text(" ".join(notes))
+        yield Paragraph(" ".join(notes))
     yield from _confusion(setting)
 
 

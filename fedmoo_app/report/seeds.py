@@ -150,7 +150,7 @@ class Repeats:
         return self.name if len(self.name) <= _LONGEST_LABEL else self.first.data_name or self.name
 
     @property
-    def holder(self) -> str:
+    def noun(self) -> str:
         return "site" if self.first.has_sites else "client"
 
     @property

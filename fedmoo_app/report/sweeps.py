@@ -1,17 +1,15 @@
 """A sweep's results over seeds, its curves and its lambda fronts."""
 
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from __future__ import annotations
 
-import numpy as np
-from matplotlib.figure import Figure
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import counted
 from fedmoo_app.report import charts
 from fedmoo_app.report.charts import (
-    BLUE,
     COLOURS,
-    GREY,
     MOST_NAMED,
     OVER_SEEDS,
     Curve,
@@ -20,9 +18,15 @@ from fedmoo_app.report.charts import (
     mean_curve,
     score_chart,
 )
-from fedmoo_app.report.fronts import Front, front_parts, lambda_fronts
+from fedmoo_app.report.fronts import (
+    constraint_front_parts,
+    lambda_fronts,
+    lambda_parts,
+    lambda_table,
+    largest_lambda_sentence,
+)
 from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
-from fedmoo_app.report.page import Cell, Chart, Part, Section, Table, Text
+from fedmoo_app.report.page import Cell, Chart, Page, Paragraph, Part, Section, Spread, Table
 from fedmoo_app.report.plans import Forecast, forecast_parts
 from fedmoo_app.report.seeds import (
     Group,
@@ -34,6 +38,9 @@ from fedmoo_app.report.seeds import (
 from fedmoo_app.report.settings import spelled, spelled_out
 from fedmoo_app.report.stored import Point, Sweep
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_CHARTS = 12
 _MOST_CLIENT_CHARTS = 4
 
@@ -43,11 +50,37 @@ def sweep_sections(sweep: Sweep, forecasts: Sequence[Forecast]) -> Iterator[Sect
     for metric, points in split.items():
         yield from _sections(sweep.name, points, metric, is_part=len(split) > 1)
     caption = (
-        "The shipped surrogate's prediction for each run, fitted without that run's dataset. "
-        "It assumes the training settings of the shipped design points."
+        "Each run's loss as predicted by the built-in surrogate model, fitted without that run's "
+        "dataset. The prediction assumes the training settings that the surrogate was fitted on."
     )
     if parts := list(forecast_parts(forecasts, caption)):
         yield Section("Predicted against actual loss", parts)
+
+
+def sweep_tables(points: Iterable[Point], min_accuracy: float | None = None) -> Page:
+    """What `fedmoo table` prints. `min_accuracy` is the worst score that a lambda may have."""
+    split, sections = by_metric(points, metric_of), []
+    for metric, own in split.items():
+        groups = group_seeds(own)
+        parts = _tables(groups, naming_keys(groups, len(split) > 1), min_accuracy)
+        title = f"Main metric: {metric.label}" if len(split) > 1 else ""
+        sections.append(Section(title, list(parts), folded=False))
+    return Page("", sections)
+
+
+def _tables(groups: list[Group], keys: list[str], min_accuracy: float | None) -> Iterator[Part]:
+    yield _results(groups, keys)
+    for front in (fronts := lambda_fronts(groups)):
+        yield lambda_table(front, keys)
+        if min_accuracy is not None:
+            yield Paragraph(largest_lambda_sentence(front, min_accuracy))
+    if min_accuracy is not None and not fronts:
+        yield Paragraph(
+            "There is no lambda front, because no runs with a fixed criterion differ in "
+            "lambda alone."
+        )
+    for group in groups:
+        yield from _client_tables(group, keys)
 
 
 def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> Iterator[Section]:
@@ -56,44 +89,44 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
     by_dataset: dict[str, list[Group]] = {}
     for group in groups:
         by_dataset.setdefault(group.points[0]["dataset"], []).append(group)
-    count = Text(f"{len(points):,} runs of {len(groups):,} settings.")
-    finals = [_finals(by_dataset, metric)] if len(set(map(_megabytes, groups))) > 1 else []
-    yield Section(
-        f"Results of {name}{which}", [count, _results(groups, keys), *finals], folded=False
+    count = Paragraph(
+        f"The sweep has {counted(len(points), 'run')} of {counted(len(groups), 'setting')}."
     )
+    finals = [_finals(by_dataset, metric)] if len(set(map(_megabytes, groups))) > 1 else []
+    results = _results(groups, keys, "Means and standard deviations over seeds")
+    yield Section(f"Results of {name}{which}", [count, results, *finals], folded=False)
     for title, parts in (
         (metric.title, _curves(by_dataset, metric)),
-        (f"Clients{which}", _clients(groups, keys, metric)),
+        (f"Clients{which}", _client_charts(groups, keys, metric)),
         (f"Lambda front{which}", lambda_parts(groups)),
-        (f"Constraint fronts{which}", front_parts(groups)),
+        (f"Constraint fronts{which}", constraint_front_parts(groups)),
     ):
         if listed := list(parts):
             yield Section(title, listed)
 
 
-def _results(groups: list[Group], keys: list[str]) -> Table:
-    columns = dict.fromkeys(keys, "") | {"seeds": ",", "rounds": ",.0f", "MB": ",.1f"}
-    columns["spend"] = ",.1f"
+def _results(groups: list[Group], keys: list[str], title: str = "") -> Table:
     paths = score_paths(groups)
-    for score in paths:
-        columns |= dict.fromkeys((score, f"{score} SD"), groups[0].metric.style)
-    rows = []
-    for group in groups:
-        row: list[Cell] = [spelled(group.settings[key]) for key in keys]
-        row += [len(group.points), group.mean("rounds"), _megabytes(group)]
-        row.append(group.mean("cost", "spend") if group.is_priced else None)
-        for path in paths.values():
-            row += [group.mean(*path), _deviation(group.values(*path))]
-        rows.append(row)
-    return Table("results", "Means and standard deviations over seeds", columns, rows)
+    columns = dict.fromkeys(keys, "") | {"seeds": "d"}
+    columns |= dict.fromkeys(paths, groups[0].metric.style)
+    # Without thousands separators, since programs read the printed table.
+    columns |= {"rounds": ".0f", "MB": ".1f", "spend": ".1f"}
+    is_priced = any(group.is_priced for group in groups)
+    rows: list[list[Cell]] = [
+        [
+            *(spelled(group.settings[key]) for key in keys),
+            len(group.points),
+            *(Spread.of(group.values(*path)) for path in paths.values()),
+            *(group.mean("rounds"), _megabytes(group)),
+            Spread.of(group.values("cost", "spend")) if is_priced else None,
+        ]
+        for group in groups
+    ]
+    return Table("results", title, columns, rows)
 
 
 def _megabytes(group: Group) -> float:
     return (group.mean("cost", "total_bytes") or 0) / MEGABYTE
-
-
-def _deviation(values: Sequence[float]) -> float | None:
-    return statistics.stdev(values) if len(values) > 1 else None
 
 
 def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
@@ -106,10 +139,11 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
         axes, entries = figure.subplots(), []
         for number, (name, own) in enumerate(series.items()):
             lap, place = divmod(number, len(COLOURS))
+            scores = [Spread.of(group.values("test", metric.name)) for group in own]
             marks = axes.errorbar(
                 [_megabytes(group) for group in own],
-                floats([group.mean("test", metric.name) for group in own]),
-                [_deviation(group.values("test", metric.name)) or 0 for group in own],
+                floats([each.mean if each else None for each in scores]),
+                [(each.deviation or 0) if each else 0 for each in scores],
                 fmt="os^v"[lap % 4],
                 color=COLOURS[place],
                 markersize=4,
@@ -120,7 +154,10 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
         charts.traffic_axis(axes)
         charts.legend(figure, entries)
 
-    caption = "What each setting reached and what it sent. Bars are deviations over seeds."
+    caption = (
+        "The final score of each setting against its total traffic. The bars are standard "
+        "deviations over seeds."
+    )
     return Chart(f"final-{metric.stem}", caption, draw, 3.4)
 
 
@@ -136,7 +173,7 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
                 groups, key=lambda group: metric.badness(group.mean(split, metric.name))
             )
             best = f"{metric.best} final {split} {metric.label}"
-            caption += f" The {MOST_NAMED} settings of {best} are named."
+            caption += f" The {MOST_NAMED} settings with the {best} are in the legend."
         curves = [
             _mean_curve(group, spelled_out(group.settings, keys) or dataset) for group in groups
         ]
@@ -144,7 +181,7 @@ def _curves(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Iterator[P
             title = f"test {metric.label}, {charts.label(dataset)}"
             yield score_chart(drawn, metric, title, caption)
     if len(by_dataset) > _MOST_CHARTS:
-        yield Text(f"These are the first {_MOST_CHARTS} of {len(by_dataset)} datasets.")
+        yield Paragraph(f"These are the first {_MOST_CHARTS} of {len(by_dataset)} datasets.")
 
 
 def _mean_curve(group: Group, name: str) -> Curve | None:
@@ -166,64 +203,43 @@ def _score(entry: Point, metric: Metric) -> float | None:
     return entry.get(metric.name) if score is None and metric == ACCURACY else score
 
 
-def _clients(groups: list[Group], keys: list[str], metric: Metric) -> Iterator[Part]:
-    firsts = [(group, min(group.points, key=lambda point: point["seed"])) for group in groups]
-    listed = [each for each in firsts if any(entry["clients"] for entry in each[1]["curve"])]
+def _client_charts(groups: list[Group], keys: list[str], metric: Metric) -> Iterator[Part]:
+    listed = [(group, measures) for group in groups if (measures := _client_scores(group))]
     listed.sort(key=lambda each: metric.badness(each[0].mean("validation", metric.name)))
     if len(listed) > _MOST_CLIENT_CHARTS:
-        yield Text(
-            f"The {_MOST_CLIENT_CHARTS} of {len(listed)} settings with the {metric.best} final "
-            f"validation {metric.label}."
+        yield Paragraph(
+            f"These are the {_MOST_CLIENT_CHARTS} of the {len(listed)} settings with the "
+            f"{metric.best} final validation {metric.label}."
         )
-    for group, point in listed[:_MOST_CLIENT_CHARTS]:
-        measures: dict[str, dict[str, dict[int, float]]] = {}
-        for title, score in metric.with_others().items():
-            for entry in point["curve"]:
-                for name, scores in entry["clients"].items():
-                    if scores.get(score) is not None:
-                        own = measures.setdefault(f"validation {title}", {}).setdefault(name, {})
-                        own[entry["round"]] = scores[score]
-        if measures:
-            setting = spelled_out({**group.settings, "seed": point["seed"]}, [*keys, "seed"])
-            yield clients_chart(measures, metric, f"Each client, with {setting}.")
+    for group, measures in listed[:_MOST_CLIENT_CHARTS]:
+        caption = f"The scores of each client, with {_first_run_name(group, keys)}."
+        yield clients_chart(measures, metric, caption)
 
 
-def lambda_parts(groups: list[Group]) -> Iterator[Part]:
-    fronts = lambda_fronts(groups)
-    keys = varying_keys([front.settings for front in fronts]) if fronts else []
-    for front in fronts[:_MOST_CHARTS]:
-        setting = spelled_out(front.settings, keys)
-        yield _lambda_chart(front, f" With {setting}." if setting else "")
-        columns = {"lambda": "g", "clients' loss": front.metric.style, "criteria": ".4g"}
-        columns |= {front.score_title: front.metric.style, "status": ""}
-        rows: list[list[Cell]] = [
-            [run.lambda_, run.objective, run.criteria, run.score, run.status] for run in front.runs
-        ]
-        yield Table("lambda-front", f"Lambda front {setting}".strip(), columns, rows)
-    if len(fronts) > _MOST_CHARTS:
-        yield Text(f"These are {_MOST_CHARTS} of {len(fronts)} fronts; `fedmoo table` has all.")
+def _client_tables(group: Group, keys: list[str]) -> Iterator[Table]:
+    """Each client's scores at rounds 1, 10, 20, ..., for runs that were evaluated from round 1."""
+    for measure, scores in _client_scores(group).items():
+        rounds = sorted({n for own in scores.values() for n in own if n == 1 or n % 10 == 0})
+        if rounds[:1] == [1]:
+            columns = {"client": ""} | {f"round {n}": group.metric.style for n in rounds}
+            rows: list[list[Cell]] = [[name, *map(own.get, rounds)] for name, own in scores.items()]
+            title = f"Each client's {measure}, with {_first_run_name(group, keys)}"
+            yield Table("clients", title, columns, rows)
 
 
-def _lambda_chart(front: Front, setting: str) -> Chart:
-    def draw(figure: Figure) -> None:
-        axes, by_lambda = charts.panels(figure, 2)
-        entries = []
-        for dominated, colour, style in ((False, BLUE, "o-"), (True, GREY, "o")):
-            runs = [run for run in front.runs if run.dominated == dominated]
-            if places := sorted((run.criteria, run.objective) for run in runs):
-                marks = axes.plot(*np.transpose(places), style, color=colour, markersize=5)
-                entries.append((marks[0], runs[0].status))
-        for run in front.runs:
-            place = (run.criteria, run.objective)
-            axes.annotate(f"λ={run.lambda_:g}", place, (5, 4), textcoords="offset points", size=8)
-        axes.set(xlabel="the server's criteria", ylabel="the clients' loss")
-        charts.log_if_wide(axes, "x")
-        axes.margins(0.12)
-        lambdas = floats([run.lambda_ for run in front.runs])
-        charts.line(by_lambda, lambdas, floats([run.score for run in front.runs]), BLUE)
-        by_lambda.set_xlabel("lambda")
-        charts.score_axis(by_lambda, front.score_title, front.metric)
-        charts.legend(figure, entries)
+def _client_scores(group: Group) -> dict[str, dict[str, dict[int, float]]]:
+    """The validation scores of the lowest seed, by measure, client and round."""
+    point = min(group.points, key=lambda point: point["seed"])
+    measures: dict[str, dict[str, dict[int, float]]] = {}
+    for title, score in group.metric.with_others().items():
+        for entry in point.get("curve", ()):
+            for name, scores in (entry.get("clients") or {}).items():
+                if scores.get(score) is not None:
+                    own = measures.setdefault(f"validation {title}", {}).setdefault(name, {})
+                    own[entry["round"]] = scores[score]
+    return measures
 
-    caption = f"What lambda trades: in the left panel, lower is better on both axes.{setting}"
-    return Chart("lambda-front", caption, draw, 3.5)
+
+def _first_run_name(group: Group, keys: list[str]) -> str:
+    seed = min(point["seed"] for point in group.points)
+    return spelled_out({**group.settings, "seed": seed}, [*keys, "seed"])

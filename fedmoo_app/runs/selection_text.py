@@ -1,4 +1,4 @@
-"""What a run says about its pool."""
+"""What a run prints and warns about its pool of enrolled clients."""
 
 from collections.abc import Iterator
 
@@ -12,21 +12,21 @@ from fedmoo_app.strategies.selectors.cheap_pool import thin_classes
 from fedmoo_app.strategies.selectors.class_cover import missing_classes
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 
-# A step of more than twice the way to an optimum ends further from it than it began.
+# A step of more than twice the distance to an optimum ends further from it than it began.
 _MOST_STEADY_WEIGHT = 2
 
 
 def selection_lines(setup: Setup, server: Server) -> Iterator[str]:
     selector, pool, costs = setup.settings.selector, server.selector.pool, server.enrolment.costs
     if server.protection.privacy and not server.protection.hides_cohort:
-        selector = "in turn"
+        selector = "clients take part in turn"
     if costs.priced:
         yield (
-            f"Selection: {selector}; the mean price per MB is {costs.price[pool].mean():.3g} in "
-            f"the pool and {costs.price.mean():.3g} over all clients."
+            f"Selection: {selector}. The mean price per MB is {costs.price[pool].mean():.3g} among "
+            f"the enrolled clients and {costs.price.mean():.3g} among all clients."
         )
     else:
-        yield f"Selection: {selector}; no prices were given, so all clients count as equally dear."
+        yield f"Selection: {selector}. All clients cost the same, as no prices were given."
     yield from (f"Warning: {warning}." for warning in selection_warnings(setup, server))
 
 
@@ -35,9 +35,9 @@ def selection_warnings(setup: Setup, server: Server) -> Iterator[str]:
     own, price = server.selector, server.enrolment.costs.price
     if isinstance(own, CostAware) and np.ptp(price) and own.heaviest_weight > _MOST_STEADY_WEIGHT:
         yield (
-            f"the prices differ so much that a dear client's rare update is multiplied by "
-            f"up to {own.heaviest_weight:.1f}, which can throw training back. Raise n-sc, or set "
-            "selector=uniform"
+            "the prices differ so much that an expensive client is rarely selected, and its update "
+            f"is then multiplied by up to {own.heaviest_weight:.1f}, which can destabilise "
+            "training. Raise n-sc, or set selector=uniform"
         )
     if server.enrolment.holds.shape[1] > 1:
         yield from _on_classes(setup, server)
@@ -57,8 +57,8 @@ def _on_classes(setup: Setup, server: Server) -> Iterator[str]:
             # Such a pool is that of a run which an earlier release began.
             remedy = f"{remedy} to at least {needed}" if needed > len(pool) else "Start a new run"
         yield (
-            f"the pool has few or no samples of class {listed(names[scarce].tolist())}.{effect} "
-            f"{remedy}"
+            "the enrolled clients have few or no samples of class "
+            f"{listed(names[scarce].tolist())}.{effect} {remedy}"
         )
     if (excluded := holds.any(axis=0) & ~holds[admission.eligible].any(axis=0)).any():
         yield (

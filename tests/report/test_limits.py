@@ -32,7 +32,7 @@ def test_a_report_draws_the_front_against_each_constraint(tmp_path):
     assert table.rows[0][:4] == ["parity:sex", 0.05, own["validation"], own["test"]]
     assert [type(each) for each in charts] == [Chart, Chart]
     page = Path(runs[0]["folder"], "report.html").read_text()
-    assert "Chart: constraint front" in page and "each group&#x27;s counts" in page
+    assert "Chart: constraint front" in page and "each group&#39;s counts" in page
     fronts = [each for each in parts(runs, "Constraint fronts") if isinstance(each, Table)]
     assert [(row[0], row[-1]) for row in fronts[0].rows] == [
         (0.05, "on the front"),
@@ -72,4 +72,4 @@ def test_a_report_states_the_guarantee_and_what_it_leaves_out(fit, unit):
     page = html.unescape(Path(summary["folder"], "report.html").read_text())
     assert "at most 7.4 times as likely" in page and "1 in 100,000" in page
     assert all(each in page for each in summary["privacy"]["not_covered"])
-    assert "baselines=true" not in page and "while it trained" not in page
+    assert "baselines=true" not in page and "local training loss" not in page

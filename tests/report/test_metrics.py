@@ -13,10 +13,11 @@ from typer.testing import CliRunner
 from fedmoo_app.cli.main import app
 from fedmoo_app.cli.report import report
 from fedmoo_app.report.compose import compose
-from fedmoo_app.report.markdown import sweep_tables
 from fedmoo_app.report.metric import Metric
 from fedmoo_app.report.page import Table
+from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.stored import read_source
+from fedmoo_app.report.sweeps import sweep_tables
 
 STORED = Path(__file__).parents[1] / "release" / "b08c6fd"
 R2, RMSE = Metric("r2"), Metric("rmse", higher_is_better=False)
@@ -128,9 +129,9 @@ def test_scores_may_all_be_null(tmp_path):
 def test_a_metrics_name_stays_text(tmp_path):
     page, drawn = shown(tmp_path, run_of(tmp_path / "run", MARKUP, abs))
     assert "<b>" not in page and "&lt;b&gt;a|" in page and MARKUP.name in drawn
-    text = sweep_tables(points_of(MARKUP, abs), 0)
+    text = as_markdown(sweep_tables(points_of(MARKUP, abs), 0))
     assert r"test \<b\>a\|\*b\*\</b\> \$\\frac{1\$" in text and "<b>" not in text
-    assert "test c_index" in sweep_tables(points_of(Metric("c_index"), abs))
+    assert "test c_index" in as_markdown(sweep_tables(points_of(Metric("c_index"), abs)))
 
 
 def test_runs_of_different_metrics_are_compared_apart(tmp_path):
@@ -145,7 +146,7 @@ def test_a_sweep_is_split_by_metric(tmp_path):
     sweep = write(tmp_path / "mixed.jsonl", [*points_of(R2, lambda _: -7.0), *old])
     first, second = (table for table in tables(sweep) if table.name == "results")
     assert {"dataset", "test accuracy"} <= first.columns.keys() and "test r2" not in first.columns
-    assert {row[list(second.columns).index("test r2")] for row in second.rows} == {-7}
+    assert {row[list(second.columns).index("test r2")].mean for row in second.rows} == {-7}
     page, drawn = shown(tmp_path, sweep)
     assert "Results of mixed: r2" in page and {"final test r2", "final test accuracy"} <= drawn
     # Only the curves' own `score` can have put a tick there.

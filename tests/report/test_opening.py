@@ -14,12 +14,12 @@ from fedmoo_app.cli.report import report
 from fedmoo_app.report.baselines import difference
 from fedmoo_app.report.compose import compose
 from fedmoo_app.report.files import save_figures
-from fedmoo_app.report.html_page import as_html
-from fedmoo_app.report.markdown import sweep_tables
-from fedmoo_app.report.markdown_page import as_markdown
 from fedmoo_app.report.metric import ACCURACY, Metric
-from fedmoo_app.report.page import Answer, Chart, Page, Table, Text, cell_text
+from fedmoo_app.report.page import Chart, Notice, Page, Paragraph, Table, Topic, cell_text
+from fedmoo_app.report.render.html import as_html
+from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.stored import read_source
+from fedmoo_app.report.sweeps import sweep_tables
 
 STORED = Path(__file__).parents[1] / "release" / "b08c6fd"
 # Test samples, then the scores: federated, its interval, and alone.
@@ -73,19 +73,19 @@ def parts(page, kind):
 
 def answers(*paths):
     """Quality, gain, cost and disclosure."""
-    return [" ".join(answer.paragraphs) for answer in parts(page_of(*paths), Answer)]
+    return [" ".join(answer.paragraphs) for answer in parts(page_of(*paths), Topic)]
 
 
 def rows(page, name):
-    (table,) = (each.for_page() for each in parts(page, Table) if each.name == name)
+    (table,) = (each.abridged() for each in parts(page, Table) if each.name == name)
     return [list(map(cell_text, row, table.columns.values())) for row in table.rows]
 
 
 def test_warnings_and_answers_come_first_and_the_method_is_folded(tmp_path):
     page = page_of(copied(tmp_path / "run", warnings=["The sites disagree."]))
     warning, *rest = page.sections[0].parts
-    assert warning == Text("The sites disagree.", alarm=True)
-    assert list(map(type, rest)) == [Answer] * 4
+    assert warning == Notice("The sites disagree.")
+    assert list(map(type, rest)) == [Topic] * 4
     unfolded = [section.title for section in page.sections if not section.folded]
     assert unfolded == ["In short", "Each client", "Scores"]
     assert any(section.title.startswith("Plan") for section in page.sections[3:])
@@ -101,7 +101,7 @@ def test_a_classifier_is_told_with_its_interval_and_against_guessing(tmp_path):
     assert answers(folder)[0] == (
         "Its test accuracy is 0.76 on 916 samples kept out of training "
         "(95% interval 0.73 to 0.78): it is right 76% of the time. "
-        "Always answering with the commonest class would score 0.66. "
+        "Always predicting the most common class would score 0.66. "
         "It finds over 99% of the samples of class “ill”, and wrongly flags 50% of the others."
     )
     assert rows(page_of(folder), "confusion") == [["well", "300", "300"], ["ill", "1", "315"]]
@@ -120,8 +120,11 @@ def test_a_loss_is_called_a_loss_and_few_samples_leave_it_unclear(tmp_path):
     assert "clear gain for client north (0.90 against 0.70 alone)" in gain
     assert "clear loss for client south" in gain
     assert "worse for client alps (0.81 against 1.00 alone), but with so few test samples" in gain
-    assert "0.74 against 0.76 alone, a loss that may be chance" in gain
-    assert "pooled in one place has a test accuracy of 0.85, against 0.76 federated" in gain
+    assert "0.74 against 0.76 alone, a loss that may be due to chance" in gain
+    assert (
+        "pooled in one place has a test accuracy of 0.85, against 0.76 for the federated model"
+        in gain
+    )
     save_figures(Page("", page.sections[:2]), tmp_path)
     with (tmp_path / "gains.csv").open() as file:
         assert list(csv.DictReader(file))[1]["federated"] == "0.8125"
@@ -143,7 +146,7 @@ def test_where_lower_is_better_the_verdicts_turn(tmp_path):
 def test_without_intervals_nothing_is_called_clear(tmp_path):
     gain = answers(scored(tmp_path / "run", metric=Metric("r2"), has_intervals=False))[1]
     assert "worse for clients south and alps" in gain
-    assert "may be chance" in gain and "clear" not in gain
+    assert "may be due to chance" in gain and "clear" not in gain
 
 
 @pytest.mark.parametrize(
@@ -173,13 +176,13 @@ def test_two_classes_are_also_compared_by_auc_and_a_missing_baseline_is_explaine
     assert "the same for client a" in gain and "no comparison for 5 other clients" in gain
     assert "The AUC is 0.90 against 0.60 alone, a clear gain" in gain
     assert rows(page, "gains-auc")[0] == ["a", "0.9000", "0.6000", "untested gain"]
-    assert Text("Client b has no scores alone.") in page.sections[1].parts
+    assert Paragraph("Client b has no scores alone.") in page.sections[1].parts
 
 
 def test_ten_thousand_clients_are_counted_and_the_losers_listed_first(tmp_path):
     clients = {str(n): CLIENTS["north" if n < 9_993 else "south"] for n in range(10_000)}
     page = page_of(scored(tmp_path / "run", clients))
-    gain, _ = parts(page, Answer)[1].paragraphs
+    gain, _ = parts(page, Topic)[1].paragraphs
     assert "clear gain for 9,993 clients" in gain and "clear loss for 7 clients" in gain
     shown = rows(page, "gains")
     assert len(shown) == 2000 and [row[4] for row in shown[:8]] == ["loss"] * 7 + ["gain"]
@@ -189,7 +192,8 @@ def test_an_older_simulation_says_what_would_answer_and_what_would_leave():
     _, gain, cost, left = answers(STORED / "runs" / "table")
     assert "baselines=true" in gain and "would have exchanged" in cost
     assert (
-        left.startswith("Nothing: the run was a simulation") and "neither masked nor noised" in left
+        left.startswith("Nothing did, because the run was a simulation")
+        and "neither masked nor noised" in left
     )
 
 
@@ -216,7 +220,10 @@ def test_runs_on_sites_are_not_hidden_behind_a_better_simulation(tmp_path):
     for folder in runs:
         edit(folder / "clients.json", dataset="visits")
     left = answers(*runs)[3]
-    assert "table: Nothing: the run was" in left and "sites: The rows themselves stayed" in left
+    assert (
+        "table: Nothing did, because the run was" in left
+        and "sites: The rows themselves stayed" in left
+    )
 
 
 def test_sites_that_sent_single_outputs_and_gaps_are_told_so(tmp_path):
@@ -236,7 +243,9 @@ def test_runs_on_other_sites_are_not_ranked_against_each_other(tmp_path):
     assert "Of 2 settings on sites east" in page_of(*runs).sections[0].parts[0].text
     clients = json.loads((runs[1] / "clients.json").read_text())["clients"]
     edit(runs[1] / "clients.json", clients=[clients[0] | {"name": "alps"}])
-    assert page_of(*runs).sections[0].parts[1] == Text("On sites alps, the answers are about “b”.")
+    assert page_of(*runs).sections[0].parts[1] == Paragraph(
+        "On sites alps, the answers are about “b”."
+    )
 
 
 def test_a_clients_accuracy_has_an_interval_where_none_was_stored(tmp_path):
@@ -276,7 +285,7 @@ def test_a_real_run_is_told_by_its_own_figures(tmp_path):
     assert {row[0]: row[2] for row in rows(page_of(tmp_path), "gains")} == {
         name: f"{own['alone']['accuracy']:.2f}" for name, own in baselines["clients"].items()
     }
-    assert "3 of 4 clients were enrolled" in cost and "spend" not in cost
+    assert "3 of 4 clients were enrolled" in cost and "costs" not in cost
     assert "would send the model's output for each held-out row" in left
 
 
@@ -292,7 +301,11 @@ def test_criteria_and_spend_are_shown_only_where_active(tmp_path, is_active):
     page = page_of(copied(tmp_path / "run", config=config, cost=cost, plan=None))
     point = read_source(tmp_path / "run").as_point()
     text = as_markdown(page)
-    assert ["l1:0.5" in text, "spend" in text, "spend" in sweep_tables([point])] == [is_active] * 3
+    printed = as_markdown(sweep_tables([point]))
+    assert ["l1:0.5" in text, "this traffic costs 3.00" in text, "spend" in printed] == [
+        is_active
+    ] * 3
+    assert ("traffic costs" in text) == is_active
 
 
 def test_a_tables_network_is_not_called_cnn(tmp_path):
@@ -300,7 +313,7 @@ def test_a_tables_network_is_not_called_cnn(tmp_path):
     table, images = (copied(tmp_path / name, name, **changes) for name in ("table", "images"))
     text = as_markdown(page_of(table))
     assert "dense network with one hidden layer" in text and "cnn" not in text
-    assert "Model: cnn" in as_markdown(page_of(images))
+    assert "The model (cnn) has" in as_markdown(page_of(images))
     (table / "model.safetensors").unlink()
     assert "cnn" not in as_markdown(page_of(table))
 
@@ -317,8 +330,8 @@ def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
 
     failed = seed(2, 0.0, stop_reason="diverged", test=None, validation=None)
     page = page_of(seed(0, 0.7), seed(1, 0.9), seed(0, 0.6, 0.5), seed(1, 0.6, 0.5), failed)
-    alarm, choice, quality, *_ = page.sections[0].parts
-    assert alarm.text.startswith("0.1-2: The run diverged")
+    warning, choice, quality, *_ = page.sections[0].parts
+    assert warning.text.startswith("0.1-2: The run diverged")
     assert "the highest validation accuracy: “lambda=0.1”" in choice.text
     assert (
         "mean of 2 runs with different seeds, which gave 0.7000 to 0.9000" in quality.paragraphs[0]
@@ -370,5 +383,5 @@ def test_a_small_runs_directions_add_up_as_shown(tmp_path):
     cost = json.loads((STORED / "runs" / "table" / "summary.json").read_text())["cost"]
     cost |= {"total_bytes": 178_594, "down_bytes": 146_578, "up_bytes": 32_016}
     folder = copied(tmp_path / "run", cost=cost, config={"saved-step": 0, "weight-average": 0})
-    assert "179 kB. Of that, 147 kB went down to the clients and 32.0 kB" in answers(folder)[2]
+    assert "179 kB. Of that, 147 kB were sent to the clients and 32.0 kB" in answers(folder)[2]
     assert not {"saved-step", "weight-average"} & dict(rows(page_of(folder), "settings")).keys()

@@ -137,7 +137,7 @@ def test_an_interrupted_run_without_validation_data_says_so(tmp_path):
 def test_a_killed_run_is_drawn_from_its_whole_lines(named, tmp_path):
     (tmp_path / "rounds.jsonl").write_bytes((named / "rounds.jsonl").read_bytes()[:-20])
     report([tmp_path], tmp_path / "report.html")
-    assert "No summary after 3 rounds" in (tmp_path / "report.html").read_text()
+    assert "There is no summary after 3 rounds" in (tmp_path / "report.html").read_text()
 
 
 def test_a_failure_to_draw_does_not_fail_the_run(tmp_path, monkeypatch):

@@ -11,12 +11,20 @@ from fedmoo_app.records.results import Results
 from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.baselines import gain_parts, gain_sentences
 from fedmoo_app.report.compose import compose
-from fedmoo_app.report.markdown_page import as_markdown
+from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.seeds import Repeats
 from fedmoo_app.report.stored import Run, read_run
-from fedmoo_app.runs.baseline_text import baseline_lines
+from fedmoo_app.report.summary import summary_page
 
 DROPPED = "dropped 7 of 300 rows"
+VERDICTS = {
+    "gain": "a clear gain for client 13",
+    "loss": "a clear loss for client 13",
+    "unclear gain": "better for client 13 (0.80 against 0.78 alone), but with so few test samples",
+    "same": "about the same for client 13",
+    "untested gain": "better for client 13 (0.8000 against 0.7000 alone). These scores have no",
+    "untested loss": "worse for client 13 (0.8000 against 0.7000 alone). These scores have no",
+}
 
 
 def save_table(path, seed=0, columns=("a", "b")):
@@ -124,12 +132,13 @@ def test_a_report_has_every_warning_however_many():
 )
 def test_the_terminal_and_the_report_give_one_verdict(scores, overall, of_client):
     summary = summary_of(**scores)
-    whole, clients = baseline_lines(summary)
-    assert overall in whole and f"Overall, {overall}" in " ".join(
-        gain_sentences(setting_of(summary))
-    )
-    table = next(gain_parts(setting_of(summary)))
-    assert clients.endswith(f": {of_client} at 1") and table.rows[0][4] == of_client
+    setting = setting_of(summary)
+    parts = summary_page(setting.first).sections[0].parts[1:]
+    (printed,) = (part.paragraphs for part in parts if part.heading == "alone")
+    assert printed == list(filter(None, gain_sentences(setting)))
+    assert printed[-1].startswith(f"Overall, {overall}")
+    assert VERDICTS[of_client] in " ".join(printed)
+    assert next(gain_parts(setting)).rows[0][4] == of_client
 
 
 @pytest.mark.parametrize(

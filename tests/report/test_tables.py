@@ -1,8 +1,9 @@
 import pytest
 
 from fedmoo_app.report.fronts import lambda_fronts
-from fedmoo_app.report.markdown import sweep_tables
+from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.seeds import group_seeds
+from fedmoo_app.report.sweeps import sweep_tables
 
 
 def point(mix, objective, penalty, accuracy, seed=0, criterion="l2:1"):
@@ -37,9 +38,9 @@ def test_the_front_averages_seeds_ignores_proximal_and_marks_dominated_runs():
 
 
 def test_the_largest_lambda_is_chosen_on_validation_accuracy():
-    assert "at 0.93 or more is 0.6 (0.9500)" in sweep_tables(POINTS, 0.93)
-    assert "No lambda keeps validation accuracy at 0.99" in sweep_tables(POINTS, 0.99)
-    assert "0.9500 ± 0.0141" in sweep_tables(POINTS)
+    assert "at 0.93 or more is 0.6 (0.9500)" in as_markdown(sweep_tables(POINTS, 0.93))
+    assert "No lambda keeps validation accuracy at 0.99" in as_markdown(sweep_tables(POINTS, 0.99))
+    assert "0.9500 ± 0.0141" in as_markdown(sweep_tables(POINTS))
 
 
 def test_runs_that_differ_in_more_than_lambda_share_no_front():
@@ -58,5 +59,5 @@ def test_a_key_that_older_points_lack_separates_only_what_differs():
 
 
 def test_control_characters_are_spelled_out():
-    text = sweep_tables([POINTS[0], point(0.1, 1, 1, 1, criterion="a\x1b[2J\nb")])
-    assert r"a\x1b[2J\nb" in text and "\x1b" not in text
+    text = as_markdown(sweep_tables([POINTS[0], point(0.1, 1, 1, 1, criterion="a\x1b[2J\nb")]))
+    assert r"a\\x1b\[2J\\nb" in text and "\x1b" not in text

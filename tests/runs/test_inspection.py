@@ -33,7 +33,7 @@ def no_sockets(monkeypatch):
 def test_it_shows_each_column_and_nothing_that_stays(tmp_path):
     text = inspected(ward(tmp_path / "north.csv"))
     assert "left out, and stays on the site: it looks like people's names" in text
-    assert "1 not disclosed, for fewer than 5 rows" in text
+    assert "1 not disclosed, as found in fewer than 5 rows" in text
     assert "diagnosis=gout" in text
     assert not any(word in text for word in ("kuru", *SURNAMES))
 

@@ -1,0 +1,1 @@
+"""The three renderers of a page: HTML, Markdown and the terminal."""
