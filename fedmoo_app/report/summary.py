@@ -107,7 +107,8 @@ def _constraints(summary: Summary) -> Iterator[str]:
 
 def _privacy(summary: Summary) -> Iterator[str]:
     if (own := summary.privacy) and own.private:
-        yield f"Each {own.unit} is protected with epsilon {own.epsilon:.3g} at delta {own.delta:g}."
+        unit = "subject" if own.subject_columns else own.unit
+        yield f"Each {unit} is protected with epsilon {own.epsilon:.3g} at delta {own.delta:g}."
         yield from (f"Not covered: {each}" for each in own.not_covered)
 
 
