@@ -16,7 +16,7 @@ from held_out import DATASETS
 from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.network_file import NetworkFile
 from fedmoo_app.records.surrogate_file import TARGETS
-from fedmoo_app.report.markdown import table
+from fedmoo_app.report.render.markdown import table
 from fedmoo_app.surrogate.complexity import MEASURES
 from fedmoo_app.surrogate.evaluation import regret
 from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of

@@ -12,7 +12,7 @@ from held_out import DATASETS, stored
 from validate import COUNT_BUDGETS, PAIRS, RIVALS, SPLITS
 
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.report.markdown import table
+from fedmoo_app.report.render.markdown import table
 
 PERCENTS = (0.01, 0.03, 0.1, 1)
 RUNS = defaultdict(dict)

@@ -13,6 +13,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.protocol.exchange import LATE, Transport
 from fedmoo_app.records.results import Baselines
 from fedmoo_app.records.run_folder import (
+    CLIENTS,
     FINISHED_SUMMARY,
     MODEL,
     REPORT,
@@ -72,7 +73,7 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
         for warning in summary.warnings[len(job.warnings) :]:
             log(_remark("Warning", warning))
-        for line in closing_lines(summary, job.server.model.task.main_metric):
+        for line in closing_lines(summary, ClientList.load(folder.path / CLIENTS)):
             log(line)
         log(_write_report(folder))
     return summary

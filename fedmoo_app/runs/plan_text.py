@@ -22,12 +22,6 @@ def plan_table(plan: Plan | SafePlan) -> str:
     return "\n".join([*_decision(plan), *front, *_remarks(plan), *command])
 
 
-def outcome_line(plan: Plan) -> str:
-    chosen = plan.chosen
-    predicted = _spread(chosen.predicted_accuracy, chosen.accuracy_interval)
-    return f"  planned  {plan.metric} {predicted} in {_megabytes(chosen.megabytes)} MB"
-
-
 def _pairs(config: Config) -> str:
     return shlex.join(
         f"{key}={str(value).lower() if isinstance(value, bool) else value}"

@@ -49,7 +49,7 @@ def test_baselines_leave_the_run_as_it_is(fit, data):
         (baselines["federated"], [own["test"] for own in clients.values()]),
     ):
         assert total["loss"] == pytest.approx(np.average([s["loss"] for s in each], weights=sizes))
-    assert "  alone    federating" in summary["log"] and "  pooled   accuracy" in summary["log"]
+    assert "Overall, federating" in summary["log"] and "  pooled   A model" in summary["log"]
 
 
 def test_baselines_are_spared_overfitting(fit, data, monkeypatch):

@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.report.markdown import sweep_tables
+from fedmoo_app.report.render.markdown import as_markdown
+from fedmoo_app.report.sweeps import sweep_tables
 from fedmoo_app.runs.design_point import point_id, settings_id, train_point
 from fedmoo_app.runs.sweep import run_sweep
 
@@ -95,7 +96,7 @@ def test_a_progress_line_has_the_score_of_the_table(sweep, tmp_path):
     (point,) = read_log(tmp_path / "out.jsonl")
     shown = log.split("test r2 ")[1].split()[0]
     assert float(shown) == pytest.approx(point["test"]["r2"], abs=1e-4) != point["score"]
-    assert f"| {shown} " in sweep_tables([point])
+    assert f"| {shown} " in as_markdown(sweep_tables([point]))
 
 
 def test_a_point_keeps_its_notes_without_the_folder_of_its_data(sweep, tmp_path):
