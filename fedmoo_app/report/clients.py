@@ -12,11 +12,20 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import ClientScores
 from fedmoo_app.records.run_folder import ClientList
-from fedmoo_app.report import drawing
-from fedmoo_app.report.curves import MOST_NAMED, TRAINING_LOSS, clients_chart
-from fedmoo_app.report.drawing import BLUE, COLOURS, GREY, ORANGE, Floats
+from fedmoo_app.report import charts
+from fedmoo_app.report.charts import (
+    BLUE,
+    COLOURS,
+    GREY,
+    MOST_NAMED,
+    ORANGE,
+    TRAINING_LOSS,
+    Floats,
+    clients_chart,
+)
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
 from fedmoo_app.report.stored import Run
 
@@ -59,11 +68,13 @@ def _curves(run: Run) -> Iterator[Part]:
     measures = {f"{split} {metric.label}": scored, TRAINING_LOSS: loss}
     measures = {title: values for title, values in measures.items() if any(values.values())}
     if measures:
-        who = "Each client" if len(pool) <= MOST_NAMED else f"The spread of {len(pool):,} clients"
-        shown = ["the loss while it trained"] * (TRAINING_LOSS in measures)
+        who = "For each client"
+        if len(pool) > MOST_NAMED:
+            who = f"As a distribution over {len(pool):,} clients"
+        shown = ["the local training loss"] * (TRAINING_LOSS in measures)
         if measures.keys() - {TRAINING_LOSS}:
-            shown.append(f"the global model's {metric.label} on its own samples")
-        yield clients_chart(measures, metric, f"{who}: {', and '.join(shown)}.")
+            shown.append(f"the global model's {metric.label} on local samples")
+        yield clients_chart(measures, metric, f"{who}, this shows {' and '.join(shown)}.")
 
 
 def _scores(run: Run) -> Iterator[Part]:
@@ -120,17 +131,20 @@ def _selection(run: Run) -> Chart:
             marks = axes.scatter(
                 x, y, size, ORANGE, marker="X", edgecolors="white", linewidths=edge, rasterized=True
             )
-            drawing.legend(figure, [(marks, "failed")])
+            charts.legend(figure, [(marks, "failed")])
         axes.set_xlim(0.5, last + 0.5)
-        drawing.rounds_axis(axes)
-        _client_rows(figure, names, drawing.floats([times[name] for name in names]))
+        charts.rounds_axis(axes)
+        _client_rows(figure, names, charts.floats([times[name] for name in names]))
         side.set_xlabel("times\nselected")
 
-    caption = f"Who was selected when, among the {len(names):,} enrolled."
+    caption = f"Who was selected when, among the {len(names):,} enrolled clients."
     if len(names) > _MOST_ROWS_NAMED:
-        caption += " The most selected are on top."
+        caption += " The clients that were selected most often are at the top."
     if tall * wide > 1:
-        caption += f" A cell is {tall} by {wide} (clients by rounds); darker means more often."
+        caption += (
+            f" Each cell covers {counted(tall, 'client')} and {counted(wide, 'round')}, and a "
+            "darker cell means more selections."
+        )
     return Chart("selection", caption, draw, _height(len(names)))
 
 
@@ -142,10 +156,10 @@ def _label_mix(roster: ClientList) -> Chart:
     caption = "Each client's training samples by class."
     if len(order) > _MOST_ROWS_NAMED:
         order = np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))
-        caption = f"The training samples of {len(order):,} clients, sorted by commonest class."
+        caption = f"The training samples of {len(order):,} clients, sorted by most common class."
     if len(order) > _MOST_ROWS_DRAWN:
         order = order[np.linspace(0, len(order) - 1, _MOST_ROWS_DRAWN).astype(int)]
-        caption += f" {len(order):,} of them are drawn, evenly spaced."
+        caption += f" The chart shows {len(order):,} of them, evenly spaced."
     colours = [*COLOURS, *map(colormaps["Set3"], (0, 11, 2, 3, 4, 5, 6, 7, 9, 10))]
     if len(classes) > _MOST_CLASSES:
         kept = np.sort(np.argsort(-counts.sum(axis=0), kind="stable")[: _MOST_CLASSES - 1])
@@ -153,7 +167,7 @@ def _label_mix(roster: ClientList) -> Chart:
         classes = [*(classes[each] for each in kept), f"{len(classes) - len(kept):,} others"]
         colours[-1] = GREY
     names = [roster.clients[each].name for each in order]
-    labels = [drawing.legend_label("class", name) for name in classes]
+    labels = [charts.legend_label("class", name) for name in classes]
 
     def draw(figure: Figure) -> None:
         axes, side = figure.subplots(1, 2, width_ratios=(5, 1))
@@ -162,7 +176,7 @@ def _label_mix(roster: ClientList) -> Chart:
         axes.set(xlim=(0, 1), xlabel="share of its samples")
         _client_rows(figure, names, sizes[order])
         side.set_xlabel("samples")
-        drawing.legend(figure, list(zip(bars, labels, strict=True)))
+        charts.legend(figure, list(zip(bars, labels, strict=True)))
 
     return Chart("label-mix", caption, draw, _height(len(order)))
 
@@ -199,7 +213,7 @@ def _bars(axes: Axes, starts: Floats, ends: Floats, colour: Any) -> Artist:
 
 def _client_rows(figure: Figure, names: Sequence[str], totals: Floats) -> None:
     """Name the rows where they are few, and draw a total beside each."""
-    (axes, side), narrow = figure.axes, drawing.is_narrow(figure)
+    (axes, side), narrow = figure.axes, charts.is_narrow(figure)
     _bars(side, np.zeros(len(totals)), totals, GREY)
     side.set(xlim=(0, None), yticks=[])
     side.xaxis.set_major_locator(MaxNLocator(1 if narrow else 2, integer=True))
@@ -211,5 +225,5 @@ def _client_rows(figure: Figure, names: Sequence[str], totals: Floats) -> None:
             between = np.arange(len(names) - 1) + 0.5
             each.hlines(between, 0, 1, "white", linewidth=2, transform=each.get_yaxis_transform())
     if named:
-        axes.set_yticks(range(len(names)), [drawing.label(n, 14 if narrow else 24) for n in names])
+        axes.set_yticks(range(len(names)), [charts.label(n, 14 if narrow else 24) for n in names])
     axes.set_ylabel("client" if named else "clients")
