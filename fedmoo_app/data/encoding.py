@@ -12,7 +12,7 @@ from fedmoo_app.data import features, gaps, pictures, text
 from fedmoo_app.data.columns import Rows, read_columns
 from fedmoo_app.data.content import Content, Picture, Piece
 from fedmoo_app.data.dataset import Column, Stored, features_of
-from fedmoo_app.data.gap_codes import as_stored
+from fedmoo_app.data.gap_codes import as_stored, doubtful_code
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
@@ -122,6 +122,14 @@ def _from_tables(
                 raise FedmooError(f"{clash}. If the difference is real, name it in keep-columns")
             notes.append(clash)
     notes += encoder.notes()
+    if kind == "table" and not options.has_second_rules:
+        kept = names_among(tables[0], options.keep_columns)
+        notes += [
+            f'in column "{name}", {code:.7g} is read as a value; if it stands for a gap, set '
+            f"missing-values={name}:{code:.7g}"
+            for name, values in zip(names, x.T, strict=True)
+            if "=" not in name and name not in kept and (code := doubtful_code(values))
+        ]
     x = x if kind == "table" else sample_array("the table", x, kind)
     codes = _gap_codes(tables[0], names, kind)
     return Encoded(_split([x], is_test), kind, names, columns=columns, gap_codes=codes)

@@ -283,3 +283,29 @@ def test_a_run_of_an_earlier_release_reads_as_it_did():
     earlier = Preprocessing(data.schema, has_second_rules=True)
     row = {"weight": [70], "sex": ["MALE"], "level": [-999], "date": [1], "copy": ["x"]}
     assert earlier.raw(earlier.inputs_of(row), []).sum() == 70 - 999 + 1
+
+
+@pytest.mark.parametrize(("rows", "values"), [(100, [999]), (24, [999, 90, 120])])
+def test_a_site_finds_a_code_among_few_values_or_none(rows, values):
+    write("a.csv", patients(level=[60 + n * 37 % 100 for n in range(100)]))
+    write("b.csv", patients(rows, level=values))
+    agreed = of_sites("a.csv", "b.csv")
+    assert agreed.schema.mean[1] == pytest.approx(109, abs=5)
+    data = site("b.csv")[0].host_data(Agreement.of(agreed)).dataset
+    assert np.isnan(column(data, "level")).sum() == rows // len(values)
+
+
+GAINS = [0] * 90 + [2174, 3103, 4386, 5178, 7298, 7688, 15024, 27828, 41310, 99999]
+
+
+@pytest.mark.parametrize("values", [[9, 19, 49, 199, 999], GAINS])
+def test_a_price_and_the_top_of_a_heavy_tail_are_values(values):
+    data, top = loaded(write("t.csv", patients(400, level=values))), values[-1]
+    assert sorted(column(data, "level")) == sorted(values * (400 // len(values)))
+    assert one_row(data, weight=[70], level=[top])["level"] == top
+    assert f"missing-values=level:{top}" in data.notes[-1]
+
+
+def test_a_code_far_beyond_a_heavy_tail_is_a_gap():
+    data = loaded(write("t.csv", patients(400, level=[*GAINS[:-1], 999999])))
+    assert np.isnan(column(data, "level")).sum() == 4
