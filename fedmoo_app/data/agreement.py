@@ -135,6 +135,22 @@ def not_excluded(cards: Sequence[SiteCard], tolerance: Tolerance) -> Sequence[Si
     return [cards[n] for n in tolerance.compared([card.name for card in cards])] or cards
 
 
+def classes_to_compare(
+    cards: Sequence[SiteCard], tolerance: Tolerance
+) -> dict[str, tuple[tuple[str, ...], ...]]:
+    """For each site with classes too rare to name: the sets of classes that the others name.
+
+    Only that site can tell whether its labels are another coding of them.
+    """
+    compared = not_excluded(cards, tolerance)
+    names = {card.name for card in compared}
+    return {
+        card.name: tuple(sorted({c.class_names for c in compared if c.name != card.name}))
+        for card in cards
+        if card.unnamed and (card.name in names or not card.class_names)
+    }
+
+
 def united_layout(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
     """Of a private run's sites, before any statistics. Its classes only hold their place."""
     _check_names(cards)

@@ -12,6 +12,7 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.dataset import Dataset, rows_by
+from fedmoo_app.data.gap_codes import is_code
 from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.inputs import moments
 from fedmoo_app.data.label_codings import are_plainly_codings, look_different
@@ -20,6 +21,7 @@ from fedmoo_app.data.unit_differences import Measures, UnitCheck
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 
 _MOST_FINDINGS, _MOST_UNNAMED = 5, 100
+_BINARY_CODINGS = ((0, 1), (1, 2), (-1, 1))
 
 
 class DisagreementError(FedmooError):
@@ -73,7 +75,7 @@ def disagreements(
     if found and found[0].is_plain:
         # Under two codings, the class counts cannot tell why the inputs differ.
         label_counts = label_counts[:, :0]
-    if inputs and (columns := _input_columns(schema)):
+    if inputs and (columns := input_columns(schema)):
         is_whole = not schema.feature_names and schema.input_shape[0] > _MOST_UNNAMED
         found += _on_units(names, _as_one(inputs) if is_whole else inputs, columns, label_counts)
     if targets and not tolerance.accepts(tolerance.label_column):
@@ -97,7 +99,7 @@ def simulated_disagreements(
         return []
     schema, x, y = dataset.schema, dataset.x_train, dataset.y_train
     groups = [dataset.usable("train", rows) for rows in rows_by(dataset.site_train)]
-    inputs = _measured(x, groups) if isinstance(x, np.ndarray) and _input_columns(schema) else None
+    inputs = _measured(x, groups) if isinstance(x, np.ndarray) and input_columns(schema) else None
     has_targets = _target_columns(schema, tolerance) and y.size
     targets = _measured(y.reshape(len(y), -1), groups) if has_targets else None
     counts = np.stack([dataset.label_counts(rows) for rows in groups])
@@ -127,7 +129,7 @@ def _as_one(inputs: Measures) -> Measures:
     return Measures(inputs.count[:, :1], whole.mean, whole.std)
 
 
-def _input_columns(schema: Schema) -> dict[int, tuple[str, str]]:
+def input_columns(schema: Schema) -> dict[int, tuple[str, str]]:
     """By position: its key, and its title in a message. Pixels have a check of their own."""
     if schema.input_kind == "table" and schema.feature_names:
         named = enumerate(schema.feature_names)
@@ -157,7 +159,9 @@ def _on_units(
     check = UnitCheck(measures, {n: key for n, (key, _) in columns.items()}, label_counts)
     for position, (key, title) in columns.items():
         own = measures[:, np.array(position)]
-        if gap := check.gap(position):
+        if coded := _on_binary_coding(sites, own, key, title):
+            yield coded
+        elif gap := check.gap(position):
             few, many = (_around(sites, own, side) for side in sorted(gap[:2], key=len))
             remedy = "Check that all use one unit."
             if gap.is_plain:
@@ -173,6 +177,35 @@ def _on_units(
                 f"{_around(sites, own, others)}. If 0 means unmeasured, empty those cells, or list "
                 "the column in drop-columns.",
             )
+        constant = (own.count > 2.5) & (own.std == 0) & (len(others) > 0)
+        for code in filter(is_code, np.unique(own.mean[constant])):
+            if (abs(code - own.mean[others]) > 5 * own.std[others]).all():
+                coding = sites[constant & (own.mean == code)].tolist()
+                yield _Finding(
+                    key,
+                    f"{title} is {code:.7g} throughout at {_sites(coding)}, but around "
+                    f"{_around(sites, own, others)}. If that means unmeasured, set "
+                    f"missing-values={key}:{code:.7g}.",
+                    is_plain=True,
+                )
+
+
+def _on_binary_coding(sites: np.ndarray, own: Measures, key: str, title: str) -> _Finding | None:
+    """A column of only the values a and b has the variance (mean - a) * (b - mean)."""
+    varies, groups, shares = own.std > 0, {}, []
+    for low, high in _BINARY_CODINGS:
+        fits = varies & (abs((own.mean - low) * (high - own.mean) - own.std**2) < 1e-5)
+        if own.count[fits].sum() >= TELLING_ROWS:
+            groups[f"{low}/{high}"] = fits
+            shares.append((own[fits].pooled().mean[0] - low) / (high - low))
+    others = varies & ~np.any([*groups.values()], axis=0)
+    if len(groups) < 2 or (own.count[others] >= TELLING_ROWS).any():
+        return None
+    places = ", but ".join(f"{n} at {_sites(sites[fits].tolist())}" for n, fits in groups.items())
+    # Grades from 0 to 2 may be low at one site and high at another, but hardly in equal shares.
+    is_plain = bool(np.ptp(shares) < 0.2 or {"sex", "gender"} & {*key.split("_")})
+    advice = "Recode it" if is_plain else "If these are codings of the same answers, recode it"
+    return _Finding(key, f"{title} is coded {places}. {advice} so that all sites agree.", is_plain)
 
 
 def _on_labels(
@@ -187,7 +220,7 @@ def _on_labels(
         return
     has, is_table = has[naming], schema.input_kind == "table"
     # A simulation does not measure pixels.
-    inputs = inputs[naming] if inputs and _input_columns(schema) else None
+    inputs = inputs[naming] if inputs and input_columns(schema) else None
     is_plain = are_plainly_codings(classes, has, inputs, is_table)
     if not (is_plain or look_different(has)):
         return

@@ -1,7 +1,7 @@
 """Whether the sites' labels are codings of the same classes, or other classes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -57,6 +57,14 @@ def are_plainly_codings(
         return True
     # Other classes would have other inputs. Pixels' means say too little for that.
     return inputs is not None and are_features and _are_same(*(inputs[s].pooled() for s in sides))
+
+
+def is_another_coding(own: Collection[str], others: Sequence[Collection[str]]) -> bool:
+    """By the names alone, for a site that compares all its classes with other sites' classes."""
+    held = [each for each in (own, *others) if each]
+    classes = sorted({name for each in held for name in each})
+    has = np.array([[name in each for name in classes] for each in held])
+    return len(held) > 1 and are_plainly_codings(classes, has, None, False)
 
 
 def _parts(has: np.ndarray) -> np.ndarray:

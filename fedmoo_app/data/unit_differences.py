@@ -17,9 +17,10 @@ from fedmoo_app.data.inputs import UNIT_RATIO
 
 # Populations often differ by less than this factor, so below it a known conversion must fit.
 _SELDOM_PEOPLE = 8
+_POUNDS = 2.2046
 # The factor, the offset, and the range of means that are usual in the first unit.
 _CONVERSIONS = (
-    (2.2046, 0, 1, math.inf),  # kilograms to pounds
+    (_POUNDS, 0, 1, math.inf),  # kilograms to pounds
     (2.54, 0, 10, 90),  # inches to centimetres
     (3.2808, 0, 1, 2.2),  # metres to feet
     (4.184, 0, 100, math.inf),  # kilocalories to kilojoules
@@ -29,7 +30,9 @@ _CONVERSIONS = (
     (1, 273.15, -50, math.inf),  # Celsius to Kelvin
 )
 _AGE = re.compile(r"(?<![a-z])age(?![a-z])")
-_MONTHS, _OLDEST = 12, 120
+_WEIGHT = re.compile(r"weight|gewicht|(?<![a-z])(wt|wgt|bw|mass|poids|peso)(?![a-z])")
+_MONTHS, _ADULT, _OLDEST = 12, 18, 120
+_LIGHTEST_ADULTS_KG = 45
 # Sites whose sizes are closer than this factor count as one group.
 _LEAST_STEP, _SUSPICIOUS_STEP = 1.5, 1.7
 # That chance alone opens such a gap somewhere among all sites and columns.
@@ -133,6 +136,8 @@ class UnitCheck:
             is_alike = _spreads_fit(low, high, factor, slack) and _variation(low, high) < 1.1
             if is_alike and self._is_no_chance(low, high):
                 return True
+        if _means_show_a_unit(low, high) and self._is_no_chance(low, high):
+            return True
         if min(low.number, high.number) < 2.5:
             return False
         return any(self._is_apart(low, high, scale) for scale in _fitting_factors(low, high))
@@ -185,9 +190,15 @@ class UnitCheck:
         self, position: int, lower: np.ndarray, higher: np.ndarray
     ) -> Iterator[bool]:
         """Another column that parts the same sites, though no conversion does that."""
+        light, heavy = (self._values(sites, position) for sites in (lower, higher))
+        is_weight = _WEIGHT.search(self._names[position]) and _fits(light, heavy, _POUNDS)
         for other in self._names.keys() - {position}:
             pair = (self._values(sites, other) for sites in (lower, higher))
             low, high = sorted(pair, key=lambda values: values.size)
+            is_age = _AGE.search(self._names[other])
+            # However else they differ, one group of adults does not weigh twice as much as another.
+            if is_weight and (low.mean >= _ADULT if is_age else light.mean >= _LIGHTEST_ADULTS_KG):
+                continue
             if low.std and high.std and high.size < UNIT_RATIO * low.size:
                 yield (
                     abs(high.mean - low.mean) > 1.2 * (low.std + high.std)
@@ -199,7 +210,18 @@ class UnitCheck:
 def _could_be_converted(name: str, low: _Values, high: _Values) -> bool:
     if _AGE.search(name):
         return _are_years_and_months(low, high)
-    return high.size > _SELDOM_PEOPLE * low.size or bool(_fitting_factors(low, high))
+    is_far = high.size > _SELDOM_PEOPLE * low.size or _means_show_a_unit(low, high)
+    return is_far or bool(_fitting_factors(low, high))
+
+
+def _means_show_a_unit(low: _Values, high: _Values) -> bool:
+    """In a skewed column the means give the factor more exactly than the sizes do.
+
+    A unit keeps the coefficient of variation, which a mere change in the share of zeros does not.
+    """
+    is_far = high.mean > _SELDOM_PEOPLE * low.mean > 0
+    is_skewed = is_far and min(low.variation, high.variation) > 0.7
+    return is_skewed and 1 / 2 < high.variation / low.variation < 2
 
 
 def _are_years_and_months(low: _Values, high: _Values) -> bool:
@@ -255,6 +277,8 @@ def _suspicious(sites: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Gap | N
     low, high, factor = sites[cut - 1], sites[cut], size[cut] / size[cut - 1]
     is_apart = abs(mean[high] - mean[low]) > 1.5 * (std[low] + std[high])
     is_alike = 1 / 2.5 < std[high] / std[low] / factor < 2.5
-    if factor > UNIT_RATIO or (factor > _SUSPICIOUS_STEP and is_apart and is_alike):
+    sides = (_Values(TELLING_ROWS, mean[site], std[site]) for site in (low, high))
+    is_far = factor > _SELDOM_PEOPLE or _means_show_a_unit(*sides)
+    if is_far or (factor > _SUSPICIOUS_STEP and is_apart and is_alike):
         return Gap(sites[:cut], sites[cut:], False)
     return None

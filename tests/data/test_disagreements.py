@@ -220,3 +220,56 @@ def test_inspect_tells_what_a_run_would_refuse():
     keys = {"partition": "site", "drop-columns": "bed"}
     assert "would be refused" in inspect("d", keys)["warnings"][0]
     assert not inspect("d", keys | {"accept-differences": "weight"})["warnings"]
+
+
+def skewed(sigma, factor, seed):
+    values = factor * np.random.default_rng(seed).lognormal(-0.3, sigma, 2000)
+    return patients(2000, seed, bili=values.round(2))
+
+
+@pytest.mark.parametrize(("sigma", "factor"), [(0.9, 17.1), (1.1, 10), (1.1, 40), (1.5, 10)])
+def test_a_skewed_column_in_another_unit_is_refused(warnings, sigma, factor):
+    with pytest.raises(DisagreementError, match=r'^Column "bili" is around'):
+        warnings(skewed(sigma, 1, 1), skewed(sigma, factor, 2))
+    assert warnings(skewed(sigma, 1, 1), skewed(sigma, 1, 2)) == []
+
+
+def test_a_large_factor_that_no_unit_explains_is_a_warning(warnings):
+    rare, common = patients(400, dose=[5] + [0] * 99), patients(400, dose=[4, 5, 7])
+    assert "Check that all use one unit" in warnings(rare, common)[0]
+    assert warnings(patients(400, flag=[1] + [0] * 99), patients(400, flag=[1] + [0] * 7)) == []
+
+
+def test_older_patients_do_not_explain_pounds(warnings):
+    young, old = patients(age=range(20, 45)), patients(scale=2.2046, age=range(60, 90))
+    with pytest.raises(DisagreementError, match=r'accept-differences="weight"'):
+        warnings(young, old)
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "second"),
+    [
+        ("smokes", [0, 1, 1], [1, 2, 2]),
+        ("sex", [0, 1, 1], [1, 1, 2]),
+        ("x", [0, 0, 1], [-1, -1, 1]),
+    ],
+)
+def test_a_feature_in_two_codings_is_refused(warnings, column, first, second):
+    tables = patients(**{column: first}), patients(**{column: second})
+    with pytest.raises(DisagreementError, match=f"{column}. is coded 0/1 at site 'a', but .*'b'"):
+        warnings(*tables)
+    assert warnings(*tables, accept_differences=column) == []
+
+
+def test_grades_that_may_really_differ_are_not_refused(warnings):
+    mild, severe = patients(grade=[0, 1, 1, 1, 1]), patients(grade=[1, 1, 1, 1, 2])
+    assert "If these are codings" in warnings(mild, severe)[0]
+    assert warnings(mild, severe, patients(grade=[0, 1, 2])) == []
+
+
+def test_a_site_with_a_doubtful_code_throughout_is_refused(warnings):
+    tables = patients(level=measured(100, 50, 8)), patients(level=[99])
+    with pytest.raises(DisagreementError, match=r"99 throughout at site 'b'.*values=level:99"):
+        warnings(*tables)
+    assert warnings(*tables, missing_values="level:99") == []
+    assert warnings(patients(oxygen=measured(100, 96, 2)), patients(oxygen=[99])) == []
