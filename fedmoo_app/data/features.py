@@ -56,6 +56,7 @@ class Encoder:
         self._features, self._is_private, self._rows = features, is_private, 0
         self._unseen: Counter[str] = Counter()
         self._filled: Counter[str] = Counter()
+        self._recognised: set[str] = set()
 
     def encode(self, tables: Sequence[TypedTable]) -> np.ndarray:
         """N x F float32. A category that is not among the features sets none of its column's."""
@@ -78,6 +79,11 @@ class Encoder:
             for column, positions in self._positions(table).items()
         }
         return {column: gaps for column, gaps in found.items() if gaps.any()}
+
+    def unknown_columns(self) -> list[str]:
+        """Those with many values, none of which was a known category."""
+        unseen = (column for column, count in self._unseen.items() if count >= TELLING_ROWS)
+        return [column for column in unseen if column not in self._recognised]
 
     def notes(self) -> list[str]:
         notes = [
@@ -117,6 +123,8 @@ class Encoder:
         hot, gaps = _hot(table, column, positions, self._is_private)
         x[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
         self._unseen[column] += int(((hot < 0) & ~gaps).sum())
+        if ((hot >= 0) & ~gaps).any():
+            self._recognised.add(column)
         return gaps
 
     def _positions(self, table: Table) -> dict[str, _Positions]:

@@ -13,6 +13,7 @@ from fedmoo_app.base.notes import tell_and_keep, tell_once
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset, features_of
+from fedmoo_app.data.dataset_shift import refuse_shifted
 from fedmoo_app.data.disagreements import STRICT, Tolerance, simulated_disagreements
 from fedmoo_app.data.disclosure import without_rare_classes
 from fedmoo_app.data.exclusion import without_clients
@@ -267,6 +268,8 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
             check_mostly_fits(dataset, settings.inherited)
         else:
             check_fits(dataset.schema, settings.inherited)
+        if not (settings.privacy or settings.options.has_second_rules):
+            refuse_shifted(dataset, settings.inherited, settings.tolerance.accept_differences)
     except FedmooError as error:
         value, problem = settings.schema_from or settings.init_from, str(error).rstrip(".")
         if settings.schema_from:

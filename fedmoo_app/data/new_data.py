@@ -76,13 +76,16 @@ def _of_table(
 ) -> Iterator[Part]:
     encoder, names = Encoder(preprocessing.feature_names), None
     far: Counter[str] = Counter()
-    totals = _Totals(preprocessing)
+    totals, shifts = _Totals(preprocessing), preprocessing.shift_check()
     tables = table_files.read_parts(path, replace(preprocessing.sought, keeps_empty_rows=True))
     images, is_of_images = (
         ImageFiles(path.parent.resolve(), True),
         preprocessing.schema.input_kind == "image",
     )
+    # Each part waits for the next, so that a short file is refused before any row is answered.
+    waiting: list[Part] = []
     for table in _in_small_parts(tables) if is_of_images else tables:
+        yield from waiting
         if names is None:
             names = _id_columns(table, preprocessing, id_columns)
             notes += table.notes
@@ -90,6 +93,7 @@ def _of_table(
             raw = preprocessing.encoded(table, encoder)
             far += _far_values(raw, preprocessing)
             totals.add(table, raw)
+            shifts.add(raw)
         elif preprocessing.schema.input_kind == "text":
             raw = preprocessing.raw(preprocessing.texts_of(table), notes)
         else:
@@ -99,21 +103,20 @@ def _of_table(
             raw = preprocessing.raw(pictures or table, notes)
         # A column without a name is in those parts alone where it has values.
         blank = [""] * len(table)
-        yield (
-            {
-                spelling: table.column(name).tolist() if name in table.header else blank
-                for name, spelling in names.items()
-            },
-            raw,
-        )
+        ids = {
+            spelling: table.column(name).tolist() if name in table.header else blank
+            for name, spelling in names.items()
+        }
+        waiting = [(ids, raw)]
     totals.refuse()
-    notes += encoder.notes()
+    notes += [*shifts.judge(encoder.unknown_columns()), *encoder.notes()]
     if far:
         notes.append(
             f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
             f"{listed([f'{count:,} in {name}' for name, count in far.items()])}. Check their "
             "units and the order of the columns"
         )
+    yield from waiting
 
 
 class _Totals:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -14,10 +15,12 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.data import features, gaps, pictures, text
 from fedmoo_app.data.content import Inputs, Picture, Table
 from fedmoo_app.data.dataset import Scaling
+from fedmoo_app.data.dataset_shift import ShiftCheck
 from fedmoo_app.data.gap_codes import codes_of
 from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape, untracked
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers import image_folder, parquet, table_files
+from fedmoo_app.data.readers.cells import columns_with_gaps
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.tables import Columns
@@ -51,7 +54,10 @@ class Preprocessing:
         has_second_rules: bool = False,
         has_first_image_rules: bool = False,
         masks_labels: bool = False,
+        has_noised_schema: bool = False,
     ) -> None:
+        # Noise may have hidden a column's range or categories, so a shift then only gets a note.
+        self._refuses_shifts = not (has_noised_schema or has_second_rules)
         self.has_first_image_rules, self.masks_labels = has_first_image_rules, masks_labels
         self._gap_codes = codes_of(schema)
         self.keys, self.label_column, self.has_second_rules = keys, label_column, has_second_rules
@@ -66,7 +72,10 @@ class Preprocessing:
         text = self.schema.text_column or USUAL_TEXT_COLUMN
         expected = {text} if is_text else set(map(features.column_of, self.feature_names))
         labels = Columns(self.label_column).label_names
-        return Sought(expected, self.keys, labels, is_text, has_second_rules=self.has_second_rules)
+        sought = Sought(
+            expected, self.keys, labels, is_text, has_second_rules=self.has_second_rules
+        )
+        return replace(sought, sparse=columns_with_gaps(self.feature_names))
 
     def inputs_of(self, samples: NewSamples) -> Inputs:
         """Tell tables, images, texts and arrays apart, of many samples or one."""
@@ -102,7 +111,7 @@ class Preprocessing:
 
     def raw(self, inputs: Inputs, notes: list[str]) -> np.ndarray:
         """Unscaled samples of the run's shape, channels last."""
-        kind = self.schema.input_kind
+        kind, encoder = self.schema.input_kind, features.Encoder(self.feature_names)
         if isinstance(inputs, LazySamples):
             raise FedmooError("give a Dataset's samples as arrays")
         if kind == "text" and isinstance(inputs, np.ndarray) and text.is_text(inputs):
@@ -118,7 +127,6 @@ class Preprocessing:
             images = pictures.as_first_read(inputs) if self.has_first_image_rules else inputs
             x = pictures.stack_as(images, self.input_shape)
         elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
-            encoder = features.Encoder(self.feature_names)
             x = self.encoded(inputs, encoder)
             notes += [*inputs.notes, *encoder.notes()]
         else:
@@ -126,7 +134,14 @@ class Preprocessing:
             raise FedmooError(f"the model takes {self._described()}, not {given}")
         if kind == "image":
             self._check_pixel_range(x)
+        elif kind == "table":
+            check = self.shift_check()
+            check.add(x)
+            notes += check.judge(encoder.unknown_columns())
         return x
+
+    def shift_check(self) -> ShiftCheck:
+        return ShiftCheck(self.schema, self.keys.accept_differences, self._refuses_shifts)
 
     def encoded(self, table: Table, encoder: features.Encoder) -> np.ndarray:
         """Every row gets an answer, so its gaps are filled even where training dropped them."""

@@ -100,6 +100,7 @@ def scoring_data(
         pretrained=preprocessing.pretrained,
         subject_column="none",
         table=preprocessing.keys,
+        features=schema.feature_names,
         has_second_rules=preprocessing.has_second_rules,
         masks_labels=preprocessing.masks_labels,
     )

@@ -87,7 +87,7 @@ class TypedTable:
 
     def column(self, name: str) -> np.ndarray:
         text = self.table.column(name)
-        if not (declared := set(map(spelling_key, _declared(self.missing_values, name)))):
+        if not (declared := set(map(spelling_key, declared_gaps(self.missing_values, name)))):
             return text
         return np.where(cells_where(text, lambda each: spelling_key(each) in declared), "", text)
 
@@ -123,7 +123,7 @@ class TypedTable:
         return gaps
 
     def _declared_numbers(self, name: str) -> list[float]:
-        numbers = map(finite_number, _declared(self.missing_values, name))
+        numbers = map(finite_number, declared_gaps(self.missing_values, name))
         return [number for number in numbers if number is not None]
 
     def _read(self, name: str) -> NDArray[np.float64]:
@@ -142,7 +142,7 @@ class TypedTable:
                 is_blank = np.zeros(len(text), bool) if is_private else self.column(name) == ""
                 text[is_open] = plain
                 values = self._parsed(name, np.where(is_blank, "", text))
-        if _declared(self.missing_values, name):
+        if declared_gaps(self.missing_values, name):
             return np.where(self.column(name) == "", np.nan, values)
         return values
 
@@ -166,7 +166,7 @@ def check_declared(tables: Sequence[Table], missing_values: str) -> None:
 
 
 @cache
-def _declared(missing_values: str, column: str) -> tuple[str, ...]:
+def declared_gaps(missing_values: str, column: str) -> tuple[str, ...]:
     """An entry such as chol:0 holds for that column alone."""
     entries = [entry.strip() for entry in missing_values.split(",")]
     pairs = (entry.rpartition(":") for entry in entries)

@@ -152,3 +152,21 @@ def test_a_totals_row_gets_no_prediction():
     saved(["label,a,b,c,d", *["ill,60,70,61,2"] * 10, "Total,600,700,610,20"])
     with pytest.raises(FedmooError, match=r"line 12 .* remove the totals row"):
         predicted("t.csv", data)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+@pytest.mark.parametrize("upper", ["label,Weight,,Pulse,", "label,Weight,Weight,Pulse,Pulse"])
+@pytest.mark.parametrize("parts", [("2023", "2024"), ("1", "2")])
+def test_years_and_visits_below_a_heading_are_parts_of_the_names(name, upper, parts):
+    data = loaded(saved([upper, ",".join(["", *parts, *parts]), *VISITS], name))
+    assert data.feature_names == tuple(f"{a}_{b}" for a in ("weight", "pulse") for b in parts)
+    assert not any("without a label" in note for note in data.notes)
+    assert len(predicted(name, data)) == len(VISITS)
+
+
+def test_a_year_keeps_its_heading_and_other_numbers_are_a_sample():
+    rows = [f"{n % 7},{60 + n % 9},{61 + n % 5},{'ab'[n % 2]}" for n in range(30)]
+    data = loaded(saved(["x,Weight,,label", ",2023,2024,", *rows]))
+    assert data.feature_names == ("x", "weight_2023", "weight_2024")
+    data = loaded(saved(["x,Weight,,label", ",71,74,", *rows], "u.csv"))
+    assert data.feature_names == ("x", "weight", "unnamed_3")

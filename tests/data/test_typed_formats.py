@@ -19,6 +19,7 @@ from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.preprocessing import Preprocessing
 from fedmoo_app.data.readers.table_files import read_table
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.scoring_data import scoring_data
 
 COLUMNS = patients(40, ward=["süd", "north", "east"], age=[40, 51, None])
 WRITERS = {
@@ -99,7 +100,7 @@ def test_json_values_keep_their_text():
         "label": ["True", "", "False"],
         "tags": ["", "", '["é"]'],
     }
-    with pytest.raises(FedmooError, match=r"line 5 .* the first line must have every key"):
+    with pytest.raises(FedmooError, match=r"line 3 .* every line must have the same keys"):
         cells("t.jsonl", is_private=True)
 
 
@@ -188,3 +189,46 @@ def test_a_light_site_gets_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyreadstat", None)
     with pytest.raises(FedmooError, match="pip install pyreadstat"):
         loaded("t.dta")
+
+
+@pytest.mark.parametrize("declared", ["9", "sex:9,label:9", "Not answered"])
+def test_missing_values_reach_a_code_with_a_label(declared):
+    labels = {"sex": {1: "male", 2: "female", 9: "Not answered"}}
+    labels["label"] = {0: "no", 1: "yes", 9: "Not answered"}
+    columns = patients(60, sex=[1, 2, 2, 9, 1]) | {"label": [0, 1, 9] * 20}
+    data = loaded(saved("t.sav", columns, variable_value_labels=labels), missing_values=declared)
+    assert data.class_names == ("no", "yes")
+    assert data.feature_names == ("weight", "sex=(missing)", "sex=female", "sex=male")
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ({-1: "Item not applicable"}, ["", "0", "4", "10"]),
+        ({-2: "Proxy", -1: "Routed past"}, ["", "0", "4", "10"]),
+        ({-1: "-1 or less"}, ["-1", "0", "4", "10"]),
+        ({0: "none", 1: "very mild", 10: "worst"}, ["-1", "0", "4", "10"]),
+        ({0: "none", 1: "one", 12: "twelve or more"}, ["-1", "0", "4", "10"]),
+        ({0: "bus", 1: "car", 10: "other"}, ["-1", "bus", "4", "other"]),
+    ],
+)
+def test_partly_labelled_numbers(labels, expected):
+    path = saved("t.sav", {"x": [-1, 0, 4, 10]}, variable_value_labels={"x": labels})
+    assert cells(path)["x"] == expected
+
+
+def test_records_may_omit_a_key_that_training_records_omitted():
+    rows = [{"x": n % 7, "label": n % 2} | ({"CRP": n % 5} if n % 3 else {}) for n in range(60)]
+    Path("d").mkdir()
+    Path("d/train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("d/test.jsonl").write_text('{"x": 5, "label": 1}')
+    data, notes = loaded("d"), []
+    preprocessing = Preprocessing(data.schema)
+    ((_, predicted),) = new_data("d/test.jsonl", "", preprocessing, "", notes)
+    ((scored, _),) = scoring_data("d/test.jsonl", "", "label", False, preprocessing).batches(9)
+    for raw in (data.x_test, predicted, scored):
+        np.testing.assert_array_equal(raw, [[5, np.nan, 1]])
+    assert "has crp, which is read as a gap" in notes[0]
+    Path("new.jsonl").write_text('{"crp": 5}')
+    with pytest.raises(FedmooError, match="lacks columns that the model needs: x"):
+        list(new_data("new.jsonl", "", preprocessing, "", []))

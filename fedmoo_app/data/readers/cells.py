@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,11 @@ _DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
 # R writes NA for a gap beside these.
 _ANSWERS = {"TRUE", "FALSE", "YES", "MALE", "FEMALE", "POS", "NEG", "POSITIVE", "NEGATIVE"}
 _PROBED_VALUES = 1000
+
+
+def columns_with_gaps(features: Iterable[str]) -> tuple[str, ...]:
+    ending = f"={MISSING}"
+    return tuple(name.removesuffix(ending) for name in features if name.endswith(ending))
 
 
 def normalise_name(text: str) -> str:

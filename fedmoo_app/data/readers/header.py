@@ -43,6 +43,8 @@ class Sought:
     is_private: bool = False
     has_second_rules: bool = False
     has_classes: bool = True
+    # Columns that had gaps in training. JSON records may omit these keys, even all records.
+    sparse: Collection[str] = ()
 
     @cached_property
     def names(self) -> set[str]:

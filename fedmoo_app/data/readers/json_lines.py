@@ -3,11 +3,12 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data.readers import reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import Header, Sought
@@ -41,10 +42,22 @@ def body(file: TextFile, sought: Sought) -> Body:
                 _refuse_listed_labels(file, line, name, sought)
     if not names:
         raise NoSamplesError(f"{file.path} is empty")
+    notes: tuple[str, ...] = file.notes
+    if omitted := _omitted(names, sought):
+        names |= dict.fromkeys(omitted)
+        notes += (f"no record of {file.path} has {listed(omitted)}, which is read as a gap",)
     rows = ((line, [_text(record.get(name)) for name in names]) for line, record in _records(file))
-    header = Header(list(names), 1, file.notes, rows_above=1)
+    header = Header(list(names), 1, notes, rows_above=1)
     positions = {position for position, name in enumerate(names) if name in pointed}
     return Body(file.path, "", header, rows, sought, positions, has_only_samples=True)
+
+
+def _omitted(names: Iterable[str], sought: Sought) -> list[str]:
+    """A file with none of the expected keys is another kind of file."""
+    own = set(map(normalise_name, names))
+    if sought.is_private or not own & sought.names:
+        return []
+    return [name for name in sought.sparse if name not in own]
 
 
 def _first_line(file: TextFile) -> str:

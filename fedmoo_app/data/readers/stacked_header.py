@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -111,7 +111,8 @@ class _Stack:
         while count < min(_MOST_DETECTED, len(self.below) - 1):
             alike, odd = self._evidence(count)
             is_part = count == 0 and self._completes(self.below[0], must_be_words=True)
-            if alike or (odd < 2 and not is_part):
+            is_numbered = is_part and _number_parts(self.below[0])
+            if (alike and not is_numbered) or (odd < 2 and not is_part):
                 break
             count += 1
         return count
@@ -144,7 +145,7 @@ class _Stack:
             return (
                 bool(parts)
                 and all(parts)
-                and not any(map(is_numeral, row))
+                and (_number_parts(row) or not any(map(is_numeral, row)))
                 and self._is_hollow(row)
             )
         return any(is_open) and (self._is_hollow(row) or not self._evidence(0)[0])
@@ -186,6 +187,16 @@ class _Stack:
         return alike, odd
 
 
+def _number_parts(row: Cells) -> bool:
+    """Whether its numerals are different years, or count visits as in 1, 2, 3, 1, 2, 3."""
+    numerals = list(filter(is_numeral, row))
+    if len(set(numerals)) < 2 or not all(map(str.isdecimal, numerals)):
+        return False
+    numbers = list(map(int, numerals))
+    counts = numbers[0] <= 1 and all(b in (a + 1, numbers[0]) for a, b in pairwise(numbers))
+    return counts or all(1900 <= number <= 2100 for number in numbers)
+
+
 def _spans(upper: Cells, lower: Cells, column: int) -> bool:
     return column + 1 < len(upper) and not upper[column + 1] and bool(lower[column + 1])
 
@@ -204,6 +215,8 @@ def _names(rows: list[Cells], main: int, known: Collection[str]) -> Cells:
             groups[level] = cell or (groups[level] if goes_on else "")
         words = list(dict.fromkeys(filter(None, groups)))
         joined = [" ".join(words[start:]) for start in reversed(range(len(words)))]
+        # A year alone would not say what was measured.
+        joined = joined[len(joined) > 1 and is_numeral(joined[0]) :]
         is_group = main + 1 < len(rows) and _spans(rows[main], rows[main + 1], column)
         choices.append([*filter(None, ["" if is_group else cells[main]]), *joined])
     counts = Counter(name for each in choices for name in set(map(normalise_name, each)))

@@ -15,6 +15,8 @@ from fedmoo_app.data.readers import reading, visible
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import Header, Row, Sought
 from fedmoo_app.data.readers.rows import Body, cell_text
+from fedmoo_app.data.spellings import spelling_key
+from fedmoo_app.data.typed_table import declared_gaps
 
 _READERS = {
     ".dta": "read_dta",
@@ -27,9 +29,12 @@ _READERS = {
 ENDINGS = tuple(_READERS)
 _NO_ANSWER = re.compile(
     r"\W*(missing|unknown|refus|declin|(do ?n.t|do not|not) know|no (answer|response)|dk\b|n/?a\b"
-    r"|not (applicable|answered|asked|available|measured|recorded|stated)|inapplicable)",
+    r"|not (available|measured|recorded|stated)"
+    r"|.*\b(not (applicable|answered|asked)|inapplicable))",
     re.IGNORECASE,
 )
+_OPEN_END = re.compile(r"\b(or|and) (more|older|over|above|higher)\b|\d\s*\+", re.IGNORECASE)
+_TOPS_OF_SCALES = (7, 10, 100)
 # A scale often has labels only at its ends and in its middle.
 _MOST_ANCHORS = 3
 _FIRST_UNICODE_STATA = 118
@@ -60,11 +65,13 @@ def body(path: Path, sought: Sought) -> Body:
         own = {code: text for code, text in labels.get(name, {}).items() if text.strip()}
         gaps = about.missing_ranges.get(name, [])
         own = {code: text for code, text in own.items() if not _is_declared_gap(code, gaps)}
-        answers = {code: text for code, text in own.items() if not _is_no_answer(code, text)}
+        words = declared_gaps(sought.keys.missing_values, normalise_name(name))
+        blanks = _named_by(words, own)
+        answers = _answers({code: text for code, text in own.items() if code not in blanks})
         if not (sought.has_classes and answers if is_target else _are_categories(answers)):
             own = dict.fromkeys(own.keys() - answers.keys(), "")
         is_short = about.readstat_variable_types[name] == "float"
-        texts.append(_cells(values, own, gaps, is_short))
+        texts.append(_cells(values, own | blanks, gaps, is_short))
         if any(isinstance(value, float) and value % 1 > 0 for value in values):
             pointed.add(position)
     rows: Iterator[Row] = enumerate(map(list, zip(*texts, strict=True)), 1)
@@ -131,6 +138,26 @@ def _is_declared_gap(value: Any, gaps: list[Mapping[str, Any]]) -> bool:
     )
 
 
+def _named_by(words: tuple[str, ...], labels: Mapping[Any, str]) -> dict[Any, str]:
+    """Empty labels for the codes that `missing-values` names, by their number or their label."""
+    keys = set(map(spelling_key, words))
+    return {
+        code: ""
+        for code, text in labels.items()
+        if keys & {spelling_key(cell_text(code)), spelling_key(text)}
+    }
+
+
+def _answers(labels: Mapping[Any, str]) -> dict[Any, str]:
+    """Where only negative codes have labels, those give the reasons for gaps."""
+    answers = {code: text for code, text in labels.items() if not _is_no_answer(code, text)}
+    are_reasons = all(
+        not isinstance(code, str) and code < 0 and not re.search("[0-9]", text)
+        for code, text in answers.items()
+    )
+    return {} if are_reasons else answers
+
+
 def _is_no_answer(code: Any, label: str) -> bool:
     """Many files label such a code, as 99 "Refused", without declaring it."""
     is_usual_code = re.fullmatch("-?9+[6-9]", cell_text(code)) and not re.search("[0-9]", label)
@@ -142,6 +169,10 @@ def _are_categories(answers: Mapping[Any, str]) -> bool:
     codes = sorted(code for code in answers if not isinstance(code, str))
     if not codes:
         return len(answers) > 1
+    top, is_sparse = codes[-1], 2 * len(codes) <= codes[-1] - codes[0] + 1
+    ends_a_scale = top in _TOPS_OF_SCALES and "other" not in answers[top].casefold()
+    if is_sparse and codes[0] in (0, 1) and (ends_a_scale or _OPEN_END.search(answers[top])):
+        return False
     has_neighbours = any(high - low <= 1 for low, high in itertools.pairwise(codes))
     return has_neighbours or len(codes) > _MOST_ANCHORS
 

@@ -149,7 +149,12 @@ def _split_of(file: Path, tables: list[Path]) -> str:
 
 def read(splits: dict[str, list[Path]], columns: Columns, images: ImageFiles | None) -> Content:
     used = splits["train"] + splits.get("test", [])
-    train, test = (_shards(splits.get(split, []), columns) for split in ("train", "test"))
+    train, sought = _shards(splits["train"], columns.sought), columns.sought
+    if "test" in splits and _ending(splits["train"][0]) in json_lines.ENDINGS:
+        inputs = (name for name in train[0].header if name not in columns.label_names)
+        sparse = [name for name in inputs if (train[0].column(name) == "").any()]
+        sought = replace(sought, sparse=list(dict.fromkeys([*sought.sparse, *sparse])))
+    test = _shards(splits.get("test", []), sought)
     content = content_of(train, test, columns, images)
     if unused := [file.name for group in splits.values() for file in group if file not in used]:
         content.notes.append(f"tables left out: {listed(unused)}")
@@ -219,7 +224,7 @@ def _texts(table: Table, column: str, notes: list[str]) -> np.ndarray:
     return texts
 
 
-def _shards(files: list[Path], columns: Columns) -> list[Table]:
+def _shards(files: list[Path], sought: Sought) -> list[Table]:
     names = listed([file.name for file in files])
     if len({file.suffix.lower() for file in files}) > 1:
         raise FedmooError(f"{files[0].parent} has one split in two formats: {names}; keep one")
@@ -230,4 +235,4 @@ def _shards(files: list[Path], columns: Columns) -> list[Table]:
     for (name, due), found in Counter(match.groups() for match in matches if match).items():
         if found != int(due):
             raise FedmooError(f"{files[0].parent} has {found} of the {int(due)} {name} shards")
-    return [read_table(file, columns.sought) for file in files]
+    return [read_table(file, sought) for file in files]

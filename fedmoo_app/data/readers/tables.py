@@ -12,7 +12,13 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Inputs, Piece, Table
 from fedmoo_app.data.groups import group_keys, refused
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
-from fedmoo_app.data.readers.cells import MISSING, is_missing, listed_names, normalise_name
+from fedmoo_app.data.readers.cells import (
+    MISSING,
+    columns_with_gaps,
+    is_missing,
+    listed_names,
+    normalise_name,
+)
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.typed_table import TypedTable
 
@@ -41,6 +47,7 @@ class Columns:
         options = self.options
         names, has_prose = self.label_names, bool(options.text_column)
         sought = Sought(names, options.table, names, has_prose, is_private=options.is_private)
+        sought = replace(sought, sparse=columns_with_gaps(options.features))
         has_classes = options.target_kind == "class"
         return replace(sought, has_second_rules=options.has_second_rules, has_classes=has_classes)
 
