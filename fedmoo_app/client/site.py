@@ -27,6 +27,7 @@ from fedmoo_app.data.conforming import check_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.disclosure import disclosed, layout_of, without_rare_groups
 from fedmoo_app.data.federation import DataSettings, HostData, check_inherited, client_of
+from fedmoo_app.data.label_codings import is_another_coding
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.partitions import partition
 from fedmoo_app.data.respelling import respelt
@@ -176,24 +177,41 @@ class Site:
         number = agreement.names.index(self.config.name)
         return HostData(dataset, {number: client}, np.empty(0, np.int64))
 
-    def misfit(self, agreed: Schema) -> str:
+    def misfit(self, agreed: Schema, other_classes: Sequence[Sequence[str]] = ()) -> str:
         """Why its data cannot join a run that has begun. No site joins a private one."""
         if self._is_private:
             return ""
         try:
-            check_fits(self._named(self._with_features_of(agreed), agreed), agreed)
+            own = self._with_features_of(agreed)
+            check_fits(self._named(own, agreed), agreed)
             is_usable = len(self._under(agreed).usable("train", self._shard.train))
         except FedmooError as error:
             problem, is_of_classes, _ = str(error).partition(". To learn")
             return f"{problem}. {_RECODE}" if is_of_classes else problem
+        column = self.config.label_column or self._settings.label_column
+        if is_usable and self._hides_another_coding(own, agreed, other_classes):
+            return (
+                f'with the classes that are too rare to name, its labels in column "{column}" look '
+                f"like another coding than the other sites'. {_RECODE}. If the difference is real, "
+                f'set accept-differences="{self._settings.label_column}"'
+            )
         if is_usable:
             return ""
-        column = self.config.label_column or self._settings.label_column
         return (
             f'none of its labels in column "{column}" is among the classes '
             f"{listed(agreed.class_names, 6)}, and it has too few rows to name its own. {_RECODE}; "
             "if not, lower min-category-rows there"
         )
+
+    def _hides_another_coding(
+        self, own: Dataset, agreed: Schema, other_classes: Sequence[Sequence[str]]
+    ) -> bool:
+        settings = self._settings
+        is_accepted = settings.tolerance.accepts(settings.label_column)
+        if is_accepted or settings.options.has_second_rules or self._is_common().all():
+            return False
+        comparisons = (other_classes, [agreed.class_names])
+        return any(is_another_coding(own.class_names, others) for others in comparisons)
 
     def _load(self, features: tuple[str, ...]) -> Dataset:
         while True:

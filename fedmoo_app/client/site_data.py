@@ -58,7 +58,7 @@ def model_at(site: SiteConfig, model: str) -> str:
 
 def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
     """The run may call a column's values categories, but only the site may let names out."""
-    keys = {key: getattr(site, key) or value for key, value in asdict(run.table).items()}
+    keys = {key: getattr(site, key, value) or value for key, value in asdict(run.table).items()}
     dropped = (run.drop_columns, site.drop_columns)
     if run.has_second_rules and site.drop_columns:
         # In such a run a site's list replaced the run's, and its model has those columns.

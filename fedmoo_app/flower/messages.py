@@ -29,6 +29,8 @@ class Greeting(WireModel):
     wanted_scores: tuple[str, ...] = ()
     # Of a run that has begun.
     agreed: Schema | None = None
+    # The sets of classes that other sites name, for a site that has classes too rare to name.
+    other_classes: tuple[tuple[str, ...], ...] = ()
     queries: tuple[Query, ...] = ()
     # The tag of the state that a site keeps for a run which goes on, or which has just finished.
     resumed_state: str = ""

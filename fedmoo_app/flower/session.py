@@ -9,6 +9,8 @@ from fedmoo_app.base.log import Log
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.text import counted, listed
 from fedmoo_app.client.site_data import check_dropped_somewhere
+from fedmoo_app.data.agreement import classes_to_compare
+from fedmoo_app.data.disagreements import Tolerance
 from fedmoo_app.data.federation import DataSettings, Federation
 from fedmoo_app.flower.channel import Channel, one_line
 from fedmoo_app.flower.exposure import exposure_warnings
@@ -93,7 +95,7 @@ def connect(
         present = Sites(as_at_the_start(attendance.sites, known), ask)
         sites = of_sites(settings, present, noised, late)
         if not known:
-            _check_unnamed_classes(attendance.cards, sites, inquiry)
+            _check_unnamed_classes(attendance.cards, sites, data.tolerance, inquiry)
         with naming_changed(present.cards, known):
             job = make_job(settings, replace(sites, validates=attendance.validates))
         _reopen_states(job, names, inquiry)
@@ -118,11 +120,16 @@ def connect(
 
 
 def _check_unnamed_classes(
-    cards: Mapping[int, SiteCard], sites: Federation, inquiry: _Inquiry
+    cards: Mapping[int, SiteCard], sites: Federation, tolerance: Tolerance, inquiry: _Inquiry
 ) -> None:
-    """A site that is too small to name any class compares its labels with the run's itself."""
-    nodes = [node for node, card in cards.items() if card.unnamed and not card.class_names]
-    for name, answer in inquiry({node: {"agreed": sites.schema} for node in nodes}).items():
+    """A site with classes too rare to name compares its labels with the others' itself."""
+    others = classes_to_compare(list(cards.values()), tolerance)
+    fields = {
+        node: {"agreed": sites.schema, "other_classes": others[card.name]}
+        for node, card in cards.items()
+        if card.name in others
+    }
+    for name, answer in inquiry(fields).items():
         if answer.misfit:
             raise FedmooError(f"Site {name!r} cannot take part: {one_line(answer.misfit)}.")
 

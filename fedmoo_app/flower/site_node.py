@@ -102,7 +102,7 @@ def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introducti
         "backend": f"torch, for {obstacle}" if obstacle else light.BACKEND,
         "validates": site.validates and card.scores == "all",
         "lacked": site.lacked,
-        "misfit": site.misfit(greeting.agreed) if greeting.agreed else "",
+        "misfit": site.misfit(greeting.agreed, greeting.other_classes) if greeting.agreed else "",
     }
     return bare.model_copy(update=fields)
 

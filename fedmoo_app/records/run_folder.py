@@ -128,6 +128,8 @@ class ModelDescription(Versioned, Schema):
     has_first_image_rules: bool = False
     # Set under privacy, where the noise may have hidden the highest token ids.
     takes_unknown_ids: bool = False
+    # Whether its scaling and categories came from noised statistics.
+    has_noised_schema: bool = False
     # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.
     positive_class: str | None = None
     threshold: float = Field(default=0.5, ge=0, le=1)

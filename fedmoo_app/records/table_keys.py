@@ -22,6 +22,7 @@ class TableKeys:
     missing_values: str = ""
     header_rows: int = 0
     image_column: str = ""
+    accept_differences: str = ""
 
     @property
     def usual_encoding(self) -> str:
@@ -50,6 +51,9 @@ class TableKeys:
                 given[key] = int(value)
             elif not isinstance(value, str):
                 raise SettingError(spelt, value, "must be text", known[key])
+        if self.accept_differences.strip().casefold() == "all":
+            # That was said of the run's sites, and not of every file to come.
+            known["accept_differences"] = ""
         keys: dict[str, Any] = known | {"sheet": "", "encoding": "", "header_rows": 0} | given
         return _NewFileKeys(**keys, of_run=replace(self, **given))
 

@@ -258,6 +258,7 @@ def load_model(
         description.has_second_rules,
         has_first_image_rules=description.format == 1 or description.has_first_image_rules,
         masks_labels=description.task == "multilabel" and not description.has_second_rules,
+        has_noised_schema=description.has_noised_schema,
     )
     is_published = bool(description.base_digest)
     is_bounded = schema.input_kind == "tokens" and model in MODELS

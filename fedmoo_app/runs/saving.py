@@ -47,6 +47,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         table=settings.pick(TableKeys),
         has_second_rules=rules_at_the_start(settings).has_second_rules,
         has_first_image_rules=rules_at_the_start(settings).has_first_image_rules,
+        has_noised_schema=job.federation.noised is not None,
         **schema.schema_fields(),
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
         **task.decision_fields(with_log_odds=True),

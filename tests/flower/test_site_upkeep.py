@@ -230,3 +230,32 @@ def test_a_damaged_held_model_is_never_used(monkeypatch):
     for _ in flipped(next(Path("cache").rglob("start"))):
         found = files.start(start.tag)
         assert found is None or found.parameters.tolist() == [1, 1, 1]
+
+
+def rarely(usual, rare, rows):
+    return patients(rows, seed=3) | {"label": [rare] * 3 + (usual * rows)[: rows - 3]}
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "rows"),
+    [
+        ((0, 1), (1, 2), 40),
+        ((0, 1), (1, 2), 14),
+        ((1, 2), (0, 1), 40),
+        (("benign", "malignant"), ("B", "M"), 14),
+        (("no", "yes"), ("nein", "ja"), 14),
+    ],
+)
+def test_a_rare_class_does_not_hide_another_coding(make_grid, on_grid, usual, other, rows):
+    nodes = [node("a", patients(labels=usual)), node("b", rarely([other[0]], other[1], rows))]
+    with pytest.raises(FedmooError, match=r"Site 'b' cannot.*another coding.*label-map"):
+        on_grid(make_grid(nodes), RUN)
+    assert on_grid(make_grid(nodes), RUN | {"accept-differences": "label"}).summary["rounds"] == 3
+
+
+@pytest.mark.parametrize(
+    ("usual", "common", "rare"), [((0, 1), [0, 1], 2), ((0, 1), [0], 1), (("a", "b"), ["a"], "c")]
+)
+def test_a_site_with_a_rare_class_trains(make_grid, on_grid, usual, common, rare):
+    nodes = [node("a", patients(labels=usual)), node("b", rarely(common, rare, 40))]
+    assert failures(on_grid(make_grid(nodes), RUN).summary) == [{}] * 3
