@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedmoo_app.codecs.deltas import Delta, LatticePoint, Origin
+from fedmoo_app.codecs.lattice import Lattice, root_mean_square
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.strategies.codecs.lattice import Lattice, root_mean_square
-from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Origin
 
 # As many as ResNet-18 has.
 WEIGHTS = 11_200_000
@@ -40,7 +40,7 @@ def download(step: float, rng: np.random.Generator) -> Timed:
         return LatticePoint.nearest(start, model, step).packed(held)
 
     def decode() -> Vector:
-        return Difference.read(payload, WEIGHTS).added_to(start, held).parameters()
+        return Delta.read(payload, WEIGHTS).added_to(start, held).parameters()
 
     payload = encode()
     return len(payload), encode, decode

@@ -1,17 +1,17 @@
-"""Codecs by name. They turn a vector into the bytes that really travel."""
+"""Compression in both directions, with NumPy and an entropy coder alone.
 
-import contextlib
+`uplink.UpdateCodec` codes a client's updates with any `Codec`. `downlink.DeltaEncoder` and
+`downlink.DeltaDecoder` send a sequence of models as deltas. All of them work on flat float32
+vectors, and know nothing of runs, messages or transports.
+"""
+
 from collections.abc import Callable
 
-import numpy as np
-
-from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.base.registry import Method, Number, build_method, names_user_code
-from fedmoo_app.strategies.codecs.base import Codec, Float32
-from fedmoo_app.strategies.codecs.lattice import Lattice
-from fedmoo_app.strategies.codecs.quantisers import Dither, FedPAQ
-from fedmoo_app.strategies.codecs.top_k import TopK
-from fedmoo_app.strategies.vectors import as_vector
+from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.registry import Method, Number, build_method
+from fedmoo_app.codecs.base import Codec, Float32
+from fedmoo_app.codecs.fixed_rate import Dither, FedPAQ, TopK
+from fedmoo_app.codecs.lattice import Lattice
 
 __all__ = ["CODECS", "Codec", "build_codec", "build_downlink_codec"]
 
@@ -28,14 +28,8 @@ CODECS: dict[str, Method[Callable[..., Codec]]] = {
 
 
 def build_codec(spec: str, key: str = "codec") -> Codec:
-    codec = build_method(key, spec, CODECS, Codec)  # type: ignore[type-abstract]
-    if names_user_code(spec, CODECS):
-        # Late, as a light site has no torch.
-        from fedmoo_app.tasks.trial import blaming
-
-        with blaming(key, spec, "dither:4"):
-            _try_out(codec)
-    return codec
+    """Build a codec from `name`, `name:number` or `module:Class`. Errors name `key`."""
+    return build_method(key, spec, CODECS, Codec)  # type: ignore[type-abstract]
 
 
 def build_downlink_codec(spec: str) -> Codec:
@@ -44,23 +38,3 @@ def build_downlink_codec(spec: str) -> Codec:
         problem = "leaves out most weights, but a client that missed rounds needs the whole model"
         raise SettingError("downlink-codec", spec, problem, "dither:6")
     return codec
-
-
-def _try_out(codec: Codec) -> None:
-    rng, size = np.random.default_rng(0), 1000
-    payload = codec.encode(rng.normal(0, 0.01, size).astype(np.float32), rng)
-    if not (isinstance(payload, np.ndarray) and payload.dtype == np.uint8 and payload.ndim == 1):
-        raise FedmooError("encode must return a flat array of uint8")
-    most = codec.nbytes(size)
-    if not (most if codec.fixed_length else 0) <= len(payload) <= most:
-        raise FedmooError(
-            f"encode made {len(payload)} bytes of {size} values, and nbytes says {most}. If that "
-            "is an upper bound, set fixed_length = False"
-        )
-    as_vector(codec.decode(payload, size), size, "decode")
-    with np.errstate(all="ignore"), contextlib.suppress(ValueError):
-        broken = codec.encode(np.full(size, np.nan, np.float32), rng)
-        if np.isfinite(codec.decode(broken, size)).all():
-            raise FedmooError(
-                "NaN decodes to finite values, which would hide a client's divergence"
-            )

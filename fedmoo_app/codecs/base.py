@@ -1,47 +1,53 @@
-"""What a codec is, and how whole numbers are packed."""
+"""The interface of a codec, and the packing of integers into a fixed number of bits."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.arrays import Payload, Vector
+Vector = NDArray[np.float32]
+Payload = NDArray[np.uint8]
 
 
 class Codec(ABC):
-    # True for a biased codec, whose sender adds what it left out to its next vector.
+    """Turns a float32 vector into the bytes that are sent, and back."""
+
+    # True for a biased codec, which needs error feedback.
     feeds_back = False
-    # False if a payload may be shorter than `nbytes`. The ledger counts what was sent.
+    # False if a payload may be shorter than `nbytes`. Only the bytes that are sent are counted.
     fixed_length = True
-    # True if the payload is the vector's own bytes, so that packing need copy nothing.
+    # True if the payload is the vector's own bytes, so that encoding copies nothing.
     verbatim = False
     # True if it can keep to a cap below `nbytes`, so that a budget need not allow for the worst.
     coarsens = False
-    # True if, as a downlink codec, it sends each client the way from the model that it holds.
+    # True if, as a downlink codec, it sends each client the delta from the model that it has.
     sends_differences = False
-    # Of the lattice that those ways lie on; 0 is automatic.
+    # The quantisation step of such a codec, or 0 if the step is automatic.
     step = 0.0
 
     @abstractmethod
     def nbytes(self, size: int) -> int:
-        """The most that an encoded vector takes, so that a budget can be kept in advance."""
+        """Return the greatest length of a payload, so that a budget can be kept in advance."""
 
     def usual_nbytes(self, size: int) -> int:
-        """What a plan reckons with."""
+        """Return the length that a plan should expect."""
         return self.nbytes(size)
 
     def steered(self, coarseness: float) -> "Codec":
-        """With an automatic step of so many root mean squares; 0 leaves it to the codec."""
+        """Return a codec whose automatic step is `coarseness` times a vector's root mean square.
+
+        With 0, the codec chooses that factor itself.
+        """
         return self
 
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
-        """`most` is below `nbytes` only for a codec that `coarsens`."""
+        """Encode in `most` bytes, which is below `nbytes` only for a codec that `coarsens`."""
         return self.encode(vector, rng)
 
     def encode_with_result(
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector | None]:
-        """Also what the payload decodes to, if the sender knows that without decoding."""
+        """Also return what the payload decodes to, if that is known without decoding it."""
         return self.encode_within(vector, rng, most), None
 
     @abstractmethod
@@ -71,7 +77,7 @@ def packed_nbytes(count: int, bits: int) -> int:
 
 
 def pack_codes(codes: NDArray[np.uint32], bits: int) -> Payload:
-    """Every code's lowest bit, then every code's next, and so on: one pass a bit."""
+    """Pack the codes as bit planes, the lowest first, so that each bit takes one pass."""
     return np.concatenate([np.packbits(codes & (1 << bit) != 0) for bit in range(bits)])
 
 

@@ -1,207 +1,328 @@
-"""A client gets the way from the lattice point that it holds to the one nearest the model.
+"""Sends a sequence of models to many receivers, as deltas between lattice points.
 
-The server keeps the exact model, so rounding does not pile up over the rounds.
+A receiver gets the delta from its reference, the last model that it acknowledged, to the lattice
+point nearest the current model. The sender keeps the exact model, so rounding errors do not
+accumulate. A model is a vector of parameters followed by buffers, which travel in float32.
+
+    model = encoder.encode(weights)
+    received = decoder.decode(model.payloads([7])[7])
+    model.acknowledge(np.array([7]))
 """
 
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.downlink_step import DownlinkStep
-from fedmoo_app.server.downloads import Downlink, Download
-from fedmoo_app.server.holdings import NOTHING, START, Holdings
-from fedmoo_app.server.ledger import Room
-from fedmoo_app.server.model import ServerModel
-from fedmoo_app.strategies.codecs.lattice import coarsening, usual_nbytes
-from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
-from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
-from fedmoo_app.strategies.update_path import USUAL_FINAL_BITS
+from fedmoo_app.codecs.base import Payload, Vector
+from fedmoo_app.codecs.deltas import Delta, LatticePoint, Origin
+from fedmoo_app.codecs.lattice import coarsening
+from fedmoo_app.codecs.step_size import StepSize
 
-_SAMPLED_WEIGHTS, _TYPICAL_CLIENTS = 2048, 4
-# Beside its growth with the rounds, how much the final download may outgrow its forecast.
-_MARGIN = 1.1
-_FIRST_FORECAST_BITS = 1.0
+# Receivers are numbered from 0.
+Receivers = NDArray[np.int64]
+
+# These stand in for a version if a receiver has only the origin, or not even that.
+ORIGIN, NOTHING = -1, -2
+# A receiver caches a few points, since a resumed sender may be some rounds behind it.
+CACHED_POINTS = 4
+
+# The sender keeps at most so many points, in the memory of so many models or in so many bytes.
+_MOST_POINTS = 128
+_MOST_MODELS, _ALWAYS_ALLOWED_BYTES = 8, 2**24
+# Estimates use so many weights, and the references of so many typical receivers.
+_SAMPLED_WEIGHTS, _TYPICAL_RECEIVERS = 2048, 4
 
 
-class PointDownload(Download):
-    """Simulated clients share hosts, which get the point once, from the start. Each client is
-    still charged the packed bytes that it would get as a site.
+class References:
+    """The version of the model that each receiver is known to have, and the points themselves.
+
+    Receivers of one round share a point. The oldest points are evicted to bound the memory, and
+    their receivers then get the delta from the origin.
     """
 
-    def __init__(
-        self, point: LatticePoint, buffers: Vector, holdings: Holdings, model: ServerModel
-    ) -> None:
-        self.point, self.buffers, self._holdings, self._model = point, buffers, holdings, model
+    def __init__(self, origin: Origin, receivers: int, have_origin: bool) -> None:
+        self.origin = origin
+        self._versions = np.full(receivers, ORIGIN if have_origin else NOTHING)
+        self._points: dict[int, LatticePoint] = {}
+
+    def versions(self, receivers: Receivers) -> NDArray[np.int64]:
+        return self._versions[receivers]
+
+    def point(self, version: int) -> LatticePoint | None:
+        return self._points.get(version)
+
+    def origin_nbytes(self, receivers: Receivers, count: int) -> int:
+        """Return the most bytes that sending the origin to any `count` of them can take."""
+        lacking = int((self.versions(receivers) == NOTHING).sum())
+        return min(count, lacking) * self.origin.parameters.nbytes
+
+    def record(self, point: LatticePoint, receivers: Receivers) -> None:
+        latest = max(self._points, default=ORIGIN)
+        is_new = self._points.get(latest) is not point
+        self._versions[receivers] = latest + is_new
+        if is_new:
+            self._points[latest + 1] = point
+            self._evict()
+
+    def state(self) -> dict[str, Any]:
+        points = {
+            str(version): {"step": point.step, "numbers": point.coordinates}
+            for version, point in self._in_use().items()
+        }
+        return {"held": self._versions.copy(), "points": points}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._versions = state["held"].copy()
+        self._points = {
+            int(version): LatticePoint(self.origin, point["step"], point["numbers"])
+            for version, point in state["points"].items()
+        }
+
+    def _in_use(self) -> dict[int, LatticePoint]:
+        versions = np.unique(self._versions[self._versions > ORIGIN]).tolist()
+        return {version: self._points[version] for version in versions}
+
+    def _evict(self) -> None:
+        points = self._points = self._in_use()
+        allowed = max(_MOST_MODELS * self.origin.parameters.nbytes, _ALWAYS_ALLOWED_BYTES)
+        while (
+            len(points) > _MOST_POINTS
+            or sum(point.coordinates.nbytes for point in points.values()) > allowed
+        ):
+            self._versions[self._versions == (oldest := min(points))] = ORIGIN
+            del points[oldest]
+
+
+class EncodedModel:
+    """One quantised model. Payloads are coded on demand, once for each distinct reference."""
+
+    def __init__(self, point: LatticePoint, buffers: Vector, references: References) -> None:
+        self.point, self._buffers, self._references = point, buffers, references
         self._lengths: dict[int, int] = {}
 
     @cached_property
-    def payload(self) -> NDArray[Any]:
-        is_hosted = self._model.has_data
-        return self.kept if is_hosted and not self._model.builds_start else self._from_start
+    def weights(self) -> Vector:
+        """The model that every receiver decodes."""
+        return np.concatenate([self.point.parameters(), self._buffers])
 
-    @cached_property
-    def kept(self) -> Vector:
-        return np.concatenate([self.point.parameters(), self.buffers])
+    def payloads(self, receivers: Sequence[int]) -> dict[int, Payload]:
+        versions = self._references.versions(np.array(receivers, np.int64)).tolist()
+        payloads = {version: self._shortest(version) for version in set(versions)}
+        self._lengths |= {version: len(payload) for version, payload in payloads.items()}
+        return {each: payloads[version] for each, version in zip(receivers, versions, strict=True)}
 
-    def nbytes(self, clients: Clients) -> NDArray[np.int64]:
-        held, rows = np.unique(self._holdings.held_by(clients), return_inverse=True)
-        return np.array([self._length(number) for number in held.tolist()], np.int64)[rows]
+    def whole(self, with_origin: bool) -> Payload:
+        """Return the delta from the origin, which answers a `MissingReferenceError`."""
+        return self._with_origin if with_origin else self._from_origin
 
-    def estimated_nbytes(self, clients: Clients) -> NDArray[Any]:
-        """By the entropy of evenly spaced weights."""
-        held, rows = np.unique(self._holdings.held_by(clients), return_inverse=True)
-        size = len(self.point.numbers)
-        sample = _sample(size)
-        bases = [None, *map(self._holdings.point, held.tolist())]
-        bits = np.array([_entropy(self.point.minus(base, sample)) for base in bases])
-        nbytes = np.minimum(bits[1:], bits[0]) * size / 8 + self.buffers.nbytes
-        nbytes[held == NOTHING] += self.point.start.parameters.nbytes
+    def acknowledge(self, receivers: Receivers) -> None:
+        """Make this model the reference of the receivers that are known to have decoded it."""
+        if len(receivers):
+            self._references.record(self.point, receivers)
+
+    def nbytes(self, receivers: Receivers) -> NDArray[np.int64]:
+        versions, rows = np.unique(self._references.versions(receivers), return_inverse=True)
+        return np.array([self._length(version) for version in versions.tolist()], np.int64)[rows]
+
+    def estimated_nbytes(self, receivers: Receivers) -> NDArray[Any]:
+        """Estimate the lengths without coding, from the entropy of evenly spaced weights."""
+        versions, rows = np.unique(self._references.versions(receivers), return_inverse=True)
+        size = len(self.point.coordinates)
+        references = [None, *map(self._references.point, versions.tolist())]
+        bits = np.array([_entropy(self.point.minus(each, _sample(size))) for each in references])
+        nbytes = np.minimum(bits[1:], bits[0]) * size / 8 + self._buffers.nbytes
+        nbytes[versions == NOTHING] += self.point.origin.parameters.nbytes
         return np.asarray(nbytes[rows])
 
-    def most_bytes(self, clients: Clients, count: int, is_tight: bool) -> int:
+    def most_bytes(self, receivers: Receivers, count: int, is_tight: bool) -> int:
+        """Bound the bytes to any `count` of them. A tight bound codes all of their payloads."""
         if is_tight:
-            return int(np.sort(self.nbytes(clients))[::-1][: math.ceil(count)].sum())
-        return count * len(self._from_start) + self._start_bytes(clients, count)
+            return int(np.sort(self.nbytes(receivers))[::-1][: math.ceil(count)].sum())
+        return count * len(self._from_origin) + self._references.origin_nbytes(receivers, count)
 
-    def fixed_bytes(self, clients: Clients, count: int) -> int:
-        """What no coarser step saves of the downloads of any `count` of them."""
-        return self._start_bytes(clients, count) + count * self.buffers.nbytes
-
-    def own_payloads(self, clients: Sequence[int]) -> dict[int, Payload]:
-        if self._model.has_data:
-            return {}
-        held = self._holdings.held_by(np.array(clients, np.int64)).tolist()
-        payloads = {number: self._shortest(number) for number in set(held)}
-        self._lengths |= {number: len(payload) for number, payload in payloads.items()}
-        return {client: payloads[number] for client, number in zip(clients, held, strict=True)}
-
-    def whole(self, with_start: bool) -> Payload:
-        return self._with_start if with_start else self._from_start
-
-    def note_received(self, clients: Clients) -> None:
-        if len(clients):
-            self._holdings.note(self.point, clients)
+    def fixed_bytes(self, receivers: Receivers, count: int) -> int:
+        """Return the part of `most_bytes` that a coarser step cannot reduce."""
+        return self._references.origin_nbytes(receivers, count) + count * self._buffers.nbytes
 
     @cached_property
-    def _from_start(self) -> Payload:
+    def _from_origin(self) -> Payload:
         return self._packed(None)
 
     @cached_property
-    def _with_start(self) -> Payload:
-        return self._packed(None, with_start=True)
+    def _with_origin(self) -> Payload:
+        return self._packed(None, with_origin=True)
 
-    def _start_bytes(self, clients: Clients, count: int) -> int:
-        lacking = int((self._holdings.held_by(clients) == NOTHING).sum())
-        return min(count, lacking) * self.point.start.parameters.nbytes
+    def _length(self, version: int) -> int:
+        if version not in self._lengths:
+            self._lengths[version] = len(self._shortest(version))
+        return self._lengths[version]
 
-    def _length(self, held: int) -> int:
-        if held not in self._lengths:
-            self._lengths[held] = len(self._shortest(held))
-        return self._lengths[held]
+    def _shortest(self, version: int) -> Payload:
+        if version <= ORIGIN:
+            return self.whole(version == NOTHING)
+        return min(self._packed(self._references.point(version)), self._from_origin, key=len)
 
-    def _shortest(self, held: int) -> Payload:
-        if held <= START:
-            return self.whole(held == NOTHING)
-        return min(self._packed(self._holdings.point(held)), self._from_start, key=len)
-
-    def _packed(self, base: LatticePoint | None, with_start: bool = False) -> Payload:
-        return np.concatenate([self.point.packed(base, with_start), self.buffers.view(np.uint8)])
+    def _packed(self, reference: LatticePoint | None, with_origin: bool = False) -> Payload:
+        delta = self.point.packed(reference, with_origin)
+        return np.concatenate([delta, self._buffers.view(np.uint8)])
 
 
-class DifferenceDownlink(Downlink):
-    def __init__(self, model: ServerModel, enrolment: Enrolment, step: DownlinkStep) -> None:
-        super().__init__(enrolment.update_path, enrolment.seed)
-        self._model, self._clients, self._step = model, len(enrolment.roster), step
-        self._size = model.layout.parameters
-        self._holdings = self._new_holdings()
-        self.needs_delivery = not model.has_data
+class DeltaEncoder:
+    """The sender's side. `initial` holds the initial parameters, without the buffers.
 
-    def download(self, weights: Vector, server_round: int) -> PointDownload:
-        return self._nearest(weights, self._step.value)
+    Unless the receivers `have_initial`, each is sent those parameters once, in float32.
+    """
 
-    def final(self, weights: Vector, scorers: Clients, room: Room) -> Download:
-        return self._within(self._nearest(weights, self._step.saved), weights, scorers, room)
+    def __init__(
+        self, initial: Vector, receivers: int, step: StepSize, have_initial: bool = True
+    ) -> None:
+        self.step, self._origin, self._size = step, Origin(initial), len(initial)
+        self.references = References(self._origin, receivers, have_initial)
 
-    def final_as_scored(self, scored: Download, scorers: Clients, room: Room) -> Download:
-        assert isinstance(scored, PointDownload)
-        return self._within(scored, scored.kept, scorers, room)
+    def encode(self, weights: Vector, step: float | None = None) -> EncodedModel:
+        """Round `weights` to the lattice, by default with the current step."""
+        step = self.step.value if step is None else step
+        point = LatticePoint.nearest(self._origin, weights[: self._size], step)
+        return EncodedModel(point, weights[self._size :].copy(), self.references)
 
-    def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:
-        if not (count := len(scorers)):
-            return 0
-        if self._step.saved_is_steered:
-            buffers = len(weights) - self._size
-            each = usual_nbytes(self._size, USUAL_FINAL_BITS) + 4 * buffers
-            return count * each + self.starts_owed(scorers)
-        download = self._nearest(weights, self._step.saved)
-        fixed = download.fixed_bytes(scorers, count)
-        if not rounds:
-            return fixed + count * usual_nbytes(self._size, _FIRST_FORECAST_BITS)
-        growing = download.most_bytes(scorers, count, is_tight) - fixed
-        return fixed + math.ceil(growing * (_MARGIN + 1 / rounds))
+    def coarsened(
+        self,
+        model: EncodedModel,
+        weights: Vector,
+        receivers: Receivers,
+        total: float,
+        each: float = math.inf,
+    ) -> EncodedModel:
+        """Encode `weights` more coarsely than `model` until the payloads fit both limits on bytes.
 
-    def starts_owed(self, clients: Clients) -> int:
-        return int((self._holdings.held_by(clients) == NOTHING).sum()) * 4 * self._size
-
-    def steer(self, weights: Vector, pool: Clients, bits: float) -> None:
-        sample, holdings = _sample(self._size), self._holdings
-        held = np.sort(holdings.held_by(pool))
-        typical = held[len(held) * np.arange(1, 2 * _TYPICAL_CLIENTS, 2) // (2 * _TYPICAL_CLIENTS)]
-        way = weights[sample] - holdings.start.parameters[sample]
-        points = map(holdings.point, typical.tolist())
-        bases = [point.numbers[sample] * point.step if point else 0 * way for point in points]
-        self._step.steer(way, np.array(bases), bits)
-
-    def note_step(self, before: Vector, after: Vector) -> None:
-        start = self._holdings.start.parameters
-        self._step.follow(start, before[: self._size], after[: self._size])
-
-    def state(self) -> State:
-        return {"holdings": self._holdings.state(), "step": self._step.state()}
-
-    def restore(self, state: State) -> None:
-        # The model's start is the checkpoint's by now.
-        self._holdings = self._new_holdings()
-        self._holdings.restore(state["holdings"])
-        self._step.restore(state["step"])
-
-    def _new_holdings(self) -> Holdings:
-        start = Origin(self._model.initial_weights[: self._size])
-        return Holdings(start, self._clients, self._model.builds_start)
-
-    def _nearest(self, weights: Vector, step: float) -> PointDownload:
-        point = LatticePoint.nearest(self._holdings.start, weights[: self._size], step)
-        return PointDownload(point, weights[self._size :].copy(), self._holdings, self._model)
-
-    def _within(
-        self, download: PointDownload, weights: Vector, scorers: Clients, room: Room
-    ) -> Download:
-        for count, most_bytes in ((len(scorers), room.total), (min(1, len(scorers)), room.each)):
-            fixed = download.fixed_bytes(scorers, count)
+        If no step is coarse enough, the result is the origin, and it still exceeds a limit.
+        """
+        for count, limit in ((len(receivers), total), (min(1, len(receivers)), each)):
+            fixed = model.fixed_bytes(receivers, count)
             while (
                 count
-                and most_bytes < math.inf
-                and download.most_bytes(scorers, count, False) > most_bytes
-                and (nbytes := download.most_bytes(scorers, count, True)) > most_bytes
-                and download.point.numbers.any()
+                and limit < math.inf
+                and model.most_bytes(receivers, count, False) > limit
+                and (nbytes := model.most_bytes(receivers, count, True)) > limit
+                and model.point.coordinates.any()
             ):
-                each, most = (int(total - fixed) // count for total in (nbytes, most_bytes))
-                step = download.point.step * coarsening(each, most, self._size)
-                download = self._nearest(weights, step)
-        return download
+                needed, allowed = (int(amount - fixed) // count for amount in (nbytes, limit))
+                step = model.point.step * coarsening(needed, allowed, self._size)
+                model = self.encode(weights, step)
+        return model
+
+    def observe(self, before: Vector, after: Vector) -> None:
+        """Adapt the step to one round's change of the exact model."""
+        self.step.observe(self._origin.parameters, before[: self._size], after[: self._size])
+
+    def target_rate(self, weights: Vector, receivers: Receivers, bits: float) -> None:
+        """Have a rate-controlled step aim at `bits` per weight for typical `receivers`."""
+        sample, versions = _sample(self._size), np.sort(self.references.versions(receivers))
+        quantiles = np.arange(1, 2 * _TYPICAL_RECEIVERS, 2)
+        typical = versions[len(versions) * quantiles // (2 * _TYPICAL_RECEIVERS)]
+        offset = weights[sample] - self._origin.parameters[sample]
+        points = map(self.references.point, typical.tolist())
+        known = [each.coordinates[sample] * each.step if each else 0 * offset for each in points]
+        self.step.target_rate(offset, np.array(known), bits)
+
+    def state(self) -> dict[str, Any]:
+        """Return arrays and JSON values, without the initial parameters. Checkpoints store it."""
+        return {"holdings": self.references.state(), "step": self.step.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.references.restore(state["holdings"])
+        self.step.restore(state["step"])
+
+
+class MissingReferenceError(Exception):
+    """The receiver lacks the delta's reference ("base") or even the origin ("start")."""
+
+    def __init__(self, missing: Literal["base", "start"]) -> None:
+        super().__init__(missing)
+        self.missing = missing
+
+
+class ModelCache(Protocol):
+    """Where a receiver keeps its references. A cache may lose any of them at any time."""
+
+    def origin(self, digest: bytes) -> Origin | None: ...
+
+    def point(self, origin: Origin, digest: bytes) -> LatticePoint | None: ...
+
+    def keep_origin(self, origin: Origin) -> None: ...
+
+    def keep_point(self, point: LatticePoint) -> None: ...
+
+
+class MemoryCache:
+    """A `ModelCache` for a receiver whose process lasts. It evicts the least recently used."""
+
+    def __init__(self) -> None:
+        self._origin: Origin | None = None
+        self._points: dict[bytes, LatticePoint] = {}
+
+    def origin(self, digest: bytes) -> Origin | None:
+        return self._origin if self._origin and self._origin.digest == digest else None
+
+    def point(self, origin: Origin, digest: bytes) -> LatticePoint | None:
+        if point := self._points.get(digest):
+            self.keep_point(point)
+        return point
+
+    def keep_origin(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def keep_point(self, point: LatticePoint) -> None:
+        self._points.pop(point.digest, None)
+        self._points[point.digest] = point
+        if len(self._points) > CACHED_POINTS:
+            del self._points[next(iter(self._points))]
+
+
+class DeltaDecoder:
+    """A receiver's side. `initial` is its own idea of the initial parameters, which may be wrong.
+
+    Without a `cache` it can decode only deltas from the origin.
+    """
+
+    def __init__(self, initial: Vector, cache: ModelCache | None) -> None:
+        self._origin, self._cache = Origin(initial), cache
+
+    def decode(self, payload: Payload, buffers: int = 0) -> Vector:
+        """Raises MissingReferenceError, or ValueError if the parameters' bytes are corrupt."""
+        code, floats = np.split(payload, [max(0, len(payload) - 4 * buffers)])
+        delta = Delta.read(code, len(self._origin.parameters))
+        origin, reference = self._origin_of(delta), None
+        if delta.reference_digest != origin.digest:
+            reference = self._cache.point(origin, delta.reference_digest) if self._cache else None
+            if reference is None:
+                raise MissingReferenceError("base")
+        point = delta.added_to(origin, reference)
+        if self._cache:
+            self._cache.keep_point(point)
+        return np.concatenate([point.parameters(), floats.view(np.float32)])
+
+    def _origin_of(self, delta: Delta) -> Origin:
+        if delta.origin:
+            self._origin = delta.origin
+            if self._cache:
+                self._cache.keep_origin(delta.origin)
+        elif self._origin.digest != delta.origin_digest:
+            if not (cached := self._cache and self._cache.origin(delta.origin_digest)):
+                raise MissingReferenceError("start")
+            self._origin = cached
+        return self._origin
 
 
 def _sample(size: int) -> slice:
-    # An odd stride does not keep to one column of a layer.
+    # An odd stride does not stay in one column of a layer.
     return slice(0, size, size // _SAMPLED_WEIGHTS | 1)
 
 
-def _entropy(numbers: NDArray[Any]) -> float:
-    shares = np.unique(numbers, return_counts=True)[1] / len(numbers)
+def _entropy(values: NDArray[Any]) -> float:
+    shares = np.unique(values, return_counts=True)[1] / len(values)
     return float(-(shares * np.log2(shares)).sum())

@@ -1,8 +1,8 @@
-"""Whole numbers as bytes, near their entropy, through `constriction`'s range coder.
+"""Codes integers close to their entropy, with `constriction`'s range coder.
 
-A number climbs a ladder: is it at least 1 in size, at least 2, 3, 4, 6, 8, 12? Each rung is a mask
-over the numbers that passed the one before. The coder takes eight of a mask's bits as one symbol,
-which makes it fast, and each block of 128 has its own density, which follows layers and rows.
+Magnitudes are binarised against the thresholds 1, 2, 3, 4, 6, 8, 12 and so on. Each threshold gives
+a bit mask over the values that reached the previous one. For speed, the coder takes eight bits of a
+mask as one symbol. Each block of 128 bits has its own density, which adapts to layers and rows.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,32 +14,32 @@ import numpy as np
 from constriction import stream
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.arrays import Payload
+from fedmoo_app.codecs.base import Payload
 
 Integers = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 
 # Numbers are coded this many at a time, so that every pass over them stays in the cache.
 CHUNK = 1 << 17
-# Every number is smaller in size.
+# Every magnitude must be below this.
 LIMIT = 1 << 22
 
-_RUNGS = (1, *(size << shift for shift in range(21) for size in (2, 3)), LIMIT)
+_THRESHOLDS = (1, *(size << shift for shift in range(21) for size in (2, 3)), LIMIT)
 _BLOCK_BYTES = 16
-# In 256ths, spaced as sin^2 so that chance moves a block by as many classes anywhere.
+# The density classes in 256ths. They are spaced as sin^2, which equalises the sampling noise.
 _DENSITIES = (0, 4, 17, 37, 64, 95, 128, 161, 192, 219, 239, 252, 256)
 _CLASSES = len(_DENSITIES)
 _EMPTY, _FULL = 0, _CLASSES - 1
-# By a block's number of ones.
+# A block's density class, indexed by its number of ones.
 _CLASS_OF = np.searchsorted(
     [1, 5, 13, 25, 40, 56, 73, 89, 104, 116, 124, 128], np.arange(129), side="right"
 ).astype(np.uint8)
-# Fewer blocks than this do not repay a histogram of their classes.
+# With fewer blocks than this, a histogram of their classes costs more than it saves.
 _HISTOGRAM_FROM = 24
 
 
 def encode_integers(chunks: Iterable[Integers]) -> Payload:
-    """Each chunk but the last has `CHUNK` numbers."""
+    """Every chunk except the last must have `CHUNK` values."""
     coder = stream.queue.RangeEncoder()
     for chunk in chunks:
         _write_chunk(coder, chunk)
@@ -48,20 +48,20 @@ def encode_integers(chunks: Iterable[Integers]) -> Payload:
 
 
 def decode_integers(payload: Payload, size: int) -> Iterator[tuple[slice, Integers]]:
-    """Each chunk with its place. Time and memory depend on `size`, whatever the bytes are."""
+    """Yield each chunk with its slice. Time and memory are bounded by `size`, for any bytes."""
     if len(payload) % 4:
         raise ValueError("its code is cut short")
     coder = stream.queue.RangeDecoder(np.frombuffer(payload.tobytes(), "<u4"))
     try:
-        for place in places(size):
+        for place in chunk_slices(size):
             yield place, _read_chunk(coder, place.stop - place.start)
     except AssertionError:
         raise ValueError("its code is invalid") from None
     if not coder.maybe_exhausted():
-        raise ValueError("its code goes on past the last number")
+        raise ValueError("its code continues after the last value")
 
 
-def places(size: int) -> Iterator[slice]:
+def chunk_slices(size: int) -> Iterator[slice]:
     return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
 
 
@@ -71,7 +71,7 @@ def _write_chunk(coder: Any, values: Integers) -> None:
     values = values.compress(mask)
     coder.encode(np.packbits(values < 0).astype(np.int32), _uniform(256))
     sizes = np.abs(values)
-    for low, high in pairwise(_RUNGS):
+    for low, high in pairwise(_THRESHOLDS):
         if not len(sizes):
             break
         mask = sizes >= high
@@ -85,17 +85,17 @@ def _write_chunk(coder: Any, values: Integers) -> None:
 def _read_chunk(coder: Any, size: int) -> Integers:
     nonzero = np.flatnonzero(_read_mask(coder, size))
     signs = coder.decode(_uniform(256), -(-len(nonzero) // 8)).astype(np.uint8)
-    sizes, climbing = np.ones(len(nonzero), np.int32), np.arange(len(nonzero))
-    for low, high in pairwise(_RUNGS):
-        if not len(climbing):
+    sizes, remaining = np.ones(len(nonzero), np.int32), np.arange(len(nonzero))
+    for low, high in pairwise(_THRESHOLDS):
+        if not len(remaining):
             break
-        mask = _read_mask(coder, len(climbing))
+        mask = _read_mask(coder, len(remaining))
         if high - low > 1:
-            stopped = climbing.compress(~mask)
+            stopped = remaining.compress(~mask)
             sizes[stopped] = low + coder.decode(_uniform(high - low), len(stopped))
-        climbing = climbing.compress(mask)
-        sizes[climbing] = high
-    if len(climbing):
+        remaining = remaining.compress(mask)
+        sizes[remaining] = high
+    if len(remaining):
         raise ValueError("a number in it is too large")
     sizes *= 1 - 2 * np.unpackbits(signs, count=len(sizes)).view(np.int8)
     values = np.zeros(size, np.int32)
@@ -104,7 +104,7 @@ def _read_chunk(coder: Any, size: int) -> Integers:
 
 
 def _write_mask(coder: Any, mask: Mask) -> None:
-    """Its whole blocks, class by class, then the bytes of the rest under a class of their own."""
+    """Write the whole blocks class by class, and then the remainder with a class of its own."""
     packed, whole = np.packbits(mask), len(mask) // (8 * _BLOCK_BYTES)
     blocks, rest = packed[: whole * _BLOCK_BYTES], packed[whole * _BLOCK_BYTES :]
     if whole:
@@ -146,7 +146,7 @@ def _read_bytes(coder: Any, number: int, count: int) -> Any:
 
 
 def _by_class(counts: NDArray[np.intp]) -> Iterator[tuple[int, slice]]:
-    """Where each class's bytes lie, once the blocks are sorted."""
+    """Yield the slice of each class's bytes, once the blocks are sorted by class."""
     start = 0
     for number, count in enumerate(counts.tolist()):
         if count:
@@ -154,7 +154,7 @@ def _by_class(counts: NDArray[np.intp]) -> Iterator[tuple[int, slice]]:
 
 
 def _write_histogram(coder: Any, counts: NDArray[np.intp], blocks: int) -> Any:
-    """Only each count's number of binary digits travels. Returns the model of the classes."""
+    """Write only the bit length of each count, and return the entropy model of the classes."""
     if blocks < _HISTOGRAM_FROM:
         return _uniform(_CLASSES)
     digits = np.frexp(counts)[1]
@@ -170,13 +170,13 @@ def _read_histogram(coder: Any, blocks: int) -> Any:
 
 def _class_model(digits: Integers) -> Any:
     if not digits.any():
-        raise ValueError("its table is empty")
+        raise ValueError("its histogram is empty")
     return stream.model.Categorical(((1 << digits) >> 1).astype(float), perfect=False)
 
 
 @cache
 def _byte_model(number: int) -> Any:
-    """From whole numbers, so that every machine builds the same table."""
+    """The probabilities come from integers, so that every machine builds the same table."""
     one, zero = _DENSITIES[number], 256 - _DENSITIES[number]
     chances = [one ** byte.bit_count() * zero ** (8 - byte.bit_count()) for byte in range(256)]
     return stream.model.Categorical(np.array(chances, float), perfect=False)

@@ -1,4 +1,4 @@
-"""One step for all layers, rounding at random, and an entropy coder (Mitchell et al., 2022)."""
+"""Stochastic rounding with one step for all layers, then entropy coding (Mitchell et al., 2022)."""
 
 import math
 import struct
@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.strategies.codecs.base import Codec
-from fedmoo_app.strategies.codecs.entropy import (
+from fedmoo_app.codecs.base import Codec, Payload, Vector
+from fedmoo_app.codecs.entropy import (
     LIMIT,
     Integers,
+    chunk_slices,
     decode_integers,
     encode_integers,
-    places,
 )
 
 Chunks = Iterable[Integers]
 
-# Steps from zero. The difference of two such points can still be coded.
-REACH = LIMIT // 4
+# The most steps from zero. The difference of two such coordinates can still be coded.
+MAX_COORDINATE = LIMIT // 4
 
-# A checksum of all that follows, and the step.
+# The header holds a checksum of all that follows it, and the step.
 _HEADER = struct.Struct("<If")
 _SMALLEST_STEP = 1e-30
 _STEP_PER_RMS = 2.0
@@ -36,7 +35,7 @@ _TABLE_BYTES = 64
 
 
 class Roundable(ABC):
-    """A vector, wherever it lies. `largest` is the greatest size among its values, or NaN."""
+    """A vector on any device. `largest` is the greatest magnitude of its values, or NaN."""
 
     size: int
     largest: float
@@ -46,12 +45,12 @@ class Roundable(ABC):
 
     @abstractmethod
     def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
-        """In steps, up or down at random so as to be right on average; chunk by chunk."""
+        """Yield the vector in units of `step`, with unbiased stochastic rounding, in chunks."""
 
 
 class _OnHost(Roundable):
     def __init__(self, vector: Vector) -> None:
-        self._vector, self.size, self.largest = vector, len(vector), largest_size(vector)
+        self._vector, self.size, self.largest = vector, len(vector), max_magnitude(vector)
 
     def root_mean_square(self) -> float:
         return root_mean_square(self._vector)
@@ -61,7 +60,10 @@ class _OnHost(Roundable):
 
 
 class Lattice(Codec):
-    """Unbiased, with a variance of at most step^2 / 4. A step of 0 follows each vector's size."""
+    """The error is unbiased, with a variance of at most step^2 / 4.
+
+    With a step of 0, each vector gets a step in proportion to its root mean square.
+    """
 
     fixed_length = False
     coarsens = True
@@ -92,7 +94,9 @@ class Lattice(Codec):
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector]:
         payload, step, chunks = self._fitted(_OnHost(vector), rng, most, list)
-        return payload, _scaled(zip(places(len(vector)), chunks, strict=True), step, len(vector))
+        return payload, _scaled(
+            zip(chunk_slices(len(vector)), chunks, strict=True), step, len(vector)
+        )
 
     def decode(self, payload: Payload, size: int) -> Vector:
         if len(payload) < _HEADER.size:
@@ -109,18 +113,20 @@ class Lattice(Codec):
         most: int,
         held: Callable[[Chunks], Chunks],
     ) -> tuple[Payload, float, Chunks]:
-        """With its step, and its numbers if `held` keeps them."""
+        """Return a payload of at most `most` bytes, its step, and the chunks if `held` is list."""
         if not math.isfinite(largest := vector.largest):
             return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
         coarseness = self._coarseness or _STEP_PER_RMS * fineness(vector.size)
         wanted = self.step or coarseness * vector.root_mean_square()
         step = usable_step(wanted, largest)
-        # Past this hardly a number is rounded away from zero.
+        # With a step beyond this, almost every value is rounded to zero.
         coarsest = min(largest * vector.size, 1e30)
         chunks = held(vector.rounded(step, rng))
         while len(payload := _packed(step, encode_integers(chunks))) > most:
             if step > coarsest:
-                zeros = held(np.zeros(at.stop - at.start, np.int32) for at in places(vector.size))
+                zeros = held(
+                    np.zeros(at.stop - at.start, np.int32) for at in chunk_slices(vector.size)
+                )
                 return _packed(step, encode_integers(zeros)), step, zeros
             step = usable_step(step * coarsening(len(payload), most, vector.size), largest)
             chunks = held(vector.rounded(step, rng))
@@ -128,56 +134,59 @@ class Lattice(Codec):
 
 
 def usual_nbytes(size: int, bits: float) -> int:
-    """With automatic steps, which give a large model about `bits` a weight."""
+    """Return the expected length under automatic steps that give a large model `bits` a weight."""
     return math.ceil(size * (bits - math.log2(fineness(size))) / 8) + _TABLE_BYTES
 
 
 def coarseness_for(bits: float) -> float:
-    """The step, in root mean squares, at which an update takes about `bits` a weight."""
+    """Return the step, in root mean squares, at which an update takes about `bits` per weight."""
     return float(_STEP_PER_RMS * (2**_USUAL_BITS - 1) / (2**bits - 1))
 
 
-def likely_bits(sizes: NDArray[Any]) -> float:
-    """For each of these whole numbers and its sign, were the sizes spread geometrically."""
-    if not (mean := float(sizes.mean(dtype=float))):
+def likely_bits(magnitudes: NDArray[Any]) -> float:
+    """Return the bits per integer, with its sign, if the magnitudes are geometric."""
+    if not (mean := float(magnitudes.mean(dtype=float))):
         return 0.0
-    signs = np.count_nonzero(sizes) / len(sizes)
+    signs = np.count_nonzero(magnitudes) / len(magnitudes)
     return float((1 + mean) * math.log2(1 + mean) - mean * math.log2(mean) + signs)
 
 
 def least_cap(size: int) -> int:
-    """Room for a vector of zeros."""
+    """Return a length that a vector of zeros always fits."""
     return _TABLE_BYTES + size // 8192
 
 
 def fineness(size: int) -> float:
-    """Multiplies an automatic step."""
+    """Return the factor by which a small model's automatic step is made finer."""
     return min(1.0, math.sqrt(size / _SMALL_MODEL))
 
 
 def usable_step(step: float, largest: float) -> float:
-    """As it travels, and coarse enough for a value of `largest` to be within reach."""
-    return float(np.float32(max(step, largest / REACH, _SMALLEST_STEP)))
+    """Round a step to float32, and make it coarse enough to code a magnitude of `largest`."""
+    return float(np.float32(max(step, largest / MAX_COORDINATE, _SMALLEST_STEP)))
 
 
 def coarsening(nbytes: int, most: int, size: int) -> float:
-    """Doubling the step saves up to a bit a weight, and up to half of a sparse code."""
+    """Return the factor on the step that should bring `nbytes` down to `most`.
+
+    Doubling the step saves up to one bit per weight, and up to half of a sparse code.
+    """
     return max(1.1, min(nbytes / max(most, 1), 16), 2 ** min(8 * (nbytes - most) / size, 16))
 
 
-def largest_size(vector: Vector) -> float:
-    # NaN spreads to both extremes.
+def max_magnitude(vector: Vector) -> float:
+    # A NaN propagates to both extremes.
     return max(float(vector.max()), -float(vector.min()))
 
 
 def root_mean_square(vector: Vector) -> float:
-    """Not by a dot product, whose last digits depend on the processor and its threads."""
-    parts = (np.square(vector[place], dtype=float).sum() for place in places(len(vector)))
+    """Avoids a dot product, whose last digits depend on the processor and its threads."""
+    parts = (np.square(vector[place], dtype=float).sum() for place in chunk_slices(len(vector)))
     return math.sqrt(sum(parts) / len(vector))
 
 
 def _rounded(vector: Vector, step: float, rng: np.random.Generator) -> Iterator[Integers]:
-    for place in places(len(vector)):
+    for place in chunk_slices(len(vector)):
         levels = vector[place] / np.float32(step)
         noise = rng.bit_generator.random_raw(-(-len(levels) // 4)).view(np.uint16)[: len(levels)]
         floors = np.floor(levels)

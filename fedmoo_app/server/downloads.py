@@ -1,5 +1,6 @@
-"""How models reach the clients. Here they travel whole; `differences.py` has the other way."""
+"""How models reach the clients: whole, or as the deltas of `codecs/downlink.py`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,15 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.codecs.downlink import DeltaEncoder, EncodedModel
+from fedmoo_app.codecs.lattice import usual_nbytes
+from fedmoo_app.codecs.step_size import StepSize
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.ledger import Room
-from fedmoo_app.strategies.selectors.enrolment import Clients
-from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.server.model import ServerModel
+from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+from fedmoo_app.strategies.update_path import USUAL_FINAL_BITS, UpdatePath
+
+# The final download may exceed its forecast by this factor, besides its growth with the rounds.
+_MARGIN = 1.1
+_FIRST_FORECAST_BITS = 1.0
 
 
 class Download:
-    """One model on its way, the same bytes for every client. It is packed only when it is sent."""
+    """One model, with the same bytes for every client. It is encoded only when it is sent."""
 
     def __init__(self, pack: Callable[[], NDArray[Any]], most_nbytes: int) -> None:
         self._pack, self._most_nbytes = pack, most_nbytes
@@ -26,31 +35,31 @@ class Download:
 
     @cached_property
     def payload(self) -> NDArray[Any]:
-        """For `Request.weights`."""
+        """The value of `Request.weights`."""
         return self._pack()
 
     @property
     def kept(self) -> NDArray[Any]:
-        """The model as its clients got it, in a form that `UpdatePath.downloaded` reads."""
+        """The model as its clients received it, in a form that `UpdatePath.downloaded` reads."""
         return self.payload
 
     def nbytes(self, clients: Clients) -> NDArray[np.int64]:
         return np.full(len(clients), self.payload.nbytes)
 
     def estimated_nbytes(self, clients: Clients) -> NDArray[Any]:
-        """Quick enough to ask about the whole pool."""
+        """Estimate `nbytes` quickly enough to ask about the whole pool."""
         return np.full(len(clients), self._most_nbytes)
 
     def most_bytes(self, clients: Clients, count: int, is_tight: bool) -> int:
-        """For any `count` of them. A bound that `is_tight` may take longer to find."""
+        """Bound the bytes to any `count` of them. A tight bound may take longer to find."""
         return count * self._most_nbytes
 
     def own_payloads(self, clients: Sequence[int]) -> dict[int, Payload]:
-        """For those that get other bytes than `payload`."""
+        """Return the payloads of the clients that get other bytes than `payload`."""
         return {}
 
     def whole(self, with_start: bool) -> NDArray[Any]:
-        """For a client that answers that it lacks what its payload builds on."""
+        """Return the payload for a client that lacks the reference model of its delta."""
         return self.payload
 
     def note_received(self, clients: Clients) -> None:
@@ -58,9 +67,9 @@ class Download:
 
 
 class Downlink:
-    """Every download is the whole model, and the last one is exact."""
+    """Sends the whole model every time, and the final model in float32."""
 
-    # Whether a broadcast must really reach the clients that have nothing to do.
+    # True if a broadcast must really reach the clients that have no work in the round.
     needs_delivery = False
 
     def __init__(self, path: UpdatePath, seed: int) -> None:
@@ -73,22 +82,22 @@ class Downlink:
         )
 
     def final(self, weights: Vector, scorers: Clients, room: Room) -> Download:
-        """Of the model to save. Its `kept` is float32."""
+        """Return the download of the model that is saved. Its `kept` is float32."""
         return Download.exactly(weights)
 
     def final_as_scored(self, scored: Download, scorers: Clients, room: Room) -> Download:
         return Download.exactly(self._path.downloaded(scored.kept))
 
     def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:
-        """For the final evaluation after one more round, given the model of `rounds` so far."""
+        """Forecast the final evaluation's bytes after one more round than the `rounds` so far."""
         return len(scorers) * self._path.exact_nbytes
 
     def starts_owed(self, clients: Clients) -> int:
-        """The bytes that they must be sent once, beside any download."""
+        """Return the bytes of the initial weights that these clients must still be sent."""
         return 0
 
     def steer(self, weights: Vector, pool: Clients, bits: float) -> None:
-        """Aim the next download at about `bits` a weight."""
+        """Aim the next download at about `bits` per weight."""
 
     def note_step(self, before: Vector, after: Vector) -> None:
         pass
@@ -98,3 +107,101 @@ class Downlink:
 
     def restore(self, state: State) -> None:
         pass
+
+
+class DeltaDownload(Download):
+    """Each site gets its own delta.
+
+    Simulated clients share hosts, which get the model once, as the delta from the initial weights.
+    Each such client is still charged the bytes that it would get as a site.
+    """
+
+    def __init__(self, encoded: EncodedModel, model: ServerModel) -> None:
+        self.encoded, self._model = encoded, model
+
+    @cached_property
+    def payload(self) -> NDArray[Any]:
+        hosts_lack_start = self._model.has_data and not self._model.builds_start
+        return self.kept if hosts_lack_start else self.encoded.whole(with_origin=False)
+
+    @property
+    def kept(self) -> Vector:
+        return self.encoded.weights
+
+    def nbytes(self, clients: Clients) -> NDArray[np.int64]:
+        return self.encoded.nbytes(clients)
+
+    def estimated_nbytes(self, clients: Clients) -> NDArray[Any]:
+        return self.encoded.estimated_nbytes(clients)
+
+    def most_bytes(self, clients: Clients, count: int, is_tight: bool) -> int:
+        return self.encoded.most_bytes(clients, count, is_tight)
+
+    def own_payloads(self, clients: Sequence[int]) -> dict[int, Payload]:
+        return {} if self._model.has_data else self.encoded.payloads(clients)
+
+    def whole(self, with_start: bool) -> Payload:
+        return self.encoded.whole(with_start)
+
+    def note_received(self, clients: Clients) -> None:
+        self.encoded.acknowledge(clients)
+
+
+class DeltaDownlink(Downlink):
+    def __init__(self, model: ServerModel, enrolment: Enrolment, step: StepSize) -> None:
+        super().__init__(enrolment.update_path, enrolment.seed)
+        self._model, self._clients, self._step = model, len(enrolment.roster), step
+        self._size = model.layout.parameters
+        self.encoder = self._new_encoder()
+        self.needs_delivery = not model.has_data
+
+    def download(self, weights: Vector, server_round: int) -> Download:
+        return DeltaDownload(self.encoder.encode(weights), self._model)
+
+    def final(self, weights: Vector, scorers: Clients, room: Room) -> Download:
+        return self._within(self.encoder.encode(weights, self._step.final), weights, scorers, room)
+
+    def final_as_scored(self, scored: Download, scorers: Clients, room: Room) -> Download:
+        assert isinstance(scored, DeltaDownload)
+        return self._within(scored.encoded, scored.kept, scorers, room)
+
+    def final_reserve(self, weights: Vector, rounds: int, scorers: Clients, is_tight: bool) -> int:
+        if not (count := len(scorers)):
+            return 0
+        if self._step.final_fits_budget:
+            buffers = len(weights) - self._size
+            each = usual_nbytes(self._size, USUAL_FINAL_BITS) + 4 * buffers
+            return count * each + self.starts_owed(scorers)
+        encoded = self.encoder.encode(weights, self._step.final)
+        fixed = encoded.fixed_bytes(scorers, count)
+        if not rounds:
+            return fixed + count * usual_nbytes(self._size, _FIRST_FORECAST_BITS)
+        growing = encoded.most_bytes(scorers, count, is_tight) - fixed
+        return fixed + math.ceil(growing * (_MARGIN + 1 / rounds))
+
+    def starts_owed(self, clients: Clients) -> int:
+        return self.encoder.references.origin_nbytes(clients, len(clients))
+
+    def steer(self, weights: Vector, pool: Clients, bits: float) -> None:
+        self.encoder.target_rate(weights, pool, bits)
+
+    def note_step(self, before: Vector, after: Vector) -> None:
+        self.encoder.observe(before, after)
+
+    def state(self) -> State:
+        return self.encoder.state()
+
+    def restore(self, state: State) -> None:
+        # By now the model has the checkpoint's initial weights, which may be other ones.
+        self.encoder = self._new_encoder()
+        self.encoder.restore(state)
+
+    def _new_encoder(self) -> DeltaEncoder:
+        initial = self._model.initial_weights[: self._size]
+        return DeltaEncoder(initial, self._clients, self._step, self._model.builds_start)
+
+    def _within(
+        self, encoded: EncodedModel, weights: Vector, scorers: Clients, room: Room
+    ) -> Download:
+        fitting = self.encoder.coarsened(encoded, weights, scorers, room.total, room.each)
+        return DeltaDownload(fitting, self._model)

@@ -1,67 +1,54 @@
-"""The Update path seam, as far as bytes go.
+"""A run's two codecs, built from its settings and bound to its model's layout."""
 
-Up: update steps, encode | decode; an aggregator then reduces and steps. Down: encode | decode.
-A payload is the codec's bytes for the parameters, then the buffers in float32. Where a downlink
-`sends_differences`, `server/differences.py` packs them and `client/held_models.py` adds them up.
-"""
-
-from typing import Any, NamedTuple
+import contextlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.registry import names_user_code
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.codecs import CODECS, Codec, build_codec, build_downlink_codec
+from fedmoo_app.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
+from fedmoo_app.codecs.uplink import SenderState, Update, UpdateCodec
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.settings import CodecSettings
-from fedmoo_app.strategies.codecs import Codec, build_codec, build_downlink_codec
-from fedmoo_app.strategies.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
-from fedmoo_app.strategies.update_steps import update_steps
+from fedmoo_app.strategies.vectors import as_vector
 
-# Of a difference under automatic steps, for each weight: in a round, and of the saved model.
+# The usual bits per weight of a delta with an automatic step, in a round and for the final model.
 _USUAL_BITS, USUAL_FINAL_BITS = 2.5, 4.0
 
 
-class Update(NamedTuple):
-    """The change in the parameters, and in the buffers."""
-
-    parameters: Vector
-    buffers: Vector
-
-
-class KnownUpload(np.ndarray):
-    """Read-only bytes with what they decode to. A copy or a part of them does not have that."""
-
-    update: Update | None = None
-
-
 class UpdatePath:
-    """A sender `beside_server`, in its process, spares it the decoding where the codec allows."""
+    """A client that runs `beside_server`, in the same process, spares it the decoding."""
 
     def __init__(
         self, settings: CodecSettings, layout: Layout, beside_server: bool = False
     ) -> None:
-        self._beside_server = beside_server
         self.codec = build_codec(settings.codec)
+        _try_user_codec("codec", settings.codec, self.codec)
         self.downlink_codec = build_downlink_codec(settings.downlink_codec)
-        self.parameters, self.buffers = layout.parameters, layout.buffers
-        self._steps = update_steps(self.codec)
-        self.keeps = tuple(name for step in self._steps for name in step.keeps)
+        _try_user_codec("downlink-codec", settings.downlink_codec, self.downlink_codec)
+        sizes = self.parameters, self.buffers = layout.parameters, layout.buffers
+        self._up = UpdateCodec(self.codec, *sizes, same_process=beside_server)
+        self._down = UpdateCodec(self.downlink_codec, *sizes, steps=())
+        self.keeps = tuple(name for step in self._up.steps for name in step.keeps)
 
     @property
     def nbytes(self) -> int:
-        """One upload, at most."""
-        return self.codec.nbytes(self.parameters) + 4 * self.buffers
+        """The greatest length of an upload."""
+        return self._up.nbytes
 
     @property
     def download_nbytes(self) -> int:
-        """One download during training, at most."""
-        return self.downlink_codec.nbytes(self.parameters) + 4 * self.buffers
+        """The greatest length of a download during training."""
+        return self._down.nbytes
 
     @property
     def exact_nbytes(self) -> int:
-        """The model in float32."""
+        """The length of the model in float32."""
         return 4 * (self.parameters + self.buffers)
 
     @property
@@ -70,7 +57,7 @@ class UpdatePath:
 
     @property
     def steers_uploads(self) -> bool:
-        """Whether their step is automatic, so that a pace may set it."""
+        """Whether the uploads' step is automatic, so that rate control may set it."""
         return self.codec.coarsens and not self.codec.step
 
     @property
@@ -79,7 +66,7 @@ class UpdatePath:
 
     @property
     def usual_nbytes(self) -> int:
-        """One upload as a plan reckons it: the most, unless the codec can keep to a cap."""
+        """The length that a plan expects of an upload."""
         return self.codec.usual_nbytes(self.parameters) + 4 * self.buffers
 
     @property
@@ -88,39 +75,33 @@ class UpdatePath:
 
     @property
     def usual_final_nbytes(self) -> int:
-        """One download for the final evaluation."""
+        """The length that a plan expects of a download for the final evaluation."""
         return self._difference(USUAL_FINAL_BITS) if self.sends_differences else self.exact_nbytes
 
     @property
     def least_cap(self) -> int:
-        """A codec that coarsens can keep to this."""
+        """The smallest cap on an upload that a codec which `coarsens` can always keep to."""
         return least_cap(self.parameters) + 4 * self.buffers
-
-    def upload(
-        self,
-        delta: Vector,
-        state: ClientState,
-        rng: np.random.Generator,
-        cap: int = 0,
-        coarseness: float = 0.0,
-    ) -> Payload:
-        """A client's side. It changes `delta` and `state`."""
-        update = delta[: self.parameters]
-        for step in self._steps:
-            step.prepare(update, state)
-        payload = self._pack(self.codec.steered(coarseness), delta, rng, cap or self.nbytes)
-        for step in self._steps:
-            step.sent(update, lambda: self.uploaded(payload).parameters, state)
-        return payload
 
     @property
     def is_verbatim(self) -> bool:
         """Whether an upload is the update's own bytes."""
-        return self.codec.verbatim and not self._steps
+        return self.codec.verbatim and not self._up.steps
 
     @property
     def takes_roundable(self) -> bool:
-        return type(self.codec) is Lattice and not self._steps
+        return self._up.takes_roundable
+
+    def upload(
+        self,
+        delta: Vector,
+        state: SenderState,
+        rng: np.random.Generator,
+        cap: int = 0,
+        coarseness: float = 0.0,
+    ) -> Payload:
+        """Encode an update on a client. This changes `delta` and `state`."""
+        return self._up.encode(delta, state, rng, cap, coarseness)
 
     def upload_roundable(
         self,
@@ -130,32 +111,25 @@ class UpdatePath:
         cap: int,
         coarseness: float,
     ) -> Payload:
-        """As `upload`, where `takes_roundable`."""
-        assert isinstance(self.codec, Lattice)
-        most = (cap or self.nbytes) - buffers.nbytes
-        coded = self.codec.steered(coarseness).encode_roundable(update, rng, most)
-        return np.concatenate([coded, buffers.view(np.uint8)])
+        return self._up.encode_roundable(update, buffers, rng, cap, coarseness)
 
     def uploaded(self, payload: Payload) -> Update:
-        """The server's side. Raises ValueError for bytes that `upload` cannot have written."""
-        if isinstance(payload, KnownUpload) and payload.update:
-            return payload.update
-        return self._unpack(self.codec, np.ascontiguousarray(payload))
+        """Decode an update on the server. Raises ValueError for bytes that are not an update."""
+        return self._up.decode(payload)
 
     def download(self, weights: Vector, seed: int, server_round: int) -> NDArray[Any]:
-        """The whole model, so that it is right for a client that has missed any rounds."""
+        """Encode the whole model, which is right for a client however many rounds it has missed."""
         if self.downlink_codec.verbatim:
             return weights
-        rng = generator(seed, "downlink", server_round)
-        return self._pack(self.downlink_codec, weights, rng, self.download_nbytes)
+        return self._down.encode(weights, {}, generator(seed, "downlink", server_round))
 
     def downloaded(self, download: NDArray[Any]) -> Vector:
         if download.dtype != np.uint8:
             return download
-        return np.concatenate(self._unpack(self.downlink_codec, download))
+        return np.concatenate(self._down.decode(download))
 
     def pack_mean(self, mean: Vector, seed: int, server_round: int) -> Payload:
-        """A correction's, which goes down beside the model."""
+        """Encode a drift correction's mean, which is sent along with the model."""
         return self._mean_codec.encode(mean, generator(seed, "mean", server_round))
 
     def unpack_mean(self, payload: Payload) -> Vector:
@@ -167,36 +141,36 @@ class UpdatePath:
 
     @property
     def _mean_codec(self) -> Codec:
-        # A step that suits the weights says nothing of the mean's scale.
+        # A step that suits the weights says nothing about the mean's scale.
         return Lattice() if self.sends_differences else self.downlink_codec
 
     def _difference(self, bits: float) -> int:
         return usual_nbytes(self.parameters, bits) + 4 * self.buffers
 
-    def _pack(self, codec: Codec, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
-        if codec.verbatim:
-            # Both parts are already in place; joining them would copy a large model once more.
-            return vector.view(np.uint8)
-        parameters, buffers = np.split(vector, [self.parameters])
-        most -= buffers.nbytes
-        if self._beside_server:
-            coded, result = codec.encode_with_result(parameters, rng, most)
-        else:
-            coded, result = codec.encode_within(parameters, rng, most), None
-        payload = np.concatenate([coded, buffers.view(np.uint8)])
-        if result is None:
-            return payload
-        known = payload.view(KnownUpload)
-        known.update = Update(result, buffers.copy())
-        known.flags.writeable = False
-        return known
 
-    def _unpack(self, codec: Codec, payload: Payload) -> Update:
-        boundary, most = len(payload) - 4 * self.buffers, codec.nbytes(self.parameters)
-        if not (most if codec.fixed_length else 0) <= boundary <= most:
-            due = f"{'' if codec.fixed_length else 'up to '}{most + 4 * self.buffers}"
-            raise ValueError(f"it has {len(payload)} bytes, not {due}")
-        parameters = codec.decode(payload[:boundary], self.parameters).astype(
-            np.float32, copy=False
-        )
-        return Update(parameters, payload[boundary:].view(np.float32))
+def _try_user_codec(key: str, spec: str, codec: Codec) -> None:
+    """Run a user's codec on a random vector, so that its faults are named before training."""
+    if not names_user_code(spec, CODECS):
+        return
+    # This import needs torch, which a light site lacks.
+    from fedmoo_app.tasks.trial import blaming
+
+    with blaming(key, spec, "dither:4"):
+        rng, size = np.random.default_rng(0), 1000
+        payload = codec.encode(rng.normal(0, 0.01, size).astype(np.float32), rng)
+        is_bytes = isinstance(payload, np.ndarray) and payload.dtype == np.uint8
+        if not (is_bytes and payload.ndim == 1):
+            raise FedmooError("encode must return a flat array of uint8")
+        most = codec.nbytes(size)
+        if not (most if codec.fixed_length else 0) <= len(payload) <= most:
+            raise FedmooError(
+                f"encode made {len(payload)} bytes of {size} values, and nbytes says {most}. If "
+                "that is an upper bound, set fixed_length = False"
+            )
+        as_vector(codec.decode(payload, size), size, "decode")
+        with np.errstate(all="ignore"), contextlib.suppress(ValueError):
+            broken = codec.encode(np.full(size, np.nan, np.float32), rng)
+            if np.isfinite(codec.decode(broken, size)).all():
+                raise FedmooError(
+                    "NaN decodes to finite values, which would hide a client's divergence"
+                )

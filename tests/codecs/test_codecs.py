@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from harness import path_of
 
-from fedmoo_app.strategies.codecs import CODECS, build_codec
-from fedmoo_app.strategies.codecs.base import pack_codes, unpack_codes
+from fedmoo_app.codecs import CODECS, build_codec
+from fedmoo_app.codecs.base import pack_codes, unpack_codes
 
 
 def normal(size, seed=0):

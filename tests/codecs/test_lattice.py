@@ -7,18 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
-from fedmoo_app.protocol.layout import Entry, Layout, Role
-from fedmoo_app.protocol.settings import CodecSettings
-from fedmoo_app.strategies.codecs import build_codec
-from fedmoo_app.strategies.codecs.entropy import (
+from fedmoo_app.codecs import build_codec
+from fedmoo_app.codecs.deltas import Delta, LatticePoint, Origin
+from fedmoo_app.codecs.entropy import (
     CHUNK,
     LIMIT,
+    chunk_slices,
     decode_integers,
     encode_integers,
-    places,
 )
-from fedmoo_app.strategies.codecs.lattice import least_cap
-from fedmoo_app.strategies.codecs.points import Difference, LatticePoint, Origin
+from fedmoo_app.codecs.lattice import least_cap
+from fedmoo_app.protocol.layout import Entry, Layout, Role
+from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.update_path import UpdatePath
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
@@ -29,7 +29,7 @@ def laplace(size, scale=1.0, seed=0):
 
 
 def coded(numbers):
-    return encode_integers(numbers[place] for place in places(len(numbers)))
+    return encode_integers(numbers[place] for place in chunk_slices(len(numbers)))
 
 
 def decoded(payload, size):
@@ -152,7 +152,7 @@ def test_a_difference_leads_to_the_very_point_from_any_lattice(size, steps):
         for seed, step in enumerate(steps, 1)
     )
     for held in (base, None):
-        rebuilt = Difference.read(point.packed(held), size).added_to(origin, held)
+        rebuilt = Delta.read(point.packed(held), size).added_to(origin, held)
         assert np.array_equal(rebuilt.parameters(), point.parameters())
     assert np.abs(point.parameters() - laplace(size, 2, 2)).max() <= 0.5 * point.step + 1e-5
 
@@ -162,11 +162,11 @@ def test_a_wrong_base_or_a_damaged_difference_never_gives_a_wrong_model():
     base, other, point = (LatticePoint.nearest(origin, laplace(300, 1, n), 0.5) for n in (1, 2, 3))
     payload = point.packed(base)
     with pytest.raises(ValueError, match="hash"):
-        Difference.read(payload, 300).added_to(origin, other)
+        Delta.read(payload, 300).added_to(origin, other)
     flips = payload ^ np.eye(len(payload), dtype=np.uint8)
     for bad in (*flips, *(payload[:length] for length in range(len(payload)))):
         try:
-            rebuilt = Difference.read(bad, 300).added_to(origin, base)
+            rebuilt = Delta.read(bad, 300).added_to(origin, base)
         except ValueError:
             continue
         assert np.array_equal(rebuilt.parameters(), point.parameters())

@@ -11,9 +11,6 @@ from safetensors.torch import load_file
 import fedmoo_app
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.exchange import Reply, Work
-from fedmoo_app.server import holdings
-from fedmoo_app.server.holdings import START, Holdings
-from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 
 LATTICE = {"codec": "lattice", "downlink_codec": "lattice", "downlink": "selected"}
@@ -88,19 +85,6 @@ def test_a_start_that_clients_cannot_build_is_paid_for_once(fit):
     model = 4 * summary["parameters"]
     assert all(model < each["down_bytes"] < 1.3 * model for each in summary["clients"].values())
     assert summary["test"]["loss"] < first["test"]["loss"]
-
-
-def test_the_servers_memory_does_not_grow_with_the_clients(monkeypatch):
-    monkeypatch.setattr(holdings, "_ALWAYS_ALLOWED_BYTES", 0)
-    origin = Origin(np.zeros(1000, np.float32))
-    book = Holdings(origin, 500, builds_start=True)
-    for client in range(500):
-        point = LatticePoint.nearest(origin, np.full(1000, client % 100, np.float32), 1)
-        book.note(point, np.array([client]))
-    held, points = book.held_by(np.arange(500)), book.state()["points"]
-    assert sum(each["numbers"].nbytes for each in points.values()) == 8 * origin.parameters.nbytes
-    assert (held[:-32] == START).all()
-    assert [book.point(number).numbers[0] for number in held[-32:]] == list(range(68, 100))
 
 
 @pytest.mark.parametrize("seed", range(24))
