@@ -41,7 +41,7 @@ def run(
         raise FedmooError(f"nodes={nodes}: only the flower engine has nodes, 1 or more.")
     given = run_config(config, settings)
     parsed = parse_settings(given)
-    # Only now, so that a misspelt key does not wait for them.
+    # These imports are slow, so they come after a misspelt key has been reported.
     from fedmoo_app.launch.engine import run_on_flower
     from fedmoo_app.runs.arrays import Arrays
     from fedmoo_app.runs.paths import refuse_sites, with_absolute_paths

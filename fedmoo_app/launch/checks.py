@@ -1,4 +1,4 @@
-"""What would keep a site or a server from working. Only its own server is contacted."""
+"""Finds what would keep a site or a server from working. Only its own server is contacted."""
 
 import contextlib
 import http.client
@@ -28,6 +28,7 @@ from fedmoo_app.client.light import (
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.flower import internals
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
 from fedmoo_app.launch import eager_supernode, pinned
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, LINK_FILE, SITE_FILE
@@ -38,9 +39,7 @@ from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
 
-# Flower refuses a request that was signed further in its future or its past.
-_MOST_AHEAD, _MOST_BEHIND = 5, 305
-_PATIENCE_SECONDS, _RENEWAL_DAYS = 10, 30
+_TIMEOUT_SECONDS, _RENEWAL_DAYS = 10, 30
 
 
 class Finding(NamedTuple):
@@ -69,7 +68,7 @@ def check_server(folder: Path) -> Iterator[Finding]:
 
 
 def _installed(folder: Path) -> Path:
-    """Of a side's whole folder from `federation-setup`, the part that is installed."""
+    """Given a whole folder from `federation-setup`, return the part that gets installed."""
     return folder / "config" if (folder / "config" / LINK_FILE).is_file() else folder
 
 
@@ -108,7 +107,7 @@ def _key(path: Path) -> str:
         raise FedmooError(f"there is no {path}; the site's `name` must be that of its key")
     with _reading(path):
         load_ssh_private_key(path.read_bytes(), None)
-    return f"{path} is sound; only the server knows whether it is registered"
+    return f"{path} is a valid key; only the server knows whether it is registered"
 
 
 def _pinning(folder: Path) -> str:
@@ -116,16 +115,16 @@ def _pinning(folder: Path) -> str:
     is_running_pinned = bool(nodes) and all(nodes.values())
     if not (is_running_pinned or _is_set_up_pinned(folder)):
         return "not pinned: its SuperNode runs whatever app the server sends"
-    pinned.check_flower()
-    if loose := [pid for pid, is_pinned in nodes.items() if not is_pinned]:
-        raise FedmooError(f"its SuperNode, process {loose[0]}, is not pinned. {pinned.RESTART}")
+    internals.require_version_for_pinning()
+    if unpinned := [pid for pid, is_pinned in nodes.items() if not is_pinned]:
+        raise FedmooError(f"its SuperNode, process {unpinned[0]}, is not pinned. {pinned.RESTART}")
     if is_running_pinned:
         return "pinned: the running SuperNode starts only the installed fedmoo"
     return "set up to be pinned; no SuperNode is running with this folder"
 
 
 def _is_set_up_pinned(folder: Path) -> bool:
-    """Its unit says so, before or after it is installed. Without one, the link does."""
+    """The systemd unit decides, whether or not it is installed. Without a unit, the link does."""
     name, programs = "fedmoo-supernode.service", folder / "pinned"
     units = (folder.absolute().parent / place / name for place in ("", "systemd/system"))
     if unit := next(filter(os.path.exists, units), None):
@@ -135,13 +134,13 @@ def _is_set_up_pinned(folder: Path) -> bool:
         if is_marked and eager_supernode.__name__ not in text:
             raise FedmooError(f"{name} must start {eager_supernode.__name__} to be pinned")
         return is_marked
-    if os.path.lexists(programs) and not eager_supernode.marks_as_pinned(programs):
-        raise FedmooError(f"{programs}/flwr-clientapp is no link to fedmoo-pinned-clientapp")
+    if os.path.lexists(programs) and not pinned.marks_as_pinned(programs):
+        raise FedmooError(f"{programs}/flwr-clientapp is not a link to fedmoo-pinned-clientapp")
     return os.path.lexists(programs)
 
 
 def _supernodes(config: Path) -> Iterator[tuple[int, bool]]:
-    """The processes that run with this node config, and whether each is pinned."""
+    """Yield the id of each process that runs with this node config, and whether it is pinned."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             words = [part for word in process.cmdline() for part in word.split("=", 1)]
@@ -165,10 +164,12 @@ def _link(folder: Path) -> Iterator[Finding]:
         fleet, certificate = _ask(address, trust, "POST", "/v1/fleet/pull-messages")
         health, _ = _ask(address, trust, "GET", "/health")
     except ssl.SSLCertVerificationError as error:
-        problem = f"{address} is not vouched for by {authority}: {error.verify_message.rstrip('.')}"
+        problem = (
+            f"{address} cannot be verified with {authority}: {error.verify_message.rstrip('.')}"
+        )
         yield Finding("certificate", False, f"{problem}. The clock here says {_now():%F %T} UTC.")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = "its name is not known here" if isinstance(error, socket.gaierror) else error
+        cause = "its host name cannot be resolved" if isinstance(error, socket.gaierror) else error
         yield Finding("connection", False, f"cannot reach {address} over TLS: {cause}")
     except FedmooError as error:
         yield Finding("connection", False, str(error))
@@ -177,7 +178,9 @@ def _link(folder: Path) -> Iterator[Finding]:
         yield _expiry(certificate)
         yield _clock(fleet.getheader("Date"))
         is_open = health.status == http.client.OK
-        exposed = f"{address} is the SuperLink's own port, or passes on all of it; {DANGER}"
+        exposed = (
+            f"{address} is the SuperLink's own port, or a proxy that forwards every path; {DANGER}"
+        )
         yield Finding(
             "control API", not is_open, exposed if is_open else f"not served at {address}"
         )
@@ -186,8 +189,8 @@ def _link(folder: Path) -> Iterator[Finding]:
 def _ask(
     address: str, trust: ssl.SSLContext, method: str, path: str
 ) -> tuple[http.client.HTTPResponse, x509.Certificate]:
-    """Unsigned, so it changes nothing on the server."""
-    connection = http.client.HTTPSConnection(address, timeout=_PATIENCE_SECONDS, context=trust)
+    """Send an unsigned request, which changes nothing on the server."""
+    connection = http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=trust)
     with contextlib.closing(connection):
         connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
         certificate = x509.load_der_x509_certificate(connection.sock.getpeercert(True) or b"")
@@ -197,14 +200,14 @@ def _ask(
 def _connection(address: str, status: int) -> Finding:
     if status == http.client.UNAUTHORIZED:
         return Finding("connection", True, f"a SuperLink answers at {address}")
-    cause = "the proxy cannot reach the SuperLink" if status > 500 else "it is no SuperLink"
+    cause = "the proxy cannot reach the SuperLink" if status > 500 else "it is not a SuperLink"
     return Finding("connection", False, f"{address} answers with status {status}: {cause}")
 
 
 def _expiry(certificate: x509.Certificate) -> Finding:
     end = certificate.not_valid_after_utc
     advice = "; renew it now" * ((end - _now()).days < _RENEWAL_DAYS)
-    return Finding("certificate", True, f"the server's is valid until {end:%F}{advice}")
+    return Finding("certificate", True, f"the server's certificate is valid until {end:%F}{advice}")
 
 
 def _clock(servers: str | None) -> Finding:
@@ -212,9 +215,9 @@ def _clock(servers: str | None) -> Finding:
         # The header is cut to whole seconds.
         ahead = (_now() - parsedate_to_datetime(servers or "")).total_seconds() - 0.5
     except (ValueError, TypeError):
-        return Finding("clock", False, "the server does not tell its time")
+        return Finding("clock", False, "the server does not report its time")
     text = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
-    if -_MOST_BEHIND < ahead < _MOST_AHEAD:
+    if -internals.MOST_SECONDS_BEHIND < ahead < internals.MOST_SECONDS_AHEAD:
         return Finding("clock", True, text)
     return Finding("clock", False, f"{text}, so Flower will refuse it. Set both by NTP.")
 
@@ -224,11 +227,11 @@ def _now() -> datetime:
 
 
 def _toml(path: Path) -> dict[str, Any]:
-    """Read as Flower reads it."""
+    """Read a file by the same rules as Flower."""
     with _reading(path):
         text = path.read_bytes().decode()
         if text.startswith("\ufeff"):
-            raise ValueError("Flower takes no byte order mark; save it as plain UTF-8")
+            raise ValueError("Flower does not accept a byte order mark; save it as plain UTF-8")
         return tomllib.loads(text)
 
 

@@ -1,4 +1,4 @@
-"""The files that a server and its sites need, each side's in a folder that installs itself."""
+"""Writes the files that a server and its sites need, in one folder with an installer for each."""
 
 import re
 from collections.abc import Sequence
@@ -120,12 +120,12 @@ class Deployment:
     def write(self, folder: Path, sites: Sequence[str]) -> list[Path]:
         """Return the new files. Another call adds sites, and no call overwrites anything."""
         if not _PLAIN_PATH.fullmatch(self.venv):
-            problem = "is no absolute path of plain letters, digits and . _ + -"
+            problem = "is not an absolute path of plain letters, digits and . _ + -"
             raise FedmooError(f"--venv {self.venv!r} {problem}. Example: /opt/fedmoo/.venv")
         if self.port == _SUPERLINK_PORT:
             raise FedmooError(f"--port {self.port} is the SuperLink's own. Example: 443")
         if not (isinstance(self.port, int) and 0 < self.port < 2**16):
-            raise FedmooError(f"--port {self.port!r} is no number from 1 to 65535. Example: 443")
+            raise FedmooError(f"--port {self.port!r} is not a number from 1 to 65535. Example: 443")
         keys = KeyFolder(folder / "keys")
         # The installer registers each of these under its file's name.
         for public_key in keys.path.glob("sites/*.pub"):

@@ -10,7 +10,7 @@ from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.machine import has_gpu_driver, usable_cores
 from fedmoo_app.flower.fingerprint import PACKAGE
-from fedmoo_app.launch.cluster import cluster_address
+from fedmoo_app.launch.isolation import cluster_address
 from fedmoo_app.launch.resources import Resources, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
@@ -29,13 +29,13 @@ def run_on_flower(
     nodes: int = 0,
     arrays: "Arrays | None" = None,
 ) -> dict[str, Any]:
-    """The paths in `settings` are absolute. Flower starts while `prepare` runs."""
+    """The paths in `settings` must be absolute. Flower starts while `prepare` runs."""
     resources = _resources(settings, nodes)
 
     def prepare_and_announce() -> Counts:
         counts = prepare()
         gpu = f" and {resources.gpus_each:g} of a GPU" if resources.gpus_each else ""
-        log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} a node.")
+        log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} per node.")
         return counts
 
     with scratch_folder() as scratch, cache_in(scratch / "cache" if arrays else None):
@@ -49,7 +49,7 @@ def run_on_flower(
 
 
 def _link_to_package(scratch: Path) -> dict[str, str]:
-    """The variable by which Ray's workers find this very package, if they are on this machine.
+    """Return the variable by which Ray's workers find this package, if they are on this machine.
 
     A copy in the bundle would have to be compiled again in every run.
     """
@@ -61,8 +61,9 @@ def _link_to_package(scratch: Path) -> dict[str, str]:
 
 
 def working_directory(app: Path) -> Path:
-    """The user's code may open relative paths. But Ray's workers import from their directory
-    first, so it must not be a checkout.
+    """Return the caller's directory, since the user's code may open relative paths.
+
+    A checkout is the exception, because Ray's workers would import fedmoo from it.
     """
     return app if Path(PACKAGE.name).exists() else Path.cwd()
 

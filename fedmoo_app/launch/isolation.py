@@ -1,15 +1,40 @@
-"""The environment in which Flower and Ray talk to this machine only."""
+"""What Flower and Ray may contact: this machine, and a Ray cluster that RAY_ADDRESS names."""
 
 import os
 import site
+import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fedmoo_app.base import locations
-from fedmoo_app.launch.cluster import cluster_address
+from fedmoo_app.base.errors import FedmooError
+
+CONNECT_SECONDS = 10.0
+
+
+def cluster_address() -> str:
+    """Return the cluster's address, or an empty string if Ray is to start on this machine."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    return "" if address == "local" else address
+
+
+def require_reachable_cluster() -> None:
+    """Fail early, since Ray itself retries a dead address for many minutes."""
+    address = cluster_address()
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        # Ray resolves the forms that have no port, such as `auto`.
+        if parts.hostname and parts.port:
+            socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise FedmooError(
+            f"Cannot reach RAY_ADDRESS={address}: {error}. Start the cluster, or unset the variable"
+            " to use this machine."
+        ) from error
 
 
 def offline_environment(private_home: Path) -> dict[str, str]:
-    """The variables to set before Flower or Ray is imported or started.
+    """Return the variables to set before Flower or Ray is imported or started.
 
     Flower sends telemetry and looks for updates. Ray looks up an outward-facing address and,
     even with usage statistics off, queries cloud metadata services unless
@@ -27,7 +52,7 @@ def offline_environment(private_home: Path) -> dict[str, str]:
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
-        # Keeps hiding the GPUs that Ray did not grant.
+        # This keeps a worker from seeing GPUs that Ray did not grant it.
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
         "PYTHONWARNINGS": ",".join(
             filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:Tip:FutureWarning"])

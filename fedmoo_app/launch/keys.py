@@ -96,7 +96,7 @@ class KeyFolder:
 
     def _site_files(self, site: str) -> _Files:
         check_site_name(site)
-        # The private half may have moved to its site.
+        # The private key may have moved to its site.
         if self.public_key(site).exists() or _both_exist(
             self.site_key(site), self.public_key(site)
         ):
@@ -146,7 +146,7 @@ def _host_name(host: str) -> x509.GeneralName:
     if "%" not in host:
         with contextlib.suppress(ValueError):
             return x509.IPAddress(ipaddress.ip_address(host))
-    problem = "is no host name or IP address; leave out any scheme, port, brackets and %zone"
+    problem = "is not a host name or IP address; leave out any scheme, port, brackets and %zone"
     raise FedmooError(f"{host!r} {problem}. Example: link.example.org")
 
 

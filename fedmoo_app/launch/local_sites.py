@@ -18,7 +18,7 @@ _EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
 
 
 def described_site(text: str) -> SiteConfig:
-    """From a path, or from node config as KEY=VALUE words. The path becomes absolute."""
+    """Parse a path, or node config as KEY=VALUE words. Paths become absolute."""
     config = {"data-path": text}
     if "=" in text and not os.path.exists(text):  # noqa: PTH110 - Path's raises on long names
         try:
@@ -43,7 +43,7 @@ def as_simulation(settings: Settings, count: int) -> Federation:
 def split_into_sites(
     settings: Settings, count: int, folder: Path, federation: Federation | None = None
 ) -> tuple[Settings, list[SiteConfig]]:
-    """A file for each simulated client. Its objective and priority move into its node config."""
+    """Write a file for each simulated client. Its objective and priority go in its node config."""
     federation = federation or as_simulation(settings, count)
     roster, pooled = federation.roster, federation.data
     assert pooled is not None
@@ -68,10 +68,10 @@ def split_into_sites(
         sites.append(
             parse_site_config({"data-path": str(path), "name": roster.names[number], **terms})
         )
-    spent = {key: DEFAULTS[key] for key in ("objectives", "priorities")}
-    spent |= {"min_category_rows": 0}
-    # Parts that were dealt from one dataset have its units and labels, however they differ.
-    spent |= {} if site_rule(settings.partition) else {"accept_differences": "all"}
+    reset = {key: DEFAULTS[key] for key in ("objectives", "priorities")}
+    reset |= {"min_category_rows": 0}
+    # Partitions of one dataset share its units and labels, however much their data differ.
+    reset |= {} if site_rule(settings.partition) else {"accept_differences": "all"}
     # A function would otherwise be asked to read the sites' files.
-    spent |= {"dataset": DEFAULTS["dataset"]} if data.is_lazy else {}
-    return settings.replaced(**spent), sites
+    reset |= {"dataset": DEFAULTS["dataset"]} if data.is_lazy else {}
+    return settings.replaced(**reset), sites

@@ -1,4 +1,4 @@
-"""A sweep's points in parallel on Ray: one machine, or the cluster at RAY_ADDRESS."""
+"""Trains a sweep's points in parallel with Ray, on this machine or the cluster at RAY_ADDRESS."""
 
 import contextlib
 import logging
@@ -13,8 +13,11 @@ from typing import Any
 
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.launch.cluster import cluster_address, require_reachable_cluster
-from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.launch.isolation import (
+    cluster_address,
+    offline_environment,
+    require_reachable_cluster,
+)
 from fedmoo_app.launch.resources import gpu_share
 from fedmoo_app.records.design_point import DesignPoint
 from fedmoo_app.records.settings import Settings
@@ -37,14 +40,14 @@ def _attempt(settings: Settings, directory: str) -> DesignPoint | str:
 def train_on_ray(
     points: list[Settings], cores: int = 0
 ) -> Generator[tuple[Settings, DesignPoint | str], None, None]:
-    """Each point with its result or the reason that it failed, as they finish."""
+    """Yield each point as it finishes, with its result or the reason that it failed."""
     with _ray_session(cores) as ray:
         # CUDA keeps the first GPU that a process was shown, so a worker with one is not reused.
         on_cpu, on_gpu = ray.remote(_attempt), ray.remote(max_calls=1)(_attempt)
         waiting = deque(points)
         running: dict[object, Settings] = {}
         while True:
-            # Nodes come and go.
+            # Nodes may join or leave the cluster during a sweep.
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
             largest = max(1, min(max(node.get("CPU", 0) for node in nodes), cores or cpus))

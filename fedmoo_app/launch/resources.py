@@ -30,7 +30,7 @@ class Resources:
 def size_engine(
     *, cores: int, gpus: int, threads: int, cohort: int, nodes: int = 0, cluster: bool = False
 ) -> Resources:
-    """`gpus` are those to use; `nodes` of 0 picks a number. More nodes than fit take turns."""
+    """Use `gpus` GPUs. If `nodes` is 0, choose a number. Nodes that do not fit share workers."""
     if cluster:
         share = 1 / _PROCESSES_PER_GPU if gpus else 0.0
         return Resources(nodes or min(cohort, 2 * _MOST_PROCESSES), threads, share, 0)
@@ -48,7 +48,7 @@ def size_engine(
 
 
 def gpu_share(threads: int, cpus: float, gpus: float) -> float:
-    """Of one GPU, for a sweep's point: as its share of the cores, but few points to a GPU."""
+    """Return a sweep point's share of a GPU. It follows its share of the cores, within a limit."""
     if not gpus:
         return 0.0
     points = min(_PROCESSES_PER_GPU, max(1, math.floor(cpus / threads / gpus)))

@@ -56,7 +56,9 @@ def run_federation(
             counts = _prepared(settings, sites, log, noised)
             app = scratch / "app"
             stage_app(settings, app, is_local=True)
-            log("Starting a SuperLink and a SuperNode a site, with TLS and node authentication.")
+            log(
+                "Starting a SuperLink and one SuperNode per site, with TLS and node authentication."
+            )
             with local_federation(scratch, working_directory(app), sites) as superlink:
                 log(f"The SuperLink is at {superlink.address}.")
                 return stream_run(superlink, app, [], log, lambda: counts)
@@ -71,7 +73,7 @@ def _prepared(
     run, wanted = saved.privacy_run if saved else "", scores_wanted(settings)
     sites, cards, validates = [], [], False
     for config in sorted(configs, key=lambda config: config.name):
-        with _blamed(config):
+        with _naming_site(config):
             sites.append(site := Site(data, config, discreet=False))
             check_terms(config, host, data, run)
             if demands_privacy(config):
@@ -84,7 +86,7 @@ def _prepared(
         check_dropped_somewhere(settings.drop_columns, {s.config.name: s.lacked for s in sites})
 
     def answers(site: Site, queries: Sequence[Query]) -> list[Answer]:
-        with _blamed(site.config):
+        with _naming_site(site.config):
             return site.answers(queries, host.terms)
 
     def ask(asked: Sequence[str], queries: Sequence[Query]) -> list[list[Answer]]:
@@ -97,7 +99,7 @@ def _prepared(
 
 
 @contextlib.contextmanager
-def _blamed(config: SiteConfig) -> Iterator[None]:
+def _naming_site(config: SiteConfig) -> Iterator[None]:
     try:
         yield
     except FedmooError as error:

@@ -1,4 +1,4 @@
-"""A Flower app made of the installed package and one run's settings."""
+"""Writes a Flower app that consists of the installed package and one run's settings."""
 
 import shutil
 import sys
@@ -27,30 +27,30 @@ import sys
 
 sys.path += [entry for entry in {path!a} if entry not in sys.path]
 """
-# Not another copy that happens to be installed.
-_THIS_PACKAGE = """\
-sys.path.insert(0, {parent!a})
+# This code imports the running copy of fedmoo, and not another that happens to be installed.
+IMPORT_THIS_PACKAGE = f"""\
+import sys
+
+sys.path.insert(0, {str(PACKAGE.parent)!a})
 import fedmoo_app
 
 del sys.path[0]
 """
-# Flower would fill all of a cluster with workers, and has no setting for their number.
 _FEW_WORKERS = """\
-from flwr.simulation.ray_transport import ray_actor
+from fedmoo_app.flower.internals import limit_ray_workers
 
-fitting = ray_actor.pool_size_from_resources
-ray_actor.pool_size_from_resources = lambda resources: min({most}, fitting(resources))
+limit_ray_workers({most})
 """
 
 
 def stage_app(
     settings: Settings, folder: Path, is_local: bool = False, most_workers: int = 0
 ) -> None:
-    """If every node `is_local`, the package need not travel. `most_workers` is of Ray's."""
-    _check_travels(settings)
+    """The package is bundled unless every node `is_local`. `most_workers` limits Ray's workers."""
+    _check_portable(settings)
     opening = _PATH.format(path=[str(Path(entry).absolute()) for entry in sys.path])
     if is_local:
-        opening += _THIS_PACKAGE.format(parent=str(PACKAGE.parent))
+        opening += IMPORT_THIS_PACKAGE
     else:
         shutil.copytree(
             PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__")
@@ -59,8 +59,8 @@ def stage_app(
 
 
 def write_thin_app(settings: Settings, folder: Path) -> None:
-    """For a server and sites that all have this fedmoo installed."""
-    _check_travels(settings)
+    """Write an app without the package, for a server and sites that all have it installed."""
+    _check_portable(settings)
     try:
         if folder.exists() and any(folder.iterdir()):
             raise FedmooError(f"{folder} is not empty. Name a new folder for the app.")
@@ -69,7 +69,7 @@ def write_thin_app(settings: Settings, folder: Path) -> None:
         raise FedmooError(f"Cannot write the app to {folder}: {error.strerror}.") from None
 
 
-def _check_travels(settings: Settings) -> None:
+def _check_portable(settings: Settings) -> None:
     config = settings.as_config()
     for key in _MAY_NAME_CODE:
         if "__main__:" in str(config[key]):

@@ -1,4 +1,4 @@
-"""`flwr run --stream` on a private SuperLink. As a program, it is what `scripts/run` calls."""
+"""Runs `flwr run --stream` on a private SuperLink. `scripts/run` calls it as a program."""
 
 import contextlib
 import re
@@ -15,14 +15,11 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.base.text import plain_lines
+from fedmoo_app.flower.internals import BANNER
 from fedmoo_app.launch.superlink import SuperLink, private_superlink, scratch_folder, supervised
 from fedmoo_app.records.plan import Counts
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_BANNER = re.compile(
-    r"\s*$|INFO\s*:|WARNING\s*:\s*Since flwr |Using SuperLink:"
-    r"|\W*Successfully (started run|installed)|.*Manually terminating ClientAppActor"
-)
 _SAVE_SECONDS = 10.0
 
 
@@ -60,7 +57,7 @@ def stream_run(
         try:
             for raw in process.stdout:
                 line = _COLOUR.sub("", raw).rstrip()
-                if not _BANNER.match(line):
+                if not BANNER.match(line):
                     log(line)
         except BaseException:
             handover.ask_to_stop()
@@ -72,7 +69,7 @@ def stream_run(
 
 
 def exit_on_sigterm() -> None:
-    """So that a terminated run saves and cleans up like an interrupted one."""
+    """Make a terminated run save and clean up like an interrupted one."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
@@ -87,7 +84,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
 def main(app: str, *arguments: str) -> int:
     exit_on_sigterm()
     if usable_cores() < 2 and not any("--federation-config" in each for each in arguments):
-        # Flower's default of 2 CPUs a node would fit no worker.
+        # Flower's default of 2 CPUs per node would fit no worker.
         arguments = (*arguments, "--federation-config", "client-resources-num-cpus=1")
     try:
         with scratch_folder() as scratch, private_superlink(scratch, Path.cwd()) as superlink:

@@ -1,4 +1,4 @@
-"""A SuperLink for one caller: its own port, its own home, gone when the caller is."""
+"""Starts a private SuperLink, with its own port and home folder. It ends with the caller."""
 
 import contextlib
 import http.client
@@ -19,8 +19,7 @@ import tomli_w
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import VARIABLE, Handover
-from fedmoo_app.launch.cluster import require_reachable_cluster
-from fedmoo_app.launch.isolation import offline_environment
+from fedmoo_app.launch.isolation import offline_environment, require_reachable_cluster
 from fedmoo_app.launch.keys import KeyFolder
 
 START_SECONDS = 180.0
@@ -35,7 +34,7 @@ class SuperLink:
     environment: dict[str, str]
     handover: Handover
     address: str
-    # Returns once it answers.
+    # This returns once the SuperLink answers.
     await_health: Callable[[], None] = lambda: None
 
 
@@ -65,7 +64,7 @@ def starting_superlink(
     keys: KeyFolder | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[SuperLink]:
-    """The same, without waiting for it."""
+    """Start a SuperLink like `private_superlink`, without waiting until it answers."""
     if not keys:
         require_reachable_cluster()
     port, environment = free_port(), _environment(scratch) | dict(variables or {})
@@ -153,13 +152,13 @@ def _environment(scratch: Path) -> dict[str, str]:
         "PYTHONIOENCODING": "utf-8",
         VARIABLE: str(scratch),
     }
-    # Flower looks for work to start once a second.
+    # By default, Flower looks for work to start once a second.
     environment.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", "0.1")
     # Flower and Ray copy every message several times. For a large model, faulting in 4 KB pages
     # costs more than the copies, so glibc is asked for huge ones.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     if not os.environ.get("RAY_ADDRESS"):
-        # Also keeps Ray from joining a cluster that `ray start` left on this machine.
+        # This also keeps Ray from joining a cluster that `ray start` left on this machine.
         short = len(str(scratch)) <= _LONGEST_RAY_FOLDER
         environment.setdefault("RAY_TMPDIR", str(scratch) if short else "/tmp")
         environment["RAY_ADDRESS"] = "local"

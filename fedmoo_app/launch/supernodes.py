@@ -1,4 +1,4 @@
-"""A secured SuperLink and one SuperNode a site on loopback, gone when the caller is."""
+"""Starts a secured SuperLink and one SuperNode per site on loopback. They end with the caller."""
 
 import contextlib
 import os
@@ -11,8 +11,9 @@ from pathlib import Path
 import tomli_w
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.launch import eager_supernode
+from fedmoo_app.flower.internals import CONNECTED
 from fedmoo_app.launch.keys import KeyFolder
+from fedmoo_app.launch.staging import IMPORT_THIS_PACKAGE
 from fedmoo_app.launch.superlink import (
     START_SECONDS,
     SuperLink,
@@ -22,9 +23,9 @@ from fedmoo_app.launch.superlink import (
 )
 from fedmoo_app.records.site_config import SiteConfig
 
-_CONNECTED = "SuperNode ID:"
+_PROGRAM = IMPORT_THIS_PACKAGE + "from fedmoo_app.launch.eager_supernode import main\n\nmain()"
 
-# Stands before the SuperLink of that address, and gives its own for the sites to use.
+# A proxy takes the SuperLink's address, and yields its own address for the sites to use.
 Proxy = Callable[[str, KeyFolder], contextlib.AbstractContextManager[str]]
 
 
@@ -41,7 +42,7 @@ def local_federation(
     The sites look in `programs` before their PATH.
     """
     keys = KeyFolder(scratch / "keys")
-    # Numbers, since a site's name need not suit a file.
+    # Files are numbered, since a site's name may not be a valid file name.
     numbered = {str(number): site for number, site in enumerate(sites)}
     keys.complete(["127.0.0.1"], list(numbered))
     with contextlib.ExitStack() as stack:
@@ -64,11 +65,13 @@ def local_federation(
             stack.callback(started[-1][2].close)
         deadline = time.monotonic() + START_SECONDS
         for name, process, log in started:
-            said = ""
-            while _CONNECTED not in (said := said + log.read()):
+            printed = ""
+            while CONNECTED not in (printed := printed + log.read()):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    said += log.read()
-                    raise FedmooError(f"The SuperNode of {name!r} did not start.\n{said[-2000:]}")
+                    printed += log.read()
+                    raise FedmooError(
+                        f"The SuperNode of {name!r} did not start.\n{printed[-2000:]}"
+                    )
                 time.sleep(0.1)
         yield superlink
 
@@ -77,9 +80,9 @@ def _register(superlink: SuperLink, public_key: Path, directory: Path) -> None:
     command = ["flwr", "supernode", "register", str(public_key)]
     with supervised(command, superlink.environment, directory, subprocess.PIPE) as process:
         assert process.stdout is not None
-        said = process.stdout.read()
+        printed = process.stdout.read()
     if process.returncode:
-        raise FedmooError(f"Flower did not register a site's key.\n{said[-2000:]}")
+        raise FedmooError(f"Flower did not register a site's key.\n{printed[-2000:]}")
 
 
 def _supernode(
@@ -90,7 +93,7 @@ def _supernode(
     config = site.model_dump(by_alias=True, exclude_none=True)
     (folder / "site.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
     return [
-        *(sys.executable, "-P", eager_supernode.__file__, "--superlink", address),
+        *(sys.executable, "-P", "-c", _PROGRAM, "--superlink", address),
         *("--host", "127.0.0.1", "--port", str(free_port())),
         *("--root-certificates", str(authority), "--auth-supernode-private-key", str(key)),
         *("--node-config", str(folder / "site.toml")),

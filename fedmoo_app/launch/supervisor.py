@@ -35,7 +35,7 @@ def main(folder: str, *command: str) -> int:
         done.set()
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    # Elsewhere orphans are lost to sight, so they are noted while they still have parents.
+    # Other systems cannot trace orphans, so descendants are noted while they still have parents.
     seen: set[psutil.Process] = set()
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
@@ -56,7 +56,7 @@ def _descendants() -> set[psutil.Process]:
 
 
 def _end(seen: set[psutil.Process]) -> None:
-    # Again and again, since one may start another just before it dies.
+    # This repeats, since a process may start another just before it dies.
     for _ in range(20):
         processes = {each for each in seen if each.is_running()} | _descendants()
         if not processes:

@@ -17,7 +17,6 @@ from typer.testing import CliRunner
 
 from fedmoo_app.cli.main import app
 from fedmoo_app.flower.exposure import exposure_warnings
-from fedmoo_app.launch import eager_supernode
 from fedmoo_app.launch.keys import KeyFolder
 
 
@@ -55,16 +54,16 @@ def test_each_side_gets_only_its_own_secrets_and_a_second_call_adds_a_site(tmp_p
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--host", "a.org; return 200"], "is no host name"),
-        (["--host", "::1%x;\nreturn 200"], "is no host name"),
-        (["--host", "fe80::1%eth0"], "is no host name"),
-        (["--host", "a.org\n"], "is no host name"),
-        (["--host", "\u212a.org"], "is no host name"),
-        (["--host=-a.org"], "is no host name"),
-        (["--host", "10.0.0.256"], "is no host name"),
+        (["--host", "a.org; return 200"], "is not a host name"),
+        (["--host", "::1%x;\nreturn 200"], "is not a host name"),
+        (["--host", "fe80::1%eth0"], "is not a host name"),
+        (["--host", "a.org\n"], "is not a host name"),
+        (["--host", "\u212a.org"], "is not a host name"),
+        (["--host=-a.org"], "is not a host name"),
+        (["--host", "10.0.0.256"], "is not a host name"),
         (["--site", "a\nb"], "cannot name a key file"),
         (["--site", "../up"], "cannot name a key file"),
-        (["--venv", "/opt/$(id)"], "is no absolute path of plain"),
+        (["--venv", "/opt/$(id)"], "is not an absolute path of plain"),
         (["--port", "8000"], "the SuperLink's own"),
     ],
 )
@@ -164,7 +163,7 @@ FAULTS = {
     "node config: name=.*no comma": lambda link: resaved(link, 'name = "a, b"\ndata-path = "x"'),
     "key: .*`name` must be": lambda link: (link.folder / "sites/north.key").unlink(),
     "key: .*north.key is damaged": lambda link: (link.folder / "sites/north.key").write_text("x"),
-    "certificate: .*not vouched for": other_authority,
+    "certificate: .*cannot be verified": other_authority,
     "connection: cannot read .*ca.crt": lambda link: (link.folder / "ca.crt").unlink(),
     "connection: cannot reach .*refused": closed_port,
     "connection: .*cannot reach the SuperLink": lambda link: setattr(link, "fleet", 502),
@@ -214,13 +213,3 @@ def test_the_server_is_warned_of_a_control_api_beyond_loopback(link):
     assert "listens on 0.0.0.0, port 8000" in warning
     link.health = 200
     assert "WRONG control API" in fedmoo("check-server", "--folder", link.folder).output
-
-
-def test_a_node_looks_for_messages_often_only_after_it_has_worked(clock, monkeypatch):
-    monkeypatch.setattr(eager_supernode, "time", clock)
-    pauses, lengths = eager_supernode.Pauses(), []
-    for asked in (3, 0.5, *[3] * 40):
-        before = clock.now
-        pauses.sleep(asked)
-        lengths.append(round(clock.now - before, 2))
-    assert lengths == [3, 0.05, *[0.3] * 34, *[3] * 6]

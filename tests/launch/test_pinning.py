@@ -13,6 +13,7 @@ from flwr.supernode.runtime import run_clientapp
 
 from fedmoo_app import FedmooError, client_app
 from fedmoo_app.base.plugins import load_callable
+from fedmoo_app.flower import internals
 from fedmoo_app.launch import checks, eager_supernode, pinned
 from fedmoo_app.launch.deployment import Deployment
 
@@ -62,10 +63,17 @@ def test_a_supernode_that_cannot_be_pinned_does_not_start(started, tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(AttributeError, match="subprocess"):
         patch.delattr(start_client_internal, "subprocess")
         eager_supernode.main()
-    monkeypatch.setattr(pinned.metadata, "version", lambda _: "1.43.0")
+    monkeypatch.setattr(internals.metadata, "version", lambda _: "1.43.0")
     with pytest.raises(SystemExit, match=r"only Flower 1\.42, and 1\.43\.0 is installed"):
         eager_supernode.main()
     assert not started
+
+
+@pytest.mark.parametrize("role", [pinned._superexec, pinned._clientapp, pinned.main])
+def test_no_pinned_role_runs_with_another_flower(started, monkeypatch, role):
+    monkeypatch.setattr(internals.metadata, "version", lambda _: "1.43.0")
+    with pytest.raises(FedmooError, match=r"can pin only Flower 1\.42"):
+        role()
 
 
 def test_every_type_of_task_starts_the_installed_app(started, monkeypatch):
@@ -137,6 +145,6 @@ def test_the_check_tells_whether_a_site_is_set_up_to_be_pinned(tmp_path, monkeyp
     installed.unlink()
     assert finding(folder).startswith("True set up to be pinned")
     link(tmp_path / "pinned/pinned", "/venv/bin/flwr-clientapp")
-    assert "is no link to" in finding(tmp_path / "pinned")
-    monkeypatch.setattr(pinned.metadata, "version", lambda _: "2.0.0")
+    assert "is not a link to" in finding(tmp_path / "pinned")
+    monkeypatch.setattr(internals.metadata, "version", lambda _: "2.0.0")
     assert finding(folder).startswith("False this fedmoo can pin only Flower 1.42")

@@ -74,7 +74,10 @@ def test_a_new_host_needs_a_new_certificate_from_the_same_authority(tmp_path):
 
 @pytest.mark.parametrize(
     ("host", "site", "message"),
-    [("link.example.org:443", "north", "no host name"), ("link", "../north", "cannot name a key")],
+    [
+        ("link.example.org:443", "north", "not a host name"),
+        ("link", "../north", "cannot name a key"),
+    ],
 )
 def test_bad_names_write_nothing(tmp_path, host, site, message):
     with pytest.raises(FedmooError, match=message):
