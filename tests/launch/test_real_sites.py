@@ -107,7 +107,7 @@ def option(command, name):
 def node_command(supervisor, key=None):
     """The command of the supervisor's SuperNode, for another process."""
     command = supervisor.cmdline()
-    command = command[command.index("--superlink") - 3 :]
+    command = command[command.index("-c") - 2 :]
     command[command.index("--port") + 1] = str(free_port())
     if key:
         command[command.index("--auth-supernode-private-key") + 1] = str(key)
