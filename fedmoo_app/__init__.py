@@ -20,7 +20,7 @@ _EXPORTS = {
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
     **dict.fromkeys(("Aggregator", "Contribution"), "fedmoo_app.strategies.aggregators.base"),
-    "Codec": "fedmoo_app.strategies.codecs.base",
+    "Codec": "fedmoo_app.codecs.base",
     "Correction": "fedmoo_app.strategies.corrections",
     "Training": "fedmoo_app.strategies.client_steps",
     "Task": "fedmoo_app.tasks.base",
@@ -55,6 +55,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from fedmoo_app.codecs.base import Codec
     from fedmoo_app.flower.strategy import FedMooStrategy
     from fedmoo_app.launch.api import run
     from fedmoo_app.protocol.arrays import Vector
@@ -64,7 +65,6 @@ if TYPE_CHECKING:
     from fedmoo_app.runs.saved import SavedModel, load_model
     from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
     from fedmoo_app.strategies.client_steps import Training
-    from fedmoo_app.strategies.codecs.base import Codec
     from fedmoo_app.strategies.corrections import Correction
     from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
     from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from fedmoo_app.codecs import CODECS
 from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.augmentation import AUGMENTATIONS
-from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.corrections import CORRECTIONS
 from fedmoo_app.strategies.personalisation import PERSONALISATIONS
 from fedmoo_app.strategies.selectors import SELECTORS

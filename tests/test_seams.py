@@ -12,11 +12,11 @@ from fedmoo_app.backends import build
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.base.registry import Method
+from fedmoo_app.codecs import CODECS, Codec, uplink
+from fedmoo_app.codecs.uplink import UpdateStep
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.strategies import local_training, update_path
+from fedmoo_app.strategies import local_training
 from fedmoo_app.strategies.client_steps import ClientStep
-from fedmoo_app.strategies.codecs import CODECS, Codec
-from fedmoo_app.strategies.update_steps import UpdateStep
 from fedmoo_app.tasks import build as tasks
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.tally import Tally
@@ -164,7 +164,7 @@ def test_update_steps_act_in_order_on_parameters_alone(train, monkeypatch):
         def prepare(self, update, state):
             update *= 2
 
-    monkeypatch.setattr(update_path, "update_steps", lambda codec: (Clip(), Double()))
+    monkeypatch.setattr(uplink, "update_steps", lambda codec: (Clip(), Double()))
     run = train(model="user_code:normed", num_server_rounds=1)
     for reply in run.exchanges[0][1]:
         parameters, buffers = run.server.enrolment.update_path.uploaded(reply.update)

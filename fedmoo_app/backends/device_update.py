@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.strategies.codecs.entropy import Integers, places
-from fedmoo_app.strategies.codecs.lattice import Roundable
+from fedmoo_app.codecs.entropy import Integers, chunk_slices
+from fedmoo_app.codecs.lattice import Roundable
 
 
 class DeviceUpdate(Roundable):
@@ -27,7 +27,7 @@ class DeviceUpdate(Roundable):
         floors = levels.floor()
         floors += levels.sub_(floors) > noise
         numbers = floors.to(torch.int8 if self.largest / step < 126 else torch.int32).cpu().numpy()
-        return (numbers[place].astype(np.int32) for place in places(self.size))
+        return (numbers[place].astype(np.int32) for place in chunk_slices(self.size))
 
 
 def _generator(like: Tensor, rng: np.random.Generator) -> torch.Generator:

@@ -37,3 +37,20 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keep the garbage collector off torch's many objects, both during the import and at exit.
+
+    A SuperNode starts a process for every message, and most of its time goes into imports.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

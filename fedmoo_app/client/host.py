@@ -14,11 +14,11 @@ from fedmoo_app.backends.build import build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
-from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
+from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.frozen_file import FrozenFile
-from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
 from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
@@ -55,10 +55,10 @@ class ClientHost:
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
         self._path = UpdatePath(settings.codecs, layout, beside_server)
-        self._held: HeldModels | None = None
+        self._held: DeltaDecoder | None = None
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
-            self._held = HeldModels(built.copy(), model_files)
+            self._held = DeltaDecoder(built.copy(), model_files)
         self.local = local = LocalTraining(settings.local)
         self._trainer = Trainer(data, local, self._path, first, settings.model, settings.terms)
         self._workers = workers if self.device.type == "cpu" else 1
@@ -80,7 +80,7 @@ class ClientHost:
         try:
             weights = self.downloaded(request.weights)
             mean = None if request.mean is None else self._path.unpack_mean(request.mean)
-        except (LacksError, ValueError) as error:
+        except (MissingReferenceError, ValueError) as error:
             yield from (unreadable(client, error) for client in clients)
             return
         if request.baseline and not len(weights):

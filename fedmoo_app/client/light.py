@@ -15,10 +15,10 @@ from fedmoo_app.backends.rows import Epochs, Indices, Rows
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.machine import has_gpu_driver
 from fedmoo_app.base.seeds import integer_seed
-from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
-from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
+from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.site_terms import demands_privacy
 from fedmoo_app.client.uploads import Uploader
+from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.kernels.architecture import Architecture
 from fedmoo_app.kernels.stacked import architecture_of
@@ -95,13 +95,13 @@ class LightHost:
         layout = Layout((Entry("weights", (architecture.parameters,), Role.SHARED),))
         self._path, self._held = UpdatePath(settings.codecs, layout), None
         if self._path.sends_differences:
-            self._held = HeldModels(stack.first_weights(integer_seed(self._seed, "model")), files)
+            self._held = DeltaDecoder(stack.first_weights(integer_seed(self._seed, "model")), files)
 
     def answer(self, request: Request) -> Reply:
         reply, work = Reply(self._client), request.work[self._client]
         try:
             weights = downloaded(request.weights, self._path, self._held)
-        except (LacksError, ValueError) as error:
+        except (MissingReferenceError, ValueError) as error:
             return unreadable(self._client, error)
         try:
             with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.norms import length_of
+from fedmoo_app.codecs.base import pack_codes
 from fedmoo_app.privacy.graph import is_good, threshold_of
 from fedmoo_app.privacy.keys import KeyPair, split
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
@@ -17,7 +18,6 @@ from fedmoo_app.privacy.shamir import SEED_BYTES, new_seed
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE, Reply, Request
 from fedmoo_app.protocol.protection import Keyed, Keying, Masking, Offering, Unmasking
-from fedmoo_app.strategies.codecs.base import pack_codes
 
 _LOST = "it has lost the secrets of this round"
 

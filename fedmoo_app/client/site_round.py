@@ -7,8 +7,8 @@ from dataclasses import replace
 from safetensors.torch import save
 
 from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.client.downloads import ModelFiles
 from fedmoo_app.client.frozen_file import FrozenFile
-from fedmoo_app.client.held_models import ModelFiles
 from fedmoo_app.client.host import ClientHost
 from fedmoo_app.client.kept_state import KeptState
 from fedmoo_app.client.site_data import model_at, options_at

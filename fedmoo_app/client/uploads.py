@@ -8,12 +8,12 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.masking import Masker, as_words
+from fedmoo_app.codecs.lattice import Roundable
 from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOISED, WITHIN, Reply, Request
 from fedmoo_app.protocol.protection import Terms
-from fedmoo_app.strategies.codecs.lattice import Roundable
 from fedmoo_app.strategies.update_path import UpdatePath
 
 

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower import wire
-from fedmoo_app.flower.foreign_privacy import explained
+from fedmoo_app.flower.internals import NODE_UNAVAILABLE, explained, is_simulation, overridden_keys
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
 _RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2.0
@@ -20,8 +20,6 @@ _RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2
 _PULL_SECONDS = 0.5
 _MOST_TRIES = 10
 _LONGEST_REASON = 600
-# Flower's code for the reply that a SuperLink makes for a node that has died.
-_NODE_UNAVAILABLE = 5
 OFFLINE = "it is offline"
 
 _Answer = TypeVar("_Answer")
@@ -30,10 +28,9 @@ _Answer = TypeVar("_Answer")
 class Channel:
     def __init__(self, grid: Grid, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._grid, self._should_stop = grid, should_stop
-        self.on_ray = grid.run.primary_task_type == "flwr-simulation"
+        self.on_ray = is_simulation(grid)
         self._pulls: dict[str, Future[dict[str, Message]]] = {}
-        # The keys that `--run-config` named.
-        self.overridden = set(getattr(grid.run, "override_config", ()))
+        self.overridden = overridden_keys(grid)
 
     def online(self) -> dict[int, str]:
         """When each node last connected. With a key, a node keeps its id across restarts."""
@@ -112,7 +109,7 @@ def by_request(replies: Iterable[Message]) -> dict[str, Message]:
 def opened(kind: type[wire.Kind], reply: Message) -> wire.Kind | str:
     """The content of a reply, or the reason that there is none."""
     if reply.has_error():
-        if reply.error.code == _NODE_UNAVAILABLE:
+        if reply.error.code == NODE_UNAVAILABLE:
             return OFFLINE
         return one_line(explained(reply.error.reason or f"Flower error {reply.error.code}"))
     try:

@@ -3,16 +3,13 @@
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained, machine_limits_explained
+from fedmoo_app.base.machine import importing_torch
 from fedmoo_app.flower import site_node, wire
 from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
-from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
+from fedmoo_app.flower.internals import CLIENT_APP_ERROR, refuse_flowers_privacy
 from fedmoo_app.flower.messages import Greeting, Introduction, ReplyMessage, RequestMessage
 from fedmoo_app.flower.shared_memory import OUT_OF_REACH, SharedExchange
-from fedmoo_app.flower.startup import importing_torch
 from fedmoo_app.records.site_config import is_site, site_name
-
-# Flower's code for an error that the ClientApp itself reports.
-_CLIENT_APP_ERROR = 2
 
 
 def introduce(message: Message, context: Context) -> Message:
@@ -41,7 +38,7 @@ def work(message: Message, context: Context) -> Message:
             answer = _as_site if is_site(context.node_config) else _as_host
             return Message(answer(message.content, context), reply_to=message)
     except FedmooError as error:
-        return Message(Error(_CLIENT_APP_ERROR, str(error)), reply_to=message)
+        return Message(Error(CLIENT_APP_ERROR, str(error)), reply_to=message)
 
 
 def _as_site(content: RecordDict, context: Context) -> RecordDict:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import importing_torch
 from fedmoo_app.client import light
 from fedmoo_app.client.data_watch import DataWatch
-from fedmoo_app.client.held_models import ModelFiles
+from fedmoo_app.client.downloads import ModelFiles
 from fedmoo_app.client.kept_state import KeptState, finish_run, reopen_run
 from fedmoo_app.client.masking import answer_keying
 from fedmoo_app.client.site import Site
@@ -29,7 +30,6 @@ from fedmoo_app.flower.messages import (
     NodeSettings,
     RequestMessage,
 )
-from fedmoo_app.flower.startup import importing_torch
 from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config

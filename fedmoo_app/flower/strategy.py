@@ -14,7 +14,7 @@ from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.errors import SettingError, machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.flower.channel import Channel
-from fedmoo_app.flower.foreign_privacy import refuse_flowers_privacy
+from fedmoo_app.flower.internals import refuse_flowers_privacy
 from fedmoo_app.flower.session import connect, with_arrivals
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import Dispatch, MessageTransport

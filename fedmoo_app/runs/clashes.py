@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from fedmoo_app.base.cost import rounded_up
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import is_none
+from fedmoo_app.codecs import build_codec, build_downlink_codec
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.attacks import parse_attack
-from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.strategies.selectors.base import Selector

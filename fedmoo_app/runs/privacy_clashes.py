@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs import build_codec
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.clashes import terms_of
 from fedmoo_app.server.protection import may_act_on_scores
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.attacks import parse_attack
-from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import selector_class

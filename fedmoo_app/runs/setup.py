@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs.step_size import RateControlledStep, StepSize
 from fedmoo_app.data.client_costs import ClientCosts, load_costs
 from fedmoo_app.data.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
@@ -19,9 +20,7 @@ from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.privacy_clashes import is_defended
 from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.warm_start import start_from
-from fedmoo_app.server.differences import DifferenceDownlink
-from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
-from fedmoo_app.server.downloads import Downlink
+from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
@@ -160,10 +159,10 @@ class Setup:
         if not self.path.sends_differences:
             return Downlink(self.path, settings.seed)
         if settings.pace_mb and self.path.steers_downloads:
-            return DifferenceDownlink(self.model, enrolment, SteeredStep(settings.saved_step))
+            return DeltaDownlink(self.model, enrolment, RateControlledStep(settings.saved_step))
         staleness = n_ac / receivers(n_ac, enrolment.n_sc, settings.downlink)
-        step = DownlinkStep(self.path.downlink_codec.step, settings.saved_step, staleness)
-        return DifferenceDownlink(self.model, enrolment, step)
+        step = StepSize(self.path.downlink_codec.step, settings.saved_step, staleness)
+        return DeltaDownlink(self.model, enrolment, step)
 
 
 def set_up(settings: Settings, federation: Federation | None = None) -> Setup:

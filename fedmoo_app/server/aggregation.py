@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from fedmoo_app.base.norms import length_of
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import WITHIN, Reply
@@ -18,7 +19,6 @@ from fedmoo_app.server.secure_sum import Sum
 from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
 from fedmoo_app.strategies.aggregators.robust import Robust, median
 from fedmoo_app.strategies.selectors.base import Cohort
-from fedmoo_app.strategies.update_path import Update
 from fedmoo_app.strategies.vectors import add_scaled, as_vector
 
 

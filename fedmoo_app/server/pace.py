@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fedmoo_app.codecs.lattice import coarseness_for
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.codecs.lattice import coarseness_for
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.update_path import UpdatePath
 

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.server.replies import CheckedReply
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.selectors.enrolment import Clients
-from fedmoo_app.strategies.update_path import Update
 
 
 class MeteredProbe:

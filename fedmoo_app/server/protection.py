@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs import build_codec
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
@@ -21,7 +22,6 @@ from fedmoo_app.server.sum_scale import SumScale
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
-from fedmoo_app.strategies.codecs import build_codec
 from fedmoo_app.strategies.personalisation import Personalisation
 from fedmoo_app.strategies.selectors.base import Cohort, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.server.allowance import Allowance, UploadSizes
 from fedmoo_app.server.cost_limits import CostLimits, Longest
@@ -12,7 +13,6 @@ from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.pace import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.traffic import RoundTraffic
-from fedmoo_app.strategies.codecs.lattice import least_cap
 from fedmoo_app.strategies.selectors.base import Demand, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 

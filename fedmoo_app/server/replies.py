@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmoo_app.base.limits import GROUPS
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import (
@@ -27,7 +28,7 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.strategies.corrections import MEMORY
 from fedmoo_app.strategies.personalisation import LOCAL, PERSONAL
-from fedmoo_app.strategies.update_path import Update, UpdatePath
+from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.tally import Tally
 
 _LARGEST_METRIC = 1e15

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmoo_app.codecs.base import packed_nbytes, unpack_codes
 from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
 from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
 from fedmoo_app.privacy.masks import Figures, Words, wide_size
@@ -28,7 +29,6 @@ from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.protection import Keyed, Keying, Masking, Offering, Unmasking
 from fedmoo_app.server.sum_scale import SumScale
 from fedmoo_app.server.traffic import RoundTraffic
-from fedmoo_app.strategies.codecs.base import packed_nbytes, unpack_codes
 from fedmoo_app.strategies.selectors.base import Cohort
 
 _WRONG_SUM = "the masked sum fails its checksum: it overflowed, or an update or a share was wrong"

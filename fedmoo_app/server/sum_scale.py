@@ -2,10 +2,10 @@
 
 import math
 
+from fedmoo_app.codecs import Codec
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.protection import Masking
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.codecs import Codec
 from fedmoo_app.strategies.selectors.base import Cohort
 
 # A client's step, in root mean squares of its update: under `float32`, and under `lattice`.

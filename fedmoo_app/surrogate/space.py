@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.strategies.codecs.lattice import least_cap
+from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.surrogate.brief import Brief
 from fedmoo_app.surrogate.design_keys import criteria_decay, design_values
 from fedmoo_app.surrogate.designs import Designs

@@ -163,9 +163,9 @@ def test_a_site_that_builds_another_start_is_sent_the_servers(
 ):
     from fedmoo_app.client import host, light
 
-    clean, build = on_grid(make_grid(sites), CONFIG).summary, host.HeldModels
+    clean, build = on_grid(make_grid(sites), CONFIG).summary, host.DeltaDecoder
     for module in (host, light):
-        monkeypatch.setattr(module, "HeldModels", lambda built, files: build(built + 1, files))
+        monkeypatch.setattr(module, "DeltaDecoder", lambda built, files: build(built + 1, files))
     grid = make_grid(sites)
     summary = on_grid(grid, CONFIG).summary
     assert summary["weights_sha256"] == clean["weights_sha256"]

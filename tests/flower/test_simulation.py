@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 import fedmoo_app
 from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.codecs import CODECS
 from fedmoo_app.flower import node, simulation_transport, wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.strategies.aggregators import AGGREGATORS
-from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.strategies.selectors import SELECTORS
 
 

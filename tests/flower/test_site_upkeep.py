@@ -11,15 +11,15 @@ from three_sites import failures
 import fedmoo_app
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.client.held_models import ModelFiles
+from fedmoo_app.client.downloads import ModelFiles
 from fedmoo_app.client.kept_state import KeptState
 from fedmoo_app.client.site_data import options_at
+from fedmoo_app.codecs.deltas import LatticePoint, Origin
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import Introduction
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.records.site_config import parse_site_config
-from fedmoo_app.strategies.codecs.points import LatticePoint, Origin
 
 RUN = {"model": "mlp", "sites": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 3, "device": "cpu"}
 PRIVATE = {"privacy": "client", "epsilon": 100, "schema-from": "a.csv"}
@@ -222,11 +222,11 @@ def test_a_damaged_state_is_never_used(caplog):
 def test_a_damaged_held_model_is_never_used(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(Path("cache").absolute()))
     files, start = ModelFiles("a", "mlp"), Origin(np.ones(3, np.float32))
-    files.keep_start(start)
+    files.keep_origin(start)
     files.keep_point(point := LatticePoint(start, 0.5, np.array([-1, 0, 2], np.int8)))
     for _ in flipped(next(Path("cache").rglob("*.point"))):
-        found = files.point(start, point.tag)
+        found = files.point(start, point.digest)
         assert found is None or found.parameters().tolist() == [0.5, 1, 2]
     for _ in flipped(next(Path("cache").rglob("start"))):
-        found = files.start(start.tag)
+        found = files.origin(start.digest)
         assert found is None or found.parameters.tolist() == [1, 1, 1]

@@ -6,6 +6,7 @@ import pytest
 
 from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.client.masking import Masker, answer_keying
+from fedmoo_app.codecs.base import unpack_codes
 from fedmoo_app.privacy import graph
 from fedmoo_app.privacy.graph import degree_of
 from fedmoo_app.protocol.exchange import Work
@@ -13,7 +14,6 @@ from fedmoo_app.protocol.protection import Keying, Offering
 from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.server import secure_sum
 from fedmoo_app.server.secure_sum import SecureSum
-from fedmoo_app.strategies.codecs.base import unpack_codes
 
 SECURE = {"secure_aggregation": True, "model": "own_methods:softmax", "eval_every": 0}
 SEVEN = SECURE | {"n_ac": 7, "n_sc": 7, "quorum": 0.1}

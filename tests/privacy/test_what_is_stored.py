@@ -71,7 +71,7 @@ def test_the_charge_for_secret_cohorts_bounds_their_true_traffic(downlink_codec)
             nbytes, spend = nbytes + own, spend + own * prices[reply.client] / 1e6
     assert nbytes <= done.ledger.total_bytes < 1.7 * nbytes and spend <= done.ledger.spend
     if downlink_codec == "lattice":
-        assert len(set(done.server._downlink._holdings.held_by(np.arange(60)))) == 1
+        assert len(set(done.server._downlink.encoder.references.versions(np.arange(60)))) == 1
 
 
 @pytest.mark.parametrize("keys", [{"codec": "topk:0.5"}, {"personalise": "ditto"}])

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.server.aggregation import Aggregation, Method
 from fedmoo_app.strategies.aggregators import build_aggregator
-from fedmoo_app.strategies.update_path import Update
 
 
 @pytest.mark.parametrize("total", [1, 2])

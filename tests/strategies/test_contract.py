@@ -5,12 +5,12 @@ import pytest
 from harness import download_lengths
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs import CODECS, build_codec
 from fedmoo_app.contracts import Contract
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.records.settings import run_config
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.aggregators.robust import Robust
-from fedmoo_app.strategies.codecs import CODECS, build_codec
 from fedmoo_app.strategies.corrections import CORRECTIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 

@@ -8,12 +8,12 @@ import torch
 from harness import simulated
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.divfl import greedy_facilities
 from fedmoo_app.strategies.selectors.filfl import double_greedy
-from fedmoo_app.strategies.update_path import Update
 
 
 def probe_of(updates):

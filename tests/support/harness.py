@@ -11,6 +11,7 @@ import fedmoo_app
 from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.build import build_backend
 from fedmoo_app.client.host import ClientHost
+from fedmoo_app.codecs.deltas import Delta, Origin
 from fedmoo_app.data.client_costs import load_costs
 from fedmoo_app.data.federation import Roster, simulate
 from fedmoo_app.data.partitions import is_iid
@@ -22,7 +23,6 @@ from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
-from fedmoo_app.strategies.codecs.points import Difference, Origin
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import UpdatePath
@@ -109,7 +109,7 @@ def download_lengths(done):
         lengths = dict.fromkeys(request.work, request.weights.nbytes)
         if path.sends_differences:
             code = request.weights[: len(request.weights) - 4 * path.buffers]
-            point = Difference.read(code, path.parameters).added_to(start, None)
+            point = Delta.read(code, path.parameters).added_to(start, None)
             for client in request.work:
                 from_held = len(point.packed(held.get(client))) + 4 * path.buffers
                 lengths[client], held[client] = min(lengths[client], from_held), point

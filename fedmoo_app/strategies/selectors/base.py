@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.selectors.class_cover import with_every_class
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
-from fedmoo_app.strategies.update_path import Update
 
 # Each selected client's weight in the round's sum of updates.
 Cohort = dict[int, float]

@@ -93,11 +93,6 @@ class Enrolment:
         """Clients x classes. Where no classes are known, as under privacy, there is one column."""
         return self.roster.label_counts > 0
 
-    @property
-    def update_format(self) -> UpdatePath:
-        """The released name of `update_path`, which users' selectors may read."""
-        return self.update_path
-
     def present(self, pool: Clients, server_round: int) -> Clients:
         """The draws do not depend on the pool, so every selector meets the same absences."""
         if self.presence.min() == 1:
