@@ -14,11 +14,11 @@ from fedmoo_app.backends.build import build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
-from fedmoo_app.client.downloads import downloaded, failed_reply, unreadable
+from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.frozen_file import FrozenFile
-from fedmoo_app.client.held_models import HeldModels, LacksError, ModelFiles
 from fedmoo_app.client.stage import ClientStage, own_answer
 from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
@@ -55,10 +55,10 @@ class ClientHost:
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
         self._path = UpdatePath(settings.codecs, layout, beside_server)
-        self._held: HeldModels | None = None
+        self._held: DeltaDecoder | None = None
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
-            self._held = HeldModels(built.copy(), model_files)
+            self._held = DeltaDecoder(built.copy(), model_files)
         self._stages, self._trainer = stages, Trainer(settings, data, stages, self._path, first)
         self.local = self._trainer.local
         self._workers = workers if self.device.type == "cpu" else 1
@@ -86,7 +86,7 @@ class ClientHost:
                     yield from (Reply(client, failure=LACKS_START) for client in clients)
                     return
             start = self._trainer.received(self.backend, request, weights)
-        except (LacksError, ValueError) as error:
+        except (MissingReferenceError, ValueError) as error:
             yield from (unreadable(client, error) for client in clients)
             return
 

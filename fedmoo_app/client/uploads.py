@@ -6,9 +6,9 @@ import numpy as np
 
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.stage import ClientStage, active
+from fedmoo_app.codecs.lattice import Roundable
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.strategies.codecs.lattice import Roundable
 from fedmoo_app.strategies.update_path import UpdatePath
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import is_none, names_user_code
+from fedmoo_app.codecs import build_codec, build_downlink_codec
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
@@ -13,7 +14,6 @@ from fedmoo_app.stages.base import Ban, Need
 from fedmoo_app.stages.norm_bound import defence_ban
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.robust import Robust
-from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.selectors import SELECTORS, selector_class
 from fedmoo_app.strategies.surveys import Parity, WorstLoss

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.client.stage import ClientStage
+from fedmoo_app.codecs.base import pack_codes
 from fedmoo_app.privacy.graph import is_good, threshold_of
 from fedmoo_app.privacy.keys import KeyPair, split
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
@@ -20,7 +21,6 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE, WITHIN, Reply, Request
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.stages.privacy.client import update_clip
-from fedmoo_app.strategies.codecs.base import pack_codes
 
 _LOST = "it has lost the secrets of this round"
 

@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fedmoo_app.codecs import Codec
+from fedmoo_app.codecs.base import packed_nbytes, unpack_codes
 from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
 from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
 from fedmoo_app.privacy.masks import Figures, Words, wide_size
@@ -30,8 +32,6 @@ from fedmoo_app.protocol.exchange import BadReplyError, Reply, Request, Work
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.strategies.codecs import Codec
-from fedmoo_app.strategies.codecs.base import packed_nbytes, unpack_codes
 from fedmoo_app.strategies.selectors.base import Cohort
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.codecs import build_codec
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.exchange import (
@@ -20,7 +21,6 @@ from fedmoo_app.stages.masks.client import MaskingClient
 from fedmoo_app.stages.masks.secure_sum import SecureSum, SumScale, most_key_bytes
 from fedmoo_app.stages.privacy.stage import Privacy
 from fedmoo_app.strategies.aggregators.base import Contribution
-from fedmoo_app.strategies.codecs import build_codec
 
 if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
