@@ -13,6 +13,7 @@ from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.federation import Roster
 from fedmoo_app.data.readers.delimited import read_delimited
 from fedmoo_app.data.readers.text_table import TextTable
+from fedmoo_app.data.spellings import matched
 
 Values = NDArray[np.float64]
 
@@ -135,7 +136,7 @@ def _columns(table: TextTable) -> dict[str, str]:
 def _row_of_each_client(table: TextTable, column: str, names: Sequence[str]) -> list[int]:
     rows: dict[str, int] = {}
     known = set(names)
-    for row, name in enumerate(table.column(column).tolist()):
+    for row, name in enumerate(matched(table.column(column).tolist(), names)):
         line, number = table.lines[row], finite_number(name.replace(",", "."))
         # Spreadsheets turn client 7 into 7.0 or 07.
         if name not in known and number is not None and number.is_integer():

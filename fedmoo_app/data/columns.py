@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from fedmoo_app.data.content import Table
 from fedmoo_app.data.dataset import Column, rows_by
 from fedmoo_app.data.features import NO_NUMBER, column_of, feature_name, wanted_features
 from fedmoo_app.data.identifiers import TELLING_ROWS
-from fedmoo_app.data.label_copies import repeats_classes, repeats_numbers
+from fedmoo_app.data.label_copies import CopyFinder, refuse_needed_copies
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import (
     MISSING,
@@ -94,18 +94,15 @@ def read_columns(
             notes.append(f"classes of a single row: {listed(single)}")
     reader = _Reader(rows, options, notes)
     columns = tuple(reader.read(name) for name in first.header if name not in non_features)
-    reader.refuse_mixed()
+    columns = reader.copies.applied(columns, names_among(first, options.keep_columns))
+    reader.refuse_mixed(columns)
     left_out = ", ".join(f'"{each.name}" ({each.reason})' for each in columns if each.reason)
     hint = f'. To learn from its text, set text-column="{reader.prose[0]}"' if reader.prose else ""
     if not hint and any(each.is_text and each.reason for each in columns):
         hint = ". To keep a column's values as categories, list it in category-columns"
     wanted = set(map(column_of, wanted_features(rows.tables, options)))
     copies = [each.name for each in columns if each.repeats_label and not each.features]
-    if needed := wanted.intersection(copies):
-        raise FedmooError(
-            f'column "{min(needed)}" repeats the label, but the model reads it. If its value is '
-            "known before the label is, name it in keep-columns"
-        )
+    refuse_needed_copies(columns, wanted)
     if copies or reader.dates:
         hint += f". To keep {listed([*copies, *reader.dates])}, set keep-columns"
     if not (wanted or any(each.features for each in columns)):
@@ -129,6 +126,12 @@ class _Reader:
         self._mixed: list[str] = []
         self.dates: list[str] = []
         self.prose: list[str] = []
+        has_numbers = options.target_kind in ("real", "whole") and not self._is_literal
+        self.copies = CopyFinder(
+            [] if self._is_literal else rows.classes,
+            list(map(rows.numbers, rows.shared_labels)) if has_numbers else [],
+            rows.sites[rows.is_train],
+        )
 
     def read(self, name: str) -> Column:
         spelling = self._first.spellings[name]
@@ -163,12 +166,13 @@ class _Reader:
         self._mixed += [name] if column.features and not (is_number | unfilled).all() else []
         return column
 
-    def refuse_mixed(self) -> None:
+    def refuse_mixed(self, columns: Sequence[Column]) -> None:
         """Names them all, so that one change mends the run."""
-        for table in self._rows.tables if self._mixed else ():
-            name = self._mixed[0]
+        mixed = [each.name for each in columns if each.features and each.name in self._mixed]
+        for table in self._rows.tables if mixed else ():
+            name = mixed[0]
             is_text = np.isnan(table.numbers_or_nan(name)) & ~table.gaps_among_numbers(name)
-            remedy = f'if these are codes, set category-columns="{",".join(self._mixed)}"'
+            remedy = f'if these are codes, set category-columns="{",".join(mixed)}"'
             remedy += ", and if they stand for gaps, name them in missing-values"
             if self._has_stray_commas(table.column(name)[is_text]):
                 remedy = f"other numbers have decimal points, so {COMMA_REMEDY}"
@@ -221,13 +225,10 @@ class _Reader:
                 "drop-columns to leave it out"
             )
         features = (name, feature_name(name, MISSING)) if gaps else (name,)
-        column = Column(name, "numbers", features=features, gaps=gaps)
         if has_codes:
             self._note_codes(name)
-        targets = self._rows.shared_labels if self._options.target_kind in ("real", "whole") else ()
-        is_copy = any(repeats_numbers(numbers, self._rows.numbers(each)) for each in targets)
-        codes = np.unique(numbers, return_inverse=True)[1]
-        return self._unless_copy(column, codes, np.isnan(numbers), is_copy)
+        self.copies.add_numbers(name, numbers)
+        return Column(name, "numbers", features=features, gaps=gaps)
 
     def _note_codes(self, name: str) -> None:
         written = self._rows.of_each(lambda table: table.written_numbers(name))
@@ -271,9 +272,9 @@ class _Reader:
             return Column(name, "unused", "every category is rarer than min-category-rows")
         features = tuple(feature_name(name, value) for value in kept)
         role: Any = "cleared" if name in self._cleared else "categories"
-        column = Column(name, role, features=features, gaps=int(gaps.sum()), is_text=True)
         keys = ranked(respelt(distinct, spelling_key))[1]
-        return self._unless_copy(column, keys[codes], gaps)
+        self.copies.add_categories(name, keys[codes], gaps)
+        return Column(name, role, features=features, gaps=int(gaps.sum()), is_text=True)
 
     def _wanted_categories(self, name: str) -> list[str]:
         prefix = feature_name(name, "")
@@ -287,19 +288,6 @@ class _Reader:
             return np.ones(count, bool)
         found, sizes = np.unique(pairs, return_counts=True)
         return np.isin(np.arange(count), found[sizes >= self._options.min_category_rows] % count)
-
-    def _unless_copy(
-        self, column: Column, codes: np.ndarray, gaps: NDArray[np.bool_], is_copy: bool = False
-    ) -> Column:
-        is_copy = is_copy or any(
-            repeats_classes(codes[rows], gaps[rows], classes[rows])
-            for classes, rows in self._rows.classes
-        )
-        if not is_copy or self._is_literal:
-            return column
-        if column.name in self._kept:
-            return replace(column, repeats_label=True)
-        return Column(column.name, "withheld", "it repeats the label", repeats_label=True)
 
 
 def _are_lists(others: set[str], plain: np.ndarray) -> bool:

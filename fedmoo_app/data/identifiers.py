@@ -1,7 +1,7 @@
 """Tells columns that identify people, rows or days from those that describe them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -55,8 +55,9 @@ _DATE = re.compile(
 _PERSONS_NUMBER = re.compile(rf"({_PEOPLE})_?(nbr|nr|no|num|number|nummer|#)\.?")
 _DATE_HEADING = re.compile(
     r"(?!.*(^|_)(to_date|days|since|until|age|per)(_|$))"
-    r"(.*_)?((birth|start|end|visit|admit|event)?date(time)?|dt|do[bd]|birthday|timestamp"
-    r"|[a-z]*datum|fecha)\d*(_.*)?"
+    r"(?!.*(candi|man|vali|soli|liqui|commo|io|[a-z]to)date)"
+    r"(.*_)?([a-z]*(date(time)?|timestamp|datum)|date(of[a-z]+|[a-z]+ed)|dt|do[bd]|birthday|fecha)"
+    r"\d*(_.*)?"
 )
 # These head amounts too, so only the serial numbers of recent days count under them.
 _TIME_HEADING = re.compile(
@@ -67,23 +68,81 @@ _PROBED_VALUES, _LONGEST_PROBED = 1000, 80
 # Rating scales such as "Strongly Agree" have up to seven steps.
 _TELLING_NAMES = 8
 _PLAIN_PEOPLE = "patient|participant|subject|speaker|writer|respondent"
-_PEOPLE = (
-    f"{_PLAIN_PEOPLE}|patienten|pt|pat|subj|usubj|person|individual|customer|cust|client|user|"
-    "member|employee|student|author|donor|child|animal|household"
+_STUDIED = f"{_PLAIN_PEOPLE}|patienten|pt|pat|subj|usubj|student"
+# These may also be whoever entered the row, or another party to it.
+_OTHER_PEOPLE = (
+    "person|individual|customer|cust|client|user|member|employee|author|donor|child|animal|"
+    "household"
 )
-PERSONS_ID = re.compile(
-    rf"(.*_)?({_PEOPLE})\.?_?(id|uid|uuid|no|nr|nbr|num|number|nummer|code|key|name|#)\.?"
-    rf"|id_({_PEOPLE})|mrn|ssn|pid"
+_NUMBER = r"(no|nr|nbr|num|number|nummer|#)\.?"
+_KEY = (
+    rf"((id|uid|uuid|guid|identifier|ref|reference|hash|mrn|pseudonym)\.?(_?{_NUMBER})?|{_NUMBER})"
 )
+
+
+def _id_of(nouns: str) -> str:
+    return rf"(.*_)?({nouns})\.?_?({_KEY}|code|key)|id_({nouns})"
+
+
+_STUDIED_ID = (
+    rf"{_id_of(_STUDIED)}|(.*_)?(mrn|ssn)(_?{_KEY})?|pid"
+    rf"|(.*_)?(nhs|social_?security|(medical|health|med)_?rec(ord)?)_?{_KEY}"
+)
+_NAME = rf"(.*_)?({_STUDIED}|{_OTHER_PEOPLE})\.?_?name\.?"
+PERSONS_ID = re.compile(f"{_STUDIED_ID}|{_id_of(_OTHER_PEOPLE)}|{_NAME}")
 # Such a heading may as well stand above "yes" and "no".
-PERSON = re.compile(_PEOPLE)
+PERSON = re.compile(f"{_STUDIED}|{_OTHER_PEOPLE}")
 SURELY_PERSON = re.compile(f"{_PLAIN_PEOPLE}|id")
+# With few values, such a column is a count or a birth order.
+MAYBE_COUNT = re.compile(rf"(.*_)?(child|member|household|author|employee)_?{_NUMBER}")
+_RECORD_IDS = [
+    re.compile(rf"(.*_)?({nouns})\.?_?{_KEY}|id_({nouns})")
+    for nouns in ("case|chart", "record|account|registration", "study")
+]
+_RECORD_ID = re.compile("|".join(each.pattern for each in _RECORD_IDS))
+_OCCASION = (
+    "hour|day|week|month|quarter|year|date|time|period|wave|round|cycle|step|frame|visit|session|"
+    "trial|item|question"
+)
+_OCCASION_ID = re.compile(_id_of(_OCCASION))
+_OTHER_KEY = re.compile(rf".+_{_KEY}|.+(number|nummer|#)|.{(3,)}nr|identifier|hash")
+_QUANTITY = re.compile(
+    r"(.*_)?(total|mean|average|avg|max|min|copy|atomic|mass|wave|mach|reynolds|octane)_?(.*_)?"
+    + _NUMBER
+)
+# Headings by how surely they name the subject, the surest first.
+_PRECEDENCE = [
+    re.compile(f"{_STUDIED_ID}|{_PLAIN_PEOPLE}"),
+    re.compile(f"{_id_of(_OTHER_PEOPLE)}|{PERSON.pattern}|id|{_RECORD_ID.pattern}"),
+    re.compile(_NAME),
+]
 
 
-def by_heading(header: Sequence[str]) -> str:
+def precedence(column: str) -> int:
+    """Of identifiers that could name the subject, the lowest is preferred."""
+    ranks = (rank for rank, pattern in enumerate(_PRECEDENCE) if pattern.fullmatch(column))
+    return next(ranks, len(_PRECEDENCE) + bool(_OCCASION_ID.fullmatch(column)))
+
+
+def is_record_id(column: str) -> bool:
+    return bool(_RECORD_ID.fullmatch(column))
+
+
+def is_numbering(column: str) -> bool:
+    """As folder_no is, but not week_number or copy_number."""
+    is_other = _OCCASION_ID.fullmatch(column) or _QUANTITY.fullmatch(column)
+    return bool(_OTHER_KEY.fullmatch(column)) and not (is_other or column.endswith("_id"))
+
+
+def by_heading(header: Sequence[str], site_columns: Collection[str] = ()) -> str:
     """The column that names each row's subject, going by the headings alone."""
-    headings = (filter(pattern.fullmatch, header) for pattern in (PERSONS_ID, SURELY_PERSON))
-    return next((name for names in headings for name in names), "")
+    people = [n for n in header if PERSONS_ID.fullmatch(n) or SURELY_PERSON.fullmatch(n)]
+    people = [n for n in people if not (MAYBE_COUNT.fullmatch(n) and "child" in n)]
+    # A bare "id" may number the rows, and a bare "subject" may be a topic.
+    people.sort(key=lambda name: (not PERSONS_ID.fullmatch(name), precedence(name)))
+    others = [name for name in header if name not in site_columns]
+    records = (name for pattern in _RECORD_IDS for name in filter(pattern.fullmatch, others))
+    return people[0] if people else next(records, "")
 
 
 def is_plain_identifier(column: str) -> bool:
@@ -111,8 +170,9 @@ def may_identify(column: str, values: np.ndarray) -> bool:
 
 
 def numbers_people(column: str, values: np.ndarray) -> bool:
-    """As patient_nbr does. With few values, such a column may be a count."""
-    return bool(_PERSONS_NUMBER.fullmatch(column)) and len(np.unique(values)) >= TELLING_ROWS
+    """As patient_nbr and case_no do. With few values, such a column may be a count."""
+    is_named = _PERSONS_NUMBER.fullmatch(column) or MAYBE_COUNT.fullmatch(column)
+    return bool(is_named or is_record_id(column)) and len(np.unique(values)) >= TELLING_ROWS
 
 
 def are_serial_dates(column: str, spelling: str, values: np.ndarray) -> np.ndarray:

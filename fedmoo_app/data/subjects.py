@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,16 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Content, Table
 from fedmoo_app.data.dataset import Dataset, rows_by
 from fedmoo_app.data.identifiers import (
+    MAYBE_COUNT,
     PERSON,
     PERSONS_ID,
     SURELY_PERSON,
     TELLING_ROWS,
     by_heading,
     is_named_identifier,
+    is_numbering,
+    is_record_id,
+    precedence,
 )
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import is_gap, normalise_name, ranked
@@ -30,6 +34,10 @@ _CODE = re.compile(r"(.*_)?(type|category|class|source|status|disposition|group|
 _LEAST_PEOPLE = 5
 # Of the rows. A value that has more is a code, and no identifier.
 _LARGEST_SHARE = 0.1
+# The middle half of the rows has about half of an identifier's values, and a quarter of a count's.
+_LEAST_SPREAD = 1 / 3
+# Sites that number their own subjects share this much of their numbers, and leave few unused.
+_LEAST_OVERLAP, _LEAST_DENSITY = 0.25, 0.1
 
 Keys = NDArray[np.int64]
 
@@ -43,6 +51,8 @@ class Subjects(NamedTuple):
     column: str = ""
     keys: Keys = np.empty(0, np.int64)
     are_clients: bool = False
+    # Under privacy no row may tell whether a folder's sites share their identifiers.
+    only_within_sites: bool = False
 
 
 def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects:
@@ -61,21 +71,27 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
     if not options.is_private:
         # Under privacy, a run's key could otherwise part one subject into single rows.
         tables = [TypedTable(table, options.table.missing_values) for table in tables]
-    files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     if given or options.is_private:
-        column = given or by_heading(shared)
+        dropped = names_among(tables[0], options.drop_columns)
+        column = given or by_heading(
+            shared, content.non_features - dropped - {*content.target_names}
+        )
     else:
-        features = [name for name in shared if name not in content.target_names]
-        column = next(_repeating(tables, features, files * len(sites) + sites, options), "")
+        files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+        names = [name for name in shared if name not in content.target_names]
+        column = _chosen(_candidates(tables, names, files, sites, options), names)
     if not column:
         return Subjects()
     if options.is_private and column in content.target_names:
         problem = "is also the label, which may not decide whose rows are protected together"
         raise SettingError("subject-column", column, problem, "none")
-    keys = _keys(np.concatenate([table.column(column) for table in tables]))
-    if all(np.ptp(keys[rows]) == 0 for rows in rows_by(sites)):
+    text = np.concatenate([table.column(column) for table in tables])
+    keys = _keys(text)
+    if _nests(sites, keys):
         return Subjects(column, are_clients=True)
-    return Subjects(column, keys)
+    if content.pieces[0].owner and not options.is_private and _is_per_site(text, keys, sites):
+        keys = np.where(keys < 0, keys, keys + sites)
+    return Subjects(column, keys, only_within_sites=options.is_private)
 
 
 def further_identifiers(content: Content, subjects: Subjects, options: ReadOptions) -> list[str]:
@@ -84,48 +100,118 @@ def further_identifiers(content: Content, subjects: Subjects, options: ReadOptio
     if table is None or options.has_second_rules:
         return []
     kept = names_among(table, options.cleared_columns)
+    people = [n for n in table.header if PERSONS_ID.fullmatch(n) and not n.endswith("name")]
+    if options.is_private:
+        people += filter(is_record_id, table.header)
+    else:
+        people = [name for name in people if not MAYBE_COUNT.fullmatch(name)]
     return [
         name
         for name in table.header
-        if (name == subjects.column or (PERSONS_ID.fullmatch(name) and not name.endswith("name")))
+        if (name == subjects.column or name in people)
         and not (name in kept or name in content.non_features)
         and not is_named_identifier(name, table.spellings[name])
     ]
 
 
-def _repeating(
-    tables: Sequence[Table], names: Sequence[str], parts: Keys, options: ReadOptions
-) -> Iterator[str]:
-    """Identifiers whose values repeat: people's first, then the others, the coarsest first.
-
-    `parts` numbers each file's share of each site, where a row counter may start again.
-    """
-    others, categories = [], names_among(tables[0], options.category_columns)
-    for name in sorted(names, key=lambda name: not PERSONS_ID.fullmatch(name)):
+def _candidates(
+    tables: Sequence[Table], names: Sequence[str], files: Keys, sites: Keys, options: ReadOptions
+) -> dict[str, Keys]:
+    """The identifiers whose values repeat, with their keys."""
+    # A row counter may start again in each file's share of each site.
+    parts = files * len(sites) + sites
+    found, categories = {}, names_among(tables[0], options.category_columns)
+    features = categories | names_among(tables[0], options.keep_columns)
+    for name in names:
         is_id = is_named_identifier(name, tables[0].spellings[name]) and not _CODE.fullmatch(name)
-        if not (is_id or PERSONS_ID.fullmatch(name) or PERSON.fullmatch(name)):
+        is_id = is_id or is_record_id(name)
+        is_person = _is_person(name)
+        if not (is_id or is_person or (is_numbering(name) and name not in features)):
             continue
         text = np.concatenate([table.column(name) for table in tables])
         keys = _keys(text)
-        counts = np.unique(keys, return_counts=True)[1]
-        pairs = len(np.unique(np.column_stack([parts, keys]), axis=0))
+        counts = np.unique(keys[keys >= 0], return_counts=True)[1]
+        repeats = len(np.unique(np.column_stack([parts, keys]), axis=0)) < len(keys)
         if PERSONS_ID.fullmatch(name):
-            if pairs < len(keys) or (counts.max() > 1 and not _counts_rows(text, parts)):
-                yield name
-        elif pairs == len(keys) or name in categories:
+            repeats = repeats or (counts.max(initial=0) > 1 and not _counts_rows(text, parts))
+            fits = len(counts) >= TELLING_ROWS or not MAYBE_COUNT.fullmatch(name)
+        elif name in categories:
             continue
-        elif PERSON.fullmatch(name):
+        elif is_person or name == "id":
             are_coded = all(re.search("[0-9]", each) for each in set(text.tolist()) - {""})
             is_plain = SURELY_PERSON.fullmatch(name) and (are_coded or name != "subject")
-            if len(counts) >= (
+            fits = len(counts) >= (
                 _LEAST_PEOPLE if is_plain else TELLING_ROWS if are_coded else np.inf
-            ):
-                yield name
-        elif len(counts) >= (_LEAST_PEOPLE if name == "id" else TELLING_ROWS) and (
-            name == "id" or counts.max() <= _LARGEST_SHARE * len(keys)
-        ):
-            others.append((len(counts), name))
-    yield from (name for _, name in sorted(others))
+            )
+        else:
+            is_code = counts.max(initial=0) > _LARGEST_SHARE * len(keys) and not is_record_id(name)
+            fits = len(counts) >= TELLING_ROWS and not (is_code or _nests(sites, keys))
+            fits = fits and (is_id or not _are_quantities(tables, name))
+        if repeats and fits:
+            found[name] = keys
+    return found
+
+
+def _chosen(candidates: dict[str, Keys], header: Sequence[str]) -> str:
+    """The surest heading wins, and among equals the column that keeps the others together."""
+    if not candidates:
+        return ""
+    counts = {name: len(np.unique(keys[keys >= 0])) for name, keys in candidates.items()}
+
+    def holding(inner: Sequence[str], names: Sequence[str]) -> list[str]:
+        found = [n for n in names if all(_nests(candidates[i], candidates[n]) for i in inner)]
+        return sorted(found, key=counts.__getitem__)
+
+    first = min(map(precedence, candidates))
+    best = [name for name in candidates if precedence(name) == first]
+    if outer := holding(best, best):
+        chosen = outer[0]
+    elif any(_is_person(name) or is_record_id(name) or name == "id" for name in best):
+        # There are more customers than clerks who serve them.
+        chosen = max(best, key=counts.__getitem__)
+    elif any(PERSONS_ID.fullmatch(name) and not precedence(name) for name in header):
+        return ""  # each row is another person's
+    else:
+        problem = (
+            f"must say which of the identifiers {listed(best)} names the subjects, since each "
+            'repeats and none groups the others. With "none", every row stands alone'
+        )
+        raise SettingError("subject-column", "", problem, max(best, key=counts.__getitem__))
+    # An "id" may number recordings, several of which are of one case.
+    return chosen if _is_person(chosen) else holding([chosen], [chosen, *candidates])[0]
+
+
+def _is_person(name: str) -> bool:
+    return bool(PERSONS_ID.fullmatch(name) or PERSON.fullmatch(name))
+
+
+def _nests(inner: Keys, outer: Keys) -> bool:
+    """Whether rows that share an inner key always share the outer one."""
+    order = np.argsort(inner, kind="stable")
+    return not np.diff(outer[order])[np.diff(inner[order]) == 0].any()
+
+
+def _are_quantities(tables: Sequence[Table], name: str) -> bool:
+    """Measurements have fractions, and counts crowd around their usual value."""
+    numbers = np.concatenate([table.numbers_or_nan(name) for table in tables])
+    values, ranks = np.unique(numbers[np.isfinite(numbers)], return_inverse=True)
+    if len(values) < TELLING_ROWS:
+        return False
+    low, high = np.quantile(ranks, [0.25, 0.75])
+    return bool((values % 1).any() or high - low < _LEAST_SPREAD * len(values))
+
+
+def _is_per_site(text: np.ndarray, keys: Keys, sites: Keys) -> bool:
+    """Whether sites number their own subjects. Long codes that coincide are of one subject."""
+    endings = [re.search("[0-9]{1,18}$", each) for each in set(text[keys >= 0].tolist())]
+    numbers = {int(ending[0]) for ending in endings if ending}
+    if not numbers or len(numbers) < _LEAST_DENSITY * max(
+        len(endings), max(numbers) - min(numbers)
+    ):
+        return False
+    sizes = [len(np.unique(keys[rows][keys[rows] >= 0])) for rows in rows_by(sites)]
+    shared = sum(sizes) - len(np.unique(keys[keys >= 0]))
+    return shared > _LEAST_OVERLAP * (sum(sizes) - max(sizes))
 
 
 def _keys(text: np.ndarray) -> Keys:
@@ -151,9 +237,12 @@ def _counts_rows(text: np.ndarray, parts: Keys) -> bool:
 
 def seen_in_training(content: Content, subjects: Subjects, is_test: NDArray[np.bool_]) -> Keys:
     """The test rows whose subject trains too, as it may where the data bring their own split."""
-    if not len(subjects.keys):
-        return subjects.keys
-    seen = np.flatnonzero(np.isin(subjects.keys[is_test], subjects.keys[~is_test]))
+    if not len(keys := subjects.keys):
+        return keys
+    if subjects.only_within_sites:
+        sites = ranked(np.concatenate([np.full(len(p.labels), p.owner) for p in content.pieces]))[1]
+        keys = np.where(keys < 0, keys, keys + sites)
+    seen = np.flatnonzero(np.isin(keys[is_test], keys[~is_test]))
     if not len(seen):
         return seen
     texts = [piece.table.column(subjects.column) for piece in content.pieces if piece.table]

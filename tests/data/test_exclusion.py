@@ -52,3 +52,23 @@ def test_nor_do_those_of_a_real_site(make_grid, on_grid, tmp_path, keys):
     odd = schema(True)
     assert odd.feature_names == ("dose", "arm=x", "arm=y") and 4.8 < odd.mean[0] < 5.2
     assert keys or odd == schema(False)
+
+
+def test_their_rows_are_not_blamed_on_rare_classes(fit, tmp_path):
+    table = wards(tmp_path, False)
+    keys = {"partition": "site:ward", "excluded_clients": "c", "n_ac": 2, "n_sc": 2}
+    keys |= {"dataset": tmp_path / "all.csv", "num_server_rounds": 1, "min_category_rows": 5}
+    assert "Classes that the model lacks" not in " ".join(fit(**keys)["notes"])
+    table.loc[:2, "label"] = 2
+    table.to_csv(tmp_path / "all.csv", index=False)
+    assert "Classes that the model lacks leave 3 rows unused." in fit(**keys)["notes"]
+
+
+def test_a_client_may_be_named_in_any_spelling(fit, tmp_path):
+    wards(tmp_path, True)
+    (tmp_path / "costs.csv").write_text("client,price\nA,1\nb.,2\nC,3\n")
+    keys = {"dataset": tmp_path / "all.csv", "partition": "site:ward", "n_ac": 1, "n_sc": 1}
+    keys |= {"client_costs": str(tmp_path / "costs.csv"), "num_server_rounds": 1}
+    usual = fit(excluded_clients="c", required_clients="b", **keys)
+    other = fit(excluded_clients="C", required_clients="B", **keys)
+    assert other["weights_sha256"] == usual["weights_sha256"] and other["test_samples"] < 130

@@ -98,3 +98,13 @@ def test_a_simulation_keeps_rare_categories_unless_told_otherwise():
     write("t.csv", patients(blood=["A"] * 30 + ["B"] * 16 + ["AB"] * 2))
     assert "blood=AB" in loaded("t.csv").feature_names
     assert loaded("t.csv", min_category_rows=5).feature_names[1:] == ("blood=A", "blood=B")
+
+
+@pytest.mark.parametrize("name", ["orderdate", "dischargedate", "followupdate", "dateofbirth"])
+def test_a_date_is_known_by_a_heading_without_spaces(name):
+    assert not is_used(name, [45000 + 7 * n for n in range(41)])
+
+
+@pytest.mark.parametrize("name", ["salestodate", "votes_for_candidate", "mandate"])
+def test_other_words_that_end_in_date_are_no_dates(name):
+    assert is_used(name, [45000 + 7 * n for n in range(41)])

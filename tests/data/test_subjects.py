@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from table_files import loaded, site
+from table_files import loaded, of_sites, site
 
 import fedmoo_app
 from fedmoo_app import FedmooError
 from fedmoo_app.data.agreement import federate
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.privacy.statistics import Statistics
 from fedmoo_app.protocol.statistics import Channel, Query
 from fedmoo_app.runs.federations import simulated
@@ -81,7 +83,11 @@ def test_labels_drawn_by_coin_score_like_a_coin(saved, fit):
 
 @pytest.mark.parametrize(
     "column",
-    ["PatientID", "patient_nbr", "subject#", "Subject", "MRN", "Pat. No.", "id", "case_id"],
+    [
+        *("PatientID", "patient_nbr", "subject#", "Subject", "MRN", "Pat. No.", "id", "case_id"),
+        *("Medical Record Number", "NHS Number", "case_no", "CaseNo", "patient_mrn", "Patient Ref"),
+        *("patient_identifier", "patient_hash", "Hospital Number", "folder_ref", "child_number"),
+    ],
 )
 def test_it_recognises_an_identifier_whose_values_repeat(saved, column):
     table = visits(column=column).assign(encounter_id=range(360), admission_type_id=[1, 2, 3] * 120)
@@ -104,6 +110,133 @@ def test_it_recognises_an_identifier_whose_values_repeat(saved, column):
 )
 def test_codes_and_row_numbers_are_no_subjects(saved, other):
     assert not loaded(saved(visits().drop(columns="patient_id").assign(**other))).subject_column
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("child_number", np.arange(360) % 4 + 1),
+        ("household_number", np.arange(360) % 7 + 1),
+        ("week_number", np.arange(360) % 52 + 1),
+        ("copy_number", np.arange(360) % 40),
+        ("cell_number", np.random.default_rng(0).poisson(60, 360)),
+        ("exhaled_no", np.arange(360) % 50 / 10),
+    ],
+)
+def test_counts_and_measurements_stay_features(saved, name, values):
+    dataset = loaded(saved(visits().drop(columns="patient_id").assign(**{name: values})))
+    assert not dataset.subject_column and name in dataset.feature_names
+
+
+def identified(**kinds):
+    """`visits` with columns that follow the person, a pair of them, the row, or chance."""
+    table = visits(120).drop(columns="patient_id")
+    person, rng = table.m0.astype(int), np.random.default_rng(1)
+    values = {
+        "person": person + 100,
+        "pair": person // 2,
+        "visit": person * 10 + np.arange(len(table)) % 2,
+        "row": np.arange(len(table)),
+        "chance": rng.integers(25, size=len(table)),
+    }
+    return pd.DataFrame({name: values[kind] for name, kind in kinds.items()}).join(table)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "subject"),
+    [
+        ({"week_id": "chance", "id": "person"}, "id"),
+        ({"week_id": "chance", "dog_id": "person"}, "dog_id"),
+        ({"user_id": "chance", "patient_id": "person"}, "patient_id"),
+        ({"user_id": "chance", "record_id": "person"}, "record_id"),
+        ({"employee_id": "chance", "customer_id": "person"}, "customer_id"),
+        ({"id": "chance", "user_id": "person"}, "user_id"),
+        ({"id": "visit", "dog_id": "person"}, "dog_id"),
+        ({"scan_id": "visit", "dog_id": "person"}, "dog_id"),
+        ({"clinic_id": "pair", "patient_id": "person"}, "patient_id"),
+        ({"patient_id": "row", "clinic_id": "pair", "device_id": "chance"}, ""),
+    ],
+    ids=str,
+)
+def test_of_several_identifiers_the_subjects_is_chosen(saved, kinds, subject):
+    assert loaded(saved(identified(**kinds))).subject_column == subject
+
+
+def test_identifiers_that_cross_as_equals_need_subject_column(saved):
+    path = saved(identified(device_id="chance", dog_id="person"))
+    with pytest.raises(FedmooError, match=r"subject-column.*device_id, dog_id names the subjects"):
+        loaded(path)
+    assert len(set(loaded(path, subject_column="dog_id").subject_test)) == 24
+
+
+@pytest.mark.parametrize("keys", [{}, PRIVATE], ids=str)
+@pytest.mark.parametrize("sites", ["hospital_id", "study_id"])
+def test_the_column_of_sites_is_not_the_subjects(saved, settings_of, sites, keys):
+    table = identified(**{sites: "person", "record_id": "person"})
+    table[sites] %= 20
+    keys = keys | {"dataset": saved(table), "partition": f"site:{sites}", "n_ac": 2, "n_sc": 2}
+    keys["schema_from"] = saved(table, "public.csv")
+    assert simulated(settings_of(**keys)).subject_columns == {"record_id"}
+    saved(table.drop(columns="record_id"))
+    assert simulated(settings_of(**keys)).subject_columns == {""}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "subject"),
+    [
+        ({"record_id": "person"}, "record_id"),
+        ({"study_id": "row"}, "study_id"),
+        ({"record_id": "row", "case_no": "person"}, "case_no"),
+        ({"user_id": "chance", "record_id": "row", "patient_id": "person"}, "patient_id"),
+        ({"child_number": "chance", "week_id": "chance"}, ""),
+    ],
+    ids=str,
+)
+def test_under_privacy_headings_alone_choose_the_subjects(saved, kinds, subject):
+    path = saved(identified(**kinds))
+    for keys in ({}, {"drop_columns": subject}):
+        card = site(path, PRIVATE | keys)[1]
+        assert card.subject_column == subject and not kinds.keys() & set(card.feature_names)
+
+
+def test_a_small_site_that_cannot_tell_an_identifier_from_a_count_is_not_refused(saved):
+    tables = [visits(n).assign(patient_id=lambda t: t.m0 - 0.5) for n in (60, 15)]
+    tables = [each.rename(columns={"patient_id": "folder_no"}) for each in tables]
+    agreed = of_sites(
+        saved(tables[0].drop(columns="m0")), saved(tables[1].drop(columns="m0"), "b.csv")
+    )
+    assert "folder_no" not in agreed.schema.feature_names
+
+
+def folder_of_sites(folder, number):
+    """Each of three sites tests another third of its 30 patients."""
+    for place, name in enumerate("abc"):
+        table = visits(30, seed=place)
+        person = table.m0.astype(int)
+        table["patient_id"] = number(person)
+        (folder / name).mkdir()
+        for split, own in table.groupby(np.where(person % 3 == place, "test", "train")):
+            own.to_csv(folder / name / f"{split}.csv", index=False)
+    return str(folder)
+
+
+@pytest.mark.parametrize("number", [lambda n: n + 1, lambda n: n.map("P{:03}".format)])
+def test_sites_that_number_their_own_patients_share_none(tmp_path, number):
+    dataset = loaded(folder_of_sites(tmp_path, number), partition="site")
+    assert len(dataset.usable("test")) == 180 and len(set(dataset.subject_train)) == 60
+    private = ReadOptions(is_private=True)
+    assert not len(load_dataset(str(tmp_path), site_folders=True, options=private).unused_test)
+
+
+def test_long_numbers_that_sites_share_are_of_the_same_patients(tmp_path):
+    with pytest.raises(FedmooError, match="180 of the 180 test rows are of subjects that also"):
+        loaded(folder_of_sites(tmp_path, lambda n: 100_003 + 7919 * n), partition="site")
+
+
+def test_a_few_subjects_with_many_rows_do_not_look_like_reversed_labels(saved, fit):
+    for seed in range(3):
+        keys = {"dataset": saved(visits(80, 40, seed)), "model": "mlp", "learning_rate": 0.1}
+        assert "other way round" not in " ".join(fit(**keys)["warnings"])
 
 
 def test_a_named_column_is_no_feature_however_it_is_spelt(saved):
