@@ -64,12 +64,15 @@ class CopyFinder:
             # Pooled, since a time or an age may well follow the target within each site.
             at = [rows for rows in self._sites if _repeats_numbers(numbers[rows], targets[rows])]
             pooled = [np.concatenate(at)] if self._are_most(at, codes) else []
-            if any(_repeats_numbers(numbers[own], targets[own]) for own in (slice(None), *pooled)):
+            parts = (np.arange(len(numbers)), *pooled)
+            if any(_repeats_numbers(numbers[rows], targets[rows]) for rows in parts):
                 self._copies.add(name)
 
     def add_categories(self, name: str, codes: np.ndarray, gaps: Mask) -> None:
         for (classes, rows), indicators in zip(self._labels, self._indicators, strict=True):
-            parts = [own[rows[own]] for own in self._sites]
+            # Within a site, all that is measured once a visit pairs off with a numeric target.
+            are_amounts = bool(self._targets) and _count(classes) >= TELLING_ROWS
+            parts = [] if are_amounts else [own[rows[own]] for own in self._sites]
             at = [own for own in parts if _repeats_classes(codes[own], gaps[own], classes[own])]
             values, known = codes[rows], classes[rows]
             if _repeats_classes(values, gaps[rows], known) or self._are_most(at, codes):
@@ -89,7 +92,7 @@ class CopyFinder:
         copies = set(self._copies)
         for (classes, rows), indicators in zip(self._labels, self._indicators, strict=True):
             # A one-hot coding may omit one class. A lone indicator may be a trait, as feathers are.
-            count = np.count_nonzero(np.bincount(classes[rows]))
+            count = _count(classes[rows])
             if len(set(indicators.values())) >= max(2, count - 1):
                 copies |= indicators.keys()
         marked = copies | self._suspects.difference(kept)
@@ -128,7 +131,7 @@ def columns_with_copies(
             finder.add_numbers(name, x[rows, own[name]].astype(float))
             continue
         filled = [place for feature, place in own.items() if feature != feature_name(name, MISSING)]
-        codes = (x[np.ix_(rows, filled)] > 0) @ np.arange(1, len(filled) + 1)
+        codes = (x[:, filled][rows] > 0) @ np.arange(1, len(filled) + 1)
         finder.add_categories(name, codes, codes == 0)
     return finder.applied(dataset.columns, listed_names(keep_columns))
 

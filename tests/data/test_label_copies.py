@@ -98,8 +98,8 @@ def test_a_copy_at_most_simulated_sites_is_left_out(elsewhere):
 
 
 def test_a_time_that_follows_the_target_within_each_site_stays():
-    days = np.arange(ROWS) // 3 + NOISE.clip(-1, 1) / 10
-    score = np.resize([0.1, -0.2, 0.3], ROWS) * days + 50
+    days = np.arange(ROWS) // 18 * 7
+    score = np.resize([0.11, -0.2, 0.37], ROWS) * days + 50
     keys = {"partition": "site:site", "task": "regression", "accept_differences": "all"}
     assert verdicts(score, {"site": SITES, "days": days}, **keys) == (set(), set())
 
