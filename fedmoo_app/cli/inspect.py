@@ -93,7 +93,7 @@ def _disclosure(site: dict[str, Any]) -> Iterator[str]:
         if columns := [name for name, own in card["column_terms"].items() if own == term]:
             yield f"  that {words}: {', '.join(columns)}"
     if copies := card["label_copies"]:
-        yield f"  that these columns repeat the label: {', '.join(copies)}"
+        yield f"  that these columns repeat the label or give it away: {', '.join(copies)}"
     if coded := [entry.rpartition("=")[0] for entry in card["gap_codes"]]:
         yield f"  which codes, such as 999, lie far outside these columns: {', '.join(coded)}"
     counts = [f"{count:,}" for count in card["label_counts"]]

@@ -58,6 +58,8 @@ def federate(
     _check_names(cards)
     given, cards = cards, cards if has_second_rules else respelt_cards(cards, inherited, late)
     copies = {name: card for card in reversed(cards) for name in card.label_copies}
+    # A column that one site leaves out is used by none.
+    copies |= {n: c for c in reversed(cards) for n in c.label_copies if n not in column_kinds(c)}
     warnings = [
         copy_warning(name, name in column_kinds(card), f" at site {card.name!r}")
         for name, card in copies.items()

@@ -16,6 +16,7 @@ from fedmoo_app.data.identifiers import TELLING_ROWS
 from fedmoo_app.data.inputs import moments
 from fedmoo_app.data.label_codings import are_plainly_codings, look_different
 from fedmoo_app.data.readers.cells import MISSING, listed_names
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.data.unit_differences import Measures, UnitCheck
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 
@@ -40,7 +41,7 @@ class Tolerance:
         return ",all," in accepted or f",{','.join(listed_names(name))}," in accepted
 
     def compared(self, sites: Sequence[str]) -> np.ndarray:
-        excluded = {name.strip() for name in self.excluded_clients.split(",")}
+        excluded = set(matched(map(str.strip, self.excluded_clients.split(",")), sites))
         return np.flatnonzero([name not in excluded for name in sites])
 
 

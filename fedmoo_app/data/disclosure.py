@@ -25,6 +25,9 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
         return fields
     terms, fields["label_copies"] = fields["column_terms"], tuple(copies_among(dataset.columns))
     terms |= {c.name: c.role for c in dataset.columns if c.role not in ("numbers", "categories")}
+    # A smaller site may take the same column for a count.
+    if dataset.subject_column and dataset.subject_column not in map(column_of, names):
+        terms[dataset.subject_column] = "withheld"
     numeric = {c.name for c in dataset.columns if c.role == "numbers"}
     numeric |= {name for name in names if "=" not in name}
     kept = set()

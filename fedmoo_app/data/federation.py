@@ -18,7 +18,7 @@ from fedmoo_app.data.disclosure import without_rare_classes
 from fedmoo_app.data.exclusion import without_clients
 from fedmoo_app.data.features import column_of
 from fedmoo_app.data.groups import refused
-from fedmoo_app.data.label_copies import copies_among, copy_warning
+from fedmoo_app.data.label_copies import copies_among, copy_warning, private_copy_warnings
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.partitions import Shard, is_iid, partition, site_rule
@@ -130,6 +130,7 @@ class HostData:
     dataset: Dataset
     clients: Mapping[int, ClientData]
     held_out: NDArray[np.int64]
+    rows_of_unknown_classes: int = 0
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,7 @@ def load_simulated(settings: DataSettings) -> Dataset:
 def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federation:
     """Split one dataset among clients. Every process derives the same split from the settings."""
     dataset = dealt = dataset or load_simulated(settings)
+    unused = len(dataset.unused_train) + len(dataset.unused_test)
     if settings.inherited:
         dataset = respelt(dataset, settings.inherited, settings.options)
         check_inherited(dataset, settings)
@@ -188,6 +190,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
     elif not (settings.options.is_private or settings.options.has_first_privacy_rules):
         dataset = without_rare_classes(dataset, settings.options.min_category_rows)
     note_lost_classes(dealt, dataset)
+    unknown = len(dataset.unused_train) + len(dataset.unused_test) - unused
     if not len(dataset.usable("test")):
         raise FedmooError(f"No test sample of {dataset.name} has a target that the model knows.")
     for column, keys in dataset.groups("train", np.arange(len(dataset.y_train))).items():
@@ -230,7 +233,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dataset = without_clients(
             dataset, split.shards, excluded, settings.options, bool(settings.inherited)
         )
-    data = HostData(dataset, clients, dataset.usable("train", split.reserved))
+    data = HostData(dataset, clients, dataset.usable("train", split.reserved), unknown)
     # Subjects are not sites: they differ by nature, and one hand wrote all their rows.
     refuses = not (settings.options.has_second_rules or dataset.clients_are_subjects)
     warnings = (
@@ -238,6 +241,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
     )
     if settings.privacy:
         # They quote the data, so they are for the terminal alone.
+        warnings += private_copy_warnings(dataset, settings.options)
         while warnings:
             tell_once(f"Warning: {warnings.pop(0)}")
     warnings += [copy_warning(*each) for each in copies_among(dataset.columns).items()]

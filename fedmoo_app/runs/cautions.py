@@ -153,7 +153,8 @@ def _on_reversed_labels(job: Job, task: Task, last: RoundResult) -> Iterator[str
     bound = NormalDist().inv_cdf(0.05 / max(2, len(mixed)))
     found = []
     for client, tally in mixed.items():
-        highest = 0.5 + bound * auc_deviation(0.5, *tally.sums["actual"])
+        subjects = [max(1, rows / task.rows_per_subject) for rows in tally.sums["actual"]]
+        highest = 0.5 + bound * auc_deviation(0.5, *subjects)
         if highest > 0 and (auc := task.scores(tally).get("auc", math.nan)) < highest:
             found.append((job.federation.roster.names[client], auc))
     if found:

@@ -13,6 +13,7 @@ from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically, writing
 from fedmoo_app.base.text import listed
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.protocol.exchange import STATE_TAG
 from fedmoo_app.records.base import format_number
 from fedmoo_app.records.checksum import with_checksum
@@ -71,10 +72,9 @@ def own_tensors(file: Path, client: str) -> dict[str, Tensor]:
     assert summary.personal is not None
     roster = ClientList.load(folder / CLIENTS)
     names = [each.name for each in roster.clients]
-    alike = [name for name in names if name.casefold() == client.strip().casefold()]
-    if client not in names and len(alike) != 1:
+    (name,) = matched([client], names)
+    if name not in names:
         raise FedmooError(f"The run has no client {client!r}; its clients are {listed(names)}.")
-    name = client if client in names else alike[0]
     path = folder / OWN_MODELS / f"{names.index(name)}.safetensors"
     if tag := STATE_TAG.fullmatch(summary.personal.kept_in.get(name, "")):
         return _sites_tensors(name, tag[1], summary)

@@ -46,7 +46,7 @@ def _data_notes(setup: Setup) -> Iterator[str]:
     yield from (f"In {dataset.name}: {note}." for note in dataset.notes)
     if dataset.guess:
         yield f"The inputs are {dataset.guess}."
-    if unused := len(dataset.unused_train) + len(dataset.unused_test):
+    if unused := data.rows_of_unknown_classes:
         # Only the terminal names their classes, which may be too rare to disclose.
         yield f"Classes that the model lacks leave {counted(unused, 'row')} unused."
 

@@ -11,6 +11,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.client_costs import ClientCosts, Values
 from fedmoo_app.data.federation import Roster
+from fedmoo_app.data.spellings import matched
 from fedmoo_app.protocol.exchange import Closing
 from fedmoo_app.strategies.selectors.measured import Measured
 from fedmoo_app.strategies.update_path import UpdatePath
@@ -56,7 +57,7 @@ class Admission:
 
 
 def _named(key: str, text: str, roster: Roster) -> NDArray[np.bool_]:
-    names = {name.strip() for name in text.split(",")} - {""}
+    names = set(matched(filter(None, map(str.strip, text.split(","))), roster.names))
     if unknown := names.difference(roster.names):
         problem = f"there is no client {min(unknown)}; the clients are {listed(roster.names)}"
         raise SettingError(key, text, problem, ",".join(roster.names[:2]))
