@@ -106,7 +106,7 @@ def _exact(card: dict[str, Any], least_rows: int) -> Iterator[str]:
         if columns := [name for name, own in card["column_terms"].items() if own == term]:
             yield f"the {which}: {', '.join(columns)}"
     if copies := card["label_copies"]:
-        yield f"that these columns repeat the label: {', '.join(copies)}"
+        yield f"that these columns repeat the label or give it away: {', '.join(copies)}"
     if coded := [entry.rpartition("=")[0] for entry in card["gap_codes"]]:
         yield f"which codes, such as 999, are outliers in these columns: {', '.join(coded)}"
     if card["unnamed"]:
