@@ -3,14 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedmoo_app.base.keys import When
+from fedmoo_app.records.stored_config import AUTO_KEYS
 from fedmoo_app.report.page import Cell
 from fedmoo_app.report.stored import LOCAL_KEYS, Run
+from fedmoo_app.settings import all_keys
 
-_OFF_AT_ZERO = (
-    *("min-category-rows", "samples-per-client", "momentum", "weight-decay", "warmup-rounds"),
-    *("local-steps", "budget-mb", "target-accuracy", "patience", "pilot", "resume", "tensorboard"),
-    *("saved-step", "weight-average", "pace-mb", "budget-spend", "budget-seconds"),
-)
 # Tables of runs have columns of their own for the counts.
 _UNCOMPARED = (*LOCAL_KEYS, "n-ac", "n-sc")
 _DENSE = {"cnn": "one hidden layer", "mlp": "two hidden layers"}
@@ -27,7 +25,16 @@ def spelled_out(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
 def shown_settings(run: Run) -> dict[str, Cell]:
     idle = _idle_keys(run)
     shown = {key: spelled(value) for key, value in run.config.items() if key not in idle}
+    shown |= {name: "hidden" for name, key in all_keys().items() if key.secret and name in shown}
     return shown | {"model": _model_name(run)} if "model" in shown else shown
+
+
+def labelled_settings(run: Run) -> dict[str, Cell]:
+    """The settings in effect that describe the method, by their labels."""
+    shown = shown_settings(run)
+    return {
+        key.label: shown[name] for name, key in all_keys().items() if key.label and name in shown
+    }
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
@@ -55,18 +62,22 @@ def _model_name(run: Run) -> str:
 
 def _idle_keys(run: Run) -> set[str]:
     config = run.config
-    active = {
-        ("criteria", "scalarization"): has_criteria(run),
-        ("lambda",): config.get("criteria"),
-        ("plan-goal", "surrogate", "regressor"): run.summary and run.summary.planned,
-        ("plan-scope", "compute-limit"): config.get("plan-scope") == "all",
-        ("upload-share",): config.get("pace-mb"),
-        ("wait-timeout",): run.has_sites,
-        ("dataset", "partition", "num-partitions"): not run.has_sites,
-        ("num-partitions",): not str(config.get("partition")).startswith("site"),
-        ("decimal-mark", "missing"): run.input_kind in ("table", "text", ""),
-        ("objectives",): run.has_classes or config.get("objectives") != "cross-entropy",
-        ("threshold",): run.roster and len(run.roster.class_names) == 2,
+    holds = {
+        When.PLANNED: run.summary and run.summary.planned,
+        When.WHOLE_RUN_PLANNED: config.get("plan-scope") == "all",
+        When.CRITERIA_WEIGHTED: has_criteria(run),
+        When.REAL_SITES: run.has_sites,
+        When.SIMULATED: not run.has_sites,
+        When.PARTITIONED: not (run.has_sites or str(config.get("partition")).startswith("site")),
+        When.TABLE: run.input_kind in ("table", "text", ""),
+        When.TWO_CLASSES: run.roster and len(run.roster.class_names) == 2,
     }
-    idle = {key for keys, is_active in active.items() if not is_active for key in keys}
-    return idle | {k for k, v in config.items() if v == "" or (k in _OFF_AT_ZERO and not v)}
+    idle = {AUTO_KEYS, *(name for name, value in config.items() if value == "")}
+    for name, key in all_keys().items():
+        is_off = not (config.get(name) or key.default or key.always_shown)
+        is_met = holds[key.needs] if isinstance(key.needs, When) else config.get(key.needs or "")
+        if is_off or (key.needs and not is_met):
+            idle.add(name)
+    if not run.has_classes and config.get("objectives") == "cross-entropy":
+        idle.add("objectives")
+    return idle

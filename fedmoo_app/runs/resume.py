@@ -28,21 +28,13 @@ from fedmoo_app.records.checkpoint import (
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.run_folder import CLIENT_STATE, PRIVACY_LOG
 from fedmoo_app.records.schema import NoisedSchema
-from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
+from fedmoo_app.records.stored_config import migrated
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
 from fedmoo_app.runs.model_file import description_in, model_file
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
-
-_FREE_KEYS = {"device", "precision", "threads", "wait-timeout", "round-timeout", "tensorboard"}
-_FREE_KEYS |= {"output-dir", "resume", "data-dir", "round-deadline", "accept-differences"}
-# They act after the last round. `positive-class` does not: the rounds' lines are about it.
-_FREE_KEYS |= {"threshold", "baselines"}
-# Checked by what they lead to, so that a file may move and the rounds or the budget grow.
-_FREE_KEYS |= {"dataset", "client-costs", "sites", "num-server-rounds"}
-_BUDGETS = ("budget-mb", "pace-mb", "budget-spend", "budget-seconds")
-_FREE_KEYS |= {*_BUDGETS, "epsilon"}
+from fedmoo_app.settings import Settings
 
 _CLOSE = 0.8
 _LEAST_SECONDS_BETWEEN = 5.0
@@ -69,7 +61,7 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
 
 def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
     """With the keys that its plan set. Larger limits, or more rounds, keep the bytes a round."""
-    then: dict[str, Any] = DEFAULTS | saved.config
+    then = _config_of(saved, settings)
     planned = {key: then[key] for key in saved.counts.settings.keys() - settings.chosen_keys}
     if "num-server-rounds" in planned and settings.schedule != "cosine":
         growth = _growth(settings.as_config() | planned, then, saved.counts)
@@ -81,15 +73,26 @@ def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
     return as_it_began(settings).updated(planned)
 
 
+def _config_of(saved: Checkpoint, settings: Settings) -> dict[str, Any]:
+    """A run from before a key existed ran as with its default."""
+    defaults = {name: key.default for name, key in settings.declared.items()}
+    return defaults | migrated(saved.config)
+
+
 def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
     """The least of any limit that the user set, and that the plan came close to."""
     assert counts.plan is not None
     chosen = counts.plan.chosen
     share = then["num-server-rounds"] / (chosen.rounds or 1)
-    planned = (chosen.megabytes, chosen.megabytes, chosen.spend, chosen.modelled_seconds)
+    planned = {
+        "budget-mb": chosen.megabytes,
+        "pace-mb": chosen.megabytes,
+        "budget-spend": chosen.spend,
+        "budget-seconds": chosen.modelled_seconds,
+    }
     growths = [
         now[key] / then[key]
-        for key, amount in zip(_BUDGETS, planned, strict=True)
+        for key, amount in planned.items()
         if now[key]
         and key not in counts.settings
         and 0 < then[key] * _CLOSE < share * (amount or 0)
@@ -114,13 +117,12 @@ def as_it_began(settings: Settings) -> Settings:
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
-    now, then = settings.as_config(), DEFAULTS | saved.config
-    if usual_spelling(str(then["plan-goal"])) == usual_spelling(settings.plan_goal):
-        then["plan-goal"] = now["plan-goal"]
+    now, then = settings.as_config(), _config_of(saved, settings)
+    rules = {name: key.resume for name, key in settings.declared.items()}
     name = ModelName.parse(settings.model)
     if saved.base_revision and name and name.commit() == saved.base_revision:
         then["model"] = now["model"]
-    changed = [key for key in now if key not in _FREE_KEYS and now[key] != then[key]]
+    changed = [key for key in now if rules[key] == "fixed" and now[key] != then[key]]
     if changed:
         key, *others = changed
         problem = "differs from the run to resume"
@@ -137,8 +139,8 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
     if settings.num_server_rounds < done:
         problem = f"is fewer than the {done} rounds that the run to resume has done"
         raise SettingError("num-server-rounds", settings.num_server_rounds, problem, done)
-    for key in (*_BUDGETS, "epsilon"):
-        if (float(now[key]) or math.inf) < (float(then[key]) or math.inf):
+    for key, rule in rules.items():
+        if rule == "grows" and (float(now[key]) or math.inf) < (float(then[key]) or math.inf):
             problem = "is tighter than that of the run to resume; a budget may only grow"
             raise SettingError(key, now[key], problem, then[key])
     if then["pace-mb"] and not settings.pace_mb:

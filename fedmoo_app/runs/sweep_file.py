@@ -9,7 +9,8 @@ from typing import Any
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.base import format_number
-from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.runs.design_point import settings_id
+from fedmoo_app.settings import Settings, parse_settings
 
 FORMAT = 1
 MOST_POINTS = 100_000
@@ -32,12 +33,17 @@ def read_sweep(path: Path, overrides: Mapping[str, object]) -> list[Settings]:
         raise FedmooError(f"{path} describes {size:,} points; the limit is {MOST_POINTS:,}.")
     try:
         crossed = (point for table in tables for point in _crossed(table))
-        points = list({tuple(each.as_config().values()): each for each in crossed}.values())
+        points = list({_identity(each): each for each in crossed}.values())
     except FedmooError as error:
         raise FedmooError(f"{path}: {error}") from None
     if not points:
         raise FedmooError(f"{path} describes no point: a list is empty, or n-sc is above n-ac.")
     return points
+
+
+def _identity(settings: Settings) -> tuple[object, ...]:
+    """A key at its default and one at `auto` give the same point, unless a plan would set it."""
+    return settings_id(settings), *settings.changed().items()
 
 
 def _document(path: Path) -> dict[str, Any]:

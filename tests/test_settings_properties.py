@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.records.settings import DEFAULTS, parse_settings
+from fedmoo_app.settings import DEFAULTS, parse_settings
 from fedmoo_app.strategies.selectors.enrolment import Admission
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -25,7 +25,7 @@ def test_a_value_is_refused_by_its_key_or_survives_storage(key, value):
         parse_settings({key: error.args[3]})
         return
     config = parsed.as_config()
-    assert config | {key: DEFAULTS[key]} == DEFAULTS
+    assert parsed.changed().keys() <= {key}
     assert parse_settings(json.loads(json.dumps(config, allow_nan=False))).as_config() == config
     assert parse_settings({name: str(each) for name, each in config.items()}).as_config() == config
 

@@ -1,0 +1,69 @@
+"""The run-config keys that say what is planned, and to what end."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedmoo_app.base.keys import Keys, Topic, When, key
+
+Count = Annotated[int, Field(ge=1)] | Literal["auto"]
+_NO_COUNT = 'must be "auto" or a whole number from 1'
+
+
+class PlanKeys(Keys):
+    topic = Topic.PLANNING
+
+    n_ac: Count = key(
+        "auto",
+        "This many clients are enrolled in the pool. With `auto`, the number is planned.",
+        problem=_NO_COUNT,
+        planned=True,
+    )
+    n_sc: Count = key(
+        "auto",
+        "This many clients are selected in each round. With `auto`, the number is planned.",
+        problem=_NO_COUNT,
+        planned=True,
+    )
+    plan_scope: Literal["counts", "all"] = key(
+        "counts",
+        "A plan sets the two `counts`, or [`all` keys that are `auto`](../how-to/plan.md). "
+        "With `auto` it sets the counts, or everything in a private run that sets neither count.",
+        problem="must be 'auto', 'counts' or 'all'",
+        derived=True,
+        needs=When.WHOLE_RUN_PLANNED,
+    )
+    compute_limit: float = key(
+        1.0,
+        "Under `plan-scope=all`, the clients compute at most this many times as much as under "
+        "full participation.",
+        gt=0,
+        le=1e6,
+        needs=When.WHOLE_RUN_PLANNED,
+    )
+    plan_goal: str = key(
+        "keep:0.99",
+        "The plan's [goal](../how-to/plan.md#choose-a-goal) is `keep:SHARE`, `trade-off`, "
+        "`diminishing-returns` or `best`. With `auto` it is `best` under a budget, and "
+        "`keep:0.99` otherwise.",
+        derived=True,
+        needs=When.PLANNED,
+    )
+    surrogate: str = key(
+        "",
+        "The counts are planned with this file from `fedmoo surrogate fit`. Empty means the "
+        "built-in surrogate.",
+        needs=When.PLANNED,
+        path=True,
+    )
+    regressor: str = key(
+        "",
+        "The counts are planned with [this regressor](../how-to/plan.md#other-surrogates), such "
+        "as `adaboost`. Empty means the surrogate's own.",
+        needs=When.PLANNED,
+    )
+    pilot: bool = key(
+        False,
+        "Two short runs calibrate a plan of the counts, which is "
+        "[seldom worth its cost](../how-to/plan.md#pilots).",
+    )
