@@ -1,7 +1,6 @@
 """KEY=VALUE arguments."""
 
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -65,8 +64,8 @@ def table_keys(data: str, pairs: list[str] | None) -> dict[str, str]:
             "Example: results/first new.csv"
         )
     keys = {key.replace("-", "_"): value for key, value in parse_pairs(pairs).items()}
-    if unknown := keys.keys() - {field.name for field in fields(TableKeys)}:
-        known = ", ".join(field.name for field in fields(TableKeys))
+    if unknown := keys.keys() - TableKeys.model_fields.keys():
+        known = ", ".join(TableKeys.model_fields)
         problem = f"{min(unknown)!r}: the only keys here are {known}".replace("_", "-")
         raise FedmooError(f"{problem}. --help lists the options, such as --label-column outcome.")
     return keys

@@ -16,6 +16,7 @@ from fedmoo_app.cli import (
     evaluate,
     export,
     inspect,
+    keys,
     plan,
     predict,
     report,
@@ -26,19 +27,8 @@ from fedmoo_app.cli import (
 )
 from fedmoo_app.cli.arguments import TAKES_PAIRS
 
-_FIRST_KEYS = """A first run needs five keys at most:
-
-\b
-  dataset=PATH        a table, a folder for each class, or a name such as mnist
-  label-column=NAME   of a table
-  partition=iid       or site:COLUMN, to split by a table's own sites
-  budget-mb=2         the most traffic
-  plan-scope=all      plan everything else
-
-docs/reference/configuration.md has the others.
-"""
 _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (run.run, plan.plan, inspect.inspect),
+    "Train": (run.run, plan.plan, inspect.inspect, keys.keys),
     "Use a model": (predict.predict, evaluate.evaluate, report.report, export.export),
     "Real sites": (
         *(sites.federation, sites.federation_setup, sites.check_site, sites.check_server),
@@ -63,7 +53,7 @@ for _group, _commands in _GROUPS.items():
     for _command in _commands:
         app.command(
             context_settings=TAKES_PAIRS if _command in _TAKE_RUN_CONFIG else None,
-            help=f"{_command.__doc__}\n\n{_FIRST_KEYS}"
+            help=f"{_command.__doc__}\n\n{keys.run_config_help()}"
             if _command in (run.run, plan.plan)
             else None,
             rich_help_panel=_group,
