@@ -29,8 +29,8 @@ from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.data.federation import simulate
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.launch.stream import exit_on_sigterm
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings
 
 FORMAT = 1
 

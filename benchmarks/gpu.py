@@ -31,9 +31,9 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import silent
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
+from fedmoo_app.settings import parse_settings
 
 FORMAT = 2
 # Of a round's step. Rounding flips a few ReLUs, and bfloat16 has three digits.

@@ -30,8 +30,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from benchmarks import task
 from benchmarks.run_pfl import Classifier
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.settings import DEFAULTS, Settings, parse_settings
 
 RESULTS = Path(__file__).parents[1] / "experiments" / "results"
 

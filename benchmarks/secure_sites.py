@@ -20,7 +20,7 @@ from fedmoo_app.launch.staging import write_thin_app
 from fedmoo_app.launch.stream import exit_on_sigterm, stream_run
 from fedmoo_app.launch.superlink import SuperLink, scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
-from fedmoo_app.records.settings import Settings, parse_settings
+from fedmoo_app.settings import Settings, parse_settings
 
 _SITES, _ROUNDS = 4, 4
 

@@ -24,7 +24,7 @@ from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import exit_on_sigterm, stream_run
 from fedmoo_app.launch.superlink import SuperLink, scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 _SITES = 2
 _POLL_SECONDS = 0.2

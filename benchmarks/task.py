@@ -17,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import HostData, simulate
-from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import Settings, parse_settings
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.calling import channels_first

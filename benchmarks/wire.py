@@ -13,7 +13,7 @@ from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import exit_on_sigterm, stream_run
 from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.launch.supernodes import local_federation
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 CONFIG: dict[str, Any] = {
     **{"sites": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 5, "eval-every": 0},

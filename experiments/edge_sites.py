@@ -25,7 +25,7 @@ from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.launch.staging import write_thin_app
 from fedmoo_app.launch.stream import exit_on_sigterm
 from fedmoo_app.launch.superlink import scratch_folder, supervised
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 RESULTS = Path(__file__).with_name("results") / "edge-sites.jsonl"
 SITES = {f"site{number}": number + 2 for number in range(8)}

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.settings import parse_settings
 
 RESULTS = Path(__file__).with_name("results") / "phones.jsonl"
 CLIENTS, ROUNDS, SPEED = 95, 60, 5000

@@ -39,7 +39,7 @@ def enrolment(clients, classes, n_ac, n_sc):
     roster = Roster(list(map(str, range(clients))), counts, np.ones(clients))
     costs, ones = load_costs("lognormal:1", roster, 0), np.ones(clients)
     layout = Layout((Entry("weight", (SIZE,), Role.SHARED),))
-    path = UpdatePath(CodecSettings("float32", "float32"), layout)
+    path = UpdatePath(CodecSettings(), layout)
     return Enrolment(
         roster, costs, Admission.of(roster, "", ""), n_ac, n_sc, 0, False, ones, ones, path
     )

@@ -18,10 +18,10 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.runs.execute import execute
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import LocalTransport
+from fedmoo_app.settings import Settings, parse_settings
 
 CONFIG = {"n-ac": 20, "n-sc": 5, "num-server-rounds": 500, "device": "cpu"}
 FAULT_RATE = 0.3

@@ -9,9 +9,9 @@ from pathlib import Path
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import print_now
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.design_point import id_parts, settings_id, train_point
 from fedmoo_app.runs.sweep import run_sweep
+from fedmoo_app.settings import parse_settings
 
 HERE = Path(__file__).parent
 STANDARD = {"num-partitions": 80, "samples-per-client": 100, "validation-fraction": 0.0, "n-ac": 80}

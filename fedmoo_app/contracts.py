@@ -25,11 +25,11 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.checkpoint import State, encode, read_state
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
+from fedmoo_app.settings import parse_settings
 
 __all__ = ["Contract"]
 

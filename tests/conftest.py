@@ -6,7 +6,7 @@ import pytest
 from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
 
 import fedmoo_app
-from fedmoo_app.records.settings import parse_settings, run_config
+from fedmoo_app.settings import parse_settings, run_config
 
 FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 2, "device": "cpu"}
 

@@ -12,7 +12,7 @@ from job_kinds import run_until_round_two
 
 import fedmoo_app
 from fedmoo_app.launch.local_sites import split_into_sites
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 BASE = {
     **{"model": "mlp", "num-partitions": 6, "n-ac": 6, "n-sc": 3, "num-server-rounds": 4},

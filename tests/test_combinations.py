@@ -7,7 +7,7 @@ from job_kinds import JOBS, job, run_until_round_two
 
 import fedmoo_app
 from fedmoo_app.launch.local_sites import split_into_sites
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 CHOICES = {
     "criteria": ["l2:0.01", "proximal:0.1,l1", "reference:0.5", "rate,l2"],

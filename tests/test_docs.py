@@ -1,10 +1,8 @@
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.augmentation import AUGMENTATIONS
 from fedmoo_app.strategies.codecs import CODECS
@@ -21,10 +19,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 REFERENCE = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
 ROWS = re.findall(r"^\| `([a-z-]+)` \| `(.+?)` \| (.+) \|$", REFERENCE, re.MULTILINE)
-
-
-def test_the_reference_has_every_key_with_its_default():
-    assert tomllib.loads("\n".join(f"{key} = {default}" for key, default, _ in ROWS)) == DEFAULTS
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def graph():
 @pytest.mark.parametrize(
     ("packages", "libraries"),
     [
-        (["runs", *BELOW_RUNS, "records", "base"], ["flwr", "ray"]),
-        (["report", "protocol", "records", "base"], ["torch"]),
+        (["runs", "settings", *BELOW_RUNS, "records", "base"], ["flwr", "ray"]),
+        (["report", "settings", "protocol", "records", "base"], ["torch"]),
         (["client_app"], ["deap", "matplotlib", "ray", "xgboost"]),
     ],
 )
@@ -43,4 +43,6 @@ def test_no_part_is_given_the_whole_settings(package):
         imports = [
             n for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.ImportFrom)
         ]
-        assert "fedmoo_app.records.settings" not in {node.module for node in imports}, file
+        names = {a.name for n in imports if n.module == "fedmoo_app.settings" for a in n.names}
+        # The report reads the keys' declarations.
+        assert names <= {"all_keys"}, file

@@ -11,9 +11,9 @@ from evidence import JOBS, earlier_points, job_of, stored_jobs
 from jobs import all_jobs
 from tasks import TASKS
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.plan_traits import traits_of
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import parse_settings
 
 # Of the whole datasets, where the family is not the name itself.
 FAMILIES = {"mnist-m": "mnist", "cifar10": "cifar", "cifar100": "cifar"}

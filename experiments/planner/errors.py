@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from evidence import earlier_points, job_of, stored_traits
 
-from fedmoo_app.records.settings import DEFAULTS
+from fedmoo_app.settings import DEFAULTS
 from fedmoo_app.surrogate.counts_model import counts_surrogate
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.evaluation import INTERVAL, kept_errors

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
+from fedmoo_app.settings import DEFAULTS
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.designs import Designs, chance
 from fedmoo_app.surrogate.network import all_columns, untrained_loss

@@ -17,8 +17,8 @@ from errors import errors_of, held_out_errors
 from evidence import all_examples, all_runs, stored_jobs, stored_traits
 
 from fedmoo_app.records.network_file import NetworkFile
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.runs.plan_limits import RANGED_KEYS
+from fedmoo_app.settings import DEFAULTS
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.network import SHIPPED, Network
 from fedmoo_app.surrogate.outside import sizes_of

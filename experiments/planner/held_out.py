@@ -11,10 +11,10 @@ from evidence import RESULTS, lines_of
 import fedmoo_app
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import silent
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.server.round import Observer
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate import network
 
 TRAINED = RESULTS / "planner-held-out.jsonl"

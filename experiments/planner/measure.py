@@ -12,11 +12,11 @@ from evidence import RUNS, lines_of
 
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import silent
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.settings import parse_settings
 
 SHARES_OF_THE_ROUNDS = (0.15, 0.4, 1.0)
 # An average's memory, as a share of the rounds so far. The last model has none.

@@ -15,13 +15,13 @@ from held_out import DATASETS, without
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.log import silent
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
 from fedmoo_app.runs.pilot import train_pilot
 from fedmoo_app.runs.plan_counts import network_surrogate
 from fedmoo_app.runs.plan_question import question_of
 from fedmoo_app.runs.plan_traits import traits_of
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate.features import from_badness
 from fedmoo_app.surrogate.pilot import calibrated
 

@@ -23,9 +23,9 @@ from measure import measure_missing
 from spread import Job
 from tasks import TASKS
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.plan_brief import brief_of
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate.front import Search
 from fedmoo_app.surrogate.planned_keys import planned_keys
 from fedmoo_app.surrogate.space import Space

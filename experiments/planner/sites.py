@@ -11,10 +11,10 @@ from pathlib import Path
 
 from held_out import DATASETS, trained, without
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
 from fedmoo_app.runs.plan_whole import plan_whole_run
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate.site_scores import site_scores
 
 CASES = (("usps", "cifar10"), (5, 12), ("iid", "dirichlet:0.5"))

@@ -18,8 +18,8 @@ from measure import measure_missing
 from scipy.stats import qmc
 from tasks import TASKS
 
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import parse_settings
 
 # The seconds that a run may be expected to take, and how often.
 PATIENCE = {2.5: 0.45, 5: 0.35, 10: 0.15, 25: 0.05}

@@ -19,8 +19,8 @@ def plan(
     ] = False,
 ) -> None:
     """Choose (n_ac, n_sc) without training."""
-    from fedmoo_app.records.settings import parse_settings
     from fedmoo_app.runs.plan_text import plan_table
+    from fedmoo_app.settings import parse_settings
 
     settings = parse_settings({**parse_pairs(pairs), **({"pilot": True} if pilot else {})})
     # Downloads and the user's own code may print; stdout is for the plan alone.

@@ -35,10 +35,10 @@ def report(
 ) -> None:
     """Write one page that works offline."""
     from fedmoo_app.base.log import print_now
-    from fedmoo_app.records.settings import Settings
     from fedmoo_app.report.compose import compose
     from fedmoo_app.report.files import save_figures, save_html, save_markdown
     from fedmoo_app.report.stored import read_source
+    from fedmoo_app.settings import Settings
 
     read = [read_source(each) for path in sources for each in _expanded(path)]
     page = compose(read, _forecasts, Settings.model_validate({}).as_config())

@@ -25,7 +25,7 @@ def federation(
     ] = 0,
 ) -> None:
     """Train on real SuperNodes on this machine, with TLS and node authentication."""
-    from fedmoo_app.records.settings import parse_settings
+    from fedmoo_app.settings import parse_settings
 
     settings = parse_settings(parse_pairs(pairs))
     # Only now, so that a misspelt key does not wait for torch.
@@ -104,7 +104,7 @@ def federation_app(
 ) -> None:
     """Write a Flower app of a few kilobytes, for sites that have this fedmoo installed."""
     from fedmoo_app.launch.staging import write_thin_app
-    from fedmoo_app.records.settings import DEFAULTS, parse_settings
+    from fedmoo_app.settings import DEFAULTS, parse_settings
 
     key, equals, _ = str(folder).partition("=")
     if equals and key in DEFAULTS:

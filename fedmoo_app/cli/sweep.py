@@ -30,8 +30,8 @@ def sweep(
     """Train many runs in parallel. Run it again to resume."""
     from fedmoo_app.base.log import print_now
     from fedmoo_app.launch.ray_pool import train_on_ray
-    from fedmoo_app.records.sweep_file import read_sweep
     from fedmoo_app.runs.sweep import run_sweep
+    from fedmoo_app.runs.sweep_file import read_sweep
 
     points = read_sweep(file, parse_pairs(pairs))
     output = (output or Path("results") / f"{file.stem}.jsonl").absolute()
@@ -49,9 +49,9 @@ def table(
 ) -> None:
     """Print a sweep's results over seeds, and its lambda fronts."""
     from fedmoo_app.records.point_log import read_log
-    from fedmoo_app.records.settings import Settings
     from fedmoo_app.report.groups import with_defaults
     from fedmoo_app.report.markdown import sweep_tables
+    from fedmoo_app.settings import Settings
 
     points = read_log(file)
     if not points:

@@ -107,7 +107,7 @@ class Site:
             # Late, as a light site has no torch.
             from fedmoo_app.client.site_trial import tried_base_digest
 
-            model = replace(model, model=model_at(self.config, model.model))
+            model = model.replaced(model=model_at(self.config, model.model))
             tried = np.ones(len(schema.class_names) or 1, np.int64) if self._is_private else counts
             digest = tried_base_digest(model, schema, self.objective, tried)
         scores = scores_sent(self.config, host.terms)

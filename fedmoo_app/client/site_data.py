@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,7 +58,7 @@ def model_at(site: SiteConfig, model: str) -> str:
 
 def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
     """The run may call a column's values categories, but only the site may let names out."""
-    keys = {key: getattr(site, key) or value for key, value in asdict(run.table).items()}
+    keys = {key: getattr(site, key, "") or value for key, value in run.table}
     dropped = (run.drop_columns, site.drop_columns)
     if run.has_second_rules and site.drop_columns:
         # In such a run a site's list replaced the run's, and its model has those columns.
@@ -70,7 +70,7 @@ def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
         subject_column=site.subject_column or run.subject_column,
         drop_columns=",".join(filter(None, dropped)),
         pretrained=model_at(site, run.pretrained),
-        table=replace(run.table, **keys),
+        table=run.table.replaced(**keys),
         category_columns=",".join(filter(None, (run.category_columns, site.category_columns))),
         cleared_columns=site.category_columns,
         # It trains on rare categories that other sites have disclosed; only its card omits them.

@@ -32,7 +32,7 @@ def answer_as_site(
     """With torch. A state that the run could do without is left in the reply."""
     (client,) = data.clients
     names = config.name, settings.model.model
-    model = replace(settings.model, model=model_at(config, settings.model.model))
+    model = settings.model.replaced(model=model_at(config, settings.model.model))
     own = replace(settings, model=model)
     with (
         torch_threads(settings.threads),

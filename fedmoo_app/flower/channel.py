@@ -32,8 +32,8 @@ class Channel:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = grid.run.primary_task_type == "flwr-simulation"
         self._pulls: dict[str, Future[dict[str, Message]]] = {}
-        # The keys that `--run-config` named.
-        self.overridden = set(getattr(grid.run, "override_config", ()))
+        # What `--run-config` set.
+        self.overrides = dict(getattr(grid.run, "override_config", ()))
 
     def online(self) -> dict[int, str]:
         """When each node last connected. With a key, a node keeps its id across restarts."""

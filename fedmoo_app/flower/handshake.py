@@ -14,16 +14,13 @@ from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
+from fedmoo_app.server.keys import NodeKeys
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.
 SETTLE_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class WaitSettings:
-    sites: str
-    wait_timeout: float
-    round_timeout: float
+class WaitSettings(NodeKeys):
     quorum: float
 
 

@@ -14,8 +14,8 @@ from fedmoo_app.flower.handover import Handover
 from fedmoo_app.flower.session import connect
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.flower.transport import MessageTransport
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.job import Job, take_over
+from fedmoo_app.settings import Settings
 
 
 def serve(grid: Grid, run_config: Mapping[str, object]) -> None:

@@ -21,7 +21,6 @@ from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.records.site_cards import SiteCard, as_at_the_start, naming_changed, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
@@ -31,6 +30,7 @@ from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.plan_traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
+from fedmoo_app.settings import Settings
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
@@ -42,12 +42,12 @@ def connect(
     channel: Channel, settings: Settings, log: Log, make_job: MakeJob, planned: Counts | None
 ) -> tuple[Job, MessageTransport]:
     """Unless the run is `planned` already, `make_job` may need the sites' scores of their data."""
-    if settings.privacy and not planned:
-        # An app lists every key, but a plan keeps only those that were chosen.
-        chosen, config = settings.chosen_keys | channel.overridden, settings.as_config()
-        settings = parse_settings({key: config[key] for key in config if key in chosen})
-    if "plan-goal" in channel.overridden:
-        settings = settings.updated({"plan-goal": settings.plan_goal})
+    # An app of an earlier release declares values in place of `auto`, so only `--run-config`
+    # shows that one of those was chosen.
+    config = settings.as_config()
+    settings = settings.updated(
+        {key: value for key, value in channel.overrides.items() if config.get(key) == value}
+    )
     settings = resolved_by_daemon(settings, log)
     job, files, known, late, run = None, None, {}, [], ""
     noised = planned.noised if planned else None

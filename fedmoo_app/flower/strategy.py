@@ -21,11 +21,12 @@ from fedmoo_app.flower.transport import Dispatch, MessageTransport
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.run_folder import RoundLine, read_rounds
-from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.records.site_cards import write_cards
+from fedmoo_app.records.stored_config import migrated_app
 from fedmoo_app.runs.execute import Hooks, execute
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.server.round import Round
+from fedmoo_app.settings import DEFAULTS, Settings, parse_settings
 
 
 class FedMooStrategy(Strategy):
@@ -42,10 +43,7 @@ class FedMooStrategy(Strategy):
         log: Log = print_now,
         should_stop: Callable[[], bool] | None = None,
     ) -> None:
-        self.settings = parse_settings(run_config or {})
-        if self.settings.plan_scope == "all":
-            # An app must declare a key before `flwr run` can set it, so a default is no choice.
-            self.settings = parse_settings(self.settings.changed())
+        self.settings = parse_settings(migrated_app(run_config or {}))
         self.run_summary: dict[str, Any] = {}
         self._log, self._should_stop = log, should_stop or (lambda: False)
         self._session: tuple[Job, MessageTransport] | None = None

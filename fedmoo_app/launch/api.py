@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedmoo_app.base.errors import FedmooError, machine_limits_explained
 from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.base.machine import collector_paused
-from fedmoo_app.records.settings import Settings, parse_settings, run_config
+from fedmoo_app.settings import Settings, parse_settings, run_config
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

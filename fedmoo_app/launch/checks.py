@@ -33,10 +33,10 @@ from fedmoo_app.launch import eager_supernode, pinned
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
+from fedmoo_app.settings import parse_settings
 
 # Flower refuses a request that was signed further in its future or its past.
 _MOST_AHEAD, _MOST_BEHIND = 5, 305

@@ -16,7 +16,7 @@ from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import scratch_folder, starting_superlink
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.settings import Settings
 
 if TYPE_CHECKING:
     from fedmoo_app.runs.arrays import Arrays

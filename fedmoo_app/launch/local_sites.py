@@ -10,9 +10,9 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.loading import names_function
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers import npz
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.runs.federations import simulated
+from fedmoo_app.settings import DEFAULTS, Settings
 
 _EXAMPLE = 'Example: --site "name=north data-path=north.csv price=0.02"'
 

@@ -17,8 +17,8 @@ from fedmoo_app.launch.cluster import cluster_address, require_reachable_cluster
 from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.resources import gpu_share
 from fedmoo_app.records.design_point import DesignPoint
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.settings import Settings
 
 
 def _attempt(settings: Settings, directory: str) -> DesignPoint | str:

@@ -24,7 +24,6 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import as_at_the_start, naming_changed, read_cards
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
@@ -32,6 +31,7 @@ from fedmoo_app.runs.job import checked_folder, prepare
 from fedmoo_app.runs.paths import with_absolute_paths
 from fedmoo_app.runs.plan_traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
+from fedmoo_app.settings import Settings
 from fedmoo_app.surrogate.site_scores import site_scores
 
 

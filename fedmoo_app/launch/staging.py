@@ -8,13 +8,9 @@ import tomli_w
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.flower.fingerprint import PACKAGE
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.settings import DEFAULTS, Settings
 
 _MODULES = ("server_app", "client_app")
-_MAY_NAME_CODE = (
-    *("dataset", "task", "model", "criteria", "constraints", "objectives", "selector", "augment"),
-    *("aggregator", "correction", "codec", "downlink-codec"),
-)
 _ENTRY = """\
 import fedmoo_app.{module}
 
@@ -71,8 +67,8 @@ def write_thin_app(settings: Settings, folder: Path) -> None:
 
 def _check_travels(settings: Settings) -> None:
     config = settings.as_config()
-    for key in _MAY_NAME_CODE:
-        if "__main__:" in str(config[key]):
+    for key, declared in settings.declared.items():
+        if declared.names_code and "__main__:" in str(config[key]):
             problem = "Flower's processes cannot import __main__; move the function to a module"
             raise SettingError(key, config[key], problem, "my_module:function")
     for key, value in config.items():
@@ -89,7 +85,7 @@ def _write(settings: Settings, folder: Path, opening: str, for_clients: str = ""
     app = {
         "publisher": "fedmoo",
         "components": {"serverapp": "staged_server_app:app", "clientapp": "staged_client_app:app"},
-        "config": settings.as_config(),
+        "config": settings.as_listed(),
     }
     project = {
         "name": "fedmoo",

@@ -9,7 +9,6 @@ from fedmoo_app.base.cost import Downlink
 from fedmoo_app.records.base import Config, Record, Versioned
 from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.schema import NoisedSchema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.surrogate_file import Choice
 from fedmoo_app.records.traits import Traits
 
@@ -130,6 +129,3 @@ class Counts(Record):
     settings: Config = Field(default_factory=dict)
     # What a private run was planned on. Its noise cannot be drawn again.
     noised: NoisedSchema | None = None
-
-    def onto(self, settings: Settings) -> Settings:
-        return settings.updated(self.settings)

@@ -8,7 +8,7 @@ from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.metric import ANY_SIZE
 from fedmoo_app.report.page import Cell, Facts, Part, Section, Table, Text
 from fedmoo_app.report.repeats import Repeats
-from fedmoo_app.report.settings import has_criteria, shown_settings
+from fedmoo_app.report.settings import has_criteria, labelled_settings, shown_settings
 from fedmoo_app.report.stored import Run
 
 
@@ -33,9 +33,7 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
     yield f"Model: {config.get('model', 'unknown')}, {summary.parameters:,} parameters."
     if has_criteria(run):
         yield f"Criteria: {config['criteria']}, at lambda {config['lambda']}."
-    for key in ("constraints", "correction", "personalise"):
-        if key in config:
-            yield f"{key.capitalize()}: {config[key]}."
+    yield from (f"{label}: {value}." for label, value in labelled_settings(run).items())
     takes_turns = summary.privacy and not run.hides_cohorts
     if (
         "selector" in config

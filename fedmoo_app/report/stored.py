@@ -30,9 +30,10 @@ from fedmoo_app.records.site_cards import SiteCard, read_cards
 from fedmoo_app.report.groups import Point
 from fedmoo_app.report.metric import ACCURACY, Metric
 from fedmoo_app.report.words import joined
+from fedmoo_app.settings import all_keys
 
 # These say where and how a run was made, not what it is.
-LOCAL_KEYS = ("data-dir", "output-dir", "device", "threads", "resume", "tensorboard")
+LOCAL_KEYS = tuple(name for name, key in all_keys().items() if key.local)
 _KINDS = "a run's folder, a sweep's .jsonl file or the output of `fedmoo plan --json`"
 
 

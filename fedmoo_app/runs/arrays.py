@@ -15,7 +15,7 @@ from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.federation import DataSettings, Federation
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.data.partitions import SiteRule, site_rule
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.settings import Settings
 
 NAME = "arrays"
 

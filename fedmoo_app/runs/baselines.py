@@ -117,7 +117,7 @@ class _BaselineTrainer:
         settings = self._job.settings.pick(HostSettings)
         if settings.model.device != "cpu":
             # The clients may have a GPU where the server has none.
-            settings = replace(settings, model=replace(settings.model, device="auto"))
+            settings = replace(settings, model=settings.model.replaced(device="auto"))
         with contextlib.closing(ClientHost(settings, self._as_one_client(data, number))) as host:
             weights, reply = host.baseline(request, number)
         test, validation = model.test_tally(weights), reply.tallies.get("validation")

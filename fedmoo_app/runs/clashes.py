@@ -9,7 +9,7 @@ from fedmoo_app.base.registry import is_none
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.attacks import parse_attack
 from fedmoo_app.strategies.codecs import build_codec, build_downlink_codec

@@ -11,11 +11,11 @@ from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.records.schema import NoisedSchema, Schema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need, needs_of, terms_of
 from fedmoo_app.runs.privacy_clashes import refuse_unprotected
 from fedmoo_app.runs.resume import as_it_began, rules_at_the_start, schema_at_the_start
 from fedmoo_app.runs.warm_start import inherited_schema
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.terms import group_columns
 from fedmoo_app.tasks.build import task_class
 

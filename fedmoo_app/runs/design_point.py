@@ -17,7 +17,7 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.design_point import CurveEntry, DesignPoint
 from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
-from fedmoo_app.records.settings import DEFAULTS, Settings, usual_spelling
+from fedmoo_app.records.stored_config import AUTO_KEYS, CHOSEN_GOAL_OF_AC60215
 from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.cautions import closing_warnings
 from fedmoo_app.runs.guarantee import protection_fields
@@ -30,10 +30,11 @@ from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.surrogate.complexity import dataset_complexity
 
-# These say where and how fast a point runs, not what it is.
-_MACHINE_KEYS = ("data-dir", "output-dir", "device", "threads", "round-timeout", "wait-timeout")
+# They are local, but the ids of stored points depend on them.
+_ALWAYS_IN_POINTS = ("resume", "tensorboard")
 _CURVE_EVERY = 10
 _SCORED_ROUNDS = 5
 _MOST_CLIENTS_LISTED = 20
@@ -42,7 +43,10 @@ _ONLY_AT_THE_END = {"auc", "average_precision", "balanced_accuracy", "sensitivit
 
 
 def point_settings(settings: Settings) -> Config:
-    return {key: value for key, value in settings.as_config().items() if key not in _MACHINE_KEYS}
+    """Without the keys that say where and how fast a point runs."""
+    kept = {*_ALWAYS_IN_POINTS, *[AUTO_KEYS] * _chose_default_goal(settings)}
+    keys = settings.declared
+    return {k: value for k, value in settings.as_config().items() if k in kept or not keys[k].local}
 
 
 def point_id(settings: Settings) -> str:
@@ -59,14 +63,18 @@ def id_parts(point: Mapping[str, Any]) -> tuple[str, str]:
 
 def settings_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
-    if not settings.is_planned:
-        # Nothing is planned, so whether the goal was chosen makes no other point.
-        settings = settings.replaced(plan_goal=usual_spelling(settings.plan_goal))
-    config = point_settings(settings)
     # A plan of the whole run keeps a key that was set to its default.
-    kept = settings.chosen_keys if settings.scope == "all" else ()
-    changed = {key: value for key, value in config.items() if value != DEFAULTS[key] or key in kept}
+    telling = settings.chosen_keys if settings.scope == "all" else settings.changed()
+    changed = {key: value for key, value in point_settings(settings).items() if key in telling}
+    if _chose_default_goal(settings):
+        # Stored points have the hash of this spelling.
+        changed["plan-goal"] = CHOSEN_GOAL_OF_AC60215
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _chose_default_goal(settings: Settings) -> bool:
+    """Under a budget that gives another plan than `auto`, though the stored value is the same."""
+    return settings.is_planned and settings.has_budget and settings.goal == DEFAULTS["plan-goal"]
 
 
 def train_point(settings: Settings) -> DesignPoint:

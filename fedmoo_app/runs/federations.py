@@ -26,10 +26,10 @@ from fedmoo_app.privacy.statistics import Statistics, added, as_one_unit, is_sou
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import NoisedSchema, Schema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.site_cards import SITES, SiteCard, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.resume import schema_at_the_start
+from fedmoo_app.settings import Settings
 from fedmoo_app.tasks.models import MODELS
 
 

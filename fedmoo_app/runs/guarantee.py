@@ -8,10 +8,10 @@ from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.records.results import Guarantee
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.warm_start import inherited_schema
 from fedmoo_app.server.privacy import Privacy
 from fedmoo_app.server.server import Server
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.attacks import hostile_clients
 
 # The length of the noise in the mean of all clients' updates, in clips, if one step spent epsilon.

@@ -5,7 +5,6 @@ shorter clip, and the rules keep the sum of the noise in proportion to the model
 """
 
 import math
-from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE, receivers
 from fedmoo_app.privacy.accounting import noise_for_one_step
@@ -140,7 +139,7 @@ def _cohort(setup: Setup, n_ac: int, rounds: int) -> int:
 
 
 def _bytes(setup: Setup, n_ac: int, n_sc: int, rounds: int) -> int:
-    path, schedule = setup.path, replace(setup.schedule, num_server_rounds=rounds)
+    path, schedule = setup.path, setup.schedule.replaced(num_server_rounds=rounds)
     listeners, scorers = receivers(n_ac, n_sc, schedule.downlink), schedule.scorer_count(n_ac)
     downloads = rounds * listeners + schedule.scoring_rounds * min(scorers, n_ac - listeners)
     # A masked value takes about 16 bits.

@@ -19,15 +19,13 @@ from fedmoo_app.data.readers.cells import MISSING, listed_names
 from fedmoo_app.data.readers.site_folder import site_entries
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import DEFAULTS, Settings, all_keys, parse_settings
 
 _NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
-# Those of a run that change what a site reads or says.
-_RUN_KEYS = {"task", "input-kind", "partition", "validation-fraction", "samples-per-client", "seed"}
-_RUN_KEYS |= {"epsilon", "exact-scores", "schema-from", "accept-differences"}
+_RUN_KEYS = {name for name, key in all_keys().items() if key.inspected}
 
 
 def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
@@ -23,6 +22,7 @@ from fedmoo_app.runs.selection_text import selection_lines
 from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
 from fedmoo_app.server.server import Server
+from fedmoo_app.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _loaded(
 
 def _job(setup: Setup, counts: Counts, saved: Checkpoint | None, notes: list[str]) -> Job:
     setup = setup.planned(
-        as_resumed(setup.settings, saved) if saved else counts.onto(setup.settings)
+        as_resumed(setup.settings, saved) if saved else setup.settings.updated(counts.settings)
     )
     server = setup.server(counts.n_ac, counts.n_sc, saved.pool if saved else None)
     if saved:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.protocol.exchange import Work
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.codecs import CODECS
 from fedmoo_app.tasks.stacks import STACKS
 

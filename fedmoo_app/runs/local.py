@@ -8,7 +8,7 @@ from fedmoo_app.client.host import ClientHost
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.settings import Settings
 
 
 class LocalTransport:

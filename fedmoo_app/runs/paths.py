@@ -11,7 +11,7 @@ from fedmoo_app.data.client_costs import names_file
 from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.data.model_names import ModelName, at_commit
 from fedmoo_app.records.checkpoint import read_checkpoint
-from fedmoo_app.records.settings import Settings
+from fedmoo_app.settings import Settings
 
 
 def refuse_sites(settings: Settings) -> None:
@@ -72,12 +72,7 @@ def resolved_by_daemon(settings: Settings, log: Log) -> Settings:
 
 
 def _named(settings: Settings) -> dict[str, str]:
-    paths = {
-        "data_dir": settings.data_dir,
-        "client_costs": settings.client_costs if names_file(settings.client_costs) else "",
-        "init_from": settings.init_from,
-        "schema_from": settings.schema_from,
-        "surrogate": settings.surrogate,
-        "output_dir": settings.output_dir,
-    }
+    paths = {k.field: getattr(settings, k.field) for k in settings.declared.values() if k.path}
+    if not names_file(settings.client_costs):
+        del paths["client_costs"]
     return {name: text for name, text in paths.items() if text}

@@ -9,10 +9,10 @@ from fedmoo_app.base.log import Log
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.plan import Observation, Pilot, PilotRun
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import Need
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.surrogate.pilot import (
     averaged_observation,

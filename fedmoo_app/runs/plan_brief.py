@@ -44,8 +44,8 @@ def brief_of(setup: Setup, traits: Traits) -> Brief:
     if model.local.correction:
         # The evidence for momentum on the server is of runs without one.
         fixed.add("aggregator")
-    codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
-    path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
+    up, down = (str(config[k]) if k in fixed else "lattice" for k in ("codec", "downlink-codec"))
+    path = UpdatePath(CodecSettings(codec=up, downlink_codec=down), model.layout)
     may_steer = settings.pace_mb > 0 or "pace-mb" not in fixed
     needs = Need(0)
     for need in needs_of(settings).values():

@@ -8,7 +8,6 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.log import Log
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan, SafePoint
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.pilot import PILOT_NEEDS, train_pilot
@@ -25,6 +24,7 @@ from fedmoo_app.runs.plan_traits import traits_of
 from fedmoo_app.runs.plan_whole import what_all_would_reach
 from fedmoo_app.runs.safe_plan import beyond_evidence, safe_plan
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.surrogate.counts_model import counts_surrogate
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.fitting import Surrogate, fitted, read_surrogate_file

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.schema import ID_KINDS
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.plan_classes import are_classes_apart
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.selectors import selector_class
 from fedmoo_app.surrogate.design_keys import design_values
 from fedmoo_app.surrogate.network import Network

@@ -9,10 +9,10 @@ from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.errors import SettingError, machine_limits_explained
 from fedmoo_app.base.log import Log, silent
 from fedmoo_app.records.plan import Plan, SafePlan
-from fedmoo_app.records.settings import Settings, parse_settings, run_config
 from fedmoo_app.runs.arrays import Arrays
 from fedmoo_app.runs.planning import planned
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import Settings, parse_settings, run_config
 
 
 def plan(
@@ -44,7 +44,7 @@ def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) ->
         setup = set_up(settings, arrays.federation(settings) if arrays else None)
         counts = planned(setup, log)
         # Building the server refuses whatever the run could not start with.
-        setup.planned(counts.onto(settings)).server(counts.n_ac, counts.n_sc)
+        setup.planned(settings.updated(counts.settings)).server(counts.n_ac, counts.n_sc)
         plan = counts.plan
         assert plan is not None
         data = setup.federation.data

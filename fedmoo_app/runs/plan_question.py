@@ -9,10 +9,10 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.design_point import Complexity, Measurement
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.plan_classes import are_classes_apart, covering_pool_size
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import DEFAULTS
 from fedmoo_app.surrogate.complexity import MEASURES, ceiling, dataset_complexity
 from fedmoo_app.surrogate.packed_points import read_packed_points
 from fedmoo_app.surrogate.question import REAL_SITES, Question

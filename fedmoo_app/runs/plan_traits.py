@@ -9,12 +9,12 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.protocol.layout import Layout, Role
 from fedmoo_app.records.schema import ID_KINDS
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.records.traits import Hidden, Traits
 from fedmoo_app.runs.plan_limits import MEASURED_TASKS, is_probed
 from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import Settings
 from fedmoo_app.surrogate.dataset_probe import (
     MOST_SLOW_SAMPLES,
     dataset_learnability,

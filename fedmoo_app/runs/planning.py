@@ -4,7 +4,6 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.log import Log
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, Plan, SafePlan
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.arrays import NAME as ARRAYS
 from fedmoo_app.runs.guarded_plan import guarded_plan
 from fedmoo_app.runs.plan_classes import checked_for_classes
@@ -14,6 +13,7 @@ from fedmoo_app.runs.plan_text import plan_lines
 from fedmoo_app.runs.plan_whole import plan_whole_run
 from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.surrogate.question import share_to_keep
 from fedmoo_app.surrogate.regressors import check_names
@@ -65,12 +65,6 @@ def planned(setup: Setup, log: Log) -> Counts:
         own = _without_counts(plan.chosen.settings)
     kept = settings.chosen_keys if settings.plan_scope == "all" else DEFAULTS
     plan = checked_for_classes(plan, setup, traffic_warnings(setup, kept))
-    if settings.goal_is_in_doubt and isinstance(plan, Plan):
-        doubt = (
-            "plan-goal is listed at its default, which under a budget means best. To keep 99% at "
-            'the least cost, write plan-goal="keep:0.990".'
-        )
-        plan = plan.model_copy(update={"notes": (doubt, *plan.notes)})
     plan = _reproducible(plan, settings).model_copy(update={"dataset": setup.federation.name})
     return Counts(n_ac=plan.chosen.n_ac, n_sc=plan.chosen.n_sc, plan=plan, settings=own)
 

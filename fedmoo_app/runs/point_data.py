@@ -15,9 +15,9 @@ from fedmoo_app.data.federation import DataSettings, load_simulated
 from fedmoo_app.data.loading import find_source, locate_dataset, names_function
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.model_file import model_file
+from fedmoo_app.settings import Settings
 
 
 class Version(NamedTuple):

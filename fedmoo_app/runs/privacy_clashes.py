@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.clashes import terms_of
 from fedmoo_app.server.protection import may_act_on_scores
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.attacks import parse_attack
@@ -36,8 +36,8 @@ def refuse_unprotected(settings: Settings) -> None:
     if settings.privacy and not settings.epsilon >= 0.01:
         problem = f"must be from 0.01 on for privacy={settings.privacy}"
         raise SettingError("epsilon", settings.epsilon, problem, 4)
-    for key in ("epsilon", "delta", "clip", "exact-scores", "privacy-seed"):
-        if not settings.privacy and config[key] != DEFAULTS[key]:
+    for key in settings.changed():
+        if not settings.privacy and settings.declared[key].needs == "privacy":
             problem = "needs privacy=client or privacy=sample"
             problem += "; without privacy, norm-bound shortens updates" * (key == "clip")
             raise SettingError(key, config[key], problem, DEFAULTS[key])

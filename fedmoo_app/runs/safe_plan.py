@@ -8,9 +8,9 @@ from fedmoo_app.base.cost import MEGABYTE, receivers
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.records.schema import Schema
-from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.runs.plan_classes import covering_pool_size
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.settings import DEFAULTS, Settings
 
 _USUAL_COHORT, _SMALLEST_COHORT = 10, 2
 # A budget cuts the rounds down to this many before it leaves any client's data out.

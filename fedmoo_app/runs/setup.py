@@ -13,7 +13,6 @@ from fedmoo_app.data.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.exchange import Closing
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import needs_of, refuse_closing, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.privacy_clashes import is_defended
@@ -22,7 +21,7 @@ from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.differences import DifferenceDownlink
 from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
 from fedmoo_app.server.downloads import Downlink
-from fedmoo_app.server.ledger import Limits
+from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.privacy import has_exact_scores
@@ -30,8 +29,8 @@ from fedmoo_app.server.private_selection import private_selector
 from fedmoo_app.server.protection import Protection, ProtectionSettings
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Server
-from fedmoo_app.server.stops import StopSettings
 from fedmoo_app.server.weight_average import WeightAverage
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors import build_selector

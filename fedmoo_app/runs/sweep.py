@@ -15,10 +15,10 @@ from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import counted, plain
 from fedmoo_app.records.design_point import DesignPoint
 from fedmoo_app.records.point_log import append_point, resume_log, set_aside
-from fedmoo_app.records.settings import Settings, parse_settings
 from fedmoo_app.report.metric import Metric
 from fedmoo_app.runs.design_point import id_parts, point_settings, settings_id
 from fedmoo_app.runs.point_data import DataVersions
+from fedmoo_app.settings import Settings, parse_settings
 
 # Yields each point with its result or the reason that it failed, as they finish.
 Train = Callable[[list[Settings]], Generator[tuple[Settings, DesignPoint | str], None, None]]
@@ -87,7 +87,7 @@ def _train_all(
     missing: list[Settings], points: Sequence[Settings], output: Path, log: Log, train: Train
 ) -> int:
     configs = [point_settings(each) for each in points]
-    varying = [key for key in configs[0] if len({config[key] for config in configs}) > 1]
+    varying = [key for key in configs[0] if len({config.get(key) for config in configs}) > 1]
     work_done, work_left, failures = 0.0, sum(map(_work, missing)), 0
     started = time.monotonic()
     with contextlib.closing(train(missing)) as results:

@@ -13,11 +13,11 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.run_folder import OWN_MODELS, ModelDescription
 from fedmoo_app.records.schema import Schema
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.model_file import description_in, model_file, restored
 from fedmoo_app.runs.own_models import shared_model_of, tensors_of_part, untrained_layers
 from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.pretrained.base import is_within
 from fedmoo_app.tasks.regression import Regression

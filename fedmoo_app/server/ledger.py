@@ -1,7 +1,6 @@
 """Bytes, money and modelled time, as if each client were its own device."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.client_costs import ClientCosts
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.server.keys import Limits
 
 _TOTALS = ("train_bytes", "total_bytes", "spend", "modelled_seconds")
 
@@ -18,20 +18,6 @@ _TOTALS = ("train_bytes", "total_bytes", "spend", "modelled_seconds")
 class Directions(NamedTuple):
     down: NDArray[np.int64]
     up: NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Limits:
-    """0 is none."""
-
-    budget_mb: float = 0.0
-    pace_mb: float = 0.0
-    budget_spend: float = 0.0
-    budget_seconds: float = 0.0
-
-    @property
-    def megabytes(self) -> float:
-        return min(self.budget_mb or math.inf, self.pace_mb or math.inf)
 
 
 class Outlay(NamedTuple):

@@ -1,24 +1,19 @@
 """Which rounds there are, which of them are evaluated, and who gets each model."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.server.keys import EvaluationKeys
 from fedmoo_app.strategies.selectors.enrolment import Clients
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(EvaluationKeys):
     num_server_rounds: int
-    eval_every: int
     downlink: Downlink
     # Whether the clients have anything to score that the server cannot.
     clients_score: bool
-    eval_clients: int | Literal["all"]
 
     def scorer_count(self, n_ac: int) -> int:
         return n_ac if self.eval_clients == "all" else min(n_ac, self.eval_clients)

@@ -22,7 +22,8 @@ from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.constraints import Constraints
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
-from fedmoo_app.server.ledger import Ledger, Limits
+from fedmoo_app.server.keys import Limits, StopSettings
+from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
@@ -34,7 +35,7 @@ from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
-from fedmoo_app.server.stops import EarlyStop, Health, StopSettings, validated
+from fedmoo_app.server.stops import EarlyStop, Health, validated
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.server.weight_average import WeightAverage
 from fedmoo_app.strategies.aggregators import Aggregator

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.protocol.exchange import LATE, NOT_FINITE
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.server.keys import StopSettings
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.tally import Tally
@@ -23,13 +23,6 @@ def validated(result: RoundResult, asked: int, quorum: float) -> Tally | None:
     """The pooled validation tally, unless too few of the clients asked sent scores."""
     is_enough = is_quorum(len(result.scorers), asked, quorum)
     return result.pooled_tally("validation") if is_enough else None
-
-
-@dataclass(frozen=True)
-class StopSettings:
-    target_accuracy: float
-    patience: int
-    quorum: float
 
 
 class EarlyStop:

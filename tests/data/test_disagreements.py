@@ -8,9 +8,9 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.disagreements import DisagreementError
 from fedmoo_app.data.unit_differences import Measures, UnitCheck
 from fedmoo_app.records.checkpoint import EarlierRules
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.federations import Sites, of_sites, simulated
 from fedmoo_app.runs.inspection import inspect
+from fedmoo_app.settings import parse_settings, run_config
 
 
 @pytest.fixture(autouse=True)

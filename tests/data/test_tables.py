@@ -7,8 +7,8 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.table_keys import TableKeys
+from fedmoo_app.settings import parse_settings
 
 REFUSING = ReadOptions(table=TableKeys(missing="refuse"))
 TRAIN = {

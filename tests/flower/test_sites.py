@@ -12,9 +12,9 @@ from fedmoo_app.data.agreement import Agreement, federate
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.records.design_point import Complexity
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate import complexity
 
 

@@ -11,8 +11,8 @@ from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.tasks.tally import Tally
 
 

@@ -20,9 +20,9 @@ from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.resources import Resources, gpu_share, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.superlink import SuperLink
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs import plan_counts
 from fedmoo_app.runs.paths import with_absolute_paths
+from fedmoo_app.settings import parse_settings
 
 
 @pytest.mark.parametrize(

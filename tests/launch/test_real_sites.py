@@ -26,12 +26,12 @@ from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import Agreement, federate
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.launch.superlink import free_port, supervised
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.execute import execute
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
+from fedmoo_app.settings import parse_settings
 
 PATIENCE = 1200
 CONFIG = {"model": "mlp", "device": "cpu", "batch-size": 8, "wait-timeout": PATIENCE}

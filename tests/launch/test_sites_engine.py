@@ -24,8 +24,8 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.launch import sites_engine
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.launch.local_sites import described_site, split_into_sites
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings
 
 
 def contents(folder):

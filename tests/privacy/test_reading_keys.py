@@ -11,9 +11,9 @@ from table_files import loaded, site
 from fedmoo_app import FedmooError
 from fedmoo_app.client.site_terms import check_terms
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings, run_config
 
 PRIVATE = {"privacy": "sample", "epsilon": 4}
 DROPS_NAMES = {"drop_columns": "patient_name"}

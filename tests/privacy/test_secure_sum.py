@@ -10,9 +10,9 @@ from fedmoo_app.privacy import graph
 from fedmoo_app.privacy.graph import degree_of
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.protection import Keying, Offering
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.server import secure_sum
 from fedmoo_app.server.secure_sum import SecureSum
+from fedmoo_app.settings import parse_settings, run_config
 from fedmoo_app.strategies.codecs.base import unpack_codes
 
 SECURE = {"secure_aggregation": True, "model": "own_methods:softmax", "eval_every": 0}

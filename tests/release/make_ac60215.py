@@ -20,12 +20,12 @@ from unittest import mock
 
 import numpy as np
 from fake_grid import FakeGrid
+from fedmoo_app.records.settings import DEFAULTS
 from flwr.supercore.task_identity import TaskIdentity
 from make_fixtures import fedmoo, interrupt
 from tiny_models import reviews, text_model
 
 import fedmoo_app
-from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.server.server import Server
 
 # A resumed run must name the same schema and base model by the same absolute path. This one

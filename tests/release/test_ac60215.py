@@ -212,5 +212,7 @@ def test_the_run_config_keys_keep_their_defaults():
     project = tomllib.loads((STORED.parents[2] / "pyproject.toml").read_text("utf-8"))
     listed, used = project["tool"]["flwr"]["app"]["config"], fedmoo_app.run(counts)["config"]
 
-    assert {key: listed.get(key) for key in old} == old
+    # The app declares `auto` for a key that a plan may set, so the run shows its default.
+    assert all(listed[key] in (value, "auto") for key, value in old.items())
+    assert fedmoo_app.run(listed | counts)["config"].items() >= (old | counts).items()
     assert {key: used.get(key) for key in old} == old | counts

@@ -90,9 +90,11 @@ def test_a_run_has_the_same_defaults(stored):
 
 
 def test_flwr_run_has_the_same_defaults():
+    """The app declares `auto` for a key that a plan may set, so the run shows its default."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
     app = project["tool"]["flwr"]["app"]
-    assert released(app["config"]) == DEFAULTS
+    assert all(app["config"][key] in (value, "auto") for key, value in DEFAULTS.items())
+    assert released(fedmoo_app.FedMooStrategy(app["config"]).settings.as_config()) == DEFAULTS
     assert app["components"]["serverapp"] == "fedmoo_app.server_app:app"
     assert app["components"]["clientapp"] == "fedmoo_app.client_app:app"
 

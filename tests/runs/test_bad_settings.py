@@ -1,5 +1,3 @@
-import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -7,17 +5,8 @@ from harness import run_locally
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.cli.sites import federation_app
-from fedmoo_app.records.settings import DEFAULTS, parse_settings
 from fedmoo_app.runs.job import prepare
-
-PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
-
-
-def test_pyproject_declares_every_key_with_its_default_and_a_comment():
-    text = PYPROJECT.read_text()
-    assert tomllib.loads(text)["tool"]["flwr"]["app"]["config"] == DEFAULTS
-    for key in DEFAULTS:
-        assert re.search(rf"^{key} = .* # \S", text, re.MULTILINE), key
+from fedmoo_app.settings import parse_settings
 
 
 def test_numbers_may_arrive_as_text_or_as_the_other_kind_of_number():

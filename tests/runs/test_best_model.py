@@ -8,7 +8,7 @@ from patients import patients, save_patients
 import fedmoo_app
 from fedmoo_app.records.checkpoint import read_checkpoint
 from fedmoo_app.records.run_folder import BEST_MODEL, read_rounds
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 import fedmoo_app
 from fedmoo_app.base.log import silent
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.job import prepare
+from fedmoo_app.settings import parse_settings, run_config
 from fedmoo_app.strategies.selectors import SELECTORS, build_selector
 from fedmoo_app.strategies.selectors.class_cover import smallest_cover
 from fedmoo_app.strategies.selectors.enrolment import Admission

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from fedmoo_app.base.errors import DivergenceError, SettingError
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.strategies.aggregators.base import Mean
 
 CONFIG = {"n-ac": 6, "n-sc": 3, "num-server-rounds": 12, "device": "cpu"}

@@ -14,7 +14,6 @@ import fedmoo_app
 from fedmoo_app import DivergenceError, FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.checksum import is_intact, with_checksum
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.files import save_figures
 from fedmoo_app.report.page import Page, Section, Table
 from fedmoo_app.runs import own_models
@@ -22,6 +21,7 @@ from fedmoo_app.runs.design_point import train_point
 from fedmoo_app.server import client_states
 from fedmoo_app.server.server import Server
 from fedmoo_app.server.turns import Turns
+from fedmoo_app.settings import parse_settings
 
 RELEASES = Path(__file__).parents[1] / "release"
 SMALL = {"model": "mlp", "num-partitions": 3, "n-ac": 3, "n-sc": 3, "num-server-rounds": 3}

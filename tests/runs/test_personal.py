@@ -16,8 +16,8 @@ from fedmoo_app.cli.main import app
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.server import client_states
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.tasks.classification import Classification
 
 NORMED = "user_code:normed"

@@ -12,10 +12,10 @@ from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
-from fedmoo_app.records.settings import DEFAULTS, parse_settings
 from fedmoo_app.runs.design_point import point_id
 from fedmoo_app.runs.planning import choose_counts
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.settings import DEFAULTS, parse_settings
 from fedmoo_app.surrogate.complexity import ceiling
 from fedmoo_app.surrogate.fitting import load_surrogate
 from fedmoo_app.surrogate.points import read_points
@@ -107,8 +107,7 @@ def test_an_explicit_default_goal_holds_within_a_budget(small):
     ):
         assert fedmoo_app.plan(config, budget_mb=1e6, **keywords) == explicit
     listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6)
-    assert listed["chosen"] == unset["chosen"]
-    assert 'write plan-goal="keep:0.990"' in listed["notes"][0] not in unset["notes"]
+    assert listed == unset
     del explicit["chosen"]["settings"]["budget-mb"]
     assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"]
     assert explicit["chosen"]["n_sc"] < unset["chosen"]["n_sc"]
@@ -127,7 +126,9 @@ def test_a_summarys_config_repeats_and_resumes_a_budgeted_run(small, tmp_path, g
         assert (resumed["rounds"], resumed["plan"]) == (rounds, first["plan"])
 
 
-@pytest.mark.parametrize(("overrides", "goal"), [({}, "best"), ({"plan-goal": ""}, "keep:0.99")])
+@pytest.mark.parametrize(
+    ("overrides", "goal"), [({}, "best"), ({"plan-goal": "keep:0.99"}, "keep:0.99")]
+)
 def test_flwr_run_sets_a_default_only_by_naming_it(small, make_grid, tmp_path, overrides, goal):
     grid = make_grid(1)
     grid.run.override_config = overrides

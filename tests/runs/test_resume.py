@@ -13,10 +13,10 @@ from harness import run_locally, simulated
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.records import checkpoint
 from fedmoo_app.records.checkpoint import LATEST, PREVIOUS, read_checkpoint
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs import job, resume
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.local import LocalTransport
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.codecs import CODECS

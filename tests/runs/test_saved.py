@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
-from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.settings import parse_settings
 
 COLOURS = {"blue": (20, 40, 220), "green": (30, 200, 30), "red": (230, 20, 20)}
 

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import sweep_tables
 from fedmoo_app.runs.design_point import point_id, settings_id, train_point
 from fedmoo_app.runs.sweep import run_sweep
+from fedmoo_app.settings import parse_settings
 
 KEYS = {"num-partitions": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 3, "task": "regression"}
 KEYS |= {"dataset": "a.csv", "device": "cpu", "keep-columns": "a"}

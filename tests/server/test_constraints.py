@@ -15,8 +15,8 @@ from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.launch.local_sites import split_into_sites
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.server import memories
+from fedmoo_app.settings import parse_settings
 
 PAIRS = {"partition": "labels:3,8/0,6/1,9/2,4/5,7", "num_partitions": 5, "n_ac": 5, "n_sc": 5}
 

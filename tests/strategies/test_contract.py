@@ -7,7 +7,7 @@ from harness import download_lengths
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.contracts import Contract
 from fedmoo_app.protocol.exchange import Work
-from fedmoo_app.records.settings import run_config
+from fedmoo_app.settings import run_config
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.codecs import CODECS, build_codec

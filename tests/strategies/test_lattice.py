@@ -181,7 +181,7 @@ def test_a_wrong_base_or_a_damaged_difference_never_gives_a_wrong_model():
 )
 def test_a_sender_beside_the_server_knows_what_its_bytes_decode_to(size, step, bits, first):
     layout = Layout((Entry("weight", (size,), Role.SHARED), Entry("mean", (3,), Role.BUFFER)))
-    far, near = (UpdatePath(CodecSettings(f"lattice{step}", "float32"), layout, b) for b in (0, 1))
+    far, near = (UpdatePath(CodecSettings(codec=f"lattice{step}"), layout, b) for b in (0, 1))
     delta, cap = laplace(size + 3), far.least_cap + int(bits * size / 8)
     delta[0] = first
     sent, known = (path.upload(delta, {}, np.random.default_rng(0), cap) for path in (far, near))

@@ -18,10 +18,10 @@ from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
 from fedmoo_app.records.schema import Schema
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.server.round import Observer
+from fedmoo_app.settings import parse_settings, run_config
 from fedmoo_app.strategies.codecs.points import Difference, Origin
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
@@ -122,7 +122,7 @@ def simulated(settings):
 
 def path_of(parameters, buffers=0, codec="float32"):
     entries = Entry("weight", (parameters,), Role.SHARED), Entry("mean", (buffers,), Role.BUFFER)
-    return UpdatePath(CodecSettings(codec, "float32"), Layout(entries))
+    return UpdatePath(CodecSettings(codec=codec), Layout(entries))
 
 
 def enrol(label_counts, n_ac, n_sc, costs=None, **changes):
@@ -186,4 +186,4 @@ class OneClient:
 
 
 def run_locally(settings, log):
-    return fedmoo_app.run(settings.model_dump(by_alias=True, exclude_unset=True), log=log)
+    return fedmoo_app.run(settings.as_config(), log=log)

@@ -11,9 +11,9 @@ from harness import simulated
 from fedmoo_app.client.site import Site
 from fedmoo_app.data.agreement import federate
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.records.settings import parse_settings, run_config
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
+from fedmoo_app.settings import parse_settings, run_config
 
 
 def write(name, columns, has_header=True):
