@@ -30,7 +30,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from benchmarks import task
 from benchmarks.run_pfl import Classifier
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.records.settings import DEFAULTS, Settings, parse_settings
+from fedmoo_app.settings import DEFAULTS, Settings, parse_settings
 from fedmoo_app.stages.weight_average import WeightAverage
 
 RESULTS = Path(__file__).parents[1] / "experiments" / "results"

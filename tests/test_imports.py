@@ -1,6 +1,8 @@
 """What the layers' contract cannot say: who may use a heavy library, or the whole settings."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import grimp
@@ -10,7 +12,7 @@ import fedmoo_app
 
 BELOW_RUNS = [
     *("server", "client", "surrogate", "report", "backends", "strategies", "kernels"),
-    *("protocol", "tasks", "data"),
+    *("stages", "protocol", "tasks", "data"),
 ]
 
 
@@ -22,8 +24,8 @@ def graph():
 @pytest.mark.parametrize(
     ("packages", "libraries"),
     [
-        (["runs", *BELOW_RUNS, "records", "base"], ["flwr", "ray"]),
-        (["report", "protocol", "records", "base"], ["torch"]),
+        (["runs", "settings", *BELOW_RUNS, "records", "base"], ["flwr", "ray"]),
+        (["protocol", "records", "base"], ["torch"]),
         (["client_app"], ["deap", "matplotlib", "ray", "xgboost"]),
     ],
 )
@@ -37,10 +39,24 @@ def test_heavy_libraries_stay_where_they_are_needed(graph, packages, libraries):
     assert chains and not any(chains), [chain for chain in chains if chain]
 
 
+def test_settings_stages_and_reports_load_without_torch():
+    """The stages name torch's types, and import it only in the hooks that need it."""
+    code = """
+import pkgutil, sys
+sys.modules["torch"] = None
+import fedmoo_app.report, fedmoo_app.settings
+for each in pkgutil.walk_packages(fedmoo_app.report.__path__, "fedmoo_app.report."):
+    __import__(each.name)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("package", BELOW_RUNS)
 def test_no_part_is_given_the_whole_settings(package):
     for file in Path(fedmoo_app.__file__).parent.joinpath(package).rglob("*.py"):
         imports = [
             n for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.ImportFrom)
         ]
-        assert "fedmoo_app.records.settings" not in {node.module for node in imports}, file
+        names = {a.name for n in imports if n.module == "fedmoo_app.settings" for a in n.names}
+        # The report reads the keys' declarations.
+        assert names <= {"all_keys"}, file

@@ -12,10 +12,10 @@ from evidence import RUNS, lines_of
 
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import silent
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.server.round import Observer
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.stages.weight_average import WeightAverage
 
 SHARES_OF_THE_ROUNDS = (0.15, 0.4, 1.0)

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower import wire
-from fedmoo_app.flower.internals import NODE_UNAVAILABLE, explained, is_simulation, overridden_keys
+from fedmoo_app.flower.internals import NODE_UNAVAILABLE, explained, is_simulation, run_overrides
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
 _RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2.0
@@ -30,7 +30,7 @@ class Channel:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = is_simulation(grid)
         self._pulls: dict[str, Future[dict[str, Message]]] = {}
-        self.overridden = overridden_keys(grid)
+        self.overrides = run_overrides(grid)
 
     def online(self) -> dict[int, str]:
         """When each node last connected. With a key, a node keeps its id across restarts."""

@@ -85,9 +85,9 @@ def is_simulation(grid: "Grid") -> bool:
     return grid.run.primary_task_type == "flwr-simulation"
 
 
-def overridden_keys(grid: "Grid") -> set[str]:
-    """Return the keys that `--run-config` named."""
-    return set(getattr(grid.run, "override_config", ()))
+def run_overrides(grid: "Grid") -> dict[str, object]:
+    """Return what `--run-config` set."""
+    return dict(getattr(grid.run, "override_config", ()))
 
 
 def refuse_flowers_privacy() -> None:

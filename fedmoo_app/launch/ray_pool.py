@@ -20,8 +20,8 @@ from fedmoo_app.launch.isolation import (
 )
 from fedmoo_app.launch.resources import gpu_share
 from fedmoo_app.records.design_point import DesignPoint
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.settings import Settings
 
 
 def _attempt(settings: Settings, directory: str) -> DesignPoint | str:

@@ -17,7 +17,13 @@ from fedmoo_app.report.charts import (
 )
 from fedmoo_app.report.page import ANY_SIZE, Cell, Facts, Paragraph, Part, Section, Spread, Table
 from fedmoo_app.report.seeds import Repeats
-from fedmoo_app.report.settings import differing_keys, has_criteria, shown_settings, spelled_out
+from fedmoo_app.report.settings import (
+    differing_keys,
+    has_criteria,
+    labelled_settings,
+    shown_settings,
+    spelled_out,
+)
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.summary import stop_sentence
 
@@ -44,7 +50,8 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
     yield f"The model ({config.get('model', 'unknown')}) has {summary.parameters:,} parameters."
     if has_criteria(run):
         yield f"The server's criteria are {config['criteria']}, with lambda={config['lambda']}."
-    keys = ["constraints", "correction", "personalise"]
+    yield from (f"{label}: {value}." for label, value in labelled_settings(run).items())
+    keys = []
     is_cyclic = summary.privacy and not run.hides_cohorts
     if not is_cyclic and not (roster and summary.n_sc >= len(roster.clients)):
         keys.append("selector")

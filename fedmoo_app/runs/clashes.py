@@ -8,7 +8,7 @@ from fedmoo_app.codecs import build_codec, build_downlink_codec
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
-from fedmoo_app.records.settings import DEFAULTS, Settings
+from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.stages import STAGES
 from fedmoo_app.stages.base import Ban, Need
 from fedmoo_app.stages.norm_bound import defence_ban
@@ -126,7 +126,9 @@ def refuse_banned(settings: Settings) -> None:
     for ban in bans:
         for key in (key for key, need in needs.items() if ban.need in need):
             problem = f"does not go with {ban.by}: {ban.reason}"
-            raise SettingError(key, settings.as_config()[key], problem, DEFAULTS[key])
+            raise SettingError(
+                key, settings.as_config()[key], problem, settings.declared[key].default
+            )
 
 
 def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:

@@ -13,18 +13,17 @@ from fedmoo_app.data.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
-from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
-from fedmoo_app.server.ledger import Limits
+from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pace import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Rules, Server
-from fedmoo_app.server.stops import StopSettings
+from fedmoo_app.settings import Settings
 from fedmoo_app.stages import STAGES
 from fedmoo_app.stages.base import Run
 from fedmoo_app.stages.deadline import Deadline, over_selected

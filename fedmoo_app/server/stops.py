@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.protocol.exchange import LATE, NOT_FINITE, is_quorum
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.server.keys import StopSettings
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.tally import Tally
@@ -23,13 +24,6 @@ def validated(result: RoundResult, asked: int, quorum: float) -> Tally | None:
     """The pooled validation tally, unless too few of the clients asked sent scores."""
     is_enough = is_quorum(len(result.scorers), asked, quorum)
     return result.pooled_tally("validation") if is_enough else None
-
-
-@dataclass(frozen=True)
-class StopSettings:
-    target_accuracy: float
-    patience: int
-    quorum: float
 
 
 class EarlyStop:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.registry import Method, Number, is_none, look_up
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.stage import ClientStage, Visit
@@ -23,9 +24,14 @@ if TYPE_CHECKING:
     from fedmoo_app.backends.base import Assignment
 
 
-@dataclass(frozen=True)
-class AttackKeys:
-    attack: str
+class AttackKeys(Keys):
+    topic = Topic.PRIVACY
+
+    attack: str = key(
+        "",
+        "A share of the simulated clients is malicious, with `sign-flip:SHARE`, "
+        "`label-flip:SHARE` or `scale:SHARE`.",
+    )
 
 
 @dataclass(frozen=True)

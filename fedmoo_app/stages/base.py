@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
+from fedmoo_app.base.keys import Keys
 from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.server.stage import ServerStage
 
@@ -116,7 +117,7 @@ class Stage(ServerStage):
     """A feature of the round. The `config` of each class method is an instance of `Config`."""
 
     # Its run-config keys.
-    Config: ClassVar[type[Any]]
+    Config: ClassVar[type[Keys]]
     Client: ClassVar[type[ClientStage] | None] = None
 
     @classmethod

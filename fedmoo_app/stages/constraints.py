@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import (
     Penalties,
@@ -28,9 +28,16 @@ if TYPE_CHECKING:
     from fedmoo_app.strategies.terms import Term
 
 
-@dataclass(frozen=True)
-class ConstraintKeys:
-    constraints: str
+class ConstraintKeys(Keys):
+    topic = Topic.TRAINING
+
+    constraints: str = key(
+        "",
+        "The server enforces these comma-separated [limits on criteria](../how-to/constrain.md), "
+        "such as `parity:sex<=0.05`.",
+        names_code=True,
+        label="Constraints",
+    )
 
 
 class Constraints(Stage):

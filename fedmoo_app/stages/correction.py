@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.client.stage import ClientStage, Visit
 from fedmoo_app.protocol.arrays import Payload, SentPayload, Vector
@@ -37,9 +38,15 @@ if TYPE_CHECKING:
 _MOST_BYTES = 2 * 10**9
 
 
-@dataclass(frozen=True)
-class CorrectionKeys:
-    correction: str
+class CorrectionKeys(Keys):
+    topic = Topic.TRAINING
+
+    correction: str = key(
+        "",
+        "Client drift is corrected by `scaffold`, `feddyn:ALPHA`, or your own `module:Class`.",
+        names_code=True,
+        label="Correction",
+    )
 
 
 @dataclass(frozen=True)

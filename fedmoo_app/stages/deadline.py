@@ -10,6 +10,7 @@ import numpy as np
 
 from fedmoo_app.base.cost import rounded_up
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.protocol.exchange import (
     LATE,
@@ -21,10 +22,24 @@ if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
 
 
-@dataclass(frozen=True)
-class DeadlineKeys:
-    over_select: float
-    round_deadline: float
+class DeadlineKeys(Keys):
+    topic = Topic.TRAFFIC
+
+    over_select: float = key(
+        1.0,
+        "The server asks this many times `n-sc` clients, and "
+        "[closes the round](costs.md#closing-a-round-early) once `n-sc` have answered.",
+        ge=1,
+        le=100,
+    )
+    round_deadline: float = key(
+        0.0,
+        "After this many seconds, a round closes with the clients that have answered. "
+        "0 means no deadline.",
+        ge=0,
+        le=1e9,
+        resume="free",
+    )
 
 
 def over_selected(config: DeadlineKeys, n_ac: int, n_sc: int) -> tuple[int, Closing | None]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.privacy.clipping import shortened
 from fedmoo_app.protocol.arrays import Vector
@@ -19,9 +21,15 @@ if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
 
 
-@dataclass(frozen=True)
-class NormBoundKeys:
-    norm_bound: float | Literal["median"]
+class NormBoundKeys(Keys):
+    topic = Topic.PRIVACY
+
+    norm_bound: Annotated[float, Field(ge=0, le=1e9)] | Literal["median"] = key(
+        0.0,
+        "The server clips each update to this L2 norm, or to the round's `median` norm. "
+        "0 means no clipping.",
+        problem='must be "median" or a number from 0 to 1e9',
+    )
 
 
 def defence_ban(defence: str) -> Ban:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.client.stage import ClientStage, Visit
 from fedmoo_app.protocol.arrays import Payload, Vector
@@ -31,9 +32,15 @@ if TYPE_CHECKING:
     from fedmoo_app.strategies.personalisation import Personalisation
 
 
-@dataclass(frozen=True)
-class PersonalisationKeys:
-    personalise: str
+class PersonalisationKeys(Keys):
+    topic = Topic.TRAINING
+
+    personalise: str = key(
+        "",
+        "Each client gets [a model of its own](../how-to/personalise.md), by `finetune:ROUNDS`, "
+        "`ditto:MU`, `head` or `batchnorm`.",
+        label="Personalise",
+    )
 
 
 class PersonalClient(ClientStage):

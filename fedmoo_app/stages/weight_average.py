@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.stages.base import Run, Stage
@@ -15,9 +15,17 @@ if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
 
 
-@dataclass(frozen=True)
-class WeightAverageKeys:
-    weight_average: float
+class WeightAverageKeys(Keys):
+    topic = Topic.TRAINING
+
+    weight_average: float = key(
+        0.0,
+        "The saved model is a [moving average](methods.md#the-weight-average) of the global "
+        "model, with this decay. 0 means that the last model is saved.",
+        ge=0,
+        lt=1,
+        planned=True,
+    )
 
 
 class WeightAverage(Stage):

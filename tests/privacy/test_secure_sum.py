@@ -11,7 +11,7 @@ from fedmoo_app.privacy import graph
 from fedmoo_app.privacy.graph import degree_of
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.protection import Keying, Keyings, Offering
-from fedmoo_app.records.settings import parse_settings, run_config
+from fedmoo_app.settings import parse_settings, run_config
 from fedmoo_app.stages.masks import secure_sum
 from fedmoo_app.stages.masks.client import Masker, MaskingClient
 from fedmoo_app.stages.masks.secure_sum import SecureSum

@@ -15,7 +15,6 @@ from flwr.cli.build import build_fab_from_disk
 from markdown_it import MarkdownIt
 
 from fedmoo_app.launch.staging import stage_app
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.files import save_figures, save_html, save_markdown
 from fedmoo_app.report.page import (
     Bullets,
@@ -34,6 +33,7 @@ from fedmoo_app.report.page import (
 from fedmoo_app.report.render.html import TEMPLATES, as_html
 from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.render.terminal import as_lines
+from fedmoo_app.settings import parse_settings
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = {f"fedmoo_app/report/render/templates/{each.name}" for each in TEMPLATES.iterdir()}

@@ -14,13 +14,13 @@ import fedmoo_app
 from fedmoo_app import DivergenceError, FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.checksum import is_intact, with_checksum
-from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.files import save_figures
 from fedmoo_app.report.page import Page, Section, Table
 from fedmoo_app.runs import own_models
 from fedmoo_app.runs.design_point import train_point
 from fedmoo_app.server import client_states
 from fedmoo_app.server.server import Server
+from fedmoo_app.settings import parse_settings
 from fedmoo_app.stages.privacy.journal import Turns
 
 RELEASES = Path(__file__).parents[1] / "release"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.codecs import build_codec
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
@@ -26,9 +26,12 @@ if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
 
 
-@dataclass(frozen=True)
-class SecureAggregationKeys:
-    secure_aggregation: bool
+class SecureAggregationKeys(Keys):
+    topic = Topic.PRIVACY
+
+    secure_aggregation: bool = key(
+        False, "Clients mask their updates, so that the server sees only the sum."
+    )
 
 
 _BANS = {

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.keys import Keys, Topic, declared_keys, key
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.federation import Federation, most_credible
 from fedmoo_app.privacy.accounting import Accountant, noise_for_one_step
@@ -76,14 +78,51 @@ _BANS_BY_UNIT = {
 }
 
 
-@dataclass(frozen=True)
-class PrivacyKeys:
-    privacy: Literal["", "client", "sample"] = ""
-    epsilon: float = 0.0
-    delta: float = 1e-5
-    clip: float | Literal["auto", "adaptive"] = "auto"
-    exact_scores: bool = False
-    privacy_seed: str = ""
+class PrivacyKeys(Keys):
+    topic = Topic.PRIVACY
+
+    privacy: Literal["", "client", "sample"] = key(
+        "", "Differential privacy protects each `client` or each `sample`. Empty turns it off."
+    )
+    epsilon: float = key(
+        0.0,
+        "This is the privacy budget of the whole run. A private run needs at least 0.01.",
+        ge=0,
+        le=1000,
+        resume="grows",
+        needs="privacy",
+        inspected=True,
+    )
+    delta: float = key(
+        1e-5,
+        "This is the delta of the guarantee. Keep it well below one over the number of clients, "
+        "or of samples.",
+        ge=1e-12,
+        le=0.1,
+        needs="privacy",
+    )
+    clip: Annotated[float, Field(ge=1e-9, le=1e6)] | Literal["auto", "adaptive"] = key(
+        "auto",
+        "Each client's update, or each sample's gradient, is clipped to this L2 norm, which may "
+        "be `adaptive`. Unless a plan sets it, it is adaptive for clients and 1 for samples.",
+        problem='must be "auto", "adaptive" or a number from 1e-9 to 1e6',
+        planned=True,
+        needs="privacy",
+    )
+    exact_scores: bool = key(
+        False,
+        "In a private run, clients send [scores without noise](../how-to/privacy.md#scores), "
+        "which the guarantee does not cover.",
+        needs="privacy",
+        inspected=True,
+    )
+    privacy_seed: str = key(
+        "",
+        "This seed fixes the noise and the sampling. It is for tests, since the run is then not "
+        "private.",
+        needs="privacy",
+        secret=True,
+    )
 
 
 class Privacy(Stage):
@@ -149,11 +188,11 @@ class Privacy(Stage):
         if config.privacy and not config.epsilon >= 0.01:
             problem = f"must be from 0.01 on for privacy={config.privacy}"
             raise SettingError("epsilon", config.epsilon, problem, 4)
-        for name, default in vars(PrivacyKeys()).items():
-            if not config.privacy and (value := getattr(config, name)) != default:
+        for own in declared_keys(PrivacyKeys).values():
+            if not config.privacy and (value := getattr(config, own.field)) != own.default:
                 problem = "needs privacy=client or privacy=sample"
-                problem += "; without privacy, norm-bound clips updates" * (name == "clip")
-                raise SettingError(name.replace("_", "-"), value, problem, default)
+                problem += "; without privacy, norm-bound clips updates" * (own.name == "clip")
+                raise SettingError(own.name, value, problem, own.default)
 
     @classmethod
     def needs(cls, config: PrivacyKeys) -> dict[str, Need]:
