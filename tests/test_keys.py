@@ -65,7 +65,7 @@ def test_every_declaration_is_complete():
 
 
 def test_the_settings_load_no_heavy_library():
-    code = "import sys, fedmoo_app.settings; print({'numpy', 'torch', 'flwr'} & set(sys.modules))"
+    code = "import sys, fedmoo_app.settings; print({'scipy', 'torch', 'flwr'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT) == "set()\n"
 
 

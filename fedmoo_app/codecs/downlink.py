@@ -76,7 +76,8 @@ class References:
         return {"held": self._versions.copy(), "points": points}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._versions = state["held"].copy()
+        """Receivers beyond those of the state keep what they have."""
+        self._versions[: len(state["held"])] = state["held"]
         self._points = {
             int(version): LatticePoint(self.origin, point["step"], point["numbers"])
             for version, point in state["points"].items()

@@ -51,11 +51,9 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
     if has_criteria(run):
         yield f"The server's criteria are {config['criteria']}, with lambda={config['lambda']}."
     yield from (f"{label}: {value}." for label, value in labelled_settings(run).items())
-    keys = []
     is_cyclic = summary.privacy and not run.hides_cohorts
-    if not is_cyclic and not (roster and summary.n_sc >= len(roster.clients)):
-        keys.append("selector")
-    if used := spelled_out(config, keys):
+    selects_all = roster and summary.n_sc >= len(roster.clients)
+    if not (is_cyclic or selects_all) and (used := spelled_out(config, ["selector"])):
         yield f"The run used {used}."
     if summary.stop_reason in STOPS:
         yield stop_sentence(summary)

@@ -59,10 +59,6 @@ class Hooks:
     warnings: Callable[[], Sequence[str]] = tuple
 
 
-class _HandedOverError(Exception):
-    """Leaves the loop of a server that has a successor."""
-
-
 def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None) -> Summary:
     """A failed run gets a summary too, before its error is raised."""
     log = one_plain_line(log)
@@ -70,8 +66,9 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
         log(f"Run folder: {folder.path}")
         for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
             log(line)
+        told = len(job.warnings)
         summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
-        for warning in summary.warnings[len(job.warnings) :]:
+        for warning in summary.warnings[told:]:
             log(_remark("Warning", warning))
         for line in closing_lines(summary, ClientList.load(folder.path / CLIENTS)):
             log(line)
@@ -102,7 +99,7 @@ class _Recorder(Observer):
                 if self._job.settings.tensorboard:
                     logger = tensorboard_log(self._folder.path, len(self._seconds) + 1)
                     self._to_tensorboard = stack.enter_context(logger)
-                last = self._rounds()
+                last = self._server.run(self._transport, self)
             self._checkpoints.write()
             scores = final_scores(self._server, last)
             warnings = [*closing_warnings(self._job, last), *self._on_late_clients()]
@@ -124,11 +121,6 @@ class _Recorder(Observer):
             self._log(_remark("Note", note))
         return self._write_summary(warnings, **results)
 
-    def _rounds(self) -> RoundResult:
-        while True:
-            with contextlib.suppress(_HandedOverError):
-                return self._server.run(self._transport, self)
-
     def _checkpointer(self) -> Checkpointer:
         job = self._job
         return Checkpointer(self._folder, job.server, job.settings, job.federation, job.counts)
@@ -141,11 +133,10 @@ class _Recorder(Observer):
         self._hooks.on_model()
         self._checkpoints.note_boundary()
         if (job := self._hooks.successor(self._job)) is not self._job:
-            self._job, self._server = job, job.server
+            self._job = job
             self._checkpoints = self._checkpointer()
             self._list_clients()
             self._checkpoints.write()
-            raise _HandedOverError
 
     def on_result(self, result: RoundResult) -> None:
         line = self._server.line(result)

@@ -32,6 +32,7 @@ from fedmoo_app.stages.privacy.stage import has_exact_scores
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors import build_selector
+from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.selectors.measured import Measured
 from fedmoo_app.strategies.update_path import UpdatePath
@@ -88,7 +89,7 @@ class Setup:
         costs = load_costs(settings.client_costs, roster, settings.seed)
         return replace(self, federation=federation, admission=admission, costs=costs)
 
-    def server(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Server:
+    def selector(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Selector:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
         admission, seconds = (
             self.admission,
@@ -118,9 +119,13 @@ class Setup:
         )
         self.admission.check_counts(n_ac, n_sc)
         selector = build_selector(settings.selector, enrolment)
+        if not settings.privacy:
+            return selector
+        return private_selector(selector, settings.pick(Terms), self._stores_who_trained)
+
+    def server(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Server:
+        settings, selector = self.settings, self.selector(n_ac, n_sc, resumed_pool)
         terms, threshold = settings.pick(Terms), ThresholdRule.parse(settings.threshold)
-        if settings.privacy:
-            selector = private_selector(selector, terms, self._stores_who_trained)
         aggregator = build_aggregator(settings.aggregator, self.model.layout.shapes)
         if n_sc < aggregator.least_cohort:
             problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
@@ -147,7 +152,7 @@ class Setup:
             terms,
             keeps_start=settings.baselines or self.path.sends_differences,
         )
-        server = Server(*parts, self._downlink(enrolment), run.stages, rules)
+        server = Server(*parts, self.downlink(selector.enrolment), run.stages, rules)
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
         server.check_budget()
         return server
@@ -159,7 +164,7 @@ class Setup:
         has_state = self.path.keeps or (personal and (personal.local or personal.pull is not None))
         return bool(has_state) and not rules_at_the_start(self.settings).has_first_privacy_rules
 
-    def _downlink(self, enrolment: Enrolment) -> Downlink:
+    def downlink(self, enrolment: Enrolment) -> Downlink:
         settings, n_ac = self.settings, enrolment.n_ac
         if not self.path.sends_differences:
             return Downlink(self.path, settings.seed)

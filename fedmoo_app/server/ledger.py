@@ -123,4 +123,8 @@ class Ledger:
         for name in _TOTALS:
             setattr(self, name, state[name])
         stored = state.get("directions")
-        self.directions = None if stored is None else Directions(*stored.copy())
+        if stored is None:
+            self.directions = None
+        else:
+            newcomers = len(self.costs.price) - stored.shape[1]
+            self.directions = Directions(*np.pad(stored, ((0, 0), (0, newcomers))))

@@ -72,29 +72,17 @@ class Server:
         stages: Sequence[ServerStage],
         rules: Rules,
     ) -> None:
-        self.model, self._aggregator, self._downlink = model, aggregator, downlink
-        self.stages, self._rules = stages, rules
+        self.model, self._aggregator, self.stages, self._rules = model, aggregator, stages, rules
         self.schedule, self.threshold, self.terms = rules.schedule, rules.threshold, rules.terms
-        self.selector, self.enrolment = selector, selector.enrolment
         self.hides_cohort = any(stage.hides_cohort for stage in stages)
         self._least_cohort = max((stage.least_cohort for stage in stages), default=1)
+        suspects = filter(None, [*(stage.suspect for stage in stages), model.local.suspects()])
+        self.health = Health(rules.stops.quorum, ", or ".join(suspects), aggregator.least_cohort)
+        self._early_stop, self.states = EarlyStop(rules.stops, model.task), ClientStates()
+        self._enrol(selector, downlink)
         self._duties = self._usual_duties()
         for stage in stages:
             self._duties = stage.duties(self._duties)
-
-        enrolment, quorum = self.enrolment, rules.stops.quorum
-        prices = enrolment.costs.price if rules.limits.budget_spend else None
-        self.scorers = self.schedule.scorers(selector.pool, enrolment.seed, prices)
-        self.ledger = Ledger(rules.limits, enrolment.costs)
-        suspects = [*(stage.suspect for stage in stages), model.local.suspects()]
-        self.health = Health(
-            quorum, enrolment.n_ac, ", or ".join(filter(None, suspects)), aggregator.least_cohort
-        )
-        self._early_stop, self.states = EarlyStop(rules.stops, model.task), ClientStates()
-        self._frozen_downloads = frozen = FrozenDownloads(model, selector.pool)
-        self._purse = Purse(
-            self.ledger, selector, self.schedule, self.scorers, downlink, frozen, rules.pace
-        )
 
         self.rounds, self.stop_reason = 0, ""
         self.weights = self._previous_weights = model.initial_weights
@@ -459,14 +447,6 @@ class Server:
         """Refuse one that cannot pay for a first round."""
         self._purse.check_first_round(self._before_round())
 
-    def can_pay_for_a_round(self) -> bool:
-        """It may steer the steps, so `restore` the state afterwards."""
-        return self._purse.open(self._before_round()) is not None
-
-    def retire(self) -> None:
-        """Another server goes on from its state, and reports its latest round."""
-        self._unreported.clear()
-
     def _before_round(self) -> Progress:
         for stage in self.stages:
             stage.prepare(self.rounds + 1)
@@ -492,6 +472,44 @@ class Server:
     def stage(self, kind: type[Kind]) -> Kind | None:
         """The run's stage of that kind, if it has one."""
         return next((each for each in self.stages if isinstance(each, kind)), None)
+
+    def add_client(self, selector: Selector, downlink: Downlink) -> bool:
+        """Go on with these, which have one client more. If the budget cannot pay for that, return
+        False and change nothing.
+        """
+        before, scorers = (self.selector, self._downlink), self.scorers
+        state = {name: part.state() for name, part in self._by_client().items()}
+
+        def enrol(selector: Selector, downlink: Downlink) -> None:
+            self._enrol(selector, downlink)
+            for name, part in self._by_client().items():
+                part.restore(state[name])
+
+        enrol(selector, downlink)
+        is_affordable = self._purse.open(self._before_round()) is not None
+        # Once more, as opening a round steers the steps.
+        enrol(*(selector, downlink) if is_affordable else before)
+        if not is_affordable:
+            return False
+        if not np.array_equal(scorers, self.scorers):
+            # The losses so far are of other validation samples.
+            self._early_stop, self.best = EarlyStop(self._rules.stops, self.model.task), None
+        self._final = None
+        for stage in self.stages:
+            stage.add_client(selector)
+        return True
+
+    def _enrol(self, selector: Selector, downlink: Downlink) -> None:
+        """Builds all that depends on who the clients are."""
+        enrolment, pool, rules = selector.enrolment, selector.pool, self._rules
+        self.selector, self.enrolment, self._downlink = selector, enrolment, downlink
+        prices = enrolment.costs.price if rules.limits.budget_spend else None
+        self.scorers = self.schedule.scorers(pool, enrolment.seed, prices)
+        self.ledger, self.health.pool_size = Ledger(rules.limits, enrolment.costs), len(pool)
+        self._frozen_downloads = frozen = FrozenDownloads(self.model, pool)
+        self._purse = Purse(
+            self.ledger, selector, self.schedule, self.scorers, downlink, frozen, rules.pace
+        )
 
     def state(self) -> State:
         """All that a later run needs to go on from here. It copies no array."""
@@ -523,15 +541,17 @@ class Server:
         self._final = None
 
     def _stateful(self) -> dict[str, Stateful]:
+        own: dict[str, Stateful] = {"aggregator": self._aggregator, "health": self.health}
+        stages = {name: part for each in self.stages for name, part in each.checkpointed().items()}
+        return own | {"early_stop": self._early_stop} | self._by_client() | stages
+
+    def _by_client(self) -> dict[str, Stateful]:
+        """The parts that `_enrol` builds. Each can restore the state of one client fewer."""
         return {
             "selector": self.selector,
-            "aggregator": self._aggregator,
             "ledger": self.ledger,
-            "early_stop": self._early_stop,
-            "health": self.health,
             "frozen": self._frozen_downloads,
             "downlink": self._downlink,
             **self._purse.stateful,
             **({"measured": self.enrolment.measured} if self.enrolment.measured else {}),
-            **{name: part for each in self.stages for name, part in each.checkpointed().items()},
         }

@@ -92,10 +92,10 @@ class Health:
     whole pool in one round, or several clients for as long as a run may go without a good round.
     """
 
-    def __init__(self, quorum: float, pool_size: int, suspects: str, least_cohort: int = 1) -> None:
+    def __init__(self, quorum: float, suspects: str, least_cohort: int = 1) -> None:
         self._least_cohort = least_cohort
-        self._quorum, self._pool_size, self._suspects = quorum, pool_size, suspects
-        self.skipped_rounds = 0
+        self._quorum, self._suspects = quorum, suspects
+        self.pool_size = self.skipped_rounds = 0
         # The rounds with failures since the last good one.
         self._skipped: list[RoundResult] = []
 
@@ -165,8 +165,8 @@ class Health:
             return
         clients = len({client for client, _ in failed})
         latest = Counter(self._skipped[-1].failures.values())
-        all_at_once = latest[NOT_FINITE] == self._pool_size > 1
-        if all_at_once or (gives_up and clients >= min(2, self._pool_size)):
+        all_at_once = latest[NOT_FINITE] == self.pool_size > 1
+        if all_at_once or (gives_up and clients >= min(2, self.pool_size)):
             raise self.divergence(self._skipped[0].server_round, "no client's update is finite")
 
     def _last_reason(self) -> str:

@@ -81,6 +81,17 @@ def test_a_late_site_that_cannot_join_changes_nothing(
     assert run.summary["weights_sha256"] == undisturbed["weights_sha256"]
 
 
+def test_a_late_site_that_the_budget_cannot_pay_for_changes_nothing(make_grid, on_grid, sites):
+    spent = on_grid(make_grid(sites[:2]), TWO | {"num-server-rounds": 3}).summary["cost"]
+    config = TWO | {"budget-mb": 1.01 * spent["total_bytes"] / 1e6}
+    run = on_grid(with_arrival(make_grid, sites, sites[2]), config)
+    assert "is left out: what is left of the budget cannot pay" in run.log
+    undisturbed = on_grid(make_grid(sites[:2]), config).summary
+    assert run.summary["rounds"] == undisturbed["rounds"] == 3
+    assert run.summary["weights_sha256"] == undisturbed["weights_sha256"]
+    assert run.summary["cost"]["total_bytes"] == spent["total_bytes"]
+
+
 def test_a_harder_newcomer_is_no_plateau(make_grid, on_grid, sites, tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(400, 3)), rng.choice(["cat", "dog", "emu"], 400)

@@ -165,7 +165,8 @@ def test_divergence_is_still_named_with_one_client_a_round(train, n_ac, rounds):
 
 
 def test_one_client_that_is_never_finite_is_named_and_not_the_settings():
-    health = Health(0.5, pool_size=3, suspects="learning-rate")
+    health = Health(0.5, suspects="learning-rate")
+    health.pool_size = 3
     with pytest.raises(FedmooError, match=r"8 rounds in a row.*not finite") as raised:
         for number in range(1, 9):
             health.admit(RoundResult(number, [1], {1: NOT_FINITE}))
@@ -230,7 +231,8 @@ def test_scores_that_were_not_asked_for_are_ignored(train):
 
 
 def test_exactly_the_quorum_is_enough_and_a_good_round_forgives_the_misses():
-    health = Health(0.5, pool_size=2, suspects="learning-rate")
+    health = Health(0.5, suspects="learning-rate")
+    health.pool_size = 2
     for number in range(1, 20, 2):
         assert not health.admit(RoundResult(number, [0, 1], {0: "gone", 1: "gone"}))
         assert health.admit(RoundResult(number + 1, [0, 1], {0: "gone"}, {1: 0.5}))

@@ -40,4 +40,6 @@ class Measured:
         return {name.lstrip("_"): values.copy() for name, values in vars(self).items()}
 
     def restore(self, state: State) -> None:
-        vars(self).update({f"_{name}": values.copy() for name, values in state.items()})
+        """A site that has joined since keeps what it declared."""
+        for name, values in state.items():
+            getattr(self, f"_{name}")[: len(values)] = values

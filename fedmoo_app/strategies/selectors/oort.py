@@ -80,7 +80,9 @@ class Oort(Selector):
         }
 
     def restore(self, state: State) -> None:
-        self._utility, self._last_round = state["utility"], state["last_round"]
+        newcomers = 0, len(self.enrolment.roster) - len(state["utility"])
+        self._utility = np.pad(state["utility"], newcomers)
+        self._last_round = np.pad(state["last_round"], newcomers)
         self._percentile, self._history = state["percentile"], state["history"]
         self._exploited, self._observed = [], {}
 
