@@ -1,4 +1,4 @@
-"""The communication cost model, shared by the planner and the ledger."""
+"""Units of cost, and the paper's cost formula. `traffic.py` counts all of a run's bytes."""
 
 import math
 from typing import Literal
@@ -18,6 +18,6 @@ def modelled_bits(n_ac: int, n_sc: int, parameters: int, rounds: int, downlink: 
 
 
 def rounded_up(amount: float) -> float:
-    """To three digits, for a limit that an error suggests."""
+    """Round up to three significant digits, for a limit that an error message suggests."""
     unit = 10.0 ** (math.floor(math.log10(amount)) - 2)
     return float(f"{(math.floor(amount / unit) + 1) * unit:.3g}")

@@ -7,33 +7,33 @@ from fedmoo_app.strategies.codecs.lattice import coarseness_for
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.update_path import UpdatePath
 
-# Bits a weight. With fewer, a round is wasted, so the run ends early instead; more buy nothing.
+# Bits per weight. A round with fewer is wasted, so the run ends early instead. More do not help.
 LEAST_BITS, MOST_BITS = 0.04, 12.0
-# One direction does not drive the other below this. Fewer rounds do less harm.
+# One direction never pushes the other below this, because fewer rounds do less harm.
 _USABLE_BITS = 0.7
-# How far one round's miss moves a correction, as a power, and how far all of them may.
+# The exponent with which one round's error changes a correction, and the largest correction.
 _GAIN, _MOST_CORRECTION = 0.6, 8.0
 _MEMORY = 0.7
-# Bytes that a transfer takes at any step, which matter to a tiny model.
+# The bytes that a transfer takes at any step. They matter for a tiny model.
 _HEADERS = 64
 
 
 class Lengths(NamedTuple):
-    """The bytes of one of each, without buffers and starts."""
+    """The bytes of one download and one upload, without buffers and initial weights."""
 
     download: float
     upload: float
 
 
 class Pace:
-    """A direction with a given step, or another codec, takes what it takes. The rest is shared."""
+    """Shares out the bytes that remain after any direction whose step it cannot steer."""
 
     def __init__(self, upload_share: float, path: UpdatePath) -> None:
         self._share, self._size = upload_share, path.parameters
         self.steers_uploads, self.steers_downloads = path.steers_uploads, path.steers_downloads
         buffers = 4 * path.buffers
         self._recent = Lengths(path.usual_download_nbytes - buffers, path.usual_nbytes - buffers)
-        # What to ask for, to get one byte.
+        # The ratio of the bytes to ask the codec for to the bytes that are wanted.
         self._corrections = Lengths(1.0, 1.0)
 
     def targets(self, nbytes: float, to_come: Demand) -> Lengths:
@@ -54,12 +54,12 @@ class Pace:
         return self._bits(targets.download * self._corrections.download)
 
     def upload_coarseness(self, targets: Lengths) -> float:
-        """0 leaves the step to the codec."""
+        """A result of 0 lets the codec choose the step."""
         bits = self._bits(targets.upload * self._corrections.upload)
         return coarseness_for(bits) if self.steers_uploads else 0.0
 
     def note(self, targets: Lengths, sent: Lengths) -> None:
-        """A length of 0 says that the round showed nothing of that direction."""
+        """A length of 0 means that the round gave no measurement for that direction."""
         recent, corrections = [], []
         for before, correction, target, length in zip(
             self._recent, self._corrections, targets, sent, strict=True

@@ -1,0 +1,79 @@
+"""The one model of a run's traffic, for the budget's forecasts and for every plan.
+
+    bytes = n_ac * enrolment + downloads * download + uploads * (upload + extra) + scorers * final
+
+Any size or count may be a NumPy array, so that a search can price many designs at once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# A number, or an array of numbers with one entry for each design.
+Amount = Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """The bytes of each kind of transfer, for one client."""
+
+    # The model, sent to a client that trains, evaluates or receives a broadcast.
+    download: Amount = 0
+    upload: Amount = 0
+    # What a client that trains adds in both directions, such as a correction's mean or mask keys.
+    extra: Amount = 0
+    # The saved model, sent to each scorer for the final evaluation.
+    final: Amount = 0
+    # Sent once to each enrolled client: frozen tensors, reference samples and initial weights.
+    enrolment: Amount = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Participation:
+    """The part of a run's design that decides how many transfers it makes."""
+
+    n_ac: Amount
+    n_sc: Amount
+    rounds: Amount
+    # Whether all n_ac clients download every model, or only those that need it.
+    broadcasts: bool = False
+    # The most clients that evaluate a model, and the evaluations before the final one.
+    scorers: Amount = 0
+    evaluations: Amount = 0
+    # The clients of a round that download the model for the selector, and do not train.
+    probed: Amount = 0
+
+    @property
+    def receivers(self) -> Amount:
+        """The clients that download the model in a round without an evaluation."""
+        return self.n_ac if self.broadcasts else self.n_sc + self.probed
+
+    @property
+    def idle_scorers(self) -> Amount:
+        """The most clients that download a model only to evaluate it."""
+        return np.minimum(self.scorers, self.n_ac - self.receivers)
+
+    @property
+    def downloads(self) -> Amount:
+        return self.rounds * self.receivers + self.evaluations * self.idle_scorers
+
+    @property
+    def uploads(self) -> Amount:
+        return self.rounds * self.n_sc
+
+
+def total_bytes(traffic: Traffic, run: Participation) -> Amount:
+    """What the ledger charges for the run.
+
+    It is an upper bound where only some clients evaluate and the model is not broadcast, because
+    a scorer that happens to train in the same round downloads the model once.
+    """
+    once = run.n_ac * traffic.enrolment + np.minimum(run.scorers, run.n_ac) * traffic.final
+    in_rounds = run.downloads * traffic.download + run.uploads * (traffic.upload + traffic.extra)
+    return once + in_rounds
+
+
+def evaluations_in(rounds: Amount, eval_every: Amount) -> Amount:
+    """The evaluations before the final one. An `eval_every` of 0 means that there are none."""
+    return (eval_every > 0) * ((rounds - 1) // np.maximum(eval_every, 1))
