@@ -1,0 +1,115 @@
+"""Ways to train one job, as the columns that the network predicts from."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from fedmoo_app.records.traits import CURVE_PARTS, Learnability, Traits
+from fedmoo_app.surrogate.embeddings import Floats
+
+# Stands in where no probe could be made: a task of middling difficulty.
+_MIDDLING = Learnability(samples=4000, errors=(0.45, 0.34, 0.27), linear_error=0.4, curvature=25)
+# More than this is as good as float32.
+_MOST_BITS = 6.0
+
+
+@dataclass(frozen=True)
+class Designs:
+    """One entry a design. `rate` and `decay` are scaled by `Traits.scale`."""
+
+    n_ac: Floats
+    n_sc: Floats
+    rounds: Floats
+    steps: Floats
+    batch: Floats
+    rate: Floats
+    momentum: Floats
+    decay: Floats
+    average: Floats
+    is_clipped: Floats
+    takes_turns: Floats
+    # Of a transfer, for each weight.
+    down_bits: Floats
+    up_bits: Floats
+
+    @classmethod
+    def of(cls, **values: float | Floats) -> "Designs":
+        arrays = np.broadcast_arrays(*(np.atleast_1d(values[each.name]) for each in fields(cls)))
+        return cls(*(array.astype(float) for array in arrays))
+
+
+def chance(traits: Traits) -> float:
+    """The score of a model that has learnt nothing."""
+    return 1 / traits.classes if traits.classes else 0.0
+
+
+def samples_met(traits: Traits, designs: Designs) -> Floats:
+    """The distinct samples that a run is expected to train on."""
+    visits = designs.rounds * designs.n_sc / designs.n_ac
+    at_random = 1 - (1 - designs.n_sc / designs.n_ac) ** designs.rounds
+    met = np.where(designs.takes_turns > 0, np.minimum(visits, 1), at_random)
+    seen = visits / met * designs.steps * designs.batch / traits.samples_per_client
+    return np.asarray(designs.n_ac * met * traits.samples_per_client * np.tanh(seen))
+
+
+def probe_badness(traits: Traits, samples: Floats) -> Floats:
+    """The log-odds of the probe's error after so many samples, along its learning curve."""
+    probe = traits.learnability or _MIDDLING
+    sizes = np.log(probe.samples / np.array(CURVE_PARTS))
+    odds = _odds(traits, np.array(probe.errors))
+    # Beyond its samples the curve flattens, and a small probe's own slope is mostly chance.
+    trust = probe.samples / (probe.samples + 300)
+    slope = trust * min(0.0, (odds[2] - odds[0]) / (sizes[2] - sizes[0])) - (1 - trust) * 0.25
+    beyond = np.log(samples) - np.log(samples).clip(sizes[0], sizes[2])
+    return np.asarray(np.interp(np.log(samples), sizes, odds) + 0.75 * slope * beyond)
+
+
+def job_columns(traits: Traits) -> Floats:
+    probe, usual = traits.learnability or _MIDDLING, probe_badness(traits, np.array([250, 4000]))
+    linear, rich = _odds(traits, np.array([probe.linear_error, probe.errors[-1]]))
+    return np.array(
+        [
+            *(usual[1], usual[0] - usual[1], linear - rich, np.log(max(2, traits.classes))),
+            *(not traits.classes, traits.baseline - chance(traits), np.log(traits.parameters)),
+            *(traits.hidden == "none", traits.axes == 1, traits.axes > 1),
+            *(np.sqrt(traits.target_skew), traits.size_skew**0.5, traits.is_natural),
+            np.log(_curvature(traits)),
+        ],
+        float,
+    )
+
+
+def design_columns(traits: Traits, designs: Designs) -> Floats:
+    """(designs, columns). The first is the probe's badness, which the network corrects."""
+    d, size = designs, traits.samples_per_client
+    met, batch = samples_met(traits, d), np.minimum(d.batch, size)
+    gain = 1 / (1 - d.momentum)
+    local = d.rate * d.steps
+    travel = local * gain * d.rounds
+    memory = np.minimum(d.average / (1 - d.average), d.rounds / 2)
+    sampling = np.sqrt(1 / d.n_sc - 1 / traits.clients)
+    left_out = np.sqrt(1 / d.n_ac - 1 / traits.clients)
+    skew = np.sqrt(traits.target_skew + 1 / size)
+    down, up = (np.minimum(bits, _MOST_BITS) for bits in (d.down_bits, d.up_bits))
+    sizes: tuple[Floats | float, ...] = (
+        *(met, d.n_sc, d.rounds, d.steps, batch, d.rate, gain, local, travel, d.rate * gain),
+        *(d.steps * batch / size, d.rounds * d.n_sc * d.steps * batch / met),
+        *(d.n_ac / d.n_sc, size, 1 + memory, 0.02 + d.decay * travel, d.decay + 3e-4),
+        *(d.rounds / gain, down, up, up * d.n_sc, d.rate * _curvature(traits)),
+    )
+    others = (
+        *(sampling, skew * sampling, skew * left_out, skew * sampling / np.sqrt(1 + memory)),
+        *(memory / d.rounds, 1 / (1 + memory), d.is_clipped, d.takes_turns),
+    )
+    columns = np.broadcast_arrays(probe_badness(traits, met), *map(np.log, sizes), *others)
+    return np.column_stack(columns)
+
+
+def _curvature(traits: Traits) -> float:
+    return max(0.5, (traits.learnability or _MIDDLING).curvature / traits.scale)
+
+
+def _odds(traits: Traits, relative_errors: Floats) -> Floats:
+    shares = relative_errors * (1 - traits.baseline) / (1 - chance(traits))
+    shares = shares.clip(0.004, 0.98)
+    return np.asarray(np.log(shares / (1 - shares)))
