@@ -17,12 +17,13 @@ from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.network_file import NetworkFile
 from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.report.markdown import table
-from fedmoo_app.surrogate.complexity import MEASURES
-from fedmoo_app.surrogate.evaluation import regret
-from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
-from fedmoo_app.surrogate.network import Network
-from fedmoo_app.surrogate.points import read_points
-from fedmoo_app.surrogate.regressors import REGRESSORS, fit_model
+from fedmoo_app.surrogate.paper.complexity import MEASURES
+from fedmoo_app.surrogate.paper.evaluation import regret
+from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
+from fedmoo_app.surrogate.paper.points import read_points
+from fedmoo_app.surrogate.paper.regressors import REGRESSORS, fit_model
+from fedmoo_app.surrogate.predictor import from_badness
+from fedmoo_app.surrogate.probe.network import Network
 
 
 def figures(grid, predicted):

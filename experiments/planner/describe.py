@@ -12,7 +12,7 @@ from jobs import all_jobs
 from tasks import TASKS
 
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.plan_traits import traits_of
+from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import set_up
 
 # Of the whole datasets, where the family is not the name itself.

@@ -6,12 +6,12 @@ import numpy as np
 from evidence import earlier_points, job_of, stored_traits
 
 from fedmoo_app.records.settings import DEFAULTS
-from fedmoo_app.surrogate.counts_model import counts_surrogate
-from fedmoo_app.surrogate.design_keys import design_values
-from fedmoo_app.surrogate.evaluation import INTERVAL, kept_errors
-from fedmoo_app.surrogate.features import Inputs, from_badness, to_badness
-from fedmoo_app.surrogate.network import error_scale, stretched, unstretched
-from fedmoo_app.surrogate.outside import Outside
+from fedmoo_app.surrogate.designs import Designs, design_values
+from fedmoo_app.surrogate.paper.evaluation import INTERVAL, kept_errors
+from fedmoo_app.surrogate.predictor import stretched, to_badness, unstretched
+from fedmoo_app.surrogate.probe.network import error_scale
+from fedmoo_app.surrogate.probe.outside import Outside
+from fedmoo_app.surrogate.probe.predictors import SmoothedNetwork
 
 
 def held_out_errors(network, examples):
@@ -78,12 +78,12 @@ def grids(network, jobs):
     for job, by_pair in measured_grids(jobs):
         config = DEFAULTS | next(iter(by_pair.values()))[0]["settings"]
         values = design_values(config, traits[job]) | {"down_bits": 32, "up_bits": 32}
-        models = counts_surrogate(network, traits[job], values, Outside()).models
+        predictor = SmoothedNetwork(network, traits[job], values, Outside())
         n_ac, n_sc = np.array(list(by_pair), float).T
-        inputs = Inputs(n_ac, n_sc, None, np.full(len(n_ac), values["rounds"]), None, None, None)
+        forecast = predictor.predict(traits[job], Designs.of(**values, n_ac=n_ac, n_sc=n_sc))
         grid = {"job": job, "cost": 50 * (n_ac + n_sc) / traits[job].clients}
-        for target, model in models.items():
+        for target, predicted in (("loss", forecast.loss), ("accuracy", forecast.score)):
             means = [np.mean([p["test"][target] for p in points]) for points in by_pair.values()]
             grid[target] = np.array(means)
-            grid[f"predicted {target}"] = from_badness(target, model.predict(inputs))
+            grid[f"predicted {target}"] = predicted
         yield grid

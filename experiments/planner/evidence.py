@@ -11,10 +11,10 @@ import numpy as np
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import DEFAULTS
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.surrogate.design_keys import design_values
-from fedmoo_app.surrogate.designs import Designs, chance
-from fedmoo_app.surrogate.network import all_columns, untrained_loss
-from fedmoo_app.surrogate.points import CORPUS
+from fedmoo_app.surrogate.designs import Designs, design_values
+from fedmoo_app.surrogate.paper.points import CORPUS
+from fedmoo_app.surrogate.probe.columns import chance
+from fedmoo_app.surrogate.probe.network import all_columns, untrained_loss
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 JOBS, RUNS = RESULTS / "planner-jobs.jsonl", RESULTS / "planner-runs.jsonl"

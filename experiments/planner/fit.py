@@ -18,10 +18,10 @@ from evidence import all_examples, all_runs, stored_jobs, stored_traits
 
 from fedmoo_app.records.network_file import NetworkFile
 from fedmoo_app.records.settings import DEFAULTS
-from fedmoo_app.runs.plan_limits import RANGED_KEYS
-from fedmoo_app.surrogate.design_keys import design_values
-from fedmoo_app.surrogate.network import SHIPPED, Network
-from fedmoo_app.surrogate.outside import sizes_of
+from fedmoo_app.surrogate.designs import design_values
+from fedmoo_app.surrogate.keys import RANGED
+from fedmoo_app.surrogate.probe.network import SHIPPED, Network
+from fedmoo_app.surrogate.probe.outside import sizes_of
 
 # Each has one family of images, and most have another.
 FOLDS = (
@@ -46,7 +46,7 @@ def ranges_of(examples):
         job, own = jobs[run["job"]], traits[run["job"]]
         if f"{run['job']} {run['run']}" in used:
             values = design_values(DEFAULTS | job["settings"] | run["settings"], own)
-            row = sizes_of(own) | {field: values[field] for field in RANGED_KEYS.values()}
+            row = sizes_of(own) | {field: values[field] for field in RANGED.values()}
             rows += [row | {"rounds": score[0]} for score in run["scores"]]
     ends = {name: np.quantile([row[name] for row in rows], (0, 1)) for name in rows[0]}
     return {name: [float(f"{end:.3g}") for end in pair] for name, pair in ends.items()}

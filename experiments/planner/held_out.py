@@ -15,7 +15,7 @@ from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.server.round import Observer
-from fedmoo_app.surrogate import network
+from fedmoo_app.surrogate.probe import network
 
 TRAINED = RESULTS / "planner-held-out.jsonl"
 # By name: what `dataset` is, and its family.

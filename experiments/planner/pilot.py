@@ -17,13 +17,12 @@ from fedmoo_app.base.log import silent
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
-from fedmoo_app.runs.pilot import train_pilot
-from fedmoo_app.runs.plan_counts import network_surrogate
-from fedmoo_app.runs.plan_question import question_of
-from fedmoo_app.runs.plan_traits import traits_of
+from fedmoo_app.runs.planning.pilot import train_pilot
+from fedmoo_app.runs.planning.predictors import smoothed_network
+from fedmoo_app.runs.planning.question import question_of
+from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import set_up
-from fedmoo_app.surrogate.features import from_badness
-from fedmoo_app.surrogate.pilot import calibrated
+from fedmoo_app.surrogate.pilot import Calibrated
 
 CASE_KEYS = ("model", "optimizer", "partition")
 ERRORS = ("accuracy error", "with pilot", "error in share kept", "with pilot")
@@ -33,14 +32,15 @@ def errors(config, runs):
     """Mean absolute errors in percentage points; shares are of the last, largest run."""
     setup = set_up(parse_settings(config | {"n-ac": "auto", "n-sc": "auto", "data-dir": "."}))
     traits = traits_of(setup)
-    surrogate, question = network_surrogate(setup, traits), question_of(setup, traits, (), False)
+    question = question_of(setup, traits, "counts")
+    network = smoothed_network(setup, question)
     with torch_threads(1):
         pilot = train_pilot(setup.settings, setup.federation, question, silent)
-    inputs = question.inputs([run["n_ac"] for run in runs], [run["n_sc"] for run in runs])
+    designs = question.designs([run["n_ac"] for run in runs], [run["n_sc"] for run in runs])
     measured = np.array([run["test"]["accuracy"] for run in runs])
     predicted = [
-        from_badness("accuracy", each.models["accuracy"].predict(inputs))
-        for each in (surrogate, calibrated(surrogate, question, pilot.observations))
+        each.predict(traits, designs).score
+        for each in (network, Calibrated(network, question, pilot.observations))
     ]
     level = [np.abs(each - measured).mean() for each in predicted]
     shape = [np.abs(each / each[-1] - measured / measured[-1])[:-1].mean() for each in predicted]

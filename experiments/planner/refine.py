@@ -24,11 +24,12 @@ from spread import Job
 from tasks import TASKS
 
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs.plan_brief import brief_of
+from fedmoo_app.runs.planning.question import question_of
 from fedmoo_app.runs.setup import set_up
-from fedmoo_app.surrogate.front import Search
-from fedmoo_app.surrogate.planned_keys import planned_keys
-from fedmoo_app.surrogate.space import Space
+from fedmoo_app.surrogate.probe.outside import Outside
+from fedmoo_app.surrogate.probe.predictors import NetworkPredictor
+from fedmoo_app.surrogate.search.space import RunSpace
+from fedmoo_app.surrogate.search.whole_run import best_genes
 
 PATIENCE = {3: 0.35, 6: 0.38, 13: 0.21, 35: 0.06}
 # Of the whole run, for each weight. The standard case's 0.01% is 102, and its 1% is 10,240.
@@ -37,21 +38,20 @@ JITTER, REFIT_EVERY, FULL_SHARE, FULL_SECONDS = 0.1, 110, 0.12, 16
 
 
 def near_a_plan(config, job, traits, network, rng):
-    brief = brief_of(set_up(parse_settings(config | {"eval-clients": 0})), traits)
+    question = question_of(set_up(parse_settings(config | {"eval-clients": 0})), traits, "all")
     patience = rng.choice(list(PATIENCE), p=list(PATIENCE.values()))
     affordable = 16 * patience / (job.seconds(1, 1, 101, 16) - job.seconds(1, 1, 1, 16)) * 100
-    space = Space(dataclasses.replace(brief, most_samples=min(brief.most_samples, affordable)))
+    most_samples = min(question.most_samples, affordable)
+    space = RunSpace(dataclasses.replace(question, most_samples=most_samples))
     most = between(rng.random(), *BITS) * job.parameters / 8
     levels = most / np.array([27, 9, 3, 1])
-    genes = Search(space, network).best_within(levels).genes
+    genes = best_genes(space, NetworkPredictor(network, traits, Outside()), levels)
     runs = space.runs((genes + rng.normal(0, JITTER, genes.shape)).clip(0, 1), levels)
     d = runs.designs
     seconds = [job.seconds(*each) for each in zip(d.rounds, d.n_sc, d.steps, d.batch, strict=True)]
     row = max([0, *np.flatnonzero(np.array(seconds) < 1.5 * patience)])
     unused = ("eval-every", "weight-average")
-    return {
-        key: value for key, value in planned_keys(brief, runs, row).items() if key not in unused
-    }
+    return {key: value for key, value in space.settings(runs, row).items() if key not in unused}
 
 
 def design(name, number, jobs, described, traits, network):

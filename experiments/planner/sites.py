@@ -11,9 +11,11 @@ from pathlib import Path
 
 from held_out import DATASETS, trained, without
 
+from fedmoo_app.base.log import silent
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.report.markdown import table
-from fedmoo_app.runs.plan_whole import plan_whole_run
+from fedmoo_app.runs.planning.plan import plan_job
+from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.surrogate.site_scores import site_scores
 
@@ -40,7 +42,7 @@ def main(data, networks):
         rows.append([name, sites, split])
         for setup in (pooled, replace(pooled, federation=as_sites(pooled.federation))):
             with without(name, networks):
-                chosen = plan_whole_run(setup).chosen
+                chosen = plan_job(setup, traits_of(setup), "all", silent).chosen
             measured = trained(config | chosen.settings | {"eval-every": 0})["accuracy"]
             rows[-1] += [f"{chosen.predicted_accuracy:.3f}", f"{measured:.3f}"]
     figures = [f"{a}: {b}" for a in ("pooled", "sites") for b in ("predicted", "measured")]

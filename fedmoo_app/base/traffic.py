@@ -6,7 +6,7 @@ Any size or count may be a NumPy array, so that a search can price many designs 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,15 +63,31 @@ class Participation:
         return self.rounds * self.n_sc
 
 
+class Parts(NamedTuple):
+    """A run's bytes: those of enrolment and the final evaluation, and those of its rounds."""
+
+    once: Amount
+    downloads: Amount
+    # These include the extra bytes of the clients that train.
+    uploads: Amount
+
+
+def bytes_by_part(traffic: Traffic, run: Participation) -> Parts:
+    return Parts(
+        run.n_ac * traffic.enrolment + np.minimum(run.scorers, run.n_ac) * traffic.final,
+        run.downloads * traffic.download,
+        run.uploads * (traffic.upload + traffic.extra),
+    )
+
+
 def total_bytes(traffic: Traffic, run: Participation) -> Amount:
     """What the ledger charges for the run.
 
     It is an upper bound where only some clients evaluate and the model is not broadcast, because
     a scorer that happens to train in the same round downloads the model once.
     """
-    once = run.n_ac * traffic.enrolment + np.minimum(run.scorers, run.n_ac) * traffic.final
-    in_rounds = run.downloads * traffic.download + run.uploads * (traffic.upload + traffic.extra)
-    return once + in_rounds
+    once, downloads, uploads = bytes_by_part(traffic, run)
+    return once + (downloads + uploads)
 
 
 def evaluations_in(rounds: Amount, eval_every: Amount) -> Amount:

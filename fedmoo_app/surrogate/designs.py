@@ -1,8 +1,11 @@
-"""Run config as a design. A setting that was never measured counts as its nearest equivalent."""
+"""Designs are ways to train one job. They are what a predictor sees of the run config."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
+
+import numpy as np
 
 from fedmoo_app.base.registry import names_user_code
 from fedmoo_app.records.traits import Traits
@@ -10,15 +13,44 @@ from fedmoo_app.strategies.aggregators import AGGREGATORS, build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.strategies.criteria import L2
 from fedmoo_app.strategies.scalarization import Scalarization
+from fedmoo_app.surrogate.arrays import Floats
 from fedmoo_app.tasks.build import task_class
 
 USUAL_RATE = 0.05
-# A rate that falls to this share or less ends as smoothly as an average over a tenth of the run.
+# A rate that decays to this share smooths the final model like an average over a tenth of the run.
 _SMOOTHING_FALL = 0.3
 
 
+@dataclass(frozen=True)
+class Designs:
+    """Each array has one entry for each design. `rate` and `decay` are scaled by `Traits.scale`."""
+
+    n_ac: Floats
+    n_sc: Floats
+    rounds: Floats
+    steps: Floats
+    batch: Floats
+    rate: Floats
+    momentum: Floats
+    decay: Floats
+    average: Floats
+    is_clipped: Floats
+    takes_turns: Floats
+    # The bits per weight of a download and of an upload.
+    down_bits: Floats
+    up_bits: Floats
+
+    @classmethod
+    def of(cls, **values: float | Floats) -> "Designs":
+        arrays = np.broadcast_arrays(*(np.atleast_1d(values[each.name]) for each in fields(cls)))
+        return cls(*(array.astype(float) for array in arrays))
+
+
 def design_values(config: Mapping[str, Any], traits: Traits) -> dict[str, float]:
-    """Every field of `Designs` but the counts and the bits. `config` has every key."""
+    """Every field of `Designs` but the counts and the bits. `config` has every key.
+
+    A setting that was never measured counts as its nearest measured equivalent.
+    """
     size, rounds = traits.samples_per_client, config["num-server-rounds"]
     batches = math.ceil(size / config["batch-size"])
     fall = config["learning-rate-decay"] ** rounds

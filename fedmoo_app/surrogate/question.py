@@ -1,183 +1,133 @@
-"""What the planner is asked, and which pairs it may answer with."""
+"""What the planner is asked. A plan of the counts is a question whose other keys are all fixed."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from fedmoo_app.base.cost import MEGABYTE, Downlink, modelled_bits
-from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.base.cost import MEGABYTE, Downlink
+from fedmoo_app.base.traffic import Amount, Participation, Traffic, evaluations_in, total_bytes
 from fedmoo_app.records.design_point import Complexity
+from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.surrogate.embeddings import Floats, Integers
-from fedmoo_app.surrogate.features import Inputs, overlap, steps_per_round
+from fedmoo_app.surrogate.designs import Designs, design_values
+from fedmoo_app.surrogate.search.prices import Prices
 
-FEWEST_CLIENTS = 2
-REAL_SITES = "real sites"  # stands for the partition where nothing is simulated
-GOALS = ("trade-off", "diminishing-returns", "keep:SHARE", "best")
-
-
-def share_to_keep(goal: str) -> float | None:
-    """The share in a `keep:` goal; None for the other goals."""
-    name, _, argument = goal.partition(":")
-    if name != "keep":
-        if goal not in GOALS:
-            raise SettingError("plan-goal", goal, f"not one of {', '.join(GOALS)}", "keep:0.99")
-        return None
-    try:
-        share = float(argument)
-    except ValueError:
-        share = math.nan
-    if not 0 < share <= 1:
-        raise SettingError("plan-goal", goal, "the share must be in (0, 1]", "keep:0.99")
-    return share
+# Plans are compared with full participation for this many rounds, unless the rounds are fixed.
+STANDARD_ROUNDS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
-    partitions: int
-    samples_per_client: float
-    classes: int  # 0 for regression
-    complexity: Complexity | None  # only the regressors need it
-    traits: Traits | None = None
-    rounds: int
-    parameters: int
-    buffers: int = 0  # values that travel beside the parameters, in float32
-    iid: bool = True
-    downlink: Downlink = "broadcast"
-    download_bytes: int | None = None  # of one model; None: float32
-    upload_bytes: int | None = None
-    sizes_vary: bool = False  # True if those two are only the usual ones
-    enrolment_bytes: int = 0  # for each enrolled client outside training, over the whole run
-    scorers: int | None = None  # the most clients that score; None: the whole pool
-    scoring_rounds: int = 0  # rounds whose model they download, whatever the downlink
-    final_bytes: int = 0  # of each one's download for the final evaluation
-    required: int = 0  # the smallest pool: the required clients, and holders of every class
-    least_cohort: int = FEWEST_CLIENTS  # unless a fixed count is smaller
-    n_ac: int | None = None  # None: plan it
-    n_sc: int | None = None
-    goal: str = "trade-off"
-    budget_bytes: float | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)  # run-config keys
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # of those keys
-    seed: int = 0
+    scope: Scope
+    goal: str
+    # Every run-config key, and those of `keys.PLANNABLE` that the plan may not change.
+    config: Mapping[str, Any]
+    fixed: frozenset[str]
+    # The fixed keys whose values come from a rule and not from the user. The plan lists them.
+    presets: Mapping[str, float] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.partitions < FEWEST_CLIENTS:
-            problem = "one client leaves nothing to plan; a run takes n_ac=1 and n_sc=1"
-            raise SettingError("num-partitions", self.partitions, problem, 10)
-        if self.rounds < 1:
-            raise SettingError("num-server-rounds", self.rounds, "a plan needs 1 or more", 200)
-        if not 0 < self.samples_per_client < math.inf:
-            raise SettingError("samples-per-client", self.samples_per_client, "not positive", 100)
-        if self.classes < 2 and self.complexity:
-            raise FedmooError(f"A plan needs at least two classes; got {self.classes}.")
-        if min(self.parameters, *self.transfer_bytes) < 1 or self.enrolment_bytes < 0:
-            raise FedmooError("A plan needs a model with parameters, and positive transfer sizes.")
-        if self.downlink not in ("broadcast", "selected"):
-            raise SettingError("downlink", self.downlink, "not broadcast or selected", "selected")
-        most = self.partitions
-        for key, count in (("n-ac", self.n_ac), ("n-sc", self.n_sc)):
-            if count is not None and not 1 <= count <= most:
-                raise SettingError(key, count, f"must be from 1 to {most}", most)
-            most = count or most
-        share_to_keep(self.goal)
-        cheapest = self.total_bytes(*self.smallest_pair)
-        if self.budget_bytes is not None and not self.budget_bytes >= cheapest:
-            enough = math.ceil(cheapest / 1000) / 1000
-            needed = (
-                f"{enough} MB, for (n_ac, n_sc) = {self.smallest_pair} over {self.rounds} rounds"
-            )
-            problem = f"the smallest possible budget is {needed}"
-            if self.sizes_vary:
-                problem = (
-                    f"at a lattice's usual sizes, a plan needs {needed}. With n-ac and n-sc set, "
-                    "a run trains until a smaller budget is spent"
-                )
-            is_paced = self.budget_bytes == self.settings.get("pace-mb", 0) * MEGABYTE > 0
-            key = "pace-mb" if is_paced else "budget-mb"
-            raise SettingError(key, self.budget_bytes / MEGABYTE, problem, enough)
+    traits: Traits
+    # Only the paper's regressors predict from it, but any plan of the counts reports it.
+    complexity: Complexity | None = None
+    is_iid: bool = True
+    # False for a model or a task unlike those of the measured runs. It gets a cautious plan.
+    is_familiar: bool = True
+    # True if each client holds few of the classes.
+    are_classes_apart: bool = False
 
-    def training_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
-        pool, cohort = self._bytes_per_client
-        return np.asarray(pool * np.asarray(n_ac, float) + cohort * np.asarray(n_sc, float))
+    # The usual bytes of each transfer. Each download and upload includes `buffer_bytes`.
+    traffic: Traffic
+    buffer_bytes: int = 0
+    # True if the codecs' real lengths may differ from the usual ones.
+    sizes_vary: bool = False
+    # Whether the plan chooses the bytes of that direction, to which the run then paces itself.
+    paces_downloads: bool = False
+    paces_uploads: bool = False
+    # Whether clients download a model to evaluate it before the last round.
+    clients_score: bool = True
+    # Only a plan of the whole run reckons with money and time.
+    prices: Prices | None = None
 
-    def total_bytes(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
-        """What a budget limits."""
-        pools, cohorts = np.asarray(n_ac, float), np.asarray(n_sc, float)
-        totals = [fixed + pool * pools + cohort * cohorts for fixed, pool, cohort in self._bounds]
-        return np.asarray(np.min(totals, axis=0))
+    least_pool: int = 1
+    # The smallest pool that holds every class. Only a limit makes a plan go below it.
+    covering_pool: int = 1
+    least_cohort: int = 1
+    least_scorers: int = 1
+    least_evaluations: int = 0
+    budget_bytes: float = math.inf
+    budget_spend: float = math.inf
+    budget_seconds: float = math.inf
+    # The most samples that all clients together may train on, repeats included.
+    most_samples: float = math.inf
 
-    def scorers_among(self, n_ac: int) -> int:
-        return n_ac if self.scorers is None else min(n_ac, self.scorers)
+    def given(self, key: str, otherwise: Any = None) -> Any:
+        """The key's value if it is fixed, or else `otherwise`."""
+        return self.config[key] if key in self.fixed else otherwise
 
-    def cost_percent(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Floats:
-        """Training traffic, relative to full participation in float32."""
-        everyone, values = self.partitions, self.parameters + self.buffers
-        full = modelled_bits(everyone, everyone, values, self.rounds, self.downlink) / 8
-        return 100 * self.training_bytes(n_ac, n_sc) / full
+    def fixing(self, key: str, value: object) -> "Question":
+        return replace(self, config={**self.config, key: value}, fixed=self.fixed | {key})
 
     @property
-    def smallest_pair(self) -> tuple[int, int]:
-        n_sc = self.n_sc or min(self.least_cohort, self.n_ac or self.least_cohort)
-        return self.n_ac or max(n_sc, self.required, FEWEST_CLIENTS), n_sc
+    def rounds(self) -> int:
+        """The rounds of the full participation that a plan is compared with."""
+        return int(self.given("num-server-rounds", STANDARD_ROUNDS))
 
-    def nearest_allowed(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Integers:
-        """(pairs, 2): counts moved into the bounds, the fixed values and the budget."""
-        least_ac, least_sc = self.smallest_pair
-        budget = math.inf if self.budget_bytes is None else self.budget_bytes
-        most_ac = max(
-            left / per_pool if per_pool else math.inf
-            for fixed, per_pool, per_cohort in self._bounds
-            if (left := budget - fixed - per_cohort * least_sc) >= 0
-        )
-        pool = np.clip(np.rint(n_ac), least_ac, int(min(most_ac, self.n_ac or self.partitions)))
-        paid = [(budget - fixed - each * pool) / cohort for fixed, each, cohort in self._bounds]
-        most_sc = np.minimum(np.floor(np.max(paid, axis=0)), self.n_sc or pool)
-        return np.column_stack([pool, np.clip(np.rint(n_sc), least_sc, most_sc)]).astype(np.int64)
+    @property
+    def downlink(self) -> Downlink:
+        return "broadcast" if self.given("downlink") == "broadcast" else "selected"
 
-    def inputs(self, n_ac: ArrayLike, n_sc: ArrayLike, rounds: ArrayLike | None = None) -> Inputs:
-        ones = np.ones(np.size(n_ac))
-        return Inputs(
-            n_ac=ones * np.asarray(n_ac),
-            n_sc=ones * np.asarray(n_sc),
-            samples_per_client=ones * self.samples_per_client,
-            rounds=ones * np.asarray(self.rounds if rounds is None else rounds),
-            steps_per_round=ones * steps_per_round(self.samples_per_client, self.settings),
-            classes=ones * self.classes,
-            overlap=np.outer(
-                ones, overlap(self.complexity, self.classes) if self.complexity else []
-            ),
+    @property
+    def is_paced(self) -> bool:
+        return self.paces_downloads or self.paces_uploads
+
+    @property
+    def budget_key(self) -> str:
+        """The key that sets `budget_bytes`."""
+        is_pace = self.budget_bytes == self.config["pace-mb"] * MEGABYTE
+        is_budget = self.budget_bytes == self.config["budget-mb"] * MEGABYTE
+        return "pace-mb" if is_pace and not is_budget else "budget-mb"
+
+    @property
+    def full_bytes(self) -> float:
+        """The training traffic of full participation in float32."""
+        model = 4 * self.traits.parameters + self.buffer_bytes
+        return 2.0 * self.traits.clients * self.rounds * model
+
+    def participation(self, n_ac: Amount, n_sc: Amount, rounds: Amount = None) -> Participation:
+        """A run with these counts, and with the downlink and the evaluations of `config`."""
+        config = self.config
+        rounds = 1.0 * (self.rounds if rounds is None else rounds)
+        scorers = n_ac if config["eval-clients"] == "all" else float(config["eval-clients"])
+        return Participation(
+            n_ac=n_ac,
+            n_sc=n_sc,
+            rounds=rounds,
+            broadcasts=config["downlink"] == "broadcast",
+            scorers=scorers,
+            evaluations=self.clients_score * evaluations_in(rounds, float(config["eval-every"])),
         )
 
-    @property
-    def transfer_bytes(self) -> tuple[int, int]:
-        float32 = 4 * (self.parameters + self.buffers)
-        return (
-            float32 if self.download_bytes is None else self.download_bytes,
-            float32 if self.upload_bytes is None else self.upload_bytes,
-        )
+    def total_bytes(self, n_ac: Amount, n_sc: Amount, rounds: Amount = None) -> Amount:
+        """All the traffic of that run, as a budget counts it."""
+        return total_bytes(self.traffic, self.participation(n_ac, n_sc, rounds))
 
-    @property
-    def _bytes_per_client(self) -> tuple[int, int]:
-        """Training traffic that one more available client adds, and one more selected client."""
-        download, upload = (self.rounds * size for size in self.transfer_bytes)
-        return (download, upload) if self.downlink == "broadcast" else (0, download + upload)
+    def cost_percent(self, n_ac: Amount, n_sc: Amount) -> Amount:
+        """The paper's cost: the training traffic of that run, relative to `full_bytes`."""
+        training = replace(self.participation(n_ac, n_sc), scorers=0)
+        return 100 * total_bytes(replace(self.traffic, enrolment=0), training) / self.full_bytes
 
-    @property
-    def _bounds(self) -> list[tuple[int, int, int]]:
-        """On the total: its fixed bytes, and those of each available and each selected client.
+    def designs(self, n_ac: Amount, n_sc: Amount, rounds: Amount = None) -> Designs:
+        """Runs with these counts, and otherwise with the settings of `config`."""
+        own = {"n_ac": n_ac, "n_sc": n_sc} | ({} if rounds is None else {"rounds": rounds})
+        return Designs.of(**self.design_values | own)
 
-        One has the whole pool score and the other `scorers`, so a small pool gains by the first.
-        """
-        pool, cohort = self._bytes_per_client
-        pool += self.enrolment_bytes
-        scoring = self.scoring_rounds * self.transfer_bytes[0] * (self.downlink == "selected")
-        # Clients that train have the model already.
-        bounds = [(0, pool + scoring + self.final_bytes, cohort - scoring)]
-        if self.scorers is not None:
-            bounds.append((self.scorers * (scoring + self.final_bytes), pool, cohort))
-        return bounds
+    @cached_property
+    def design_values(self) -> dict[str, float]:
+        """Every field of `Designs` but the counts, as `config` sets it."""
+        sizes = {"down_bits": self.traffic.download, "up_bits": self.traffic.upload}
+        return design_values(self.config, self.traits) | {
+            name: 8 * (nbytes - self.buffer_bytes) / self.traits.parameters
+            for name, nbytes in sizes.items()
+        }

@@ -1,97 +1,83 @@
-"""Counts by a rule, for a kind of job that the planner has no evidence for."""
+"""The rule that chooses the counts of a job whose score cannot be predicted."""
 
-import bisect
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from fedmoo_app.base.cost import MEGABYTE, receivers
-from fedmoo_app.data.model_names import ModelName
+import numpy as np
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.traffic import Amount
 from fedmoo_app.records.plan import SafePlan, SafePoint
-from fedmoo_app.records.schema import Schema
-from fedmoo_app.records.settings import DEFAULTS, Settings
-from fedmoo_app.runs.plan_classes import covering_pool_size
-from fedmoo_app.runs.setup import Setup
+from fedmoo_app.surrogate.predictor import Rule
+from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.search.counts import largest
 
-_USUAL_COHORT, _SMALLEST_COHORT = 10, 2
-# A budget cuts the rounds down to this many before it leaves any client's data out.
+USUAL_COHORT, _SMALLEST_COHORT = 10, 2
+# A budget cuts the rounds to this many before it leaves out any client's data.
 _FEWEST_ROUNDS = 20
 
 
-def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: bool = False) -> str:
-    """What sets the job apart from the design points: classifiers, trained from scratch."""
-    config = settings.as_config()
-    if ModelName.parse(settings.model):
-        return "a pretrained model"
-    for key in ("task", "trainable", "init-from", "text-column"):
-        if config[key] != DEFAULTS[key]:
-            return f"{key}={config[key]}"
-    kind = schema.input_kind if schema else settings.input_kind
-    if kind not in ("auto", "image", "table"):
-        return f"{kind} inputs"
-    return "a dataset that is read lazily" if is_lazy else ""
+def no_evidence(novelty: str) -> str:
+    return f"The planner has no evidence for {novelty}, so it predicts no score."
 
 
-def safe_plan(setup: Setup, novelty: str) -> SafePlan:
-    """Every client, and up to ten a round; a budget takes from the cohort first."""
-    settings, path = setup.settings, setup.path
-    eligible, rounds = int(setup.admission.eligible.sum()), settings.num_server_rounds
-    budget = settings.megabytes * MEGABYTE or float("inf")
+@dataclass(frozen=True)
+class CautiousRule(Rule):
+    """Enrol every client and train up to ten per round. A budget shrinks the cohort first."""
 
-    download, schedule = path.usual_download_nbytes, setup.schedule
+    # What sets the job apart from the evidence.
+    novelty: str
+    # The bytes of the initial weights, if each client must be sent them before any delta.
+    start_bytes: int
 
-    def training(n_ac: int, n_sc: int) -> int:
-        return receivers(n_ac, n_sc, settings.downlink) * download + n_sc * setup.training_bytes
+    def recommend(self, question: Question) -> SafePlan:
+        n_ac, n_sc = self._counts(question)
+        rounds, budget = question.rounds, question.budget_bytes
+        nbytes, notes = float(question.total_bytes(n_ac, n_sc)), []
+        if question.config["pilot"]:
+            notes.append("No pilot runs, because there is no prediction to calibrate.")
+        if nbytes > budget:
+            paid = int(largest(1, rounds, lambda n: question.total_bytes(n_ac, n_sc, n) <= budget))
+            notes.append(f"The budget ends the run after about {paid} of its {rounds} rounds.")
+        return SafePlan(
+            format=2,
+            scope="counts",
+            chosen=SafePoint(
+                n_ac=n_ac,
+                n_sc=n_sc,
+                cost_percent=float(question.cost_percent(n_ac, n_sc)),
+                megabytes=min(budget, nbytes) / MEGABYTE,
+                settings={"n-ac": n_ac, "n-sc": n_sc},
+                predicted_loss=None,
+                predicted_accuracy=None,
+            ),
+            reason=f"n_ac={n_ac} and n_sc={n_sc} is a safe choice. It enrols every client and "
+            f"trains up to {USUAL_COHORT} per round, as far as fixed counts and the budget allow.",
+            warnings=(no_evidence(self.novelty),),
+            notes=tuple(notes),
+            dataset="",
+        )
 
-    def total(n_ac: int, n_sc: int, rounds: int) -> int:
-        scorers = schedule.scorer_count(n_ac)
-        idle = min(scorers, n_ac - receivers(n_ac, n_sc, settings.downlink))
-        scoring = schedule.scoring_rounds * rounds // settings.num_server_rounds * idle * download
-        once = n_ac * setup.enrolment_bytes + scorers * path.usual_final_nbytes
-        return rounds * training(n_ac, n_sc) + once + scoring
+    def _counts(self, question: Question) -> tuple[int, int]:
+        clients, rounds = question.traits.clients, question.rounds
 
-    def fits(n_ac: int, n_sc: int, rounds: int) -> bool:
-        # A reply may fail, so the run sets a scorer's start aside twice until it has arrived.
-        twice = min(schedule.scorer_count(n_ac), receivers(n_ac, n_sc, settings.downlink))
-        set_aside = total(n_ac, n_sc, 1 if schedule.broadcasts else rounds)
-        return max(total(n_ac, n_sc, rounds), set_aside + twice * setup.start_bytes) <= budget
+        def fits(n_ac: Amount, n_sc: Amount, rounds: Amount) -> Amount:
+            # A reply may fail, so the run reserves a scorer's initial weights twice until they
+            # have arrived. Under a broadcast they all arrive in the first round.
+            run = question.participation(n_ac, n_sc, rounds)
+            twice = np.minimum(run.scorers, run.receivers) * self.start_bytes
+            reserved = twice + question.total_bytes(n_ac, n_sc, 1 if run.broadcasts else rounds)
+            return max(question.total_bytes(n_ac, n_sc, rounds), reserved) <= question.budget_bytes
 
-    fixed_ac, fixed_sc = settings.fixed_counts
-    least_sc = fixed_sc or min(_SMALLEST_COHORT, fixed_ac or eligible)
-    least_ac = max(least_sc, int(setup.admission.required.sum()))
-    # A class is worth more than rounds, as long as each of its holders gets a turn.
-    least_ac = _largest(
-        least_ac,
-        covering_pool_size(setup),
-        lambda n: fits(n, least_sc, min(rounds, math.ceil(n / least_sc))),
-    )
-    few = min(rounds, _FEWEST_ROUNDS)
-    n_ac = fixed_ac or _largest(least_ac, eligible, lambda n: fits(n, least_sc, few))
-    most_sc = min(_USUAL_COHORT, n_ac)
-    n_sc = fixed_sc or _largest(least_sc, most_sc, lambda n: fits(n_ac, n, rounds))
-    full = 2 * eligible * path.exact_nbytes
-    notes = ["No pilot runs, as there is no prediction to calibrate."] * settings.pilot
-    if total(n_ac, n_sc, rounds) > budget:
-        paid = _largest(1, rounds, lambda n: total(n_ac, n_sc, n) <= budget)
-        notes.append(f"The budget ends the run after about {paid} of its {rounds} rounds.")
-    return SafePlan(
-        format=2,
-        scope="counts",
-        chosen=SafePoint(
-            n_ac=n_ac,
-            n_sc=n_sc,
-            cost_percent=100 * training(n_ac, n_sc) / full,
-            megabytes=min(budget, total(n_ac, n_sc, rounds)) / MEGABYTE,
-            predicted_loss=None,
-            predicted_accuracy=None,
-        ),
-        reason=f"n_ac={n_ac} and n_sc={n_sc}, a safe choice: every client and up to "
-        f"{_USUAL_COHORT} a round, as far as fixed counts and the budget allow.",
-        warnings=(f"The planner has no evidence for {novelty}, so it predicts no score.",),
-        notes=tuple(notes),
-        dataset=setup.federation.name,
-    )
-
-
-def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
-    """`least` if none does."""
-    return least + bisect.bisect_left(range(least + 1, most + 1), True, key=lambda n: not fits(n))
+        fixed_ac, fixed_sc = question.given("n-ac"), question.given("n-sc")
+        least_sc = fixed_sc or min(_SMALLEST_COHORT, fixed_ac or clients)
+        # Covering every class matters more than rounds, as long as each client trains once.
+        least_ac = largest(
+            max(least_sc, question.least_pool),
+            question.covering_pool,
+            lambda n: fits(n, least_sc, min(rounds, math.ceil(n / least_sc))),
+        )
+        few = min(rounds, _FEWEST_ROUNDS)
+        n_ac = fixed_ac or int(largest(least_ac, clients, lambda n: fits(n, least_sc, few)))
+        most_sc = min(USUAL_COHORT, n_ac)
+        return n_ac, fixed_sc or int(largest(least_sc, most_sc, lambda n: fits(n_ac, n, rounds)))

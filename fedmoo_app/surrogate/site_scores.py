@@ -7,8 +7,8 @@ import numpy as np
 
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
-from fedmoo_app.surrogate.complexity import site_complexity
-from fedmoo_app.surrogate.dataset_probe import dataset_learnability
+from fedmoo_app.surrogate.paper.complexity import site_complexity
+from fedmoo_app.surrogate.probe.datasets import dataset_learnability
 
 _KEYS = ("probe_samples", *(f"probe_{parts}" for parts in CURVE_PARTS), "probe_linear", "curvature")
 # Keeps a site that makes no error from deciding a mean of logarithms.

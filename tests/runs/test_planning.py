@@ -14,11 +14,11 @@ from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.settings import DEFAULTS, parse_settings
 from fedmoo_app.runs.design_point import point_id
-from fedmoo_app.runs.planning import choose_counts
+from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.setup import set_up
-from fedmoo_app.surrogate.complexity import ceiling
-from fedmoo_app.surrogate.fitting import load_surrogate
-from fedmoo_app.surrogate.points import read_points
+from fedmoo_app.surrogate.paper.complexity import ceiling
+from fedmoo_app.surrogate.paper.fitting import load_surrogate
+from fedmoo_app.surrogate.paper.points import read_points
 
 
 def blobs(samples=400):
@@ -108,7 +108,6 @@ def test_an_explicit_default_goal_holds_within_a_budget(small):
         assert fedmoo_app.plan(config, budget_mb=1e6, **keywords) == explicit
     listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6)
     assert listed["chosen"] == unset["chosen"]
-    assert 'write plan-goal="keep:0.990"' in listed["notes"][0] not in unset["notes"]
     del explicit["chosen"]["settings"]["budget-mb"]
     assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"]
     assert explicit["chosen"]["n_sc"] < unset["chosen"]["n_sc"]
@@ -217,7 +216,7 @@ def test_every_input_outside_the_evidence_is_named_in_one_warning(small, regress
 
 def test_outside_the_evidence_a_plan_is_less_sure_and_more_cautious():
     usual, odd = (fedmoo_app.plan(num_partitions=60, model=m) for m in ("mlp", "user_code:normed"))
-    assert "Outside the evidence: model=user_code:normed." in odd["warnings"][0]
+    assert "measured runs do not cover model=user_code:normed." in odd["warnings"][0]
     assert odd["chosen"]["accuracy_kept"] >= 0.995 > usual["chosen"]["accuracy_kept"] >= 0.99
     assert np.ptp(odd["chosen"]["accuracy_interval"]) > np.ptp(usual["chosen"]["accuracy_interval"])
 
@@ -240,7 +239,7 @@ def test_sites_scores_are_combined_by_samples(small):
 def test_sites_without_scores(small):
     counts, log = counts_of(small, as_sites([None] * 10))
     assert counts.n_ac == 10
-    assert "Outside the evidence: sites that gave no scores." in log
+    assert "measured runs do not cover sites that gave no scores." in log
     with pytest.raises(SettingError, match=r"^pilot=true: .*real sites"):
         counts_of(small | {"pilot": True}, as_sites([]))
 

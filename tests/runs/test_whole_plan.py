@@ -310,3 +310,8 @@ def test_a_sweeps_point_keeps_what_was_planned(planned):
     assert (point.format, point.rounds) == (2, planned["rounds"])
     assert point.planned_settings["pace-mb"] == planned["config"]["pace-mb"]
     assert point.id != point_id(parse_settings(DIGITS | {"aggregator": "mean"}))
+
+
+def test_a_counts_plan_does_not_recommend_a_scope_that_would_be_refused():
+    notes = fedmoo_app.plan(correction="scaffold", budget_mb=90)["notes"]
+    assert not any("plan-scope=all" in note for note in notes)

@@ -3,12 +3,19 @@
 import numpy as np
 import pytest
 
+from fedmoo_app.base.traffic import Traffic
 from fedmoo_app.records.design_point import Complexity, Measurement
-from fedmoo_app.surrogate.fitting import fit, fitted
+from fedmoo_app.records.settings import parse_settings
+from fedmoo_app.records.traits import Traits
+from fedmoo_app.surrogate.keys import PLANNABLE
+from fedmoo_app.surrogate.paper.fitting import fit, fitted
+from fedmoo_app.surrogate.paper.predictor import RegressorPredictor
+from fedmoo_app.surrogate.planner import make_plan
 from fedmoo_app.surrogate.question import Question
 
 PAIRS = [(2, 2), (5, 2), (5, 5), (12, 3), (20, 2), (20, 10), (40, 5), (56, 6), (80, 3), (80, 80)]
 SETTINGS = {"model": "cnn", "partition": "iid", "learning-rate": 0.05, "codec": "float32"}
+CONFIG = parse_settings(SETTINGS).as_config()
 
 
 def true_scores(csg, n_ac, n_sc, samples, rounds):
@@ -74,13 +81,44 @@ def stepwise(surrogate_file):
 
 @pytest.fixture(scope="session")
 def ask():
-    defaults = {
-        "partitions": 80,
-        "samples_per_client": 100,
-        "classes": 10,
-        "complexity": Complexity(0.7, 8.4, 0.49),
-        "rounds": 200,
-        "parameters": 1000,
-        "settings": SETTINGS,
-    }
-    return lambda **changes: Question(**{**defaults, **changes})
+    """A question of the counts, for 200 rounds of 1,000 weights without any evaluation."""
+
+    def question(partitions=80, samples=100, n_ac=None, n_sc=None, config=(), **changes):
+        counts = {"n-ac": n_ac, "n-sc": n_sc}
+        traits = Traits(
+            clients=partitions,
+            samples_per_client=samples,
+            classes=10,
+            baseline=0.1,
+            parameters=1000,
+            hidden="convolved",
+            axes=2,
+            target_skew=0,
+            size_skew=0,
+            is_natural=False,
+            scale=1,
+            learnability=None,
+        )
+        defaults = {
+            "scope": "counts",
+            "goal": "trade-off",
+            "config": CONFIG | {"num-server-rounds": 200} | counts | dict(config),
+            "fixed": PLANNABLE - {key for key, count in counts.items() if not count},
+            "traits": traits,
+            "complexity": Complexity(0.7, 8.4, 0.49),
+            "traffic": Traffic(download=4000, upload=4000),
+            "clients_score": False,
+        }
+        return Question(**defaults | changes)
+
+    return question
+
+
+@pytest.fixture(scope="session")
+def predictor():
+    return lambda question, surrogate: RegressorPredictor(surrogate, question, CONFIG)
+
+
+@pytest.fixture(scope="session")
+def planned(predictor):
+    return lambda question, surrogate: make_plan(question, predictor(question, surrogate))

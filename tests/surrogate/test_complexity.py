@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.surrogate import complexity, embeddings
-from fedmoo_app.surrogate.complexity import ceiling, dataset_complexity, measure_complexity
+from fedmoo_app.surrogate.paper import complexity, embeddings
+from fedmoo_app.surrogate.paper.complexity import ceiling, dataset_complexity, measure_complexity
 
 
 def blobs(classes, dims, gap, per_class=60):

@@ -6,12 +6,12 @@ from sklearn.metrics import mean_squared_error, r2_score
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.surrogate_file import TARGETS
-from fedmoo_app.surrogate import evaluation, fitting
-from fedmoo_app.surrogate.evaluation import Evaluator, regret
-from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
-from fedmoo_app.surrogate.fitting import fit, fitted, load_surrogate
-from fedmoo_app.surrogate.plan import make_plan
-from fedmoo_app.surrogate.regressors import fit_model
+from fedmoo_app.surrogate.paper import evaluation, fitting
+from fedmoo_app.surrogate.paper.evaluation import Evaluator, regret
+from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
+from fedmoo_app.surrogate.paper.fitting import fit, fitted, load_surrogate
+from fedmoo_app.surrogate.paper.regressors import fit_model
+from fedmoo_app.surrogate.predictor import from_badness
 
 LINEAR = {"regressors": ["linear"], "measures": ["csg"]}
 
@@ -71,11 +71,11 @@ def test_nesting_hides_a_dataset_and_shares_fits(points, monkeypatch):
     assert nested["set-1.0"] == fit([p for p in points if p.dataset != "set-1.0"], **LINEAR)
 
 
-def test_one_dataset_holds_out_points_and_says_so(points, ask):
+def test_one_dataset_holds_out_points_and_says_so(points, ask, planned):
     file = fit(points[:20], regressors=["scaling-law"], measures=["csg"])
     assert file.evaluation.held_out == "points"
     assert file.evaluation.best("accuracy").r2 > 0.9
-    assert "held-out points" in make_plan(ask(), fitted(file)).warnings[0]
+    assert "held-out points" in planned(ask(), fitted(file)).warnings[0]
 
 
 def test_too_few_points(points):
@@ -84,11 +84,9 @@ def test_too_few_points(points):
             fit(few)
 
 
-def test_a_file_round_trips(surrogate_file, stepwise, tmp_path, ask):
+def test_a_file_round_trips(surrogate_file, stepwise, tmp_path, ask, planned):
     surrogate_file.save(tmp_path / "s.json")
-    assert make_plan(ask(), load_surrogate(tmp_path / "s.json", "tree")) == make_plan(
-        ask(), stepwise
-    )
+    assert planned(ask(), load_surrogate(tmp_path / "s.json", "tree")) == planned(ask(), stepwise)
     with pytest.raises(FedmooError, match="adaboost"):
         load_surrogate(tmp_path / "s.json", "forest")
 

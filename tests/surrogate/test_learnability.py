@@ -3,10 +3,10 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from fedmoo_app.records.traits import Learnability
-from fedmoo_app.surrogate import learnability
-from fedmoo_app.surrogate.learnability import measure_learnability, shrunk
+from fedmoo_app.surrogate.probe import learnability
+from fedmoo_app.surrogate.probe.learnability import measure_learnability, shrunk
+from fedmoo_app.surrogate.probe.skew import label_skew, target_skew
 from fedmoo_app.surrogate.site_scores import pooled_learnability
-from fedmoo_app.surrogate.skew import label_skew, target_skew
 
 RNG = np.random.default_rng(0)
 

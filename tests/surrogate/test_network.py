@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedmoo_app
-from fedmoo_app.surrogate.network import shipped_network
+from fedmoo_app.surrogate.probe.network import shipped_network
 
 
 @pytest.fixture(scope="module")

@@ -4,24 +4,30 @@ import random
 import numpy as np
 import pytest
 
+import fedmoo_app
 from fedmoo_app.base.cost import modelled_bits
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.traffic import Traffic
 from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.surrogate_file import TARGETS
-from fedmoo_app.surrogate.features import from_badness
-from fedmoo_app.surrogate.plan import make_plan
-from fedmoo_app.surrogate.search import Landscape, bilevel_search
+from fedmoo_app.surrogate.predictor import Forecast
+from fedmoo_app.surrogate.search.counts import CountSpace, Landscape
 
 
-def exhaustive(question, surrogate):
-    """Cost %, loss and accuracy of every allowed pair."""
-    n_ac, n_sc = np.array(np.tril_indices(question.partitions - 1)) + 2
-    transfers = n_sc + (n_ac if question.downlink == "broadcast" else n_sc)
-    allowed = transfers * 4000 * 200 <= (question.budget_bytes or np.inf)
-    allowed &= (n_ac == (question.n_ac or n_ac)) & (n_sc == (question.n_sc or n_sc))
-    inputs = question.inputs(n_ac[allowed], n_sc[allowed])
-    scores = [from_badness(t, surrogate.models[t].predict(inputs)) for t in TARGETS]
-    return 50 * transfers[allowed] / question.partitions, *scores
+@pytest.fixture
+def exhaustive(predictor):
+    def every_pair(question, surrogate):
+        """Cost %, loss and accuracy of every allowed pair."""
+        clients = question.traits.clients
+        n_ac, n_sc = np.array(np.tril_indices(clients - 1)) + 2
+        transfers = n_sc + (n_ac if question.downlink == "broadcast" else n_sc)
+        allowed = transfers * 4000 * 200 <= question.budget_bytes
+        allowed &= (n_ac == question.given("n-ac", n_ac)) & (n_sc == question.given("n-sc", n_sc))
+        designs = question.designs(n_ac[allowed], n_sc[allowed])
+        forecast = predictor(question, surrogate).predict(question.traits, designs)
+        return 50 * transfers[allowed] / clients, forecast.loss, forecast.score
+
+    return every_pair
 
 
 @pytest.fixture(params=["smooth", "stepwise"])
@@ -30,11 +36,13 @@ def surrogate(request):
 
 
 @pytest.mark.parametrize("downlink", ["broadcast", "selected"])
-def test_the_genetic_search_matches_exhaustive_search(ask, surrogate, downlink):
-    question = ask(downlink=downlink)
+def test_the_genetic_search_matches_exhaustive_search(
+    ask, surrogate, downlink, exhaustive, predictor
+):
+    question = ask(config={"downlink": downlink})
     cost, loss, _ = exhaustive(question, surrogate)
-    landscape = Landscape(question, surrogate.models)
-    solutions = bilevel_search(landscape)
+    landscape = Landscape(CountSpace.of(question), predictor(question, surrogate))
+    solutions = landscape.bilevel_search()
     assert len(solutions) == 169
     for (w_cost, w_loss), pair in solutions.items():
         found = landscape.predict(np.array([pair]))
@@ -51,14 +59,16 @@ def test_evolution_alone_finds_one_pair_among_billions(ask, seed):
         return np.hypot(np.log(n_ac) - bottom[0], np.log(n_sc) - bottom[1])
 
     class Bowl:
-        def predict(self, inputs):
-            return distance(inputs.n_ac, inputs.n_sc)
+        def predict(self, traits, designs):
+            return Forecast.from_badness(
+                dict.fromkeys(TARGETS, distance(designs.n_ac, designs.n_sc))
+            )
 
-    question = ask(partitions=100_000, seed=seed)
-    landscape = Landscape(question, dict.fromkeys(TARGETS, Bowl()))
+    question = ask(partitions=100_000, config={"seed": seed})
+    landscape = Landscape(CountSpace.of(question), Bowl())
     # Without the descent, what is left is the genetic algorithm's own work.
     landscape.descend = lambda start, rank: start
-    found = bilevel_search(landscape)[1e-3, 1e3]
+    found = landscape.bilevel_search()[1e-3, 1e3]
     assert distance(*found) < 0.01
 
 
@@ -66,10 +76,10 @@ def test_evolution_alone_finds_one_pair_among_billions(ask, seed):
     "limits",
     [{}, {"budget_bytes": 30e6}, {"n_ac": 30}, {"n_sc": 7}, {"n_ac": 9, "n_sc": 9}],
 )
-def test_a_plan_matches_exhaustive_search(ask, surrogate, limits):
+def test_a_plan_matches_exhaustive_search(ask, surrogate, limits, exhaustive, planned):
     question = ask(goal="best", **limits)
     cost, loss, accuracy = exhaustive(question, surrogate)
-    plan = make_plan(question, surrogate)
+    plan = planned(question, surrogate)
     assert plan.chosen.predicted_accuracy == pytest.approx(accuracy.max())
     value = plan.trade_off.cost_percent**2 + (100 * plan.trade_off.predicted_loss) ** 2
     assert value == pytest.approx((cost**2 + (100 * loss) ** 2).min())
@@ -81,26 +91,30 @@ def test_a_plan_matches_exhaustive_search(ask, surrogate, limits):
 
 
 @pytest.mark.parametrize("partitions", [2, 3, 80, 600])
-def test_keep_is_the_cheapest_that_keeps(ask, smooth, partitions):
+def test_keep_is_the_cheapest_that_keeps(ask, smooth, partitions, exhaustive, planned):
     question = ask(goal="keep:0.99", partitions=partitions)
     cost, _, accuracy = exhaustive(question, smooth)
-    chosen = make_plan(question, smooth).chosen
+    chosen = planned(question, smooth).chosen
     assert chosen.cost_percent == pytest.approx(cost[accuracy >= 0.99 * accuracy.max()].min())
     assert chosen.accuracy_kept == pytest.approx(chosen.predicted_accuracy / accuracy.max())
 
 
-def test_a_budget_overrules_keep_and_says_so(ask, smooth):
-    plan = make_plan(ask(goal="keep:0.999", budget_bytes=8e6), smooth)
+def test_a_budget_overrules_keep_and_says_so(ask, smooth, planned):
+    plan = planned(ask(goal="keep:0.999", budget_bytes=8e6), smooth)
     assert plan.chosen.megabytes == 8
     assert plan.chosen.accuracy_kept < 0.999
-    assert "No pair within the budget" in plan.warnings[0]
+    assert "No run within the limits" in plan.warnings[0]
 
 
-def test_ten_thousand_partitions(ask, smooth):
+def test_ten_thousand_partitions(ask, smooth, predictor, planned):
     question = ask(partitions=10_000, goal="best", budget_bytes=800e6)
-    plan = make_plan(question, smooth)
+    plan = planned(question, smooth)
     n_sc = np.arange(2, 501)
-    best = smooth.models["accuracy"].predict(question.inputs(1000 - n_sc, n_sc)).argmin()
+    best = (
+        predictor(question, smooth)
+        .predict(question.traits, question.designs(1000 - n_sc, n_sc))
+        .score.argmax()
+    )
     assert (plan.chosen.n_ac, plan.chosen.n_sc) == (1000 - n_sc[best], n_sc[best])
     assert any("available clients" in warning for warning in plan.warnings)
 
@@ -108,42 +122,43 @@ def test_ten_thousand_partitions(ask, smooth):
 def test_costs(ask):
     for downlink in ("broadcast", "selected"):
         bits = modelled_bits(56, 6, 1000, 200, downlink)
-        assert 8 * ask(downlink=downlink).total_bytes(56, 6) == bits
+        assert 8 * ask(config={"downlink": downlink}).total_bytes(56, 6) == bits
     assert ask().cost_percent(56, 6) == 38.75
-    packed = ask(upload_bytes=500, enrolment_bytes=4000)
+    packed = ask(traffic=Traffic(download=4000, upload=500, enrolment=4000))
     assert packed.cost_percent(80, 80) == 56.25
     assert packed.total_bytes(10, 2) == 200 * (10 * 4000 + 2 * 500) + 10 * 4000
 
 
-def test_an_impossible_budget_names_one_that_works(ask, smooth):
+def test_an_impossible_budget_names_one_that_works(ask, smooth, planned):
+    traffic = Traffic(download=4000, upload=4000, enrolment=4001)
     with pytest.raises(SettingError, match=r"budget-mb=1\.0: the smallest possible .* 3\.209 MB"):
-        ask(budget_bytes=1e6, enrolment_bytes=4001)
-    chosen = make_plan(ask(budget_bytes=3.209e6, enrolment_bytes=4001), smooth).chosen
+        planned(ask(budget_bytes=1e6, traffic=traffic), smooth)
+    chosen = planned(ask(budget_bytes=3.209e6, traffic=traffic), smooth).chosen
     assert (chosen.n_ac, chosen.n_sc) == (2, 2)
 
 
 @pytest.mark.parametrize(
     ("changes", "key"),
     [
-        ({"partitions": 1}, "num-partitions"),
-        ({"n_ac": 81}, "n-ac"),
+        ({"num_partitions": 1}, "num-partitions"),
+        ({"n_ac": 21}, "n-ac"),
         ({"n_ac": 5, "n_sc": 6}, "n-sc"),
-        ({"goal": "keep:99"}, "plan-goal"),
-        ({"goal": "keep"}, "plan-goal"),
-        ({"goal": "cheap"}, "plan-goal"),
+        ({"plan_goal": "keep:99"}, "plan-goal"),
+        ({"plan_goal": "keep"}, "plan-goal"),
+        ({"plan_goal": "cheap"}, "plan-goal"),
     ],
 )
-def test_a_bad_question(ask, changes, key):
+def test_a_bad_question(changes, key):
     with pytest.raises(SettingError, match=f"^{key}="):
-        ask(**changes)
+        fedmoo_app.plan(**changes)
 
 
-def test_a_plan_is_repeatable_json_and_leaves_random_alone(ask, smooth, truth):
+def test_a_plan_is_repeatable_json_and_leaves_random_alone(ask, smooth, truth, planned):
     state = random.getstate()
-    plan = make_plan(ask(), smooth)
+    plan = planned(ask(), smooth)
     assert random.getstate() == state
     random.random()
-    assert plan == make_plan(ask(), smooth)
+    assert plan == planned(ask(), smooth)
     assert json.loads(json.dumps(plan.plain(), allow_nan=False))["trade_off"]["n_ac"] > 2
     assert not plan.warnings
     chosen = plan.chosen
@@ -155,13 +170,17 @@ def test_a_plan_is_repeatable_json_and_leaves_random_alone(ask, smooth, truth):
     assert chosen.kept_interval[0] < kept < chosen.kept_interval[1]
 
 
-def test_warnings_name_what_the_points_do_not_cover(ask, smooth):
+def test_warnings_name_what_the_points_do_not_cover(ask, smooth, planned):
     question = ask(
-        settings={"partition": "dirichlet:0.1", "model": "mlp", "codec": "fedpaq:4"},
-        samples_per_client=5,
-        rounds=1000,
+        config={
+            "partition": "dirichlet:0.1",
+            "model": "mlp",
+            "codec": "fedpaq:4",
+            "num-server-rounds": 1000,
+        },
+        samples=5,
         complexity=Complexity(8, 80, 40),
     )
-    text = " ".join(make_plan(question, smooth).warnings)
+    text = " ".join(planned(question, smooth).warnings)
     for phrase in ("dirichlet:0.1", "model=mlp", "fedpaq", "5 samples per", "1,000 rounds", "CSG"):
         assert phrase in text

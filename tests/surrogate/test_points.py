@@ -3,8 +3,7 @@ import json
 import pytest
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.surrogate.packed_points import read_packed_points
-from fedmoo_app.surrogate.points import read_points
+from fedmoo_app.surrogate.paper.points import read_packed_points, read_points
 
 
 def line(point, **changes):

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from fedmoo_app.records.surrogate_file import TARGETS
-from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
-from fedmoo_app.surrogate.regressors import REGRESSORS, fit_model
-from fedmoo_app.surrogate.scaling_law import PRIOR, _law, _sizes
+from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
+from fedmoo_app.surrogate.paper.regressors import REGRESSORS, fit_model
+from fedmoo_app.surrogate.paper.scaling_law import PRIOR, _law, _sizes
+from fedmoo_app.surrogate.predictor import from_badness
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,29 +1,43 @@
-"""What a plan cannot vouch for: a job outside the evidence, and bytes that it cannot foresee."""
+"""Where a job differs from the runs that the predictors were fitted to."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+
+import numpy as np
 
 from fedmoo_app.data.model_names import ModelName
-from fedmoo_app.records.schema import ID_KINDS
+from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.records.settings import DEFAULTS, Settings
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.runs.plan_classes import are_classes_apart
 from fedmoo_app.runs.setup import Setup
-from fedmoo_app.strategies.selectors import selector_class
-from fedmoo_app.surrogate.design_keys import design_values
-from fedmoo_app.surrogate.network import Network
-from fedmoo_app.surrogate.outside import WIDEST, Outside, beyond, sizes_of, unmeasured_keys
+from fedmoo_app.strategies.selectors import enrols_by_own_rule, selector_class
+from fedmoo_app.strategies.selectors.class_cover import smallest_cover
+from fedmoo_app.surrogate import keys
+from fedmoo_app.surrogate.designs import design_values
+from fedmoo_app.surrogate.probe.network import Network
+from fedmoo_app.surrogate.probe.outside import WIDEST, Outside, beyond, sizes_of, unmeasured_keys
+from fedmoo_app.surrogate.probe.skew import label_skew
 
 MEASURED_TASKS = ("classification", "regression")
 _MEASURED_MODELS = ("cnn", "lenet", "mlp")
-# The fields of a design that the evidence has a range of, by the keys that set them.
-RANGED_KEYS = {
-    "num-server-rounds": "rounds",
-    "learning-rate": "rate",
-    "batch-size": "batch",
-    "local-steps": "steps",
-    "local-epochs": "steps",
-    "weight-decay": "decay",
-}
+# Ten classes, of which each client holds three, have a skew of 0.26.
+_LEAST_SKEW = 0.2
+
+
+def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: bool = False) -> str:
+    """What sets the job apart from the design points, which train classifiers from scratch.
+
+    The regressors, the complexity scores and the pilot are only for jobs like those.
+    """
+    config = settings.as_config()
+    if ModelName.parse(settings.model):
+        return "a pretrained model"
+    for key in ("task", "trainable", "init-from", "text-column"):
+        if config[key] != DEFAULTS[key]:
+            return f"{key}={config[key]}"
+    kind = schema.input_kind if schema else settings.input_kind
+    if kind not in ("auto", "image", "table"):
+        return f"{kind} inputs"
+    return "a dataset that is read lazily" if is_lazy else ""
 
 
 def is_probed(settings: Settings) -> bool:
@@ -33,13 +47,13 @@ def is_probed(settings: Settings) -> bool:
 
 
 def is_predictable(setup: Setup, traits: Traits) -> bool:
-    """A job that the probe suits gets a prediction even where its samples were too few for one."""
+    """A job that suits the probe gets a prediction even if it had too few samples to probe."""
     takes_ids = setup.federation.schema.input_kind in ID_KINDS
     return bool(traits.learnability) or (is_probed(setup.settings) and not takes_ids)
 
 
 def novelty_of(setup: Setup, traits: Traits) -> str:
-    """What sets the model or the task apart from all of the evidence."""
+    """What sets the model or the task apart from all of the networks' runs."""
     settings, kind = setup.settings, setup.federation.schema.input_kind
     if settings.task not in MEASURED_TASKS:
         return f"task={settings.task}"
@@ -57,16 +71,15 @@ def novelty_of(setup: Setup, traits: Traits) -> str:
     return "" if settings.model in _MEASURED_MODELS else f"model={settings.model}"
 
 
-def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[str]) -> Outside:
-    """`kept` are the keys that the plan leaves as they are."""
+def outside_of(setup: Setup, traits: Traits, network: Network) -> Outside:
     settings, ranges = setup.settings, network.file.ranges
     config, changed = settings.as_config(), settings.changed()
     values = design_values(config, traits)
     inputs = unmeasured_keys(changed) + beyond(sizes_of(traits), ranges)
     inputs += [
         f"{key}={changed[key]}"
-        for key, field in RANGED_KEYS.items()
-        if key in kept and key in changed and beyond({field: values[field]}, ranges)
+        for key, field in keys.RANGED.items()
+        if key in changed and beyond({field: values[field]}, ranges)
     ]
     novelties = [novelty_of(setup, traits)]
     if not traits.learnability:
@@ -82,8 +95,28 @@ def outside_of(setup: Setup, traits: Traits, network: Network, kept: Collection[
     return outside
 
 
-def traffic_warnings(setup: Setup, kept: Collection[str]) -> Iterator[str]:
-    """What a given step costs depends on the size of the updates, which no plan knows."""
+def covering_pool_size(setup: Setup) -> int:
+    """The smallest n_ac for which the selector's pool is sure to hold every class."""
+    holds, admission = setup.federation.roster.label_counts > 0, setup.admission
+    eligible = holds[admission.eligible]
+    if enrols_by_own_rule(setup.settings.selector) and (eligible != eligible[0]).any():
+        return len(eligible)
+    return len(smallest_cover(holds, admission))
+
+
+def are_classes_apart(setup: Setup) -> bool:
+    """Whether no client holds more than half of the classes, and not just for lack of samples.
+
+    The measured runs have Dirichlet splits. Under a split like this one, a model forgets the
+    classes that a cohort lacks.
+    """
+    counts = setup.federation.roster.label_counts[setup.admission.eligible]
+    most, classes = np.count_nonzero(counts, axis=1).max(), np.count_nonzero(counts.any(axis=0))
+    return bool(2 * most <= classes) and label_skew(counts) >= _LEAST_SKEW
+
+
+def traffic_warnings(setup: Setup) -> Iterator[str]:
+    """Name the settings whose bytes depend on the training itself, so that no plan knows them."""
     settings, path = setup.settings, setup.path
     steps = {
         "codec": path.codec.step,
@@ -93,11 +126,11 @@ def traffic_warnings(setup: Setup, kept: Collection[str]) -> Iterator[str]:
     config = settings.as_config()
     if given := ", ".join(f"{key}={config[key]}" for key, step in steps.items() if step):
         yield (
-            f"The plan counts the bytes of a lattice's automatic steps. With {given} the run may "
-            "take many times fewer or more; leave the steps out to use a budget well."
+            f"The plan counts the bytes of the lattice codec's automatic steps. With {given} the "
+            "run may send many times fewer or more. Leave the steps out to use a budget well."
         )
-    if "selector" in kept and not selector_class(settings.selector).draws_plainly:
+    if not selector_class(settings.selector).draws_plainly:
         yield (
-            f"The plan counts n_sc updates a round. If selector={settings.selector} probes clients "
-            "or grows its cohort, the run costs more, and a budget ends it early."
+            f"The plan counts n_sc updates per round. If selector={settings.selector} probes "
+            "clients or grows its cohort, the run costs more, and a budget ends it early."
         )

@@ -1,34 +1,37 @@
-"""A plan for a run with privacy, masks or a defence. It goes by rules, and measures no data.
+"""The rule for a run with privacy, secure aggregation or a defence. It measures no data.
 
-Privacy fixes how much noise a run's steps add up to, for each unit of clip. So more rounds need a
-shorter clip, and the rules keep the sum of the noise in proportion to the model's weights.
+The privacy budget fixes the total noise of a run, relative to the clipping norm. More rounds
+therefore need a smaller clip, and the rule keeps the total noise in proportion to the weights.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from fedmoo_app.base.cost import MEGABYTE, receivers
+from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.clipping import usual_weight
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint
-from fedmoo_app.runs.safe_plan import beyond_evidence
+from fedmoo_app.runs.planning.evidence import beyond_evidence
+from fedmoo_app.runs.planning.question import traffic_of
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.private_selection import largest_cohort
 from fedmoo_app.server.secret_costs import margin_of
-from fedmoo_app.server.secure_sum import most_key_bytes
 from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
+from fedmoo_app.surrogate.predictor import Rule
+from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.rules import USUAL_COHORT
 
-_USUAL_COHORT = 10
-# From this multiplier on, a larger sample would lower a round's noise by less than a tenth.
+# Above this noise multiplier, a larger cohort would lower a round's noise by less than a tenth.
 _AMPLE_NOISE = 1.6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 300
-# Chosen on validation samples of MNIST and the heart data. The noise is in usual initial weights.
+# These were chosen on validation samples of MNIST and the heart data. The total noise is a multiple
+# of a typical initial weight.
 _ROUNDS_FACTOR_AND_POWER = {"client": (80, 0.15), "sample": (22, 0.6)}
 _TOTAL_NOISE = {"client": 1.4, "sample": 0.3}
-# Beyond these, updates or gradients seldom reach the clip, and the rest of the noise buys nothing.
+# Updates and gradients seldom reach a larger clip, so it would only add noise.
 _LONGEST_CLIP = {"client": 1.0, "sample": 2.0}
 _HIGHEST_RATE = 0.2
 _BATCHES, _LOCAL_EPOCHS, _MOMENTUM = 5, 2, 0.6
@@ -36,52 +39,54 @@ _BATCHES, _LOCAL_EPOCHS, _MOMENTUM = 5, 2, 0.6
 _AVERAGED_SHARE = 0.05
 
 
-def guarded_plan(setup: Setup) -> SafePlan:
-    """Its point's `settings` have the planned keys alone."""
-    settings, eligible = setup.settings, int(setup.admission.eligible.sum())
-    n_ac = settings.fixed_counts[0] or eligible
-    fixed = settings.chosen_keys if settings.scope == "all" else set(settings.as_config())
+@dataclass(frozen=True)
+class GuardedRule(Rule):
+    setup: Setup
 
-    def unless_fixed(config: Config) -> Config:
-        return {key: value for key, value in config.items() if key not in fixed}
+    def recommend(self, question: Question) -> SafePlan:
+        settings, fixed = self.setup.settings, question.fixed
 
-    keys = unless_fixed(_traffic_keys(setup) | _training_keys(setup))
-    # Full participation, by which computation is limited, has the user's own epochs.
-    work = int(keys.get("local-epochs", settings.local_epochs)) / settings.local_epochs
-    setup = setup.planned(settings.updated(keys))
-    rounds = settings.num_server_rounds
-    if settings.privacy and "num-server-rounds" not in fixed:
-        rounds = _rounds(setup, n_ac)
-    n_sc = settings.fixed_counts[1] or _cohort(setup, n_ac, rounds)
-    may_shrink = not settings.fixed_counts[1], "num-server-rounds" not in fixed
-    n_sc, rounds = _within_limits(setup, n_ac, n_sc, rounds, work, *may_shrink)
-    keys |= unless_fixed({"num-server-rounds": rounds})
-    if settings.privacy:
-        keys |= unless_fixed(_noise_keys(setup, n_ac, rounds, fixed))
-        if (averaged := _AVERAGED_SHARE * rounds) > 1:
-            keys |= unless_fixed({"weight-average": round(1 - 1 / averaged, 2)})
-    charged = rounds + min(_secret_margin(setup, n_sc, rounds), (n_ac - n_sc) * rounds) / n_sc
-    nbytes, full = _bytes(setup, n_ac, n_sc, round(charged)), 2 * eligible * setup.path.exact_nbytes
-    clip = f", and a clip of {keys['clip']:g}" if "clip" in keys else ""
-    why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
-    return SafePlan(
-        format=2,
-        scope=settings.scope,
-        chosen=SafePoint(
-            n_ac=n_ac,
-            n_sc=n_sc,
-            cost_percent=100 * nbytes / (full * settings.num_server_rounds),
-            megabytes=min(nbytes / MEGABYTE, settings.megabytes or math.inf),
-            settings={"n-ac": n_ac, "n-sc": n_sc, **keys},
-            rounds=rounds if settings.scope == "all" else None,
-            predicted_loss=None,
-            predicted_accuracy=None,
-        ),
-        reason=f"n_ac={n_ac} and n_sc={n_sc} for {rounds} rounds{clip}: {why}.",
-        warnings=("This plan goes by rules and measures no data, so it predicts no score.",),
-        notes=(),
-        dataset=setup.federation.name,
-    )
+        def unless_fixed(config: Config) -> Config:
+            return {key: value for key, value in config.items() if key not in fixed}
+
+        keys = unless_fixed(_traffic_keys(self.setup) | _training_keys(self.setup))
+        setup = self.setup.planned(settings.updated(keys))
+        question = replace(question, config={**question.config, **keys})
+        n_ac, rounds = question.given("n-ac", question.traits.clients), settings.num_server_rounds
+        if settings.privacy and "num-server-rounds" not in fixed:
+            rounds = _rounds(setup, n_ac)
+        n_sc = question.given("n-sc") or _cohort(setup, n_ac, rounds)
+        # The limit on computation is relative to full participation with the user's own epochs.
+        work = setup.settings.local_epochs / settings.local_epochs
+        n_sc, rounds = _within_limits(setup, question, n_ac, n_sc, rounds, work)
+        keys |= unless_fixed({"num-server-rounds": rounds})
+        if settings.privacy:
+            keys |= unless_fixed(_noise_keys(setup, n_ac, rounds, fixed))
+            if (averaged := _AVERAGED_SHARE * rounds) > 1:
+                keys |= unless_fixed({"weight-average": round(1 - 1 / averaged, 2)})
+        margin = min(_secret_margin(setup, n_sc, rounds), (n_ac - n_sc) * rounds)
+        nbytes = _bytes(setup, question, n_ac, n_sc, round(rounds + margin / n_sc))
+        full = question.fixing("num-server-rounds", settings.num_server_rounds).full_bytes
+        clip = f", with a clip of {keys['clip']:g}," if "clip" in keys else ""
+        why = f"what epsilon={settings.epsilon:g} allows" if settings.privacy else "a safe choice"
+        return SafePlan(
+            format=2,
+            scope=question.scope,
+            chosen=SafePoint(
+                n_ac=n_ac,
+                n_sc=n_sc,
+                cost_percent=100 * nbytes / full,
+                megabytes=min(nbytes, question.budget_bytes) / MEGABYTE,
+                settings={"n-ac": n_ac, "n-sc": n_sc, **keys},
+                rounds=rounds if question.scope == "all" else None,
+                predicted_loss=None,
+                predicted_accuracy=None,
+            ),
+            reason=f"n_ac={n_ac} and n_sc={n_sc} for {rounds} rounds{clip} is {why}.",
+            warnings=("This plan follows rules and measures no data, so it predicts no score.",),
+            notes=(),
+            dataset="",
+        )
 
 
 def _traffic_keys(setup: Setup) -> Config:
@@ -97,7 +102,7 @@ def _traffic_keys(setup: Setup) -> Config:
 
 
 def _training_keys(setup: Setup) -> Config:
-    """An update should reach the clip, and momentum lets a short clip go a long way."""
+    """An update should reach the clip, and server momentum makes up for a small clip."""
     settings, usual_size = setup.settings, float(setup.federation.roster.sizes.mean())
     if settings.privacy != "client":
         return {}
@@ -110,7 +115,7 @@ def _training_keys(setup: Setup) -> Config:
 
 
 def _noise_in_one_step(setup: Setup, n_ac: int) -> float:
-    """In each weight of the mean of everyone's clipped updates or gradients, for a clip of 1."""
+    """The noise in each weight of the mean of all clipped updates or gradients, at a clip of 1."""
     settings = setup.settings
     noise = noise_for_one_step(settings.epsilon, settings.delta)
     if settings.privacy == "client":
@@ -131,7 +136,7 @@ def _least_cohort(setup: Setup) -> int:
 
 
 def _cohort(setup: Setup, n_ac: int, rounds: int) -> int:
-    settings, usual = setup.settings, max(_USUAL_COHORT, _least_cohort(setup))
+    settings, usual = setup.settings, max(USUAL_COHORT, _least_cohort(setup))
     if settings.privacy == "client" and not settings.secure_aggregation:
         unsampled = noise_for_one_step(settings.epsilon, settings.delta) * math.sqrt(rounds)
         return min(n_ac, max(usual, round(n_ac * _AMPLE_NOISE / unsampled)))
@@ -139,40 +144,33 @@ def _cohort(setup: Setup, n_ac: int, rounds: int) -> int:
     return n_ac if settings.privacy else min(n_ac, usual)
 
 
-def _bytes(setup: Setup, n_ac: int, n_sc: int, rounds: int) -> int:
-    path, schedule = setup.path, replace(setup.schedule, num_server_rounds=rounds)
-    listeners, scorers = receivers(n_ac, n_sc, schedule.downlink), schedule.scorer_count(n_ac)
-    downloads = rounds * listeners + schedule.scoring_rounds * min(scorers, n_ac - listeners)
-    # A masked value takes about 16 bits.
-    upload = path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1)
-    if setup.settings.secure_aggregation:
-        upload += most_key_bytes(n_sc, setup.model.layout.buffers)
-    once = n_ac * setup.enrolment_bytes + scorers * path.usual_final_nbytes
-    return downloads * path.usual_download_nbytes + rounds * n_sc * upload + once
+def _bytes(setup: Setup, question: Question, n_ac: int, n_sc: int, rounds: int) -> float:
+    """Mask keys grow with the cohort, so the traffic depends on n_sc."""
+    return float(replace(question, traffic=traffic_of(setup, n_sc)).total_bytes(n_ac, n_sc, rounds))
 
 
 def _secret_margin(setup: Setup, n_sc: int, rounds: int) -> float:
-    """How many turns beyond the expected ones the ledger charges for secret cohorts."""
+    """How many updates beyond the expected ones the ledger charges if cohorts are secret."""
     is_secret = setup.settings.privacy == "client" and not setup.settings.secure_aggregation
     return float(is_secret * margin_of(n_sc * rounds, 1))
 
 
 def _within_limits(
-    setup: Setup, n_ac: int, n_sc: int, rounds: int, work: float, has_cohort: bool, has_rounds: bool
+    setup: Setup, question: Question, n_ac: int, n_sc: int, rounds: int, work: float
 ) -> tuple[int, int]:
-    """The cohort and the rounds give way in turn, as far as the plan has them to set."""
+    """Shrink the cohort and the rounds, unless they are fixed, until the run fits its limits."""
     settings, least = setup.settings, min(n_ac, max(2, _least_cohort(setup)))
-    budget = settings.megabytes * MEGABYTE or math.inf
-    turns = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
+    has_cohort, has_rounds = (key not in question.fixed for key in ("n-sc", "num-server-rounds"))
+    updates = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
 
-    def needed(n_sc: int, rounds: int) -> int:
-        # The run keeps the largest round's bytes in hand.
+    def needed(n_sc: int, rounds: int) -> float:
+        # The run keeps the bytes of its largest round in reserve.
         largest = largest_cohort(n_ac, n_sc) if settings.privacy == "client" else n_sc
         margin = max(2 * math.sqrt(n_sc * rounds), _secret_margin(setup, n_sc, rounds))
         spare = math.ceil((largest + margin) / n_sc)
-        return _bytes(setup, n_ac, n_sc, rounds + spare)
+        return _bytes(setup, question, n_ac, n_sc, rounds + spare)
 
-    while needed(n_sc, rounds) > budget or n_sc * rounds * work > turns:
+    while needed(n_sc, rounds) > question.budget_bytes or n_sc * rounds * work > updates:
         fewer = max(least, int(0.95 * n_sc)) if has_cohort else n_sc
         shorter = max(1, int(0.95 * rounds)) if has_rounds else rounds
         if (fewer, shorter) == (n_sc, rounds):
@@ -181,8 +179,8 @@ def _within_limits(
     return n_sc, rounds
 
 
-def _noise_keys(setup: Setup, n_ac: int, rounds: int, fixed: set[str]) -> Config:
-    """The clip, and for samples the rate, at which the noise adds up to what it may."""
+def _noise_keys(setup: Setup, n_ac: int, rounds: int, fixed: frozenset[str]) -> Config:
+    """The clip, and under privacy=sample the rate, that give the intended total noise."""
     settings, layout, unit = setup.settings, setup.model.layout, setup.settings.privacy
     way = _TOTAL_NOISE[unit] * usual_weight(layout) / _noise_in_one_step(setup, n_ac)
     aggregator = build_aggregator(settings.aggregator, layout.shapes)

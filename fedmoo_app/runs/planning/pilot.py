@@ -10,7 +10,7 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.federation import Federation
 from fedmoo_app.records.plan import Observation, Pilot, PilotRun
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.runs.clashes import Need
+from fedmoo_app.runs.clashes import Need, refuse_unmet
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.strategies.selectors import selector_class
@@ -22,12 +22,13 @@ from fedmoo_app.surrogate.pilot import (
 )
 from fedmoo_app.surrogate.question import Question
 
-PILOT_NEEDS = {"pilot": Need.SIMULATION | Need.VALIDATION_SAMPLES}
+_NEEDS = {"pilot": Need.SIMULATION | Need.VALIDATION_SAMPLES}
 _MOST_SCORED_SAMPLES = 2000
 _SCORED_ROUNDS = 5
 
 
 def train_pilot(settings: Settings, federation: Federation, question: Question, log: Log) -> Pilot:
+    refuse_unmet(_NEEDS, settings, federation)
     runs = pilot_runs(question)
     scored = _scored_on_validation(federation, settings.seed)
     observations: list[Observation] = []

@@ -1,89 +1,157 @@
-"""What a run's settings, clients and model ask of the planner under `plan-scope=all`."""
+"""Turn a run's settings, clients and model into the planner's question."""
 
 import math
 from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.traffic import Traffic
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.settings import CodecSettings
+from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.clashes import Need, needs_of
-from fedmoo_app.runs.plan_classes import are_classes_apart, covering_pool_size
-from fedmoo_app.runs.plan_limits import MEASURED_TASKS, novelty_of
+from fedmoo_app.runs.planning.evidence import (
+    MEASURED_TASKS,
+    are_classes_apart,
+    covering_pool_size,
+    novelty_of,
+)
+from fedmoo_app.runs.privacy_clashes import is_guarded
 from fedmoo_app.runs.setup import Setup
+from fedmoo_app.server.secure_sum import most_key_bytes
 from fedmoo_app.strategies.local_training import longest_gradient
 from fedmoo_app.strategies.update_path import UpdatePath
-from fedmoo_app.surrogate.brief import Brief
-from fedmoo_app.surrogate.prices import Prices
+from fedmoo_app.surrogate import keys
+from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.search.prices import Prices
 
-# What suits a model outside the evidence is for its user to say.
-_OPTIMISER_KEYS = {"learning-rate", "weight-decay", "batch-size"}
-# The rates that are planned would diverge without clipping.
+# It stands for the partition where nothing is simulated.
+_REAL_SITES = "real sites"
+# The planned learning rates would diverge without clipping to this norm.
 _LONGEST_GRADIENT = 3.0
-# Kingma and Ba's. The key's own default is meant for SGD.
+# This is Kingma and Ba's rate. The key's own default is meant for SGD.
 _ADAM_RATE = 0.001
-# For a stop or a threshold that acts on validation scores.
+# Early stopping and tuned thresholds need this much evaluation on validation samples.
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
 
 
-def brief_of(setup: Setup, traits: Traits) -> Brief:
-    settings, federation, model = setup.settings, setup.federation, setup.model
-    fixed, config = set(settings.chosen_keys), settings.as_config()
-    is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
-    is_familiar = not novelty_of(setup, traits) and settings.optimizer == "sgd" and is_clipped
-    if not is_familiar:
-        fixed |= _OPTIMISER_KEYS
-        if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
-            fixed.add("clip-gradient")
-    presets = {}
-    if settings.optimizer != "sgd" and "learning-rate" not in settings.chosen_keys:
-        presets["learning-rate"] = _ADAM_RATE
-    if "clip-gradient" in fixed and not longest_gradient(model.local.settings):
-        # Nothing would hold back the steps that momentum lengthens.
-        fixed.add("aggregator")
-    if model.local.correction:
-        # The evidence for momentum on the server is of runs without one.
-        fixed.add("aggregator")
-    codecs = (config[key] if key in fixed else "lattice" for key in ("codec", "downlink-codec"))
-    path = UpdatePath(CodecSettings(*map(str, codecs)), model.layout)
-    may_steer = settings.pace_mb > 0 or "pace-mb" not in fixed
-    needs = Need(0)
-    for need in needs_of(settings).values():
-        needs |= need
-    # Whether a limit is met is judged on everyone's validation samples.
-    if Need.EVERY_SCORER in needs or model.local.fairness:
-        least_scorers = traits.clients
-    else:
-        least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
-    sizes = federation.roster.sizes[setup.admission.eligible]
-    # One site's failure would lose the round, and one update leaves an aggregator nothing to weigh.
-    wants_company = not federation.data or settings.aggregator.strip().startswith(("mgda", "qffl"))
-    wants_company |= len(model.local.surveyed) > len(model.local.fairness)
-    by_epochs = bool(fixed & {"local-epochs", "local-steps"}) and not settings.local_steps
-    return Brief(
-        traits=traits,
-        config=config | presets,
-        presets=presets,
-        fixed=frozenset(fixed),
+def extra_bytes(setup: Setup, n_sc: int) -> int:
+    """The bytes that a client adds to a round by training, beside its download and its upload."""
+    mean = setup.training_bytes - setup.path.usual_nbytes
+    is_masked = setup.settings.secure_aggregation
+    return mean + (most_key_bytes(n_sc, setup.model.layout.buffers) if is_masked else 0)
+
+
+def traffic_of(setup: Setup, n_sc: int) -> Traffic:
+    """The sizes that the ledger charges. A lattice's are its usual ones, which a run may miss."""
+    path = setup.path
+    return Traffic(
+        download=path.usual_download_nbytes,
+        # A masked value takes about 16 bits.
+        upload=path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1),
+        extra=extra_bytes(setup, n_sc),
+        final=path.usual_final_nbytes,
+        enrolment=setup.enrolment_bytes,
+    )
+
+
+def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
+    settings, federation, path = setup.settings, setup.federation, setup.path
+    config = settings.as_config() | ({} if federation.data else {"partition": _REAL_SITES})
+    fixed = keys.PLANNABLE & settings.chosen_keys
+    if scope == "counts":
+        fixed |= keys.PLANNABLE.difference(keys.COUNTS)
+    question = Question(
+        scope=scope,
         goal=settings.goal,
-        is_familiar=is_familiar,
+        config=config,
+        fixed=fixed,
+        traits=traits,
+        is_iid=federation.iid,
         are_classes_apart=are_classes_apart(setup),
-        download_bytes=None if may_steer and path.steers_downloads else path.usual_download_nbytes,
-        upload_bytes=None if may_steer and path.steers_uploads else path.usual_nbytes,
-        final_bytes=path.usual_final_nbytes,
+        traffic=traffic_of(setup, traits.clients),
         buffer_bytes=4 * path.buffers,
-        enrolment_bytes=replace(setup, path=path).enrolment_bytes,
+        sizes_vary=path.codec.coarsens or path.sends_differences,
+        clients_score=setup.schedule.clients_score,
         least_pool=int(setup.admission.required.sum()),
         covering_pool=covering_pool_size(setup),
-        least_cohort=2 if wants_company or not is_familiar else 1,
-        least_scorers=least_scorers,
-        least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
-        clients_score=setup.schedule.clients_score,
-        prices=Prices(setup.costs, federation.roster.sizes, setup.admission.eligible, by_epochs),
         budget_bytes=settings.megabytes * MEGABYTE or math.inf,
         budget_spend=settings.budget_spend or math.inf,
         budget_seconds=settings.budget_seconds or math.inf,
-        most_samples=settings.compute_limit
-        * settings.num_server_rounds
-        * float(model.local.samples_trained(sizes).sum()),
+    )
+    if scope == "counts" or is_guarded(settings):
+        return question
+    for narrow in (_with_safe_optimiser, _with_planned_codecs, _with_needs, _with_resources):
+        question = narrow(question, setup)
+    return question
+
+
+def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
+    """Fix the keys that the measured runs say nothing about for this job."""
+    settings, local, fixed = setup.settings, setup.model.local, set(question.fixed)
+    is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
+    is_sgd = settings.optimizer == "sgd"
+    is_familiar = is_sgd and is_clipped and not novelty_of(setup, question.traits)
+    presets = {} if is_sgd or "learning-rate" in fixed else {"learning-rate": _ADAM_RATE}
+    if not is_familiar:
+        fixed |= keys.OF_THE_OPTIMISER
+        if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
+            fixed.add("clip-gradient")
+    # Server momentum was measured only with clipped gradients, and without a correction.
+    if local.correction or ("clip-gradient" in fixed and not longest_gradient(local.settings)):
+        fixed.add("aggregator")
+    config = {**question.config, **presets}
+    return replace(
+        question, config=config, presets=presets, fixed=frozenset(fixed), is_familiar=is_familiar
+    )
+
+
+def _with_planned_codecs(question: Question, setup: Setup) -> Question:
+    """The plan takes the lattice codec in each direction that the user left open."""
+    codecs = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
+    path = UpdatePath(CodecSettings(*codecs), setup.model.layout)
+    may_pace = question.given("pace-mb") != 0
+    return replace(
+        question,
+        traffic=traffic_of(replace(setup, path=path), question.traits.clients),
+        paces_downloads=may_pace and path.steers_downloads,
+        paces_uploads=may_pace and path.steers_uploads,
+    )
+
+
+def _with_needs(question: Question, setup: Setup) -> Question:
+    """Add the cohort and the evaluations that the user's methods need."""
+    settings, local, needs = setup.settings, setup.model.local, Need(0)
+    for need in needs_of(settings).values():
+        needs |= need
+    # Constraints are checked on every client's validation samples.
+    if Need.EVERY_SCORER in needs or local.fairness:
+        least_scorers = question.traits.clients
+    else:
+        least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
+    # A lone site's failure would lose the round, and these methods compare several updates.
+    needs_two = not setup.federation.data or not question.is_familiar
+    needs_two |= settings.aggregator.strip().startswith(("mgda", "qffl"))
+    needs_two |= len(local.surveyed) > len(local.fairness)
+    return replace(
+        question,
+        least_cohort=2 if needs_two else 1,
+        least_scorers=least_scorers,
+        least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
+    )
+
+
+def _with_resources(question: Question, setup: Setup) -> Question:
+    """Add the clients' prices and speeds, and the limit on their computation."""
+    settings, sizes, eligible = (
+        setup.settings,
+        setup.federation.roster.sizes,
+        setup.admission.eligible,
+    )
+    by_epochs = bool(question.fixed & {"local-epochs", "local-steps"}) and not settings.local_steps
+    samples = float(setup.model.local.samples_trained(sizes[eligible]).sum())
+    return replace(
+        question,
+        prices=Prices(setup.costs, sizes, eligible, by_epochs),
+        most_samples=settings.compute_limit * settings.num_server_rounds * samples,
     )

@@ -11,7 +11,7 @@ _FRONT_ROWS = 8
 
 
 def plan_lines(plan: Plan | SafePlan, planned: Config) -> list[str]:
-    """`planned` are the keys that it set, beside the counts."""
+    """`planned` has the keys that the plan set, beside the counts."""
     keys = [f"  settings  {_pairs(planned)}"] if planned else []
     return [*_decision(plan), *keys, *_remarks(plan)]
 
@@ -47,7 +47,7 @@ def _front(plan: Plan) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    legend = "Predictions, with the middle 90% of held-out errors. --json has the whole front."
+    legend = "The ranges cover the middle 90% of held-out errors. --json prints the whole front."
     return [*table, "", legend]
 
 

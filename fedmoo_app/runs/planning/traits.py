@@ -1,44 +1,46 @@
 """What the planner learns of a job from its clients, its model and a sample of its data."""
 
 import contextlib
+from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 import torch
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.federation import Federation
 from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.protocol.layout import Layout, Role
+from fedmoo_app.records.design_point import Complexity, Measurement
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.records.settings import Settings
-from fedmoo_app.records.traits import Hidden, Traits
-from fedmoo_app.runs.plan_limits import MEASURED_TASKS, is_probed
+from fedmoo_app.records.traits import Hidden, Learnability, Traits
+from fedmoo_app.runs.planning.evidence import MEASURED_TASKS, beyond_evidence, is_probed
 from fedmoo_app.runs.privacy_clashes import is_guarded
-from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.setup import Setup
-from fedmoo_app.surrogate.dataset_probe import (
+from fedmoo_app.surrogate.paper.complexity import MEASURES, ceiling, dataset_complexity
+from fedmoo_app.surrogate.paper.points import read_packed_points
+from fedmoo_app.surrogate.probe.datasets import (
     MOST_SLOW_SAMPLES,
     dataset_learnability,
     probed_samples,
 )
-from fedmoo_app.surrogate.learnability import measure_learnability, sampled_rows
+from fedmoo_app.surrogate.probe.learnability import measure_learnability, sampled_rows
+from fedmoo_app.surrogate.probe.skew import label_skew, target_skew
 from fedmoo_app.surrogate.site_scores import pooled_learnability
-from fedmoo_app.surrogate.skew import label_skew, target_skew
 
 _USUAL_ENERGY = 30.0
 
 
 def traits_of(setup: Setup) -> Traits:
+    """For a run with privacy, secure aggregation or a defence, it measures none of the data."""
     federation, model = setup.federation, setup.model
     counts = federation.roster.label_counts[setup.admission.eligible]
     sizes, classes = counts.sum(axis=1), len(federation.schema.class_names)
-    hidden, learnability, scale = _hidden(model.layout), None, 1.0
-    if not federation.data:
-        learnability = pooled_learnability(federation.site_complexities)
-    elif not setup.settings.init_from and (samples := _head_inputs(setup, hidden)):
-        scale = float(samples[0].flatten(1).square().sum(dim=1).mean()) / _USUAL_ENERGY or 1.0
-        learnability = measure_learnability(*samples, bool(classes), hidden)
-    elif is_probed(setup.settings):
-        learnability = dataset_learnability(federation.data.dataset, hidden)
+    hidden, learnability, scale, skew = _hidden(model.layout), None, 1.0, 0.0
+    if not is_guarded(setup.settings):
+        learnability, scale = _probe(setup, hidden)
+        skew = label_skew(counts) if classes else _target_skew(setup)
     return Traits(
         clients=len(sizes),
         samples_per_client=float(sizes.mean()),
@@ -47,7 +49,7 @@ def traits_of(setup: Setup) -> Traits:
         parameters=model.layout.parameters,
         hidden=hidden,
         axes=len(federation.schema.input_shape) - 1 if hidden == "convolved" else 0,
-        target_skew=label_skew(counts) if classes else _target_skew(setup),
+        target_skew=skew,
         size_skew=round(float(sizes.std() / sizes.mean()), 4),
         is_natural=not federation.data or site_rule(setup.settings.partition) is not None,
         scale=float(f"{scale:.3g}") if hidden == "none" else 1.0,
@@ -63,6 +65,50 @@ def scores_wanted(settings: Settings) -> tuple[str, ...]:
     return ("dense" if settings.model == "mlp" else "convolved", *["complexity"] * has_complexity)
 
 
+def complexity_of(federation: Federation, points: Sequence[Measurement]) -> Complexity:
+    """Sites' scores are averaged as shares of their ceilings, since a site may lack classes.
+
+    If no site gave scores, it takes the median of the design points' datasets.
+    """
+    if (count := len(federation.schema.class_names)) < 2:
+        raise FedmooError(f"A plan needs at least two classes, but the data have {count}.")
+    if federation.data:
+        return dataset_complexity(federation.data.dataset)
+    roster = federation.roster
+    shares, weights = [], []
+    for scores, counts in zip(federation.site_complexities, roster.label_counts, strict=False):
+        values = [(scores or {}).get(measure, -1.0) for measure in MEASURES]
+        classes = int(np.count_nonzero(counts))
+        if min(values) >= 0 and classes > 1:
+            shares.append(_shares(Complexity(*values), classes))
+            weights.append(counts.sum())
+    if shares:
+        typical = np.average(shares, axis=0, weights=weights)
+    else:
+        points = points or read_packed_points()
+        known = {point.dataset: _shares(point.complexity, point.classes) for point in points}
+        typical = np.median(list(known.values()), axis=0)
+    return Complexity(*(typical * astuple(ceiling(count))).tolist())
+
+
+def _shares(complexity: Complexity, classes: int) -> list[float]:
+    pairs = zip(astuple(complexity), astuple(ceiling(classes)), strict=True)
+    return [min(1.0, value / most) for value, most in pairs]
+
+
+def _probe(setup: Setup, hidden: Hidden) -> tuple[Learnability | None, float]:
+    """Return the probe's scores, and the scale of a head's inputs."""
+    federation = setup.federation
+    if not federation.data:
+        return pooled_learnability(federation.site_complexities), 1.0
+    if not setup.settings.init_from and (samples := _head_inputs(setup, hidden)):
+        scale = float(samples[0].flatten(1).square().sum(dim=1).mean()) / _USUAL_ENERGY or 1.0
+        return measure_learnability(*samples, bool(federation.schema.class_names), hidden), scale
+    if is_probed(setup.settings):
+        return dataset_learnability(federation.data.dataset, hidden), 1.0
+    return None, 1.0
+
+
 def _hidden(layout: Layout) -> Hidden:
     layers = [entry.shape for entry in layout.having(Role.SHARED) if len(entry.shape) > 1]
     if len(layers) == 1:
@@ -71,7 +117,7 @@ def _hidden(layout: Layout) -> Hidden:
 
 
 def _head_inputs(setup: Setup, hidden: Hidden) -> tuple[torch.Tensor, np.ndarray] | None:
-    """What a head, or a linear model, is given."""
+    """A sample of the inputs and targets of a head or a linear model."""
     assert setup.federation.data is not None
     dataset, settings = setup.federation.data.dataset, setup.settings
     if settings.task not in MEASURED_TASKS or not dataset.y_train.size:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator, integer_seed
+from fedmoo_app.surrogate.arrays import Floats, Integers
 
 SAMPLE_BUDGET = 1500
 IMAGE_SIDE = 32
@@ -19,9 +20,6 @@ TSNE_ITERATIONS = 500
 AUTOENCODER_EPOCHS = 20
 SHARED_SAMPLES = 0.1
 JITTER = 0.01
-
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 
 def embed(x: NDArray[Any], y: Integers, embedding: str, seed: int) -> tuple[Floats, Integers]:

@@ -16,10 +16,16 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.surrogate_file import TARGETS, Evaluation, Score, Target
-from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of, to_badness
-from fedmoo_app.surrogate.regressors import MEASURE_CHOICES, REGRESSORS, check_names, fit_model
-from fedmoo_app.surrogate.search import objective
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
+from fedmoo_app.surrogate.paper.regressors import (
+    MEASURE_CHOICES,
+    REGRESSORS,
+    check_names,
+    fit_model,
+)
+from fedmoo_app.surrogate.predictor import from_badness, kept_scale, to_badness
+from fedmoo_app.surrogate.search.goals import objective
 
 # The front rests on many weights, and one choice a grid would be mostly luck.
 COST_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
@@ -41,11 +47,6 @@ _UNSTATED = {"downlink-codec": "float32"}
 def trained_with(point: Measurement, key: str) -> object:
     """None where the point does not say, unless only one value is then possible."""
     return point.settings.get(key, _UNSTATED.get(key))
-
-
-def kept_scale(predicted_kept: Floats) -> Floats:
-    """Errors in accuracy kept grow with the predicted shortfall; seed noise sets their floor."""
-    return np.abs(1 - predicted_kept) + 0.01
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What regressors see of a run, and the scale on which they predict it."""
+"""What the regressors see of a run."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedmoo_app.records.design_point import Complexity, Measurement
 from fedmoo_app.records.surrogate_file import Target
-from fedmoo_app.surrogate.complexity import MEASURES, ceiling
-from fedmoo_app.surrogate.embeddings import Floats, Integers
+from fedmoo_app.surrogate.arrays import Floats, Integers
+from fedmoo_app.surrogate.paper.complexity import MEASURES, ceiling
+from fedmoo_app.surrogate.predictor import to_badness
 
 CURVE_ROWS = 1200
 # Overlap varies about this much with the sample drawn, so ratios of smaller values mean nothing.
@@ -20,7 +20,7 @@ OVERLAP_NOISE = 0.02
 
 @dataclass(frozen=True)
 class Inputs:
-    """Runs to predict, one entry a run."""
+    """The runs to predict. Each array has one entry for each run."""
 
     n_ac: Floats
     n_sc: Floats
@@ -54,19 +54,6 @@ class Examples:
     badness: Mapping[Target, Floats]
     weights: Floats
     datasets: Integers
-
-
-def to_badness(target: Target, scores: ArrayLike) -> Floats:
-    """Log loss, or the log-odds of an error: unbounded, and lower is better for both."""
-    values = np.asarray(scores, dtype=np.float64)
-    if target == "loss":
-        return np.asarray(np.log(values.clip(min=1e-4)))
-    return np.asarray(np.log(1 / values.clip(1e-3, 1 - 1e-3) - 1))
-
-
-def from_badness(target: Target, badness: ArrayLike) -> Floats:
-    odds: Floats = np.exp(np.asarray(badness, dtype=np.float64).clip(-20, 20))
-    return odds if target == "loss" else 1 / (1 + odds)
 
 
 def overlap(complexity: Complexity, classes: int) -> list[float]:

@@ -11,12 +11,15 @@ from typing import Literal
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.design_point import Measurement
 from fedmoo_app.records.surrogate_file import TARGETS, Choice, Score, SurrogateFile, Target
-from fedmoo_app.surrogate.evaluation import Evaluator
-from fedmoo_app.surrogate.features import Model, examples_of
-from fedmoo_app.surrogate.outside import Outside
-from fedmoo_app.surrogate.packed_points import read_packed_points
-from fedmoo_app.surrogate.points import CORPUS, read_points
-from fedmoo_app.surrogate.regressors import MEASURE_CHOICES, REGRESSORS, check_names, fit_model
+from fedmoo_app.surrogate.paper.evaluation import Evaluator
+from fedmoo_app.surrogate.paper.features import Model, examples_of
+from fedmoo_app.surrogate.paper.points import CORPUS, read_packed_points, read_points
+from fedmoo_app.surrogate.paper.regressors import (
+    MEASURE_CHOICES,
+    REGRESSORS,
+    check_names,
+    fit_model,
+)
 
 DEFAULT_SURROGATE = Path(__file__).parent / "default.json"
 
@@ -31,9 +34,6 @@ class Surrogate:
     scores: Mapping[Target, Score]
     points: Sequence[Measurement]
     held_out: Literal["datasets", "points"]
-    calibrated: bool = False
-    # Given where there are no `points` to compare a question with.
-    outside: Outside | None = None
 
 
 def fitted(file: SurrogateFile, regressor: str | None = None) -> Surrogate:

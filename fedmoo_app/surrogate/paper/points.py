@@ -1,15 +1,27 @@
-"""The design points that a surrogate learns from."""
+"""The design points that a surrogate learns from.
 
+Every site downloads Flower's bundle, which therefore has a compressed copy of the corpus. After a
+change to the corpus, run: python -m fedmoo_app.surrogate.paper.points
+"""
+
+import base64
 import json
 import logging
+import lzma
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import write_atomically
 from fedmoo_app.records.design_point import Measurement
 
-CORPUS = Path(__file__).parent / "corpus"
+CORPUS = Path(__file__).parents[1] / "corpus"
+# Flower's bundle holds no binary files and compresses nothing, so this is xz in JSON.
+_PACKED = Path(__file__).with_name("packed-points.json")
+_POINTS = TypeAdapter(list[Measurement])
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +33,11 @@ def read_points(paths: Path | Iterable[Path] = CORPUS) -> list[Measurement]:
         for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
             points.update((point.id, point) for point in _read_file(file))
     return list(points.values())
+
+
+def read_packed_points() -> list[Measurement]:
+    packed = base64.b64decode(json.loads(_PACKED.read_bytes())["xz"])
+    return _POINTS.validate_json(lzma.decompress(packed))
 
 
 def _read_file(file: Path) -> Iterator[Measurement]:
@@ -51,3 +68,8 @@ def _read_file(file: Path) -> Iterator[Measurement]:
 def _diverged(stored: object) -> bool:
     loss = stored.get("loss", 0) if isinstance(stored, dict) else 0
     return loss is None or (isinstance(loss, float) and not math.isfinite(loss))
+
+
+if __name__ == "__main__":
+    text = base64.b64encode(lzma.compress(_POINTS.dump_json(read_points()))).decode()
+    write_atomically(_PACKED, f"{json.dumps({'xz': text})}\n".encode())

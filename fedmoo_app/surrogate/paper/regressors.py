@@ -13,10 +13,10 @@ from threadpoolctl import threadpool_limits
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.records.surrogate_file import Target
-from fedmoo_app.surrogate.complexity import MEASURES
-from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import Examples, Inputs, Model
-from fedmoo_app.surrogate.scaling_law import fit_scaling_law
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.paper.complexity import MEASURES
+from fedmoo_app.surrogate.paper.features import Examples, Inputs, Model
+from fedmoo_app.surrogate.paper.scaling_law import fit_scaling_law
 
 _SEED = integer_seed(0, "regressor")
 

@@ -20,8 +20,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedmoo_app.records.surrogate_file import Target
-from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import Examples, Inputs
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.paper.features import Examples, Inputs
 
 # Prior mean; then prior spreads of the intercept, of the slopes, and between datasets. The last
 # lets a dataset be harder or slower than its complexity suggests without bending the shape.

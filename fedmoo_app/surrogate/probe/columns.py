@@ -1,41 +1,15 @@
-"""Ways to train one job, as the columns that the network predicts from."""
-
-from dataclasses import dataclass, fields
+"""The input columns of the networks, for a job and its designs."""
 
 import numpy as np
 
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability, Traits
-from fedmoo_app.surrogate.embeddings import Floats
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.designs import Designs
 
-# Stands in where no probe could be made: a task of middling difficulty.
+# A task of middling difficulty stands in for one that could not be probed.
 _MIDDLING = Learnability(samples=4000, errors=(0.45, 0.34, 0.27), linear_error=0.4, curvature=25)
-# More than this is as good as float32.
+# More bits per weight than this are as good as float32.
 _MOST_BITS = 6.0
-
-
-@dataclass(frozen=True)
-class Designs:
-    """One entry a design. `rate` and `decay` are scaled by `Traits.scale`."""
-
-    n_ac: Floats
-    n_sc: Floats
-    rounds: Floats
-    steps: Floats
-    batch: Floats
-    rate: Floats
-    momentum: Floats
-    decay: Floats
-    average: Floats
-    is_clipped: Floats
-    takes_turns: Floats
-    # Of a transfer, for each weight.
-    down_bits: Floats
-    up_bits: Floats
-
-    @classmethod
-    def of(cls, **values: float | Floats) -> "Designs":
-        arrays = np.broadcast_arrays(*(np.atleast_1d(values[each.name]) for each in fields(cls)))
-        return cls(*(array.astype(float) for array in arrays))
 
 
 def chance(traits: Traits) -> float:
@@ -80,7 +54,7 @@ def job_columns(traits: Traits) -> Floats:
 
 
 def design_columns(traits: Traits, designs: Designs) -> Floats:
-    """(designs, columns). The first is the probe's badness, which the network corrects."""
+    """One row for each design. Column 0 is the probe's badness, which the network corrects."""
     d, size = designs, traits.samples_per_client
     met, batch = samples_met(traits, d), np.minimum(d.batch, size)
     gain = 1 / (1 - d.momentum)

@@ -12,16 +12,16 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.records.traits import Learnability
-from fedmoo_app.surrogate.learnability import measure_learnability, sampled_rows, shrunk
+from fedmoo_app.surrogate.probe.learnability import measure_learnability, sampled_rows, shrunk
 
 _CACHE_FORMAT = 1
-# A backbone is slow, though the run reuses its features; so is a dataset that is read lazily.
+# The limit for samples that are slow to get: a backbone's features, or a lazily read dataset.
 MOST_SLOW_SAMPLES = 1000
 _VALUES_AT_ONCE = 2**22
 
 
 def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
-    """Cached on disk."""
+    """The result is cached on disk."""
     if dataset.schema.input_kind in ID_KINDS or not dataset.y_train.size:
         return None
     key = hashlib.sha256(
@@ -35,7 +35,7 @@ def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
     except FedmooError:
         # A sample that cannot be read fails its client's round, and need not fail the plan.
         return None
-    # A cache that cannot be written costs time, not the answer.
+    # If the cache cannot be written, the next plan only takes longer.
     with contextlib.suppress(FedmooError):
         if found:
             write_atomically(path, found.model_dump_json().encode())

@@ -17,7 +17,7 @@ from torch.nn import functional
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
-from fedmoo_app.surrogate.embeddings import Floats
+from fedmoo_app.surrogate.arrays import Floats
 
 MOST_SAMPLES, FEWEST_SAMPLES = 4000, 16
 _MOST_OUTPUTS, _WIDTH = 200, 768

@@ -1,45 +1,28 @@
-"""The shipped surrogate: small networks that correct a probe's learning curve for a design.
+"""An ensemble of small networks that correct a probe's learning curve for a design.
 
-`experiments/planner/fit.py` fits them. Where its members disagree, the evidence is thin.
+`experiments/planner/fit.py` fits them. Where they disagree, the evidence is thin.
 """
 
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from fedmoo_app.records.network_file import NetworkFile
-from fedmoo_app.records.surrogate_file import Choice
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.surrogate.designs import Designs, chance, design_columns, job_columns
-from fedmoo_app.surrogate.embeddings import Floats
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.designs import Designs
+from fedmoo_app.surrogate.predictor import Forecast, stretched, unstretched
+from fedmoo_app.surrogate.probe.columns import chance, design_columns, job_columns
 
-# `plain` is fitted to the runs at the default training settings alone, where it is the sharper.
+# `plain` is fitted only to runs at the default training settings, and is more accurate for those.
 Name = Literal["general", "plain"]
 SHIPPED = Path(__file__).with_name("networks")
-CHOICE = Choice(regressor="network", measure="probe")
-
-
-class Forecast(NamedTuple):
-    """`doubt` is the members' spread in `stretched` score, once they agree on the designs' mean."""
-
-    score: Floats
-    loss: Floats
-    doubt: Floats
-
-
-def stretched(score: Floats) -> Floats:
-    """The arcsine scale, on which scores err about alike, whether they are high or low."""
-    return np.asarray(np.arcsin(np.sqrt(np.clip(score, 0, 1))))
-
-
-def unstretched(angle: Floats) -> Floats:
-    return np.asarray(np.sin(np.clip(angle, 0, np.pi / 2)) ** 2)
 
 
 def error_scale(score: Floats) -> Floats:
-    """Even on that scale, predictions near either end err less."""
+    """Even on the arcsine scale, predictions near 0 and 1 have smaller errors."""
     return np.asarray(np.clip(4 * score * (1 - score), 0.02, 1) ** 0.25)
 
 
@@ -59,10 +42,10 @@ class Network:
         self._layers = [np.array(layers) for layers in zip(*file.members, strict=True)]
 
     def members(self, columns: Floats, floor: Floats | float) -> tuple[Floats, Floats]:
-        """(members, designs) scores above `floor`, and losses relative to the untrained one."""
+        """Each member's scores, which lie above `floor`, and its losses relative to no training."""
         x = (columns.clip(self._least, self._most) - self._mean) / self._spread
         for layer in self._layers[:-1]:
-            # In place, as a plan spends most of its time here.
+            # This works in place, because a plan spends most of its time here.
             x = x @ layer[:, :-1]
             x += layer[:, -1:]
             divisor = np.negative(x)
@@ -77,8 +60,9 @@ class Network:
         scores, losses = self.members(all_columns(traits, designs), chance(traits))
         loss = untrained_loss(traits) * np.exp(np.log(losses).mean(axis=0))
         angles = stretched(scores)
-        doubt = (angles - angles.mean(axis=1, keepdims=True)).std(axis=0)
-        return Forecast(unstretched(angles.mean(axis=0)), loss, doubt)
+        # The members' spread, after each one's mean over the designs is removed.
+        disagreement = (angles - angles.mean(axis=1, keepdims=True)).std(axis=0)
+        return Forecast(loss, unstretched(angles.mean(axis=0)), disagreement)
 
 
 @cache

@@ -1,23 +1,12 @@
-"""What of a job lies outside the evidence: one warning for all of it, and a wider interval."""
+"""Where a job differs from the networks' measured runs. It gets a warning and wider intervals."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedmoo_app.records.traits import Traits
+from fedmoo_app.surrogate import keys
 
 MARGIN = 1.25
-# Every run had these at their defaults.
-_NEVER_VARIED = (
-    *("lambda", "criteria", "scalarization", "objectives", "priorities", "optimizer", "momentum"),
-    *("learning-rate-decay", "schedule", "warmup-rounds", "augment"),
-    *("constraints", "correction", "personalise"),
-)
-_MEASURED = {
-    "selector": ("cyclic", "cost-aware", "uniform"),
-    "aggregator": ("mean", "nesterov"),
-    "codec": ("float32", "lattice"),
-    "downlink-codec": ("float32", "lattice"),
-}
 _FOR_EACH_INPUT, _FOR_NOVELTY, WIDEST = 0.2, 1.0, 3.0
 
 
@@ -33,17 +22,18 @@ class Outside(NamedTuple):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        effect = "The intervals are wider for it, and the plan is more cautious."
-        return (f"Outside the evidence: {', '.join(self.inputs)}. {effect}",) * bool(self.inputs)
+        effect = "The intervals are therefore wider, and the plan is more cautious."
+        warning = f"The planner's measured runs do not cover {', '.join(self.inputs)}. {effect}"
+        return (warning,) if self.inputs else ()
 
 
 def unmeasured_keys(changed: Mapping[str, Any]) -> list[str]:
-    """Of the keys that are not at their defaults."""
-    keys = [key for key in _NEVER_VARIED if key in changed]
-    for key, names in _MEASURED.items():
+    """`changed` has the keys that are not at their defaults."""
+    found = [key for key in keys.NEVER_VARIED if key in changed]
+    for key, names in keys.MEASURED_METHODS.items():
         if key in changed and changed[key].split(":")[0].strip() not in names:
-            keys.append(key)
-    return [f"{key}={changed[key] if changed[key] != '' else 'none'}" for key in keys]
+            found.append(key)
+    return [f"{key}={changed[key] if changed[key] != '' else 'none'}" for key in found]
 
 
 def sizes_of(traits: Traits) -> dict[str, float]:

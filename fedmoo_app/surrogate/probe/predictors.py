@@ -1,83 +1,121 @@
-"""The network as a surrogate for the counts alone, which never worsens as n_ac or n_sc grows."""
+"""The shipped networks as predictors: directly for a whole run, and smoothed for the counts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmoo_app.records.surrogate_file import TARGETS, Score, Target
+from fedmoo_app.records.network_file import Errors
+from fedmoo_app.records.plan import PlanPoint
+from fedmoo_app.records.surrogate_file import TARGETS, Choice, Target
 from fedmoo_app.records.traits import Traits
+from fedmoo_app.surrogate.arrays import Floats
 from fedmoo_app.surrogate.designs import Designs
-from fedmoo_app.surrogate.embeddings import Floats
-from fedmoo_app.surrogate.features import Inputs, to_badness
-from fedmoo_app.surrogate.fitting import Surrogate
-from fedmoo_app.surrogate.network import CHOICE, Network
-from fedmoo_app.surrogate.outside import Outside
+from fedmoo_app.surrogate.predictor import (
+    BadnessErrors,
+    Forecast,
+    Intervals,
+    ScorePredictor,
+    stretched,
+    to_badness,
+    unstretched,
+)
+from fedmoo_app.surrogate.probe.network import Network, error_scale
+from fedmoo_app.surrogate.probe.outside import Outside
+from fedmoo_app.surrogate.question import Question
 
+# A `keep` goal aims as far above its share as the interval reaches below it. It goes at most this
+# part of the way to the best run, because a little more score costs many times the bytes there.
+_MOST_HEADROOM = 0.6
 _GRID = 14
 # More clients always help a little, even where the network cannot tell.
 _LEAST_COEFFICIENT = 0.02
 _POOL_POWERS, _COHORT_POWERS = (0.1, 0.5, 1.0), (0.5, 1.0, 2.0)
 
 
-def counts_surrogate(
-    network: Network, traits: Traits, values: Mapping[str, float], outside: Outside
-) -> Surrogate:
-    """`values` are the fields of `Designs` but the counts."""
-    errors, wider = network.file.count_errors, outside.widening
-    level = {"accuracy": errors.score, "loss": errors.log_loss}
-    scores = {
-        target: Score(
-            target=target,
-            **CHOICE.plain(),
-            level_errors=(wider * level[target][0], wider * level[target][1]),
-            kept_errors=(wider * errors.kept[0], wider * errors.kept[1]),
-            **dict.fromkeys(("r2", "rank_correlation", "regret")),
-            mse=0.0,
-        )
-        for target in TARGETS
-    }
-    models = {t: _Smoothed(network, traits, values, t, np.empty(0)).fitted() for t in TARGETS}
-    return Surrogate(models, scores, (), "datasets", outside=outside)
-
-
 @dataclass(frozen=True)
-class _Smoothed:
-    """A sum of falling powers of the counts, fitted to the network's predictions for one job."""
+class _ArcsineErrors:
+    errors: Errors
+    widening: float
 
-    network: Network
-    traits: Traits
-    values: Mapping[str, float]
-    target: Target
-    coefficients: Floats
+    def intervals(self, forecast: Forecast, reference: float) -> Intervals:
+        return Intervals(
+            forecast.loss[:, None] * np.exp(self.widening * np.array(self.errors.log_loss)),
+            self._ends(forecast.score, self.errors.score),
+            self._ends(forecast.score, self.errors.kept) / reference,
+        )
 
-    def fitted(self) -> "_Smoothed":
+    def score_to_keep(self, share: float, reference: float, front: Forecast) -> float:
+        kept = front.score / reference
+        is_likely = self._ends(front.score, self.errors.kept)[:, 0] / reference >= share
+        is_enough = kept >= share + _MOST_HEADROOM * (kept.max() - share)
+        return float(front.score[is_likely | is_enough].min(initial=np.inf))
+
+    def _ends(self, score: Floats, errors: tuple[float, float]) -> Floats:
+        moves = np.outer(self.widening * error_scale(score), errors)
+        return unstretched(stretched(score)[:, None] + moves)
+
+
+class NetworkPredictor(ScorePredictor):
+    def __init__(self, network: Network, traits: Traits, outside: Outside) -> None:
+        self._network, self._outside = network, outside
+        errors = network.file.errors if traits.classes else network.file.regression_errors
+        self.errors = _ArcsineErrors(errors, outside.widening)
+        self.regressors = dict.fromkeys(TARGETS, Choice(regressor="network", measure="probe"))
+
+    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+        return self._network.predict(traits, designs)
+
+    def warnings(self, question: Question, chosen: PlanPoint) -> tuple[str, ...]:
+        return self._outside.warnings
+
+
+class SmoothedNetwork(NetworkPredictor):
+    """A sum of falling powers of the counts, fitted to the network's predictions for one job.
+
+    It never predicts a worse score for a larger n_ac or n_sc. `values` has every field of
+    `Designs` but the counts.
+    """
+
+    def __init__(
+        self, network: Network, traits: Traits, values: Mapping[str, float], outside: Outside
+    ) -> None:
         from scipy.optimize import nnls
 
-        clients = self.traits.clients
+        super().__init__(network, traits, outside)
+        errors = network.file.count_errors
+        self.errors = BadnessErrors(errors.log_loss, errors.score, errors.kept, outside.widening)
+        self._rounds, clients = values["rounds"], traits.clients
         pools = np.geomspace(min(clients, max(2, clients / 20)), clients, _GRID)
         n_sc = np.geomspace(np.minimum(2, pools), pools, _GRID).T.ravel()
-        n_ac = pools.repeat(_GRID)
-        terms, badness = _terms(n_ac, n_sc), self._raw(n_ac, n_sc, self.values["rounds"])
+        designs = Designs.of(**values, n_ac=pools.repeat(_GRID), n_sc=n_sc)
+        terms = _terms(designs)
         least = np.full(terms.shape[1], _LEAST_COEFFICIENT)
-        found = nnls(terms, badness - terms @ least, maxiter=1000)[0]
-        return replace(self, coefficients=least + found)
+        self._coefficients = {
+            target: least + nnls(terms, badness - terms @ least, maxiter=1000)[0]
+            for target, badness in self._unsmoothed(traits, designs).items()
+        }
 
-    def predict(self, inputs: Inputs) -> Floats:
-        n_ac, n_sc, rounds = inputs.n_ac, inputs.n_sc, self.values["rounds"]
-        badness = _terms(n_ac, n_sc) @ self.coefficients
-        if (inputs.rounds != rounds).any():
-            badness += self._raw(n_ac, n_sc, inputs.rounds) - self._raw(n_ac, n_sc, rounds)
-        return np.asarray(badness)
+    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+        terms = _terms(designs)
+        badness = {target: terms @ each for target, each in self._coefficients.items()}
+        if (designs.rounds != self._rounds).any():
+            # A pilot's runs may be shorter than the planned one.
+            planned = replace(designs, rounds=np.full(len(terms), self._rounds, float))
+            own, usual = (self._unsmoothed(traits, each) for each in (designs, planned))
+            badness = {t: badness[t] + (own[t] - usual[t]) for t in TARGETS}
+        return Forecast.from_badness(badness)
 
-    def _raw(self, n_ac: Floats, n_sc: Floats, rounds: Floats | float) -> Floats:
-        designs = Designs.of(**{**self.values, "n_ac": n_ac, "n_sc": n_sc, "rounds": rounds})
-        forecast = self.network.predict(self.traits, designs)
-        return to_badness(self.target, forecast.loss if self.target == "loss" else forecast.score)
+    def _unsmoothed(self, traits: Traits, designs: Designs) -> dict[Target, Floats]:
+        forecast = super().predict(traits, designs)
+        return {
+            "loss": to_badness("loss", forecast.loss),
+            "accuracy": to_badness("accuracy", forecast.score),
+        }
 
 
-def _terms(n_ac: Floats, n_sc: Floats) -> Floats:
-    """The first two make a level of either sign."""
+def _terms(designs: Designs) -> Floats:
+    """The first two columns make an intercept of either sign."""
+    n_ac, n_sc, ones = designs.n_ac, designs.n_sc, np.ones(len(designs.n_ac))
     powers = [n_ac**-p for p in _POOL_POWERS] + [n_sc**-p for p in _COHORT_POWERS]
-    ones = np.ones(len(n_ac))
     return np.column_stack([ones, -ones, *powers, (n_ac * n_sc) ** -0.5])

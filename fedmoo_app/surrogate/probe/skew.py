@@ -17,7 +17,7 @@ def label_skew(label_counts: NDArray[np.int64]) -> float:
 
 
 def target_skew(sizes: NDArray[Any], means: NDArray[Any], stds: NDArray[Any]) -> float:
-    """Of real targets, from (clients, targets) moments."""
+    """The skew of real-valued targets, from moments of shape (clients, targets)."""
     between = np.square(means - np.average(means, axis=0, weights=sizes))
     totals = np.average(between + np.square(stds), axis=0, weights=sizes)
     within = (np.square(stds[:, totals > 0]) / totals[totals > 0]).sum(axis=1)

@@ -1,89 +1,169 @@
-"""The bi-level search: a grid of weights around a genetic algorithm."""
+"""The search for (n_ac, n_sc) when all other keys are fixed: the paper's bi-level search.
 
-import random
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+The outer level is a grid of weights for cost and loss, and the inner level is the genetic
+algorithm. A grid of pairs and a local descent then find what weighted sums cannot reach.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 
 import numpy as np
-from deap import algorithms, base, tools
+from numpy.typing import ArrayLike
 
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import integer_seed
-from fedmoo_app.records.surrogate_file import TARGETS, Target
-from fedmoo_app.surrogate.embeddings import Floats, Integers
-from fedmoo_app.surrogate.features import Model, from_badness
+from fedmoo_app.base.traffic import Amount
+from fedmoo_app.surrogate.arrays import Floats, Integers
+from fedmoo_app.surrogate.predictor import ScorePredictor
 from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.search.evolution import Evolution
+from fedmoo_app.surrogate.search.goals import Candidates, Rank, Solution, highest_score, weighted
 
-HALF_DECADES = range(-6, 7)  # weights from 1e-3 to 1e3
-POPULATION = 24
-GENERATIONS = 20
-LATTICE_SIDE = 100
+FEWEST_CLIENTS = 2
+HALF_DECADES = range(-6, 7)  # The weights run from 1e-3 to 1e3.
+GRID_SIDE = 100
+EVOLUTION = Evolution(
+    size=24, generations=19, eta=5, crossover_rate=0.6, mutation_rate=0.5, gene_mutation_rate=0.7
+)
 
 Pair = tuple[int, int]
 
 
-def objective(cost_percent: Floats, loss: Floats, cost_weight: float = 1.0) -> Floats:
-    """The paper's w_cost cost%^2 + w_loss (100 loss)^2, divided by w_loss."""
-    return cost_weight * cost_percent**2 + (100 * loss) ** 2
+def largest(least: Amount, most: Amount, fits: Callable[[Floats], Amount]) -> Floats:
+    """Bisect for the largest whole numbers up to `most` that fit, or `least` where none does."""
+    low, high = np.broadcast_arrays(np.asarray(least, float), np.maximum(least, 1.0 * most))
+    while (low < (middle := np.ceil((low + high) / 2))).any():
+        is_fit = fits(middle)
+        low, high = (
+            np.where(is_fit, middle, low),
+            np.where(is_fit, high, np.maximum(middle - 1, low)),
+        )
+    return low
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """Pairs and their predictions."""
+class CountSpace:
+    """The pairs that a question allows. A count of None is free."""
 
-    pairs: Integers  # (n, 2)
-    cost_percent: Floats
-    loss: Floats
-    accuracy: Floats
+    question: Question
+    n_ac: int | None
+    n_sc: int | None
+    least_pool: int
+    least_cohort: int
+    budget: float
 
-    def best(self, rank: "Rank") -> Pair:
-        """The lowest rank; among equals the cheapest, the most accurate, the smallest pool."""
-        ranks = rank(self)
-        ties = np.flatnonzero(ranks == ranks.min())
-        keys = (self.pairs[ties, 0], -self.accuracy[ties], self.cost_percent[ties])
-        n_ac, n_sc = self.pairs[ties[np.lexsort(keys)[0]]]
-        return int(n_ac), int(n_sc)
+    @classmethod
+    def of(cls, question: Question) -> "CountSpace":
+        """As far as the fixed counts and the budget allow, every pool has room for every class."""
+        counts = question.given("n-ac"), question.given("n-sc")
+        space = cls(question, *counts, question.least_pool, FEWEST_CLIENTS, question.budget_bytes)
+        space._refuse_impossible()
+        covering = [question.covering_pool]
+        pool, cohort = space.nearest_allowed(covering, covering)[0].tolist()
+        least_cohort = cohort if question.are_classes_apart else FEWEST_CLIENTS
+        return replace(space, least_pool=pool, least_cohort=least_cohort)
 
+    @property
+    def smallest_pair(self) -> Pair:
+        n_sc = self.n_sc or min(self.least_cohort, self.n_ac or self.least_cohort)
+        return self.n_ac or max(n_sc, self.least_pool, FEWEST_CLIENTS), n_sc
 
-Rank = Callable[[Candidates], Floats]
+    def nearest_allowed(self, n_ac: ArrayLike, n_sc: ArrayLike) -> Integers:
+        """Move the counts within the bounds and the budget. The result has shape (pairs, 2)."""
+        least_ac, least_sc = self.smallest_pair
+        pool = np.clip(np.rint(n_ac), least_ac, self._largest_pool)
+        cohort = np.clip(np.rint(n_sc), least_sc, self.n_sc or pool)
+        if self.budget < math.inf:
+            cohort = largest(least_sc, cohort, lambda n: self._is_affordable(pool, n))
+        return np.column_stack([pool, cohort]).astype(np.int64)
 
+    def decoded(self, genes: Floats) -> Integers:
+        """Two genes place n_ac, and then n_sc, within their ranges on a log scale."""
+        least_ac, least_sc = self.smallest_pair
+        pools = least_ac * (self._largest_pool / least_ac) ** genes[:, 0]
+        most_sc = self.nearest_allowed(pools, pools)[:, 1]
+        return self.nearest_allowed(pools, least_sc * (most_sc / least_sc) ** genes[:, 1])
 
-def weighted(cost_weight: float) -> Rank:
-    return lambda found: objective(found.cost_percent, found.loss, cost_weight)
+    @cached_property
+    def _largest_pool(self) -> int:
+        least_ac, least_sc = self.smallest_pair
+        most = self.n_ac or self.question.traits.clients
+        return int(largest(least_ac, most, lambda n: self._is_affordable(n, least_sc)))
+
+    def _is_affordable(self, n_ac: Amount, n_sc: Amount) -> Amount:
+        return self.question.total_bytes(n_ac, n_sc) <= self.budget
+
+    def _refuse_impossible(self) -> None:
+        question = self.question
+        if question.traits.clients < FEWEST_CLIENTS:
+            problem = "one client leaves nothing to plan; a run takes n_ac=1 and n_sc=1"
+            raise SettingError("num-partitions", question.traits.clients, problem, 10)
+        if self._is_affordable(*self.smallest_pair):
+            return
+        enough = math.ceil(question.total_bytes(*self.smallest_pair) / 1000) / 1000
+        needed = (
+            f"{enough} MB, for (n_ac, n_sc) = {self.smallest_pair} over {question.rounds} rounds"
+        )
+        problem = f"the smallest possible budget is {needed}"
+        if question.sizes_vary:
+            problem = (
+                f"at the lattice codec's usual sizes, a plan needs {needed}. With n-ac and n-sc "
+                "set, a run trains until a smaller budget is spent"
+            )
+        raise SettingError(question.budget_key, self.budget / MEGABYTE, problem, enough)
 
 
 class Landscape:
-    """Predictions over the pairs that a question allows, made in batches and only once."""
+    """Predictions for the pairs of a space. Each is made once, as part of a batch."""
 
-    def __init__(self, question: Question, models: Mapping[Target, Model]) -> None:
-        self.question = question
-        self._models = models
+    def __init__(self, space: CountSpace, predictor: ScorePredictor) -> None:
+        self._space, self._question, self._predictor = space, space.question, predictor
         self._known: dict[Pair, list[float]] = {}
 
     def predict(self, pairs: Integers) -> Candidates:
         keys = [(n_ac, n_sc) for n_ac, n_sc in pairs.tolist()]
         if new := [pair for pair in dict.fromkeys(keys) if pair not in self._known]:
-            inputs = self.question.inputs(*np.array(new).T)
-            scores = [from_badness(t, self._models[t].predict(inputs)) for t in TARGETS]
-            self._known.update(zip(new, np.column_stack(scores).tolist(), strict=True))
-        loss, accuracy = np.array([self._known[pair] for pair in keys]).T
-        return Candidates(pairs, self.question.cost_percent(*pairs.T), loss, accuracy)
+            designs = self._question.designs(*np.array(new).T)
+            forecast = self._predictor.predict(self._question.traits, designs)
+            rows = np.column_stack([forecast.loss, forecast.score]).tolist()
+            self._known.update(zip(new, rows, strict=True))
+        n_ac, n_sc = pairs.T.astype(float)
+        loss, score = np.array([self._known[pair] for pair in keys]).T
+        return Candidates(n_ac, self._question.cost_percent(n_ac, n_sc), loss, score)
 
-    def seen(self) -> Candidates:
-        return self.predict(np.array(list(self._known)))
+    def bilevel_search(self) -> dict[tuple[float, float], Pair]:
+        """The best pair for each of 169 (w_cost, w_loss). Only their 25 ratios need solving."""
+        gaps = sorted({cost - loss for cost, loss in product(HALF_DECADES, repeat=2)})
+        ranks = [weighted(10 ** (gap / 2)) for gap in gaps]
 
-    def survey(self) -> None:
-        """Predict a log-spaced lattice, which is every pair up to P = LATTICE_SIDE.
+        def objectives(genes: Floats) -> Floats:
+            found = self.predict(self._space.decoded(genes.reshape(-1, 2)))
+            rows = [rank(found).reshape(len(ranks), -1)[i] for i, rank in enumerate(ranks)]
+            return np.array(rows)[..., None]
 
-        Weighted sums reach only the convex parts of the front; this fills in the rest.
+        seed = integer_seed(self._question.config["seed"], "genetic-algorithm")
+        EVOLUTION.run(objectives, genes=2, seed=seed, populations=len(ranks))
+        pairs, seen = self._seen()
+        best = {
+            gap: self.descend(_pair(pairs[seen.best(rank)]), rank)
+            for gap, rank in zip(gaps, ranks, strict=True)
+        }
+        return {
+            (10 ** (cost / 2), 10 ** (loss / 2)): best[cost - loss]
+            for cost, loss in product(HALF_DECADES, repeat=2)
+        }
+
+    def predict_grid(self) -> None:
+        """Predict a log-spaced grid, which has every pair if there are at most GRID_SIDE clients.
+
+        Weighted sums reach only the convex parts of the front, and this fills in the rest.
         """
-        most = self.question.partitions
-        if most <= LATTICE_SIDE:
-            counts = np.arange(2.0, most + 1)
-        else:
-            counts = np.geomspace(2, most, LATTICE_SIDE)
+        most = self._question.traits.clients
+        counts = np.arange(2.0, most + 1) if most <= GRID_SIDE else np.geomspace(2, most, GRID_SIDE)
         self.predict(self._grid(counts, counts))
 
     def descend(self, start: Pair, rank: Rank) -> Pair:
@@ -93,91 +173,66 @@ class Landscape:
             for count in start:
                 strides = np.array([0, 3, *(2 ** np.arange(count.bit_length()))])
                 sides.append(np.concatenate([count - strides, count + strides]))
-            best = self.predict(self._grid(*sides)).best(rank)
+            neighbours = self._grid(*sides)
+            best = _pair(neighbours[self.predict(neighbours).best(rank)])
             if best == start:
                 return best
             start = best
 
-    def optimum(self, rank: Rank) -> Pair:
-        return self.descend(self.seen().best(rank), rank)
+    def optimum(self, rank: Rank) -> Solution:
+        pairs, seen = self._seen()
+        return self._solution(self.descend(_pair(pairs[seen.best(rank)]), rank))
 
-    def front(self) -> list[Pair]:
-        """The pairs seen that no other beats on both cost and loss, cheapest first."""
-        seen = self.seen()
-        order = np.lexsort((seen.pairs[:, 0], -seen.accuracy, seen.loss, seen.cost_percent))
+    def front(self) -> list[Solution]:
+        """The predicted pairs that no other beats on both cost and loss, cheapest first."""
+        pairs, seen = self._seen()
+        order = np.lexsort((seen.n_ac, -seen.score, seen.loss, seen.cost_percent))
         lowest = np.minimum.accumulate(seen.loss[order])
         improves = np.concatenate([[True], lowest[1:] < lowest[:-1]])
-        return [(n_ac, n_sc) for n_ac, n_sc in seen.pairs[order[improves]].tolist()]
+        return [self._solution(_pair(pair)) for pair in pairs[order[improves]]]
+
+    def _seen(self) -> tuple[Integers, Candidates]:
+        pairs = np.array(list(self._known))
+        return pairs, self.predict(pairs)
 
     def _grid(self, pools: Floats, cohorts: Floats) -> Integers:
         n_ac, n_sc = np.meshgrid(pools, cohorts)
-        return self.question.nearest_allowed(n_ac.ravel(), n_sc.ravel())
+        return self._space.nearest_allowed(n_ac.ravel(), n_sc.ravel())
+
+    def _solution(self, pair: Pair) -> Solution:
+        fields = {
+            "n_ac": pair[0],
+            "n_sc": pair[1],
+            "cost_percent": float(self._question.cost_percent(*pair)),
+            "megabytes": float(self._question.total_bytes(*pair)) / MEGABYTE,
+            "settings": {"n-ac": pair[0], "n-sc": pair[1]},
+        }
+        return Solution(fields, *self._known[pair])
 
 
-def bilevel_search(landscape: Landscape) -> dict[tuple[float, float], Pair]:
-    """The best pair for each of the 169 (w_cost, w_loss); only their 25 ratios need solving."""
-    gaps = sorted({cost - loss for cost, loss in product(HALF_DECADES, repeat=2)})
-    ranks = [weighted(10 ** (gap / 2)) for gap in gaps]
-    with seeded_random(integer_seed(landscape.question.seed, "genetic-algorithm")):
-        _evolve(landscape, ranks)
-    seen = landscape.seen()
-    best = {g: landscape.descend(seen.best(r), r) for g, r in zip(gaps, ranks, strict=True)}
-    return {
-        (10 ** (cost / 2), 10 ** (loss / 2)): best[cost - loss]
-        for cost, loss in product(HALF_DECADES, repeat=2)
-    }
+class CountSearch(Landscape):
+    """Its reference scores are the best that any pair reaches without the budget."""
+
+    def __init__(self, question: Question, predictor: ScorePredictor) -> None:
+        space = CountSpace.of(question)
+        super().__init__(space, predictor)
+        self.bilevel_search()
+        self.predict_grid()
+        best = self.optimum(highest_score).score
+        unbudgeted = replace(space, budget=math.inf)
+        if space.budget < math.inf:
+            best = max(best, _best_score(unbudgeted, predictor))
+        self.keep_reference = self.reference = best
+        if space.n_ac or space.n_sc:
+            free = replace(unbudgeted, n_ac=None, n_sc=None, least_pool=0)
+            self.reference = max(best, _best_score(free, predictor))
 
 
-class _Fitness(base.Fitness):  # type: ignore[misc]
-    weights = (-1.0,)
+def _best_score(space: CountSpace, predictor: ScorePredictor) -> float:
+    landscape = Landscape(space, predictor)
+    landscape.predict_grid()
+    return landscape.optimum(highest_score).score
 
 
-class _Genome(list[float]):
-    """Two genes in [0, 1] that place n_ac, then n_sc, within their range on a log scale."""
-
-    def __init__(self, genes: list[float]) -> None:
-        super().__init__(genes)
-        self.fitness = _Fitness()
-
-
-def _evolve(landscape: Landscape, ranks: list[Rank]) -> None:
-    """One population a rank, in step, so that a generation is one batch of predictions."""
-    toolbox = base.Toolbox()
-    toolbox.register("clone", _Genome)
-    toolbox.register("mate", tools.cxSimulatedBinaryBounded, eta=5, low=0, up=1)
-    toolbox.register("mutate", tools.mutPolynomialBounded, eta=5, low=0, up=1, indpb=0.7)
-    populations = [
-        [_Genome([random.random(), random.random()]) for _ in range(POPULATION)] for _ in ranks
-    ]
-    for _ in range(GENERATIONS):
-        found = landscape.predict(_decoded(landscape.question, np.reshape(populations, (-1, 2))))
-        for index, (population, rank) in enumerate(zip(populations, ranks, strict=True)):
-            values = rank(found).reshape(len(ranks), POPULATION)[index].tolist()
-            for genome, value in zip(population, values, strict=True):
-                genome.fitness.values = (value,)
-            parents = tools.selTournament(population, POPULATION - 1, tournsize=2)
-            children = algorithms.varAnd(parents, toolbox, cxpb=0.6, mutpb=0.5)
-            population[:] = tools.selBest(population, 1) + children
-
-
-def _decoded(question: Question, genes: Floats) -> Integers:
-    least_ac, least_sc = question.smallest_pair
-    most_ac = question.nearest_allowed([question.partitions], [least_sc])[0, 0]
-    pools = least_ac * (most_ac / least_ac) ** genes[:, 0]
-    most_sc = question.nearest_allowed(pools, pools)[:, 1]
-    return question.nearest_allowed(pools, least_sc * (most_sc / least_sc) ** genes[:, 1])
-
-
-_RANDOM_LOCK = threading.Lock()
-
-
-@contextmanager
-def seeded_random(seed: int) -> Iterator[None]:
-    """DEAP draws from the global generator: lend it one state, then give the caller's back."""
-    with _RANDOM_LOCK:
-        state = random.getstate()
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(state)
+def _pair(row: Integers) -> Pair:
+    return int(row[0]), int(row[1])

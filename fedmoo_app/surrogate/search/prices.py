@@ -7,7 +7,7 @@ from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.client_costs import ClientCosts
 from fedmoo_app.strategies.selectors.cost_aware import FLOOR
-from fedmoo_app.surrogate.embeddings import Floats
+from fedmoo_app.surrogate.arrays import Floats
 
 _COHORTS, _LARGEST_COHORT = 48, 24
 
@@ -20,7 +20,7 @@ class Prices:
         eligible: NDArray[np.bool_],
         works_by_size: bool,
     ) -> None:
-        """`works_by_size` is for local epochs, which take a larger client longer."""
+        """`works_by_size` is true under local epochs, with which a larger client takes longer."""
         work = sizes / sizes[eligible].mean() if works_by_size else 1
         self._byte_seconds, self._sample_seconds = 8e-6 / costs.bandwidth, work / costs.speed
         price, sizes = costs.price[eligible].clip(min=1e-12), sizes[eligible]
@@ -33,7 +33,7 @@ class Prices:
         self._of_pool = np.cumsum(price) / np.arange(1, len(price) + 1)
         rarest = np.sqrt(np.maximum.accumulate(price)) * np.cumsum(draws) / np.cumsum(sizes)
         self._heaviest = rarest.clip(max=1 / FLOOR)
-        # Turns of one order, so that a lone straggler counts as often as it will be drawn.
+        # The cohorts rotate through one order, so a straggler counts as often as it is drawn.
         clients = generator(0, "planned-cohorts").permutation(np.flatnonzero(eligible))
         turns = np.arange(min(len(clients), _COHORTS))[:, None]
         self._cohorts = clients.take(turns + np.arange(_LARGEST_COHORT), mode="wrap")
@@ -45,11 +45,11 @@ class Prices:
         return np.where(is_aware, aware, self.mean) / MEGABYTE
 
     def steady_cohort(self, n_ac: Floats) -> Floats:
-        """`cost-aware` magnifies a dear client's rare update. In a smaller cohort it overshoots."""
+        """The smallest cohort that absorbs the large weight of an expensive client's update."""
         return np.asarray(np.rint(2 * self._heaviest[n_ac.astype(int) - 1] - 1))
 
     def stage_seconds(self, count: Floats, nbytes: Floats, samples: Floats) -> Floats:
-        """Until the slowest of `count` clients has moved its bytes and trained."""
+        """The time until the slowest of `count` clients has moved its bytes and trained."""
         each = nbytes[:, None, None] * self._byte_seconds[self._cohorts]
         each = each + samples[:, None, None] * self._sample_seconds[self._cohorts]
         slowest = np.maximum.accumulate(each, axis=2).mean(axis=1)

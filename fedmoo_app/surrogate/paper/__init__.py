@@ -1,0 +1,1 @@
+"""The paper's predictor: dataset complexity, and regressors fitted to design points."""

@@ -1,0 +1,1 @@
+"""The search for designs, and the choice of one by the goal."""
