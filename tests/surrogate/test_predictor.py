@@ -36,11 +36,11 @@ def questions():
 
 @pytest.mark.parametrize("scope", ["counts", "all"])
 def test_a_new_predictor_gets_every_goal(questions, scope):
-    question = replace(questions[scope], goal="keep:0.95")
+    question = replace(questions[scope], goal="keep:0.97")
     plan = make_plan(question, MoreUpdatesAreBetter())
     front, best = plan.front, plan.front[-1].predicted_accuracy
     assert plan.warnings == ("It is made up.",) and front[-1].megabytes <= 60
-    assert plan.chosen == next(point for point in front if point.accuracy_kept >= 0.95) != front[0]
+    assert plan.chosen == next(point for point in front if point.accuracy_kept >= 0.97) != front[0]
     assert plan.diminishing_returns == next(
         p for p in front if 1.001 * p.predicted_accuracy >= best
     )

@@ -24,7 +24,8 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.records.design_point import Complexity
-from fedmoo_app.surrogate.paper.embeddings import SAMPLE_BUDGET, Floats, Integers, embed
+from fedmoo_app.surrogate.arrays import Floats, Integers
+from fedmoo_app.surrogate.paper.embeddings import SAMPLE_BUDGET, embed
 
 EMBEDDINGS = ("pca-tsne", "autoencoder", "none")
 MEASURES = ("csg", "auls", "cmsauls")

@@ -39,9 +39,9 @@ class RegressorPredictor(ScorePredictor):
             for target, score in surrogate.scores.items()
         }
 
-    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+    def inputs(self, traits: Traits, designs: Designs) -> Inputs:
         ones, size = np.ones(len(designs.n_ac)), traits.samples_per_client
-        inputs = Inputs(
+        return Inputs(
             n_ac=designs.n_ac,
             n_sc=designs.n_sc,
             samples_per_client=ones * size,
@@ -50,7 +50,9 @@ class RegressorPredictor(ScorePredictor):
             classes=ones * traits.classes,
             overlap=np.outer(ones, self._overlap),
         )
-        models = self._surrogate.models
+
+    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+        inputs, models = self.inputs(traits, designs), self._surrogate.models
         return Forecast.from_badness({target: models[target].predict(inputs) for target in models})
 
     def warnings(self, question: Question, chosen: PlanPoint) -> Iterator[str]:
