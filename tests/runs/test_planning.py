@@ -373,3 +373,14 @@ def test_a_plan_says_that_a_lattices_bytes_are_a_guess(small):
     )
     with pytest.raises(SettingError, match=r"usual sizes, a plan needs .* With n-ac and n-sc set"):
         fedmoo_app.plan(small, codec="lattice", budget_mb=0.001)
+
+
+def test_a_private_plan_needs_no_label_counts(small):
+    def undisclosed(federation):
+        roster = federation.roster
+        roster = replace(roster, label_counts=0 * roster.label_counts, unnamed=tuple(roster.sizes))
+        return as_sites([None] * 10)(replace(federation, roster=roster))
+
+    config = small | {"privacy": "client", "epsilon": 4}
+    disclosed, _ = counts_of(config, as_sites([None] * 10))
+    assert counts_of(config, undisclosed)[0] == disclosed

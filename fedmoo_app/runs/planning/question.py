@@ -68,7 +68,7 @@ def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
         fixed=fixed,
         traits=traits,
         is_iid=federation.iid,
-        are_classes_apart=are_classes_apart(setup),
+        are_classes_apart=not is_guarded(settings) and are_classes_apart(setup),
         traffic=traffic_of(setup, traits.clients),
         buffer_bytes=4 * path.buffers,
         sizes_vary=path.codec.coarsens or path.sends_differences,

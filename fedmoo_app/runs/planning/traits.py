@@ -37,15 +37,19 @@ def traits_of(setup: Setup) -> Traits:
     federation, model = setup.federation, setup.model
     counts = federation.roster.label_counts[setup.admission.eligible]
     sizes, classes = counts.sum(axis=1), len(federation.schema.class_names)
-    hidden, learnability, scale, skew = _hidden(model.layout), None, 1.0, 0.0
-    if not is_guarded(setup.settings):
+    hidden, learnability, scale, skew, baseline = _hidden(model.layout), None, 1.0, 0.0, 0.0
+    if is_guarded(setup.settings):
+        # Such a run's sites may not have disclosed their label counts.
+        sizes = federation.roster.sizes[setup.admission.eligible]
+    else:
+        baseline = round(float(counts.sum(axis=0).max() / sizes.sum()), 4) if classes else 0.0
         learnability, scale = _probe(setup, hidden)
         skew = label_skew(counts) if classes else _target_skew(setup)
     return Traits(
         clients=len(sizes),
         samples_per_client=float(sizes.mean()),
         classes=classes,
-        baseline=round(float(counts.sum(axis=0).max() / sizes.sum()), 4) if classes else 0.0,
+        baseline=baseline,
         parameters=model.layout.parameters,
         hidden=hidden,
         axes=len(federation.schema.input_shape) - 1 if hidden == "convolved" else 0,
