@@ -12,7 +12,7 @@ from fedmoo_app.base.errors import DivergenceError, FedmooError, SettingError
 _EXPORTS = {
     "load_model": "fedmoo_app.runs.saved",
     "SavedModel": "fedmoo_app.runs.saved",
-    "plan": "fedmoo_app.runs.plan_only",
+    "plan": "fedmoo_app.runs.planning.plan",
     "run": "fedmoo_app.launch.api",
     "FedMooStrategy": "fedmoo_app.flower.strategy",
     **dict.fromkeys(
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from fedmoo_app.protocol.arrays import Vector
     from fedmoo_app.records.checkpoint import State
     from fedmoo_app.records.schema import Schema
-    from fedmoo_app.runs.plan_only import plan
+    from fedmoo_app.runs.planning.plan import plan
     from fedmoo_app.runs.saved import SavedModel, load_model
     from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
     from fedmoo_app.strategies.client_steps import Training

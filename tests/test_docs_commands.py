@@ -5,6 +5,7 @@ Data are tiny stand-ins, runs and searches are short, and Flower and Ray are lef
 
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 from fedmoo_app.cli.main import app
 from fedmoo_app.launch import ray_pool, sites_engine
 from fedmoo_app.runs.design_point import train_point
-from fedmoo_app.surrogate import front, search
+from fedmoo_app.surrogate.search import counts, whole_run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/how-to/*.md"))]
@@ -117,8 +118,8 @@ def test_a_pages_commands_work(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sites_engine, "local_federation", stop_before_flower)
     monkeypatch.setattr(ray_pool, "train_on_ray", train_here)
-    for module in (front, search):
-        monkeypatch.setattr(module, "GENERATIONS", 2)
+    for module in (counts, whole_run):
+        monkeypatch.setattr(module, "EVOLUTION", replace(module.EVOLUTION, generations=2))
     write_stand_ins()
     for kind, body in blocks(page):
         if name := {"python": "my_models.py", "text": "new.csv"}.get(kind):

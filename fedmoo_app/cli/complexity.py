@@ -26,7 +26,7 @@ def complexity(
 ) -> None:
     """Measure how much a dataset's classes overlap: CSG, AULS and cmsAULS."""
     from fedmoo_app.data.loading import load_dataset
-    from fedmoo_app.surrogate.complexity import ceiling, dataset_complexity
+    from fedmoo_app.surrogate.paper.complexity import ceiling, dataset_complexity
 
     with contextlib.redirect_stdout(sys.stderr):
         data = load_dataset(dataset, data_dir, label_column=label_column)

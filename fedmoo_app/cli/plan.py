@@ -20,12 +20,12 @@ def plan(
 ) -> None:
     """Choose (n_ac, n_sc) without training."""
     from fedmoo_app.records.settings import parse_settings
-    from fedmoo_app.runs.plan_text import plan_table
+    from fedmoo_app.runs.planning.text import plan_table
 
     settings = parse_settings({**parse_pairs(pairs), **({"pilot": True} if pilot else {})})
     # Downloads and the user's own code may print; stdout is for the plan alone.
     with contextlib.redirect_stdout(sys.stderr):
-        from fedmoo_app.runs.plan_only import plan_settings
+        from fedmoo_app.runs.planning.plan import plan_settings
 
         result = plan_settings(settings, print)
     print(json.dumps(result.plain(), indent=1) if as_json else plain_lines(plan_table(result)))

@@ -66,10 +66,11 @@ def _forecasts(sweep: "Sweep") -> "list[Forecast]":
         return []
     from fedmoo_app.records.design_point import Measurement
     from fedmoo_app.report.plans import Forecast
-    from fedmoo_app.surrogate.features import examples_of, from_badness, inputs_of
-    from fedmoo_app.surrogate.fitting import read_surrogate_file
-    from fedmoo_app.surrogate.points import read_points
-    from fedmoo_app.surrogate.regressors import fit_model
+    from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
+    from fedmoo_app.surrogate.paper.fitting import read_surrogate_file
+    from fedmoo_app.surrogate.paper.points import read_points
+    from fedmoo_app.surrogate.paper.regressors import fit_model
+    from fedmoo_app.surrogate.predictor import from_badness
 
     by_dataset: dict[str, list[Measurement]] = {}
     for stored in known:

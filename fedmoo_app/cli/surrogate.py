@@ -39,8 +39,8 @@ def fit(
     ] = False,
 ) -> None:
     """Write a surrogate file with the regressors of lowest held-out regret."""
-    from fedmoo_app.surrogate.fitting import read_surrogate_file
-    from fedmoo_app.surrogate.points import CORPUS
+    from fedmoo_app.surrogate.paper.fitting import read_surrogate_file
+    from fedmoo_app.surrogate.paper.points import CORPUS
 
     if output.exists():
         try:
@@ -65,9 +65,9 @@ def evaluate(points: Points = None, regressors: Regressors = None, as_json: AsJs
 
 
 def _fitted(paths: list[Path] | None, regressors: list[str] | None) -> "SurrogateFile":
-    from fedmoo_app.surrogate import fitting
-    from fedmoo_app.surrogate.points import read_points
-    from fedmoo_app.surrogate.regressors import REGRESSORS
+    from fedmoo_app.surrogate.paper import fitting
+    from fedmoo_app.surrogate.paper.points import read_points
+    from fedmoo_app.surrogate.paper.regressors import REGRESSORS
 
     points = read_points(paths) if paths else None
     return fitting.fit(points, regressors=dict.fromkeys(regressors or REGRESSORS))

@@ -29,7 +29,7 @@ from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.late_sites import with_late_site
 from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
-from fedmoo_app.runs.plan_traits import scores_wanted
+from fedmoo_app.runs.planning.traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
 
 # Takes the settings with their paths resolved, and the sites if there are any.

@@ -30,7 +30,7 @@ from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import checked_folder, prepare
 from fedmoo_app.runs.paths import with_absolute_paths
-from fedmoo_app.runs.plan_traits import scores_wanted
+from fedmoo_app.runs.planning.traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.surrogate.site_scores import site_scores
 

@@ -25,7 +25,7 @@ class Score(Record):
     """How one regressor and complexity measure predict one target on held-out runs.
 
     `regret` compares the predicted best with the measured best, among pairs of equal P and D_c;
-    `surrogate/evaluation.py` defines it. It and `rank_correlation` are means over datasets. A
+    `surrogate/paper/evaluation.py` defines it. It and `rank_correlation` are means over datasets. A
     figure is None when the points cannot give it.
     """
 

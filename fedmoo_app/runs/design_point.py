@@ -24,13 +24,13 @@ from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.paths import refuse_sites
+from fedmoo_app.runs.planning.evidence import beyond_evidence
 from fedmoo_app.runs.point_data import DataVersions
-from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
-from fedmoo_app.surrogate.complexity import dataset_complexity
+from fedmoo_app.surrogate.paper.complexity import dataset_complexity
 
 # These say where and how fast a point runs, not what it is.
 _MACHINE_KEYS = ("data-dir", "output-dir", "device", "threads", "round-timeout", "wait-timeout")

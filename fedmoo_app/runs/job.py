@@ -16,7 +16,7 @@ from fedmoo_app.records.settings import Settings
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
-from fedmoo_app.runs.planning import choose_counts
+from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.remarks import local_value_notes, opening_notes, opening_warnings
 from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.selection_text import selection_lines

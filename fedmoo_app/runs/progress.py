@@ -12,7 +12,7 @@ from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.records.run_folder import BEST_MODEL, RoundLine, Summary
 from fedmoo_app.runs.baseline_text import baseline_lines
-from fedmoo_app.runs.plan_text import outcome_line
+from fedmoo_app.runs.planning.text import outcome_line
 from fedmoo_app.tasks.base import Task
 
 

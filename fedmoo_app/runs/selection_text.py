@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedmoo_app.base.text import listed
-from fedmoo_app.runs.plan_classes import covering_pool_size
+from fedmoo_app.runs.planning.evidence import covering_pool_size
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.server import Server
 from fedmoo_app.strategies.selectors.cheap_pool import thin_classes

@@ -24,7 +24,7 @@ from fedmoo_app.server.downlink_step import DownlinkStep, SteeredStep
 from fedmoo_app.server.downloads import Downlink
 from fedmoo_app.server.ledger import Limits
 from fedmoo_app.server.model import ServerModel
-from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.privacy import has_exact_scores
 from fedmoo_app.server.private_selection import private_selector
 from fedmoo_app.server.protection import Protection, ProtectionSettings

@@ -9,7 +9,7 @@ import numpy as np
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, BaselinePlan, digest_of
 from fedmoo_app.protocol.exchange import Reply, Transport, Work
-from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.server import Server
 
@@ -85,7 +85,7 @@ def _ask(
 ) -> None:
     work = Work.VALIDATE | Work.TEST | (Work(0) if server.threshold.is_argmax else Work.EXACT_RANKS)
     spare = _spare_bytes(server, clients, start)
-    traffic = server.traffic(transport, Download.exactly(start), Allowance(0, spare))
+    traffic = server.traffic(transport, Download.exactly(start), RoundLimits(0, spare))
     request = traffic.request(dict.fromkeys(clients, work), plan)
     try:
         for each in traffic.checked(request, transport.exchange(request)):

@@ -16,8 +16,8 @@ from fedmoo_app.protocol.exchange import Attentive, Reply, Request, Transport, W
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation, Method
-from fedmoo_app.server.allowance import Allowance
 from fedmoo_app.server.best import BestModel
+from fedmoo_app.server.budget import Budget, Progress, RoundLimits
 from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.constraints import Constraints
 from fedmoo_app.server.downloads import Downlink, Download
@@ -25,10 +25,9 @@ from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.ledger import Ledger, Limits
 from fedmoo_app.server.memories import Memories
 from fedmoo_app.server.model import ServerModel
-from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.probe import MeteredProbe
 from fedmoo_app.server.protection import Protection, may_act_on_scores
-from fedmoo_app.server.purse import Progress, Purse
 from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.server.round import Observer, Round
@@ -79,7 +78,7 @@ class Server:
         self._aggregator, self._path = aggregator, enrolment.update_path
         self._early_stop = EarlyStop(stops, model.task)
         self._frozen_downloads = FrozenDownloads(model, selector.pool)
-        self._purse = Purse(
+        self._purse = Budget(
             self.ledger, selector, schedule, self.scorers, downlink, self._frozen_downloads, pace
         )
         # The download of the model to save, and the weights that it was made of.
@@ -244,7 +243,7 @@ class Server:
         scorers = self._without_absentees(self.scorers, transport, or_busy=False)
         download = self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
-        traffic = self.traffic(transport, download, Allowance(0, spare))
+        traffic = self.traffic(transport, download, RoundLimits(0, spare))
         personal = Work.PERSONALISE if self.model.local.personalisation else Work(0)
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._final_score | personal))
         # Noised scores are of the shared model, which is not worth any epsilon if it is incomplete.
@@ -286,7 +285,7 @@ class Server:
         self,
         transport: Transport,
         download: Download,
-        allowance: Allowance,
+        allowance: RoundLimits,
         mean: Payload | None = None,
     ) -> RoundTraffic:
         """For exchanges of one model."""

@@ -21,7 +21,7 @@ from fedmoo_app.protocol.exchange import (
     among,
 )
 from fedmoo_app.protocol.protection import Keying
-from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.replies import BadReplyError, CheckedReply, ReplyChecker, in_client_order
@@ -41,7 +41,7 @@ class RoundTraffic:
     enrolment: Enrolment
     checker: ReplyChecker
     resupply: Resupply
-    allowance: Allowance
+    allowance: RoundLimits
     scores_need_state: bool
     expected_upload: int
     # Then no client is noted to hold the model, unless all do.

@@ -26,7 +26,7 @@ def test_the_app_passes_the_local_checks_of_publishing_and_builds_from_those_fil
     _validate_files(files)
     for path in {each for each in app.rglob("*") if each.is_file()} - set(files):
         path.unlink()
-    assert "fedmoo_app/surrogate/packed-points.json" in bundle(app).namelist()
+    assert "fedmoo_app/surrogate/paper/packed-points.json" in bundle(app).namelist()
 
 
 def test_the_version_is_the_fingerprint_that_sites_compare():

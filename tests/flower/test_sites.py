@@ -15,7 +15,7 @@ from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.settings import parse_settings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
-from fedmoo_app.surrogate import complexity
+from fedmoo_app.surrogate.paper import complexity
 
 
 def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):

@@ -21,8 +21,8 @@ from fedmoo_app.launch.resources import Resources, gpu_share, size_engine
 from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.superlink import SuperLink
 from fedmoo_app.records.settings import parse_settings
-from fedmoo_app.runs import plan_counts
 from fedmoo_app.runs.paths import with_absolute_paths
+from fedmoo_app.runs.planning import plan as planning
 
 
 @pytest.mark.parametrize(
@@ -147,14 +147,14 @@ def test_a_setting_that_is_checked_while_flower_starts_leaves_nothing(in_process
 
 
 def test_a_run_on_flower_is_planned_once(in_process, small, monkeypatch):
-    plans, make_plan = [], plan_counts.make_plan
+    plans, make_plan = [], planning.make_plan
     monkeypatch.setattr(
-        plan_counts, "make_plan", lambda *given: plans.append(1) or make_plan(*given)
+        planning, "make_plan", lambda *given: plans.append(given[0].scope) or make_plan(*given)
     )
     config = {**small, "n-sc": "auto", "budget-mb": 100, "plan-goal": "keep:0.99"}
     log = []
     summary = fedmoo_app.run(config, engine="flower", log=log.append)
-    assert len(plans) == sum(line.startswith("Plan: ") for line in log) == 1
+    assert plans.count("counts") == sum(line.startswith("Plan: ") for line in log) == 1
     local = fedmoo_app.run(config)
     assert summary["plan"] == local["plan"] and summary["plan"]["goal"] == "keep:0.99"
     assert summary["weights_sha256"] == local["weights_sha256"]
