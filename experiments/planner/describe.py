@@ -11,7 +11,7 @@ from evidence import JOBS, earlier_points, job_of, stored_jobs
 from jobs import all_jobs
 from tasks import TASKS
 
-from fedmoo_app.runs.plan_traits import traits_of
+from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.settings import parse_settings
 

@@ -40,7 +40,8 @@ class Message:
 @cache
 def _adapter(name: str) -> TypeAdapter[tuple[Message]]:
     # Pydantic takes a configuration for a tuple, but not for a bare dataclass.
-    return TypeAdapter(GenericAlias(tuple, _KINDS[name]), config=WIRE_CONFIG)
+    wrapped: Any = GenericAlias(tuple, _KINDS[name])
+    return TypeAdapter(wrapped, config=WIRE_CONFIG)
 
 
 def _written(messages: dict[str, Message], info: Any) -> dict[str, str]:

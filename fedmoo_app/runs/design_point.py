@@ -24,14 +24,14 @@ from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.paths import refuse_sites
+from fedmoo_app.runs.planning.evidence import beyond_evidence
 from fedmoo_app.runs.point_data import DataVersions
-from fedmoo_app.runs.safe_plan import beyond_evidence
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
 from fedmoo_app.settings import DEFAULTS, Settings
-from fedmoo_app.surrogate.complexity import dataset_complexity
+from fedmoo_app.surrogate.paper.complexity import dataset_complexity
 
 # They are local, but the ids of stored points depend on them.
 _ALWAYS_IN_POINTS = ("resume", "tensorboard")

@@ -20,7 +20,7 @@ from fedmoo_app.runs.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.model import ServerModel
-from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Rules, Server
 from fedmoo_app.settings import Settings

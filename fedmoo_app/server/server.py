@@ -19,16 +19,15 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.aggregation import Aggregation
-from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.budget import Budget, Progress, RoundLimits
 from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.downloads import Downlink, Download
 from fedmoo_app.server.frozen import FrozenDownloads
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.model import ServerModel
-from fedmoo_app.server.pace import Pace
+from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.probe import MeteredProbe
-from fedmoo_app.server.purse import Progress, Purse
 from fedmoo_app.server.replies import ReplyChecker, all_finite
 from fedmoo_app.server.resupply import Resupply
 from fedmoo_app.server.round import Observer, Round
@@ -120,20 +119,20 @@ class Server:
         self.stop_reason = self.stop_reason or self._reason_to_stop()
         if self.stop_reason:
             return None
-        if not (opened := self._purse.open(self._before_round())):
+        if not (opened := self._budget.open(self._before_round())):
             self.stop_reason = "budget"
             return None
-        download, allowance = opened
+        download, limits = opened
         self._frozen_downloads.pay_in_advance(self.ledger)
 
         reachable = self.enrolment.present(self.selector.pool, number)
         present = self._without_absentees(reachable, transport, or_busy=True)
         is_short = len(present) < len(reachable)
-        if allowance.clients is not None:
-            present = np.intersect1d(present, allowance.clients)
+        if limits.clients is not None:
+            present = np.intersect1d(present, limits.clients)
         scored = self._latest if self.schedule.is_scored(self.rounds) else None
         scorers = np.intersect1d(present, self.scorers) if scored else present[:0]
-        traffic = self.traffic(transport, download, allowance)
+        traffic = self.traffic(transport, download, limits)
         current = Round(traffic, present, scorers, scored, opened_at)
         current.listeners = present if self.schedule.broadcasts else scorers
         current.reachable = len(reachable) if is_short else len(present)
@@ -164,7 +163,7 @@ class Server:
             self._duties.train,
             self.weights,
             model.held_out_loss if model.has_held_out else None,
-            self._purse.uploads.expected,
+            self._budget.uploads.expected,
             current.listeners,
         )
         cohort = self.selector.select(current.number, eligible, probe) if len(eligible) else {}
@@ -267,7 +266,7 @@ class Server:
             current.traffic.settle(
                 self.ledger, {} if self.stop_reason else current.cohort, audience
             )
-        self._purse.note(current.traffic, is_trained=self._progress().trained > 0)
+        self._budget.note(current.traffic, is_trained=self._progress().trained > 0)
 
     def _advance(self, current: Round) -> None:
         aggregation, decay = current.aggregation, self.model.local.decay(current.number)
@@ -308,7 +307,7 @@ class Server:
         scorers = self._without_absentees(self.scorers, transport, or_busy=False)
         download = self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
-        traffic = self.traffic(transport, download, Allowance(0, spare))
+        traffic = self.traffic(transport, download, RoundLimits(0, spare))
         final = Round(traffic, scorers, scorers, self._latest)
         final.request = traffic.request(dict.fromkeys(scorers.tolist(), self._duties.final))
         for stage in self.stages:
@@ -413,10 +412,10 @@ class Server:
     # Traffic
 
     def traffic(
-        self, transport: Transport, download: Download, allowance: Allowance
+        self, transport: Transport, download: Download, limits: RoundLimits
     ) -> RoundTraffic:
         """For exchanges of one model."""
-        model, path, cap = self.model, self.enrolment.update_path, allowance.upload_cap
+        model, path, cap = self.model, self.enrolment.update_path, limits.upload_cap
         template = Request(
             self.rounds + 1,
             download.payload,
@@ -424,7 +423,7 @@ class Server:
             self.states.held,
             model.frozen_digest,
             upload_cap=cap if cap < path.nbytes else 0,
-            upload_coarseness=allowance.upload_coarseness,
+            upload_coarseness=limits.upload_coarseness,
             state_tags=self.states.tags,
             descent=None if model.has_data else model.local.plain_descent(self.rounds + 1),
             is_timed=self.enrolment.measured is not None,
@@ -436,16 +435,16 @@ class Server:
             transport,
             self.enrolment,
             ReplyChecker(model, path, roster, self.weights, cap, self.terms, self.stages),
-            Resupply(transport, download, self._frozen_downloads, allowance.spare_bytes),
-            allowance,
+            Resupply(transport, download, self._frozen_downloads, limits.spare_bytes),
+            limits,
             bool(model.layout.local),
-            self._purse.uploads.expected,
+            self._budget.uploads.expected,
             self.hides_cohort,
         )
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round."""
-        self._purse.check_first_round(self._before_round())
+        self._budget.check_first_round(self._before_round())
 
     def _before_round(self) -> Progress:
         for stage in self.stages:
@@ -486,7 +485,7 @@ class Server:
                 part.restore(state[name])
 
         enrol(selector, downlink)
-        is_affordable = self._purse.open(self._before_round()) is not None
+        is_affordable = self._budget.open(self._before_round()) is not None
         # Once more, as opening a round steers the steps.
         enrol(*(selector, downlink) if is_affordable else before)
         if not is_affordable:
@@ -507,7 +506,7 @@ class Server:
         self.scorers = self.schedule.scorers(pool, enrolment.seed, prices)
         self.ledger, self.health.pool_size = Ledger(rules.limits, enrolment.costs), len(pool)
         self._frozen_downloads = frozen = FrozenDownloads(self.model, pool)
-        self._purse = Purse(
+        self._budget = Budget(
             self.ledger, selector, self.schedule, self.scorers, downlink, frozen, rules.pace
         )
 
@@ -552,6 +551,6 @@ class Server:
             "ledger": self.ledger,
             "frozen": self._frozen_downloads,
             "downlink": self._downlink,
-            **self._purse.stateful,
+            **self._budget.stateful,
             **({"measured": self.enrolment.measured} if self.enrolment.measured else {}),
         }

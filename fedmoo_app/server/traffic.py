@@ -19,7 +19,7 @@ from fedmoo_app.protocol.exchange import (
     Work,
     among,
 )
-from fedmoo_app.server.allowance import Allowance
+from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.replies import CheckedReply, ReplyChecker, in_client_order
@@ -38,7 +38,7 @@ class RoundTraffic:
     enrolment: Enrolment
     checker: ReplyChecker
     resupply: Resupply
-    allowance: Allowance
+    limits: RoundLimits
     scores_need_state: bool
     expected_upload: int
     # Then no client is noted to hold the model, unless all do.
@@ -77,7 +77,7 @@ class RoundTraffic:
             for client in set(trainers) - self._trainers:
                 self.downloads[client] += nbytes
         self._trainers.update(trainers)
-        self._check_allowance()
+        self._check_limits()
         finishers = [client for client in work if Work.PERSONALISE in work[client]]
         state = among(held, work if self.scores_need_state else trainers + finishers)
         return replace(
@@ -96,9 +96,9 @@ class RoundTraffic:
             work = request.work[reply.client]
             if reply.update is not None and Work.TRAIN in work:
                 # A client cannot spend the budget by sending more than it was asked for.
-                self._uploads[reply.client] = min(reply.update.nbytes, self.allowance.upload_cap)
+                self._uploads[reply.client] = min(reply.update.nbytes, self.limits.upload_cap)
             elif reply.failure == LATE and Work.TRAIN in work:
-                self._uploads[reply.client] = min(self.expected_upload, self.allowance.upload_cap)
+                self._uploads[reply.client] = min(self.expected_upload, self.limits.upload_cap)
             self._measure(reply)
             if self.failures.get(reply.client) == LATE:
                 answered.append(reply.client)
@@ -157,8 +157,8 @@ class RoundTraffic:
         lengths = self.download.nbytes(clients)
         self.downloads |= zip(clients.tolist(), lengths.tolist(), strict=True)
 
-    def _check_allowance(self) -> None:
-        needed, allowed = Demand(len(self.downloads), len(self._trainers)), self.allowance.demand
+    def _check_limits(self) -> None:
+        needed, allowed = Demand(len(self.downloads), len(self._trainers)), self.limits.demand
         if allowed and (needed.downloads > allowed.downloads or needed.uploads > allowed.uploads):
             raise FedmooError(
                 f"The selector needs {needed} in round {self.template.server_round}, but budget-mb "

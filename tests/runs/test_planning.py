@@ -13,12 +13,12 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.runs.design_point import point_id
-from fedmoo_app.runs.planning import choose_counts
+from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.settings import DEFAULTS, parse_settings
-from fedmoo_app.surrogate.complexity import ceiling
-from fedmoo_app.surrogate.fitting import load_surrogate
-from fedmoo_app.surrogate.points import read_points
+from fedmoo_app.surrogate.paper.complexity import ceiling
+from fedmoo_app.surrogate.paper.fitting import load_surrogate
+from fedmoo_app.surrogate.paper.points import read_points
 
 
 def blobs(samples=400):
@@ -218,7 +218,7 @@ def test_every_input_outside_the_evidence_is_named_in_one_warning(small, regress
 
 def test_outside_the_evidence_a_plan_is_less_sure_and_more_cautious():
     usual, odd = (fedmoo_app.plan(num_partitions=60, model=m) for m in ("mlp", "user_code:normed"))
-    assert "Outside the evidence: model=user_code:normed." in odd["warnings"][0]
+    assert "measured runs do not cover model=user_code:normed." in odd["warnings"][0]
     assert odd["chosen"]["accuracy_kept"] >= 0.995 > usual["chosen"]["accuracy_kept"] >= 0.99
     assert np.ptp(odd["chosen"]["accuracy_interval"]) > np.ptp(usual["chosen"]["accuracy_interval"])
 
@@ -241,7 +241,7 @@ def test_sites_scores_are_combined_by_samples(small):
 def test_sites_without_scores(small):
     counts, log = counts_of(small, as_sites([None] * 10))
     assert counts.n_ac == 10
-    assert "Outside the evidence: sites that gave no scores." in log
+    assert "measured runs do not cover sites that gave no scores." in log
     with pytest.raises(SettingError, match=r"^pilot=true: .*real sites"):
         counts_of(small | {"pilot": True}, as_sites([]))
 
@@ -375,3 +375,14 @@ def test_a_plan_says_that_a_lattices_bytes_are_a_guess(small):
     )
     with pytest.raises(SettingError, match=r"usual sizes, a plan needs .* With n-ac and n-sc set"):
         fedmoo_app.plan(small, codec="lattice", budget_mb=0.001)
+
+
+def test_a_private_plan_needs_no_label_counts(small):
+    def undisclosed(federation):
+        roster = federation.roster
+        roster = replace(roster, label_counts=0 * roster.label_counts, unnamed=tuple(roster.sizes))
+        return as_sites([None] * 10)(replace(federation, roster=roster))
+
+    config = small | {"privacy": "client", "epsilon": 4}
+    disclosed, _ = counts_of(config, as_sites([None] * 10))
+    assert counts_of(config, undisclosed)[0] == disclosed

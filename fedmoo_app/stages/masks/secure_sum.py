@@ -140,7 +140,7 @@ class SecureSum:
         boundary = packed_nbytes(parameters, bits)
         if payload is None or len(payload) != boundary + self._total.wide.nbytes:
             raise BadReplyError("its masked update has the wrong length")
-        traffic.meter_extra(reply.client, 0, max(0, len(payload) - traffic.allowance.upload_cap))
+        traffic.meter_extra(reply.client, 0, max(0, len(payload) - traffic.limits.upload_cap))
         self._total.codes += unpack_codes(payload[:boundary], parameters, bits)
         self._total.wide += payload[boundary:].copy().view("<u8")
         self._keep_secrets(reply)

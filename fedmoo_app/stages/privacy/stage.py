@@ -310,7 +310,7 @@ class Privacy(Stage):
         down, is_broadcast = traffic.download.nbytes(listeners), self._run.schedule.broadcasts
         ledger.charge(listeners, down, 0, int(down.sum()) * is_broadcast)
         model_bytes = 0 if is_broadcast else traffic.download.most_bytes(pool, 1, False)
-        each = traffic.allowance.upload_cap + traffic.template.message_bytes + model_bytes
+        each = traffic.limits.upload_cap + traffic.template.message_bytes + model_bytes
         self._costs.charge(ledger, each)
         if is_broadcast:
             traffic.download.note_received(listeners)

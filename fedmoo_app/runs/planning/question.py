@@ -1,0 +1,158 @@
+"""Turn a run's settings, clients and model into the planner's question."""
+
+import math
+from dataclasses import replace
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.traffic import Traffic
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.protocol.settings import CodecSettings
+from fedmoo_app.records.plan import Scope
+from fedmoo_app.records.traits import Traits
+from fedmoo_app.runs.clashes import is_guarded, needs_of
+from fedmoo_app.runs.planning.evidence import (
+    MEASURED_TASKS,
+    are_classes_apart,
+    covering_pool_size,
+    novelty_of,
+)
+from fedmoo_app.runs.setup import Setup
+from fedmoo_app.stages.base import Need
+from fedmoo_app.stages.masks.secure_sum import most_key_bytes
+from fedmoo_app.strategies.local_training import longest_gradient
+from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.surrogate import keys
+from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.search.prices import Prices
+
+# It stands for the partition where nothing is simulated.
+_REAL_SITES = "real sites"
+# The planned learning rates would diverge without clipping to this norm.
+_LONGEST_GRADIENT = 3.0
+# This is Kingma and Ba's rate. The key's own default is meant for SGD.
+_ADAM_RATE = 0.001
+# Early stopping and tuned thresholds need this much evaluation on validation samples.
+_LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
+
+
+def extra_bytes(setup: Setup, n_sc: int) -> int:
+    """The bytes that a client adds to a round by training, beside its download and its upload."""
+    mean = setup.training_bytes - setup.path.usual_nbytes
+    is_masked = setup.settings.secure_aggregation
+    return mean + (most_key_bytes(n_sc, setup.model.layout.buffers) if is_masked else 0)
+
+
+def traffic_of(setup: Setup, n_sc: int) -> Traffic:
+    """The sizes that the ledger charges. A lattice's are its usual ones, which a run may miss."""
+    path = setup.path
+    return Traffic(
+        download=path.usual_download_nbytes,
+        # A masked value takes about 16 bits.
+        upload=path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1),
+        extra=extra_bytes(setup, n_sc),
+        final=path.usual_final_nbytes,
+        enrolment=setup.enrolment_bytes,
+    )
+
+
+def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
+    settings, federation, path = setup.settings, setup.federation, setup.path
+    config = settings.as_config() | ({} if federation.data else {"partition": _REAL_SITES})
+    plannable = frozenset(name for name, key in settings.declared.items() if key.planned)
+    fixed = plannable & settings.chosen_keys
+    if scope == "counts":
+        fixed |= plannable.difference(keys.COUNTS)
+    question = Question(
+        scope=scope,
+        goal=settings.goal,
+        config=config,
+        fixed=fixed,
+        traits=traits,
+        is_iid=federation.iid,
+        are_classes_apart=not is_guarded(settings) and are_classes_apart(setup),
+        traffic=traffic_of(setup, traits.clients),
+        buffer_bytes=4 * path.buffers,
+        sizes_vary=path.codec.coarsens or path.sends_differences,
+        clients_score=setup.schedule.clients_score,
+        least_pool=int(setup.admission.required.sum()),
+        covering_pool=covering_pool_size(setup),
+        budget_bytes=settings.megabytes * MEGABYTE or math.inf,
+        budget_spend=settings.budget_spend or math.inf,
+        budget_seconds=settings.budget_seconds or math.inf,
+    )
+    if scope == "counts" or is_guarded(settings):
+        return question
+    for narrow in (_with_safe_optimiser, _with_planned_codecs, _with_needs, _with_resources):
+        question = narrow(question, setup)
+    return question
+
+
+def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
+    """Fix the keys that the measured runs say nothing about for this job."""
+    settings, local, fixed = setup.settings, setup.model.local, set(question.fixed)
+    is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
+    is_sgd = settings.optimizer == "sgd"
+    is_familiar = is_sgd and is_clipped and not novelty_of(setup, question.traits)
+    presets = {} if is_sgd or "learning-rate" in fixed else {"learning-rate": _ADAM_RATE}
+    if not is_familiar:
+        fixed |= keys.OF_THE_OPTIMISER
+        if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
+            fixed.add("clip-gradient")
+    # Server momentum was measured only with clipped gradients, and without a correction.
+    if local.correction or ("clip-gradient" in fixed and not longest_gradient(local.settings)):
+        fixed.add("aggregator")
+    config = {**question.config, **presets}
+    return replace(
+        question, config=config, presets=presets, fixed=frozenset(fixed), is_familiar=is_familiar
+    )
+
+
+def _with_planned_codecs(question: Question, setup: Setup) -> Question:
+    """The plan takes the lattice codec in each direction that the user left open."""
+    codecs = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
+    path = UpdatePath(CodecSettings(*codecs), setup.model.layout)
+    may_pace = question.given("pace-mb") != 0
+    return replace(
+        question,
+        traffic=traffic_of(replace(setup, path=path), question.traits.clients),
+        paces_downloads=may_pace and path.steers_downloads,
+        paces_uploads=may_pace and path.steers_uploads,
+    )
+
+
+def _with_needs(question: Question, setup: Setup) -> Question:
+    """Add the cohort and the evaluations that the user's methods need."""
+    settings, local, needs = setup.settings, setup.model.local, Need(0)
+    for need in needs_of(settings).values():
+        needs |= need
+    # Constraints are checked on every client's validation samples.
+    if Need.EVERY_SCORER in needs or local.fairness:
+        least_scorers = question.traits.clients
+    else:
+        least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
+    # A lone site's failure would lose the round, and these methods compare several updates.
+    needs_two = not setup.federation.data or not question.is_familiar
+    needs_two |= settings.aggregator.strip().startswith(("mgda", "qffl"))
+    needs_two |= len(local.surveyed) > len(local.fairness)
+    return replace(
+        question,
+        least_cohort=2 if needs_two else 1,
+        least_scorers=least_scorers,
+        least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
+    )
+
+
+def _with_resources(question: Question, setup: Setup) -> Question:
+    """Add the clients' prices and speeds, and the limit on their computation."""
+    settings, sizes, eligible = (
+        setup.settings,
+        setup.federation.roster.sizes,
+        setup.admission.eligible,
+    )
+    by_epochs = bool(question.fixed & {"local-epochs", "local-steps"}) and not settings.local_steps
+    samples = float(setup.model.local.samples_trained(sizes[eligible]).sum())
+    return replace(
+        question,
+        prices=Prices(setup.costs, sizes, eligible, by_epochs),
+        most_samples=settings.compute_limit * settings.num_server_rounds * samples,
+    )

@@ -1,0 +1,70 @@
+"""An ensemble of small networks that correct a probe's learning curve for a design.
+
+`experiments/planner/fit.py` fits them. Where they disagree, the evidence is thin.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from fedmoo_app.records.network_file import NetworkFile
+from fedmoo_app.records.traits import Traits
+from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.surrogate.designs import Designs
+from fedmoo_app.surrogate.predictor import Forecast, stretched, unstretched
+from fedmoo_app.surrogate.probe.columns import chance, design_columns, job_columns
+
+# `plain` is fitted only to runs at the default training settings, and is more accurate for those.
+Name = Literal["general", "plain"]
+SHIPPED = Path(__file__).with_name("networks")
+
+
+def error_scale(score: Floats) -> Floats:
+    """Even on the arcsine scale, predictions near 0 and 1 have smaller errors."""
+    return np.asarray(np.clip(4 * score * (1 - score), 0.02, 1) ** 0.25)
+
+
+def untrained_loss(traits: Traits) -> float:
+    return float(np.log(traits.classes)) if traits.classes else 1.0
+
+
+def all_columns(traits: Traits, designs: Designs) -> Floats:
+    own, job = design_columns(traits, designs), job_columns(traits)
+    return np.column_stack([own, np.broadcast_to(job, (len(own), len(job)))])
+
+
+class Network:
+    def __init__(self, file: NetworkFile) -> None:
+        self.file = file
+        self._mean, self._spread, self._least, self._most = np.array(file.columns).T
+        self._layers = [np.array(layers) for layers in zip(*file.members, strict=True)]
+
+    def members(self, columns: Floats, floor: Floats | float) -> tuple[Floats, Floats]:
+        """Each member's scores, which lie above `floor`, and its losses relative to no training."""
+        x = (columns.clip(self._least, self._most) - self._mean) / self._spread
+        for layer in self._layers[:-1]:
+            # This works in place, because a plan spends most of its time here.
+            x = x @ layer[:, :-1]
+            x += layer[:, -1:]
+            divisor = np.negative(x)
+            np.exp(np.minimum(divisor, 30, out=divisor), out=divisor)
+            x /= np.add(divisor, 1, out=divisor)
+        x = x @ self._layers[-1][:, :-1] + self._layers[-1][:, -1:]
+        probe = columns[:, 0]
+        scores = 1 - (1 - floor) / (1 + np.exp(-probe - x[..., 0]))
+        return scores, np.exp(x[..., 1] - np.logaddexp(0, -probe))
+
+    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+        scores, losses = self.members(all_columns(traits, designs), chance(traits))
+        loss = untrained_loss(traits) * np.exp(np.log(losses).mean(axis=0))
+        angles = stretched(scores)
+        # The members' spread, after each one's mean over the designs is removed.
+        disagreement = (angles - angles.mean(axis=1, keepdims=True)).std(axis=0)
+        return Forecast(loss, unstretched(angles.mean(axis=0)), disagreement)
+
+
+@cache
+def shipped_network(name: Name = "general") -> Network:
+    return Network(NetworkFile.load(SHIPPED / f"{name}.json"))
