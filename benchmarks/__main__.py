@@ -26,7 +26,7 @@ from benchmarks.measure import Result, help_seconds, measure
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.clients.federation import simulate
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.launch.stream import exit_on_sigterm
 from fedmoo_app.runs.data_settings import data_settings

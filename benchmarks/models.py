@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fedmoo_app.tasks.models import lenet
+from fedmoo_app.tasks.networks.models import lenet
 
 
 def lenet_without_kernels(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:

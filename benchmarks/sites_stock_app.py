@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import Handover
-from fedmoo_app.tasks.models import cnn
+from fedmoo_app.tasks.networks.models import cnn
 
 SITES = 2
 

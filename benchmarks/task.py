@@ -15,13 +15,13 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.data.clients.federation import HostData, simulate
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.federation import HostData, simulate
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.settings import Settings, parse_settings
 from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.tasks.blueprint import Blueprint
-from fedmoo_app.tasks.calling import channels_first
+from fedmoo_app.tasks.networks.blueprint import Blueprint
+from fedmoo_app.tasks.networks.calling import channels_first
 
 MODEL_FILE = "model.safetensors"
 _TEST_BATCH, _COUNTED_SAMPLES = 256, 100

@@ -25,7 +25,7 @@ def cases():
 
     from benchmarks.models import ordinary_cnn_without_dropout
     from fedmoo_app.kernels.matching import match_architecture
-    from fedmoo_app.tasks.models import cnn, lenet, mlp
+    from fedmoo_app.tasks.networks.models import cnn, lenet, mlp
 
     shapes = {
         mlp: (13,),

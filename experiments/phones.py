@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.settings import parse_settings
 
 RESULTS = Path(__file__).with_name("results") / "phones.jsonl"

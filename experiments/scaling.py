@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from fedmoo_app.data.client_costs import load_costs
-from fedmoo_app.data.federation import Roster
+from fedmoo_app.data.clients.costs import load_costs
+from fedmoo_app.data.clients.federation import Roster
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.aggregators import build_aggregator

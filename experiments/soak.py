@@ -15,7 +15,7 @@ import numpy as np
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.log import silent
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.execute import execute

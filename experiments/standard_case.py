@@ -9,8 +9,8 @@ from pathlib import Path
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import print_now
 from fedmoo_app.records.point_log import read_log
-from fedmoo_app.runs.design_point import id_parts, settings_id, train_point
-from fedmoo_app.runs.sweep import run_sweep
+from fedmoo_app.runs.sweeps.design_point import id_parts, settings_id, train_point
+from fedmoo_app.runs.sweeps.sweep import run_sweep
 from fedmoo_app.settings import parse_settings
 
 HERE = Path(__file__).parent

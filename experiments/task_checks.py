@@ -15,7 +15,7 @@ import numpy as np
 
 import fedmoo_app
 from fedmoo_app.records.run_folder import read_rounds
-from fedmoo_app.runs.sweep_file import read_sweep
+from fedmoo_app.runs.sweeps.sweep_file import read_sweep
 
 
 def published(data, dataset):

@@ -10,8 +10,8 @@ from fedmoo_app.base.errors import DivergenceError, FedmooError, SettingError
 
 # Imported on first use, so that `import fedmoo_app` loads neither torch nor Flower.
 _EXPORTS = {
-    "load_model": "fedmoo_app.runs.saved",
-    "SavedModel": "fedmoo_app.runs.saved",
+    "load_model": "fedmoo_app.runs.saved.model",
+    "SavedModel": "fedmoo_app.runs.saved.model",
     "plan": "fedmoo_app.runs.planning.plan",
     "run": "fedmoo_app.launch.api",
     "FedMooStrategy": "fedmoo_app.flower.strategy",
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from fedmoo_app.records.checkpoint import State
     from fedmoo_app.records.schema import Schema
     from fedmoo_app.runs.planning.plan import plan
-    from fedmoo_app.runs.saved import SavedModel, load_model
+    from fedmoo_app.runs.saved.model import SavedModel, load_model
     from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
     from fedmoo_app.strategies.client_steps import Training
     from fedmoo_app.strategies.corrections import Correction

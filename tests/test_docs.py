@@ -11,9 +11,9 @@ from fedmoo_app.strategies.personalisation import PERSONALISATIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 from fedmoo_app.strategies.terms import CRITERIA
 from fedmoo_app.tasks.build import TASKS
-from fedmoo_app.tasks.models import MODELS
+from fedmoo_app.tasks.networks.models import MODELS
+from fedmoo_app.tasks.networks.trainable import TRAINABLE
 from fedmoo_app.tasks.objectives import OBJECTIVES
-from fedmoo_app.tasks.trainable import TRAINABLE
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

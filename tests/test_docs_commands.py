@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from fedmoo_app.cli.main import app
 from fedmoo_app.launch import ray_pool, sites_engine
-from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.surrogate.search import counts, whole_run
 
 ROOT = Path(__file__).parents[1]

@@ -22,8 +22,8 @@ from fedmoo_app.records.point_log import read_log
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.report.settings import labelled_settings, shown_settings
 from fedmoo_app.report.stored import read_run
-from fedmoo_app.runs.design_point import id_parts, point_settings, settings_id
-from fedmoo_app.runs.sweep_file import read_sweep
+from fedmoo_app.runs.sweeps.design_point import id_parts, point_settings, settings_id
+from fedmoo_app.runs.sweeps.sweep_file import read_sweep
 from fedmoo_app.settings import DEFAULTS, all_keys, parse_settings, run_config
 
 ROOT = Path(__file__).parents[1]

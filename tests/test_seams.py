@@ -19,7 +19,7 @@ from fedmoo_app.strategies import local_training
 from fedmoo_app.strategies.client_steps import ClientStep
 from fedmoo_app.tasks import build as tasks
 from fedmoo_app.tasks.classification import Classification
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 def test_the_layout_gives_each_tensor_its_role_in_the_order_of_the_vector(train):

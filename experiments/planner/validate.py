@@ -18,7 +18,7 @@ from held_out import DATASETS, planned, train_missing, without
 
 import fedmoo_app
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.tasks.models import cnn
+from fedmoo_app.tasks.networks.models import cnn
 
 SEEDS, SPLITS = (0, 1, 2), ("iid", "dirichlet:0.3")
 STANDARD = {"num-partitions": 80, "samples-per-client": 100, "validation-fraction": 0.0}

@@ -15,7 +15,7 @@ from fedmoo_app.backends.frozen_linear import speed_up_frozen_linears
 from fedmoo_app.backends.small_maps import speed_up_small_maps
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.tasks.base import Objective, Task
-from fedmoo_app.tasks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
 

@@ -18,7 +18,7 @@ from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Training
 from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
-from fedmoo_app.tasks.tally import Tally, total
+from fedmoo_app.tasks.metrics.tally import Tally, total
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.strategies.client_steps import Batch, Training
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
 from fedmoo_app.tasks.trial import trial_batch
 
 Tensors = dict[str, Tensor]

@@ -19,12 +19,12 @@ from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.build import build_task
-from fedmoo_app.tasks.calling import channels_first, trying
-from fedmoo_app.tasks.decision import Decision, positive_class
+from fedmoo_app.tasks.metrics.decision import Decision, positive_class
+from fedmoo_app.tasks.networks.blueprint import Blueprint
+from fedmoo_app.tasks.networks.calling import channels_first, trying
+from fedmoo_app.tasks.networks.trainable import Trainable, parse_trainable
 from fedmoo_app.tasks.pretrained.base import is_within
-from fedmoo_app.tasks.trainable import Trainable, parse_trainable
 from fedmoo_app.tasks.trial import trial_inputs
 
 # Fastest first; the last suits every model.

@@ -16,7 +16,7 @@ from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.feature_store import FeatureStore
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.outputs import last_step
+from fedmoo_app.tasks.networks.outputs import last_step
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.trial import trial_inputs
 

@@ -24,7 +24,7 @@ from fedmoo_app.backends.roles import (
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.layout import Layout, Role
-from fedmoo_app.tasks.calling import channels_first, input_dtype
+from fedmoo_app.tasks.networks.calling import channels_first, input_dtype
 
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _TRAVELS = (Role.SHARED, Role.BUFFER)

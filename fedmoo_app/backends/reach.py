@@ -7,7 +7,7 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.protocol.settings import ModelSettings
-from fedmoo_app.tasks.trainable import parse_trainable
+from fedmoo_app.tasks.networks.trainable import parse_trainable
 from fedmoo_app.tasks.trial import trial_batch, trial_inputs
 
 # A batch may happen to pass a layer by, as under stochastic depth.

@@ -8,7 +8,7 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import blueprint_of
 from fedmoo_app.backends.reach import check_reach
 from fedmoo_app.base.notes import tell_once
-from fedmoo_app.data.federation import HostData
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.corrections import try_correction

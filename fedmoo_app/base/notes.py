@@ -1,7 +1,7 @@
 """Tells the user what a load left out or changed, once for all processes of a run.
 
 `tell_once` is for the terminal alone. A note that bears on a run's result goes through
-`tell_and_keep`, which also brings it to the run's summary: see `runs.remarks`.
+`tell_and_keep`, which also brings it to the run's summary: see `runs.diagnostics.opening`.
 """
 
 import contextlib

@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a run's model on DATA's test split, or on all of DATA if it has none."""
     from fedmoo_app.records.base import finite_only
-    from fedmoo_app.runs.saved import load_model
+    from fedmoo_app.runs.saved.model import load_model
 
     saved = load_model(run, client=client, model=model, task=task, **table_keys(data, pairs))
     result = saved.evaluate(data, data_dir=data_dir, label_column=label_column, site_folders=sites)
@@ -79,7 +79,7 @@ def _parts(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[Part]
 
 def _by_class(classes: dict[str, Any]) -> Table:
     from fedmoo_app.report.words import bounded
-    from fedmoo_app.tasks.intervals import wilson
+    from fedmoo_app.tasks.metrics.intervals import wilson
 
     rows = [
         [name, bounded(own["accuracy"], wilson(own["accuracy"], own["samples"])), own["samples"]]

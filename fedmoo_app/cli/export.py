@@ -17,7 +17,7 @@ def export(
 ) -> None:
     """Write a run's model in a form that plain timm, transformers, peft or torch loads."""
     from fedmoo_app.base.log import print_now
-    from fedmoo_app.runs.saved import load_model
+    from fedmoo_app.runs.saved.model import load_model
 
     written = load_model(run, client=client, model=model, task=task).export(folder)
     print_now(f"Wrote {written}.\n\n{(written / 'README.md').read_text(encoding='utf-8')}")

@@ -38,9 +38,9 @@ def predict(
     from fedmoo_app.base.notes import tell_once
     from fedmoo_app.base.outputs import replacing_own
     from fedmoo_app.data.loading import locate_dataset
-    from fedmoo_app.data.new_data import new_data
-    from fedmoo_app.runs.prediction import write_predictions
-    from fedmoo_app.runs.saved import load_model
+    from fedmoo_app.data.prediction.new_data import new_data
+    from fedmoo_app.runs.saved.model import load_model
+    from fedmoo_app.runs.saved.prediction import write_predictions
 
     saved = load_model(run, client=client, model=model, task=task, **keys)
     notes: list[str] = []

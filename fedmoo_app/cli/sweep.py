@@ -30,8 +30,8 @@ def sweep(
     """Train many runs in parallel. Run it again to resume."""
     from fedmoo_app.base.log import print_now
     from fedmoo_app.launch.ray_pool import train_on_ray
-    from fedmoo_app.runs.sweep import run_sweep
-    from fedmoo_app.runs.sweep_file import read_sweep
+    from fedmoo_app.runs.sweeps.sweep import run_sweep
+    from fedmoo_app.runs.sweeps.sweep_file import read_sweep
 
     points = read_sweep(file, parse_pairs(pairs))
     output = (output or Path("results") / f"{file.stem}.jsonl").absolute()

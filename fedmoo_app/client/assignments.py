@@ -11,7 +11,7 @@ from fedmoo_app.backends.base import Assignment
 from fedmoo_app.backends.rows import Epochs, Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.federation import HostData
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.protocol.exchange import Penalties, Reply
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
 from fedmoo_app.strategies.local_training import LocalTraining

@@ -15,11 +15,11 @@ from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
-from fedmoo_app.client.frozen_file import FrozenFile
+from fedmoo_app.client.site.frozen_file import FrozenFile
 from fedmoo_app.client.stage import ClientStage, own_answer
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
-from fedmoo_app.data.federation import HostData
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import LACKS_START, digest_of
 from fedmoo_app.protocol.exchange import Reply, Request

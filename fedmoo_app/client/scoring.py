@@ -8,15 +8,15 @@ import torch
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.data.partitions import Shard
+from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, SURVEYS, Reply, Survey, Work
 from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.strategies.surveys import Surveyed, survey
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.classification import Classification
-from fedmoo_app.tasks.noised_scores import cell_count, cell_of
-from fedmoo_app.tasks.ranking import sealed
+from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
+from fedmoo_app.tasks.metrics.ranking import sealed
 
 
 class Scorer:

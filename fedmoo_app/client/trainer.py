@@ -17,7 +17,7 @@ from fedmoo_app.client.draws import Draws
 from fedmoo_app.client.scoring import Scorer
 from fedmoo_app.client.stage import ClientStage, Visit, active
 from fedmoo_app.client.uploads import Uploader
-from fedmoo_app.data.federation import HostData
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import LOCAL, ClientState, Penalties, Reply, Request, Work

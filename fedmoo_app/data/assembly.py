@@ -11,13 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.as_typed import as_typed
 from fedmoo_app.data.building import build_dataset
-from fedmoo_app.data.columns import Rows, read_columns
 from fedmoo_app.data.content import Content, Piece, Table
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.encoding import encode_inputs, holds_tables
-from fedmoo_app.data.gaps import complete_rows
 from fedmoo_app.data.groups import check_group_count, refused
 from fedmoo_app.data.holding_out import held_out
 from fedmoo_app.data.inputs import as_array
@@ -33,12 +30,20 @@ from fedmoo_app.data.labels import (
 )
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
-from fedmoo_app.data.private_tables import PrivateTable
 from fedmoo_app.data.readers.cells import ranked
 from fedmoo_app.data.readers.tables import check_dropped
-from fedmoo_app.data.subjects import Subjects, further_identifiers, seen_in_training, subjects_of
+from fedmoo_app.data.tables.as_typed import as_typed
+from fedmoo_app.data.tables.columns import Rows, read_columns
+from fedmoo_app.data.tables.gaps import complete_rows
+from fedmoo_app.data.tables.private import PrivateTable
+from fedmoo_app.data.tables.subjects import (
+    Subjects,
+    further_identifiers,
+    seen_in_training,
+    subjects_of,
+)
+from fedmoo_app.data.tables.typed_table import TypedTable
 from fedmoo_app.data.targets import precision_notes, target_array
-from fedmoo_app.data.typed_table import TypedTable
 
 
 def make_dataset(

@@ -10,11 +10,11 @@ from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
 from fedmoo_app.data import pictures
 from fedmoo_app.data.dataset import Dataset, Stored
-from fedmoo_app.data.features import column_of
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.readers.cells import MISSING
-from fedmoo_app.data.spellings import matched
+from fedmoo_app.data.tables.features import column_of
+from fedmoo_app.data.tables.spellings import matched
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import Schema
 

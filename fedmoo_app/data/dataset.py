@@ -88,7 +88,7 @@ class Dataset:
     group_columns: tuple[str, ...] = ()
     group_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     group_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    # As `data.subjects` keys them. They are empty beside a column if each site is one subject.
+    # A hash of each row's subject. They are empty beside a column if each site is one subject.
     subject_column: str = ""
     subject_train: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     subject_test: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))

@@ -8,17 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data import features, gaps, pictures, text
-from fedmoo_app.data.columns import Rows, read_columns
+from fedmoo_app.data import pictures, text
 from fedmoo_app.data.content import Content, Picture, Piece
 from fedmoo_app.data.dataset import Column, Stored, features_of
-from fedmoo_app.data.gap_codes import as_stored, doubtful_code
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.private_tables import PrivateTable, read_privately
 from fedmoo_app.data.readers.tables import names_among
-from fedmoo_app.data.typed_table import TypedTable
+from fedmoo_app.data.tables import features, gaps
+from fedmoo_app.data.tables.columns import Rows, read_columns
+from fedmoo_app.data.tables.gap_codes import as_stored, doubtful_code
+from fedmoo_app.data.tables.private import PrivateTable, read_privately
+from fedmoo_app.data.tables.typed_table import TypedTable
 from fedmoo_app.records.schema import InputKind
 
 Mask = NDArray[np.bool_]

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import finite_number
-from fedmoo_app.data.identifiers import classes_identify
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import TEXT, is_missing, listed_names, ranked
-from fedmoo_app.data.spellings import spelling_key
+from fedmoo_app.data.tables.identifiers import classes_identify
+from fedmoo_app.data.tables.spellings import spelling_key
 
 
 class GroupError(SettingError):

@@ -11,7 +11,7 @@ from fedmoo_app.data.content import Piece
 from fedmoo_app.data.dataset import rows_by
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import ranked
-from fedmoo_app.data.subjects import Subjects, usual_labels
+from fedmoo_app.data.tables.subjects import Subjects, usual_labels
 
 _TEST_FRACTION, _TEST_BLOCK = 0.2, 5
 

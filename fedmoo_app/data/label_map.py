@@ -12,7 +12,7 @@ from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import MISSING, TEXT, category_of, is_gap, ranked
 from fedmoo_app.data.readers.numerals import parse_numeral
-from fedmoo_app.data.spellings import spelling_key
+from fedmoo_app.data.tables.spellings import spelling_key
 
 _EXAMPLE = "1,2,3,4:ill/0:well"
 

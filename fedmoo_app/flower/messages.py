@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.clients.federation import DataSettings
+from fedmoo_app.data.sites.agreement import Agreement
 from fedmoo_app.flower.wire import WireModel
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings

@@ -8,10 +8,10 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.text import counted, listed
-from fedmoo_app.client.site_data import check_dropped_somewhere
-from fedmoo_app.data.agreement import classes_to_compare
-from fedmoo_app.data.disagreements import Tolerance
-from fedmoo_app.data.federation import DataSettings, Federation
+from fedmoo_app.client.site.data import check_dropped_somewhere
+from fedmoo_app.data.clients.federation import DataSettings, Federation
+from fedmoo_app.data.sites.agreement import classes_to_compare
+from fedmoo_app.data.sites.disagreements import Tolerance
 from fedmoo_app.flower.channel import Channel, one_line
 from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.fingerprint import code_fingerprint

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.client.host import ClientHost
-from fedmoo_app.data.federation import simulate
+from fedmoo_app.data.clients.federation import simulate
 from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.stages import client_stages

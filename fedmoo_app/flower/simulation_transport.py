@@ -9,7 +9,7 @@ from flwr.app import Message
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.flower.shared_memory import (

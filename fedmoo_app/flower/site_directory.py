@@ -3,7 +3,7 @@
 import time
 
 from fedmoo_app.base.log import Log
-from fedmoo_app.client.data_watch import CHANGED
+from fedmoo_app.client.site.data_watch import CHANGED
 from fedmoo_app.flower.channel import OFFLINE, Channel
 from fedmoo_app.flower.handshake import Attendance, Greeter, WaitSettings, expected_sites, who
 from fedmoo_app.flower.messages import Introduction, NodeSettings

@@ -7,13 +7,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.machine import importing_torch
-from fedmoo_app.client import light
-from fedmoo_app.client.data_watch import DataWatch
 from fedmoo_app.client.downloads import ModelFiles
-from fedmoo_app.client.kept_state import KeptState, finish_run, reopen_run
-from fedmoo_app.client.site import Site
-from fedmoo_app.client.site_budget import SiteBudget
-from fedmoo_app.client.site_terms import (
+from fedmoo_app.client.site import light
+from fedmoo_app.client.site.data_watch import DataWatch
+from fedmoo_app.client.site.kept_state import KeptState, finish_run, reopen_run
+from fedmoo_app.client.site.privacy_budget import SiteBudget
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.client.site.terms import (
     UNNOISED_REFUSAL,
     admitted,
     check_terms,
@@ -22,7 +22,7 @@ from fedmoo_app.client.site_terms import (
     released,
 )
 from fedmoo_app.client.stage import own_answer
-from fedmoo_app.data.federation import HostData
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.flower.messages import (
     Briefing,
     Greeting,
@@ -165,7 +165,7 @@ def _worked(
     request, stages = replace(request, client_state={client: state}), client_stages(settings.host)
     if _obstacle(settings, config, own.objective, data.dataset.schema):
         with importing_torch():
-            from fedmoo_app.client.site_round import answer_as_site
+            from fedmoo_app.client.site.round import answer_as_site
         reply = answer_as_site(request, data, config, settings.host, stages, settings.data, kept)
     else:
         files = ModelFiles(config.name, settings.host.model.model)

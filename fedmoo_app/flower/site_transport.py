@@ -11,8 +11,8 @@ from flwr.app import Message
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import listed
-from fedmoo_app.client.data_watch import CHANGED
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.client.site.data_watch import CHANGED
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.handshake import Attendance, WaitSettings, notify

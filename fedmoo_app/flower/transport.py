@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from flwr.app import Message, MessageType
 
 from fedmoo_app.base.log import Log
-from fedmoo_app.data.agreement import Agreement
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
+from fedmoo_app.data.sites.agreement import Agreement
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel, addressed, by_request, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint

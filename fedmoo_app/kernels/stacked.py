@@ -15,7 +15,7 @@ from fedmoo_app.kernels.architecture import (
     Window,
 )
 from fedmoo_app.kernels.fusion import fused
-from fedmoo_app.tasks.stacks import KERNEL, Stack
+from fedmoo_app.tasks.networks.stacks import KERNEL, Stack
 
 
 def architecture_of(stack: Stack, input_shape: tuple[int, ...]) -> Architecture:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 # Their classes hide nothing from a trace, so it needs no trial.
-_LIBRARIES = ("torch.nn.", "torchvision.models.resnet", "fedmoo_app.tasks.resnet")
+_LIBRARIES = ("torch.nn.", "torchvision.models.resnet", "fedmoo_app.tasks.networks.resnet")
 
 
 class UnsupportedError(Exception):

@@ -19,14 +19,14 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained
-from fedmoo_app.client.light import (
+from fedmoo_app.client.site.light import (
     check_own_terms,
     is_only_light,
     own_obstacle,
     refuse_if_only_light,
 )
-from fedmoo_app.client.site import Site
-from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import internals
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings

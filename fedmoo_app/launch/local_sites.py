@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
+from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.data.loading import names_function
-from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers import npz
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.runs.federations import simulated

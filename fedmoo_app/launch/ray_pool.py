@@ -20,7 +20,7 @@ from fedmoo_app.launch.isolation import (
 )
 from fedmoo_app.launch.resources import gpu_share
 from fedmoo_app.records.design_point import DesignPoint
-from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.settings import Settings
 
 

@@ -10,10 +10,10 @@ from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
-from fedmoo_app.client.site import Site
-from fedmoo_app.client.site_budget import SiteBudget
-from fedmoo_app.client.site_data import check_dropped_somewhere
-from fedmoo_app.client.site_terms import check_terms, demands_privacy
+from fedmoo_app.client.site.data import check_dropped_somewhere
+from fedmoo_app.client.site.privacy_budget import SiteBudget
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.client.site.terms import check_terms, demands_privacy
 from fedmoo_app.launch.engine import working_directory
 from fedmoo_app.launch.local_sites import as_simulation, described_site, split_into_sites
 from fedmoo_app.launch.staging import stage_app

@@ -15,11 +15,11 @@ import numpy as np
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import counted, listed
-from fedmoo_app.data.agreement import PRESUMED_CLASSES, in_natural_order
-from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.readers.cells import MISSING, TEXT, is_missing
-from fedmoo_app.data.spellings import merged_counts
-from fedmoo_app.data.typed_table import is_gap_word, limit_in
+from fedmoo_app.data.sites.agreement import PRESUMED_CLASSES, in_natural_order
+from fedmoo_app.data.tables.features import feature_name
+from fedmoo_app.data.tables.spellings import merged_counts
+from fedmoo_app.data.tables.typed_table import is_gap_word, limit_in
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.statistics import COUNTER, EXPONENTS, GAP, ZERO, deviation_of
 from fedmoo_app.protocol.protection import Terms

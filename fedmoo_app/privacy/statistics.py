@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data import identifiers
+from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.partitions import Shard
 from fedmoo_app.data.readers.cells import category_of, is_gap, ranked
-from fedmoo_app.data.spellings import matched
-from fedmoo_app.data.typed_table import cells_where, limit_in
+from fedmoo_app.data.tables import identifiers
+from fedmoo_app.data.tables.spellings import matched
+from fedmoo_app.data.tables.typed_table import cells_where, limit_in
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.statistics import Answer, Channel, Query
 

@@ -11,7 +11,7 @@ from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.message import Message, Messages
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 Value = TypeVar("Value")
 Kind = TypeVar("Kind", bound=Message)

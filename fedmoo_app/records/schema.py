@@ -30,7 +30,7 @@ class Schema(Record):
     std: tuple[NonNegativeFloat, ...]
     # A table's features, one-hot ones as "column=value".
     feature_names: tuple[str, ...] = ()
-    # As "column=-999.0,999.0": the numbers that are gaps, where not `data.gap_codes.usual_codes`.
+    # As "column=-999.0,999.0": the numbers that are gaps, where not `gap_codes.usual_codes`.
     gap_codes: tuple[Annotated[str, Field(pattern=r"=(-?\d+\.\d+(,|$))*$")], ...] = ()
     # Of tokens and text: the highest id, plus one.
     vocabulary: NonNegativeInt = 0

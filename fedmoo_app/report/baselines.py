@@ -15,7 +15,7 @@ from fedmoo_app.report.page import Cell, Paragraph, Part, Score, Table
 from fedmoo_app.report.scores import final_score
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.words import BREAK, digits, joined, with_interval
-from fedmoo_app.tasks.intervals import wilson
+from fedmoo_app.tasks.metrics.intervals import wilson
 
 Certainty = Literal["clear", "unclear", "untested"]
 _FEWEST_SAMPLES = 10

@@ -9,7 +9,7 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.report.page import Cell, Facts, Paragraph, Part, Section, Table
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.words import BREAK, joined, quoted
-from fedmoo_app.tasks.ranking import MOST_COLUMNS
+from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS
 
 COLUMN_TERMS = {
     "withheld": "columns whose values stay on the site",

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.assembly import make_dataset
+from fedmoo_app.data.clients.federation import DataSettings, Federation
+from fedmoo_app.data.clients.partitions import SiteRule, site_rule
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.federation import DataSettings, Federation
 from fedmoo_app.data.inputs import as_array
-from fedmoo_app.data.partitions import SiteRule, site_rule
 from fedmoo_app.settings import Settings
 
 NAME = "arrays"

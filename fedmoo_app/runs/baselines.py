@@ -11,8 +11,8 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import listed
 from fedmoo_app.client.host import ClientHost
-from fedmoo_app.data.federation import HostData, client_of
-from fedmoo_app.data.partitions import Shard
+from fedmoo_app.data.clients.federation import HostData, client_of
+from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Request, Transport, Work
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.results import Baselines, ClientBaselines
@@ -21,7 +21,7 @@ from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.baselines import ask_alone, plan_alone, plan_pooled
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.stages import client_stages
-from fedmoo_app.tasks.tally import Tally, total
+from fedmoo_app.tasks.metrics.tally import Tally, total
 
 _MOST_REASONS = 3
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.codecs import build_codec, build_downlink_codec
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.settings import DEFAULTS, Settings
@@ -20,8 +20,8 @@ from fedmoo_app.strategies.surveys import Parity, WorstLoss
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 from fedmoo_app.tasks.objectives import uses_label_counts
-from fedmoo_app.tasks.threshold import ThresholdRule
 
 
 def terms_of(settings: Settings) -> list[Term]:

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.data.features import column_of
-from fedmoo_app.data.federation import DataSettings
+from fedmoo_app.data.clients.federation import DataSettings
+from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.runs.clashes import needs_of, refuse_banned, terms_of
 from fedmoo_app.runs.resume import as_it_began, rules_at_the_start, schema_at_the_start
-from fedmoo_app.runs.warm_start import inherited_schema
+from fedmoo_app.runs.saved.warm_start import inherited_schema
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.base import Need
 from fedmoo_app.strategies.terms import group_columns

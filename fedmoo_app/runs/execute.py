@@ -23,14 +23,14 @@ from fedmoo_app.records.run_folder import (
     Summary,
 )
 from fedmoo_app.runs.baselines import train_baselines
-from fedmoo_app.runs.cautions import closing_warnings
+from fedmoo_app.runs.diagnostics.closing import closing_warnings
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import Job
-from fedmoo_app.runs.own_models import save_own_models
 from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
 from fedmoo_app.runs.resume import Checkpointer
-from fedmoo_app.runs.saving import save_models
+from fedmoo_app.runs.saved.own_models import save_own_models
+from fedmoo_app.runs.saved.saving import save_models
 from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes
 from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.round import Observer

@@ -11,15 +11,15 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.agreement import PRESUMED_CLASSES, federate, not_excluded, united_layout
+from fedmoo_app.data.clients.federation import DataSettings, Federation, load_simulated, simulate
 from fedmoo_app.data.conforming import has_few_strangers
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.disclosure import layout_of
-from fedmoo_app.data.federation import DataSettings, Federation, load_simulated, simulate
 from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.readers.builtin import canonical_name
 from fedmoo_app.data.readers.cells import category_of, is_gap, listed_names
+from fedmoo_app.data.sites.agreement import PRESUMED_CLASSES, federate, not_excluded, united_layout
+from fedmoo_app.data.sites.disclosure import layout_of
 from fedmoo_app.privacy.randomness import Stream, secret_stream
 from fedmoo_app.privacy.schema import Holders, Needs, noised_schema
 from fedmoo_app.privacy.statistics import Statistics, added, as_one_unit, is_sound, noised
@@ -30,7 +30,7 @@ from fedmoo_app.records.site_cards import SITES, SiteCard, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.resume import schema_at_the_start
 from fedmoo_app.settings import Settings
-from fedmoo_app.tasks.models import MODELS
+from fedmoo_app.tasks.networks.models import MODELS
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedmoo_app.base.text import counted, listed
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.records.results import Guarantee
-from fedmoo_app.runs.warm_start import inherited_schema
+from fedmoo_app.runs.saved.warm_start import inherited_schema
 from fedmoo_app.server.server import Server
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.attack import Attack

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import FedmooError, SettingError
-from fedmoo_app.client.site import Site
-from fedmoo_app.client.site_data import check_dropped_somewhere
-from fedmoo_app.data.agreement import federate, united_layout
+from fedmoo_app.client.site.data import check_dropped_somewhere
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.data.dataset import Column
-from fedmoo_app.data.disagreements import DisagreementError, Tolerance
-from fedmoo_app.data.features import feature_name
 from fedmoo_app.data.loading import locate_dataset, names_function
-from fedmoo_app.data.partitions import site_rule
 from fedmoo_app.data.readers.cells import MISSING, listed_names
 from fedmoo_app.data.readers.site_folder import site_entries
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.sites.agreement import federate, united_layout
+from fedmoo_app.data.sites.disagreements import DisagreementError, Tolerance
+from fedmoo_app.data.tables.features import feature_name
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config

@@ -8,17 +8,17 @@ from torch import Tensor
 from fedmoo_app.base.log import Log, one_plain_line
 from fedmoo_app.base.notes import kept_notes
 from fedmoo_app.base.text import counted, listed
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
+from fedmoo_app.runs.diagnostics.opening import local_value_notes, opening_notes, opening_warnings
+from fedmoo_app.runs.diagnostics.selection import selection_lines
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning.plan import choose_counts
-from fedmoo_app.runs.remarks import local_value_notes, opening_notes, opening_warnings
 from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
-from fedmoo_app.runs.selection_text import selection_lines
 from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
 from fedmoo_app.server.server import Server

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.agreement import federate
-from fedmoo_app.data.disagreements import Tolerance
+from fedmoo_app.data.sites.agreement import federate
+from fedmoo_app.data.sites.disagreements import Tolerance
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.job import Job

@@ -6,7 +6,7 @@ from fedmoo_app.base.registry import is_none, names_user_code
 from fedmoo_app.codecs import CODECS
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.settings import Settings
-from fedmoo_app.tasks.stacks import STACKS
+from fedmoo_app.tasks.networks.stacks import STACKS
 
 
 def setting_that_needs_torch(settings: Settings) -> str:

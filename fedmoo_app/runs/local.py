@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.client.host import ClientHost
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.settings import Settings

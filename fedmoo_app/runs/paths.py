@@ -7,7 +7,7 @@ from pathlib import Path
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.log import Log
-from fedmoo_app.data.client_costs import names_file
+from fedmoo_app.data.clients.costs import names_file
 from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.data.model_names import ModelName, at_commit
 from fedmoo_app.records.checkpoint import read_checkpoint

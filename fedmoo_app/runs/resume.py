@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.checkpoint import (
@@ -31,7 +31,7 @@ from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.stored_config import migrated
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
-from fedmoo_app.runs.model_file import description_in, model_file
+from fedmoo_app.runs.saved.model_file import description_in, model_file
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 from fedmoo_app.settings import Settings

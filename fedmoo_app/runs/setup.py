@@ -8,15 +8,15 @@ import numpy as np
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.codecs.step_size import RateControlledStep, StepSize
-from fedmoo_app.data.client_costs import ClientCosts, load_costs
-from fedmoo_app.data.federation import Federation, most_credible
+from fedmoo_app.data.clients.costs import ClientCosts, load_costs
+from fedmoo_app.data.clients.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.resume import rules_at_the_start
-from fedmoo_app.runs.warm_start import start_from
+from fedmoo_app.runs.saved.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.model import ServerModel
@@ -36,7 +36,7 @@ from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.selectors.measured import Measured
 from fedmoo_app.strategies.update_path import UpdatePath
-from fedmoo_app.tasks.threshold import ThresholdRule
+from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.data.client_costs import ClientCosts
+from fedmoo_app.data.clients.costs import ClientCosts
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.keys import Limits
 

@@ -15,7 +15,7 @@ from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import LOCAL, PERSONAL, ClientState
 from fedmoo_app.protocol.layout import Role
@@ -23,9 +23,9 @@ from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.surveys import survey
+from fedmoo_app.tasks.metrics.tally import Tally
+from fedmoo_app.tasks.networks.trainable import parse_trainable
 from fedmoo_app.tasks.pretrained.base import Pretrained
-from fedmoo_app.tasks.tally import Tally
-from fedmoo_app.tasks.trainable import parse_trainable
 from fedmoo_app.tasks.trial import trial_batch
 
 _CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedmoo_app.base.limits import GROUPS
 from fedmoo_app.codecs.uplink import Update
-from fedmoo_app.data.federation import Roster
+from fedmoo_app.data.clients.federation import Roster
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import (
     NOT_FINITE,
@@ -28,7 +28,7 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.stage import ServerStage
 from fedmoo_app.strategies.update_path import UpdatePath
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 _LARGEST_METRIC = 1e15
 _LONGEST_REASON = 1000

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedmoo_app.data.federation import Roster
+from fedmoo_app.data.clients.federation import Roster
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Survey
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.noised_scores import NoisedScores
-from fedmoo_app.tasks.tally import Tally, total
+from fedmoo_app.tasks.metrics.noised_scores import NoisedScores
+from fedmoo_app.tasks.metrics.tally import Tally, total
 
 # Of more clients than this, none has its own AUC, intervals or confusion matrix.
 MOST_CLIENTS_DETAILED = 200

@@ -29,7 +29,7 @@ from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.probe import MeteredProbe
 from fedmoo_app.server.replies import ReplyChecker, all_finite
-from fedmoo_app.server.resupply import Resupply
+from fedmoo_app.server.retransmission import Retransmission
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
@@ -42,7 +42,7 @@ from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.threshold import ThresholdRule
+from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 Kind = TypeVar("Kind", bound=ServerStage)
 
@@ -435,7 +435,7 @@ class Server:
             transport,
             self.enrolment,
             ReplyChecker(model, path, roster, self.weights, cap, self.terms, self.stages),
-            Resupply(transport, download, self._frozen_downloads, limits.spare_bytes),
+            Retransmission(transport, download, self._frozen_downloads, limits.spare_bytes),
             limits,
             bool(model.layout.local),
             self._budget.uploads.expected,

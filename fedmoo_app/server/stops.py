@@ -14,7 +14,7 @@ from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.keys import StopSettings
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 # With 30% of replies lost, a cohort of three misses this many quorums in a row once in 200,000.
 MOST_SKIPS_IN_A_ROW = 8

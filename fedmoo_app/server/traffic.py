@@ -23,7 +23,7 @@ from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.replies import CheckedReply, ReplyChecker, in_client_order
-from fedmoo_app.server.resupply import Resupply
+from fedmoo_app.server.retransmission import Retransmission
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 
@@ -37,7 +37,7 @@ class RoundTraffic:
     transport: Transport
     enrolment: Enrolment
     checker: ReplyChecker
-    resupply: Resupply
+    retransmission: Retransmission
     limits: RoundLimits
     scores_need_state: bool
     expected_upload: int
@@ -92,7 +92,7 @@ class RoundTraffic:
     def checked(self, request: Request, replies: Iterable[Reply]) -> Iterator[CheckedReply]:
         """The sound replies, in client order; the rest go to `failures`."""
         answered = []
-        for reply in in_client_order(request, self.resupply.completed(request, replies)):
+        for reply in in_client_order(request, self.retransmission.completed(request, replies)):
             work = request.work[reply.client]
             if reply.update is not None and Work.TRAIN in work:
                 # A client cannot spend the budget by sending more than it was asked for.
@@ -142,7 +142,7 @@ class RoundTraffic:
         listened = down[is_selected] if audience is None else down
         train_bytes = int(listened.sum() + up[is_selected].sum()) if cohort else 0
         ledger.charge(clients, down, up, train_bytes, seconds, self.closes_after)
-        self.resupply.settle(ledger)
+        self.retransmission.settle(ledger)
         if self._extra_bytes:
             down, up = np.array(list(self._extra_bytes.values())).T
             ledger.charge(np.array(list(self._extra_bytes)), down, up, int(down.sum() + up.sum()))

@@ -12,13 +12,13 @@ from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.server.stage import ServerStage
 
 if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
-    from fedmoo_app.data.federation import Federation
+    from fedmoo_app.data.clients.federation import Federation
     from fedmoo_app.protocol.protection import Terms
     from fedmoo_app.server.model import ServerModel
     from fedmoo_app.server.schedule import Schedule
     from fedmoo_app.strategies.aggregators.base import Aggregator
     from fedmoo_app.strategies.selectors.base import Selector
-    from fedmoo_app.tasks.threshold import ThresholdRule
+    from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 Kind = TypeVar("Kind", bound="Stage")
 

@@ -14,7 +14,7 @@ from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
 from fedmoo_app.base.seeds import global_generators
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.client_steps import Batch
-from fedmoo_app.tasks.calling import channels_first
+from fedmoo_app.tasks.networks.calling import channels_first
 
 # Takes and returns samples channels last.
 Change = Callable[[Tensor, Tensor, np.random.Generator], Batch]

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.schema import Schema, TargetKind
-from fedmoo_app.tasks.decision import Decision
-from fedmoo_app.tasks.intervals import Interval
-from fedmoo_app.tasks.outputs import main_output
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.decision import Decision
+from fedmoo_app.tasks.metrics.intervals import Interval
+from fedmoo_app.tasks.metrics.tally import Tally
+from fedmoo_app.tasks.networks.outputs import main_output
 
 # A batch's outputs and targets to the scalar that a client minimises.
 Objective = Callable[[Tensor, Tensor], Tensor]

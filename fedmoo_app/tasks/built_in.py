@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.outputs import last_operation, main_output, unsquashed
+from fedmoo_app.tasks.networks.outputs import last_operation, main_output, unsquashed
 
 
 class BuiltIn(Task):

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmoo_app.tasks.built_in import BuiltIn
-from fedmoo_app.tasks.class_tally import COUNTS, class_tally
-from fedmoo_app.tasks.decision import Decision, positive_class
-from fedmoo_app.tasks.intervals import Interval, mean_of_shares, ranking_intervals, wilson
-from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.class_tally import COUNTS, class_tally
+from fedmoo_app.tasks.metrics.decision import Decision, positive_class
+from fedmoo_app.tasks.metrics.intervals import Interval, mean_of_shares, ranking_intervals, wilson
+from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS, Ranking, are_possible
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.built_in import BuiltIn
-from fedmoo_app.tasks.intervals import Interval, ranking_intervals
-from fedmoo_app.tasks.ranking import MOST_COLUMNS, Ranking, are_possible, ranks_of
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.intervals import Interval, ranking_intervals
+from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS, Ranking, are_possible, ranks_of
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 class Multilabel(BuiltIn):

@@ -15,8 +15,8 @@ from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.frozen_linear import FrozenLinear
 from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
 from fedmoo_app.records.schema import Schema
-from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.classification import cross_entropy
+from fedmoo_app.tasks.networks.blueprint import Blueprint
 from fedmoo_app.tasks.pretrained import from_transformers
 
 

@@ -5,7 +5,7 @@ import pytest
 from table_files import loaded, of_sites, patients, site, write
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.agreement import Agreement, federate
+from fedmoo_app.data.sites.agreement import Agreement, federate
 from fedmoo_app.runs.inspection import inspect
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fedmoo_app.base.errors import SettingError
-from fedmoo_app.data.client_costs import load_costs
-from fedmoo_app.data.federation import Roster
+from fedmoo_app.data.clients.costs import load_costs
+from fedmoo_app.data.clients.federation import Roster
 
 
 def roster_of(declared=()):

@@ -6,9 +6,9 @@ from table_files import loaded, patients, site, write
 
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.dataset_shift import ShiftCheck
-from fedmoo_app.data.new_data import new_data
-from fedmoo_app.data.preprocessing import Preprocessing
+from fedmoo_app.data.prediction.dataset_shift import ShiftCheck
+from fedmoo_app.data.prediction.new_data import new_data
+from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import TableKeys
 

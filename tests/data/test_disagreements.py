@@ -5,8 +5,8 @@ import pytest
 from table_files import federation, patients, site, write
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.disagreements import DisagreementError
-from fedmoo_app.data.unit_differences import Measures, UnitCheck
+from fedmoo_app.data.sites.disagreements import DisagreementError
+from fedmoo_app.data.sites.unit_differences import Measures, UnitCheck
 from fedmoo_app.records.checkpoint import EarlierRules
 from fedmoo_app.runs.federations import Sites, of_sites, simulated
 from fedmoo_app.runs.inspection import inspect

@@ -7,8 +7,8 @@ from PIL import Image
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.assembly import make_dataset
+from fedmoo_app.data.clients.partitions import partition
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.data.partitions import partition
 
 LABELS = np.arange(80) % 4
 DATA = make_dataset("d", np.arange(80), LABELS, np.arange(40), LABELS[:40])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.data.assembly import make_dataset
-from fedmoo_app.data.partitions import is_iid, partition
+from fedmoo_app.data.clients.partitions import is_iid, partition
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

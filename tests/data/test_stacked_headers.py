@@ -6,9 +6,9 @@ import pytest
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.data.new_data import new_data
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.preprocessing import Preprocessing
+from fedmoo_app.data.prediction.new_data import new_data
+from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.data.readers.table_files import read_table
 from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.records.table_keys import TableKeys

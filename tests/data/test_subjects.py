@@ -10,9 +10,9 @@ from table_files import loaded, of_sites, site
 
 import fedmoo_app
 from fedmoo_app import FedmooError
-from fedmoo_app.data.agreement import federate
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.sites.agreement import federate
 from fedmoo_app.privacy.statistics import Statistics
 from fedmoo_app.protocol.statistics import Channel, Query
 from fedmoo_app.runs.federations import simulated

@@ -6,11 +6,11 @@ from table_files import federation, loaded, of_sites, patients, site, write
 
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.agreement import Agreement
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.preprocessing import Preprocessing
-from fedmoo_app.tasks.decision import positive_class
+from fedmoo_app.data.prediction.preprocessing import Preprocessing
+from fedmoo_app.data.sites.agreement import Agreement
+from fedmoo_app.tasks.metrics.decision import positive_class
 
 ILL, WELL = (
     ["Ill", "Ill", "Ill", "ill.", " \uff29LL\u200b"],

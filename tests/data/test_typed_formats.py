@@ -14,12 +14,12 @@ from table_files import federation, loaded, patients, site, write
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.loading import load_dataset
-from fedmoo_app.data.new_data import new_data
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.preprocessing import Preprocessing
+from fedmoo_app.data.prediction.new_data import new_data
+from fedmoo_app.data.prediction.preprocessing import Preprocessing
+from fedmoo_app.data.prediction.scoring_data import scoring_data
 from fedmoo_app.data.readers.table_files import read_table
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.data.scoring_data import scoring_data
 
 COLUMNS = patients(40, ward=["süd", "north", "east"], age=[40, 51, None])
 WRITERS = {

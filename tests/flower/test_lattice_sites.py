@@ -161,7 +161,8 @@ def test_a_given_start_travels_once_to_each_site(make_grid, on_grid, sites):
 def test_a_site_that_builds_another_start_is_sent_the_servers(
     make_grid, on_grid, sites, monkeypatch
 ):
-    from fedmoo_app.client import host, light
+    from fedmoo_app.client import host
+    from fedmoo_app.client.site import light
 
     clean, build = on_grid(make_grid(sites), CONFIG).summary, host.DeltaDecoder
     for module in (host, light):

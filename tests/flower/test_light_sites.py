@@ -17,7 +17,7 @@ from fedmoo_app.flower import session, wire
 from fedmoo_app.flower.messages import Greeting, ReplyMessage
 from fedmoo_app.kernels.matching import match_architecture
 from fedmoo_app.kernels.stacked import architecture_of
-from fedmoo_app.tasks.stacks import STACKS
+from fedmoo_app.tasks.networks.stacks import STACKS
 
 CHOICES = {
     "optimizer": ["sgd", "adam", "adamw"],

@@ -12,8 +12,8 @@ import fedmoo_app
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.downloads import ModelFiles
-from fedmoo_app.client.kept_state import KeptState
-from fedmoo_app.client.site_data import options_at
+from fedmoo_app.client.site.data import options_at
+from fedmoo_app.client.site.kept_state import KeptState
 from fedmoo_app.codecs.deltas import LatticePoint, Origin
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import wire

@@ -7,8 +7,8 @@ from three_sites import CONFIG, EAST, NORTH, WEST, failures, rounds
 
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.client.site import Site
-from fedmoo_app.data.agreement import Agreement, federate
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.data.sites.agreement import Agreement, federate
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.records.design_point import Complexity

@@ -13,7 +13,7 @@ from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.settings import parse_settings
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 def answer():

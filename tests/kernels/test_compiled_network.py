@@ -9,7 +9,7 @@ from torch import nn
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.kernels import compile_network
-from fedmoo_app.tasks.models import cnn, lenet, mlp
+from fedmoo_app.tasks.networks.models import cnn, lenet, mlp
 
 
 def unusual(shape, classes):

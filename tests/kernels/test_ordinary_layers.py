@@ -16,7 +16,7 @@ from fedmoo_app.kernels.matching import match_architecture
 from fedmoo_app.kernels.runtime import CompiledNetwork
 from fedmoo_app.kernels.wide_product import multiply
 from fedmoo_app.protocol.descent import Descent, Stretch
-from fedmoo_app.tasks.resnet import Residual
+from fedmoo_app.tasks.networks.resnet import Residual
 
 
 def residual():

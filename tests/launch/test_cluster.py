@@ -6,7 +6,7 @@ import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.launch.isolation import require_reachable_cluster
 from fedmoo_app.launch.ray_pool import train_on_ray
-from fedmoo_app.runs.sweep import run_sweep
+from fedmoo_app.runs.sweeps.sweep import run_sweep
 from fedmoo_app.settings import parse_settings
 
 

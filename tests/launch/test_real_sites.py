@@ -22,8 +22,8 @@ from harness import DEFAULT_HOST
 
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.log import silent
-from fedmoo_app.client.site import Site
-from fedmoo_app.data.agreement import Agreement, federate
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.data.sites.agreement import Agreement, federate
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.launch.superlink import free_port, supervised
 from fedmoo_app.records.site_config import parse_site_config

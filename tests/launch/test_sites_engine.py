@@ -19,7 +19,7 @@ from fedmoo_app import client_app, server_app
 from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
-from fedmoo_app.client.site import Site
+from fedmoo_app.client.site.site import Site
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.launch import sites_engine
 from fedmoo_app.launch.keys import KeyFolder

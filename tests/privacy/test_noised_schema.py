@@ -13,7 +13,7 @@ from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import BINS, as_one_unit, noised
 from fedmoo_app.protocol.statistics import Answer, Channel, Query
 from fedmoo_app.runs.federations import simulated
-from fedmoo_app.runs.model_file import description_in
+from fedmoo_app.runs.saved.model_file import description_in
 
 PRIVATE = {"privacy": "sample", "epsilon": 4, "privacy_seed": "1"}
 

@@ -9,7 +9,7 @@ from PIL import Image
 from table_files import loaded, site
 
 from fedmoo_app import FedmooError
-from fedmoo_app.client.site_terms import check_terms
+from fedmoo_app.client.site.terms import check_terms
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.data_settings import data_settings

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from fedmoo_app import FedmooError
-from fedmoo_app.client import light
-from fedmoo_app.client.kept_state import KeptState
+from fedmoo_app.client.site import light
+from fedmoo_app.client.site.kept_state import KeptState
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.flower import site_node
 from fedmoo_app.flower.messages import Greeting, Introduction

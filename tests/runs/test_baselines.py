@@ -7,7 +7,7 @@ from patients import hospitals, patients, save_patients
 import fedmoo_app
 from fedmoo_app.client.baseline import chosen_round
 from fedmoo_app.client.trainer import Trainer
-from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.settings import parse_settings
 
 ON_SITES = {"n-ac": 3, "n-sc": 3, "num-server-rounds": 5, "device": "cpu", "baselines": True}

@@ -16,12 +16,12 @@ from fedmoo_app.cli.main import app
 from fedmoo_app.records.checksum import is_intact, with_checksum
 from fedmoo_app.report.files import save_figures
 from fedmoo_app.report.page import Page, Section, Table
-from fedmoo_app.runs import own_models
-from fedmoo_app.runs.design_point import train_point
+from fedmoo_app.runs.saved import own_models
+from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.server import client_states
 from fedmoo_app.server.server import Server
 from fedmoo_app.settings import parse_settings
-from fedmoo_app.stages.privacy.journal import Turns
+from fedmoo_app.stages.privacy.journal import Journal
 
 RELEASES = Path(__file__).parents[1] / "release"
 SMALL = {"model": "mlp", "num-partitions": 3, "n-ac": 3, "n-sc": 3, "num-server-rounds": 3}
@@ -162,12 +162,12 @@ def test_a_checkpoint_whose_array_has_another_type_is_damaged(run):
 @pytest.mark.parametrize(("old", "new"), [(b"7.5", b"7.6"), (b"\n[0,1]", b""), (b"[1]", b"[x]")])
 def test_a_damaged_privacy_log_is_refused_and_a_torn_one_is_not(tmp_path, old, new):
     def resumed():
-        turns = Turns(2)
+        turns = Journal(2)
         turns.restore(first.state())
         turns.keep_in(log)
         return turns
 
-    (first := Turns(2)).keep_in(log := tmp_path / "privacy.log")
+    (first := Journal(2)).keep_in(log := tmp_path / "privacy.log")
     first.take([0, 1])
     first.note({"counts": [7.5]})
     first.take([1])

@@ -12,9 +12,9 @@ from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
-from fedmoo_app.runs.design_point import point_id
 from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.setup import set_up
+from fedmoo_app.runs.sweeps.design_point import point_id
 from fedmoo_app.settings import DEFAULTS, parse_settings
 from fedmoo_app.surrogate.paper.complexity import ceiling
 from fedmoo_app.surrogate.paper.fitting import load_surrogate

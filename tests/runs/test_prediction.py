@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import fedmoo_app
 from fedmoo_app.cli.main import app
-from fedmoo_app.data.new_data import new_data
-from fedmoo_app.runs.prediction import as_text
+from fedmoo_app.data.prediction.new_data import new_data
+from fedmoo_app.runs.saved.prediction import as_text
 
 FEW = {"num_partitions": 2, "n_ac": 2, "n_sc": 2, "num_server_rounds": 8, "device": "cpu"}
 

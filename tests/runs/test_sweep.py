@@ -12,9 +12,9 @@ from filelock import FileLock
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.launch.ray_pool import train_on_ray
 from fedmoo_app.records.point_log import read_log, resume_log
-from fedmoo_app.runs.design_point import train_point
-from fedmoo_app.runs.sweep import run_sweep
-from fedmoo_app.runs.sweep_file import read_sweep
+from fedmoo_app.runs.sweeps.design_point import train_point
+from fedmoo_app.runs.sweeps.sweep import run_sweep
+from fedmoo_app.runs.sweeps.sweep_file import read_sweep
 from fedmoo_app.settings import parse_settings
 
 EXPERIMENTS = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))

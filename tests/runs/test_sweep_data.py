@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.sweeps import sweep_tables
-from fedmoo_app.runs.design_point import point_id, settings_id, train_point
-from fedmoo_app.runs.sweep import run_sweep
+from fedmoo_app.runs.sweeps.design_point import point_id, settings_id, train_point
+from fedmoo_app.runs.sweeps.sweep import run_sweep
 from fedmoo_app.settings import parse_settings
 
 KEYS = {"num-partitions": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 3, "task": "regression"}

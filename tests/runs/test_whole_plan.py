@@ -14,7 +14,7 @@ import fedmoo_app
 from fedmoo_app import SettingError, server_app
 from fedmoo_app.cli.main import app
 from fedmoo_app.launch.local_sites import split_into_sites
-from fedmoo_app.runs.design_point import point_id, train_point
+from fedmoo_app.runs.sweeps.design_point import point_id, train_point
 from fedmoo_app.settings import DEFAULTS, parse_settings
 
 DIGITS = {"plan-scope": "all", "budget-mb": 0.15, "device": "cpu", "compute-limit": 0.15}

@@ -185,7 +185,7 @@ class TestASiteWithAnotherBase:
     def test_pays_each_time_if_it_cannot_keep_them(self, federate, monkeypatch):
         next(user_code.BUILDS)
         alike, _, _ = federate(user_code.Adapted)
-        monkeypatch.setattr("fedmoo_app.client.frozen_file.FrozenFile.read", lambda _: None)
+        monkeypatch.setattr("fedmoo_app.client.site.frozen_file.FrozenFile.read", lambda _: None)
         summary, sent, _ = federate(user_code.unrepeatable)
         assert len(sent) == 4
         assert summary["cost"]["total_bytes"] == alike["cost"]["total_bytes"] + 4 * 4 * 4 * 16

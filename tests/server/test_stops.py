@@ -8,7 +8,7 @@ from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.server.replies import NOT_FINITE, in_client_order
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.stops import Health
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 @pytest.mark.parametrize("downlink_codec", ["float32", "dither:3"])

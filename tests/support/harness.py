@@ -12,9 +12,9 @@ from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.build import build_backend
 from fedmoo_app.client.host import ClientHost
 from fedmoo_app.codecs.deltas import Delta, Origin
-from fedmoo_app.data.client_costs import load_costs
-from fedmoo_app.data.federation import Roster, simulate
-from fedmoo_app.data.partitions import is_iid
+from fedmoo_app.data.clients.costs import load_costs
+from fedmoo_app.data.clients.federation import Roster, simulate
+from fedmoo_app.data.clients.partitions import is_iid
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
@@ -27,8 +27,8 @@ from fedmoo_app.stages import client_stages
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import UpdatePath
-from fedmoo_app.tasks.blueprint import Blueprint
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.networks.blueprint import Blueprint
 
 SMALL = {
     "num-partitions": 8,

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import simulated
 
-from fedmoo_app.client.site import Site
-from fedmoo_app.data.agreement import federate
+from fedmoo_app.client.site.site import Site
+from fedmoo_app.data.sites.agreement import federate
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.site_config import parse_site_config
 from fedmoo_app.runs.data_settings import data_settings

@@ -3,7 +3,7 @@ import pytest
 import torch
 from harness import classification
 
-from fedmoo_app.tasks.tally import Tally
+from fedmoo_app.tasks.metrics.tally import Tally
 
 
 def test_f1_averages_over_the_classes_in_the_labels():

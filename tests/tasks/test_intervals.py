@@ -6,7 +6,7 @@ import torch
 from harness import classification
 from scipy.stats import binomtest
 
-from fedmoo_app.tasks.intervals import auc_interval, wilson
+from fedmoo_app.tasks.metrics.intervals import auc_interval, wilson
 
 
 @pytest.mark.parametrize(("right", "samples"), [(0, 5), (1, 1), (15, 16), (201, 254)])

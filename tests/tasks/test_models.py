@@ -18,7 +18,7 @@ def test_resnet18_is_torchvisions():
     import torch
     import torchvision
 
-    from fedmoo_app.tasks.models import resnet18
+    from fedmoo_app.tasks.networks.models import resnet18
 
     models, x = [], torch.randn(2, 3, 33, 33)
     for build in (

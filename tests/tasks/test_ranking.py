@@ -7,9 +7,9 @@ from harness import classification
 from scipy.special import logsumexp
 from sklearn import metrics
 
-from fedmoo_app.tasks.decision import Decision
-from fedmoo_app.tasks.ranking import MOST_COLUMNS, ranks_of, sealed
-from fedmoo_app.tasks.tally import total
+from fedmoo_app.tasks.metrics.decision import Decision
+from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS, ranks_of, sealed
+from fedmoo_app.tasks.metrics.tally import total
 
 SHAPES = {
     "usual": lambda z: z,

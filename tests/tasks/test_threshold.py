@@ -4,8 +4,8 @@ import torch
 from harness import classification
 from sklearn.metrics import roc_curve
 
-from fedmoo_app.tasks.decision import positive_class
-from fedmoo_app.tasks.threshold import ThresholdRule
+from fedmoo_app.tasks.metrics.decision import positive_class
+from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number, listed
-from fedmoo_app.data.identifiers import PERSONS_ID
 from fedmoo_app.data.readers import stacked_header
 from fedmoo_app.data.readers.cells import is_gap, normalise_name
 from fedmoo_app.data.readers.numerals import is_numeral
+from fedmoo_app.data.tables.identifiers import PERSONS_ID
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
 PROBED_ROWS = 100

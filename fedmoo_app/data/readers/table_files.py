@@ -31,7 +31,7 @@ from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.rows import Body
 from fedmoo_app.data.readers.tables import Columns, check_dropped
 from fedmoo_app.data.readers.text_files import TextFile
-from fedmoo_app.data.table_targets import (
+from fedmoo_app.data.tables.targets import (
     labelled_rows,
     private_targets,
     table_labels,

@@ -20,7 +20,7 @@ from fedmoo_app.data.readers.cells import (
     normalise_name,
 )
 from fedmoo_app.data.readers.header import Sought
-from fedmoo_app.data.typed_table import TypedTable
+from fedmoo_app.data.tables.typed_table import TypedTable
 
 _USUAL_LABELS = ("label", "labels", "fine_label")
 _PROBED_ROWS = 1000

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.federation import Federation
+from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.records.plan import Observation, Pilot, PilotRun
 from fedmoo_app.runs.clashes import refuse_unmet
 from fedmoo_app.runs.local import local_transport

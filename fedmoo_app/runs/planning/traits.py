@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.federation import Federation
-from fedmoo_app.data.partitions import site_rule
+from fedmoo_app.data.clients.federation import Federation
+from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.protocol.layout import Layout, Role
 from fedmoo_app.records.design_point import Complexity, Measurement
 from fedmoo_app.records.schema import ID_KINDS

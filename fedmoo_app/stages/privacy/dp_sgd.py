@@ -9,7 +9,7 @@ from torch import Tensor
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.norms import length_of
-from fedmoo_app.data.federation import ClientData
+from fedmoo_app.data.clients.federation import ClientData
 from fedmoo_app.privacy.clipping import deviations, shortened
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.protection import Noising

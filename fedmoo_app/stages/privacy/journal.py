@@ -14,7 +14,7 @@ from fedmoo_app.base.files import writing
 from fedmoo_app.records.checkpoint import State
 
 
-class Turns:
+class Journal:
     """The counts never fall, so that a round which is done again after a kill counts twice."""
 
     def __init__(self, clients: int) -> None:

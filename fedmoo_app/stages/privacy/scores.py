@@ -8,9 +8,13 @@ import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.statistics import ScoreQuery
-from fedmoo_app.stages.privacy.journal import Turns
-from fedmoo_app.tasks.decision import Decision
-from fedmoo_app.tasks.noised_scores import NoisedScores, cell_count, edges_for, noised_scores
+from fedmoo_app.tasks.metrics.decision import Decision
+from fedmoo_app.tasks.metrics.noised_scores import (
+    NoisedScores,
+    cell_count,
+    edges_for,
+    noised_scores,
+)
 
 # Of the budget in 1 / multiplier^2: the least and the most. Small data get the most.
 _SHARES = 0.005, 0.08
@@ -25,7 +29,7 @@ class ScoreRelease:
     So a model is scored once, however often its run is resumed.
     """
 
-    def __init__(self, budget_noise: float, sizes: Sequence[int], journal: Turns) -> None:
+    def __init__(self, budget_noise: float, sizes: Sequence[int], journal: Journal) -> None:
         """`budget_noise` is the multiplier of one Gaussian step that spends all of epsilon."""
         self._samples, self._sites = _TEST_SAMPLES_A_TRAINING_SAMPLE * sum(sizes), len(sizes)
         share = (_MARGIN * budget_noise * math.sqrt(len(sizes)) / self._samples) ** 2

@@ -14,7 +14,7 @@ from pydantic import Field
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.keys import Keys, Topic, declared_keys, key
 from fedmoo_app.base.notes import tell_once
-from fedmoo_app.data.federation import Federation, most_credible
+from fedmoo_app.data.clients.federation import Federation, most_credible
 from fedmoo_app.privacy.accounting import Accountant, noise_for_one_step
 from fedmoo_app.privacy.clipping import deviations, next_clip, shortened, usual_weight
 from fedmoo_app.privacy.randomness import secret_stream
@@ -32,7 +32,7 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.server.stage import Duties, Stateful
 from fedmoo_app.stages.base import Ban, Need, Run, Stage
 from fedmoo_app.stages.privacy.client import PrivateClient
-from fedmoo_app.stages.privacy.journal import Turns
+from fedmoo_app.stages.privacy.journal import Journal
 from fedmoo_app.stages.privacy.sampling import Poisson, SecretCosts
 from fedmoo_app.stages.privacy.scores import ScoreRelease
 from fedmoo_app.strategies.aggregators.base import Contribution
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from fedmoo_app.server.round_result import RoundResult
     from fedmoo_app.strategies.selectors.enrolment import Clients
     from fedmoo_app.tasks.base import Task
-    from fedmoo_app.tasks.decision import Decision
+    from fedmoo_app.tasks.metrics.decision import Decision
 
 
 _FIRST_CLIP = {"client": 0.3, "sample": 1.0}
@@ -146,7 +146,7 @@ class Privacy(Stage):
         )
         self.is_adaptive = clip == "adaptive" or (clip == "auto" and self.is_of_clients)
         self._clip = _FIRST_CLIP[terms.privacy] if isinstance(clip, str) else clip
-        self._schema, self.turns = federation.noised, Turns(len(enrolment.roster))
+        self._schema, self.turns = federation.noised, Journal(len(enrolment.roster))
         self.run = self._schema.run if self._schema else secrets.token_hex(12)
         self.has_exact_scores = has_exact_scores(terms.exact_scores, federation)
         self.scores: ScoreRelease | None = None
@@ -314,7 +314,7 @@ class Privacy(Stage):
         self._costs.charge(ledger, each)
         if is_broadcast:
             traffic.download.note_received(listeners)
-        traffic.resupply.settle(ledger, int(pool[ledger.costs.price[pool].argmax()]))
+        traffic.retransmission.settle(ledger, int(pool[ledger.costs.price[pool].argmax()]))
         return True
 
     def on_total(self, current: Round, total: Vector) -> Vector:

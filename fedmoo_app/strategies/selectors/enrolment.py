@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.client_costs import ClientCosts, Values
-from fedmoo_app.data.federation import Roster
-from fedmoo_app.data.spellings import matched
+from fedmoo_app.data.clients.costs import ClientCosts, Values
+from fedmoo_app.data.clients.federation import Roster
+from fedmoo_app.data.tables.spellings import matched
 from fedmoo_app.protocol.exchange import Closing
 from fedmoo_app.strategies.selectors.measured import Measured
 from fedmoo_app.strategies.update_path import UpdatePath

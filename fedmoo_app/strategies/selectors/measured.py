@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmoo_app.data.client_costs import ClientCosts, Values
+from fedmoo_app.data.clients.costs import ClientCosts, Values
 from fedmoo_app.records.checkpoint import State
 
 # No measurement is finer, so that none makes a site seem infinitely fast.

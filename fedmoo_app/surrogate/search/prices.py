@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.client_costs import ClientCosts
+from fedmoo_app.data.clients.costs import ClientCosts
 from fedmoo_app.strategies.selectors.cost_aware import FLOOR
 from fedmoo_app.surrogate.arrays import Floats
 

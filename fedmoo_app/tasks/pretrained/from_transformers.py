@@ -16,7 +16,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName, quiet_transformers
 from fedmoo_app.data.text import NO_TOKEN, takes_images, takes_text, token_ids, tokenizer_of
 from fedmoo_app.records.schema import ID_KINDS, Schema
-from fedmoo_app.tasks.calling import trying
+from fedmoo_app.tasks.networks.calling import trying
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
 from fedmoo_app.tasks.pretrained.images import ImageSteps, made_up_images
 from fedmoo_app.tasks.pretrained.pooling import pooled, pooling_of, save_pooling

@@ -1,0 +1,1 @@
+"""Which client holds which samples, and what each client costs."""

@@ -1,0 +1,1 @@
+"""New data for a saved model, read as its training data were."""

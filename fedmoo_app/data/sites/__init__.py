@@ -1,0 +1,1 @@
+"""What real sites disclose of their data, and how their schemas are compared and united."""

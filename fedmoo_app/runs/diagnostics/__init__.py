@@ -1,0 +1,1 @@
+"""The warnings and notes that a run gives before and after training."""

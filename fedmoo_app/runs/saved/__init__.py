@@ -1,0 +1,1 @@
+"""A run's models: writing, loading, predicting and exporting."""

@@ -1,0 +1,312 @@
+"""A finished run's model, with the preprocessing and the task that it was trained with."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from fedmoo_app.backends.rows import scored_at_once
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.files import reading, write_atomically
+from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.data.prediction.preprocessing import NewSamples, PathLike, Preprocessing
+from fedmoo_app.data.prediction.scoring_data import scoring_data
+from fedmoo_app.data.readers.cells import listed_names
+from fedmoo_app.data.tables.features import column_of
+from fedmoo_app.records.base import finite_only
+from fedmoo_app.records.checksum import with_checksum
+from fedmoo_app.records.run_folder import (
+    OWN_MODELS,
+    SUMMARY,
+    ModelDescription,
+    Summary,
+    finished_summary,
+)
+from fedmoo_app.runs.saved.export import export
+from fedmoo_app.runs.saved.model_file import blueprint_in, description_in, model_file, restored
+from fedmoo_app.runs.saved.own_models import own_tensors, untrained_layers
+from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.build import TASKS, build_task
+from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.metrics.decision import Decision
+from fedmoo_app.tasks.metrics.tally import total
+from fedmoo_app.tasks.networks.blueprint import Blueprint
+from fedmoo_app.tasks.networks.calling import channels_first, input_dtype, trying, with_batch_axis
+from fedmoo_app.tasks.networks.models import MODELS
+from fedmoo_app.tasks.trial import blaming, trial_inputs
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """`module` is a plain torch module in evaluation mode; `preprocess` makes its input."""
+
+    module: nn.Module
+    class_names: tuple[str, ...]
+    preprocessing: Preprocessing
+    label_column: str = "label"
+    task: Task | None = None
+    has_published_base: bool = False
+    # Of a model that would take a higher token id for 0.
+    highest_id: int | None = None
+    blueprint: Blueprint | None = None
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """A table model's inputs, in order; categories as "column=value"."""
+        return self.preprocessing.feature_names
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The columns that a task without classes predicts, in order."""
+        return self.preprocessing.schema.target_names
+
+    @property
+    def positive_class(self) -> str | None:
+        """Of two classes, the one that `predict` says above `threshold`."""
+        decision = self._task.decision
+        return self.class_names[decision.positive] if decision else None
+
+    @property
+    def threshold(self) -> float | None:
+        return self._task.decision.threshold if self._task.decision else None
+
+    def preprocess(self, samples: NewSamples) -> torch.Tensor:
+        """The module's input, from raw arrays, images, texts, a table, or their paths."""
+        return self._tensor(self._raw(samples))
+
+    def probabilities(self, samples: NewSamples) -> NDArray[np.float32]:
+        """N x K, in the order of `class_names` or of `target_names`."""
+        return np.asarray(self._joined(self._task.probabilities, samples))
+
+    def predict(self, samples: NewSamples) -> Any:
+        """A list of class names; or, for a task without classes, an array."""
+        predicted = self._joined(self._task.predictions, samples)
+        if self.class_names and predicted.ndim == 1 and predicted.dtype.kind == "i":
+            return [self.class_names[best] for best in predicted]
+        return predicted
+
+    def evaluate(
+        self,
+        data: PathLike,
+        *,
+        data_dir: str = "",
+        label_column: str = "",
+        site_folders: bool = False,
+    ) -> dict[str, Any]:
+        """Scores on the test split of any supported data, or on all samples if it has none."""
+        if inputs := {*listed_names(label_column)} & {*map(column_of, self.feature_names)}:
+            raise FedmooError(
+                f'"{min(inputs)}" is an input of the model, so it cannot be the label'
+            )
+        task, step = self._task, scored_at_once(self.preprocessing.schema)
+        found = scoring_data(
+            str(data), data_dir, label_column or self.label_column, site_folders, self.preprocessing
+        )
+        with torch.no_grad():
+            tallies = (
+                task.tally(self._outputs(raw), torch.tensor(targets, device=self._device))
+                for raw, targets in found.batches(step)
+            )
+            tally = total(tallies)
+        result: dict[str, Any] = {
+            "format": 1,
+            "data": str(data),
+            "scored": "test" if found.has_test else "all",
+            "samples": tally.samples,
+            "metric": task.main_metric,
+            **finite_only(task.scores(tally)),
+            **task.evidence(tally),
+            **task.decision_fields(),
+        }
+        if isinstance(task, Classification):
+            rows = zip(self.class_names, tally.sums["correct"], tally.sums["actual"], strict=True)
+            result["classes"] = {
+                name: {"samples": actual, "accuracy": correct / actual}
+                for name, correct, actual in rows
+                if actual
+            }
+        return result | {"notes": list(dict.fromkeys(found.notes))}
+
+    def export(self, folder: PathLike) -> Path:
+        """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
+        written = export(self.module, self._task, folder, self.has_published_base, self.blueprint)
+        # By these, `init-from` notices a damaged export.
+        for file in sorted(written.rglob("*.safetensors")):
+            with reading(file):
+                write_atomically(file, with_checksum(file.read_bytes()))
+        return written
+
+    @cached_property
+    def _task(self) -> Task:
+        return self.task or Classification(self.preprocessing.schema)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    @cached_property
+    def _input_dtype(self) -> torch.dtype:
+        trial = channels_first(trial_inputs(self.preprocessing.schema))
+        return input_dtype(self.module, trial.to(self._device))
+
+    def _raw(self, samples: NewSamples) -> np.ndarray:
+        notes: list[str] = []
+        raw = self.preprocessing.raw(self.preprocessing.inputs_of(samples), notes)
+        for note in notes:
+            tell_once(f"Note: {note}.")
+        return raw
+
+    def _tensor(self, raw: np.ndarray) -> torch.Tensor:
+        x = channels_first(torch.from_numpy(self.preprocessing.standardised(raw)))
+        return x.to(self._input_dtype)
+
+    def _outputs(self, raw: np.ndarray) -> Any:
+        try:
+            if self.highest_id is not None and raw.max() > self.highest_id:
+                raise IndexError
+            returned = self.module(self._tensor(raw).to(self._device))
+        except IndexError as error:
+            if self.preprocessing.schema.input_kind != "tokens":
+                raise
+            ids = f"{raw.min()} to {raw.max()}"
+            raise FedmooError(f"the model does not know all token ids from {ids}") from error
+        return with_batch_axis(self._task.read(returned), len(raw))
+
+    def _batches(self, raw: np.ndarray) -> Iterator[Any]:
+        step = scored_at_once(self.preprocessing.schema)
+        return (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
+
+    @torch.no_grad()
+    def _joined(self, of_outputs: Callable[[Any], torch.Tensor], samples: NewSamples) -> Any:
+        batches = self._batches(self._raw(samples))
+        return torch.cat([of_outputs(outputs).cpu() for outputs in batches]).numpy()
+
+    @torch.no_grad()
+    def _answers(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Predictions, and probabilities if the task has any, from one pass."""
+        predicted, chances = [], []
+        for outputs in self._batches(raw):
+            predicted.append(self._task.predictions(outputs).cpu())
+            with suppress(FedmooError):
+                chances.append(self._task.probabilities(outputs).cpu())
+        return torch.cat(predicted).numpy(), torch.cat(chances).numpy() if chances else None
+
+
+def load_model(
+    run_folder: PathLike,
+    *,
+    client: str | int | None = None,
+    model: str = "",
+    task: str = "",
+    **table_keys: str | int,
+) -> SavedModel:
+    """Load the model of a run folder, or a `model.safetensors` file.
+
+    With `client`, it is that client's own model, of a run that set `personalise`.
+
+    `table_keys`, such as `encoding`, say how new tables are read where that differs from the run.
+
+    A run with a `module:factory` model or a `module:Name` task needs that reference again,
+    because importing it runs code, and a file must not decide which.
+    """
+    file = model_file(run_folder)
+    description = description_in(file)
+    if description is None and file.parent.name == OWN_MODELS:
+        raise FedmooError(f"{file} is only a part of a model; load the run, and name the client")
+    if description is None:
+        raise FedmooError(f"{file} is damaged, or was not saved by fedmoo")
+    if client is None:
+        _refuse_untrained(file, description)
+    _refuse_unnamed_code(file, description, model, task)
+    model, schema = model or description.model, description.changed()
+    built = build_task(task or description.task, schema)
+    blueprint = blueprint_in(file, description, model, built.outputs)
+    model = blueprint.model
+    module = restored(file, description, model, built.outputs)
+    if client is not None:
+        try:
+            unknown = module.load_state_dict(own_tensors(file, str(client)), False).unexpected_keys
+        except RuntimeError as error:
+            unknown = [error]
+        if unknown:
+            raise FedmooError(f"the own model of client {client!r} does not fit {file}")
+    # In format 1 every model's outputs counted as logits.
+    if description.format > 1:
+        x = channels_first(trial_inputs(schema))
+        with blaming("model", model, description.model), trying(module), torch.enable_grad():
+            built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
+    if built.decision and description.positive_class is not None:
+        positive = schema.class_names.index(description.positive_class)
+        built = built.deciding(
+            Decision(positive, description.threshold, description.threshold_log_odds)
+        )
+    column = description.label_column or _label_column(file, built)
+    keys = description.table.for_new_files(table_keys)
+    preprocessing = Preprocessing(
+        schema,
+        model if ModelName.parse(model) else "",
+        keys,
+        column,
+        description.has_second_rules,
+        has_first_image_rules=description.format == 1 or description.has_first_image_rules,
+        masks_labels=description.task == "multilabel" and not description.has_second_rules,
+        has_noised_schema=description.has_noised_schema,
+    )
+    is_published = bool(description.base_digest)
+    is_bounded = schema.input_kind == "tokens" and model in MODELS
+    highest = schema.vocabulary - 1 if is_bounded and not description.takes_unknown_ids else None
+    return SavedModel(
+        module, schema.class_names, preprocessing, column, built, is_published, highest, blueprint
+    )
+
+
+def _refuse_untrained(file: Path, description: ModelDescription) -> None:
+    if not (layers := untrained_layers(file, description)):
+        return
+    problem = (
+        f"{file} has untrained layers, since under personalise={layers} each client trains its own"
+    )
+    if finished_summary(file.parent):
+        raise FedmooError(
+            f"{problem}. Name a client: --client NAME on the command line, or client=NAME in "
+            "load_model"
+        )
+    remedy = "Resume its run until it finishes, and then name the run's folder and a client"
+    # What an earlier release left of an unfinished run has no other model, and must still open.
+    if description.format >= 3:
+        raise FedmooError(f"{problem}. {remedy}")
+    tell_once(f"Warning: {problem}, so its answers mean little. {remedy}.")
+
+
+def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:
+    is_known = description.model in MODELS or ModelName.parse(description.model)
+    unnamed = {} if model or is_known else {"model": description.model}
+    unnamed |= {} if task or description.task in TASKS else {"task": description.task}
+    if unnamed:
+
+        def each(form: str, between: str) -> str:
+            return between.join(form.format(*pair) for pair in unnamed.items())
+
+        raise FedmooError(
+            f"{file} names {each('the {} {!r}', ' and ')}, and importing it runs its code. "
+            f"If you trust it, name it again: {each('--{} {!r}', ' ')} on the command line, "
+            f"or {each('{}={!r}', ', ')} in load_model"
+        )
+
+
+def _label_column(model_file: Path, task: Task) -> str:
+    """The label column that the run was given, as far as the model or its summary tells."""
+    if task.schema.target_names:
+        return ",".join(task.schema.target_names)
+    try:
+        return str(Summary.load(model_file.with_name(SUMMARY)).config["label-column"])
+    except (FedmooError, KeyError):
+        return "label"

@@ -1,0 +1,1 @@
+"""Many runs from one file, each stored as a design point."""

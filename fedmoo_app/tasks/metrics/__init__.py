@@ -1,0 +1,1 @@
+"""Scores as sums that merge, with their intervals and thresholds."""

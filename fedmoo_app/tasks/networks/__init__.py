@@ -1,0 +1,1 @@
+"""The built-in models, and how any torch model is built, called and made trainable."""
