@@ -69,6 +69,16 @@ TIMING = [
 ]
 
 
+# Each seed draws until a run trains.
+MOST_REFUSALS = 20
+
+
+def draw(rng):
+    drawn = {key: rng.choice(OPTIONS[key]) for key in rng.sample(sorted(OPTIONS), 5)}
+    drawn |= rng.choice(TIMING)
+    return drawn | ({"epsilon": 50, "privacy-seed": "1"} if "privacy" in drawn else {})
+
+
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
     path, y = tmp_path_factory.mktemp("data") / "images.npz", np.arange(300) % 3
@@ -78,25 +88,27 @@ def images(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEDMOO_DRAWS", "16"))))
-def test_a_draw_trains_and_resumes_or_is_refused(
+def test_draws_are_refused_until_one_trains_and_resumes(
     make_grid, on_grid, monkeypatch, tmp_path, images, seed
 ):
-    rng, folder = random.Random(seed), tmp_path / "run"
-    drawn = {key: rng.choice(OPTIONS[key]) for key in rng.sample(sorted(OPTIONS), 5)}
-    drawn |= rng.choice(TIMING)
-    drawn |= {"epsilon": 50, "privacy-seed": "1"} if "privacy" in drawn else {}
-    config, nodes = BASE | {"dataset": images} | drawn, 2
-    print(drawn)
-    try:
-        if seed % 4 == 3:
-            settings, sites = split_into_sites(parse_settings(config), 6, tmp_path / "sites")
-            config = settings.as_config()
-            nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
-        whole = on_grid(make_grid(nodes), config | {"output-dir": str(folder)}).summary
-    except fedmoo_app.FedmooError as refusal:
-        assert not list(folder.glob("*")) and any(key in str(refusal) for key in drawn)
-        print("refused:", refusal)
-        return
+    rng = random.Random(seed)
+    for attempt in range(MOST_REFUSALS):
+        drawn, folder = draw(rng), tmp_path / f"run-{attempt}"
+        config, nodes = BASE | {"dataset": images} | drawn, 2
+        print(drawn)
+        try:
+            if seed % 4 == 3:
+                place = tmp_path / f"sites-{attempt}"
+                settings, sites = split_into_sites(parse_settings(config), 6, place)
+                config = settings.as_config()
+                nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
+            whole = on_grid(make_grid(nodes), config | {"output-dir": str(folder)}).summary
+            break
+        except fedmoo_app.FedmooError as refusal:
+            assert not list(folder.glob("*")) and any(key in str(refusal) for key in drawn)
+            print("refused:", refusal)
+    else:
+        pytest.fail(f"{MOST_REFUSALS} draws in a row were refused")
     config |= {"output-dir": str(tmp_path / "broken"), "resume": True}
 
     def go_on():

@@ -35,7 +35,6 @@ def test_without_the_extra(monkeypatch):
 
 
 def test_a_hugging_face_table(tmp_path):
-    pytest.importorskip("datasets")
     (tmp_path / "d").mkdir()
     (tmp_path / "d/train.csv").write_text("x,kind,label\n1.5,p,a\n2.5,q,b\n")
     (tmp_path / "d/test.csv").write_text("x,kind,label\n3.5,q,b\n")
@@ -45,7 +44,6 @@ def test_a_hugging_face_table(tmp_path):
 
 
 def test_a_local_folder_is_read_as_it_now_is(tmp_path):
-    pytest.importorskip("datasets")
     (tmp_path / "d").mkdir()
     for value in (1, 2):
         (tmp_path / "d/train.csv").write_text("x,label\n" + f"{value},a\n{value},b\n" * 3)
@@ -54,7 +52,6 @@ def test_a_local_folder_is_read_as_it_now_is(tmp_path):
 
 
 def test_hugging_face_images(tmp_path):
-    pytest.importorskip("datasets")
     for shade, name in enumerate(["ant", "bee"]):
         (tmp_path / "d/train" / name).mkdir(parents=True)
         for number in range(5):
@@ -73,7 +70,6 @@ def test_hugging_face_images(tmp_path):
     ],
 )
 def test_local_test_sets_mirror_a_flower_partition(kind):
-    pytest.importorskip("flwr_datasets")
     for shard, again in zip(shards(kind), shards(kind), strict=True):
         (label,) = set(LABELS[shard.train])
         assert len(shard.train) == 20 and LABELS[shard.test].tolist() == [label] * 10
@@ -81,7 +77,6 @@ def test_local_test_sets_mirror_a_flower_partition(kind):
 
 
 def test_flower_partitioners_that_cannot_work():
-    pytest.importorskip("flwr_datasets")
     assert [len(s.train) for s in shards("flwr:SizePartitioner:partition_sizes=[5,10,25,40]")] == [
         5,
         10,

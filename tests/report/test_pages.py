@@ -223,7 +223,8 @@ def test_tensorboard_is_refused_before_training_without_its_extra(tmp_path, monk
 
 
 def test_tensorboard_gets_each_round_once_across_a_resume(tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing import event_accumulator as events
+
     config = SMALL | {"tensorboard": True, "output-dir": tmp_path}
     fedmoo_app.run(config, num_server_rounds=2, log=silent)
     summary = fedmoo_app.run(config, resume=True, log=silent)

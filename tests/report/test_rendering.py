@@ -165,6 +165,7 @@ def test_flowers_bundle_can_write_a_report(tmp_path, is_staged):
 
 
 def test_the_wheel_has_the_templates():
-    wheel = pytest.importorskip("hatchling.builders.wheel")
+    from hatchling.builders import wheel
+
     files = wheel.WheelBuilder(str(ROOT)).recurse_included_files()
     assert {Path(each.distribution_path).as_posix() for each in files} > SHIPPED

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.statistics import ScoreQuery
+from fedmoo_app.stages.privacy.journal import Journal
 from fedmoo_app.tasks.metrics.decision import Decision
 from fedmoo_app.tasks.metrics.noised_scores import (
     NoisedScores,
