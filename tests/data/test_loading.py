@@ -295,7 +295,8 @@ def test_parquet_without_images_or_cut_short(tmp_path):
 def test_loading_does_not_import_torch(tmp_path):
     write_idx(tmp_path)
     script = (
-        "import sys; from fedmoo_app.data import loading, partitions;"
+        "import sys; from fedmoo_app.data import loading;"
+        "import fedmoo_app.data.clients.partitions;"
         "loading.load_dataset('mnist', '.'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -88,7 +88,9 @@ ask = lambda content, kind: app(Message(wire.pack(content), 2, kind), context).c
 assert wire.unpack(messages.Introduction, ask(greeting, "query")).card
 (reply,) = wire.unpack(messages.ReplyMessage, ask(order, "train")).replies
 heavy = {"torch", "sklearn", "scipy", "ray", "xgboost", "deap", "matplotlib"}
-heavy.add("fedmoo_app.surrogate")
+# Of the planner, it loads only the declarations of its keys.
+heavy |= {name for name in sys.modules if name.startswith("fedmoo_app.surrogate.")}
+heavy.remove("fedmoo_app.surrogate.keys")
 print(reply.update.tobytes().hex(), *heavy & set(sys.modules))
 """
 

@@ -144,7 +144,7 @@ def test_bad_input_stops_before_flower_starts(
 
 
 def test_a_split_federation_resumes_and_leaves_no_copies(
-    make_grid, on_grid, small, tmp_path, monkeypatch
+    make_grid, on_grid, small, tmp_path, tmp_path_factory, monkeypatch
 ):
     @contextlib.contextmanager
     def fake_federation(scratch, directory, sites):
@@ -157,6 +157,8 @@ def test_a_split_federation_resumes_and_leaves_no_copies(
 
     monkeypatch.setattr(sites_engine, "local_federation", fake_federation)
     monkeypatch.setattr(sites_engine, "stream_run", fake_run)
+    # Other workers write into the shared cache meanwhile.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
     def run(**config):
         settings = parse_settings({**small, "n-ac": 3, "n-sc": 2, **config})

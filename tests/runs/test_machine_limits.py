@@ -100,7 +100,7 @@ def too_large_for_torch(*_, **__):
     ("place", "allocate", "message"),
     [
         ("data.loading.load_cached", too_large, r'dataset="digits": does not fit in .* memory'),
-        ("data.federation.partition", too_large, "ran out of memory"),
+        ("data.clients.federation.partition", too_large, "ran out of memory"),
         ("server.model.Samples", too_large_for_torch, "ran out of memory"),
     ],
 )

@@ -89,7 +89,7 @@ def test_the_control_variate_goes_through_the_codec_and_stays_the_clients_mean(t
     np.testing.assert_allclose(
         np.sum(memories, 0) / len(pool), state["memories"]["mean"], atol=1e-6
     )
-    sent = run.exchanges[-2][0].mean.nbytes
+    sent = run.exchanges[-2][0].message_bytes
     assert sent == run.weights.nbytes if codec == "float32" else sent < run.weights.nbytes / 6
 
 
@@ -102,7 +102,7 @@ def test_only_the_clients_that_train_pay_for_it(train, downlink):
     )
     request = corrected.exchanges[3][0]
     idle = [client for client, work in request.work.items() if Work.TRAIN not in work]
-    assert request.only(idle).mean is None
+    assert request.message_bytes and not request.only(idle).message_bytes
 
 
 def test_a_paced_run_counts_it(train):

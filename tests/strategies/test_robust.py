@@ -96,7 +96,7 @@ def test_a_plan_gives_it_a_cohort_to_outvote_with(fit):
         ({"aggregator": "trimmed:0.05"}, "n-sc=10: is too few .* n-sc=20"),
         ({"aggregator": "trimmed:0.5"}, "below 0.5"),
         ({"aggregator": "median", "correction": "scaffold"}, "a hostile client could steer it"),
-        ({"norm_bound": 1, "constraints": "worst-loss<=1"}, "would buy weight"),
+        ({"norm_bound": 1, "constraints": "worst-loss<=1"}, "steer it by what it claims"),
         ({"norm_bound": "mean"}, 'must be "median" or a number'),
         ({"attack": "flip"}, "not one of sign-flip"),
         ({"attack": "scale:20"}, "share of clients"),

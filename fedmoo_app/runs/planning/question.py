@@ -109,8 +109,8 @@ def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
 
 def _with_planned_codecs(question: Question, setup: Setup) -> Question:
     """The plan takes the lattice codec in each direction that the user left open."""
-    codecs = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
-    path = UpdatePath(CodecSettings(*codecs), setup.model.layout)
+    up, down = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
+    path = UpdatePath(CodecSettings(codec=up, downlink_codec=down), setup.model.layout)
     may_pace = question.given("pace-mb") != 0
     return replace(
         question,
