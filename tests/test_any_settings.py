@@ -14,6 +14,8 @@ import fedmoo_app
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 BASE = {
     **{"model": "mlp", "num-partitions": 6, "n-ac": 6, "n-sc": 3, "num-server-rounds": 4},
     **{"eval-every": 2, "learning-rate": 0.02, "reference-samples": 6, "device": "cpu"},

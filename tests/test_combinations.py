@@ -9,6 +9,8 @@ import fedmoo_app
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 CHOICES = {
     "criteria": ["l2:0.01", "proximal:0.1,l1", "reference:0.5", "rate,l2"],
     "scalarization": ["weighted-sum", "chebyshev"],

@@ -19,6 +19,8 @@ from fedmoo_app.launch import ray_pool, sites_engine
 from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.surrogate.search import counts, whole_run
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/how-to/*.md"))]
 # What a page takes to have happened before.

@@ -15,6 +15,8 @@ import fedmoo_app
 from fedmoo_app import FedmooError, Selector, SettingError
 from fedmoo_app.launch.superlink import private_superlink, scratch_folder
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 SMALL = {"model": "mlp", "n-ac": 6, "n-sc": 3, "num-server-rounds": 4, "device": "cpu"}

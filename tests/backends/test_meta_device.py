@@ -14,6 +14,8 @@ from fedmoo_app.client import host
 from fedmoo_app.protocol.exchange import Request, Work
 from fedmoo_app.runs.setup import set_up
 
+pytestmark = pytest.mark.slow
+
 _WEIGHTS = torch.ones(10)
 
 

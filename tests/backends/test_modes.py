@@ -10,6 +10,8 @@ from torch.nn import functional
 import fedmoo_app
 from fedmoo_app.backends.modes import Modes
 
+pytestmark = pytest.mark.slow
+
 IN_EVAL = [
     "backbone_in_eval",
     "frozen_backbone_all_in_eval",

@@ -13,6 +13,8 @@ from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.planning.question import traffic_of
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 CHOICES = {
     "downlink": ["broadcast", "selected", "selected"],
     "codec": ["float32", "dither:4", "fedpaq:4"],

@@ -12,6 +12,8 @@ from fedmoo_app.runs.federations import Sites, of_sites, simulated
 from fedmoo_app.runs.inspection import inspect
 from fedmoo_app.settings import parse_settings, run_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):

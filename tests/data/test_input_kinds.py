@@ -11,6 +11,8 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.text import MOST_TOKENS, token_ids
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 Y = np.arange(120) % 2
 TEXTS, MOODS = reviews(200)

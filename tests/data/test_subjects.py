@@ -17,6 +17,8 @@ from fedmoo_app.privacy.statistics import Statistics
 from fedmoo_app.protocol.statistics import Channel, Query
 from fedmoo_app.runs.federations import simulated
 
+pytestmark = pytest.mark.slow
+
 PRIVATE = {"privacy": "sample", "epsilon": 8, "privacy_seed": "1"}
 
 

@@ -16,6 +16,8 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.data.sites.agreement import Agreement
 from fedmoo_app.tasks.metrics.decision import positive_class
 
+pytestmark = pytest.mark.slow
+
 ILL, WELL = (
     ["Ill", "Ill", "Ill", "ill.", " \uff29LL\u200b"],
     ["Not ill", "Not ill", "not  ill.", "NotIll", "Not ill"],

@@ -14,6 +14,8 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.protocol.exchange import LATE
 
+pytestmark = pytest.mark.slow
+
 TWO = CONFIG | {"sites": 2, "n-ac": 2, "n-sc": 2}
 
 

@@ -13,6 +13,8 @@ from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.records.run_folder import read_rounds
 
+pytestmark = pytest.mark.slow
+
 CONFIG = {
     **{"model": "mlp", "n-ac": 3, "n-sc": 2, "num-server-rounds": 6, "device": "cpu"},
     **{"codec": "lattice", "downlink-codec": "lattice", "downlink": "selected"},

@@ -19,6 +19,8 @@ from fedmoo_app.kernels.matching import match_architecture
 from fedmoo_app.kernels.stacked import architecture_of
 from fedmoo_app.tasks.networks.stacks import STACKS
 
+pytestmark = pytest.mark.slow
+
 CHOICES = {
     "optimizer": ["sgd", "adam", "adamw"],
     "criteria": ["l2:0.01", "proximal:0.1,l1", ""],

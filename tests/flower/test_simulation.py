@@ -22,6 +22,8 @@ from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.selectors import SELECTORS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def local(small):

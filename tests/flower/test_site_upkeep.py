@@ -21,6 +21,8 @@ from fedmoo_app.flower.messages import Introduction
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.records.site_config import parse_site_config
 
+pytestmark = pytest.mark.slow
+
 RUN = {"model": "mlp", "sites": 2, "n-ac": 2, "n-sc": 2, "num-server-rounds": 3, "device": "cpu"}
 PRIVATE = {"privacy": "client", "epsilon": 100, "schema-from": "a.csv"}
 A, B = 100, 101

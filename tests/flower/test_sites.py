@@ -17,6 +17,8 @@ from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.surrogate.paper import complexity
 
+pytestmark = pytest.mark.slow
+
 
 def test_sites_with_different_classes_train_one_model(make_grid, on_grid, sites):
     grid = make_grid(sites)

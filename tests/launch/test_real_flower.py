@@ -17,6 +17,8 @@ from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.launch.isolation import offline_environment
 from fedmoo_app.launch.superlink import private_superlink, scratch_folder
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 OWN_CRITERION = """
 def smallness(model):

@@ -16,6 +16,8 @@ from fedmoo_app.launch import checks, supernodes
 from fedmoo_app.launch.superlink import scratch_folder
 from fedmoo_app.records.site_config import parse_site_config
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 600
 # The server's side sends each node a message, and writes down the replies' errors.
 APP = """\

@@ -33,6 +33,8 @@ from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 1200
 CONFIG = {"model": "mlp", "device": "cpu", "batch-size": 8, "wait-timeout": PATIENCE}
 CLASSES = {"east": ["cat", "dog"], "north": ["dog", "emu"], "west": ["cat", "emu"]}

@@ -10,6 +10,8 @@ from fedmoo_app.privacy.clipping import deviations
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.protection import Noising
 
+pytestmark = pytest.mark.slow
+
 
 def independent(noise, rate, steps, delta, near, statistics=None):
     mechanisms, counts = [PoissonSubsampledGaussianMechanism(rate, noise)], [steps]

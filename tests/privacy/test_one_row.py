@@ -23,6 +23,8 @@ from fedmoo_app.runs import federations
 from fedmoo_app.stages.privacy.dp_sgd import PrivateSgd
 from fedmoo_app.stages.privacy.stage import Privacy
 
+pytestmark = pytest.mark.slow
+
 RUN = {"epsilon": 8, "privacy-seed": "1", "num-server-rounds": 2, "device": "cpu", "clip": 0.5}
 RUN |= {"batch-size": 1000, "num-partitions": 2, "n-ac": 2, "n-sc": 2, "privacy": "sample"}
 CHANGES = [

@@ -15,6 +15,8 @@ from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import Introduction, ReplyMessage
 
+pytestmark = pytest.mark.slow
+
 KINDS = [
     {"privacy": "client", "codec": "topk:0.5", "downlink-codec": "lattice"},
     {"privacy": "client", "secure-aggregation": True, "aggregator": "adam"},

@@ -19,6 +19,8 @@ from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.stages.masks.stage import SecureAggregation
 from fedmoo_app.stages.privacy.stage import Privacy
 
+pytestmark = pytest.mark.slow
+
 RUN = {"model": "mlp", "num-server-rounds": 3, "n-ac": 4, "n-sc": 4, "sites": "4", "quorum": 1.0}
 PRIVATE = RUN | {"privacy": "sample", "epsilon": 2}
 

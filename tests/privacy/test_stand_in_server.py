@@ -18,6 +18,8 @@ from fedmoo_app.protocol.exchange import Penalties, Work
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.protocol.statistics import Channel, Query, ScoreQuery
 
+pytestmark = pytest.mark.slow
+
 RUN = {"model": "mlp", "num-server-rounds": 1, "n-ac": 1, "n-sc": 1, "sites": "1"}
 PRIVATE = RUN | {"privacy": "sample", "epsilon": 4}
 TERMS = {"privacy": "sample", "max-epsilon": 5}

@@ -18,6 +18,8 @@ from fedmoo_app.records.checkpoint import read_state
 from fedmoo_app.stages.privacy import sampling
 from fedmoo_app.stages.privacy.stage import Privacy
 
+pytestmark = pytest.mark.slow
+
 SECRET = {"privacy": "client", "epsilon": 4, "privacy_seed": "1", "model": "mlp"}
 SECRET |= {"num_partitions": 60, "n_ac": 60, "n_sc": 6, "client_costs": "lognormal:1"}
 SITES = {"privacy": "sample", "epsilon": 4, "sites": "2", "n-ac": 2, "n-sc": 2, "batch-size": 100}

@@ -13,6 +13,8 @@ from safetensors.numpy import load_file
 
 import fedmoo_app
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parent / "ac60215"
 ANSWERS = json.loads((STORED / "answers.json").read_bytes())
 HALF_FINISHED = [name for name, answer in ANSWERS.items() if "resumed" in answer]

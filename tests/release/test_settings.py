@@ -7,6 +7,8 @@ import pytest
 
 import fedmoo_app
 
+pytestmark = pytest.mark.slow
+
 DEFAULTS = {
     "dataset": "digits",
     "data-dir": "",

@@ -8,6 +8,8 @@ import pytest
 
 import fedmoo_app
 
+pytestmark = pytest.mark.slow
+
 FINISHED = ["images", "table", "sites", "sites-budget"]
 INTERRUPTED = ["divfl", "oort", "frozen"]
 MODELS = [*(f"runs/{name}" for name in FINISHED + INTERRUPTED), "models/lenet.safetensors"]

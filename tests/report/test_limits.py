@@ -11,6 +11,8 @@ from fedmoo_app.report.metric import ACCURACY, Metric
 from fedmoo_app.report.page import Chart, Table
 from fedmoo_app.report.stored import read_run
 
+pytestmark = pytest.mark.slow
+
 
 def parts(summaries, title):
     page = compose([read_run(Path(each["folder"])) for each in summaries])

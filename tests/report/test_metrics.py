@@ -19,6 +19,8 @@ from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.report.stored import read_source
 from fedmoo_app.report.sweeps import sweep_tables
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[1] / "release" / "b08c6fd"
 R2, RMSE = Metric("r2"), Metric("rmse", higher_is_better=False)
 MARKUP = Metric("<b>a|*b*</b> $\\frac{1$")

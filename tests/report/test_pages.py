@@ -21,6 +21,8 @@ from fedmoo_app.report.page import Chart, Table
 from fedmoo_app.report.stored import Sweep, read_source
 from fedmoo_app.surrogate.paper.points import CORPUS
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model": "mlp", "n-ac": 4, "n-sc": 2, "num-server-rounds": 4, "device": "cpu"}
 NAMES = ["<b>R&D</b>", r"$\frac{1$", "=1+1", "_東京"]
 

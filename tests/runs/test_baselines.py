@@ -10,6 +10,8 @@ from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 ON_SITES = {"n-ac": 3, "n-sc": 3, "num-server-rounds": 5, "device": "cpu", "baselines": True}
 
 

@@ -14,6 +14,8 @@ from fedmoo_app.strategies.selectors.class_cover import smallest_cover
 from fedmoo_app.strategies.selectors.enrolment import Admission
 from fedmoo_app.strategies.selectors.uniform import Uniform
 
+pytestmark = pytest.mark.slow
+
 PAIRS = {"partition": "labels:2,8/4,9/1,6/3,7/0,5", "num_partitions": 5, "device": "cpu"}
 
 

@@ -23,6 +23,8 @@ from fedmoo_app.server.server import Server
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.stages.privacy.journal import Journal
 
+pytestmark = pytest.mark.slow
+
 RELEASES = Path(__file__).parents[1] / "release"
 SMALL = {"model": "mlp", "num-partitions": 3, "n-ac": 3, "n-sc": 3, "num-server-rounds": 3}
 SMALL |= {"device": "cpu", "eval-every": 1}

@@ -20,6 +20,8 @@ from fedmoo_app.server import client_states
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.tasks.classification import Classification
 
+pytestmark = pytest.mark.slow
+
 NORMED = "user_code:normed"
 KINDS = ["finetune:3", "ditto:0.1", "head", "batchnorm"]
 COMMON = {"model": NORMED, "n-ac": 3, "n-sc": 2, "num-server-rounds": 6, "device": "cpu"}

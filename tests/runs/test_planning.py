@@ -20,6 +20,8 @@ from fedmoo_app.surrogate.paper.complexity import ceiling
 from fedmoo_app.surrogate.paper.fitting import load_surrogate
 from fedmoo_app.surrogate.paper.points import read_points
 
+pytestmark = pytest.mark.slow
+
 
 def blobs(samples=400):
     rng = np.random.default_rng(0)

@@ -22,6 +22,8 @@ from fedmoo_app.strategies.aggregators import AGGREGATORS
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.selectors import SELECTORS
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "num-partitions": 8,
     "samples-per-client": 40,

@@ -3,6 +3,8 @@ import pytest
 
 import fedmoo_app
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(600, 2, 9))
 JOB = {"x": X, "y": X[:, 0] > 0, "task": "multilabel", "input_kind": "table", "num_partitions": 30}
 AUTO = {"n_ac": "auto", "n_sc": "auto"}

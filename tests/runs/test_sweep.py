@@ -17,6 +17,8 @@ from fedmoo_app.runs.sweeps.sweep import run_sweep
 from fedmoo_app.runs.sweeps.sweep_file import read_sweep
 from fedmoo_app.settings import parse_settings
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENTS = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
 LINE = '{"format":1,"id":"a","settings":{}}'
 

@@ -7,6 +7,8 @@ from tiny_models import reviews, text_model
 import fedmoo_app
 from fedmoo_app import FedmooError, SettingError
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 STILL = {"learning_rate": 1e-12, "num_server_rounds": 1}
 

@@ -17,6 +17,8 @@ from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.runs.sweeps.design_point import point_id, train_point
 from fedmoo_app.settings import DEFAULTS, parse_settings
 
+pytestmark = pytest.mark.slow
+
 DIGITS = {"plan-scope": "all", "budget-mb": 0.15, "device": "cpu", "compute-limit": 0.15}
 
 

@@ -18,6 +18,8 @@ from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.stages import correction
 
+pytestmark = pytest.mark.slow
+
 PAIRS = {"partition": "labels:3,8/0,6/1,9/2,4/5,7", "num_partitions": 5, "n_ac": 5, "n_sc": 5}
 
 

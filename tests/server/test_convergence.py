@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from harness import simulated
 
+pytestmark = pytest.mark.slow
+
 QUADRATIC = {
     "model": "user_code:location",
     "objectives": "user_code:half_square",

@@ -13,6 +13,8 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.exchange import Reply, Work
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 
+pytestmark = pytest.mark.slow
+
 LATTICE = {"codec": "lattice", "downlink_codec": "lattice", "downlink": "selected"}
 STEP = 2**-7
 FIXED = LATTICE | {"codec": "lattice:0.004", "downlink_codec": f"lattice:{STEP}"}

@@ -9,6 +9,8 @@ import pytest
 import fedmoo_app
 from fedmoo_app import SettingError
 
+pytestmark = pytest.mark.slow
+
 LATTICE = {"codec": "lattice", "downlink_codec": "lattice", "downlink": "selected"}
 JOB = LATTICE | {"num_partitions": 12, "n_ac": 12, "n_sc": 3, "eval_clients": 2, "model": "mlp"}
 PARAMETERS = 17226

@@ -14,6 +14,8 @@ from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.corrections import CORRECTIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 
+pytestmark = pytest.mark.slow
+
 METHODS = [
     *({"selector": name} for name in SELECTORS),
     *(

@@ -13,6 +13,8 @@ from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.surrogate.predictor import Forecast
 from fedmoo_app.surrogate.search.counts import CountSpace, Landscape
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def exhaustive(predictor):

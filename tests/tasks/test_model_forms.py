@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 import fedmoo_app
 from fedmoo_app import SettingError
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(200, 5))
 THREE, TWO = X[:, :3].argmax(axis=1), (X[:, 0] > 0) * 1
 

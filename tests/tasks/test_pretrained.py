@@ -19,6 +19,8 @@ from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
+pytestmark = pytest.mark.slow
+
 TEXTS, MOODS = reviews(120)
 IMAGES, COLOURS = pictures(60)
 QUICK = {"optimizer": "adamw", "learning_rate": 0.02, "num_server_rounds": 4, "batch_size": 8}

@@ -16,6 +16,8 @@ from fedmoo_app.data.text import tokenizer_of
 from fedmoo_app.tasks.pretrained.from_transformers import Sentences, Texts
 from fedmoo_app.tasks.pretrained.pooling import pooled
 
+pytestmark = pytest.mark.slow
+
 TEXTS, MOODS = reviews(40)
 IMAGES, COLOURS = pictures(24)
 SHORT = {"num_partitions": 2, "n_ac": 2, "n_sc": 2, "num_server_rounds": 1, "trainable": "head"}

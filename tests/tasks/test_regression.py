@@ -7,6 +7,8 @@ import fedmoo_app
 from fedmoo_app import FedmooError, Schema, SettingError
 from fedmoo_app.tasks.regression import Regression
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400, 4))
 PRICE, SHARE = 300_000 + 50_000 * X[:, 0], 0.5 + 0.001 * X[:, 1]

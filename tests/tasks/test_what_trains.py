@@ -18,6 +18,8 @@ from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.classification import Classification
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(80, 3))
 ROWS = {"x": X, "y": X[:, 0] > 0, "num_server_rounds": 2, "optimizer": "adam"}
 ROWS |= {"learning_rate": 0.05}
