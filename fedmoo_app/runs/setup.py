@@ -26,7 +26,7 @@ from fedmoo_app.server.server import Rules, Server
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages import STAGES
 from fedmoo_app.stages.base import Run
-from fedmoo_app.stages.deadline import Deadline, over_selected
+from fedmoo_app.stages.deadline import check_closing, over_selected
 from fedmoo_app.stages.privacy.sampling import private_selector
 from fedmoo_app.stages.privacy.stage import has_exact_scores
 from fedmoo_app.strategies.aggregators import build_aggregator
@@ -99,7 +99,7 @@ class Setup:
             # No selector would come to that pool by itself.
             is_enrolled = np.isin(np.arange(len(roster)), np.asarray(resumed_pool))
             admission = Admission(is_enrolled, is_enrolled)
-        asked, closing = over_selected(settings.pick(Deadline.Config), n_ac, n_sc)
+        asked, closing = over_selected(settings, n_ac, n_sc)
         enrolment = Enrolment(
             roster,
             costs,
@@ -119,6 +119,7 @@ class Setup:
         )
         self.admission.check_counts(n_ac, n_sc)
         selector = build_selector(settings.selector, enrolment)
+        check_closing(settings, selector, settings.selector)
         if not settings.privacy:
             return selector
         return private_selector(selector, settings.pick(Terms), self._stores_who_trained)

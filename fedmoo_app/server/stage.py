@@ -36,9 +36,9 @@ class Stateful(Protocol):
 class ServerStage:
     """Every hook does nothing by default. They are listed in the order in which a round calls them.
 
-    Stages are nested. On the way to the clients they act in the order of `STAGES`, and from
-    `on_reply` on they act in the reverse order. A round that does not count never reaches
-    `on_total`, so a stage changes its lasting state only there or later.
+    Stages are nested. They act in the order of `STAGES`, except in the hooks that take in replies,
+    which run in reverse: `close_final` and those named `on_*`. A round that does not count never
+    reaches `on_total`, so a stage changes its lasting state only there or later.
     """
 
     # In a checkpoint, and as the reason for a stop that the stage causes.

@@ -20,6 +20,7 @@ from fedmoo_app.stages.base import Need, Run, Stage
 
 if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
+    from fedmoo_app.strategies.selectors.base import Selector
 
 
 class DeadlineKeys(Keys):
@@ -49,6 +50,23 @@ def over_selected(config: DeadlineKeys, n_ac: int, n_sc: int) -> tuple[int, Clos
     return max(asked, n_sc), closing if any(closing) else None
 
 
+def check_closing(config: DeadlineKeys, selector: Selector, name: str) -> None:
+    """These clashes show only with the counts, so a site that joins late may cause one."""
+    enrolment = selector.enrolment
+    if not (closing := enrolment.closing):
+        return
+    if selector.demand(1).downloads > enrolment.n_sc:
+        problem = f"does not go with selector={name}, whose probes wait for everyone"
+        if closing.seconds:
+            raise SettingError("round-deadline", closing.seconds, problem, 0.0)
+        raise SettingError("over-select", config.over_select, problem, 1.0)
+    quickest = float(enrolment.round_seconds()[selector.pool].min())
+    knows_times = not (enrolment.roster.declared_costs or enrolment.measured)
+    if knows_times and 0 < closing.seconds < quickest:
+        problem = f"is less than the {quickest:.3g} s that the quickest client needs"
+        raise SettingError("round-deadline", closing.seconds, problem, rounded_up(2 * quickest))
+
+
 @dataclass
 class Deadline(Stage):
     """On real sites the transport stops waiting. Simulated clients are late in modelled time."""
@@ -60,19 +78,8 @@ class Deadline(Stage):
 
     @classmethod
     def build(cls, config: DeadlineKeys, run: Run) -> Self | None:
-        selector, enrolment = run.selector, run.selector.enrolment
-        if not (closing := enrolment.closing):
+        if not (closing := run.selector.enrolment.closing):
             return None
-        if selector.demand(1).downloads > enrolment.n_sc:
-            problem = "does not go with this selector, whose probes wait for everyone"
-            if closing.seconds:
-                raise SettingError("round-deadline", closing.seconds, problem, 0.0)
-            raise SettingError("over-select", config.over_select, problem, 1.0)
-        quickest = float(enrolment.round_seconds()[selector.pool].min())
-        knows_times = not (enrolment.roster.declared_costs or enrolment.measured)
-        if knows_times and 0 < closing.seconds < quickest:
-            problem = f"is less than the {quickest:.3g} s that the quickest client needs"
-            raise SettingError("round-deadline", closing.seconds, problem, rounded_up(2 * quickest))
         return cls(closing, run.model.has_data)
 
     @classmethod

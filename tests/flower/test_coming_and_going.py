@@ -94,6 +94,13 @@ def test_a_late_site_that_the_budget_cannot_pay_for_changes_nothing(make_grid, o
     assert run.summary["cost"]["total_bytes"] == spent["total_bytes"]
 
 
+def test_a_late_site_that_would_make_settings_clash_is_turned_away(make_grid, on_grid, sites):
+    config = TWO | {"selector": "power-of-choice", "n-sc": 1, "over-select": 2}
+    run = on_grid(with_arrival(make_grid, sites, sites[2]), config)
+    assert "is left out: over-select=2.0: does not go with selector=power-of-choice" in run.log
+    assert run.summary["n_ac"] == 2
+
+
 def test_a_harder_newcomer_is_no_plateau(make_grid, on_grid, sites, tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(400, 3)), rng.choice(["cat", "dog", "emu"], 400)
