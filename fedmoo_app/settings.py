@@ -127,11 +127,6 @@ class Settings(
         return bool(self.megabytes or self.budget_spend or self.budget_seconds)
 
     @property
-    def megabytes(self) -> float:
-        """The tighter of the two limits on bytes; 0 is none."""
-        return min(filter(None, (self.budget_mb, self.pace_mb)), default=0.0)
-
-    @property
     def is_planned(self) -> bool:
         return self.plan_scope == "all" or None in self.fixed_counts
 

@@ -1,6 +1,5 @@
 """The run-config keys that the server acts on: budgets, evaluation, stops, nodes and outputs."""
 
-import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -61,7 +60,8 @@ class Limits(Keys):
 
     @property
     def megabytes(self) -> float:
-        return min(self.budget_mb or math.inf, self.pace_mb or math.inf)
+        """The tighter of the two limits on bytes; 0 is none."""
+        return min(filter(None, (self.budget_mb, self.pace_mb)), default=0.0)
 
 
 class StopSettings(Keys):

@@ -39,7 +39,7 @@ class Room(NamedTuple):
 class Ledger:
     def __init__(self, limits: Limits, costs: ClientCosts) -> None:
         self.limits = limits
-        self.budget = limits.megabytes * MEGABYTE
+        self.budget = limits.megabytes * MEGABYTE or math.inf
         self.limits_costs = bool(limits.budget_spend or limits.budget_seconds)
         self.is_limited = self.budget < math.inf or self.limits_costs
         self.costs = costs

@@ -31,12 +31,8 @@ class Schedule(EvaluationKeys):
     def broadcasts(self) -> bool:
         return self.downlink == "broadcast"
 
-    @property
-    def scoring_rounds(self) -> int:
-        """How many rounds before the last `is_scored`."""
-        return self.scoring_rounds_from(1)
-
     def scoring_rounds_from(self, first: int) -> int:
+        """How many rounds from that one on, and before the last, are scored."""
         if not (self.clients_score and self.eval_every):
             return 0
         return (self.num_server_rounds - 1) // self.eval_every - max(
