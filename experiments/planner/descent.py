@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-JOB_COLUMNS = 14
+JOB_COLUMNS = 17
 
 
 class Tuning(NamedTuple):

@@ -25,9 +25,10 @@ from fedmoo_app.surrogate.probe.outside import sizes_of
 
 # Each has one family of images, and most have another.
 FOLDS = (
-    *(("mnist", "adult"), ("usps", "parkinsons"), ("digits", "har"), ("kannada", "heart")),
-    *(("notmnist", "tcga"), ("fashion", "cancer"), ("stl10", "diabetes"), ("eurosat", "sst2")),
-    *(("devanagari",), ("cifar",)),
+    *(("mnist", "adult"), ("usps", "parkinsons", "top"), ("digits", "har", "bc5cdr")),
+    *(("kannada", "heart", "california"), ("notmnist", "tcga", "shakespeare")),
+    *(("fashion", "cancer"), ("stl10", "diabetes", "diabetes130"), ("eurosat", "sst2")),
+    *(("devanagari", "covertype"), ("cifar", "synthetic")),
 )
 NO_ERRORS = {"score": (0, 0), "log_loss": (0, 0), "kept": (0, 0)}
 

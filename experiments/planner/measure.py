@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from evidence import RUNS, lines_of
+from evidence import RUNS, lines_of, stored_traits
 
 from fedmoo_app.base.errors import DivergenceError
 from fedmoo_app.base.log import silent
@@ -25,8 +25,8 @@ FEWEST_ROUNDS = 6
 
 
 class Scorer(Observer):
-    def __init__(self, server):
-        self._server, self.scores = server, []
+    def __init__(self, server, metric):
+        self._server, self._metric, self.scores = server, metric, []
         marks = {round(share * server.schedule.num_server_rounds) for share in SHARES_OF_THE_ROUNDS}
         self._averages = {
             (mark, decay): WeightAverage(decay)
@@ -41,17 +41,17 @@ class Scorer(Observer):
                 average.add(server.weights)
             if server.rounds == mark:
                 scores = server.model.test_scores(average.to_save(server.weights))
-                both = scores[server.model.task.main_metric], scores["loss"]
+                both = scores[self._metric], scores["loss"]
                 self.scores.append([mark, decay, *(float(f"{each:.4g}") for each in both)])
 
 
-def measured(job_config, design):
+def measured(job_config, metric, design):
     """`scores` has rows of round, decay, score and loss; a run that diverged has none."""
     torch.set_num_threads(1)
     settings = parse_settings(job_config | design | {"eval-every": 0, "eval-clients": 0})
     started = time.process_time()
     job = prepare(settings, silent)
-    scorer = Scorer(job.server)
+    scorer = Scorer(job.server, metric)
     try:
         with local_transport(settings, job.federation, cores=1) as transport:
             job.server.run(transport, scorer)
@@ -75,6 +75,7 @@ def measure_missing(runs, jobs):
     claims = Path("tasks", "claims")
     claims.mkdir(exist_ok=True)
     done = {(run["job"], run["run"]) for run in lines_of(RUNS)}
+    traits = stored_traits()
     for job, name, design in runs:
         claim = claims / f"{job}-{name}".replace("/", "-")
         if (job, name) in done or claim.exists():
@@ -82,6 +83,8 @@ def measure_missing(runs, jobs):
         claim.touch()
         design = design() if callable(design) else design
         record = {"format": 1, "job": job, "run": name, "settings": design}
-        line = json.dumps(record | measured(jobs[job], design), separators=(",", ":"))
+        line = json.dumps(
+            record | measured(jobs[job], traits[job].metric, design), separators=(",", ":")
+        )
         with RUNS.open("a") as file:
             file.write(line + "\n")

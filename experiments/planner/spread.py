@@ -1,6 +1,6 @@
 """The space-filling part of the evidence: Halton points over the planned keys, for every job.
 
-python experiments/planner/spread.py DATA PASSES
+python experiments/planner/spread.py DATA PASSES [FIRST_JOB]
 
 A pass gives each job one run. A point that would take too long is passed over, so heavy designs
 are measured more often on small tasks. Every fourth run is plain: float32 at the default settings.
@@ -41,6 +41,8 @@ class Job:
         self._step_seconds = 1e-4 + 2e-9 * self.parameters + 1.5e-4 * TASKS[task].is_regression
         if kind == "signal":
             self._step_seconds, self._sample_seconds = 8e-4, 8e-7 * shape[1]
+        elif kind == "text":
+            self._step_seconds, self._sample_seconds = 4e-4 + 4e-9 * self.parameters, 2e-6
 
     def seconds(self, rounds, n_sc, steps, batch):
         """Roughly, on one core."""
@@ -53,7 +55,7 @@ def frugal(job, place):
     cohort, rounds, bits, share, steps, batch, rate, damping, decay, unusual = place
     n_sc = round(between(cohort, 0.8, min(16, job.clients)))
     rounds, batch = round(between(rounds, 12, 800)), round(between(batch, 8, 64))
-    steps = round(between(steps, 2, 300))
+    steps = round(between(steps, 1.2, 300))
     nbytes = between(bits, 0.5, 9) / 8 * job.parameters * rounds * n_sc
     design = {
         "n-ac": job.clients,
@@ -89,7 +91,7 @@ def plain(job, place):
     n_ac = round(between(min(1, 1.8 * pool), max(2, job.clients / 20), job.clients))
     n_sc = round(between(min(1, 1.3 * cohort), 1.6, n_ac))
     rounds = (30, 100, 200, 200)[int(4 * rounds)]
-    design = {"n-ac": n_ac, "n-sc": n_sc, "num-server-rounds": rounds}
+    design = {"n-ac": n_ac, "n-sc": min(n_ac, n_sc), "num-server-rounds": rounds}
     return design, job.seconds(rounds, n_sc, math.ceil(job.samples / 32), 32) / 1.5
 
 
@@ -109,9 +111,9 @@ def runs(jobs, passes):
                     break
 
 
-def main(data, passes):
+def main(data, passes, first_job=0):
     os.chdir(data)
-    jobs = all_jobs()
+    jobs = dict(list(all_jobs().items())[int(first_job) :])
     measure_missing(runs(jobs, int(passes)), jobs)
 
 

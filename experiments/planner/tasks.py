@@ -2,17 +2,22 @@
 
 python experiments/planner/tasks.py DATA
 
-writes DATA/tasks/NAME.npz. A task's family holds it out together with all of the same origin.
+writes DATA/tasks/NAME.npz, or a folder of tables for a text. A task's family holds it out
+together with all of the same origin.
 """
 
+import csv
 import functools
+import json
 import os
 import sys
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from real_jobs import ADULT_COLUMNS
 from scipy import ndimage
 from sklearn import datasets
 from sklearn.decomposition import PCA
@@ -22,10 +27,6 @@ from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.records.table_keys import TableKeys
 
 SCORED = 1500
-ADULT_COLUMNS = (
-    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
-    "capital-gain,capital-loss,hours-per-week,native-country,income"
-)
 
 
 class Samples(NamedTuple):
@@ -94,6 +95,27 @@ def merged(count):
 def unbalanced(samples, rng):
     chances = np.geomspace(1, 0.05, samples.y.max() + 1)
     return samples.rows(rng.random(len(samples.y)) < rng.permutation(chances)[samples.y])
+
+
+def rare(positive, share=1.0):
+    """One class against the others, thinned to at most this share of the samples."""
+
+    def step(samples, rng):
+        y = (samples.y == positive) * 1
+        chance = share / max(1e-9, 1 - share) * (y == 0).sum() / y.sum()
+        return samples._replace(y=y).rows((y == 0) | (rng.random(len(y)) < chance))
+
+    return step
+
+
+def dominated(samples, rng):
+    """The first class has about four samples in five."""
+    chance = (samples.y == 0).sum() / (samples.y != 0).sum() / 4
+    return samples.rows((samples.y == 0) | (rng.random(len(samples.y)) < chance))
+
+
+def first(count):
+    return lambda samples, _: samples.rows(slice(count))
 
 
 def wrong_labels(share):
@@ -205,8 +227,6 @@ def resnet_features(samples, _):
 @functools.cache
 @torch.no_grad()
 def sentence_features():
-    import csv
-
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -225,6 +245,26 @@ def sentence_features():
 
 def sentences(_, rng):
     return sentence_features().rows(rng.permutation(len(sentence_features().y)))
+
+
+def texts(name, text_of, label_of, commonest=1000):
+    """From a table or a file of JSON lines. Only so many of the labels are kept."""
+
+    def source(_, rng):
+        with Path(name).open(encoding="utf-8") as file:
+            rows = list(csv.DictReader(file) if name.endswith(".csv") else map(json.loads, file))
+        labels = [str(label_of(row)) for row in rows]
+        _, y, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        kept = np.flatnonzero(np.isin(y, np.argsort(-counts)[:commonest]))
+        return Samples(np.array(list(map(text_of, rows))), y).rows(rng.permutation(kept))
+
+    return source
+
+
+def mentions(kind):
+    return texts(
+        "bc5cdr/train.jsonl", lambda row: " ".join(row["tokens"]), lambda row: kind in row["tags"]
+    )
 
 
 class Task(NamedTuple):
@@ -250,6 +290,10 @@ def head(family, *steps):
     return Task(family, "head", steps)
 
 
+def text(family, *steps):
+    return Task(family, "text", steps)
+
+
 def regression(task):
     return task._replace(is_regression=True)
 
@@ -267,6 +311,12 @@ MNIST, FASHION, CIFAR = (read(name, 50000) for name in ("mnist.npz", "fashion-mn
 USPS, KANNADA, NOTMNIST = read("usps.npz"), read("kannada-mnist.npz"), read("notmnist.npz")
 DEVANAGARI, EUROSAT = read("devanagari.npz", 25000), read("eurosat.npz")
 HAR = read("har.npz", natural=True, input_kind="signal")
+COVER = table("covertype.csv", "Cover_Type", "Wilderness_Area")
+HOUSES = table("california.csv", "median_house_value", "ocean_proximity", "regression")
+STAYS = table(
+    "diabetes130.csv", "readmitted", "payer_code", drop_columns="encounter_id,patient_nbr"
+)
+TEXT, PROMPT = itemgetter("text"), itemgetter("prompt")
 
 TASKS = {
     "mnist": image("mnist", MNIST),
@@ -330,6 +380,37 @@ TASKS = {
     "kannada-turns": image("kannada", KANNADA, turned),
     "stl10-turns": image("stl10", read("stl10.npz"), turned),
     "fashion-turns": image("fashion", read("fashion-mnist"), halved, backgrounds, turned),
+    "adult-rich": tabular("adult", adult("income", "occupation"), first(14000), rare(1)),
+    "adult-rare": tabular("adult", adult("income"), first(14000), rare(1, 0.04)),
+    "tcga-deaths": tabular("tcga", table("tcga-brca/train.csv", "E", "centre", drop_columns="T")),
+    "cancer-rare": tabular(
+        "cancer", bundled(datasets.load_breast_cancer), noise(1.5), rare(0, 0.15)
+    ),
+    "stays-rare": tabular("diabetes130", STAYS, first(14000), rare(0)),
+    "cover-rare": tabular("covertype", COVER, rare(1, 0.025)),
+    "cover-dominated": tabular("covertype", COVER, dominated),
+    "houses-rare": tabular("california", HOUSES, quantiles(10), rare(7)),
+    "parkinsons-rare": tabular("parkinsons", parkinsons("subject#"), quantiles(6), rare(5)),
+    "har-rare": tabular("har", HAR, statistics, noise(1.0), rare(1, 0.03)),
+    "components-rare": tabular(
+        "fashion", FASHION, first(12000), halved, components(12), rare(6, 0.015)
+    ),
+    "fashion-rare": image("fashion", read("fashion-mnist"), halved, rare(6, 0.05)),
+    "cifar-rare": image("cifar", CIFAR, first(11000), halved, rare(3)),
+    "sst2-head-rare": head("sst2", sentences, rare(1, 0.1)),
+    "cover": tabular("covertype", COVER),
+    "stays": tabular("diabetes130", STAYS, first(14000)),
+    "houses": regression(tabular("california", HOUSES)),
+    "sst2": text("sst2", texts("sst2/train.csv", TEXT, itemgetter("label"))),
+    "domains": text("top", texts("top/train.jsonl", PROMPT, itemgetter("domain"))),
+    "intents": text("top", texts("top/train.jsonl", PROMPT, lambda r: r["answer"].split()[0], 12)),
+    "roles": text("shakespeare", texts("shakespeare.csv", TEXT, itemgetter("role"), 8)),
+    "diseases": text("bc5cdr", mentions("B-Disease")),
+    "chemicals": text("bc5cdr", mentions("B-Chemical"), rare(1, 0.12)),
+    "kannada-rows": signal("kannada", KANNADA, halved, noise(0.5), rows_as_channels),
+    "devanagari-hard": image("devanagari", DEVANAGARI, halved, backgrounds, noise(1.2)),
+    "devanagari-turns": image("devanagari", DEVANAGARI, classes(25), halved, noise(1.5), turned),
+    "notmnist-hard": image("notmnist", NOTMNIST, halved, shifted, backgrounds, noise(0.7), turned),
 }
 
 
@@ -343,7 +424,17 @@ def write(name, folder):
         x, y, sites = samples.rows(rows)
         arrays |= {f"x_{split}": x, f"y_{split}": y}
         arrays |= {} if sites is None else {f"client_{split}": sites}
-    np.savez(folder / f"{name}.npz", **arrays)
+    if TASKS[name].kind != "text":
+        return np.savez(folder / f"{name}.npz", **arrays)
+    (folder / name).mkdir()
+    for split in ("train", "test"):
+        with (folder / name / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:
+            rows = zip(arrays[f"x_{split}"], arrays[f"y_{split}"], strict=True)
+            csv.writer(file).writerows([("text", "label"), *rows])
+
+
+def path_of(name):
+    return Path("tasks", name if TASKS[name].kind == "text" else f"{name}.npz")
 
 
 def main(data):
@@ -351,7 +442,7 @@ def main(data):
     folder = Path("tasks")
     folder.mkdir(exist_ok=True)
     for name in TASKS:
-        if not (folder / f"{name}.npz").exists():
+        if not path_of(name).exists():
             write(name, folder)
             print(name, flush=True)
 

@@ -10,8 +10,8 @@ from fedmoo_app.records.base import Record
 CURVE_PARTS = (16, 4, 1)
 
 Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# The model's layers before its last; `none` is a head on given features.
-Hidden = Literal["convolved", "dense", "none"]
+# The model's layers before its last. `none` is a head on given features, and `words` a bag of words.
+Hidden = Literal["convolved", "dense", "none", "words"]
 
 
 class Learnability(Record):
@@ -22,6 +22,8 @@ class Learnability(Record):
     linear_error: Size
     # Of the inputs, along their main direction. The higher, the lower the rate that suits them.
     curvature: Size
+    # If True, an error is 1 - AUC.
+    is_ranked: bool = False
 
 
 class Traits(Record):
@@ -43,3 +45,10 @@ class Traits(Record):
     # A head's features' mean squared length, relative to the usual; 1 for any other model.
     scale: Size
     learnability: Learnability | None
+    # Whether one class is so common that the score to predict is AUC.
+    is_ranked: bool = False
+
+    @property
+    def metric(self) -> str:
+        """The name of the score that is predicted."""
+        return "auc" if self.is_ranked else "accuracy" if self.classes else "r2"

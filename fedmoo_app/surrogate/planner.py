@@ -23,7 +23,7 @@ def make_plan(question: Question, predictor: Predictor) -> Plan | SafePlan:
     assert isinstance(predictor, ScorePredictor)
     traits, is_whole = question.traits, question.scope == "all"
     search: Search = (RunSearch if is_whole else CountSearch)(question, predictor)
-    metric = "accuracy" if traits.classes else "r2"
+    metric = traits.metric
     kept = f"full participation's {metric}" if is_whole else f"the best {metric}"
     selection = select(search, question.goal, predictor.errors, metric, kept)
     named = [selection.chosen, selection.trade_off, selection.diminishing_returns]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedmoo_app.data.model_names import ModelName
-from fedmoo_app.records.schema import ID_KINDS, Schema
+from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.settings import DEFAULTS, Settings
@@ -42,13 +42,13 @@ def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: b
 
 def is_probed(settings: Settings) -> bool:
     """Whether random features of the inputs say what the model will learn."""
-    is_new = settings.trainable == "all" and not settings.init_from
-    return settings.task in MEASURED_TASKS and is_new and not ModelName.parse(settings.model)
+    is_whole = settings.trainable == "all"
+    return settings.task in MEASURED_TASKS and is_whole and not ModelName.parse(settings.model)
 
 
 def is_predictable(setup: Setup, traits: Traits) -> bool:
     """A job that suits the probe gets a prediction even if it had too few samples to probe."""
-    takes_ids = setup.federation.schema.input_kind in ID_KINDS
+    takes_ids = setup.federation.schema.input_kind == "tokens"
     return bool(traits.learnability) or (is_probed(setup.settings) and not takes_ids)
 
 
@@ -63,10 +63,9 @@ def novelty_of(setup: Setup, traits: Traits) -> str:
         return ""
     if ModelName.parse(settings.model):
         return "a pretrained model"
-    for key in ("trainable", "text-column"):
-        if (value := settings.as_config()[key]) != DEFAULTS[key]:
-            return f"{key}={value}"
-    if kind in (*ID_KINDS, "volume"):
+    if settings.trainable != DEFAULTS["trainable"]:
+        return f"trainable={settings.trainable}"
+    if kind in ("tokens", "volume"):
         return f"{kind} inputs"
     return "" if settings.model in _MEASURED_MODELS else f"model={settings.model}"
 

@@ -10,7 +10,8 @@ import torch
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.data.clients.partitions import site_rule
-from fedmoo_app.protocol.layout import Layout, Role
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.design_point import Complexity, Measurement
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.records.traits import Hidden, Learnability, Traits
@@ -25,7 +26,11 @@ from fedmoo_app.surrogate.probe.datasets import (
     dataset_learnability,
     probed_samples,
 )
-from fedmoo_app.surrogate.probe.learnability import measure_learnability, sampled_rows
+from fedmoo_app.surrogate.probe.learnability import (
+    measure_learnability,
+    metric_for,
+    sampled_rows,
+)
 from fedmoo_app.surrogate.probe.skew import label_skew, target_skew
 from fedmoo_app.surrogate.site_scores import pooled_learnability
 
@@ -37,13 +42,15 @@ def traits_of(setup: Setup) -> Traits:
     federation, model = setup.federation, setup.model
     counts = federation.roster.label_counts[setup.admission.eligible]
     sizes, classes = counts.sum(axis=1), len(federation.schema.class_names)
-    hidden, learnability, scale, skew, baseline = _hidden(model.layout), None, 1.0, 0.0, 0.0
+    hidden, learnability, scale, skew, baseline = _hidden(setup), None, 1.0, 0.0, 0.0
+    metric = ""
     if is_guarded(setup.settings):
         # Such a run's sites may not have disclosed their label counts.
         sizes = federation.roster.sizes[setup.admission.eligible]
     else:
         baseline = round(float(counts.sum(axis=0).max() / sizes.sum()), 4) if classes else 0.0
-        learnability, scale = _probe(setup, hidden)
+        metric = metric_for(counts.sum(axis=0)[:classes])
+        learnability, scale = _probe(setup, metric, hidden)
         skew = label_skew(counts) if classes else _target_skew(setup)
     return Traits(
         clients=len(sizes),
@@ -58,6 +65,7 @@ def traits_of(setup: Setup) -> Traits:
         is_natural=not federation.data or site_rule(setup.settings.partition) is not None,
         scale=float(f"{scale:.3g}") if hidden == "none" else 1.0,
         learnability=learnability,
+        is_ranked=metric == "auc" and setup.settings.task in MEASURED_TASKS,
     )
 
 
@@ -65,7 +73,7 @@ def scores_wanted(settings: Settings) -> tuple[str, ...]:
     """What real sites are asked to measure of their data: see `site_scores`."""
     if is_guarded(settings) or not (settings.is_planned and is_probed(settings)):
         return ()
-    has_complexity = settings.plan_scope == "counts" and not beyond_evidence(settings)
+    has_complexity = settings.scope == "counts" and not beyond_evidence(settings)
     return ("dense" if settings.model == "mlp" else "convolved", *["complexity"] * has_complexity)
 
 
@@ -100,21 +108,25 @@ def _shares(complexity: Complexity, classes: int) -> list[float]:
     return [min(1.0, value / most) for value, most in pairs]
 
 
-def _probe(setup: Setup, hidden: Hidden) -> tuple[Learnability | None, float]:
+def _probe(setup: Setup, metric: str, hidden: Hidden) -> tuple[Learnability | None, float]:
     """Return the probe's scores, and the scale of a head's inputs."""
     federation = setup.federation
     if not federation.data:
-        return pooled_learnability(federation.site_complexities), 1.0
-    if not setup.settings.init_from and (samples := _head_inputs(setup, hidden)):
+        return pooled_learnability(federation.site_complexities, metric == "auc"), 1.0
+    if samples := _head_inputs(setup, hidden):
         scale = float(samples[0].flatten(1).square().sum(dim=1).mean()) / _USUAL_ENERGY or 1.0
-        return measure_learnability(*samples, bool(federation.schema.class_names), hidden), scale
+        return measure_learnability(*samples, metric, hidden), scale
     if is_probed(setup.settings):
-        return dataset_learnability(federation.data.dataset, hidden), 1.0
+        return dataset_learnability(federation.data.dataset, metric, hidden), 1.0
     return None, 1.0
 
 
-def _hidden(layout: Layout) -> Hidden:
-    layers = [entry.shape for entry in layout.having(Role.SHARED) if len(entry.shape) > 1]
+def _hidden(setup: Setup) -> Hidden:
+    if setup.federation.schema.input_kind == "text" and not ModelName.parse(setup.settings.model):
+        return "words"
+    layers = [
+        entry.shape for entry in setup.model.layout.having(Role.SHARED) if len(entry.shape) > 1
+    ]
     if len(layers) == 1:
         return "none"
     return "convolved" if any(len(shape) > 2 for shape in layers) else "dense"

@@ -14,6 +14,8 @@ _MOST_BITS = 6.0
 
 def chance(traits: Traits) -> float:
     """The score of a model that has learnt nothing."""
+    if traits.is_ranked:
+        return 0.5
     return 1 / traits.classes if traits.classes else 0.0
 
 
@@ -47,7 +49,8 @@ def job_columns(traits: Traits) -> Floats:
             *(not traits.classes, traits.baseline - chance(traits), np.log(traits.parameters)),
             *(traits.hidden == "none", traits.axes == 1, traits.axes > 1),
             *(np.sqrt(traits.target_skew), traits.size_skew**0.5, traits.is_natural),
-            np.log(_curvature(traits)),
+            *(np.log(_curvature(traits)), traits.hidden == "words", traits.is_ranked),
+            traits.is_ranked * -np.log(max(1e-4, 1 - traits.baseline)),
         ],
         float,
     )
@@ -73,10 +76,19 @@ def design_columns(traits: Traits, designs: Designs) -> Floats:
     )
     others = (
         *(sampling, skew * sampling, skew * left_out, skew * sampling / np.sqrt(1 + memory)),
+        *(traits.target_skew * np.log(d.steps), traits.target_skew * sampling),
+        # On a hard task, a client with few samples of each class memorises them.
+        np.log1p(d.steps * batch / size)
+        * _difficulty(traits)
+        * min(1, traits.classes / size) ** 0.5,
         *(memory / d.rounds, 1 / (1 + memory), d.is_clipped, d.takes_turns),
     )
     columns = np.broadcast_arrays(probe_badness(traits, met), *map(np.log, sizes), *others)
     return np.column_stack(columns)
+
+
+def _difficulty(traits: Traits) -> float:
+    return min(1.0, (traits.learnability or _MIDDLING).errors[-1])
 
 
 def _curvature(traits: Traits) -> float:
@@ -84,6 +96,7 @@ def _curvature(traits: Traits) -> float:
 
 
 def _odds(traits: Traits, relative_errors: Floats) -> Floats:
-    shares = relative_errors * (1 - traits.baseline) / (1 - chance(traits))
+    guessed = chance(traits) if traits.is_ranked else traits.baseline
+    shares = relative_errors * (1 - guessed) / (1 - chance(traits))
     shares = shares.clip(0.004, 0.98)
     return np.asarray(np.log(shares / (1 - shares)))

@@ -18,15 +18,26 @@ from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
 from fedmoo_app.surrogate.arrays import Floats
+from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS
 
 MOST_SAMPLES, FEWEST_SAMPLES = 4000, 16
-_MOST_OUTPUTS, _WIDTH = 200, 768
+_MOST_OUTPUTS, _WIDTH, _WORDS = 200, 768, 1024
 # By the number of a sample's axes beside its channels: the longest side, and the pooled one.
 _SIDES = {1: (256, 8), 2: (32, 4), 3: (12, 2)}
 _CHANNELS = (24, 48)
 # As shares of the features' mean variance times their number.
 _PENALTIES = (1e-3, 1e-2, 0.1, 0.5, 2.0, 10.0)
 _CHUNK = 250
+# If one class has this share of the samples, accuracy says too little, and AUC takes its place.
+_DOMINANT_SHARE = 0.7
+
+
+def metric_for(class_counts: NDArray[Any]) -> str:
+    """The score that a plan goes by. A regression has no counts."""
+    if not len(class_counts):
+        return "r2"
+    is_dominated = _DOMINANT_SHARE * class_counts.sum() <= class_counts.max() < class_counts.sum()
+    return "auc" if is_dominated and len(class_counts) <= MOST_COLUMNS else "accuracy"
 
 
 def sampled_rows(rows: NDArray[np.int64], most: int = MOST_SAMPLES) -> NDArray[np.int64]:
@@ -41,30 +52,45 @@ def shrunk(x: NDArray[Any]) -> Tensor:
     return _pooled(samples, [min(side, _SIDES[axes][0]) for side in samples.shape[2:]])
 
 
+def word_counts(ids: NDArray[Any]) -> Tensor:
+    """Texts as the counts of their commonest words, scaled as `BagOfWords` does. Id 0 pads."""
+    rows, places = np.nonzero(ids > 0)
+    _, words, counts = np.unique(ids[rows, places], return_inverse=True, return_counts=True)
+    ranks = np.argsort(np.argsort(-counts, stable=True))[words]
+    features, is_common = np.zeros((len(ids), _WORDS), np.float32), ranks < _WORDS
+    np.add.at(features, (rows[is_common], ranks[is_common]), 1)
+    lengths = np.bincount(rows, minlength=len(ids)).clip(min=1).astype(np.float32)
+    return torch.from_numpy(features / np.sqrt(lengths)[:, None])
+
+
 def measure_learnability(
-    samples: Tensor, y: NDArray[Any], has_classes: bool, hidden: str
+    samples: Tensor, y: NDArray[Any], metric: str, hidden: str
 ) -> Learnability | None:
-    """`samples` are `shrunk`, in random order. `hidden` is `convolved`, `dense` or `none`.
+    """`samples` are `shrunk` or `word_counts`, in random order. See `Traits` for the other two.
 
     None where they are too few, or their targets all alike.
     """
-    targets = _targets(y, has_classes)
+    targets, is_linear = _targets(y, metric != "r2"), hidden in ("none", "words")
     if len(samples) < FEWEST_SAMPLES or not targets.std(axis=0).any():
         return None
     with torch_threads(1), threadpool_limits(1), torch.no_grad():
         flat = _narrowed(samples.flatten(1))
         if is_convolved := hidden == "convolved" and samples.ndim > 2:
             features = torch.cat([_convolved(part) for part in torch.split(samples, _CHUNK)])
-        elif hidden == "none":
+        elif is_linear:
             features = flat
         else:
             features = torch.cat([flat, (flat @ _random(flat.shape[1], _WIDTH)).relu()], dim=1)
         features = _narrowed(features)
-        errors = [_error(features, targets, has_classes, parts) for parts in CURVE_PARTS]
-        linear = errors[-1] if hidden == "none" else _error(flat, targets, has_classes, 1)
+        errors = [_error(features, targets, metric, parts) for parts in CURVE_PARTS]
+        linear = errors[-1] if is_linear else _error(flat, targets, metric, 1)
         curvature = _curvature(samples if is_convolved else flat)
     return Learnability(
-        samples=len(samples), errors=tuple(errors), linear_error=linear, curvature=curvature
+        samples=len(samples),
+        errors=tuple(errors),
+        linear_error=linear,
+        curvature=curvature,
+        is_ranked=metric == "auc",
     )
 
 
@@ -113,15 +139,28 @@ def _convolved(x: Tensor) -> Tensor:
     return _pooled(x, [min(side, _SIDES[axes][1]) for side in x.shape[2:]]).flatten(1).sqrt()
 
 
-def _error(features: Tensor, targets: Floats, has_classes: bool, parts: int) -> float:
+def _error(features: Tensor, targets: Floats, metric: str, parts: int) -> float:
     """Relative to a constant guess's, when each of so many parts is learnt by itself."""
     parts = max(1, min(parts, len(targets) // 4))
     pairs = zip(features.tensor_split(parts), np.array_split(targets, parts), strict=True)
     misses = np.concatenate([_left_out(x.double().numpy(), y) for x, y in pairs], axis=1)
-    if has_classes:
+    if metric == "auc":
+        return round(2 * (1 - _best_auc(targets - misses, targets, parts)), 4)
+    if metric == "accuracy":
         wrong = ((targets - misses).argmax(axis=2) != targets.argmax(axis=1)).mean(axis=1)
         return round(float(wrong.min() / (1 - targets.mean(axis=0).max())), 4)
     return round(float(np.square(misses).mean(axis=1).sum(axis=1).min() / targets.var(0).sum()), 4)
+
+
+def _best_auc(guesses: Floats, targets: Floats, parts: int) -> float:
+    """The classes' mean AUC, at the best of the penalties."""
+    from scipy.stats import rankdata
+
+    # A sample that is left out moves its part's mean away from itself, which would rank it wrongly.
+    others = [(y.sum(axis=0) - y) / (len(y) - 1) for y in np.array_split(targets, parts)]
+    ranks, positives = rankdata(guesses - np.concatenate(others), axis=1), targets.sum(axis=0)
+    wins = (ranks * targets).sum(axis=1) - positives * (positives + 1) / 2
+    return float((wins / (positives * (len(targets) - positives))).mean(axis=1).max())
 
 
 def _left_out(x: Floats, y: Floats) -> Floats:

@@ -27,6 +27,10 @@ def error_scale(score: Floats) -> Floats:
 
 
 def untrained_loss(traits: Traits) -> float:
+    """Where one class dominates, that of a model which knows only how common it is."""
+    if traits.is_ranked:
+        rest = max(1e-4, 1 - traits.baseline)
+        return float(-(1 - rest) * np.log(1 - rest) - rest * np.log(rest / (traits.classes - 1)))
     return float(np.log(traits.classes)) if traits.classes else 1.0
 
 

@@ -1,0 +1,79 @@
+"""Trains the jobs of real_jobs.py as a user would, with networks that never saw the job's family.
+
+python experiments/planner/defaults.py DATA NETWORKS [PART ...]
+
+NETWORKS is the folder that fit.py filled. The part `released` is for a checkout of ac60215, which
+must then be first on PYTHONPATH; it uses that release's own networks. Stored runs are not repeated.
+"""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from real_jobs import JOBS, write_files
+
+import fedmoo_app
+
+RUNS = Path(__file__).resolve().parents[1] / "results" / "planner-defaults.jsonl"
+SEEDS = (0, 1, 2)
+SCORES = ("loss", "accuracy", "auc", "balanced_accuracy", "r2")
+
+
+def stored():
+    """By job, check and seed."""
+    lines = RUNS.read_text().splitlines() if RUNS.exists() else []
+    return {tuple(run["case"]): run for run in map(json.loads, lines)}
+
+
+def start_of(name, seed):
+    """The run that a warm start continues. Its counts are fixed, so every release trains it alike."""
+    folder = Path("jobs", f"{name} {seed}")
+    if not folder.exists():
+        fedmoo_app.run(JOBS[name].before, seed=seed, output_dir=folder, log=lambda _: None)
+    return str(folder)
+
+
+def trained(name, seed, keys):
+    job = JOBS[name]
+    config = job.keys | keys | ({"init-from": start_of(name, seed)} if job.before else {})
+    started = time.process_time()
+    with tempfile.TemporaryDirectory() as folder:
+        summary = fedmoo_app.run(config, seed=seed, output_dir=folder, log=lambda _: None)
+    plan = summary["plan"] or {"chosen": {}}
+    return {
+        "test": {key: round(value, 5) for key in SCORES if (value := summary["test"].get(key))},
+        "bytes": summary["cost"]["total_bytes"],
+        "cpu_seconds": round(time.process_time() - started, 1),
+        **{key: summary[key] for key in ("n_ac", "n_sc", "rounds", "parameters")},
+        "learning_rate": summary["config"]["learning-rate"],
+        "metric": plan.get("metric"),
+        "predicted": plan["chosen"].get("predicted_accuracy"),
+        "interval": plan["chosen"].get("accuracy_interval"),
+    }
+
+
+def released():
+    checks = {"released bare": {}, "released whole": {"plan-scope": "all"}}
+    for seed, name, check in itertools.product(SEEDS, JOBS, checks):
+        yield name, check, seed, checks[check]
+
+
+PARTS = {"released": released}
+
+
+def main(data, _networks, *parts):
+    os.chdir(data)
+    write_files()
+    for name, check, seed, keys in itertools.chain(*(PARTS[part]() for part in parts)):
+        if (name, check, seed) not in stored():
+            record = {"format": 1, "case": [name, check, seed], **trained(name, seed, keys)}
+            with RUNS.open("a") as file:
+                print(json.dumps(record, separators=(",", ":")), file=file)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
