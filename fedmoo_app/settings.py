@@ -112,15 +112,17 @@ class Settings(
     @property
     def goal(self) -> str:
         """What the planner aims at."""
-        return "best" if self.has_budget and "plan-goal" not in self.chosen_keys else self.plan_goal
+        if "plan-goal" in self.chosen_keys:
+            return self.plan_goal
+        unlimited = "diminishing-returns" if self.scope == "all" else self.plan_goal
+        return "best" if self.has_budget else unlimited
 
     @property
     def scope(self) -> Literal["counts", "all"]:
-        """A private run's rounds, cohort and clip only work together, so all are planned unless
-        the user has set a count or `plan-scope`.
-        """
-        is_unsteered = not any(self.fixed_counts) and "plan-scope" not in self.chosen_keys
-        return "all" if self.privacy and is_unsteered else self.plan_scope
+        """What a plan sets. The paper's regressors predict only the counts."""
+        if "plan-scope" in self.chosen_keys:
+            return self.plan_scope
+        return "counts" if any(self.fixed_counts) or self.surrogate or self.regressor else "all"
 
     @property
     def has_budget(self) -> bool:

@@ -1,6 +1,7 @@
 """The one model of a run's traffic, for the budget's forecasts and for every plan.
 
-    bytes = n_ac * enrolment + downloads * download + uploads * (upload + extra) + scorers * final
+    bytes = n_ac * enrolment + downloads * download + uploads * (upload + extra)
+            + scorers * (1 + validations) * final
 
 Any size or count may be a NumPy array, so that a search can price many designs at once.
 """
@@ -12,6 +13,8 @@ import numpy as np
 
 # A number, or an array of numbers with one entry for each design.
 Amount = Any
+# Of learning rates, in a pilot.
+MOST_TRIALS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,8 @@ class Participation:
     # The most clients that evaluate a model, and the evaluations before the final one.
     scorers: Amount = 0
     evaluations: Amount = 0
+    # The times that they are sent a model which might be saved, in an exchange of its own.
+    validations: Amount = 0
     # The clients of a round that download the model for the selector, and do not train.
     probed: Amount = 0
 
@@ -64,7 +69,7 @@ class Participation:
 
 
 class Parts(NamedTuple):
-    """A run's bytes: those of enrolment and the final evaluation, and those of its rounds."""
+    """A run's bytes: those outside its rounds, and those within them."""
 
     once: Amount
     downloads: Amount
@@ -73,8 +78,9 @@ class Parts(NamedTuple):
 
 
 def bytes_by_part(traffic: Traffic, run: Participation) -> Parts:
+    finals = np.minimum(run.scorers, run.n_ac) * (1 + run.validations)
     return Parts(
-        run.n_ac * traffic.enrolment + np.minimum(run.scorers, run.n_ac) * traffic.final,
+        run.n_ac * traffic.enrolment + finals * traffic.final,
         run.downloads * traffic.download,
         run.uploads * (traffic.upload + traffic.extra),
     )
@@ -93,3 +99,10 @@ def total_bytes(traffic: Traffic, run: Participation) -> Amount:
 def evaluations_in(rounds: Amount, eval_every: Amount) -> Amount:
     """The evaluations before the final one. An `eval_every` of 0 means that there are none."""
     return (eval_every > 0) * ((rounds - 1) // np.maximum(eval_every, 1))
+
+
+def validations_in(evaluations: Amount, keeps_best: Amount, is_warm: bool, races: Amount) -> Amount:
+    """The most. `keep-best` validates at each evaluation, at the end, and before a warm start's
+    first round. A pilot validates each of its trials.
+    """
+    return keeps_best * (evaluations + 1 + is_warm) + races * MOST_TRIALS

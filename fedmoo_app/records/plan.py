@@ -88,9 +88,10 @@ class Plan(Versioned):
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     regressors: dict[str, Choice]
-    calibrated: bool
     inputs: PlanInputs
     dataset: str = ""
+    # Only in plans of earlier releases, whose pilot corrected the prediction.
+    calibrated: bool = False
     pilot: Pilot | None = None
 
     def with_points(self, change: Callable[[Any], Any]) -> Self:

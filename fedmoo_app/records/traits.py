@@ -10,7 +10,7 @@ from fedmoo_app.records.base import Record
 CURVE_PARTS = (16, 4, 1)
 
 Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# The model's layers before its last. `none` is a head on given features, and `words` a bag of words.
+# The layers before the last. `none` is a head on given features, and `words` a bag of words.
 Hidden = Literal["convolved", "dense", "none", "words"]
 
 

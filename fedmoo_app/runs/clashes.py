@@ -91,7 +91,7 @@ def _needs_outside_stages(settings: Settings) -> Iterator[tuple[str, object, Nee
 
     codec, is_masked = build_codec(settings.codec), settings.secure_aggregation
     # A plan of the whole run chooses the lattice for the others.
-    kept = settings.chosen_keys if settings.plan_scope == "all" else set(DEFAULTS)
+    kept = settings.chosen_keys if settings.scope == "all" else set(DEFAULTS)
     yield "saved-step", settings.saved_step and "downlink-codec" in kept, Need.LATTICE_DOWNLINK
     yield "pace-mb", settings.pace_mb and {"codec", "downlink-codec"} <= kept, Need.AUTOMATIC_STEP
     yield "pace-mb", settings.pace_mb, Need.UPDATE_LENGTHS | Need.OWN_ENCODING
@@ -161,7 +161,7 @@ def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Fede
         if Need.TWO_CLASSES in need and (instead := _instead_of_two_classes(settings, federation)):
             problem = f"is for task=classification with two classes, and this run has {instead}"
             raise SettingError(key, config[key], problem, DEFAULTS[key])
-        if Need.VALIDATION_SAMPLES in need and not _has_validation_samples(settings, federation):
+        if Need.VALIDATION_SAMPLES in need and not has_validation_samples(settings, federation):
             problem = f"gives no client a validation sample, which {asker} needs"
             raise SettingError("validation-fraction", settings.validation_fraction, problem, 0.5)
         if Need.EVALUATIONS in need and not settings.eval_every:
@@ -220,7 +220,7 @@ def _instead_of_two_classes(settings: Settings, federation: Federation) -> str:
     return "" if classes == 2 else f"{classes} classes"
 
 
-def _has_validation_samples(settings: Settings, federation: Federation) -> bool:
+def has_validation_samples(settings: Settings, federation: Federation) -> bool:
     if federation.data is None:
         return settings.validation_fraction > 0 and federation.validates
     return any(len(client.shard.validation) for client in federation.data.clients.values())

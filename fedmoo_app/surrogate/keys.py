@@ -28,14 +28,14 @@ class PlanKeys(Keys):
     plan_scope: Literal["counts", "all"] = key(
         "counts",
         "A plan sets the two `counts`, or [`all` keys that are `auto`](../how-to/plan.md). "
-        "With `auto` it sets the counts, or everything in a private run that sets neither count.",
+        "With `auto` it sets all of them, unless you set a count, `surrogate` or `regressor`.",
         problem="must be 'auto', 'counts' or 'all'",
         derived=True,
         needs=When.WHOLE_RUN_PLANNED,
     )
     compute_limit: float = key(
         1.0,
-        "Under `plan-scope=all`, the clients compute at most this many times as much as under "
+        "In a plan of the whole run, the clients compute at most this many times as much as under "
         "full participation.",
         gt=0,
         le=1e6,
@@ -44,8 +44,8 @@ class PlanKeys(Keys):
     plan_goal: str = key(
         "keep:0.99",
         "The plan's [goal](../how-to/plan.md#choose-a-goal) is `keep:SHARE`, `trade-off`, "
-        "`diminishing-returns` or `best`. With `auto` it is `best` under a budget, and "
-        "`keep:0.99` otherwise.",
+        "`diminishing-returns` or `best`. With `auto` it is `best` under a budget. Without "
+        "one it is `diminishing-returns` for a whole run, and `keep:0.99` for the counts.",
         derived=True,
         needs=When.PLANNED,
     )
@@ -62,18 +62,13 @@ class PlanKeys(Keys):
         "as `adaboost`. Empty means the surrogate's own.",
         needs=When.PLANNED,
     )
-    pilot: bool = key(
-        False,
-        "Two short runs calibrate a plan of the counts, which is "
-        "[seldom worth its cost](../how-to/plan.md#pilots).",
-    )
 
 
 COUNTS = ("n-ac", "n-sc")
 # Only the user can know good values of these for an unfamiliar model.
 OF_THE_OPTIMISER = frozenset({"learning-rate", "weight-decay", "batch-size"})
 
-ONLY_FOR_COUNTS = ("pilot", "surrogate", "regressor")
+ONLY_FOR_COUNTS = ("surrogate", "regressor")
 ONLY_FOR_WHOLE_RUNS = ("budget-spend", "budget-seconds")
 # These are no part of the run that a plan's point stands for.
 NOT_REPRODUCED = frozenset(
@@ -104,7 +99,7 @@ NEVER_VARIED = (
 )
 # The `plain` network's runs left these at their defaults too.
 DEFAULT_IN_PLAIN_RUNS = frozenset(
-    {*RANGED, "aggregator", "weight-average", "codec", "downlink-codec", "momentum", "schedule"}
+    {*RANGED, "aggregator", "codec", "downlink-codec", "momentum", "schedule"}
 ) - {"num-server-rounds"}
 # Design points may differ in these, but the regressors do not see them.
 UNSEEN_BY_REGRESSORS = (

@@ -87,7 +87,6 @@ class ScorePredictor(Predictor):
     errors: HeldOutErrors
     # What a plan reports as the source of its predictions.
     regressors: dict[str, Choice]
-    is_calibrated = False
 
     @abstractmethod
     def predict(self, traits: Traits, designs: Designs) -> Forecast: ...

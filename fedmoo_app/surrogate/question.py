@@ -7,7 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from fedmoo_app.base.cost import MEGABYTE, Downlink
-from fedmoo_app.base.traffic import Amount, Participation, Traffic, evaluations_in, total_bytes
+from fedmoo_app.base.traffic import (
+    Amount,
+    Participation,
+    Traffic,
+    evaluations_in,
+    total_bytes,
+    validations_in,
+)
 from fedmoo_app.records.design_point import Complexity
 from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
@@ -32,7 +39,8 @@ class Question:
     # Only the paper's regressors predict from it, but any plan of the counts reports it.
     complexity: Complexity | None = None
     is_iid: bool = True
-    # False for a model or a task unlike those of the measured runs. It gets a cautious plan.
+    # False for a model or a task unlike those of the measured runs. Its plan is cautious, and
+    # its run goes on while the validation scores improve.
     is_familiar: bool = True
     # True if each client holds few of the classes.
     are_classes_apart: bool = False
@@ -61,6 +69,14 @@ class Question:
     budget_seconds: float = math.inf
     # The most samples that all clients together may train on, repeats included.
     most_samples: float = math.inf
+    # What the engine adds to the time of each round.
+    round_seconds: float = 0.0
+    # Each client's validation samples, on average. It is 0 if the run cannot act on their scores.
+    validation_samples: float = 0.0
+    # Whether the run starts from a trained model, which it must not make worse.
+    is_warm: bool = False
+    # Whether the learning rate is unknown, so that a pilot should find it.
+    lacks_rate: bool = False
 
     def given(self, key: str, otherwise: Any = None) -> Any:
         """The key's value if it is fixed, or else `otherwise`."""
@@ -100,13 +116,17 @@ class Question:
         config = self.config
         rounds = 1.0 * (self.rounds if rounds is None else rounds)
         scorers = n_ac if config["eval-clients"] == "all" else float(config["eval-clients"])
+        evaluations = self.clients_score * evaluations_in(rounds, float(config["eval-every"]))
         return Participation(
             n_ac=n_ac,
             n_sc=n_sc,
             rounds=rounds,
             broadcasts=config["downlink"] == "broadcast",
             scorers=scorers,
-            evaluations=self.clients_score * evaluations_in(rounds, float(config["eval-every"])),
+            evaluations=evaluations * (not config["keep-best"]),
+            validations=validations_in(
+                evaluations, config["keep-best"], self.is_warm, config["pilot"]
+            ),
         )
 
     def total_bytes(self, n_ac: Amount, n_sc: Amount, rounds: Amount = None) -> Amount:

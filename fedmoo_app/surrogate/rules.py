@@ -34,8 +34,6 @@ class CautiousRule(Rule):
         n_ac, n_sc = self._counts(question)
         rounds, budget = question.rounds, question.budget_bytes
         nbytes, notes = float(question.total_bytes(n_ac, n_sc)), []
-        if question.config["pilot"]:
-            notes.append("No pilot runs, because there is no prediction to calibrate.")
         if nbytes > budget:
             paid = int(largest(1, rounds, lambda n: question.total_bytes(n_ac, n_sc, n) <= budget))
             notes.append(f"The budget ends the run after about {paid} of its {rounds} rounds.")
@@ -47,7 +45,7 @@ class CautiousRule(Rule):
                 n_sc=n_sc,
                 cost_percent=float(question.cost_percent(n_ac, n_sc)),
                 megabytes=min(budget, nbytes) / MEGABYTE,
-                settings={"n-ac": n_ac, "n-sc": n_sc},
+                settings={"n-ac": n_ac, "n-sc": n_sc, **question.presets},
                 predicted_loss=None,
                 predicted_accuracy=None,
             ),

@@ -9,7 +9,7 @@ from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
 from fedmoo_app.surrogate.paper.complexity import site_complexity
 from fedmoo_app.surrogate.probe.datasets import dataset_learnability
-from fedmoo_app.surrogate.probe.learnability import metric_for
+from fedmoo_app.tasks.metrics.ranking import metric_for
 
 _KEYS = ("probe_samples", *(f"probe_{parts}" for parts in CURVE_PARTS), "probe_linear", "curvature")
 _RANKED = "probe_ranked"

@@ -14,7 +14,7 @@ from fedmoo_app.strategies.selectors.class_cover import smallest_cover
 from fedmoo_app.surrogate import keys
 from fedmoo_app.surrogate.designs import design_values
 from fedmoo_app.surrogate.probe.network import Network
-from fedmoo_app.surrogate.probe.outside import WIDEST, Outside, beyond, sizes_of, unmeasured_keys
+from fedmoo_app.surrogate.probe.outside import Outside, beyond, sizes_of, unmeasured_keys
 from fedmoo_app.surrogate.probe.skew import label_skew
 
 MEASURED_TASKS = ("classification", "regression")
@@ -26,7 +26,7 @@ _LEAST_SKEW = 0.2
 def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: bool = False) -> str:
     """What sets the job apart from the design points, which train classifiers from scratch.
 
-    The regressors, the complexity scores and the pilot are only for jobs like those.
+    The regressors and the complexity scores are only for jobs like those.
     """
     config = settings.as_config()
     if ModelName.parse(settings.model):
@@ -88,10 +88,7 @@ def outside_of(setup: Setup, traits: Traits, network: Network) -> Outside:
         )
     elif not setup.federation.data and traits.learnability.samples < ranges["samples"][0]:
         inputs.append(f"sites of about {traits.learnability.samples} samples")
-    outside = Outside.of(inputs, [each for each in novelties if each])
-    if are_classes_apart(setup):
-        return Outside(("clients that each hold at most half the classes", *outside.inputs), WIDEST)
-    return outside
+    return Outside.of(inputs, [each for each in novelties if each])
 
 
 def covering_pool_size(setup: Setup) -> int:
@@ -106,8 +103,7 @@ def covering_pool_size(setup: Setup) -> int:
 def are_classes_apart(setup: Setup) -> bool:
     """Whether no client holds more than half of the classes, and not just for lack of samples.
 
-    The measured runs have Dirichlet splits. Under a split like this one, a model forgets the
-    classes that a cohort lacks.
+    Under a split like this one, a model forgets the classes that a cohort lacks.
     """
     counts = setup.federation.roster.label_counts[setup.admission.eligible]
     most, classes = np.count_nonzero(counts, axis=1).max(), np.count_nonzero(counts.any(axis=0))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.cost import receivers
 from fedmoo_app.base.errors import SettingError, machine_limits_explained
-from fedmoo_app.base.log import Log, silent
+from fedmoo_app.base.log import Log
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, Plan, PlanPoint, SafePlan, SafePoint, Scope
 from fedmoo_app.records.traits import Traits
@@ -22,7 +22,7 @@ from fedmoo_app.runs.planning.evidence import (
     traffic_warnings,
 )
 from fedmoo_app.runs.planning.predictors import approach_for
-from fedmoo_app.runs.planning.question import question_of
+from fedmoo_app.runs.planning.question import Engine, question_of
 from fedmoo_app.runs.planning.text import plan_lines
 from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import Setup, set_up
@@ -57,17 +57,17 @@ def plan(
     parsed = parse_settings(given)
     with machine_limits_explained():
         arrays = Arrays.given(x, y, clients, given)
-        return plan_settings(arrays.adjusted(parsed) if arrays else parsed, silent, arrays).plain()
+        return plan_settings(arrays.adjusted(parsed) if arrays else parsed, arrays).plain()
 
 
-def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) -> Plan | SafePlan:
+def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | SafePlan:
     if settings.sites:
         problem = "a run on real sites is planned when it starts, and this plans only simulations"
         raise SettingError("sites", settings.sites, problem, "")
     with torch_threads(settings.threads):
         setup = set_up(settings, arrays.federation(settings) if arrays else None)
         _check_keys(setup)
-        found, counts = _planned(setup, log)
+        found, counts = _planned(setup, "local")
         # Building the server refuses whatever the run could not start with.
         setup.planned(settings.updated(counts.settings)).server(counts.n_ac, counts.n_sc)
         data = setup.federation.data
@@ -75,32 +75,33 @@ def plan_settings(settings: Settings, log: Log, arrays: Arrays | None = None) ->
         return found.model_copy(update={"notes": (*found.notes, *guesses)})
 
 
-def choose_counts(setup: Setup, log: Log) -> Counts:
+def choose_counts(setup: Setup, log: Log, engine: Engine = "local") -> Counts:
     """Return the counts that a run trains with, and any other keys that its plan sets."""
     settings = setup.settings
     _check_keys(setup)
     n_ac, n_sc = settings.fixed_counts
-    if settings.plan_scope == "counts" and n_ac and n_sc:
-        unused = " There is nothing to plan, so no pilot runs." if settings.pilot else ""
-        log(f"Counts: n_ac={n_ac} and n_sc={n_sc}, as set.{unused}")
+    if settings.scope == "counts" and n_ac and n_sc:
+        log(f"Counts: n_ac={n_ac} and n_sc={n_sc}, as set.")
         return Counts(n_ac=n_ac, n_sc=n_sc)
-    if settings.plan_scope == "counts" and 1 in (n_ac, setup.admission.eligible.sum()):
+    if settings.scope == "counts" and 1 in (n_ac, setup.admission.eligible.sum()):
         log("Counts: n_ac=1 and n_sc=1; one client leaves nothing to plan.")
         return Counts(n_ac=1, n_sc=1)
-    found, counts = _planned(setup, log)
+    found, counts = _planned(setup, engine)
     for line in plan_lines(found, counts.settings):
         log(line)
     return counts
 
 
-def plan_job(setup: Setup, traits: Traits, scope: Scope, log: Log) -> Plan | SafePlan:
+def plan_job(
+    setup: Setup, traits: Traits, scope: Scope, engine: Engine = "local"
+) -> Plan | SafePlan:
     """The `settings` of its points have only the planned keys."""
-    question, predictor, notes, pilot = approach_for(setup, question_of(setup, traits, scope), log)
+    question, predictor, notes = approach_for(setup, question_of(setup, traits, scope, engine))
     found = make_plan(question, predictor)
     if isinstance(found, SafePlan):
         return found
     if scope == "counts":
-        return found.model_copy(update={"notes": (*notes, *found.notes), "pilot": pilot})
+        return found.model_copy(update={"notes": (*notes, *found.notes)})
     if is_predictable(setup, traits):
         return found
     # The search has planned for the task that stands in for one that cannot be probed.
@@ -109,14 +110,14 @@ def plan_job(setup: Setup, traits: Traits, scope: Scope, log: Log) -> Plan | Saf
     return without_predictions(found, reason, [warning], ())
 
 
-def _planned(setup: Setup, log: Log) -> tuple[Plan | SafePlan, Counts]:
+def _planned(setup: Setup, engine: Engine) -> tuple[Plan | SafePlan, Counts]:
     settings = setup.settings
     _check_limits(settings)
     traits = traits_of(setup)
     if settings.scope == "all" or is_guarded(settings):
-        found = plan_job(setup, traits, settings.scope, log)
+        found = plan_job(setup, traits, settings.scope, engine)
     else:
-        found = _plan_counts(setup, traits, log)
+        found = _plan_counts(setup, traits)
     chosen = found.chosen
     found = _checked_for_classes(found, setup)
     on_traffic = () if is_guarded(settings) else traffic_warnings(setup)
@@ -124,16 +125,19 @@ def _planned(setup: Setup, log: Log) -> tuple[Plan | SafePlan, Counts]:
         update={"warnings": (*found.warnings, *on_traffic), "dataset": setup.federation.name}
     )
     own = dict(chosen.settings)
-    if settings.plan_scope == "counts" or is_guarded(settings):
+    if settings.scope == "counts" or is_guarded(settings):
         own = {key: value for key, value in own.items() if key not in keys.COUNTS}
+    else:
+        # With its counts set, the run's config would otherwise read as a plan of the counts.
+        own["plan-scope"] = "all"
     return found, Counts(n_ac=chosen.n_ac, n_sc=chosen.n_sc, plan=found, settings=own)
 
 
-def _plan_counts(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
+def _plan_counts(setup: Setup, traits: Traits) -> Plan | SafePlan:
     """Under a budget, the plan or its refusal also says what a plan of the whole run would do."""
     outlook = _whole_run_outlook(setup, traits) if setup.settings.megabytes else ""
     try:
-        found = plan_job(setup, traits, "counts", log)
+        found = plan_job(setup, traits, "counts")
     except SettingError as error:
         key, value, problem, example = error.args
         if key not in ("budget-mb", "pace-mb") or not outlook:
@@ -146,8 +150,7 @@ def _plan_counts(setup: Setup, traits: Traits, log: Log) -> Plan | SafePlan:
 
 def _whole_run_outlook(setup: Setup, traits: Traits) -> str:
     try:
-        _check_whole_run(setup)
-        found = plan_job(setup, traits, "all", silent)
+        found = plan_job(setup, traits, "all")
     except SettingError:
         return ""
     chosen = found.chosen
@@ -209,15 +212,8 @@ def _check_keys(setup: Setup) -> None:
     share_to_keep(settings.plan_goal)
     if settings.regressor:
         check_names(settings.regressor)
-    if settings.plan_scope == "all":
+    if settings.scope == "all":
         _refuse(settings, keys.ONLY_FOR_COUNTS, "is for plan-scope=counts, but plan-scope is all")
-        _check_whole_run(setup)
-
-
-def _check_whole_run(setup: Setup) -> None:
-    if (correction := setup.model.local.correction) and correction.sends_mean:
-        problem = "sends a mean whose bytes plan-scope=all cannot plan; set pace-mb yourself"
-        raise SettingError("correction", setup.settings.correction, problem, "feddyn:0.1")
 
 
 def _check_limits(settings: Settings) -> None:
@@ -227,7 +223,7 @@ def _check_limits(settings: Settings) -> None:
             "n-sc, with plan-scope=counts"
         )
         _refuse(settings, keys.ONLY_FOR_WHOLE_RUNS, problem)
-    elif settings.plan_scope == "counts" and settings.is_planned:
+    elif settings.scope == "counts" and settings.is_planned:
         _refuse(settings, keys.ONLY_FOR_WHOLE_RUNS, "needs plan-scope=all, or both n-ac and n-sc")
 
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.base.log import Log
-from fedmoo_app.records.plan import Pilot
 from fedmoo_app.runs.clashes import is_guarded
 from fedmoo_app.runs.planning.evidence import (
     beyond_evidence,
@@ -16,14 +14,12 @@ from fedmoo_app.runs.planning.evidence import (
     outside_of,
 )
 from fedmoo_app.runs.planning.guarded import GuardedRule
-from fedmoo_app.runs.planning.pilot import train_pilot
 from fedmoo_app.runs.planning.traits import complexity_of
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.surrogate import keys
 from fedmoo_app.surrogate.paper.fitting import Surrogate, fitted, read_surrogate_file
 from fedmoo_app.surrogate.paper.predictor import RegressorPredictor
-from fedmoo_app.surrogate.pilot import Calibrated
 from fedmoo_app.surrogate.predictor import Predictor, ScorePredictor
 from fedmoo_app.surrogate.probe.network import shipped_network
 from fedmoo_app.surrogate.probe.predictors import NetworkPredictor, SmoothedNetwork
@@ -38,14 +34,13 @@ class Approach(NamedTuple):
     question: Question
     predictor: Predictor
     notes: Sequence[str] = ()
-    pilot: Pilot | None = None
 
 
-def approach_for(setup: Setup, question: Question, log: Log) -> Approach:
+def approach_for(setup: Setup, question: Question) -> Approach:
     if is_guarded(setup.settings):
         return Approach(question, GuardedRule(setup))
     if question.scope == "counts":
-        return _for_counts(setup, question, log)
+        return _for_counts(setup, question)
     traits, network = question.traits, shipped_network()
     return Approach(question, NetworkPredictor(network, traits, outside_of(setup, traits, network)))
 
@@ -53,14 +48,14 @@ def approach_for(setup: Setup, question: Question, log: Log) -> Approach:
 def smoothed_network(setup: Setup, question: Question) -> SmoothedNetwork:
     # Nearly all of the plain network's runs are of classifiers whose samples were dealt out.
     traits = question.traits
-    is_plain = traits.classes and not traits.is_natural
+    is_plain = traits.metric == "accuracy" and not traits.is_natural
     is_plain = is_plain and not setup.settings.changed().keys() & keys.DEFAULT_IN_PLAIN_RUNS
     network = shipped_network("plain" if is_plain else "general")
     outside = outside_of(setup, traits, network)
     return SmoothedNetwork(network, traits, question.design_values, outside)
 
 
-def _for_counts(setup: Setup, question: Question, log: Log) -> Approach:
+def _for_counts(setup: Setup, question: Question) -> Approach:
     settings, federation, traits = setup.settings, setup.federation, question.traits
     is_lazy = federation.data is not None and federation.data.dataset.is_lazy
     other_kind = beyond_evidence(settings, federation.schema, is_lazy)
@@ -77,13 +72,7 @@ def _for_counts(setup: Setup, question: Question, log: Log) -> Approach:
         if surrogate
         else smoothed_network(setup, question)
     )
-    if settings.pilot and not other_kind:
-        pilot = train_pilot(settings, federation, question, log)
-        return Approach(question, Calibrated(predictor, question, pilot.observations), (), pilot)
-
     notes = []
-    if settings.pilot:
-        notes.append(f"No pilot runs, because none can calibrate a plan for {other_kind}.")
     # Smaller pools were measured closely only for classifiers whose samples are dealt at random.
     is_dealt = federation.iid or not (surrogate or traits.is_natural)
     may_shrink = is_dealt and not (other_kind or question.are_classes_apart)

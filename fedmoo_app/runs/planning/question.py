@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.traffic import Traffic
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.runs.clashes import is_guarded, needs_of
+from fedmoo_app.runs.clashes import has_validation_samples, is_guarded, needs_of
 from fedmoo_app.runs.planning.evidence import (
     MEASURED_TASKS,
     are_classes_apart,
@@ -25,6 +27,11 @@ from fedmoo_app.surrogate import keys
 from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.search.prices import Prices
 
+Engine = Literal["local", "flower", "sites"]
+# What a round takes beside its training. A SuperNode sleeps for 3 s between its polls.
+_ROUND_SECONDS: dict[Engine, float] = {"local": 0.003, "flower": 0.1, "sites": 4.0}
+# A plan of both counts saves a weight average over about this share of the rounds.
+_AVERAGED_SHARE = 0.05
 # It stands for the partition where nothing is simulated.
 _REAL_SITES = "real sites"
 # The planned learning rates would diverge without clipping to this norm.
@@ -55,7 +62,7 @@ def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     )
 
 
-def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
+def question_of(setup: Setup, traits: Traits, scope: Scope, engine: Engine = "local") -> Question:
     settings, federation, path = setup.settings, setup.federation, setup.path
     config = settings.as_config() | ({} if federation.data else {"partition": _REAL_SITES})
     plannable = frozenset(name for name, key in settings.declared.items() if key.planned)
@@ -79,12 +86,29 @@ def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
         budget_bytes=settings.megabytes * MEGABYTE or math.inf,
         budget_spend=settings.budget_spend or math.inf,
         budget_seconds=settings.budget_seconds or math.inf,
+        round_seconds=_ROUND_SECONDS[engine if federation.data else "sites"],
+        is_warm=bool(settings.init_from),
     )
-    if scope == "counts" or is_guarded(settings):
+    if is_guarded(settings):
         return question
+    if scope == "counts":
+        return _with_weight_average(question, setup)
     for narrow in (_with_safe_optimiser, _with_planned_codecs, _with_needs, _with_resources):
         question = narrow(question, setup)
     return question
+
+
+def _with_weight_average(question: Question, setup: Setup) -> Question:
+    """It costs no bytes, and evens out the noise of a small cohort.
+
+    The paper's regressors know nothing of it, and constraints are enforced on the last model.
+    """
+    settings = setup.settings
+    is_left_out = settings.surrogate or settings.regressor or not is_none(settings.constraints)
+    if any(settings.fixed_counts) or "weight-average" in settings.chosen_keys or is_left_out:
+        return question
+    presets = {"weight-average": round(1 - 1 / (1 + _AVERAGED_SHARE * question.rounds), 2)}
+    return replace(question, config={**question.config, **presets}, presets=presets)
 
 
 def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
@@ -103,12 +127,20 @@ def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
         fixed.add("aggregator")
     config = {**question.config, **presets}
     return replace(
-        question, config=config, presets=presets, fixed=frozenset(fixed), is_familiar=is_familiar
+        question,
+        config=config,
+        presets=presets,
+        fixed=frozenset(fixed),
+        is_familiar=is_familiar,
+        lacks_rate=not is_familiar and "learning-rate" not in question.fixed,
     )
 
 
 def _with_planned_codecs(question: Question, setup: Setup) -> Question:
     """The plan takes the lattice codec in each direction that the user left open."""
+    if (correction := setup.model.local.correction) and correction.sends_mean:
+        # The mean's bytes would follow the lattice's steps, in a way that was never measured.
+        question = replace(question, fixed=question.fixed | {"codec", "downlink-codec"})
     up, down = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
     path = UpdatePath(CodecSettings(codec=up, downlink_codec=down), setup.model.layout)
     may_pace = question.given("pace-mb") != 0
@@ -134,8 +166,14 @@ def _with_needs(question: Question, setup: Setup) -> Question:
     needs_two = not setup.federation.data or not question.is_familiar
     needs_two |= settings.aggregator.strip().startswith(("mgda", "qffl"))
     needs_two |= len(local.surveyed) > len(local.fairness)
+    # These are judged on other scores than the shared model's validation loss.
+    is_judged = not (local.personalisation or local.surveyed or local.restrained)
+    is_judged &= setup.schedule.clients_score and setup.federation.validates
+    is_judged &= has_validation_samples(settings, setup.federation)
+    share = settings.validation_fraction / (1 - settings.validation_fraction)
     return replace(
         question,
+        validation_samples=is_judged * share * question.traits.samples_per_client,
         least_cohort=2 if needs_two else 1,
         least_scorers=least_scorers,
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,

@@ -28,11 +28,11 @@ from fedmoo_app.surrogate.probe.datasets import (
 )
 from fedmoo_app.surrogate.probe.learnability import (
     measure_learnability,
-    metric_for,
     sampled_rows,
 )
 from fedmoo_app.surrogate.probe.skew import label_skew, target_skew
 from fedmoo_app.surrogate.site_scores import pooled_learnability
+from fedmoo_app.tasks.metrics.ranking import metric_for
 
 _USUAL_ENERGY = 30.0
 

@@ -18,7 +18,6 @@ from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
 from fedmoo_app.surrogate.arrays import Floats
-from fedmoo_app.tasks.metrics.ranking import MOST_COLUMNS
 
 MOST_SAMPLES, FEWEST_SAMPLES = 4000, 16
 _MOST_OUTPUTS, _WIDTH, _WORDS = 200, 768, 1024
@@ -28,16 +27,6 @@ _CHANNELS = (24, 48)
 # As shares of the features' mean variance times their number.
 _PENALTIES = (1e-3, 1e-2, 0.1, 0.5, 2.0, 10.0)
 _CHUNK = 250
-# If one class has this share of the samples, accuracy says too little, and AUC takes its place.
-_DOMINANT_SHARE = 0.7
-
-
-def metric_for(class_counts: NDArray[Any]) -> str:
-    """The score that a plan goes by. A regression has no counts."""
-    if not len(class_counts):
-        return "r2"
-    is_dominated = _DOMINANT_SHARE * class_counts.sum() <= class_counts.max() < class_counts.sum()
-    return "auc" if is_dominated and len(class_counts) <= MOST_COLUMNS else "accuracy"
 
 
 def sampled_rows(rows: NDArray[np.int64], most: int = MOST_SAMPLES) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """The shipped networks as predictors: directly for a whole run, and smoothed for the counts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class SmoothedNetwork(NetworkPredictor):
         super().__init__(network, traits, outside)
         errors = network.file.count_errors
         self.errors = BadnessErrors(errors.log_loss, errors.score, errors.kept, outside.widening)
-        self._rounds, clients = values["rounds"], traits.clients
+        clients = traits.clients
         pools = np.geomspace(min(clients, max(2, clients / 20)), clients, _GRID)
         n_sc = np.geomspace(np.minimum(2, pools), pools, _GRID).T.ravel()
         designs = Designs.of(**values, n_ac=pools.repeat(_GRID), n_sc=n_sc)
@@ -98,13 +98,7 @@ class SmoothedNetwork(NetworkPredictor):
 
     def predict(self, traits: Traits, designs: Designs) -> Forecast:
         terms = _terms(designs)
-        badness = {target: terms @ each for target, each in self._coefficients.items()}
-        if (designs.rounds != self._rounds).any():
-            # A pilot's runs may be shorter than the planned one.
-            planned = replace(designs, rounds=np.full(len(terms), self._rounds, float))
-            own, usual = (self._unsmoothed(traits, each) for each in (designs, planned))
-            badness = {t: badness[t] + (own[t] - usual[t]) for t in TARGETS}
-        return Forecast.from_badness(badness)
+        return Forecast.from_badness({t: terms @ each for t, each in self._coefficients.items()})
 
     def _unsmoothed(self, traits: Traits, designs: Designs) -> dict[Target, Floats]:
         forecast = super().predict(traits, designs)

@@ -21,11 +21,19 @@ from fedmoo_app.surrogate.arrays import Floats, Integers
 from fedmoo_app.surrogate.predictor import ScorePredictor
 from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.search.evolution import Evolution
-from fedmoo_app.surrogate.search.goals import Candidates, Rank, Solution, highest_score, weighted
+from fedmoo_app.surrogate.search.goals import (
+    Candidates,
+    Rank,
+    Solution,
+    cheapest_with,
+    highest_score,
+    weighted,
+)
 
 FEWEST_CLIENTS = 2
 HALF_DECADES = range(-6, 7)  # The weights run from 1e-3 to 1e3.
 GRID_SIDE = 100
+_NEGLIGIBLE_GAIN = 0.001
 EVOLUTION = Evolution(
     size=24, generations=19, eta=5, crossover_rate=0.6, mutation_rate=0.5, gene_mutation_rate=0.7
 )
@@ -133,7 +141,7 @@ class Landscape:
             self._known.update(zip(new, rows, strict=True))
         n_ac, n_sc = pairs.T.astype(float)
         loss, score = np.array([self._known[pair] for pair in keys]).T
-        return Candidates(n_ac, self._question.cost_percent(n_ac, n_sc), loss, score)
+        return Candidates(n_ac, self._question.cost_percent(n_ac, n_sc), loss, score, score)
 
     def bilevel_search(self) -> dict[tuple[float, float], Pair]:
         """The best pair for each of 169 (w_cost, w_loss). Only their 25 ratios need solving."""
@@ -205,7 +213,7 @@ class Landscape:
             "n_sc": pair[1],
             "cost_percent": float(self._question.cost_percent(*pair)),
             "megabytes": float(self._question.total_bytes(*pair)) / MEGABYTE,
-            "settings": {"n-ac": pair[0], "n-sc": pair[1]},
+            "settings": {"n-ac": pair[0], "n-sc": pair[1], **self._question.presets},
         }
         return Solution(fields, *self._known[pair])
 
@@ -226,6 +234,15 @@ class CountSearch(Landscape):
         if space.n_ac or space.n_sc:
             free = replace(unbudgeted, n_ac=None, n_sc=None, least_pool=0)
             self.reference = max(best, _best_score(free, predictor))
+
+    def diminishing_returns(self) -> tuple[Solution, str]:
+        """The paper's test for diminishing returns is true at once for sorted objective values.
+        This follows its intent.
+        """
+        enough = self.optimum(highest_score).score / (1 + _NEGLIGIBLE_GAIN)
+        metric = self._question.traits.metric
+        reason = f"is the cheapest choice whose predicted {metric} is within 0.1% of the highest"
+        return self.optimum(cheapest_with(enough)), reason
 
 
 def _best_score(space: CountSpace, predictor: ScorePredictor) -> float:

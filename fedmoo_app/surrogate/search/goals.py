@@ -12,7 +12,6 @@ from fedmoo_app.surrogate.arrays import Floats
 from fedmoo_app.surrogate.predictor import Forecast, HeldOutErrors
 
 GOALS = ("trade-off", "diminishing-returns", "keep:SHARE", "best")
-NEGLIGIBLE_GAIN = 0.001
 
 
 def share_to_keep(goal: str) -> float | None:
@@ -44,6 +43,8 @@ class Candidates:
     cost_percent: Floats
     loss: Floats
     score: Floats
+    # What the search maximised: the score, less any penalties.
+    merit: Floats
 
     def best(self, rank: "Rank") -> int:
         """The row of the lowest rank. Ties go to the cheapest, the best, and the smallest pool."""
@@ -61,7 +62,7 @@ def weighted(cost_weight: float) -> Rank:
 
 
 def highest_score(found: Candidates) -> Floats:
-    return -found.score
+    return -found.merit
 
 
 def cheapest_with(score: float) -> Rank:
@@ -93,6 +94,9 @@ class Search(Protocol):
     def front(self) -> list[Solution]:
         """The Pareto front of cost and quality, cheapest first."""
 
+    def diminishing_returns(self) -> tuple[Solution, str]:
+        """The design beyond which more bytes gain little, and the reason to choose it."""
+
 
 class Selection(NamedTuple):
     chosen: Solution
@@ -104,20 +108,13 @@ class Selection(NamedTuple):
 
 
 def select(search: Search, goal: str, errors: HeldOutErrors, metric: str, kept: str) -> Selection:
-    """Choose a design by the goal. `metric` and `kept` name the score and the reference score.
-
-    The paper's test for diminishing returns is true at once for sorted objective values. This
-    follows its intent: the cheapest design whose score no more expensive one improves by 0.1%.
-    """
+    """Choose a design by the goal. `metric` and `kept` name the score and the reference score."""
     best = search.optimum(highest_score)
-    diminishing = search.optimum(cheapest_with(best.score / (1 + NEGLIGIBLE_GAIN)))
+    diminishing, why_enough = search.diminishing_returns()
     trade_off = search.optimum(weighted(1.0))
     chosen, reason = {
         "trade-off": (trade_off, "weighs communication cost and predicted loss equally"),
-        "diminishing-returns": (
-            diminishing,
-            f"is the cheapest choice whose predicted {metric} is within 0.1% of the highest",
-        ),
+        "diminishing-returns": (diminishing, why_enough),
     }.get(goal, (best, f"has the highest predicted {metric}"))
     warnings = []
     if (share := share_to_keep(goal)) is not None:

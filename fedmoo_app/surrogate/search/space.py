@@ -15,6 +15,7 @@ from fedmoo_app.base.traffic import (
     bytes_by_part,
     evaluations_in,
     total_bytes,
+    validations_in,
 )
 from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.records.base import Config
@@ -40,7 +41,7 @@ RANGES = {
 }
 _CAUTIOUS = {"bits": (2.5, 9), "steps": (2, 60), "damping": (0.5, 1.1)}
 # A client that trains for long on its few classes forgets the others.
-_APART = {"steps": (2, 8)}
+_APART = {"steps": (1, 12)}
 FEWEST_ROUNDS, MOST_ROUNDS = 6, 800
 _ROUNDS = "num-server-rounds"
 _MOST_BITS = 20
@@ -53,11 +54,19 @@ _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
 # Even the smallest run evaluates on this many real clients, if that share of the budget allows.
 _FEW_SITES = 8
 _MOST_EVALUATIONS = 9
+# A run keeps its best model if this share of its bytes pays for validating on the least of these
+# numbers of samples, or on all there are. One outside the evidence pays the larger share.
+_VALIDATION_SHARES, _VALIDATION_SAMPLES = (0.08, 0.25), (200, 1000)
+# The evaluations of such a run, within the evidence and outside it, where it may also stop early.
+_CHECKS, _PATIENCE = (3, 7), 3
+_FEWEST_ROUNDS_FOR_A_PILOT = 20
 # A limit on time keeps this many rounds in reserve, because some cohorts are slower than others.
 _RESERVED_ROUNDS = 1.5
 _CLIP = 2.0
 # Money limits a run that spends this share of it. Its pace may then be this multiple of its bytes.
 _MOST_OF_THE_MONEY, _MOST_IF_CHEAPER = 0.7, 3
+
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ class Runs:
     designs: Designs
     scorers: Floats
     eval_every: Floats
+    keeps_best: Flags
+    races: Flags
     upload_share: Floats
     nbytes: Floats
     spend: Floats
@@ -77,6 +88,8 @@ class Runs:
 class _Schedule(NamedTuple):
     run: Participation
     eval_every: Floats
+    keeps_best: Flags
+    races: Flags
     # What a paced run holds back, so that its last round can always be sent.
     reserve: Floats
 
@@ -163,6 +176,8 @@ class RunSpace:
             Designs.of(**values),
             run.scorers,
             schedule.eval_every,
+            schedule.keeps_best,
+            schedule.races,
             parts.uploads / (parts.downloads + parts.uploads),
             nbytes,
             price * nbytes,
@@ -199,6 +214,11 @@ class RunSpace:
             "eval-clients": "all" if scorers == own["n_ac"] else scorers,
             **question.presets,
         }
+        if runs.keeps_best[row]:
+            planned |= {"keep-best": True}
+            stops_early = not question.is_familiar and not self._has(_ROUNDS)
+            planned |= {"patience": _PATIENCE} if stops_early and planned["eval-every"] else {}
+        planned |= {"pilot": True} if runs.races[row] else {}
         left_out = set(question.fixed - question.presets.keys())
         if self.is_work_fixed:
             left_out.add("local-steps")
@@ -221,11 +241,11 @@ class RunSpace:
     def _has(self, key: str) -> bool:
         return key in self.question.fixed
 
-    def _counts(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+    def _counts(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats, Flags]:
         """Return n_ac, n_sc, and whether clients are sampled by their price."""
         question, clients = self.question, self.question.traits.clients
         saves_money = question.budget_spend < math.inf and self._prices.differ
-        is_aware = (drawn["awareness"] > 1) & saves_money
+        is_aware = (drawn["awareness"] > 1) & self._prices.differ
         if self._has("selector"):
             is_aware = np.full(len(is_aware), question.config["selector"] == "cost-aware")
         least = self._fixed("n-sc", np.maximum(question.least_cohort, 1 + (is_aware & saves_money)))
@@ -262,23 +282,62 @@ class RunSpace:
         slack = bytes_for_rounds(run) - self._fixed(_ROUNDS, FEWEST_ROUNDS) * each_round
         share = _NATURAL_FINAL if question.traits.is_natural else _FINAL
         scorers = np.floor(np.minimum(share * most_bytes, slack / 4) / traffic.final)
-        scorers = self._fixed("eval-clients", scorers.clip(min=self._least_scorers))
+        length = self._fixed(_ROUNDS, bytes_for_rounds(run) / each_round / 2)
+        validators, keeps_best, races = self._validation(n_ac, most_bytes, slack, length)
+        scorers = np.maximum(scorers, validators).clip(min=self._least_scorers)
+        scorers = self._fixed("eval-clients", scorers)
         run = replace(run, scorers=n_ac if isinstance(scorers, str) else np.minimum(scorers, n_ac))
-        idle, available = run.idle_scorers * question.clients_score, bytes_for_rounds(run)
+        checks = _CHECKS[not question.is_familiar or question.least_evaluations > 0]
+        checks = 0 if self._has("eval-every") else checks
+        run = replace(run, validations=validations_in(checks, keeps_best, question.is_warm, races))
+        # Under keep-best, evaluations are validations, and no scorer is sent a round's own model.
+        idle = run.idle_scorers * question.clients_score * ~keeps_best
+        available = bytes_for_rounds(run)
         each_evaluation = idle * traffic.download
         paid = np.minimum(_EARLIER * most_bytes, slack / 4) / np.maximum(each_evaluation, 1e-9)
         evaluations = np.floor(paid).clip(question.least_evaluations, _MOST_EVALUATIONS)
         rounds = (available - evaluations * idle * traffic.download) / each_round
         if every := self._fixed("eval-every", 0):
+            each_evaluation += keeps_best * run.scorers * traffic.final
             rounds = available / (each_round + each_evaluation / every)
         rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
         least_steps = steps if self.is_work_fixed else 1
         rounds = np.minimum(rounds, question.most_samples / (n_sc * least_steps * batch))
         rounds = ones * self._fixed(_ROUNDS, np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS))
+        evaluations = np.where(keeps_best, checks, evaluations)
         every = np.where(evaluations > 0, np.ceil(rounds / (evaluations + 1)), 0)
         every = ones * self._fixed("eval-every", every)
-        run = replace(run, rounds=rounds, evaluations=evaluations_in(rounds, every) * (idle > 0))
-        return _Schedule(run, every, reserve)
+        evaluations = evaluations_in(rounds, every)
+        validations = validations_in(evaluations, keeps_best, question.is_warm, races)
+        run = replace(
+            run, rounds=rounds, evaluations=evaluations * (idle > 0), validations=validations
+        )
+        return _Schedule(run, every, keeps_best, races, reserve)
+
+    def _validation(
+        self, n_ac: Floats, most_bytes: Floats, slack: Floats, rounds: Floats
+    ) -> tuple[Floats, Flags, Flags]:
+        """Return the scorers that validate, whether the best model is kept, and whether a pilot
+        races the rates. A run has either only if its bytes pay for enough validation samples.
+        """
+        question, always = self.question, np.ones(len(n_ac), bool)
+        is_outside, samples = not question.is_familiar, question.validation_samples
+        may_keep = bool(self._fixed("keep-best", samples > 0))
+        may_race = question.lacks_rate and samples > 0
+        may_race = always & self._fixed("pilot", may_race & (rounds >= _FEWEST_ROUNDS_FOR_A_PILOT))
+        count = validations_in(_CHECKS[is_outside], may_keep, question.is_warm, may_race)
+        spare = np.minimum(_VALIDATION_SHARES[is_outside] * most_bytes, slack / 2)
+        paid = np.floor(spare / (1 + count) / question.traffic.final)
+        least, most = (np.minimum(math.ceil(n / (samples or 1)), n_ac) for n in _VALIDATION_SAMPLES)
+        if self._has("eval-clients"):
+            given = question.config["eval-clients"]
+            least = most = n_ac if given == "all" else np.minimum(given, n_ac)
+        # Outside the evidence, even a few samples tell more than the prediction does.
+        least = 1 if is_outside and not self._has("eval-clients") else least
+        is_paid = paid >= np.maximum(least, np.minimum(self._least_scorers, n_ac))
+        keeps_best = always & self._fixed("keep-best", may_keep & (is_paid | question.is_warm))
+        races = always & self._fixed("pilot", may_race & is_paid)
+        return (keeps_best | races) * np.minimum(paid, most), keeps_best, races
 
     def _filled(self, drawn: dict[str, Floats], run: Participation, nbytes: Floats) -> Traffic:
         """The traffic whose bits use up `nbytes`. A limit on time allows no finer steps."""
@@ -290,7 +349,11 @@ class RunSpace:
         return self._traffic(bits.clip(self._least_bits, finest), share)
 
     def _seconds(self, run: Participation, traffic: Traffic, samples: Floats) -> Floats:
-        scored = traffic.final + traffic.enrolment + run.evaluations * traffic.download
+        scored = (
+            (1 + run.validations) * traffic.final
+            + traffic.enrolment
+            + run.evaluations * traffic.download
+        )
         rounds = run.rounds + _RESERVED_ROUNDS * (self.question.budget_seconds < math.inf)
         seconds: Floats = rounds * self._round_seconds(run.n_sc, traffic, samples)
         return seconds + self._prices.stage_seconds(run.scorers, scored, 0 * scored)

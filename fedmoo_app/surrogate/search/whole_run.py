@@ -13,7 +13,7 @@ from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.seeds import generator, integer_seed
 from fedmoo_app.surrogate.arrays import Floats
-from fedmoo_app.surrogate.predictor import Forecast, ScorePredictor, stretched
+from fedmoo_app.surrogate.predictor import ScorePredictor, stretched
 from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.search.evolution import Evolution
 from fedmoo_app.surrogate.search.goals import Candidates, Rank, Solution
@@ -25,8 +25,18 @@ EVOLUTION = Evolution(
 _NEIGHBOURS, _DESCENTS = 32, 30
 _LEVELS_PER_DECADE, _MOST_LEVELS = 7, 32
 # The penalties below are in scores on the arcsine scale. The first is for each unit of the
-# ensemble's disagreement, and the second for each factor of e in computation.
-_DISAGREEMENT_PENALTY, _WORK_PENALTY = 1.0, 0.0008
+# ensemble's disagreement, and the others for each factor of e in the loss and in the run's time.
+_DISAGREEMENT_PENALTY, _LOSS_PENALTY, _TIME_PENALTY = 1.0, 0.02, 0.004
+# Roughly what starting takes, and a sample for each weight of a convolutional or any other model.
+_START_SECONDS, _SAMPLE_SECONDS, _STEP_SECONDS = 8.0, {True: 1e-9, False: 1e-10}, 1e-4
+# The networks level off too early. Divided by the root of a run's bits per weight, this keeps a
+# plan from ending where they wrongly see no gain.
+_SHORTNESS_PENALTY = 0.15
+# At the point of diminishing returns, a factor of e in bytes gains this much. Outside the
+# evidence, the plan allows for a longer run, which ends when it no longer improves.
+_LEAST_GAIN = {True: 0.004, False: 0.002}
+# Where prices differ, only a limit makes a plan ignore them.
+_INDIFFERENCE_PENALTY = 1.0
 # Held-out runs fell short of their predictions by about this much when a client made many passes
 # over its data in one round, and when the `_MODERATE` genes were near the ends of their ranges.
 _REPETITION_PENALTY, _HARMLESS_PASSES, _EXTREMITY_PENALTY = 0.008, 4, 0.016
@@ -40,14 +50,18 @@ class RunSearch:
     def __init__(self, question: Question, predictor: ScorePredictor) -> None:
         space = _covering_space(question)
         levels = _levels(space)
-        runs = space.runs(best_genes(space, predictor, levels), levels)
+        genes = best_genes(space, predictor, levels)
+        runs = space.runs(genes, levels)
         forecast = predictor.predict(question.traits, runs.designs)
+        merit = -_errors(space, predictor, genes, runs)
         full = predictor.predict(question.traits, space.reference())
         self.reference = self.keep_reference = max(float(full.score[0]), 1e-3)
-        rows, costs = _front(runs, forecast), 100 * runs.nbytes / question.full_bytes
-        self._candidates = Candidates(
-            runs.designs.n_ac[rows], costs[rows], forecast.loss[rows], forecast.score[rows]
-        )
+        rows, costs = _front(runs, merit), 100 * runs.nbytes / question.full_bytes
+        # A run with more bytes is never predicted to be worse than one with fewer.
+        losses = np.minimum.accumulate(forecast.loss[rows])
+        scores = np.maximum.accumulate(forecast.score[rows])
+        n_ac, self._least_gain = runs.designs.n_ac[rows], _LEAST_GAIN[question.is_familiar]
+        self._candidates = Candidates(n_ac, costs[rows], losses, scores, merit[rows])
         self._front = [
             Solution(
                 {
@@ -60,10 +74,10 @@ class RunSearch:
                     "modelled_seconds": runs.seconds[row],
                     "settings": space.settings(runs, row),
                 },
-                forecast.loss[row],
-                forecast.score[row],
+                loss,
+                score,
             )
-            for row in rows
+            for row, loss, score in zip(rows, losses, scores, strict=True)
         ]
 
     def optimum(self, rank: Rank) -> Solution:
@@ -71,6 +85,10 @@ class RunSearch:
 
     def front(self) -> list[Solution]:
         return self._front
+
+    def diminishing_returns(self) -> tuple[Solution, str]:
+        found = self.optimum(lambda each: self._least_gain * np.log(each.cost_percent) - each.merit)
+        return found, "is the point beyond which more bytes are predicted to gain little"
 
 
 def best_genes(space: RunSpace, predictor: ScorePredictor, levels: Floats) -> Floats:
@@ -95,15 +113,26 @@ def best_genes(space: RunSpace, predictor: ScorePredictor, levels: Floats) -> Fl
 
 
 def _errors(space: RunSpace, predictor: ScorePredictor, genes: Floats, runs: Runs) -> Floats:
-    traits, designs = space.question.traits, runs.designs
+    question, traits, designs = space.question, space.question.traits, runs.designs
     forecast = predictor.predict(traits, designs)
     passes = designs.steps * designs.batch / traits.samples_per_client
     risk = _DISAGREEMENT_PENALTY * forecast.disagreement
     risk += _REPETITION_PENALTY * np.log1p(passes / _HARMLESS_PASSES)
     risk += _EXTREMITY_PENALTY * np.square(genes[:, _MODERATE] - 0.5).sum(axis=1)
-    work = np.log(runs.samples) + 0.5 * np.log(designs.rounds)
-    error = risk + _WORK_PENALTY * work - stretched(forecast.score)
+    risk += _SHORTNESS_PENALTY / np.sqrt(8 * runs.nbytes / traits.parameters)
+    error = risk + _LOSS_PENALTY * np.log(forecast.loss) - stretched(forecast.score)
+    error += _TIME_PENALTY * np.log(_seconds(question, runs))
+    if question.prices and question.prices.differ and question.budget_spend == math.inf:
+        error += _INDIFFERENCE_PENALTY * designs.takes_turns
     return np.asarray(error + _EXCESS_PENALTY * (runs.excess + (runs.excess > 0)))
+
+
+def _seconds(question: Question, runs: Runs) -> Floats:
+    """How long the user waits, roughly. `Runs.seconds` is the clients' modelled time instead."""
+    traits, designs = question.traits, runs.designs
+    each_sample = _SAMPLE_SECONDS[traits.hidden == "convolved"] * traits.parameters
+    training = runs.samples * (each_sample + _STEP_SECONDS / designs.batch)
+    return np.asarray(_START_SECONDS + training + designs.rounds * question.round_seconds)
 
 
 def _refined(space: RunSpace, predictor: ScorePredictor, genes: Floats, levels: Floats) -> Floats:
@@ -167,10 +196,10 @@ def _refuse_unaffordable(space: RunSpace) -> None:
         raise SettingError("compute-limit", config["compute-limit"], problem, enough)
 
 
-def _front(runs: Runs, forecast: Forecast) -> list[int]:
-    """The rows within the limits, cheapest first, that score higher than all before them."""
+def _front(runs: Runs, merit: Floats) -> list[int]:
+    """The rows within the limits, cheapest first, that are better than all before them."""
     rows: list[int] = []
-    for row in np.lexsort((-forecast.score, runs.nbytes, runs.excess)).tolist():
-        if not rows or (not runs.excess[row] and forecast.score[row] > forecast.score[rows[-1]]):
+    for row in np.lexsort((-merit, runs.nbytes, runs.excess)).tolist():
+        if not rows or (not runs.excess[row] and merit[row] > merit[rows[-1]]):
             rows.append(row)
     return rows

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 
 # A sample adds an entry to every column, so time and messages grow with their number.
 MOST_COLUMNS = 100
+# If one class has this share of the samples, accuracy says too little, and AUC takes its place.
+_DOMINANT_SHARE = 0.7
 
 Entries = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -152,3 +154,11 @@ def _thinned(entries: Entries) -> Entries:
     widths = np.diff(edges)
     thinned: Entries = entries[edges[:-1] + widths // 2] - 1 + widths
     return thinned
+
+
+def metric_for(class_counts: NDArray[Any]) -> str:
+    """The score that plans and comparisons of models go by. A regression has no counts."""
+    if not len(class_counts):
+        return "r2"
+    is_dominated = _DOMINANT_SHARE * class_counts.sum() <= class_counts.max() < class_counts.sum()
+    return "auc" if is_dominated and len(class_counts) <= MOST_COLUMNS else "accuracy"

@@ -1,0 +1,125 @@
+"""`keep-best`: validate the model that would be saved now and then, and save the best of them."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from fedmoo_app.base.keys import Keys, Topic, key
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import Transport
+from fedmoo_app.records.checkpoint import State
+from fedmoo_app.stages.base import Need, Run, Stage
+from fedmoo_app.tasks.metrics.ranking import metric_for
+from fedmoo_app.tasks.metrics.tally import Tally
+
+if TYPE_CHECKING:
+    from fedmoo_app.server.server import Server
+    from fedmoo_app.strategies.selectors.base import Selector
+
+
+class BestModelKeys(Keys):
+    topic = Topic.TRAFFIC
+
+    keep_best: bool = key(
+        False,
+        "Each evaluation validates the model that would be saved, and the run saves "
+        "[the best of them](scores.md#the-best-model).",
+        planned=True,
+    )
+    init_from: str
+
+
+class _Standing(NamedTuple):
+    """A model's validation scores. Both scores are signed so that higher is better."""
+
+    server_round: int
+    loss: float
+    # AUC where one class dominates, and otherwise the same as the task's main score.
+    score: float
+    main_score: float
+
+
+class KeepBest(Stage):
+    """A later model replaces the best one if it has a lower loss or a higher score, because a
+    classifier's accuracy often goes on rising while overconfidence raises its loss. It must be no
+    worse than a warm start in either.
+    """
+
+    name, Config = "keep_best", BestModelKeys
+
+    def __init__(self, run: Run, is_warm: bool) -> None:
+        self._task, self._schedule, self._is_warm = run.model.task, run.schedule, is_warm
+        self._start: _Standing | None = None
+        self._best: _Standing | None = None
+        self._weights: Vector | None = None
+        # The latest round whose model was validated.
+        self._validated = -1
+        self._has_ended = False
+
+    @classmethod
+    def build(cls, config: BestModelKeys, run: Run) -> Self | None:
+        return cls(run, bool(config.init_from)) if config.keep_best else None
+
+    @classmethod
+    def needs(cls, config: BestModelKeys) -> dict[str, Need]:
+        steering = Need.VALIDATION_SAMPLES | Need.SCORERS | Need.STEERING_SCORES
+        return {"keep-best": steering | Need.ONE_MODEL | Need.FREE_CHOICE} if config.keep_best else {}
+
+    def validations_to_come(self, rounds: int) -> int:
+        evaluations = self._schedule.evaluations_from(max(rounds, self._validated + 1))
+        return evaluations + 1 + (self._is_warm and self._validated < 0)
+
+    def between_rounds(self, server: Server, transport: Transport, is_last: bool) -> None:
+        rounds = server.rounds
+        is_start = self._is_warm and not rounds
+        is_due = is_last or is_start or server.is_evaluated(rounds)
+        is_compared = self._validated == rounds
+        if is_due and not is_compared and (self._best or not is_last):
+            self._validated = rounds
+            weights, tally = server.validate(transport, is_recorded=True)
+            is_compared = tally is not None or not math.isfinite(server.model.trial_loss(weights))
+            if tally and self._compare(self._standing(rounds, tally), weights):
+                # Only a model that is not the best ends the run on a plateau.
+                server.stop_reason = server.stop_reason.replace("plateau", "")
+        # Without scores, the latest model is the likeliest to be the best.
+        is_chosen = is_last and server.stop_reason != "target" and (is_compared or self._is_warm)
+        self._has_ended = is_chosen and self._best is not None
+
+    def to_save(self, weights: Vector) -> Vector:
+        return self._weights if self._has_ended and self._weights is not None else weights
+
+    def summary_fields(self) -> dict[str, Any]:
+        return {"saved_round": self._best.server_round} if self._has_ended and self._best else {}
+
+    def add_client(self, selector: Selector) -> None:
+        # The scores so far may be of other validation samples.
+        self._start = self._best = self._weights = None
+
+    def state(self) -> State:
+        start, best = (each and list(each) for each in (self._start, self._best))
+        return {"start": start, "best": best, "weights": self._weights, "validated": self._validated}
+
+    def restore(self, state: State) -> None:
+        self._start, self._best = (state[k] and _Standing(*state[k]) for k in ("start", "best"))
+        self._weights, self._validated, self._has_ended = state["weights"], state["validated"], False
+
+    def _standing(self, server_round: int, tally: Tally) -> _Standing:
+        task = self._task
+        is_ranked = metric_for(np.array(tally.sums.get("actual", []))) == "auc"
+        scores = task.scores(tally if is_ranked else tally.unranked())
+        main = scores[task.main_metric] * (1 if task.higher_is_better else -1)
+        return _Standing(server_round, tally.loss, scores.get("auc", main), main)
+
+    def _compare(self, new: _Standing, weights: Vector) -> bool:
+        """Return True if the model has become the best."""
+        start, best = self._start, self._best
+        if start and (new.loss > start.loss or new.main_score < start.main_score):
+            return False
+        if best and not (new.loss < best.loss or new.score > best.score):
+            return False
+        self._start = start if new.server_round else new
+        self._best, self._weights = new, weights
+        return True

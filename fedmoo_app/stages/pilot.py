@@ -1,0 +1,171 @@
+"""`pilot`: the first rounds race a few learning rates, and the run goes on from the winner."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from fedmoo_app.base.keys import Keys, Topic, key
+from fedmoo_app.base.traffic import MOST_TRIALS
+from fedmoo_app.client.stage import ClientStage, Visit
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import NOT_FINITE, Transport
+from fedmoo_app.protocol.message import Message
+from fedmoo_app.records.checkpoint import State
+from fedmoo_app.stages.base import Need, Run, Stage
+
+if TYPE_CHECKING:
+    from fedmoo_app.backends.base import Start
+    from fedmoo_app.server.round_result import RoundResult
+    from fedmoo_app.server.server import Server
+
+# Between one rate and the next.
+_RATIO = 3.0
+# A trial takes this share of the run's rounds, and all of them together at most the second.
+_TRIAL_SHARE, _MOST_SHARE = 0.05, 0.5
+# A short trial favours a high rate, so a higher one must lower the loss by this factor.
+_HANDICAP = 1.03
+
+
+class PilotKeys(Keys):
+    topic = Topic.PLANNING
+
+    pilot: bool = key(
+        False,
+        "The first rounds [race a few learning rates](../how-to/plan.md#your-own-model), unless you "
+        "set `learning-rate`. A plan turns this on for a model that it has no evidence for.",
+        planned=True,
+    )
+
+
+@dataclass(frozen=True)
+class RateFactor(Message):
+    """It multiplies the round's learning rate."""
+
+    factor: float
+
+
+class PilotClient(ClientStage):
+    message = RateFactor
+
+    def start(self, visit: Visit) -> Start:
+        message = visit.request.get(RateFactor)
+        assert message is not None
+        return replace(visit.start, rate=visit.start.rate * message.factor)
+
+
+class Pilot(Stage):
+    """A hill climb over the powers of `_RATIO`. Each trial starts from the initial weights, with
+    the stages before this one as they were built, and is judged by its validation loss.
+    """
+
+    name, Config, Client = "pilot", PilotKeys, PilotClient
+
+    def __init__(self, run: Run) -> None:
+        self._model, rounds = run.model, run.schedule.num_server_rounds
+        parts = [part for stage in run.stages for part in stage.checkpointed().values()]
+        self._fresh = [(part, copy.deepcopy(part.state())) for part in parts]
+        self._length = max(1, round(_TRIAL_SHARE * rounds))
+        self._most_trials = min(MOST_TRIALS, int(_MOST_SHARE * rounds / self._length))
+        # The power of the current rate, the round that its trial began after, and the losses so far.
+        self._power, self._began, self._losses = 0, 0, dict[int, float]()
+        self._leader: Vector | None = None
+        self._has_diverged, self.is_trial = False, self._most_trials > 1
+
+    @classmethod
+    def build(cls, config: PilotKeys, run: Run) -> Self | None:
+        return cls(run) if config.pilot and not run.has_chosen_rate else None
+
+    @classmethod
+    def needs(cls, config: PilotKeys) -> dict[str, Need]:
+        steering = Need.VALIDATION_SAMPLES | Need.SCORERS | Need.STEERING_SCORES
+        return {"pilot": steering | Need.ONE_MODEL} if config.pilot else {}
+
+    def validations_to_come(self, rounds: int) -> int:
+        return self.is_trial * (self._most_trials - len(self._losses))
+
+    def between_rounds(self, server: Server, transport: Transport, is_last: bool) -> None:
+        is_over = server.rounds >= self._began + self._length or self._has_diverged
+        if not self.is_trial or server.rounds == self._began or not (is_over or is_last):
+            return
+        loss, weights = math.inf, server.weights
+        if not self._has_diverged:
+            weights, tally = server.validate(transport, is_recorded=False)
+            loss = tally.loss if tally else math.inf
+        self._losses[self._power] = loss
+        if self._winner() == self._power and loss < math.inf:
+            self._leader = weights
+        following = None if is_last else self._following()
+        self.is_trial = following is not None
+        self._power = self._winner() if following is None else following
+        self._began, self._has_diverged = server.rounds, False
+        if is_last and self._leader is None:
+            return
+        for part, state in self._fresh:
+            part.restore(copy.deepcopy(state))
+        is_afresh = self.is_trial or self._leader is None
+        server.restart(self._model.initial_weights if is_afresh else self._leader)
+        self._leader = self._leader if self.is_trial else None
+
+    def prepare(self, server_round: int) -> None:
+        # Every trial has its own rate in full, wherever the schedule stands.
+        local = self._model.local
+        local.factor = _RATIO**self._power / (local.decay(server_round) if self.is_trial else 1)
+
+    def broadcast(self) -> Sequence[Message]:
+        return [RateFactor(self._model.local.factor)]
+
+    def record(self, result: RoundResult) -> RoundResult:
+        self._has_diverged = self.is_trial and NOT_FINITE in result.failures.values()
+        return result
+
+    def summary_fields(self) -> dict[str, Any]:
+        rate = self._model.local.settings.learning_rate
+        trials = [
+            {"learning_rate": rate * _RATIO**power, "validation_loss": _finite(loss)}
+            for power, loss in sorted(self._losses.items())
+        ]
+        chosen = {"learning_rate": rate * _RATIO**self._power, "rounds": self._began}
+        return {"pilot": chosen | {"trials": trials}} if trials else {}
+
+    def state(self) -> State:
+        return {
+            "trial": [self._power, self._began, self._length, self._most_trials],
+            "losses": [[power, _finite(loss)] for power, loss in self._losses.items()],
+            "leader": self._leader,
+            "has_diverged": self._has_diverged,
+            "is_trial": self.is_trial,
+        }
+
+    def restore(self, state: State) -> None:
+        if not state:
+            # The pilot of an earlier release ran before the first round, and raced no rates.
+            self.is_trial = False
+            return
+        self._power, self._began, self._length, self._most_trials = state["trial"]
+        self._losses = {power: math.inf if loss is None else loss for power, loss in state["losses"]}
+        self._leader, self._has_diverged = state["leader"], state["has_diverged"]
+        self.is_trial = state["is_trial"]
+
+    def _winner(self) -> int:
+        """If every trial has diverged, it is the lowest rate."""
+        return min(self._losses, key=lambda p: (_handicapped(self._losses[p], p), p))
+
+    def _following(self) -> int | None:
+        """The winner's neighbour that has not been tried, if the race may go on."""
+        winner = self._winner()
+        neighbours = [winner + 1, winner - 1] if self._losses[winner] < math.inf else [winner - 1]
+        untried = [power for power in neighbours if power not in self._losses]
+        return untried[0] if untried and len(self._losses) < self._most_trials else None
+
+
+def _handicapped(loss: float, power: int) -> float:
+    # A task of the user's own may have a negative loss.
+    return float(loss * _HANDICAP ** math.copysign(power, power * loss))
+
+
+def _finite(loss: float) -> float | None:
+    return loss if math.isfinite(loss) else None
