@@ -47,7 +47,7 @@ def _keys(column: str, values: np.ndarray, options: ReadOptions) -> NDArray[np.i
     distinct, codes = ranked(np.strings.strip(values))
     is_gap = is_missing(distinct, has_codes=True)
     names = distinct[~is_gap].tolist()
-    keyed = names if options.has_second_rules else map(spelling_key, names)
+    keyed = names if options.conventions.literal_values else map(spelling_key, names)
     spellings = [_one_spelling(name) for name in keyed]
     check_group_count(column, len(set(spellings)))
     is_cleared = column in listed_names(options.cleared_columns)

@@ -27,7 +27,7 @@ def held_out(
 ) -> Mask:
     is_test = np.repeat([piece.is_test for piece in pieces], [len(p.labels) for p in pieces])
     lacking = [rows for rows in rows_by(sites) if not is_test[rows].any()]
-    is_stratified = options.target_kind == "class" and not options.splits_blindly
+    is_stratified = options.target_kind == "class" and not options.conventions.unstratified_split
     labels = y if is_stratified else np.zeros(len(y))
     if options.is_private:
         is_chosen = _by_position(pieces, subjects.keys)

@@ -20,7 +20,7 @@ _EXAMPLE = "1,2,3,4:ill/0:well"
 class LabelMap:
     """A label that it does not name stays. "/" and "," in a label are written as "-".
 
-    It matches every spelling of a label, unless it `is_literal`, as in release ac60215.
+    It matches every spelling of a label. One that `is_literal` ignores only the case.
     """
 
     def __init__(self, spec: str, is_literal: bool = False) -> None:
@@ -38,7 +38,7 @@ class LabelMap:
 
     @classmethod
     def of(cls, options: ReadOptions) -> "LabelMap":
-        return cls(options.table.label_map, options.has_second_rules)
+        return cls(options.table.label_map, options.conventions.literal_values)
 
     def __bool__(self) -> bool:
         return bool(self._exact)

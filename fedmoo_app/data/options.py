@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import TargetKind
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -33,13 +34,7 @@ class ReadOptions:
     is_private: bool = False
     # Whether the task takes NaN for a label that is unknown.
     masks_labels: bool = False
-    # For resuming a run that an earlier release began: see `records.checkpoint.EarlierRules`.
-    has_first_rules: bool = False
-    has_first_image_rules: bool = False
-    has_first_privacy_rules: bool = False
-    has_second_rules: bool = False
-    # Under the first privacy rules, whether test rows are drawn without a look at the labels.
-    splits_blindly: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
 
 
 CLASSIFYING = ReadOptions()

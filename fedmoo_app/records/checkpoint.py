@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.records.base import Config, format_number
+from fedmoo_app.records.base import Config, Scalar, format_number
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions, migrated_checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
 
@@ -49,13 +50,12 @@ class Checkpoint:
     pool: NDArray[np.int64]
     server: State
     weights_hold_frozen: bool = False
-    # A table's. Older files lack them, and their runs go on reading columns as they did.
+    # Of a table. Format 1 lacks them.
     feature_names: list[str] | None = None
-    has_first_rules: bool = True
-    has_first_image_rules: bool = True
-    has_first_privacy_rules: bool = True
-    has_second_rules: bool = True
-    # How many of `clients`, the last ones.
+    conventions: Conventions = USUAL_CONVENTIONS
+    # Keys that did not exist when the run began, with the values that reproduce its behaviour.
+    implied_keys: Config = field(default_factory=dict)
+    # How many of the last `clients` joined after the run began.
     late: int = 0
     # The commit on the hub that a pretrained model was loaded from.
     base_revision: str = ""
@@ -70,15 +70,14 @@ class Checkpoint:
         return str(self.server.get("privacy", {}).get("run", ""))
 
     def encoded(self) -> bytes:
-        return encode(vars(self) | {"counts": json.dumps(self.counts.plain())})
+        counts, conventions = json.dumps(self.counts.plain()), self.conventions.plain()
+        return encode(vars(self) | {"counts": counts, "conventions": conventions})
 
     @classmethod
     def decoded(cls, state: State, version: int) -> "Checkpoint":
-        if version == 1:
-            state = _from_format_1(state)
-        if version < 6 and state["config"].get("privacy"):
-            state = state | {"config": state["config"] | {"exact-scores": True}}
-        fields: State = state | {"counts": Counts.model_validate_json(state["counts"])}
+        fields = migrated_checkpoint(_from_format_1(state) if version == 1 else state)
+        fields["counts"] = Counts.model_validate_json(fields["counts"])
+        fields["conventions"] = Conventions.model_validate(fields.get("conventions", {}))
         return cls(**fields)
 
 
@@ -113,33 +112,29 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         raise FedmooError(f"The checkpoint {paths[0]} is damaged ({error}). {remedy}") from None
 
 
-class EarlierRules(NamedTuple):
-    """Of reading data. A run keeps those that it began under; a file that is silent has them."""
+class Origin(NamedTuple):
+    """What a resumed run takes from its checkpoint before it reads any data."""
 
-    # Dates and names in a table are features.
-    has_first_rules: bool = False
-    # Images inside parquet are neither turned, scaled, shrunk nor laid on white.
-    has_first_image_rules: bool = False
-    # Every class is named. A private run has exact scores and an exact schema, and draws its
-    # test rows at random.
-    has_first_privacy_rules: bool = False
-    # Each spelling is a class or category of its own, codes for gaps and serial dates are numbers,
-    # and a subject's rows may part.
-    has_second_rules: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
+    implied_keys: Mapping[str, Scalar] = {}
+    noised: NoisedSchema | None = None
 
 
-def how_it_began(folder: Path) -> tuple[EarlierRules, NoisedSchema | None]:
-    """Without reading any array. Whatever is wrong with the file is for `read_checkpoint`."""
+def origin_of(folder: Path) -> Origin:
+    """It reads no array, and leaves it to `read_checkpoint` to report a damaged file."""
     for path in (folder / LATEST, folder / PREVIOUS):
         with (
             suppress(OSError, SafetensorError, ValueError, KeyError),
             safe_open(path, "np") as file,
         ):
-            state = json.loads((file.metadata() or {})["state"])
-            rules = EarlierRules(*(bool(state.get(rule, True)) for rule in EarlierRules._fields))
+            state = migrated_checkpoint(json.loads((file.metadata() or {})["state"]))
             noised = json.loads(state.get("counts", "{}")).get("noised")
-            return rules, noised and NoisedSchema.model_validate(noised)
-    return EarlierRules(), None
+            return Origin(
+                Conventions.model_validate(state.get("conventions", {})),
+                state.get("implied_keys", {}),
+                noised and NoisedSchema.model_validate(noised),
+            )
+    return Origin()
 
 
 def read_state(path: Path) -> tuple[State, int]:

@@ -1,14 +1,14 @@
 """The file in which a site counts the privacy that it has granted, over all runs."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedmoo_app.records.base import Record, Versioned
 
 
 class Grant(Record):
-    """To one run. Of its `turns`, the site has trained in `taken`."""
+    """What one run may spend: up to `turns` rounds, of which the site has trained in `taken`."""
 
     date: str
     unit: str
@@ -19,9 +19,9 @@ class Grant(Record):
     steps: int
     turns: int
     taken: int = 0
-    # As in `records.checkpoint.EarlierRules`. All grants of format 1 have them.
-    has_first_privacy_rules: bool = True
-    # A digest of the keys by which it reads the data under those.
+    # Whether the run may read the data as a run without privacy does. Only a migration sets it.
+    allows_exact_schema: bool = False
+    # A digest of the keys with which such a run reads the data.
     reading: str = ""
 
 
@@ -41,3 +41,10 @@ class PrivacyFile(Versioned):
     runs: dict[str, Grant]
     releases: dict[str, Release] = Field(default_factory=dict)
     secret: str = ""
+
+    @model_validator(mode="after")
+    def _migrated(self) -> Self:
+        """The runs of format 1 began before schemas were noised."""
+        for run, grant in self.runs.items() if self.format == 1 else ():
+            self.runs[run] = grant.model_copy(update={"allows_exact_schema": True})
+        return self

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
 from fedmoo_app.records.base import Config, Record, Versioned
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions, migrated_description
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.results import STOPS, ClientScores, Results, Scores, Standing
 from fedmoo_app.records.schema import Schema
@@ -122,10 +123,7 @@ class ModelDescription(Versioned, Schema):
     seed: int = Field(default=0, ge=0)
     label_column: str = ""
     table: TableKeys = TableKeys()
-    # As in `records.checkpoint.EarlierRules`. New data are read as the model's own were.
-    has_second_rules: bool = True
-    # Format 1 has them too.
-    has_first_image_rules: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
     # Set under privacy, where the noise may have hidden the highest token ids.
     takes_unknown_ids: bool = False
     # Whether its scaling and categories came from noised statistics.
@@ -134,6 +132,11 @@ class ModelDescription(Versioned, Schema):
     positive_class: str | None = None
     threshold: float = Field(default=0.5, ge=0, le=1)
     threshold_log_odds: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return migrated_description(stored) if isinstance(stored, dict) else stored
 
     @model_validator(mode="after")
     def _can_predict(self) -> Self:

@@ -12,7 +12,7 @@ from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.runs.clashes import needs_of, refuse_banned, terms_of
-from fedmoo_app.runs.resume import as_it_began, rules_at_the_start, schema_at_the_start
+from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.runs.saved.warm_start import inherited_schema
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.base import Need
@@ -22,8 +22,8 @@ from fedmoo_app.tasks.build import task_class
 
 def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> DataSettings:
     """`noised` is a private run's schema, once it has one."""
-    refuse_banned(as_it_began(settings))
-    rules, noised = rules_at_the_start(settings), noised or schema_at_the_start(settings)
+    refuse_banned(settings := as_it_began(settings))
+    conventions, noised = settings.conventions, noised or settings.origin.noised
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     inherited = inherited_schema(settings)
     kind: str = settings.input_kind
@@ -35,13 +35,11 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
         cleared_columns=settings.category_columns,
         features=(),
         takes_image_ids=True,
-        is_private=bool(settings.privacy) and not rules.has_first_privacy_rules,
-        splits_blindly=settings.privacy == "sample" and rules.has_first_privacy_rules,
+        is_private=bool(settings.privacy) and not conventions.exact_schema,
         group_columns=group_columns(terms_of(settings)),
         target_kind=task_class(settings.task).target_kind,
-        masks_labels=settings.task == "multilabel" and not rules.has_second_rules,
+        masks_labels=settings.task == "multilabel" and not conventions.needs_all_labels,
         pretrained=settings.model if ModelName.parse(settings.model) else "",
-        **rules._asdict(),
     )
     if settings.schema_from:
         if inherited:
@@ -57,7 +55,8 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
 
 def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
     """Its file is read by the run's keys. It need not have the column of the sites or subjects."""
-    plain = replace(options, is_private=False, splits_blindly=False)
+    stratified = options.conventions.model_copy(update={"unstratified_split": False})
+    plain = replace(options, is_private=False, conventions=stratified)
     try:
         schema = load_dataset(
             settings.schema_from,
@@ -71,6 +70,6 @@ def _public_schema(settings: Settings, options: ReadOptions) -> Schema:
     others = {
         normalise_name(sites.column) if sites else "",
         normalise_name(settings.subject_column),
-    }
+    } - {"none"}
     kept = [n for n, name in enumerate(schema.feature_names) if column_of(name) not in others]
     return schema if len(kept) == len(schema.feature_names) else schema.with_features(kept)

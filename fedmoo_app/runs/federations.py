@@ -28,7 +28,6 @@ from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.site_cards import SITES, SiteCard, read_cards
 from fedmoo_app.runs.data_settings import data_settings
-from fedmoo_app.runs.resume import schema_at_the_start
 from fedmoo_app.settings import Settings
 from fedmoo_app.tasks.networks.models import MODELS
 
@@ -47,7 +46,7 @@ def simulated(
     load: Callable[[DataSettings], Dataset] = load_simulated,
 ) -> Federation:
     """`known` is the schema that another process has made for this run."""
-    known = known or schema_at_the_start(settings)
+    known = known or settings.origin.noised
     data = data_settings(settings, known)
     dataset = load(data)
     if data.options.is_private and not data.inherited:
@@ -60,17 +59,18 @@ def simulated(
 def of_sites(
     settings: Settings, sites: Sites, known: NoisedSchema | None = None, late: Sequence[str] = ()
 ) -> Federation:
-    known = known or schema_at_the_start(settings)
+    known = known or settings.origin.noised
     data = for_sites(settings, known)
     if data.options.is_private and not data.inherited:
         asked = replace(sites, cards=not_excluded(sites.cards, data.tolerance))
         known = _of_many_holders(settings, asked)
-    fixed, is_earlier = known.data if known else data.inherited, data.options.has_second_rules
-    return _with_schema(federate(sites.cards, fixed, late, data.tolerance, is_earlier), known)
+    fixed = known.data if known else data.inherited
+    federation = federate(sites.cards, fixed, late, data.tolerance, settings.conventions)
+    return _with_schema(federation, known)
 
 
 def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSettings:
-    """If an earlier release began a private run, its exact schema comes from the stored cards."""
+    """A private run whose schema has no noise takes that schema from the stored cards."""
     data = data_settings(settings, known)
     if not data.privacy or data.options.is_private or data.inherited:
         return data
@@ -80,7 +80,8 @@ def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSett
         raise FedmooError(f"Cannot resume: {folder / SITES} is missing, and has the run's schema.")
     if not cards:
         return data
-    return replace(data, inherited=federate(cards, has_second_rules=True).schema, is_agreed=True)
+    schema = federate(cards, conventions=settings.conventions).schema
+    return replace(data, inherited=schema, is_agreed=True)
 
 
 def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federation:

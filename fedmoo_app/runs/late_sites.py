@@ -10,7 +10,6 @@ from fedmoo_app.data.sites.disagreements import Tolerance
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.runs.clashes import needs_of, refuse_unmet
 from fedmoo_app.runs.job import Job
-from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.stages.base import Need
 
 
@@ -22,9 +21,8 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     _check_may_join(job, card)
     before, counts, pool = job.federation, job.counts, job.server.selector.pool
     late = [*before.roster.names[len(before.roster) - before.late :], card.name]
-    tolerance = job.settings.pick(Tolerance)
-    is_earlier = rules_at_the_start(job.settings).has_second_rules
-    federation = federate([*before.cards, card], before.schema, late, tolerance, is_earlier)
+    tolerance, conventions = job.settings.pick(Tolerance), job.settings.conventions
+    federation = federate([*before.cards, card], before.schema, late, tolerance, conventions)
     warnings = list(dict.fromkeys([*before.warnings, *federation.warnings]))
     refuse_unmet(needs_of(job.settings), job.settings, federation)
     setup = job.setup.with_clients(replace(federation, warnings=warnings))

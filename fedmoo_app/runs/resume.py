@@ -18,16 +18,9 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.layout import Role
-from fedmoo_app.records.checkpoint import (
-    Checkpoint,
-    EarlierRules,
-    State,
-    how_it_began,
-    read_checkpoint,
-)
+from fedmoo_app.records.checkpoint import Checkpoint, State, read_checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.run_folder import CLIENT_STATE, PRIVACY_LOG
-from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.records.stored_config import migrated
 from fedmoo_app.runs.folder import RunFolder, check_unlocked, holds_no_rounds, using
 from fedmoo_app.runs.frozen_tensors import keep_frozen, with_frozen, without_frozen
@@ -101,20 +94,10 @@ def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
     return float(max(1, min(growths, default=1)))
 
 
-def rules_at_the_start(settings: Settings) -> EarlierRules:
-    is_resumed = settings.resume and settings.output_dir
-    return how_it_began(expanded(settings.output_dir))[0] if is_resumed else EarlierRules()
-
-
-def schema_at_the_start(settings: Settings) -> NoisedSchema | None:
-    is_resumed = settings.privacy and settings.resume and settings.output_dir
-    return how_it_began(expanded(settings.output_dir))[1] if is_resumed else None
-
-
 def as_it_began(settings: Settings) -> Settings:
-    """A private run of a release that knew only exact scores goes on with them."""
-    is_earlier = settings.privacy and rules_at_the_start(settings).has_first_privacy_rules
-    return settings.replaced(exact_scores=True) if is_earlier else settings
+    """With the keys that the run's checkpoint implies, unless the user has set them."""
+    implied = {settings.declared[name].field: v for name, v in settings.origin.implied_keys.items()}
+    return settings.replaced(**{key: v for key, v in implied.items() if not getattr(settings, key)})
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
@@ -253,7 +236,8 @@ class Checkpointer:
             feature_names=list(federation.schema.feature_names),
             late=federation.late,
             base_revision=server.model.base_revision,
-            **rules_at_the_start(settings)._asdict(),
+            conventions=settings.conventions,
+            implied_keys=dict(settings.origin.implied_keys),
         )
         self._written: State | None = None
         self._due = 0.0

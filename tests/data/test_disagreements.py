@@ -7,7 +7,8 @@ from table_files import federation, patients, site, write
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.sites.disagreements import DisagreementError
 from fedmoo_app.data.sites.unit_differences import Measures, UnitCheck
-from fedmoo_app.records.checkpoint import EarlierRules
+from fedmoo_app.records.checkpoint import Origin
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.runs.federations import Sites, of_sites, simulated
 from fedmoo_app.runs.inspection import inspect
 from fedmoo_app.settings import parse_settings, run_config
@@ -208,8 +209,8 @@ def test_a_run_of_an_earlier_release_resumes_with_a_warning(fit, monkeypatch):
     with pytest.raises(DisagreementError):
         fit(**keys)
     assert not Path("run").exists()
-    earlier = EarlierRules(has_second_rules=True), None
-    monkeypatch.setattr("fedmoo_app.runs.resume.how_it_began", lambda folder: earlier)
+    earlier = Origin(Conventions(lenient=True))
+    monkeypatch.setattr("fedmoo_app.settings.origin_of", lambda folder: earlier)
     keys |= {"resume": True}
     fit(**keys, num_server_rounds=1, accept_differences="all")
     summary = fit(**keys, num_server_rounds=2)

@@ -13,6 +13,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.cli.main import app
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.runs.inspection import inspect
 
 COUNT = 20
@@ -88,7 +89,7 @@ def test_class_folders_yield_only_to_a_table_that_labels_most_images():
     assert_right(loaded("d"))
     write("d/mistakes.csv", {"file": [f"{n}.png" for n in range(COUNT)], "label": ["x", "y"] * 10})
     assert loaded("d").class_names == ("x", "y")
-    assert_right(load_dataset("d", options=ReadOptions(has_second_rules=True)))
+    assert_right(load_dataset("d", options=ReadOptions(conventions=Conventions(plain_layout=True))))
     with pytest.raises(FedmooError, match="no key may decide which images train"):
         load_dataset("d", options=ReadOptions(is_private=True))
 
@@ -99,7 +100,7 @@ def test_the_other_columns_can_be_the_inputs_instead():
     images("d/images/s{}.png")
     assert_right(loaded("d/t.csv"))
     assert loaded("d", drop_columns="scan").feature_names == ("age",)
-    older = load_dataset("d/t.csv", options=ReadOptions(has_second_rules=True))
+    older = load_dataset("d/t.csv", options=ReadOptions(conventions=Conventions(plain_layout=True)))
     assert "age" in older.feature_names
     images("d/images/s{}.png", (7, 9))
     assert set(loaded("d/t.csv").x_train.flat) == {7, 9}

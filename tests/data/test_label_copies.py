@@ -7,6 +7,7 @@ from table_files import federation, of_sites, write
 from fedmoo_app import FedmooError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.conventions import Conventions
 
 RNG, ROWS = np.random.default_rng(0), 600
 NOISE, AMOUNT = RNG.normal(size=ROWS).round(2), RNG.normal(80, 15, ROWS).round(1)
@@ -51,7 +52,9 @@ def test_a_recoding_is_left_out_but_not_of_a_run_that_an_earlier_release_began(
 ):
     assert verdicts(label, columns, **keys) == (set(columns), set())
     assert verdicts(label, columns, keep_columns=",".join(columns), **keys) == (set(), set(columns))
-    options = ReadOptions(has_second_rules=True, target_kind="real" if keys else "class")
+    options = ReadOptions(
+        conventions=Conventions(literal_values=True), target_kind="real" if keys else "class"
+    )
     earlier = load_dataset("t.csv", options=options)
     assert earlier.feature_names == ("x", *columns)
     assert not any(each.repeats_label for each in earlier.columns)

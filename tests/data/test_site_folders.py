@@ -11,6 +11,7 @@ import pytest
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.conventions import Conventions
 
 NOISE = np.random.default_rng(0).normal(size=60).tolist()
 SORTED = ["no"] * 30 + ["yes"] * 30
@@ -68,7 +69,9 @@ def test_labels_from_1_beside_class_names_are_refused(name, sites):
         with pytest.raises(SettingError, match="number them from 0 to 2"):
             classes(labels)
     assert (
-        classes([10, 20, 30]) == classes([1, 2, 3], has_second_rules=True) == ("cat", "dog", "fox")
+        classes([10, 20, 30])
+        == classes([1, 2, 3], conventions=Conventions(lenient=True))
+        == ("cat", "dog", "fox")
     )
     assert classes([1, 2, 2]) == ("dog", "fox")
 

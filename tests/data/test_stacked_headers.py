@@ -11,6 +11,7 @@ from fedmoo_app.data.prediction.new_data import new_data
 from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.data.readers.table_files import read_table
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.table_keys import TableKeys
 
 VISITS = [
@@ -132,7 +133,14 @@ def test_a_new_file_that_may_lack_the_runs_second_row_is_refused():
 
 def test_an_older_run_keeps_its_rows():
     saved(["Q1,Q2,label", "Do you cough?,Do you smoke?,How are you?", *ANSWERS])
-    assert len(load_dataset("t.csv", options=ReadOptions(has_second_rules=True)).class_names) == 3
+    assert (
+        len(
+            load_dataset(
+                "t.csv", options=ReadOptions(conventions=Conventions(plain_layout=True))
+            ).class_names
+        )
+        == 3
+    )
 
 
 def test_under_privacy_no_row_becomes_names_or_moves_another():

@@ -15,6 +15,7 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.conventions import Conventions
 
 pytestmark = pytest.mark.slow
 
@@ -156,7 +157,7 @@ def test_utf_16_without_a_mark_needs_its_key_unless_the_run_is_older(encoding):
     with pytest.raises(FedmooError, match=r"set its encoding, .* utf-16-le"):
         loaded("t.csv")
     assert loaded("t.csv", encoding=encoding).class_names == ("ill", "well")
-    older = load_dataset("t.csv", options=ReadOptions(has_second_rules=True))
+    older = load_dataset("t.csv", options=ReadOptions(conventions=Conventions(plain_layout=True)))
     assert older.class_names == ("ill", "well")
 
 

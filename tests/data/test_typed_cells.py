@@ -10,6 +10,7 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.data.sites.agreement import Agreement
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.tasks.metrics.decision import positive_class
 
 pytestmark = pytest.mark.slow
@@ -279,10 +280,13 @@ def test_a_patients_number_is_no_feature():
 def test_a_run_of_an_earlier_release_reads_as_it_did():
     columns = untidy(level=with_gaps(-999), date=range(45000, 45041))
     columns["copy"] = columns["label"]
-    data = load_dataset(str(write("t.csv", columns)), options=ReadOptions(has_second_rules=True))
+    data = load_dataset(
+        str(write("t.csv", columns)),
+        options=ReadOptions(conventions=Conventions(literal_values=True)),
+    )
     assert data.num_classes == 6 and column(data, "level").min() == -999
     assert {"date", "sex=male.", "copy=Ill"} < set(data.feature_names)
-    earlier = Preprocessing(data.schema, has_second_rules=True)
+    earlier = Preprocessing(data.schema, conventions=Conventions(literal_values=True))
     row = {"weight": [70], "sex": ["MALE"], "level": [-999], "date": [1], "copy": ["x"]}
     assert earlier.raw(earlier.inputs_of(row), []).sum() == 70 - 999 + 1
 

@@ -20,6 +20,7 @@ from fedmoo_app.data.prediction.preprocessing import Preprocessing
 from fedmoo_app.data.prediction.scoring_data import scoring_data
 from fedmoo_app.data.readers.table_files import read_table
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.records.conventions import Conventions
 
 COLUMNS = patients(40, ward=["süd", "north", "east"], age=[40, 51, None])
 WRITERS = {
@@ -82,7 +83,9 @@ def test_a_folder_of_sites_is_as_it_was_for_an_older_run():
         saved(name, patients(20))
     write("d/a.csv", patients(20))
     assert federation("d", partition="site").roster.names == ["a", "b", "c"]
-    older = load_dataset("d", site_folders=True, options=ReadOptions(has_second_rules=True))
+    older = load_dataset(
+        "d", site_folders=True, options=ReadOptions(conventions=Conventions(plain_layout=True))
+    )
     assert older.site_names == ("a",)
 
 

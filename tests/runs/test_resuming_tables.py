@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import fedmoo_app
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.records.checkpoint import EarlierRules
+from fedmoo_app.records import checkpoint
+from fedmoo_app.records.conventions import Conventions
 
 
 def table(path, header="PatientID,day,age,weight,label"):
@@ -24,13 +27,12 @@ def test_swapped_column_names_are_noticed(fit, tmp_path):
 
 
 @pytest.mark.parametrize("use", ["resume", "init-from"])
-def test_a_run_under_the_first_rules_keeps_its_columns(fit, tmp_path, monkeypatch, use):
+def test_a_run_with_dates_as_features_keeps_its_columns(fit, tmp_path, monkeypatch, use):
     data = table(tmp_path / "t.csv")
     assert fedmoo_app.load_model(fit(dataset=data)["folder"]).feature_names == ("age", "weight")
-    first = EarlierRules(has_first_rules=True)
+    first = checkpoint.Origin(Conventions(keeps_identifiers=True))
     with monkeypatch.context() as patch:
-        for module in ("resume", "data_settings"):
-            patch.setattr(f"fedmoo_app.runs.{module}.rules_at_the_start", lambda _: first)
+        patch.setattr("fedmoo_app.settings.origin_of", lambda _: first)
         folder = fit(dataset=data, num_server_rounds=2)["folder"]
     features = fedmoo_app.load_model(folder).feature_names
     assert "day=2024-01-01" in features
@@ -38,3 +40,21 @@ def test_a_run_under_the_first_rules_keeps_its_columns(fit, tmp_path, monkeypatc
     model = fedmoo_app.load_model(fit(dataset=data, **more)["folder"])
     assert model.feature_names == features
     assert len(model.predict(data)) == 120
+
+
+def test_a_run_from_before_subjects_resumes_with_independent_rows(fit, tmp_path):
+    rows = (f"p{n // 4},{30 + n % 41},{n // 4 % 2}" for n in range(160))
+    (data := tmp_path / "t.csv").write_text("\n".join(["patient_id,age,label", *rows]))
+    unbroken = fit(dataset=data, subject_column="none", num_server_rounds=3)
+    folder = fit(dataset=data, subject_column="none", num_server_rounds=1)["folder"]
+    state, _ = checkpoint.read_state(path := Path(folder, checkpoint.LATEST))
+    del state["conventions"], state["implied_keys"], state["config"]["subject-column"]
+    path.write_bytes(checkpoint.encode(state))
+
+    given = {"dataset": data, "output_dir": folder, "resume": True}
+    with pytest.raises(FedmooError, match=r"subject-column.* differs from the run to resume"):
+        fit(subject_column="patient_id", num_server_rounds=2, **given)
+    fit(num_server_rounds=2, **given)
+    resumed = fit(num_server_rounds=3, **given)
+    assert resumed["weights_sha256"] == unbroken["weights_sha256"]
+    assert resumed["config"]["subject-column"] == "none"

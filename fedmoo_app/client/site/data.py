@@ -60,8 +60,7 @@ def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
     """The run may call a column's values categories, but only the site may let names out."""
     keys = {key: getattr(site, key, "") or value for key, value in run.table}
     dropped = (run.drop_columns, site.drop_columns)
-    if run.has_second_rules and site.drop_columns:
-        # In such a run a site's list replaced the run's, and its model has those columns.
+    if run.conventions.site_drops_alone and site.drop_columns:
         dropped = ("", site.drop_columns)
     return replace(
         run,
@@ -75,7 +74,7 @@ def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
         cleared_columns=site.category_columns,
         # It trains on rare categories that other sites have disclosed; only its card omits them.
         min_category_rows=0,
-        has_first_rules=False,
+        conventions=run.conventions.model_copy(update={"keeps_identifiers": False}),
     )
 
 

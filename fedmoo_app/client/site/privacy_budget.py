@@ -59,11 +59,11 @@ class SiteBudget:
                 f"max-epsilon of {config.max_epsilon:g}"
             )
 
-    def allows_first_rules(self, run: str, keys: str) -> bool:
-        """Under them the keys decide which rows count, so a run may use only one set of keys."""
+    def allows_exact_schema(self, run: str, keys: str) -> bool:
+        """The reading keys then decide which rows count, so the run may use only one set."""
         reading = hashlib.sha256(keys.encode()).hexdigest()[:24]
         grant = self._read().runs.get(run)
-        if not (grant and grant.has_first_privacy_rules):
+        if not (grant and grant.allows_exact_schema):
             return False
         if not grant.reading:
             with self._changing() as file:
@@ -85,7 +85,7 @@ class SiteBudget:
                 steps=noising.steps,
                 turns=noising.turns,
                 taken=before.taken + 1 if before else 1,
-                has_first_privacy_rules=bool(before and before.has_first_privacy_rules),
+                allows_exact_schema=bool(before and before.allows_exact_schema),
                 reading=before.reading if before else "",
             )
             may_grow = {"epsilon", "turns", "taken"}

@@ -208,7 +208,7 @@ class Site:
     ) -> bool:
         settings = self._settings
         is_accepted = settings.tolerance.accepts(settings.label_column)
-        if is_accepted or settings.options.has_second_rules or self._is_common().all():
+        if is_accepted or settings.options.conventions.lenient or self._is_common().all():
             return False
         comparisons = (other_classes, [agreed.class_names])
         return any(is_another_coding(own.class_names, others) for others in comparisons)

@@ -65,7 +65,7 @@ class DataSettings:
         """The clients that shape neither the schema nor the overall scores."""
         kept = self.tolerance.compared(names)
         # That all are excluded is refused later.
-        if self.options.has_second_rules or not len(kept):
+        if self.options.conventions.unfiltered_schema or not len(kept):
             return []
         return sorted({*range(len(names))} - {*kept.tolist()})
 
@@ -188,7 +188,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dataset = conformed(dataset, settings.inherited)
         # A private run's statistics were of the clients as its own classes deal them.
         dealt = dealt if settings.options.is_private else dataset
-    elif not (settings.options.is_private or settings.options.has_first_privacy_rules):
+    elif not (settings.options.is_private or settings.options.conventions.unfiltered_schema):
         dataset = without_rare_classes(dataset, settings.options.min_category_rows)
     note_lost_classes(dealt, dataset)
     unknown = len(dataset.unused_train) + len(dataset.unused_test) - unused
@@ -236,7 +236,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         )
     data = HostData(dataset, clients, dataset.usable("train", split.reserved), unknown)
     # Subjects are not sites: they differ by nature, and one hand wrote all their rows.
-    refuses = not (settings.options.has_second_rules or dataset.clients_are_subjects)
+    refuses = not (settings.options.conventions.lenient or dataset.clients_are_subjects)
     warnings = (
         simulated_disagreements(dealt, settings.tolerance, refuses) if dealt.cells is None else []
     )
@@ -272,7 +272,7 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
             check_mostly_fits(dataset, settings.inherited)
         else:
             check_fits(dataset.schema, settings.inherited)
-        if not (settings.privacy or settings.options.has_second_rules):
+        if not (settings.privacy or settings.options.conventions.lenient):
             refuse_shifted(dataset, settings.inherited, settings.tolerance.accept_differences)
     except FedmooError as error:
         value, problem = settings.schema_from or settings.init_from, str(error).rstrip(".")
@@ -288,7 +288,7 @@ def check_inherited(dataset: Dataset, settings: DataSettings) -> None:
 
 def _refuse_input_as_label(dataset: Dataset, settings: DataSettings, key: str) -> None:
     """It goes by a table's header alone, so it is safe under privacy."""
-    if not (settings.inherited and dataset.columns) or settings.options.has_second_rules:
+    if not (settings.inherited and dataset.columns) or settings.options.conventions.lenient:
         return
     labels = {*Columns(settings.label_column).label_names} - {each.name for each in dataset.columns}
     inputs = {column_of(name) for name in settings.inherited.feature_names}

@@ -41,7 +41,7 @@ class Sought:
     has_prose: bool = False
     keeps_empty_rows: bool = False
     is_private: bool = False
-    has_second_rules: bool = False
+    plain_layout: bool = False
     has_classes: bool = True
     # Columns that had gaps in training. JSON records may omit these keys, even all records.
     sparse: Collection[str] = ()

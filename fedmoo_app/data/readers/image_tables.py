@@ -20,7 +20,7 @@ def find(path: Path, files: Sequence[Path], columns: Columns) -> Source | None:
     """`files` are all that the folder holds. None if no table is meant to label the images."""
     root, options = path.resolve(), columns.options
     pictures = [file for file in files if is_image(file)]
-    if not pictures or options.has_second_rules:
+    if not pictures or options.conventions.plain_layout:
         return None
     # Tools for annotation leave a .txt or .json file beside each image.
     tables = [f for f in files if f.suffix.lower() not in (".txt", ".json") and not is_image(f)]

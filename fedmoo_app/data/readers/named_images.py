@@ -52,7 +52,7 @@ class ImageFiles:
         if given and options.text_column:
             raise FedmooError("a sample is an image or a text; set image-column or text-column")
         is_open = options.input_kind == "auto" and not (
-            options.text_column or options.has_second_rules
+            options.text_column or options.conventions.plain_layout
         )
         if not (given or is_open or options.input_kind == "image"):
             return None

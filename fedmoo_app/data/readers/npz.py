@@ -96,7 +96,7 @@ def _read(path: Path, by_client: bool, options: ReadOptions) -> Content:
     content = Content.of_arrays(x_train, y_train, x_test, y_test, class_names)
     pairs = zip(content.pieces, groups, strict=False)
     content = replace(content, pieces=[_with_groups(*pair, options) for pair in pairs])
-    is_exempt = options.has_second_rules or options.is_private or options.target_kind != "class"
+    is_exempt = options.conventions.lenient or options.is_private or options.target_kind != "class"
     if class_names is not None and not is_exempt:
         _check_numbering(content.pieces, class_names.astype(str).ravel().tolist())
     if schema is not None:

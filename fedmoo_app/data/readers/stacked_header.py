@@ -24,7 +24,7 @@ _GAP_WORDS = ("unknown", "missing", "none", "refused")
 
 def rows_of_parts(rows: "list[Row]", sought: "Sought") -> "list[Row]":
     """The one with "pulse" or "Visit 2", where "Visit 2 pulse" is expected. Else all of them."""
-    if sought.is_private or sought.has_second_rules:
+    if sought.is_private or sought.plain_layout:
         return rows
     cuts = [(name, gap) for name in sought.names for gap in re.finditer("_", name)]
     worded = [row for row in rows[:5] if not any(map(is_numeral, row[1]))]
@@ -39,7 +39,7 @@ def extended(
     header: "Header", path: Path, rows: "Sequence[Row]", in_file: bool, sought: "Sought"
 ) -> "Header":
     """A header of one row, with those of the `rows` around it that belong to it too."""
-    if sought.has_second_rules and not sought.keys.header_rows:
+    if sought.plain_layout and not sought.keys.header_rows:
         return header
     main = (header.first_line - 1, header.names)
     names, upper, lower = _Stack(path, rows, main, in_file, sought).header()

@@ -41,19 +41,19 @@ from fedmoo_app.data.tables.targets import (
 _ENDINGS = (".csv", ".tsv", ".parquet")
 # In a folder, these may as well be a readme, a codebook or a copy.
 _LOOSE_ENDINGS = (".txt", ".tab", ".psv", ".dat", ".data", ".train", ".test", *workbook.ENDINGS)
-_LATER_ENDINGS = (*json_lines.ENDINGS, *statistical.ENDINGS)
+_TYPED_ENDINGS = (*json_lines.ENDINGS, *statistical.ENDINGS)
 
 
 def is_table(path: Path, *, loosely: bool = False) -> bool:
     if path.suffix.lower() in _ENDINGS:
         return path.is_file()
     is_packed = path.suffix.lower() in COMPRESSED and _ending(path) not in (".tar", ".parquet")
-    is_known = _ending(path) in _LOOSE_ENDINGS + _LATER_ENDINGS
+    is_known = _ending(path) in _LOOSE_ENDINGS + _TYPED_ENDINGS
     return loosely and (is_packed or is_known) and path.is_file()
 
 
 def tables_in(folder: Path, columns: Columns, loosely: bool) -> list[Path]:
-    unknown = _LATER_ENDINGS if columns.options.has_second_rules else ()
+    unknown = _TYPED_ENDINGS if columns.options.conventions.plain_layout else ()
     files = (file for file in visible(folder) if file.suffix.lower() not in unknown)
     return [file for file in files if is_table(file, loosely=loosely)]
 
@@ -104,8 +104,8 @@ def find(path: Path, columns: Columns, loosely: bool = False) -> Source | None:
     root = path.resolve()
     if is_table(path, loosely=True):
         return source(path, columns)
-    inner = [f for f in visible(root) if split_of(f.name) and not columns.options.has_second_rules]
-    for folders in ([root], [root / "data"], inner):
+    inner = [] if columns.options.conventions.plain_layout else visible(root)
+    for folders in ([root], [root / "data"], [f for f in inner if split_of(f.name)]):
         tables = [file for folder in folders for file in tables_in(folder, columns, loosely)]
         if "train" in (splits := by_split(tables, root)):
             files = [each for file in tables for each in (file, *statistical.catalogs(file))]

@@ -45,11 +45,16 @@ class Columns:
     @property
     def sought(self) -> Sought:
         options = self.options
-        names, has_prose = self.label_names, bool(options.text_column)
-        sought = Sought(names, options.table, names, has_prose, is_private=options.is_private)
-        sought = replace(sought, sparse=columns_with_gaps(options.features))
-        has_classes = options.target_kind == "class"
-        return replace(sought, has_second_rules=options.has_second_rules, has_classes=has_classes)
+        return Sought(
+            expected=self.label_names,
+            keys=options.table,
+            optional=self.label_names,
+            has_prose=bool(options.text_column),
+            is_private=options.is_private,
+            plain_layout=options.conventions.plain_layout,
+            has_classes=options.target_kind == "class",
+            sparse=columns_with_gaps(options.features),
+        )
 
     def label_in(self, table: Table) -> str | None:
         return next((name for name in self.label_names if name in table.header), None)
@@ -82,7 +87,8 @@ class Columns:
         return frozenset({*self.labels_in(table), normalise_name(self.site), *dropped})
 
     def typed(self, table: Table) -> TypedTable:
-        return TypedTable(table, self.options.table.missing_values, self.options.has_second_rules)
+        options = self.options
+        return TypedTable(table, options.table.missing_values, options.conventions.literal_values)
 
     def piece(self, table: Table, inputs: Inputs, labels: np.ndarray, is_test: bool) -> Piece:
         for column in self.options.group_columns:
@@ -131,6 +137,12 @@ def check_dropped(tables: Sequence[Table], names: str, key: str = "drop-columns"
 
 def names_among(table: Table, text: str) -> set[str]:
     return set(_matched(table, text)[0])
+
+
+def kept_columns(table: Table, options: ReadOptions) -> set[str]:
+    """The columns that are read as written, and that no check may leave out or refuse."""
+    is_literal = options.conventions.literal_values
+    return set(table.header) if is_literal else names_among(table, options.keep_columns)
 
 
 def _matched(table: Table, text: str) -> tuple[tuple[str, ...], list[str]]:

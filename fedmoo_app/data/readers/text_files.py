@@ -88,7 +88,7 @@ def _detected(file: Any, sought: Sought) -> str:
     if sought.is_private and not sought.keys.usual_encoding:
         # One row's bytes must not decide how the others are read.
         names.pop()
-    if sought.has_second_rules and b"\0" in sample:  # UTF-16 then needed no byte-order mark
+    if sought.plain_layout and b"\0" in sample:  # UTF-16 without a byte-order mark
         names = ["utf_16", "utf_32", "utf_16_le" if sample.index(0) % 2 else "utf_16_be"]
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=names, preemptive_behaviour=False

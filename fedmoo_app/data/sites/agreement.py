@@ -20,6 +20,7 @@ from fedmoo_app.data.tables.label_copies import copy_warning
 from fedmoo_app.data.tables.respelling import respelt_cards
 from fedmoo_app.data.tables.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
@@ -44,19 +45,21 @@ def federate(
     inherited: Schema | None = None,
     late: Sequence[str] = (),
     tolerance: Tolerance = STRICT,
-    has_second_rules: bool = False,
+    conventions: Conventions = USUAL_CONVENTIONS,
 ) -> Federation:
     """Number the sites by name, unite their classes and features, and pool their scaling.
 
     An `inherited` schema stands in for all that; each site has checked that its data fit it.
     So have those named in `late`, which come last, in that order, and have no say in the schema.
     Excluded sites add only their classes. Sites that plainly disagree beyond the `tolerance` are
-    refused, unless an earlier release began the run.
+    refused.
     """
     places = {name: place for place, name in enumerate(late)}
     cards = sorted(cards, key=lambda card: (places.get(card.name, -1), card.name))
     _check_names(cards)
-    given, cards = cards, cards if has_second_rules else respelt_cards(cards, inherited, late)
+    given = cards
+    if not conventions.literal_values:
+        cards = respelt_cards(cards, inherited, late)
     copies = {name: card for card in reversed(cards) for name in card.label_copies}
     # A column that one site leaves out is used by none.
     copies |= {n: c for c in reversed(cards) for n in c.label_copies if n not in column_kinds(c)}
@@ -65,9 +68,8 @@ def federate(
         for name, card in copies.items()
     ]
     first = [card for card in cards if card.name not in places]
-    schema = inherited or _pooled(
-        first, first if has_second_rules else not_excluded(first, tolerance), warnings
-    )
+    pooled = first if conventions.unfiltered_schema else not_excluded(first, tolerance)
+    schema = inherited or _pooled(first, pooled, warnings)
     numbers = {name: number for number, name in enumerate(schema.class_names)}
     has_statistics = all(card.has_statistics for card in cards)
     are_withheld = not has_statistics or any(
@@ -106,7 +108,7 @@ def federate(
     if has_statistics:
         inputs = measures_of(cards, schema.feature_names) if is_comparable else None
         targets = None if schema.class_names else _target_measures(cards)
-        refuses = not has_second_rules
+        refuses = not conventions.lenient
         warnings += disagreements(roster.names, schema, holds, inputs, targets, tolerance, refuses)
     if lone := [card for card in cards if card.is_one_subject]:
         whose = (

@@ -15,7 +15,7 @@ from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.labels import label_role, label_vector
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import TEXT, ranked
-from fedmoo_app.data.readers.tables import check_dropped, names_among
+from fedmoo_app.data.readers.tables import check_dropped, kept_columns
 from fedmoo_app.data.tables.gap_codes import Codes, codes_in
 from fedmoo_app.data.tables.spellings import spelling_notes, usual_spellings
 from fedmoo_app.data.tables.typed_table import TypedTable, check_declared
@@ -24,7 +24,7 @@ from fedmoo_app.data.tables.typed_table import TypedTable, check_declared
 def as_typed(content: Content, options: ReadOptions) -> Content:
     """Under privacy no row decides how another is spelt; the noised counts merge the labels."""
     content = _with_typed_tables(content, options) if holds_tables(content) else content
-    if options.has_second_rules:
+    if options.conventions.literal_values:
         return content
     pieces, notes = content.pieces, list(content.notes)
     is_test = [piece.is_test for piece in pieces]
@@ -62,7 +62,7 @@ def _with_typed_tables(content: Content, options: ReadOptions) -> Content:
     plain = [cast(Table, piece.inputs) for piece in content.pieces]
     check_declared(plain, options.table.missing_values)
     check_dropped(plain, options.keep_columns, "keep-columns")
-    kept = names_among(plain[0], options.keep_columns)
+    kept = kept_columns(plain[0], options)
 
     @cache
     def codes(name: str) -> Codes | None:
@@ -75,7 +75,7 @@ def _with_typed_tables(content: Content, options: ReadOptions) -> Content:
         train = [own for own, p in zip(values, content.pieces, strict=True) if not p.is_test]
         return codes_in(np.concatenate(train), np.concatenate(values))
 
-    given, is_literal = options.table.missing_values, options.has_second_rules
+    given, is_literal = options.table.missing_values, options.conventions.literal_values
     tables = [TypedTable(table, given, is_literal, codes) for table in plain]
     pieces = [replace(p, inputs=table) for p, table in zip(content.pieces, tables, strict=True)]
     return replace(content, pieces=pieces)

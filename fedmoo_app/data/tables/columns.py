@@ -25,7 +25,7 @@ from fedmoo_app.data.readers.cells import (
     respelt,
 )
 from fedmoo_app.data.readers.numerals import is_numeral
-from fedmoo_app.data.readers.tables import named_in, names_among, reject_cells
+from fedmoo_app.data.readers.tables import kept_columns, named_in, names_among, reject_cells
 from fedmoo_app.data.readers.text_table import COMMA_REMEDY
 from fedmoo_app.data.tables import identifiers
 from fedmoo_app.data.tables.features import NO_NUMBER, column_of, feature_name, wanted_features
@@ -116,13 +116,13 @@ def read_columns(
 class _Reader:
     def __init__(self, rows: Rows, options: ReadOptions, notes: list[str]) -> None:
         self._rows, self._options, self._notes = rows, options, notes
-        self._is_wary, self._first = not options.has_first_rules, rows.tables[0]
+        self._first, self._is_literal = rows.tables[0], rows.tables[0].is_literal
+        self._withholds = not options.conventions.keeps_identifiers
         given = options.category_columns
         remedy = "category-columns to some of them"
         self._listed = set(named_in(self._first, given, remedy) if given.strip() else ())
         self._cleared = names_among(self._first, options.cleared_columns)
-        self._is_literal = options.has_second_rules
-        self._kept = names_among(self._first, options.keep_columns)
+        self._kept = kept_columns(self._first, options)
         self._mixed: list[str] = []
         self.dates: list[str] = []
         self.prose: list[str] = []
@@ -135,7 +135,7 @@ class _Reader:
 
     def read(self, name: str) -> Column:
         spelling = self._first.spellings[name]
-        is_named = self._is_wary and identifiers.is_named_identifier(name, spelling)
+        is_named = self._withholds and identifiers.is_named_identifier(name, spelling)
         if name not in self._cleared and (is_named or identifiers.is_plain_identifier(name)):
             return Column(name, "withheld", "named like an identifier")
         numbers = np.empty(0) if name in self._listed else self._rows.numbers(name)
@@ -145,7 +145,7 @@ class _Reader:
             return self._numbers(name, numbers, 0)
         text = self._rows.text(name)
         gaps = is_missing(text, has_codes=True)
-        if gaps.all() or (self._is_wary and is_missing(text, among_numbers=True).all()):
+        if gaps.all() or (self._withholds and is_missing(text, among_numbers=True).all()):
             return Column(name, "empty", "empty")
         unfilled = gaps
         if is_number.size and not self._is_literal:
@@ -203,7 +203,7 @@ class _Reader:
 
     def _numbers(self, name: str, numbers: np.ndarray, gaps: int) -> Column:
         values = numbers[~np.isnan(numbers)]
-        is_open = not self._is_literal and name not in self._kept and len(values) > 0
+        is_open = name not in self._kept and len(values) > 0
         spelling = self._first.spellings[name]
         if is_open and identifiers.are_serial_dates(name, spelling, values).mean() >= 0.9:
             self.dates.append(name)
@@ -214,7 +214,7 @@ class _Reader:
             if len(groups) > 1 and sum(map(len, groups)) == len(values):
                 splits.append([values[group] for group in groups if len(group) >= TELLING_ROWS])
         for parts in splits:
-            counters = (identifiers.counts_rows(name, part, self._is_wary) for part in parts)
+            counters = (identifiers.counts_rows(name, part, self._withholds) for part in parts)
             if 2 * sum(map(len, parts)) > len(values) and all(counters):
                 return Column(name, "withheld", "it numbers the rows")
         if is_open and identifiers.numbers_people(name, values):
@@ -244,7 +244,7 @@ class _Reader:
         spelling = category_of if name in self._listed else one_spelling
         distinct, merged = ranked(np.array(list(map(spelling, spelt.tolist())), dtype=TEXT))
         codes, usual = merged[codes], {}
-        if not (self._is_literal or name in self._kept):
+        if name not in self._kept:
             counts = dict(zip(distinct.tolist(), np.bincount(codes).tolist(), strict=True))
             usual = usual_spellings(counts, self._wanted_categories(name))
             distinct, merged = ranked(np.array(list(usual.values()), dtype=TEXT))
@@ -260,7 +260,7 @@ class _Reader:
             )
         if is_varied and _is_prose(values):
             self.prose.append(name)
-        if self._is_wary and name not in self._cleared:
+        if self._withholds and name not in self._cleared:
             are_dates = identifiers.are_dates(values)
             if reason := "dates" if are_dates else identifiers.why_identifying(name, values):
                 return Column(name, "withheld", reason, is_text=True)

@@ -199,16 +199,18 @@ def are_serial_dates(column: str, spelling: str, values: np.ndarray) -> np.ndarr
     return np.asarray(found | (within(32874, 51136) & bool(is_time)))
 
 
-def counts_rows(column: str, values: np.ndarray, is_wary: bool) -> bool:
-    """One who `is_wary` knows that ages in a short table, and sums paid, may all differ too."""
+def counts_rows(column: str, values: np.ndarray, has_exceptions: bool) -> bool:
+    """With `has_exceptions`, ages in a short table and columns such as amount_paid do not count."""
     rows = len(values)
     if rows < TELLING_ROWS or (values != np.floor(values)).any() or len(np.unique(values)) < rows:
         return False
-    if column.endswith(("id", "_no", "number")) and not (is_wary and _WORD_IN_ID.fullmatch(column)):
+    if column.endswith(("id", "_no", "number")) and not (
+        has_exceptions and _WORD_IN_ID.fullmatch(column)
+    ):
         return True
     could_be_ages = rows < 100 and values.min() > 5 and values.max() < 200
     is_run = np.ptp(values) < 1.4 * rows and len(set(np.sign(np.diff(values)))) == 1
-    return bool(np.ptp(values) < 2 * rows and (is_run or not (is_wary and could_be_ages)))
+    return bool(np.ptp(values) < 2 * rows and (is_run or not (has_exceptions and could_be_ages)))
 
 
 def are_dates(distinct: Sequence[str]) -> bool:

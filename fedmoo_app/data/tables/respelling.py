@@ -51,7 +51,7 @@ def respelt_cards(
 
 def respelt(dataset: Dataset, schema: Schema, options: ReadOptions) -> Dataset:
     """With the schema's names for its classes, and gaps for the codes that the schema has."""
-    if options.has_second_rules:
+    if options.conventions.literal_values:
         return dataset
     if dataset.columns and dataset.feature_names == schema.feature_names:
         x_train, x_test = (_without_codes(x, schema) for x in (dataset.x_train, dataset.x_test))

@@ -58,7 +58,7 @@ class Subjects(NamedTuple):
 def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects:
     """Under privacy the heading alone decides, as no row may change how the others are split."""
     given = normalise_name(options.subject_column)
-    if given == "none" or options.has_second_rules:
+    if given == "none":
         return Subjects()
     tables: list[Table] = [piece.table for piece in content.pieces if piece.table is not None]
     shared = [name for table in tables[:1] for name in table.header]
@@ -97,7 +97,7 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
 def further_identifiers(content: Content, subjects: Subjects, options: ReadOptions) -> list[str]:
     """Those that no other rule leaves out. They are no features, whether they repeat or not."""
     table = content.pieces[0].table
-    if table is None or options.has_second_rules:
+    if table is None or options.conventions.literal_values:
         return []
     kept = names_among(table, options.cleared_columns)
     people = [n for n in table.header if PERSONS_ID.fullmatch(n) and not n.endswith("name")]

@@ -37,10 +37,10 @@ class _LabelCells:
 
     def __init__(self, table: Table, column: str, mapping: LabelMap, options: ReadOptions) -> None:
         self._plain, self._column, self._mapping, self._options = table, column, mapping, options
-        self._kind = options.target_kind
-        self._table = TypedTable(table, options.table.missing_values, options.has_second_rules)
+        self._kind, is_literal = options.target_kind, options.conventions.literal_values
+        self._table = TypedTable(table, options.table.missing_values, is_literal)
         self._is_mapped = mapping.applied(table.column(column))[1]
-        if self._kind == "real" and not (options.is_private or options.has_second_rules):
+        if self._kind == "real" and not (options.is_private or is_literal):
             values = self._table.written_numbers(column)
             codes = codes_in(values, values)
             self._table = replace(self._table, codes=lambda _: codes)

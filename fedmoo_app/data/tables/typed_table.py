@@ -46,7 +46,7 @@ class TypedTable:
     """A `Table` in which the cells that `missing_values` names are empty.
 
     `codes` gives the numbers that stand for a gap in a column besides; None means the plain ones.
-    One that `is_literal` reads as release ac60215 did, with no codes, limits or words for gaps.
+    One that `is_literal` recognises no undeclared codes, detection limits or words for gaps.
     """
 
     table: Table
