@@ -74,7 +74,7 @@ def _stamps(files: Iterable[Path]) -> dict[str, list[int]]:
 
 
 def _state(files: Iterable[Path]) -> dict[str, Any]:
-    """What differs whenever the files' content does."""
+    """A signature of the files, which changes whenever their content does."""
     state: dict[str, Any] = _stamps(files)
     if len(state) <= _HASHED_FILES and sum(stamp[0] for stamp in state.values()) <= _HASHED_BYTES:
         for file in filter(Path.is_file, map(Path, list(state))):

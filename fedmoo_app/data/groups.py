@@ -17,7 +17,7 @@ from fedmoo_app.data.tables.spellings import spelling_key
 
 
 class GroupError(SettingError):
-    """It quotes nothing of the data, so a site may pass it on."""
+    """Its message quotes no data, so a site may send it to the server."""
 
     def __init__(self, key: str, column: str, problem: str, example: str = "") -> None:
         super().__init__(key, column, problem, example)
@@ -39,7 +39,9 @@ def group_keys(values: Sequence[np.ndarray], options: ReadOptions) -> NDArray[np
 
 def check_group_count(column: str, count: int) -> None:
     if count > limits.GROUPS:
-        problem = f"has more than {limits.GROUPS} groups, the limit; make a column of bands"
+        problem = (
+            f"has more than {limits.GROUPS} groups, the limit; bin its values into a new column"
+        )
         raise refused(column, problem)
 
 
@@ -53,7 +55,7 @@ def _keys(column: str, values: np.ndarray, options: ReadOptions) -> NDArray[np.i
     is_cleared = column in listed_names(options.cleared_columns)
     if names and not is_cleared and classes_identify(column, names):
         problem = (
-            "looks like names, identifiers or dates; if it is none, list it in category-columns"
+            "looks like names, identifiers or dates; if it is not, list it in category-columns"
         )
         raise refused(column, problem)
     keys = np.zeros(len(distinct), np.int64)

@@ -1,4 +1,4 @@
-"""Chooses the test samples, a fifth, of each site that brought none."""
+"""Holds out a fifth of the samples for testing, at each site that has no test split of its own."""
 
 from collections.abc import Sequence
 
@@ -47,8 +47,10 @@ def held_out(
 def _refuse_too_few(rows: int, subjects: Subjects, options: ReadOptions, has_test: bool) -> None:
     if len(subjects.keys):
         count, has_classes = len(np.unique(subjects.keys)), options.target_kind == "class"
-        problem = f'the column "{subjects.column}" has {count} subjects, too few to hold some out'
-        problem += " of a class that others train" * (has_classes and not options.is_private)
+        problem = f'the column "{subjects.column}" has {count} subjects, too few for a test split'
+        problem += " whose classes also occur in training" * (
+            has_classes and not options.is_private
+        )
         raise SettingError("subject-column", subjects.column, problem, "none")
     if options.is_private:
         raise FedmooError(f"it has too few samples to hold one in {_TEST_BLOCK} out for testing")
@@ -62,7 +64,7 @@ def _refuse_too_few(rows: int, subjects: Subjects, options: ReadOptions, has_tes
 def _by_position(pieces: Sequence[Piece], keys: np.ndarray) -> Mask:
     """One row of each five in a file, or one subject in five by its hash.
 
-    No other cell and no appended row changes which.
+    The choice does not depend on any other cell, or on rows that are appended later.
     """
     positions = np.concatenate(
         [1 + np.arange(len(p.labels)) if p.positions is None else p.positions for p in pieces]
@@ -76,7 +78,7 @@ def _by_position(pieces: Sequence[Piece], keys: np.ndarray) -> Mask:
 
 
 def _by_subject(keys: np.ndarray, labels: np.ndarray, sites: np.ndarray) -> Mask:
-    """A subject of several sites is drawn at the first."""
+    """A subject who is at several sites is drawn at the first of them."""
     firsts, usual, numbers = usual_labels(keys, labels)
     is_chosen = np.zeros(len(firsts), bool)
     for own in rows_by(sites[firsts]):
@@ -85,7 +87,7 @@ def _by_subject(keys: np.ndarray, labels: np.ndarray, sites: np.ndarray) -> Mask
 
 
 def _stratified(labels: np.ndarray) -> np.ndarray:
-    """It has a seed of its own, so that all runs share one test set."""
+    """Its seed is fixed, so that all runs share one test set."""
     rng = generator(0, "test-split")
     mask = np.zeros(len(labels), dtype=bool)
     for members in rows_by(labels):

@@ -10,15 +10,14 @@ from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.content import Content
 from fedmoo_app.data.labels import label_names, numbered_if_possible
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.cells import MISSING, TEXT, category_of, is_gap, ranked
-from fedmoo_app.data.readers.numerals import parse_numeral
+from fedmoo_app.data.readers.cells import MISSING, TEXT, category_of, is_gap, parse_numeral, ranked
 from fedmoo_app.data.tables.spellings import spelling_key
 
 _EXAMPLE = "1,2,3,4:ill/0:well"
 
 
 class LabelMap:
-    """A label that it does not name stays. "/" and "," in a label are written as "-".
+    """Other labels are unchanged. "/" and "," in a label are written as "-".
 
     It matches every spelling of a label. One that `is_literal` ignores only the case.
     """
@@ -52,7 +51,7 @@ class LabelMap:
         return self._exact.get(label.replace(",", "-")) or self._loose.get(self._loosely(label))
 
     def applied(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The labels as text, and which of them it named."""
+        """The labels as text, and a mask of those that the map names."""
         if not self:
             return labels, np.zeros(len(labels), bool)
         distinct, codes = ranked(labels)
@@ -63,7 +62,7 @@ class LabelMap:
     def with_numbers(
         self, labels: np.ndarray, numbers: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The labels as text, and as numbers where they are any."""
+        """The labels as text, and as numbers where they are numeric."""
         text, is_mapped = self.applied(labels)
         names, codes = ranked(text[is_mapped])
         numbers = numbers.copy()
@@ -84,7 +83,7 @@ class LabelMap:
 
 
 def with_label_map(content: Content, options: ReadOptions) -> Content:
-    """For what is no table. A table's labels are mapped as its rows are read."""
+    """Maps the labels of data that are not tables. A table's are mapped as its rows are read."""
     mapping = LabelMap.of(options)
     if not mapping or content.is_mapped or content.prepared:
         return content

@@ -43,7 +43,7 @@ def label_vector(role: str, values: ArrayLike) -> np.ndarray:
 
 
 def label_role(piece: Piece) -> str:
-    """What a message calls its labels."""
+    """The name of the piece's labels in a message."""
     is_array = isinstance(piece.inputs, np.ndarray)
     return f"y_{'test' if piece.is_test else 'train'}" if is_array else "the labels"
 
@@ -75,13 +75,13 @@ def encode_labels(
 
 
 def joined(vectors: Sequence[np.ndarray]) -> np.ndarray:
-    """Numbers beside names become names."""
+    """Concatenates label vectors. If any holds names, numbers become names too."""
     has_names = any(each.dtype.kind in "UT" for each in vectors)
     return np.concatenate([each.astype(TEXT) if has_names else each for each in vectors])
 
 
 def matching_hint(labels: Iterable[object], known: Iterable[object]) -> str:
-    """How to match them with the known ones; ready to paste, if only punctuation differs."""
+    """Advice on `label-map`, with the full value if only case or punctuation differs."""
 
     def bare(label: object) -> str:
         return str(label).strip(".!'\" ").casefold()
@@ -94,7 +94,7 @@ def matching_hint(labels: Iterable[object], known: Iterable[object]) -> str:
 
 
 def class_notes(labels: np.ndarray) -> list[str]:
-    """Classes that were merely numbered run on from 0 or 1, and tend to be of one size."""
+    """Warns of labels that may be quantities. Class numbers tend to be consecutive and balanced."""
     if labels.dtype.kind != "i":
         return []
     values, counts = np.unique(labels, return_counts=True)

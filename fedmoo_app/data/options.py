@@ -1,4 +1,4 @@
-"""What the task, the model and the user ask of whoever reads the data."""
+"""The options with which data are read, from the task, the model and the user's keys."""
 
 from dataclasses import dataclass
 
@@ -22,12 +22,12 @@ class ReadOptions:
     pretrained: str = ""
     table: TableKeys = USUAL_KEYS
     category_columns: str = ""
-    # Those of them that may even look identifying: on a real site, only the site's own choice.
+    # The category columns that may look like identifiers. A real site chooses these itself.
     cleared_columns: str = ""
     min_category_rows: int = 0
     # A table's features, where all sites or an earlier run have fixed them.
     features: tuple[str, ...] = ()
-    # Those that the fairness criteria name, whether they are features or not.
+    # The columns that the fairness criteria name, whether they are features or not.
     group_columns: tuple[str, ...] = ()
     # Under differential privacy no row may change how the others are read. Test rows are chosen
     # by their position, a row that cannot be used stays in the count, and a bad cell is a gap.

@@ -59,7 +59,7 @@ def precision_notes(y: np.ndarray) -> list[str]:
 
 
 def check_same_order(one: Sequence[str], other: Sequence[str], whose: str) -> None:
-    """Targets are matched by position, and may go by other names; but not by each other's."""
+    """Targets are matched by position, and may be renamed, but two may not swap names."""
     if any(name in one and one.index(name) != place for place, name in enumerate(other)):
         raise FedmooError(
             f"{whose} has the targets {listed(other)}, but they must be in the order {listed(one)}"
@@ -67,7 +67,7 @@ def check_same_order(one: Sequence[str], other: Sequence[str], whose: str) -> No
 
 
 def strata(train: np.ndarray, test: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """What stands in for classes where a partition skews them: tenths, by the targets' order.
+    """The targets' deciles, which stand in for classes in a partition with label skew.
 
     Vectors are ordered by their first value, then their second; larger arrays by their mean.
     """

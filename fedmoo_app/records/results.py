@@ -36,7 +36,7 @@ class Scores(Record):
 
 
 class Evidence(Record):
-    """What stands behind the `test` scores of a finished run."""
+    """The details behind the `test` scores of a finished run."""
 
     test_samples: NonNegativeInt | None = None
     # 95%, by metric.
@@ -76,7 +76,7 @@ class Baselines(ClientBaselines):
 
 
 class Standing(Record):
-    """Of a constraint. `met` goes by `validation` or, where that is null, by `test`."""
+    """A constraint's values. `met` is judged by `validation` or, where that is null, by `test`."""
 
     limit: float
     validation: float | None = None

@@ -133,6 +133,6 @@ def read_cards(folder: Path) -> dict[str, SiteCard]:
         return {}
     except (OSError, ValidationError):
         raise FedmooError(
-            f"{path} is unreadable, or of another release. Delete it to resume with every site "
-            "present."
+            f"{path} is damaged, or was written by a newer fedmoo. Delete it to resume with "
+            "every site present."
         ) from None

@@ -1,4 +1,4 @@
-"""The settings' share for whoever loads the data."""
+"""Picks from the settings what the data loaders need."""
 
 from dataclasses import replace
 

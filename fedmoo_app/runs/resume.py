@@ -74,7 +74,7 @@ def _config_of(saved: Checkpoint, settings: Settings) -> dict[str, Any]:
 
 
 def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
-    """The least of any limit that the user set, and that the plan came close to."""
+    """The smallest factor by which a user's limit has grown, among those that bound the plan."""
     assert counts.plan is not None
     chosen = counts.plan.chosen
     share = then["num-server-rounds"] / (chosen.rounds or 1)
@@ -180,7 +180,7 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
         raise SettingError("model", settings.model, problem, saved.config["model"])
     if not np.array_equal(server.selector.pool, saved.pool):
         raise FedmooError(
-            "The pool comes out otherwise than in the run to resume. Resume with the releases "
+            "The pool of clients differs from that of the run to resume. Resume with the releases "
             "of fedmoo, NumPy and SciPy that began it."
         )
     server.states.spill_to(expanded(settings.output_dir).absolute() / CLIENT_STATE)
@@ -262,7 +262,7 @@ class Checkpointer:
 
 
 def _data_digest(federation: Federation) -> str:
-    """Every label and the scaling, which nearly any edit moves, and evenly spaced samples."""
+    """Hashes all labels, evenly spaced samples, and the scaling, which almost any edit changes."""
     roster = federation.roster
     arrays: list[NDArray[Any]] = [roster.label_counts, roster.priorities]
     schema = federation.schema

@@ -26,7 +26,7 @@ from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.site_config import SiteConfig
 
 _UNREADABLE = "cannot be read; the SuperNode's own log says why"
-# What is wrong with these is no secret of the data's.
+# An error about one of these keys quotes no data, so it may go to the server.
 _OPEN_KEYS = ("model", "columns", "encoding", "label-map", "groups")
 
 _Error = TypeVar("_Error", bound=FedmooError)
@@ -57,7 +57,7 @@ def model_at(site: SiteConfig, model: str) -> str:
 
 
 def options_at(site: SiteConfig, run: ReadOptions) -> ReadOptions:
-    """The run may call a column's values categories, but only the site may let names out."""
+    """The run's options under the site's keys. Only the site may clear identifying columns."""
     keys = {key: getattr(site, key, "") or value for key, value in run.table}
     dropped = (run.drop_columns, site.drop_columns)
     if run.conventions.site_drops_alone and site.drop_columns:
@@ -139,7 +139,7 @@ def load_own(
 def check_classes_may_leave(
     config: SiteConfig, settings: DataSettings, dataset: Dataset, classes: Sequence[str]
 ) -> None:
-    """Labels are disclosed, so the run's key alone must not make them of what would stay."""
+    """Labels are disclosed, so the run may not choose a withheld column as the label."""
     label_column, dropped = settings.label_column, config.drop_columns
     if config.label_column or not dataset.has_label_column:
         return
@@ -154,10 +154,10 @@ def check_classes_may_leave(
 
 
 def _check_groups_may_leave(columns: tuple[str, ...], config: SiteConfig) -> None:
-    """Counts by group are disclosed, so the run's key alone must not reach what the site drops."""
+    """Counts by group are disclosed, so the run may not group by a column that the site drops."""
     withheld = {*listed_names(config.drop_columns)} - {*listed_names(config.category_columns)}
     if asked := withheld.intersection(columns):
-        problem = "is among this site's drop-columns; it allows counts of it by category-columns"
+        problem = "is in this site's drop-columns; its category-columns can allow counts of it"
         raise refused(min(asked), problem)
 
 
@@ -186,7 +186,7 @@ def _with_discreet_errors(dataset: Dataset) -> Dataset:
 
 
 def _takes_path(function: str) -> bool:
-    # Late, as a light site has no torch.
+    # Imported only here, as a light site has no torch.
     from fedmoo_app.data.readers.own import takes_path
 
     return takes_path(function)

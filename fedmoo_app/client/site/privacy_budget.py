@@ -30,7 +30,7 @@ _LEAST_NOISE = 0.01
 
 
 class SiteBudget:
-    """As one run, with these `terms`, draws on it."""
+    """The site's privacy budget, as it is charged by one run with these `terms`."""
 
     def __init__(self, config: SiteConfig, terms: Terms) -> None:
         self._config, self._terms, self._path = config, terms, _file(config)
@@ -71,7 +71,7 @@ class SiteBudget:
         return grant.reading == reading
 
     def take_turn(self, noising: Noising) -> None:
-        """It does the accounting again whenever the figures are new."""
+        """Charges one round of training, and repeats the accounting if its figures have changed."""
         terms = self._terms
         with self._changing() as file:
             before = file.runs.get(noising.run)
@@ -103,7 +103,7 @@ class SiteBudget:
     def release(self, run: str, noise_multiplier: float, delta: float, subject: str = "") -> Stream:
         """Books one Gaussian step, and returns its noise.
 
-        One `subject` always gets the same noise, so to tell it again costs nothing.
+        One `subject` always gets the same noise, so releasing it again costs nothing.
         """
         if not (noise_multiplier >= _LEAST_NOISE and delta >= 0):
             raise self._too_weak()
@@ -174,7 +174,7 @@ class SiteBudget:
                 self._path.chmod(0o600)
 
     def _read(self) -> PrivacyFile:
-        """One that is damaged is an error, and never a fresh start."""
+        """A damaged file is an error, because starting afresh would reset the budget."""
         return (
             PrivacyFile.load(self._path) if self._path.exists() else PrivacyFile(format=2, runs={})
         )

@@ -72,7 +72,7 @@ class Site:
             own = self.dataset if is_fixed else self._with_features_of(fixed)
             own = own if is_fixed else replace(own, schema=self._named(own, fixed))
             if is_fixed and discreet and demands_privacy(config):
-                # By refusals, a server could count the rows of any classes that it names.
+                # From refusals, a server could count the rows of any classes that it names.
                 own = conformed(own, _with_labels_of(own.schema, fixed))
             with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
                 label = config.label_column or settings.label_column
@@ -105,7 +105,7 @@ class Site:
         schema = self.tried_schema
         is_plain = (model.task, self.objective) == ("classification", "cross-entropy")
         if not is_plain or ModelName.parse(model.model):
-            # Late, as a light site has no torch.
+            # Imported only here, as a light site has no torch.
             from fedmoo_app.client.site.trial import tried_base_digest
 
             model = model.replaced(model=model_at(self.config, model.model))
@@ -127,7 +127,7 @@ class Site:
 
     @property
     def tried_schema(self) -> Schema:
-        """For trials whose outcome the server learns. Under privacy, no value shapes it."""
+        """For trial runs whose outcome the server learns. Under privacy, it depends on no value."""
         own = self.dataset.schema
         if not self._is_private:
             return own
@@ -253,7 +253,7 @@ class Site:
         }
 
     def _is_common(self) -> NDArray[np.bool_]:
-        """By class. A class that a public schema names is no secret."""
+        """Whether each class may be named: it has enough rows, or a public schema names it."""
         dataset, public = self.dataset, self._settings.inherited
         is_public = np.isin(dataset.class_names, public.class_names if public else ())
         return np.asarray(

@@ -1,4 +1,4 @@
-"""What each client costs: money for its traffic, time for its work, and how often it is there."""
+"""What each client costs: money for its traffic, time for its work, and its availability."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A simulation's dataset without what `excluded-clients` hold."""
+"""Removes the influence of `excluded-clients` from a simulation's schema and test split."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -64,7 +64,7 @@ class DataSettings:
     def excluded(self, names: Sequence[str]) -> list[int]:
         """The clients that shape neither the schema nor the overall scores."""
         kept = self.tolerance.compared(names)
-        # That all are excluded is refused later.
+        # A run that excludes every client is refused later.
         if self.options.conventions.unfiltered_schema or not len(kept):
             return []
         return sorted({*range(len(names))} - {*kept.tolist()})
@@ -85,11 +85,11 @@ class Roster:
     priorities: NDArray[np.float64]
     # What real sites say they cost, by client: price, bandwidth, speed, availability.
     declared_costs: Sequence[Mapping[str, float]] = ()
-    # No client's importance is higher.
+    # The cap on a client's importance.
     ceiling: float = math.inf
     # By client, the samples in classes that it does not name. Empty if there are none.
     unnamed: Sequence[int] = ()
-    # The clients that keep their training losses to themselves.
+    # The clients that do not report their training losses.
     withholding: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
@@ -159,9 +159,9 @@ class Federation:
     validates: bool = True
     # Where `schema` came from noised statistics.
     noised: NoisedSchema | None = None
-    # The clients' subject columns, "" for those whose rows stand alone.
+    # The clients' subject columns, "" for those whose rows are independent.
     subject_columns: frozenset[str] = frozenset({""})
-    # Among the test samples. Their scores' intervals are as wide as for that many times fewer.
+    # The test samples' design effect, by which the effective sample size is smaller.
     rows_per_subject: float = 1.0
 
 
@@ -186,7 +186,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dataset = respelt(dataset, settings.inherited, settings.options)
         check_inherited(dataset, settings)
         dataset = conformed(dataset, settings.inherited)
-        # A private run's statistics were of the clients as its own classes deal them.
+        # A private run's statistics came from a partition by the data's own classes, so keep it.
         dealt = dealt if settings.options.is_private else dataset
     elif not (settings.options.is_private or settings.options.conventions.unfiltered_schema):
         dataset = without_rare_classes(dataset, settings.options.min_category_rows)
@@ -235,7 +235,7 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
             dataset, split.shards, excluded, settings.options, bool(settings.inherited)
         )
     data = HostData(dataset, clients, dataset.usable("train", split.reserved), unknown)
-    # Subjects are not sites: they differ by nature, and one hand wrote all their rows.
+    # Clients that are subjects differ naturally, and their rows come from a single source.
     refuses = not (settings.options.conventions.lenient or dataset.clients_are_subjects)
     warnings = (
         simulated_disagreements(dealt, settings.tolerance, refuses) if dealt.cells is None else []
@@ -294,8 +294,8 @@ def _refuse_input_as_label(dataset: Dataset, settings: DataSettings, key: str) -
     inputs = {column_of(name) for name in settings.inherited.feature_names}
     if both := sorted(label for label in labels if label.replace("=", "_") in inputs):
         problem = (
-            f'"{both[0]}" is an input of its model, which would be handed the answer if that '
-            f"column were the label. Choose another label-column, or leave out {key}"
+            f'"{both[0]}" is an input of its model, so that column cannot also be the '
+            f"label. Choose another label-column, or leave out {key}"
         )
         raise SettingError(key, settings.schema_from or settings.init_from, problem, "")
 

@@ -1,4 +1,4 @@
-"""Deals samples with a partitioner of `flwr-datasets`, written `flwr:NAME:key=value,...`."""
+"""Partitions samples with a partitioner of `flwr-datasets`, written `flwr:NAME:key=value,...`."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""Deals a dataset's samples to clients."""
+"""Partitions a dataset's samples among clients."""
 
 import math
 from dataclasses import dataclass, replace
@@ -239,7 +239,7 @@ def _parse(kind: str) -> float | _Groups | SiteRule | FlowerRule | None:
 
 
 def _classes(dataset: Dataset, kind: str, rule: object) -> tuple[np.ndarray, np.ndarray, int]:
-    """Of the training and the test samples, and how many there are; or what stands in for them."""
+    """The classes (or strata) of the training and the test samples, and their number."""
     y_train, y_test = dataset.y_train, dataset.y_test
     if dataset.class_names:
         return y_train, y_test, dataset.num_classes
@@ -248,7 +248,7 @@ def _classes(dataset: Dataset, kind: str, rule: object) -> tuple[np.ndarray, np.
     if isinstance(rule, list):
         raise SettingError("partition", kind, "needs a task with classes", "dirichlet:0.5")
     if not y_train.size:
-        problem = "skews the targets, and this dataset's are too large to hold"
+        problem = "needs all targets in memory, and this dataset's are too large"
         raise SettingError("partition", kind, problem, "iid")
     train, test = strata(y_train, y_test)
     return train, test, int(max(train.max(), test.max())) + 1

@@ -1,13 +1,12 @@
-"""How every table reader holds text, spells column names and tells a gap from a value."""
+"""What all table readers share: column names, missing values, and numbers as people write them."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
-
-from fedmoo_app.data.readers.numerals import is_numeral
 
 TEXT = np.dtypes.StringDType()
 # The category of a gap, and the site of a row that names none.
@@ -22,6 +21,19 @@ _DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
 # R writes NA for a gap beside these.
 _ANSWERS = {"TRUE", "FALSE", "YES", "MALE", "FEMALE", "POS", "NEG", "POSITIVE", "NEGATIVE"}
 _PROBED_VALUES = 1000
+_CURRENCIES = "$€£¥₹"
+_DIGIT_SEPARATORS = re.compile("(?<=[0-9])[ '\u2019\u00a0\u202f\u2009](?=[0-9]{3}(?![0-9]))")
+_DRESSED = re.compile(
+    rf"([+-]?)\s*([{_CURRENCIES}]?)\s*([+-]?)([0-9.,]+(?:[eE][+-]?[0-9]+)?)\s*([{_CURRENCIES}%]?)"
+)
+_THOUSANDS = {".": ",", ",": "."}
+_DIGITS = {
+    mark: re.compile(
+        rf"(?=[{mark}]?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{other}][0-9]{{3}})+)"
+        rf"([{mark}][0-9]*)?([eE][+-]?[0-9]+)?"
+    )
+    for mark, other in _THOUSANDS.items()
+}
 
 
 def columns_with_gaps(features: Iterable[str]) -> tuple[str, ...]:
@@ -84,3 +96,32 @@ def is_missing(
     if has_codes and "NA" in gaps and any(codes_in_capitals) and _ANSWERS.isdisjoint(values):
         gaps.remove("NA")
     return np.array([value in gaps for value in values], bool)[codes]
+
+
+def parse_numeral(text: str) -> tuple[float, float, str]:
+    """The value with a decimal point, the value with a decimal comma, and the unit.
+
+    A reading that is impossible is NaN. It takes 1,234.5, 1.234,5, 1 234,5, $12, (3) and 15%.
+    """
+    text = _DIGIT_SEPARATORS.sub("", text.replace("\u2212", "-"))
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    match = _DRESSED.fullmatch(text)
+    if not match or (match[1] and match[3]) or (match[2] and match[5]):
+        return math.nan, math.nan, ""
+    sign, digits, unit = match[1] + match[3], match[4], match[2] + match[5]
+    return _value(sign, digits, unit, "."), _value(sign, digits, unit, ","), unit
+
+
+def is_numeral(text: str) -> bool:
+    return not all(map(math.isnan, parse_numeral(text)[:2]))
+
+
+def _value(sign: str, digits: str, unit: str, mark: str) -> float:
+    if not _DIGITS[mark].fullmatch(digits):
+        return math.nan
+    value = float(sign + digits.replace(_THOUSANDS[mark], "").replace(mark, "."))
+    if not math.isfinite(value):
+        return math.nan
+    # Shifting the exponent gives the same float as typing 0.07, which 7 / 100 need not.
+    return float(f"{value:.15f}e-2") if unit == "%" else value

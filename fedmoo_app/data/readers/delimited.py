@@ -9,9 +9,8 @@ from pathlib import Path
 from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.data.readers.header import PROBED_ROWS, Probe, Row, Sought
-from fedmoo_app.data.readers.rows import Body, filled
 from fedmoo_app.data.readers.text_files import TextFile
-from fedmoo_app.data.readers.text_table import TextTable
+from fedmoo_app.data.readers.text_table import Body, TextTable, filled
 
 _SEPARATORS = ",;\t| "
 # Up to this many lines of a quoted text can each look like a row by chance.

@@ -1,9 +1,13 @@
-"""Finds a table's header among its first rows, or gives it the names of `columns`."""
+"""Finds a table's header among its first rows, or takes its names from the `columns` key.
+
+A header may have several rows: groups above the names, and questions, units or parts below them.
+"""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,9 +15,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number, listed
-from fedmoo_app.data.readers import stacked_header
-from fedmoo_app.data.readers.cells import is_gap, normalise_name
-from fedmoo_app.data.readers.numerals import is_numeral
+from fedmoo_app.data.readers.cells import is_gap, is_numeral, normalise_name
 from fedmoo_app.data.tables.identifiers import PERSONS_ID
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -23,6 +25,10 @@ Row = tuple[int, list[str]]
 
 _FEW_VALUES = 5
 _TELLING_ROWS = 10
+Cells = list[str]
+
+_MOST_DETECTED = 3
+_GAP_WORDS = ("unknown", "missing", "none", "refused")
 
 
 @dataclass(frozen=True)
@@ -127,13 +133,13 @@ class Probe:
                 raise FedmooError(f"{path} {problem}")
         above = sum(n <= line for n, _ in self._rows[len(titles) :])
         header = Header(names, line + 1, notes, above, [names])
-        header = stacked_header.extended(header, path, self._rows, has_own, sought)
+        header = _extended(header, path, self._rows, has_own, sought)
         if sought.is_private and has_own:
             self._refuse_second_header(header, path)
         return header
 
     def _refuse_second_header(self, header: Header, path: Path) -> None:
-        """Else label-column could choose between two rows, and so move every row's place."""
+        """Otherwise label-column could choose between two rows, and so move every row's place."""
         for line, cells in [row for row in self._rows if row[0] >= header.first_line][:1]:
             below = self._below(line, cells)
             lone = [c for c, values in zip(cells, below, strict=True) if c.strip() not in values]
@@ -147,7 +153,7 @@ class Probe:
     @cached_property
     def _own_header(self) -> Row:
         """Titles fill fewer cells than data do. Above an index, a header's first cell is empty."""
-        rows = self._named or stacked_header.rows_of_parts(self._rows, self._sought)
+        rows = self._named or _rows_of_parts(self._rows, self._sought)
         full = self._full
         least = (full - (full > 2 and not cells[0].strip()) for _, cells in rows)
         wide = (row for row, due in zip(rows, least, strict=True) if self._filled[row[0]] >= due)
@@ -207,9 +213,219 @@ def _names_over_numbers(cells: list[str], below: list[list[str]]) -> int:
 
 
 def _numbers_its_columns(cells: list[str]) -> bool:
-    """As pandas does; or with years, or a spectrum's wavelengths."""
+    """Whether the names are a sequence, such as pandas' 0, 1, 2, years or wavelengths."""
     numbers = [finite_number(cell) for cell in cells if cell]
     if None in numbers or len(numbers) < 2:
         return False
     steps = np.diff(np.array(numbers, float))
     return bool((steps == 1).all() or (len(steps) > _FEW_VALUES and (steps > 0).all()))
+
+
+def _rows_of_parts(rows: list[Row], sought: Sought) -> list[Row]:
+    """The row with part of an expected name, as "pulse" is of "Visit 2 pulse", or else all."""
+    if sought.is_private or sought.plain_layout:
+        return rows
+    cuts = [(name, gap) for name in sought.names for gap in re.finditer("_", name)]
+    worded = [row for row in rows[:5] if not any(map(is_numeral, row[1]))]
+    for parts in ({n[gap.end() :] for n, gap in cuts}, {n[: gap.start()] for n, gap in cuts}):
+        for row in worded:
+            if sum(normalise_name(cell) in parts for cell in row[1]) > 1:
+                return [row]
+    return rows
+
+
+def _extended(
+    header: Header, path: Path, rows: Sequence[Row], in_file: bool, sought: Sought
+) -> Header:
+    """Extends a one-row header by the neighbouring `rows` that belong to it."""
+    if sought.plain_layout and not sought.keys.header_rows:
+        return header
+    main = (header.first_line - 1, header.names)
+    names, upper, lower = _StackedHeader(path, rows, main, in_file, sought).header()
+    notes = [f"line {line} of {path} is taken for part of its header" for line, _ in lower]
+    repeatable = [] if sought.is_private else [cells for _, cells in upper + lower]
+    return replace(
+        header,
+        names=names,
+        first_line=lower[-1][0] + 1 if lower else header.first_line,
+        notes=(*header.notes, *notes),
+        rows_above=header.rows_above + len(lower),
+        rows=[*header.rows, *repeatable],
+    )
+
+
+class _StackedHeader:
+    """The rows around a header's `main` row. If that is not `in_file`, `columns` supplied it."""
+
+    def __init__(
+        self, path: Path, rows: Sequence[Row], main: Row, in_file: bool, sought: Sought
+    ) -> None:
+        self.path, self.keys, self.sought, self.in_file = path, sought.keys, sought, in_file
+        line, self.names = main
+        self.main = self._padded(self.names)
+        self.lower = [row for row in rows if row[0] > line]
+        # Where files were joined end to end, the header comes again.
+        self.lower = (
+            list(itertools.takewhile(lambda row: row[1] != self.names, self.lower)) or self.lower
+        )
+        self.below = [self._padded(cells) for _, cells in self.lower]
+        # Nearest first. A blank line or a title, which fills only the first cell, ends them.
+        earlier = [row for row in reversed(rows) if row[0] < line and in_file]
+        self.upper: list[Row] = []
+        for row in earlier:
+            if not any(self._padded(row[1])[1:]) or line - row[0] > 1 + "".join(row[1]).count("\n"):
+                break
+            self.upper.append(row)
+            line = row[0]
+
+    def header(self) -> tuple[Cells, list[Row], list[Row]]:
+        """The columns' names, and the header's rows above and below the main one."""
+        count, is_private = (
+            self.keys.header_rows or self.keys.usual_header_rows,
+            self.sought.is_private,
+        )
+        # Under privacy, no row's cells may decide whether another row is a sample.
+        found = 0 if is_private else self._detected()
+        upper = self.upper[: max(0, count - 1 - found) if count else _MOST_DETECTED]
+        lower = self.lower[: count - self.in_file - len(upper) if count else found]
+        if not self.keys.header_rows:
+            lower = lower[: found + self._still_due(found, len(lower))]
+        if is_private and self.below and self._completes(self.below[0], must_be_words=True):
+            raise FedmooError(
+                f"the header of {self.path} seems to go on in the row below its names; under "
+                "privacy, the row that names the label-column must name every column"
+            )
+        has_parts = bool(lower) and not is_private and self._completes(self.below[0])
+        rows = [
+            *(self._padded(cells) for _, cells in upper[::-1]),
+            self.main,
+            *self.below[:has_parts],
+        ]
+        known = {*self.sought.names, *self.sought.optional}
+        return _names(rows, len(upper), known), upper, lower
+
+    def _padded(self, cells: Cells) -> Cells:
+        return [cell.strip() for cell in (cells + [""] * len(self.names))[: len(self.names)]]
+
+    def _detected(self) -> int:
+        count = 0
+        while count < min(_MOST_DETECTED, len(self.below) - 1):
+            alike, odd = self._evidence(count)
+            is_part = count == 0 and self._completes(self.below[0], must_be_words=True)
+            is_numbered = is_part and _number_parts(self.below[0])
+            if (alike and not is_numbered) or (odd < 2 and not is_part):
+                break
+            count += 1
+        return count
+
+    def _still_due(self, first: int, end: int) -> int:
+        """A new file may have the header of the model's own files, or a plain one."""
+        for row in range(first, end):
+            if row == 0 and self._completes(self.below[0]) and self._is_hollow(self.below[0]):
+                continue
+            alike, odd = self._evidence(row)
+            if alike and not odd:
+                return row - first
+            if alike >= odd:
+                raise FedmooError(
+                    f"the model's tables had {self.keys.usual_header_rows} rows of header, but "
+                    f"it is unclear how many {self.path} has; set header-rows, as in header-rows=1"
+                )
+        return max(0, end - first)
+
+    def _completes(self, row: Cells, must_be_words: bool = False) -> bool:
+        """Whether it names the parts of headings that span several columns."""
+        main = list(map(normalise_name, self.main))
+        repeats = Counter(main)
+        is_open = [
+            repeats[name] > 1 if name else any(main[:column]) and bool(row[column])
+            for column, name in enumerate(main)
+        ]
+        if must_be_words:
+            parts = [cell for cell, each in zip(row, is_open, strict=True) if each]
+            return (
+                bool(parts)
+                and all(parts)
+                and (_number_parts(row) or not any(map(is_numeral, row)))
+                and self._is_hollow(row)
+            )
+        return any(is_open) and (self._is_hollow(row) or not self._evidence(0)[0])
+
+    def _is_hollow(self, row: Cells) -> bool:
+        """Empty under the headings that stand for one column, as merged cells leave it."""
+        repeats = Counter(self.main)
+        single = [
+            row[column]
+            for column, name in enumerate(self.main)
+            if name and repeats[name] == 1 and not _spans(self.main, row, column)
+        ]
+        return bool(single) and not any(single)
+
+    def _evidence(self, row: int) -> tuple[int, int]:
+        """How many of its cells are like the values below them, and how strongly others are not."""
+        words = {*_GAP_WORDS, *map(str.strip, self.keys.missing_values.casefold().split(","))}
+        alike = odd = 0
+        for cell, *values in zip(*self.below[row:], strict=True):
+            cell, values = cell.casefold(), [v.casefold() for v in values if not is_gap(v)]
+            if is_gap(cell) or cell in words:
+                continue
+            if is_numeral(cell) or cell in values:
+                alike += 1
+                continue
+            # Further rows of the header may be among the first values.
+            later = values[_MOST_DETECTED - 1 :] or values[-1:]
+            singles = sum(count == 1 for count in Counter(later).values())
+            has_few = len(values) >= _TELLING_ROWS and 30 * singles <= len(later)
+            has_numbers = 2 * sum(map(is_numeral, later)) > len(later)
+            is_word = not re.match(r"[<>≤≥~=\s.-]*[0-9]", cell)
+            is_question = cell.endswith("?") and not any("?" in value for value in later)
+            is_telling = has_few or has_numbers
+            odd += is_word and is_telling
+            # A row of units may have only one.
+            odd += is_word and has_numbers and sum(map(bool, self.below[row])) == 1 < len(self.main)
+            has_prose = self.sought.has_prose or any(len(value.split()) > 4 for value in later)
+            odd += is_question and (is_telling or not has_prose)
+        return alike, odd
+
+
+def _number_parts(row: Cells) -> bool:
+    """Whether its numerals are different years, or count visits as in 1, 2, 3, 1, 2, 3."""
+    numerals = list(filter(is_numeral, row))
+    if len(set(numerals)) < 2 or not all(map(str.isdecimal, numerals)):
+        return False
+    numbers = list(map(int, numerals))
+    counts = numbers[0] <= 1 and all(
+        b in (a + 1, numbers[0]) for a, b in itertools.pairwise(numbers)
+    )
+    return counts or all(1900 <= number <= 2100 for number in numbers)
+
+
+def _spans(upper: Cells, lower: Cells, column: int) -> bool:
+    return column + 1 < len(upper) and not upper[column + 1] and bool(lower[column + 1])
+
+
+def _names(rows: list[Cells], main: int, known: Collection[str]) -> Cells:
+    """Each column gets the shortest name that no other has: "pulse", or else "Visit 2 pulse"."""
+    own = list(map(normalise_name, rows[main]))
+    if len(rows) == 1 or (all(own) and len(set(own)) == len(own)):
+        return rows[main]
+    groups = [""] * len(rows)
+    choices = []
+    for column, cells in enumerate(zip(*rows, strict=True)):
+        for level, cell in enumerate(cells):
+            # A merged cell has its text in its first column only.
+            goes_on = any(cells[level + 1 :]) and not any(cells[:level])
+            groups[level] = cell or (groups[level] if goes_on else "")
+        words = list(dict.fromkeys(filter(None, groups)))
+        joined = [" ".join(words[start:]) for start in reversed(range(len(words)))]
+        # A year alone would not say what was measured.
+        joined = joined[len(joined) > 1 and is_numeral(joined[0]) :]
+        is_group = main + 1 < len(rows) and _spans(rows[main], rows[main + 1], column)
+        choices.append([*filter(None, ["" if is_group else cells[main]]), *joined])
+    counts = Counter(name for each in choices for name in set(map(normalise_name, each)))
+    names = []
+    for each in choices:
+        unique = [name for name in each if counts[normalise_name(name)] == 1]
+        wanted = [name for name in each if normalise_name(name) in known and name in unique]
+        names.append((wanted or unique or each[::-1] or [""])[0])
+    return names

@@ -12,8 +12,8 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.readers import reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import Header, Sought
-from fedmoo_app.data.readers.rows import Body, cell_text
 from fedmoo_app.data.readers.text_files import TextFile
+from fedmoo_app.data.readers.text_table import Body, cell_text
 
 ENDINGS = (".jsonl", ".ndjson", ".json")
 

@@ -38,7 +38,7 @@ class ImageFiles:
 
     @classmethod
     def beside(cls, table: Path, options: ReadOptions) -> "ImageFiles":
-        """Around a lone table, an id may equal a file's name by chance, so it takes a key."""
+        """Around a lone table, an id may equal a file's name by chance, so ids need a key."""
         is_asked = bool(options.table.image_column) or options.input_kind == "image"
         return cls(table.parent.resolve(), is_asked and options.takes_image_ids)
 
@@ -129,7 +129,7 @@ class ImageFiles:
             if files:
                 paths = " or ".join(str(file.relative_to(self._root)) for file in files[:3])
                 problem = f"may mean {paths}; write its whole path"
-            others = f" ({len(bad):,} rows are at fault)" if len(bad) > 1 else ""
+            others = f" ({len(bad):,} rows have this problem)" if len(bad) > 1 else ""
             raise FedmooError(
                 f'"{cell[:80]}" in column "{column}", {table.place(bad[0])}, {problem}{others}'
             )

@@ -145,7 +145,9 @@ def _with_clients(
     if len(content.pieces) == 1:
         return content.with_sites({"client_train": train})
     if test is None:
-        content.notes.append("it has no client_test, so the test samples are dealt out evenly")
+        content.notes.append(
+            "it has no client_test, so the test samples are split evenly among the clients"
+        )
         test = np.resize(np.unique(train), len(content.pieces[1].labels))
     return content.with_sites({"client_train": train, "client_test": test})
 

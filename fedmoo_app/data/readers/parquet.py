@@ -14,8 +14,7 @@ from fedmoo_app.base.errors import FedmooError, NoSamplesError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Picture, Table
 from fedmoo_app.data.readers import reading
-from fedmoo_app.data.readers.cells import TEXT, is_gap, normalise_name, ranked
-from fedmoo_app.data.readers.numerals import parse_numeral
+from fedmoo_app.data.readers.cells import TEXT, is_gap, normalise_name, parse_numeral, ranked
 from fedmoo_app.data.readers.tables import Columns
 
 # Pyarrow is slow to import, and not needed once a dataset is cached.

@@ -14,7 +14,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.readers import reading, visible
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import Header, Row, Sought
-from fedmoo_app.data.readers.rows import Body, cell_text
+from fedmoo_app.data.readers.text_table import Body, cell_text
 from fedmoo_app.data.tables.spellings import spelling_key
 from fedmoo_app.data.tables.typed_table import declared_gaps
 

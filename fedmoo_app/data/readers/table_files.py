@@ -28,9 +28,9 @@ from fedmoo_app.data.readers import (
 )
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
-from fedmoo_app.data.readers.rows import Body
 from fedmoo_app.data.readers.tables import Columns, check_dropped
 from fedmoo_app.data.readers.text_files import TextFile
+from fedmoo_app.data.readers.text_table import Body
 from fedmoo_app.data.tables.targets import (
     labelled_rows,
     private_targets,

@@ -30,7 +30,7 @@ _LIKELY_CLASSES = 50
 
 @dataclass(frozen=True)
 class Columns:
-    """The names of the columns that are no features, as the user typed them."""
+    """The names of the columns that are not features, as the user typed them."""
 
     label: str = "label"
     site: str = ""
@@ -38,7 +38,7 @@ class Columns:
 
     @property
     def label_names(self) -> tuple[str, ...]:
-        """Any that a header may have."""
+        """The names under which a header may have the label."""
         name = normalise_name(self.label)
         return _USUAL_LABELS if name == "label" else (name, *listed_names(self.label))
 

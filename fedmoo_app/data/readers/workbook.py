@@ -13,7 +13,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.readers import reading
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.readers.header import PROBED_ROWS, Probe, Row, Sought
-from fedmoo_app.data.readers.rows import Body, cell_text, filled
+from fedmoo_app.data.readers.text_table import Body, cell_text, filled
 
 ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})([0-9]+)"[^>/]*>')

@@ -10,11 +10,12 @@ from pydantic import BaseModel
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation, Roster
-from fedmoo_app.data.conforming import column_kinds
+from fedmoo_app.data.conforming import aligned, column_kinds
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
+from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.sites.disagreements import STRICT, Tolerance, disagreements
-from fedmoo_app.data.sites.features import measures_of, united_features
 from fedmoo_app.data.sites.unit_differences import Measures
+from fedmoo_app.data.tables.features import column_of, feature_name
 from fedmoo_app.data.tables.gap_codes import united_codes
 from fedmoo_app.data.tables.label_copies import copy_warning
 from fedmoo_app.data.tables.respelling import respelt_cards
@@ -24,7 +25,7 @@ from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
 from fedmoo_app.records.site_cards import SiteCard
 
-# They are no secret of anyone's data.
+# Placeholders for a private run's classes, which reveal nothing about any data.
 PRESUMED_CLASSES = ("0", "1")
 _FEW_UNNAMED = 0.05
 
@@ -106,7 +107,7 @@ def federate(
             "scores. Lower min-category-rows in the sites' node configs, or set schema-from."
         )
     if has_statistics:
-        inputs = measures_of(cards, schema.feature_names) if is_comparable else None
+        inputs = _measures_of(cards, schema.feature_names) if is_comparable else None
         targets = None if schema.class_names else _target_measures(cards)
         refuses = not conventions.lenient
         warnings += disagreements(roster.names, schema, holds, inputs, targets, tolerance, refuses)
@@ -135,7 +136,7 @@ def federate(
 
 
 def not_excluded(cards: Sequence[SiteCard], tolerance: Tolerance) -> Sequence[SiteCard]:
-    """That all are excluded is refused later."""
+    """All of them if all are excluded, which is refused later."""
     return [cards[n] for n in tolerance.compared([card.name for card in cards])] or cards
 
 
@@ -156,11 +157,11 @@ def classes_to_compare(
 
 
 def united_layout(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
-    """Of a private run's sites, before any statistics. Its classes only hold their place."""
+    """The sites' joint schema before a private run has statistics. Its classes are placeholders."""
     _check_names(cards)
     cards = sorted(cards, key=lambda card: card.name)
     _check_compatible(cards)
-    features = united_features(cards, warnings)
+    features = _united_features(cards, warnings)
     shape = (len(features),) if features else cards[0].input_shape
     return cards[0].changed(
         input_shape=shape,
@@ -188,8 +189,8 @@ def _pooled(every: Sequence[SiteCard], cards: Sequence[SiteCard], warnings: list
                 "its min-category-rows. Lower that in their node configs, or set schema-from."
             )
         raise FedmooError(f"All sites hold only the class {class_names[0]!r}; two are needed.")
-    features = united_features(cards, warnings)
-    mean, std = _pooled_moments(measures_of(cards, features))
+    features = _united_features(cards, warnings)
+    mean, std = _pooled_moments(_measures_of(cards, features))
     if cards[0].input_kind in UNSCALED_KINDS:
         std[:] = 1
     targets: dict[str, Any] = {}
@@ -253,3 +254,65 @@ def _united(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
 
 def in_natural_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda n: (int(n) if n.isdecimal() else np.inf, n)))
+
+
+def _united_features(cards: Sequence[SiteCard], warnings: list[str]) -> tuple[str, ...]:
+    """One site's order of columns, each with every site's categories.
+
+    A column that one site withholds is used by none, unless all who disclose it chose to.
+    """
+    kinds = {card.name: column_kinds(card) for card in cards}
+    terms = {card.name: card.column_terms or {} for card in cards}
+    fullest_first = sorted(kinds.values(), key=len, reverse=True)
+    rank: dict[str, int] = {}
+    names = {name for card in cards for name in card.feature_names}
+    for column in dict.fromkeys(column for own in fullest_first for column in own):
+        users = {site: own[column] for site, own in kinds.items() if column in own}
+        silent = {site: terms[site].get(column, "") for site in kinds if site not in users}
+        withholding = [repr(site) for site, term in silent.items() if term == "withheld"]
+        if withholding and any(terms[site].get(column) != "cleared" for site in users):
+            warnings.append(
+                f'No site uses column "{column}", as it is left out at site {listed(withholding)}; '
+                "`fedmoo inspect` says why there."
+            )
+            continue
+        _check_one_kind(column, users, silent)
+        rank[column] = len(rank)
+        names |= {feature_name(column, MISSING)} if "empty" in silent.values() else set()
+    if names and not rank:
+        raise FedmooError(f"The sites have no column in common. {' '.join(warnings)}")
+    kept = (name for name in names if column_of(name) in rank)
+    return tuple(sorted(kept, key=lambda name: (rank[column_of(name)], name)))
+
+
+def _measures_of(cards: Sequence[SiteCard], features: Sequence[str]) -> Measures:
+    """A site's weight for a column is the number of its values that are not missing."""
+    scalings = [
+        aligned(np.array([c.mean, c.std]), c.feature_names or features, features) for c in cards
+    ]
+    mean, std = np.stack(scalings, axis=1)
+    count = np.ones_like(mean) * [[card.size] for card in cards]
+    positions = {name: position for position, name in enumerate(features)}
+    for site, card in enumerate(cards):
+        for column, term in (card.column_terms or {}).items():
+            if term == "empty" and feature_name(column, MISSING) in positions:
+                mean[site, positions[feature_name(column, MISSING)]] = 1
+    for name, position in positions.items():
+        if (indicator := positions.get(feature_name(name, MISSING))) is not None:
+            count[:, position] *= np.clip(1 - mean[:, indicator], 0, 1)
+    return Measures(count, mean, std)
+
+
+def _check_one_kind(column: str, users: dict[str, str], silent: dict[str, str]) -> None:
+    site, kind = next(iter(users.items()))
+    if lacking := [other for other, term in silent.items() if not term]:
+        raise FedmooError(
+            f"Site {lacking[0]!r} lacks columns that {site!r} has: {column!r} ({kind}). All sites "
+            "need the same columns, but for those that they list in drop-columns."
+        )
+    kinds = users | {other: "categories" for other, term in silent.items() if term != "empty"}
+    if differing := [other for other in kinds if kinds[other] != kind]:
+        raise FedmooError(
+            f"Column {column!r} holds {kind} at site {site!r}, but {kinds[differing[0]]} at "
+            f"{differing[0]!r}. If the numbers are codes, set category-columns={column}."
+        )

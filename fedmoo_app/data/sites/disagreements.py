@@ -95,7 +95,7 @@ def disagreements(
 def simulated_disagreements(
     dataset: Dataset, tolerance: Tolerance = STRICT, refuses: bool = True
 ) -> list[str]:
-    """Among the sites that a dataset came from."""
+    """Compares the sites that a simulation's dataset came from."""
     if len(dataset.site_names) < 2:
         return []
     schema, x, y = dataset.schema, dataset.x_train, dataset.y_train

@@ -1,4 +1,4 @@
-"""What a site may tell others of its data."""
+"""What a site may disclose about its data."""
 
 import itertools
 from dataclasses import replace
@@ -76,7 +76,7 @@ def without_rare_classes(dataset: Dataset, least_rows: int) -> Dataset:
 
 
 def without_rare_groups(dataset: Dataset, least_rows: int) -> Dataset:
-    """Their samples are in no group, so that no count gives one of a few away."""
+    """Takes their samples out of all groups, so that no count singles out a few people."""
     if not dataset.group_columns:
         return dataset
     train, test = np.array(dataset.group_train), np.array(dataset.group_test)

@@ -1,4 +1,4 @@
-"""Gives what a reader found one spelling of each label and site, and its tables their gap codes."""
+"""Merges the spellings of labels and sites, and finds each table's codes for missing values."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

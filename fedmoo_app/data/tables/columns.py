@@ -20,11 +20,11 @@ from fedmoo_app.data.readers.cells import (
     TEXT,
     category_of,
     is_missing,
+    is_numeral,
     one_spelling,
     ranked,
     respelt,
 )
-from fedmoo_app.data.readers.numerals import is_numeral
 from fedmoo_app.data.readers.tables import kept_columns, named_in, names_among, reject_cells
 from fedmoo_app.data.readers.text_table import COMMA_REMEDY
 from fedmoo_app.data.tables import identifiers
@@ -42,7 +42,7 @@ _AS_WRITTEN = ". To read the column as it is written, name it in keep-columns"
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Of all tables, one after another. `labels` are their classes, if they have any."""
+    """The rows of all tables, concatenated. `labels` are their classes, if they have any."""
 
     tables: Sequence[TypedTable]
     labels: np.ndarray | None
@@ -66,7 +66,7 @@ class Rows:
 
     @cached_property
     def classes(self) -> list[tuple[np.ndarray, NDArray[np.bool_]]]:
-        """Numbered, with the rows that have one: as they train, and as each label column is."""
+        """Class numbers and a mask of the labelled rows, for the targets and each label column."""
         texts = [respelt(self.text(column), spelling_key) for column in self.shared_labels]
         found = [(ranked(text)[1], ~is_missing(text)) for text in texts]
         if self.labels is not None:
@@ -167,7 +167,7 @@ class _Reader:
         return column
 
     def refuse_mixed(self, columns: Sequence[Column]) -> None:
-        """Names them all, so that one change mends the run."""
+        """Refuses columns that mix numbers and text, and names them all in one message."""
         mixed = [each.name for each in columns if each.features and each.name in self._mixed]
         for table in self._rows.tables if mixed else ():
             name = mixed[0]

@@ -1,6 +1,6 @@
 """Turns a table's columns into features: numbers as they are, categories one-hot.
 
-A gap among numbers stays NaN, which scaling turns into the mean of whoever agreed on the scale.
+A gap among numbers stays NaN, which scaling later replaces with the schema's mean.
 """
 
 import itertools
@@ -36,7 +36,7 @@ def column_of(feature: str) -> str:
 
 
 def wanted_features(tables: Sequence[Table], options: ReadOptions) -> tuple[str, ...]:
-    """A model's wish for a column does not overrule drop-columns; the caller finds it lacking."""
+    """The fixed features, less those in drop-columns, which the caller then reports as absent."""
     dropped = {name for table in tables for name in names_among(table, options.drop_columns)}
     header, prefixes = set(tables[0].header), set(map(_prefix, dropped))
     return tuple(
@@ -71,7 +71,7 @@ class Encoder:
         return x
 
     def gaps(self, table: TypedTable) -> dict[str, NDArray[np.bool_]]:
-        """Of the columns that have any."""
+        """A mask of the missing values, for each column that has any."""
         found = {
             column: self._gaps_among_numbers(table, column)
             if None in positions
@@ -160,7 +160,7 @@ def _hot(
     distinct, codes = ranked(table.column(column))
     values = names = distinct.tolist()
     if not table.is_literal:
-        # The gap "na" is no spelling of the category "NA".
+        # The gap "na" is not a spelling of the category "NA".
         spelt = matched(values, [each for each in positions if each])
         names = [value if is_gap(value) else own for value, own in zip(values, spelt, strict=True)]
     known = np.array([positions.get(v, positions.get(category_of(v), -1)) for v in names], np.intp)
@@ -178,7 +178,7 @@ def _prefix(column: str) -> str:
 
 
 def refuse_totals(table: Table, features: Sequence[str], x: np.ndarray) -> None:
-    """Only where the last row dwarfs every other, since small counts add up by chance."""
+    """Refuses a totals row. It must dwarf the other rows, since small counts add up by chance."""
     above, last = x[:-1], x[-1]
     if not len(above):
         return
@@ -194,7 +194,7 @@ def refuse_totals(table: Table, features: Sequence[str], x: np.ndarray) -> None:
 def unit_clashes(
     tables: Sequence[Table], features: Sequence[str], blocks: Sequence[np.ndarray]
 ) -> dict[str, str]:
-    """Among the files of one owner, by column."""
+    """By column, a message if the files of one site seem to use different units."""
     clashes = {}
     for position, column in enumerate(features if len(tables) > 1 else ()):
         columns = (block[:, position] for block in blocks if column in tables[0].spellings)

@@ -1,4 +1,4 @@
-"""`missing=drop` and `missing=refuse`: what becomes of rows with gaps, short of filling them."""
+"""`missing=drop` and `missing=refuse`: the alternatives to imputing missing values."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -18,7 +18,7 @@ UNSCALED = "and inputs that are not scaled have no mean to fill in; missing=drop
 
 
 def refuse_gaps(table: TypedTable, features: Sequence[str], why: str = REFUSED) -> None:
-    """Names every column with gaps, so that one pass through the file mends them all."""
+    """Names every column with gaps, so that the user can fix them all at once."""
     found = Encoder(features).gaps(table)
     for column, gaps in found.items():
         try:

@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fedmoo_app.data.readers.cells import normalise_name
-from fedmoo_app.data.readers.numerals import is_numeral
+from fedmoo_app.data.readers.cells import is_numeral, normalise_name
 
 # Fewer rows than this can all differ by chance.
 TELLING_ROWS = 20
@@ -129,7 +128,7 @@ def is_record_id(column: str) -> bool:
 
 
 def is_numbering(column: str) -> bool:
-    """As folder_no is, but not week_number or copy_number."""
+    """True for folder_no, but not for week_number or copy_number."""
     is_other = _OCCASION_ID.fullmatch(column) or _QUANTITY.fullmatch(column)
     return bool(_OTHER_KEY.fullmatch(column)) and not (is_other or column.endswith("_id"))
 
@@ -150,7 +149,7 @@ def is_plain_identifier(column: str) -> bool:
 
 
 def is_named_identifier(column: str, spelling: str) -> bool:
-    """Also PatientID and patientid; but not amount_paid."""
+    """True for patient_id, PatientID and patientid, but not for amount_paid."""
     words = normalise_name(re.sub("(?<=[a-z])(?=(ID|Id)$)", "_", spelling))
     return any(map(is_plain_identifier, (column, words))) or bool(_ENTITY_ID.fullmatch(column))
 
@@ -163,14 +162,14 @@ def is_personal_heading(column: str, spelling: str) -> bool:
 
 
 def may_identify(column: str, values: np.ndarray) -> bool:
-    """Numbers that are too doubtful to leave out: incomes differ in every row too."""
+    """Whether to warn of a numeric column. It stays, since incomes also differ in every row."""
     if (values != np.floor(values)).any() or (distinct := len(np.unique(values))) < TELLING_ROWS:
         return False
     return distinct == len(values) or bool(_NUMBERING.fullmatch(column))
 
 
 def numbers_people(column: str, values: np.ndarray) -> bool:
-    """As patient_nbr and case_no do. With few values, such a column may be a count."""
+    """True for patient_nbr and case_no. With few values, such a column may be a count."""
     is_named = _PERSONS_NUMBER.fullmatch(column) or MAYBE_COUNT.fullmatch(column)
     return bool(is_named or is_record_id(column)) and len(np.unique(values)) >= TELLING_ROWS
 
@@ -218,7 +217,7 @@ def are_dates(distinct: Sequence[str]) -> bool:
 
 
 def classes_identify(spelling: str, classes: Sequence[str]) -> bool:
-    """Whether a label column holds what would stay on its site as a feature."""
+    """Whether a label column holds values that a site would withhold if they were features."""
     column = normalise_name(spelling)
     if len(classes) >= TELLING_ROWS and is_named_identifier(column, spelling):
         return True
@@ -228,7 +227,7 @@ def classes_identify(spelling: str, classes: Sequence[str]) -> bool:
 
 
 def _names_people(column: str, distinct: Sequence[str]) -> bool:
-    """By its heading. But "First Owner" and "Second Owner" are kinds of owner."""
+    """Judged by its heading, except that "First Owner" and "Second Owner" are kinds of owner."""
     count = len(distinct)
     are_kinds = count < _TELLING_NAMES and _mostly(
         [normalise_name(value).endswith(f"_{column}") for value in distinct]
@@ -240,7 +239,7 @@ def _names_people(column: str, distinct: Sequence[str]) -> bool:
 
 
 def why_identifying(column: str, distinct: Sequence[str]) -> str:
-    """Of a column of text, given its values; empty if it looks harmless."""
+    """Why a text column seems to identify people, or an empty string if it does not."""
     count, some = len(distinct), _probed(distinct)
     if _names_people(column, distinct):
         return "named like people's names or identifiers"

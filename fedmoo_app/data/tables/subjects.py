@@ -1,4 +1,4 @@
-"""Whose each row is. A subject's rows resemble each other, so no split may part them."""
+"""Finds each row's subject. A subject's rows are correlated, so no split may separate them."""
 
 import hashlib
 import re
@@ -43,9 +43,9 @@ Keys = NDArray[np.int64]
 
 
 class Subjects(NamedTuple):
-    """`keys` has a hash of each row's subject, and is empty if rows stand alone.
+    """`keys` has a hash of each row's subject, and is empty if the rows are independent.
 
-    They do where the subjects `are_clients`: each site has only one.
+    It is also empty if the subjects `are_clients`, which means that each site has one subject.
     """
 
     column: str = ""
@@ -69,7 +69,7 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
     if len(tables) < len(content.pieces):
         return Subjects()
     if not options.is_private:
-        # Under privacy, a run's key could otherwise part one subject into single rows.
+        # Under privacy, a run's key could otherwise split one subject into single rows.
         tables = [TypedTable(table, options.table.missing_values) for table in tables]
     if given or options.is_private:
         dropped = names_among(tables[0], options.drop_columns)
@@ -95,7 +95,7 @@ def subjects_of(content: Content, sites: Keys, options: ReadOptions) -> Subjects
 
 
 def further_identifiers(content: Content, subjects: Subjects, options: ReadOptions) -> list[str]:
-    """Those that no other rule leaves out. They are no features, whether they repeat or not."""
+    """Identifiers that no other rule leaves out. They are never features, even if unique."""
     table = content.pieces[0].table
     if table is None or options.conventions.literal_values:
         return []
@@ -153,7 +153,7 @@ def _candidates(
 
 
 def _chosen(candidates: dict[str, Keys], header: Sequence[str]) -> str:
-    """The surest heading wins, and among equals the column that keeps the others together."""
+    """The most specific heading wins, and among equals the column that groups the others."""
     if not candidates:
         return ""
     counts = {name: len(np.unique(keys[keys >= 0])) for name, keys in candidates.items()}
@@ -174,7 +174,7 @@ def _chosen(candidates: dict[str, Keys], header: Sequence[str]) -> str:
     else:
         problem = (
             f"must say which of the identifiers {listed(best)} names the subjects, since each "
-            'repeats and none groups the others. With "none", every row stands alone'
+            'repeats and none groups the others. With "none", all rows are independent'
         )
         raise SettingError("subject-column", "", problem, max(best, key=counts.__getitem__))
     # An "id" may number recordings, several of which are of one case.
@@ -215,7 +215,7 @@ def _is_per_site(text: np.ndarray, keys: Keys, sites: Keys) -> bool:
 
 
 def _keys(text: np.ndarray) -> Keys:
-    """P7 is p7, and 007 is 7.0. A row without a subject stands alone."""
+    """P7 is p7, and 007 is 7.0. A row without a subject gets a key of its own."""
     distinct, codes = ranked(text)
 
     def key(value: str) -> int:
@@ -228,7 +228,7 @@ def _keys(text: np.ndarray) -> Keys:
 
 
 def _counts_rows(text: np.ndarray, parts: Keys) -> bool:
-    """Whether it runs on from 0 or 1 in each part."""
+    """Whether the column counts up from 0 or 1 in each part."""
     return all(
         any(text[rows].tolist() == [str(n + start) for n in range(len(rows))] for start in (0, 1))
         for rows in rows_by(parts)
@@ -250,9 +250,9 @@ def seen_in_training(content: Content, subjects: Subjects, is_test: NDArray[np.b
         return seen[:0]
     if 2 * len(seen) > is_test.sum():
         problem = (
-            f"{len(seen):,} of the {is_test.sum():,} test rows are of subjects that also train, by "
-            f'the column "{subjects.column}". Join the two files, so that fedmoo splits them by '
-            "subject. To score known subjects, let every row stand alone"
+            f"{len(seen):,} of the {is_test.sum():,} test rows are of subjects that also train "
+            f'(see column "{subjects.column}"). Join the two files, so that fedmoo splits them by '
+            "subject. To test on known subjects, declare the rows independent"
         )
         raise SettingError("subject-column", subjects.column, problem, "none")
     return seen
@@ -289,6 +289,6 @@ def refuse_subjects_as_clients(dataset: Dataset, privacy: str) -> None:
 
 
 def rows_per_subject(keys: Keys) -> float:
-    """Kish's design effect, were the rows of a subject all alike."""
+    """Kish's design effect, assuming that a subject's rows are perfectly correlated."""
     counts = np.unique(keys, return_counts=True)[1]
     return float(counts @ counts / len(keys)) if len(keys) else 1.0

@@ -33,7 +33,7 @@ _CODES = set(map(str, PLAIN_CODES))
 
 
 class _LabelCells:
-    """Of one label column. A label that `label-map` names is never a gap."""
+    """The cells of one label column. A label that `label-map` names is never a gap."""
 
     def __init__(self, table: Table, column: str, mapping: LabelMap, options: ReadOptions) -> None:
         self._plain, self._column, self._mapping, self._options = table, column, mapping, options

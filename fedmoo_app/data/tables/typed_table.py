@@ -12,8 +12,14 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.content import Table
-from fedmoo_app.data.readers.cells import is_missing, normalise_name, ranked, respelt
-from fedmoo_app.data.readers.numerals import is_numeral, parse_numeral
+from fedmoo_app.data.readers.cells import (
+    is_missing,
+    is_numeral,
+    normalise_name,
+    parse_numeral,
+    ranked,
+    respelt,
+)
 from fedmoo_app.data.readers.text_table import TextTable
 from fedmoo_app.data.tables.gap_codes import PLAIN_CODES, Codes, are_among
 from fedmoo_app.data.tables.spellings import spelling_key
