@@ -33,7 +33,7 @@ def test_a_run_with_dates_as_features_keeps_its_columns(fit, tmp_path, monkeypat
     first = checkpoint.Origin(Conventions(keeps_identifiers=True))
     with monkeypatch.context() as patch:
         patch.setattr("fedmoo_app.settings.origin_of", lambda _: first)
-        folder = fit(dataset=data, num_server_rounds=2)["folder"]
+        folder = fit(dataset=data, num_server_rounds=2, resume=True)["folder"]
     features = fedmoo_app.load_model(folder).feature_names
     assert "day=2024-01-01" in features
     more = {"output_dir": folder, "resume": True} if use == "resume" else {"init_from": folder}
