@@ -157,7 +157,7 @@ def _check_groups_may_leave(columns: tuple[str, ...], config: SiteConfig) -> Non
     """Counts by group are disclosed, so the run may not group by a column that the site drops."""
     withheld = {*listed_names(config.drop_columns)} - {*listed_names(config.category_columns)}
     if asked := withheld.intersection(columns):
-        problem = "is in this site's drop-columns; its category-columns can allow counts of it"
+        problem = "is among this site's drop-columns; its category-columns can allow counts"
         raise refused(min(asked), problem)
 
 
