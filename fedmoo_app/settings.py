@@ -20,7 +20,8 @@ from fedmoo_app.protocol.settings import (
     TrainingKeys,
 )
 from fedmoo_app.records.base import Config
-from fedmoo_app.records.checkpoint import how_it_began
+from fedmoo_app.records.checkpoint import Origin, origin_of
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.stored_config import (
     AUTO_KEYS,
     CHOSEN_GOAL_OF_AC60215,
@@ -137,10 +138,13 @@ class Settings(
         return None if n_ac == "auto" else n_ac, None if n_sc == "auto" else n_sc
 
     @property
-    def has_second_rules(self) -> bool:
-        """Whether it resumes a run that began under them: see `checkpoint.EarlierRules`."""
-        is_resumed = bool(self.resume and self.output_dir)
-        return is_resumed and how_it_began(expanded(self.output_dir))[0].has_second_rules
+    def origin(self) -> Origin:
+        """That of the run which it resumes, if any."""
+        return origin_of(expanded(self.output_dir)) if self.resume and self.output_dir else Origin()
+
+    @property
+    def conventions(self) -> Conventions:
+        return self.origin.conventions
 
     def as_config(self) -> Config:
         """Every key with the value in effect, as a run stores it. It parses to these settings."""

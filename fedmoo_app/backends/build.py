@@ -38,7 +38,7 @@ def blueprint_of(settings: ModelSettings, task: Task) -> Blueprint:
         settings.seed,
         task.schema,
         task.outputs,
-        settings.has_second_rules,
+        settings.conventions,
     )
 
 

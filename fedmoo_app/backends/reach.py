@@ -24,7 +24,7 @@ def check_reach(backend: Backend, settings: ModelSettings) -> list[str]:
         return []
     adapters = {name for name in names if ".lora_" in name}
     is_dead = adapters <= set(unreached) and unreached != names
-    if is_dead and parse_trainable(settings.trainable).rank and not settings.has_second_rules:
+    if is_dead and parse_trainable(settings.trainable).rank and not settings.conventions.lenient:
         layers = dict.fromkeys(name.partition(".lora_")[0] for name in names if name in adapters)
         problem = (
             f"no gradient reaches the adapters of {_named(list(layers))}, so only the head would "

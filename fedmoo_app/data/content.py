@@ -20,7 +20,7 @@ class Picture:
 
     place: str
     data: Path | bytes | Image.Image
-    # Not turned, flattened or shrunk, as the first release read embedded ones.
+    # Not turned, flattened or shrunk.
     is_as_stored: bool = False
 
 

@@ -14,7 +14,7 @@ from fedmoo_app.data.dataset import Column, Stored, features_of
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.tables import names_among
+from fedmoo_app.data.readers.tables import kept_columns
 from fedmoo_app.data.tables import features, gaps
 from fedmoo_app.data.tables.columns import Rows, read_columns
 from fedmoo_app.data.tables.gap_codes import as_stored, doubtful_code
@@ -62,7 +62,7 @@ def encode_inputs(
     if forms == ["images"]:
         kind = _allowed(options.input_kind, ("image",), "image files")
         every = [picture for each in cast(list[list[Picture]], inputs) for picture in each]
-        if options.has_first_image_rules:
+        if options.conventions.unadjusted_images:
             every = pictures.as_first_read(every)
         x = pictures.stack_for_training(
             every, ~is_test, notes, bool(options.pretrained), options.is_private
@@ -117,14 +117,12 @@ def _from_tables(
     for numbers in by_owner.values():
         own_tables, own_blocks = [tables[n] for n in numbers], [blocks[n] for n in numbers]
         for column, clash in features.unit_clashes(own_tables, names, own_blocks).items():
-            if not (
-                options.has_second_rules or column in names_among(tables[0], options.keep_columns)
-            ):
+            if column not in kept_columns(tables[0], options):
                 raise FedmooError(f"{clash}. If the difference is real, name it in keep-columns")
             notes.append(clash)
     notes += encoder.notes()
-    if kind == "table" and not options.has_second_rules:
-        kept = names_among(tables[0], options.keep_columns)
+    if kind == "table":
+        kept = kept_columns(tables[0], options)
         notes += [
             f'in column "{name}", {code:.7g} is read as a value; if it stands for a gap, set '
             f"missing-values={name}:{code:.7g}"

@@ -63,7 +63,7 @@ def stack_for_training(
 
 
 def as_first_read(pictures: Sequence[Picture]) -> list[Picture]:
-    """The first release took the images inside a table as they were stored."""
+    """Takes the images inside a table as they are stored."""
     return [replace(each, is_as_stored=isinstance(each.data, bytes)) for each in pictures]
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from fedmoo_app.base.keys import Keys, Topic, When, key
 from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.tasks.keys import ModelKeys
 
 
@@ -145,7 +146,7 @@ class ModelSettings(ModelKeys, ComputeKeys):
     personalise: str
     positive_class: str
     augment: str
-    has_second_rules: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
 
 
 class LocalSettings(TrainingKeys, CriteriaKeys):
@@ -154,7 +155,7 @@ class LocalSettings(TrainingKeys, CriteriaKeys):
     correction: str
     personalise: str
     attack: str
-    has_second_rules: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
 
 
 @dataclass(frozen=True)

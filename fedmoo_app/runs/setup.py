@@ -15,7 +15,6 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
-from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.saved.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.keys import Limits, StopSettings
@@ -160,10 +159,10 @@ class Setup:
 
     @property
     def _stores_who_trained(self) -> bool:
-        """As a client's state does. A run of an earlier release keeps the sampling that it had."""
+        """As a client's state does."""
         personal = self.model.local.personalisation
         has_state = self.path.keeps or (personal and (personal.local or personal.pull is not None))
-        return bool(has_state) and not rules_at_the_start(self.settings).has_first_privacy_rules
+        return bool(has_state) and not self.settings.conventions.samples_despite_state
 
     def downlink(self, enrolment: Enrolment) -> Downlink:
         settings, n_ac = self.settings, enrolment.n_ac

@@ -83,14 +83,14 @@ AUGMENTATIONS: dict[str, Method[Callable[..., Change]]] = {
 
 
 class Augmentation:
-    def __init__(self, spec: str, has_second_rules: bool = False) -> None:
-        self._spec, self._has_second_rules = spec, has_second_rules
+    def __init__(self, spec: str, crops_real_targets: bool = False) -> None:
+        self._spec, self._crops_real_targets = spec, crops_real_targets
         self._changes = [_change(each.strip()) for each in spec.split(",") if each.strip()]
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         x, y = batch
         # Real values as long as a signal may be its future, so only whole numbers are its mask.
-        targets_stay = x.ndim == 3 and y.is_floating_point() and not self._has_second_rules
+        targets_stay = x.ndim == 3 and y.is_floating_point() and not self._crops_real_targets
         for change in self._changes:
             if targets_stay and isinstance(change, Crop):
                 x = change(x, y.new_empty(len(y)), rng)[0]
@@ -107,7 +107,7 @@ class Augmentation:
                     f"flips are for images and volumes, crops also for signals; not for {kind}"
                 )
                 raise SettingError("augment", self._spec, problem, "my_module:function")
-            if not (isinstance(change, UserChange) or self._has_second_rules):
+            if not (isinstance(change, UserChange) or self._crops_real_targets):
                 self._check_targets(schema)
 
     def _check_targets(self, schema: Schema) -> None:

@@ -65,7 +65,7 @@ class LocalTraining:
         self.personalisation = parse_personalisation(settings.personalise)
         self._optimizer = OPTIMIZERS[settings.optimizer]
         self._refuse_clashes()
-        self.augmentation = Augmentation(settings.augment, settings.has_second_rules)
+        self.augmentation = Augmentation(settings.augment, settings.conventions.crops_real_targets)
         self._steps = standing_steps(settings, self.scalarization)
         self.keeps = tuple(name for step in self.steps_for(Work.TRAIN) for name in step.keeps)
 

@@ -9,6 +9,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data.prediction.dataset_shift import ShiftCheck
 from fedmoo_app.data.prediction.new_data import new_data
 from fedmoo_app.data.prediction.preprocessing import Preprocessing
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import TableKeys
 
@@ -66,11 +67,13 @@ def test_a_model_keeps_what_its_run_accepted(fit):
     assert not keys.accept_differences
 
 
-@pytest.mark.parametrize("flag", ["has_second_rules", "has_noised_schema"])
+@pytest.mark.parametrize(
+    "flag", [{"conventions": Conventions(lenient=True)}, {"has_noised_schema": True}]
+)
 def test_older_and_private_models_give_a_note(flag):
     schema, notes = loaded(write("t.csv", patients(scale=1000))).schema, []
     write("new.csv", patients(20))
-    assert predicted(Preprocessing(schema, **{flag: True}), notes) == 20
+    assert predicted(Preprocessing(schema, **flag), notes) == 20
     assert notes[0].startswith('column "weight" is around')
     write("new.csv", patients(19))
     assert predicted(Preprocessing(schema), []) == 19

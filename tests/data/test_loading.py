@@ -19,6 +19,7 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.data.loading import load_dataset, locate_dataset
 from fedmoo_app.data.readers.idx import FILE_NAMES
 from fedmoo_app.records import checkpoint
+from fedmoo_app.records.conventions import Conventions
 
 COLOUR = np.random.default_rng(0).integers(256, size=(10, 6, 5, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -250,11 +251,11 @@ def test_a_run_begun_before_parquet_images_were_adjusted_resumes_twice(fit, tmp_
     write_parquet(tmp_path / "deep.parquet", images, [0, 1] * 20)
     given = {"dataset": tmp_path / "deep.parquet", "output_dir": tmp_path / "run", "resume": True}
     with monkeypatch.context() as patch:
-        earlier = checkpoint.EarlierRules(has_first_image_rules=True)
-        patch.setattr("fedmoo_app.runs.data_settings.rules_at_the_start", lambda _: earlier)
+        earlier = checkpoint.Origin(Conventions(unadjusted_images=True))
+        patch.setattr("fedmoo_app.settings.origin_of", lambda _: earlier)
         fit(num_server_rounds=1, **given)
     state, _ = checkpoint.read_state(path := tmp_path / "run" / checkpoint.LATEST)
-    del state["has_first_image_rules"]
+    del state["conventions"], state["implied_keys"]
     path.write_bytes(checkpoint.encode(state))
     assert [fit(num_server_rounds=rounds, **given)["rounds"] for rounds in (2, 3)] == [2, 3]
 

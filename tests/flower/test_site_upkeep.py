@@ -19,6 +19,7 @@ from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import Introduction
 from fedmoo_app.flower.site_transport import SiteTransport
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.site_config import parse_site_config
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def test_a_misspelt_drop_column_is_refused(make_grid, on_grid):
 
 def test_a_run_of_the_earlier_rules_keeps_its_columns():
     site = parse_site_config({"data-path": "a.csv", "drop-columns": "bed"})
-    earlier = ReadOptions(drop_columns="days", has_second_rules=True)
+    earlier = ReadOptions(drop_columns="days", conventions=Conventions(site_drops_alone=True))
     assert options_at(site, earlier).drop_columns == "bed"
 
 

@@ -94,11 +94,12 @@ def stand_in(make_grid, on_grid, tmp_path):
         ({"data.privacy": ""}, {}, "has no noise"),
         ({"data.options.is_private": False}, {}, "has no noise"),
         (
-            {"data.options.is_private": False, "data.options.has_first_privacy_rules": True},
+            {"data.options.is_private": False, "data.options.conventions.exact_schema": True},
             {},
             "no noise",
         ),
-        ({"data.options.has_second_rules": True}, {}, "has no noise"),
+        ({"data.options.conventions.literal_values": True}, {}, "has no noise"),
+        ({"data.options.conventions.unadjusted_images": True}, {}, "has no noise"),
         ({"data.options.subject_column": "none"}, {}, "whose rows it protects together"),
         ({"data.options.table.columns": "id,a,b,label"}, {}, "whose rows it protects together"),
         ({"data.options.table.header_rows": 2}, {}, "whose rows it protects together"),
@@ -235,15 +236,18 @@ def test_labels_that_look_like_dates_stay_unless_the_site_names_their_column(sta
         server.greet({"data.label_column": "seen"}, queries=(query,))
 
 
-def test_a_run_of_the_first_rules_reads_the_data_in_one_way(stand_in, tmp_path):
+def test_a_run_with_an_exact_schema_reads_the_data_in_one_way(stand_in, tmp_path):
     server, path = stand_in(), tmp_path / "granted.json"
     server.ask()
     runs = json.loads(path.read_text())["runs"]
     for grant in runs.values():
-        del grant["has_first_privacy_rules"], grant["reading"]
-    path.write_text(json.dumps({"format": 1, "runs": runs}))
-    keys = {"data.options.is_private": False, "data.options.has_first_privacy_rules": True}
+        del grant["allows_exact_schema"], grant["reading"]
+    keys = {"data.options.is_private": False, "data.options.conventions.exact_schema": True}
     keys |= {"data.inherited": server.briefing.agreement.data, "data.is_agreed": True}
+    path.write_text(json.dumps({"format": 2, "runs": runs}))
+    with pytest.raises(FedmooError, match="has no noise"):
+        server.greet(keys)
+    path.write_text(json.dumps({"format": 1, "runs": runs}))
     assert server.greet(keys).card == server.greet(keys).card
     with pytest.raises(FedmooError, match="has no noise"):
         server.greet(keys | {"data.options.table.missing": "drop"})

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save_file
 from table_files import patients, write
 
 import fedmoo_app
-from fedmoo_app.records.checkpoint import EarlierRules
+from fedmoo_app.records.checkpoint import Origin
+from fedmoo_app.records.conventions import Conventions
 
 
 @pytest.fixture
@@ -39,13 +40,13 @@ def test_images_are_turned_only_for_a_model_that_trained_on_turned_ones(
 
     keys = {"dataset": upside_down, "model": "mlp", "learning_rate": 0.2}
     assert accuracy(fit(**keys)["folder"]) == 1
-    first = EarlierRules(True, True, True, True)
-    monkeypatch.setattr("fedmoo_app.runs.resume.how_it_began", lambda _: (first, None))
+    first = Origin(Conventions(unadjusted_images=True))
+    monkeypatch.setattr("fedmoo_app.settings.origin_of", lambda _: first)
     folder = fit(**keys, resume=True)["folder"]
     assert accuracy(folder) == 1
     with safe_open(file := Path(folder, "model.safetensors"), "np") as stored:
         description = json.loads(stored.metadata()["fedmoo"])
-    assert description["has_first_image_rules"]
+    assert description["conventions"] == {"unadjusted_images": True}
     kept = ("model", "input_shape", "mean", "std", "class_names")
     as_format_1 = {"format": 1} | {key: description[key] for key in kept}
     save_file(

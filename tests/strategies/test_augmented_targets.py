@@ -9,8 +9,8 @@ from fedmoo_app.strategies.augmentation import Augmentation
 SIGNALS = torch.arange(16.0).expand(30, 16)[..., None]
 
 
-def cropped(y, has_second_rules=False):
-    return Augmentation("crop", has_second_rules)((SIGNALS, y), np.random.default_rng(0))
+def cropped(y, crops_real_targets=False):
+    return Augmentation("crop", crops_real_targets)((SIGNALS, y), np.random.default_rng(0))
 
 
 def schema(input_shape, target_shape, target_kind):
@@ -34,7 +34,7 @@ def test_a_forecast_stays_whatever_its_length(shape):
     assert kept.equal(y) and not x.equal(SIGNALS)
 
 
-def test_a_signals_mask_moves_and_so_do_real_values_under_the_second_rules():
+def test_a_signals_mask_moves_and_so_do_real_values_where_a_stored_run_moved_them():
     for x, y in (cropped(SIGNALS[..., 0].long()), cropped(SIGNALS[..., 0], True)):
         assert not x.equal(SIGNALS) and y.float().equal(x[..., 0])
 

@@ -13,6 +13,7 @@ from tiny_models import ENCODER, WORDS, image_model, pictures, reviews, text_mod
 import fedmoo_app
 from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.data.text import tokenizer_of
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.tasks.pretrained.from_transformers import Sentences, Texts
 from fedmoo_app.tasks.pretrained.pooling import pooled
 
@@ -68,7 +69,10 @@ def test_a_texts_answer_does_not_depend_on_its_batch(fit, tmp_path, kind):
             exported_answers(folder, texts)
     else:
         np.testing.assert_allclose(exported_answers(folder, texts), together, atol=1e-5)
-    assert replace(saved.blueprint, has_second_rules=True).build().side == "right"
+    assert (
+        replace(saved.blueprint, conventions=Conventions(plain_padding=True)).build().side
+        == "right"
+    )
 
 
 @pytest.mark.parametrize(
@@ -129,7 +133,8 @@ def test_a_model_that_pools_its_last_token_does_so(fit, tmp_path, config):
     np.testing.assert_allclose(saved.probabilities(TEXTS[:6]), due, atol=1e-5)
     pooling = json.loads((saved.export(tmp_path / "out") / "1_Pooling/config.json").read_text())
     assert [key for key, value in pooling.items() if value is True] == ["pooling_mode_lasttoken"]
-    assert replace(saved.blueprint, has_second_rules=True).build().modes == ("mean",)
+    stored = Conventions(first_or_mean_pooling=True)
+    assert replace(saved.blueprint, conventions=stored).build().modes == ("mean",)
 
 
 def test_an_unknown_pooling_is_refused(fit, tmp_path):

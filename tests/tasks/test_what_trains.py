@@ -15,6 +15,7 @@ import fedmoo_app
 from fedmoo_app import FedmooError, SettingError
 from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.classification import Classification
 
@@ -71,10 +72,10 @@ def test_an_adapter_trains_on_a_kernel_that_is_only_read(fit):
     assert adapters_moved(summary) == [True] * 3
 
 
-def test_a_model_of_the_second_rules_keeps_its_head_and_its_answers(fit):
+def test_a_model_of_called_layers_only_keeps_its_head_and_its_answers(fit):
     summary = fit(**ROWS, model="odd_models:Reading", trainable="lora:2")
     saved = fedmoo_app.load_model(summary["folder"], model="odd_models:Reading")
-    earlier = replace(saved.blueprint, has_second_rules=True)
+    earlier = replace(saved.blueprint, conventions=Conventions(called_layers_only=True))
     module, x = earlier.build(), saved.preprocess(X)
     before = module(x)
     torch.nn.init.ones_(module.second.lora_B["default"].weight)

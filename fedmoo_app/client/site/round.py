@@ -61,8 +61,7 @@ def answer_as_site(
                 trainable=model.trainable,
                 label_column=config.label_column or reading.label_column,
                 table=options_at(config, reading.options).table,
-                has_second_rules=reading.options.has_second_rules,
-                has_first_image_rules=reading.options.has_first_image_rules,
+                conventions=reading.options.conventions,
                 **data.dataset.schema.schema_fields(),
                 **task.decision_fields(with_log_odds=True),
             )

@@ -17,6 +17,7 @@ from fedmoo_app.protocol.exchange import WITHIN, WORK_SECONDS, Penalties, Reply,
 from fedmoo_app.protocol.protection import Noising, Terms
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import ScoreQuery
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS
 from fedmoo_app.records.site_cards import ScoresSent
 from fedmoo_app.records.site_config import SiteConfig
 
@@ -65,13 +66,13 @@ def check_terms(config: SiteConfig, host: HostSettings, data: DataSettings, run:
     if not is_none(host.local.attack):
         raise FedmooError("attack is for simulated clients")
     if terms.privacy and not options.is_private:
-        # Only a run that began before the present rules reads data in the earlier way.
-        is_earlier = options.has_first_privacy_rules and data.inherited is not None
-        if is_earlier and data.inherited and demands_privacy(config):
+        # Only the site's own privacy file can allow this, whatever the server claims.
+        is_allowed = data.inherited is not None
+        if data.inherited and demands_privacy(config):
             shares = data.samples_per_client, data.validation_fraction
             keys = ascii((data.label_column, options, data.inherited.feature_names, shares))
-            is_earlier = SiteBudget(config, terms).allows_first_rules(run, keys)
-        if not is_earlier:
+            is_allowed = SiteBudget(config, terms).allows_exact_schema(run, keys)
+        if not is_allowed:
             raise FedmooError(UNNOISED_REFUSAL)
     if options.is_private and demands_privacy(config):
         _check_subjects_are_its_own(config, options)
@@ -84,7 +85,7 @@ def check_terms(config: SiteConfig, host: HostSettings, data: DataSettings, run:
 
 def _check_subjects_are_its_own(config: SiteConfig, run: ReadOptions) -> None:
     """They are the protected unit and decide the test rows, so no key of the run may move them."""
-    if run.has_second_rules:
+    if run.conventions != USUAL_CONVENTIONS:
         raise FedmooError(UNNOISED_REFUSAL)
     for key, asked, own in (
         ("subject-column", run.subject_column, config.subject_column),

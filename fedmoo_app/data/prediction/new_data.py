@@ -123,7 +123,7 @@ class _Totals:
     """Finds a last row that is the sum of the others and dwarfs each, as training does."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self._names = () if preprocessing.has_second_rules else preprocessing.feature_names
+        self._names = () if preprocessing.conventions.lenient else preprocessing.feature_names
         self._sums, self._largest, self._last = np.zeros((3, len(self._names)))
         self._place = ""
 

@@ -26,6 +26,7 @@ from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.data.tables import features, gaps
 from fedmoo_app.data.tables.gap_codes import codes_of
 from fedmoo_app.data.tables.typed_table import TypedTable
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -52,16 +53,15 @@ class Preprocessing:
         pretrained: str = "",
         keys: TableKeys = USUAL_KEYS,
         label_column: str = "label",
-        has_second_rules: bool = False,
-        has_first_image_rules: bool = False,
+        conventions: Conventions = USUAL_CONVENTIONS,
         masks_labels: bool = False,
         has_noised_schema: bool = False,
     ) -> None:
         # Noise may have hidden a column's range or categories, so a shift then only gets a note.
-        self._refuses_shifts = not (has_noised_schema or has_second_rules)
-        self.has_first_image_rules, self.masks_labels = has_first_image_rules, masks_labels
+        self._refuses_shifts = not (has_noised_schema or conventions.lenient)
+        self.conventions, self.masks_labels = conventions, masks_labels
         self._gap_codes = codes_of(schema)
-        self.keys, self.label_column, self.has_second_rules = keys, label_column, has_second_rules
+        self.keys, self.label_column = keys, label_column
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
         self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)
@@ -74,7 +74,7 @@ class Preprocessing:
         expected = {text} if is_text else set(map(features.column_of, self.feature_names))
         labels = Columns(self.label_column).label_names
         sought = Sought(
-            expected, self.keys, labels, is_text, has_second_rules=self.has_second_rules
+            expected, self.keys, labels, is_text, plain_layout=self.conventions.plain_layout
         )
         return replace(sought, sparse=columns_with_gaps(self.feature_names))
 
@@ -125,7 +125,8 @@ class Preprocessing:
                 "transform to the images first"
             )
         elif isinstance(inputs, list) and kind == "image":
-            images = pictures.as_first_read(inputs) if self.has_first_image_rules else inputs
+            is_unadjusted = self.conventions.unadjusted_images
+            images = pictures.as_first_read(inputs) if is_unadjusted else inputs
             x = pictures.stack_as(images, self.input_shape)
         elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
             x = self.encoded(inputs, encoder)
@@ -158,7 +159,8 @@ class Preprocessing:
         if isinstance(table, TypedTable):
             return table
         given, codes = self.keys.missing_values, self._gap_codes
-        return TypedTable(table, given, self.has_second_rules, lambda name: codes.get(name, ()))
+        is_literal = self.conventions.literal_values
+        return TypedTable(table, given, is_literal, lambda name: codes.get(name, ()))
 
     def _kind_of(self, x: np.ndarray) -> str:
         """An array that cannot be the model's kind is left to `fitted`, which says so."""

@@ -76,9 +76,8 @@ class ScoringData:
             return y.reshape(len(y), *schema.target_shape)
         numbers = {name: number for number, name in enumerate(schema.class_names)}
         own = sorted(set(labels.tolist()))
-        if not self.preprocessing.has_second_rules:
-            pairs = zip(own, matched(own, schema.class_names), strict=True)
-            numbers |= {name: numbers[known] for name, known in pairs if known in numbers}
+        pairs = zip(own, matched(own, schema.class_names), strict=True)
+        numbers |= {name: numbers[known] for name, known in pairs if known in numbers}
         if unknown := [name for name in own if name not in numbers]:
             raise FedmooError(
                 f"{self.name} has classes that the model does not know: {listed(unknown)}. "
@@ -101,7 +100,7 @@ def scoring_data(
         subject_column="none",
         table=preprocessing.keys,
         features=schema.feature_names,
-        has_second_rules=preprocessing.has_second_rules,
+        conventions=preprocessing.conventions,
         masks_labels=preprocessing.masks_labels,
     )
     columns = Columns(label_column, "", options)

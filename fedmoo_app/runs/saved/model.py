@@ -255,9 +255,9 @@ def load_model(
         model if ModelName.parse(model) else "",
         keys,
         column,
-        description.has_second_rules,
-        has_first_image_rules=description.format == 1 or description.has_first_image_rules,
-        masks_labels=description.task == "multilabel" and not description.has_second_rules,
+        description.conventions,
+        masks_labels=description.task == "multilabel"
+        and not description.conventions.needs_all_labels,
         has_noised_schema=description.has_noised_schema,
     )
     is_published = bool(description.base_digest)

@@ -81,7 +81,7 @@ def blueprint_in(file: Path, description: ModelDescription, model: str, outputs:
         model = at_commit(model, description.base_revision, bool(description.base_digest))
     with safe_open(file, "pt") as tensors:
         may_pool = "classifier.weight" in tensors.keys()  # noqa: SIM118 - no dict
-    rest = description.changed(), outputs, description.has_second_rules, may_pool
+    rest = description.changed(), outputs, description.conventions, may_pool
     return Blueprint(model, description.trainable, description.seed, *rest)
 
 

@@ -8,7 +8,6 @@ from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDes
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.folder import weights_sha256, write_model
 from fedmoo_app.runs.job import Job
-from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.tasks.base import Task
 
@@ -45,8 +44,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         seed=settings.seed,
         label_column=settings.label_column,
         table=settings.pick(TableKeys),
-        has_second_rules=rules_at_the_start(settings).has_second_rules,
-        has_first_image_rules=rules_at_the_start(settings).has_first_image_rules,
+        conventions=settings.conventions,
         has_noised_schema=job.federation.noised is not None,
         **schema.schema_fields(),
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),

@@ -13,7 +13,6 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.run_folder import OWN_MODELS, ModelDescription
 from fedmoo_app.records.schema import Schema
-from fedmoo_app.runs.resume import rules_at_the_start
 from fedmoo_app.runs.saved.model_file import description_in, model_file, restored
 from fedmoo_app.runs.saved.own_models import shared_model_of, tensors_of_part, untrained_layers
 from fedmoo_app.server.model import ServerModel
@@ -70,8 +69,7 @@ def start_from(settings: Settings, model: ServerModel) -> None:
 def _files(settings: Settings) -> tuple[Path, Path | None]:
     """The model's file, and that of a client's own tensors to lay over it."""
     file = model_file(settings.init_from)
-    # A run of an earlier release took a client's file for tensors without a schema.
-    shared = None if rules_at_the_start(settings).has_second_rules else shared_model_of(file)
+    shared = None if settings.conventions.plain_init_from else shared_model_of(file)
     return (shared, file) if shared else (file, None)
 
 
@@ -79,7 +77,7 @@ def _refuse_untrained(settings: Settings, file: Path, description: ModelDescript
     """Unless the clients of this run train the same layers for themselves again."""
     layers, own = untrained_layers(file, description), parse_personalisation(settings.personalise)
     is_kept_local = own is not None and own.local == layers
-    if layers and not (is_kept_local or rules_at_the_start(settings).has_second_rules):
+    if layers and not (is_kept_local or settings.conventions.plain_init_from):
         raise FedmooError(
             f"its model has untrained layers, since under personalise={layers} each client trains "
             f"its own. Set personalise={layers} again, or start from one client's model: "

@@ -12,6 +12,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.networks.calling import channels_first, input_dtype, trying
 from fedmoo_app.tasks.networks.models import MODELS, for_ids
@@ -30,8 +31,7 @@ class Blueprint:
     seed: int
     schema: Schema
     outputs: int
-    # Of a run that began under them: see `records.checkpoint.EarlierRules`.
-    has_second_rules: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
     # False where a saved model shows that its base was no sentence encoder.
     may_pool: bool = True
 
@@ -39,7 +39,7 @@ class Blueprint:
         """It does not disturb torch's generator."""
         trainable = parse_trainable(self.trainable)
         name = ModelName.parse(self.model)
-        rules = self.has_second_rules, self.may_pool
+        rules = self.conventions, self.may_pool
         pretrained = load_pretrained(name, self.schema, self.outputs, *rules) if name else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(integer_seed(self.seed, "model"))
@@ -47,11 +47,14 @@ class Blueprint:
             with self.blamed(module):
                 self._make_lazy_layers(module)
                 if trainable.freezes:
-                    freeze_around(self.head(module), module, trainable.rank, self.has_second_rules)
+                    only_called = self.conventions.called_layers_only
+                    freeze_around(self.head(module), module, trainable.rank, only_called)
         return module
 
     def head(self, module: nn.Module) -> list[str]:
-        return head_of(module, self.trial(module), self.outputs, self.has_second_rules)
+        return head_of(
+            module, self.trial(module), self.outputs, self.conventions.called_layers_only
+        )
 
     def trial(self, module: nn.Module) -> torch.Tensor:
         """A batch that the module takes as it is."""

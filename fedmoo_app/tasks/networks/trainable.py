@@ -46,10 +46,10 @@ def parse_trainable(spec: str) -> Trainable:
     return trainable
 
 
-def freeze_around(head: list[str], module: nn.Module, rank: int, has_second_rules: bool) -> None:
+def freeze_around(head: list[str], module: nn.Module, rank: int, only_called: bool) -> None:
     """Frozen layers stay in `eval()`, so they keep their statistics and drop nothing out."""
     if rank:
-        _add_adapters(module, head, rank, has_second_rules)
+        _add_adapters(module, head, rank, only_called)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(is_within(name, head) or ".lora_" in f".{name}")
     module.eval().training = True
@@ -81,9 +81,7 @@ class _WeightReads(TorchFunctionMode):
         return result
 
 
-def head_of(
-    module: nn.Module, trial: Tensor, outputs: int, has_second_rules: bool = False
-) -> list[str]:
+def head_of(module: nn.Module, trial: Tensor, outputs: int, only_called: bool = False) -> list[str]:
     """A pretrained model's new layers, or else the last with parameters that the outputs pass."""
     if isinstance(module, Pretrained):
         return module.head
@@ -93,7 +91,7 @@ def head_of(
             if name and any(each.requires_grad for each in layer.parameters(recurse=False)):
                 hook = layer.register_forward_hook(lambda *_, name=name: used.append((name, None)))
                 stack.enter_context(hook)
-        if not has_second_rules:
+        if not only_called:
             stack.enter_context(_WeightReads(module, used))
         returned = module(trial.clone())
     # A task of the user's may read all of what it returns.
@@ -137,7 +135,7 @@ def _adapted(module: nn.Module, remove_duplicate: bool) -> dict[str, Any]:
     }
 
 
-def _add_adapters(module: nn.Module, head: list[str], rank: int, has_second_rules: bool) -> None:
+def _add_adapters(module: nn.Module, head: list[str], rank: int, only_called: bool) -> None:
     try:
         peft = import_extra("pretrained", "peft")
     except FedmooError as error:
@@ -160,7 +158,7 @@ def _add_adapters(module: nn.Module, head: list[str], rank: int, has_second_rule
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         peft.inject_adapter_in_model(config, net)
-    if not has_second_rules:
+    if not only_called:
         from fedmoo_app.tasks.networks.adapted_layers import route_through_adapters
 
         route_through_adapters(net)

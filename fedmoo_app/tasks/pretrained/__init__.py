@@ -3,13 +3,14 @@
 import torch
 
 from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.pretrained import from_timm, from_transformers
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
 
 def load_pretrained(
-    name: ModelName, schema: Schema, outputs: int, has_second_rules: bool, may_pool: bool
+    name: ModelName, schema: Schema, outputs: int, conventions: Conventions, may_pool: bool
 ) -> Pretrained:
     with name.loading() as library, torch.random.fork_rng(devices=[]):
         # Whatever the checkpoint lacks must not depend on the run.
@@ -17,8 +18,6 @@ def load_pretrained(
         if name.library == "timm":
             model = from_timm.load(library, name, schema, outputs)
         else:
-            model = from_transformers.load(
-                library, name, schema, outputs, has_second_rules, may_pool
-            )
+            model = from_transformers.load(library, name, schema, outputs, conventions, may_pool)
         model.commit = name.commit()
         return model.train()

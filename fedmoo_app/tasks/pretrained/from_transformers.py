@@ -15,6 +15,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.model_names import ModelName, quiet_transformers
 from fedmoo_app.data.text import NO_TOKEN, takes_images, takes_text, token_ids, tokenizer_of
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.networks.calling import trying
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
@@ -301,7 +302,7 @@ def load(
     name: ModelName,
     schema: Schema,
     outputs: int,
-    has_second_rules: bool,
+    conventions: Conventions,
     may_pool: bool,
 ) -> Pretrained:
     config = name.loaded_by(transformers.AutoConfig)
@@ -311,9 +312,7 @@ def load(
         if kind not in ("image", "raw"):
             raise FedmooError(f"takes images, but the inputs are {kind}, {schema.input_shape}")
         processor = None if kind == "raw" else _image_processor(transformers, name)
-        images = Images(
-            *_with_head(transformers, Images, name, outputs, has_second_rules), processor
-        )
+        images = Images(*_with_head(transformers, Images, name, outputs, conventions), processor)
         images.steps = processor and _checked(_image_steps(processor), processor).suited_to(schema)
         images.renew_head(labels, schema, outputs)
         return images
@@ -324,10 +323,10 @@ def load(
         )
     tokenizer = tokenizer_of(str(name))[0] if kind == "text" else None
     model: Texts
-    if modes := may_pool and pooling_of(name, has_second_rules):
+    if modes := may_pool and pooling_of(name, conventions.first_or_mean_pooling):
         model = Sentences(_loaded(transformers, Sentences, name)[0], tokenizer, outputs, modes)
     else:
-        model = Texts(*_with_head(transformers, Texts, name, outputs, has_second_rules), tokenizer)
+        model = Texts(*_with_head(transformers, Texts, name, outputs, conventions), tokenizer)
         model.renew_head(labels, schema, outputs)
     model.name, config = str(name), model.text_config
     # CANINE takes any character.
@@ -335,19 +334,19 @@ def load(
     if schema.vocabulary > known:
         raise FedmooError(f"knows {known:,} tokens, not {schema.vocabulary:,}")
     if getattr(config, "pad_token_id", None) is None or not 0 <= config.pad_token_id < known:
-        config.pad_token_id = _spare_token(config, tokenizer, has_second_rules)
+        config.pad_token_id = _spare_token(config, tokenizer, conventions)
     elif kind == "tokens":
         model.padding = config.pad_token_id
-    if not has_second_rules:
+    if not conventions.plain_padding:
         model.choose_side(schema)
     return model
 
 
-def _spare_token(config: Any, tokenizer: Any, has_second_rules: bool) -> int:
+def _spare_token(config: Any, tokenizer: Any, conventions: Conventions) -> int:
     """To pad with. A decoder's head reads the last token that is not this one."""
     ending = [] if tokenizer is None else tokenizer("a")["input_ids"][-1:]
     marks = [getattr(config, f"{name}_token_id", None) for name in ("eos", "bos")]
-    if tokenizer is not None and not has_second_rules:
+    if tokenizer is not None and not conventions.plain_padding:
         special = [each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id]
         marks = [tokenizer.pad_token_id, *marks, *special]
     return next((mark for mark in marks if isinstance(mark, int) and mark not in ending), 0)
@@ -380,10 +379,10 @@ def _with_head(
     kind: type[_Transformer],
     name: ModelName,
     outputs: int,
-    has_second_rules: bool,
+    conventions: Conventions,
 ) -> tuple[Any, list[str]]:
     net, new = _loaded(transformers, kind, name, num_labels=outputs, ignore_mismatched_sizes=True)
-    has_body = net.base_model is not net or has_second_rules
+    has_body = net.base_model is not net or conventions.head_is_all_children
     for child, layer in net.named_children():
         is_head = layer is not net.base_model if has_body else child in _CLASSIFIER
         if is_head and list(layer.parameters()):

@@ -23,13 +23,13 @@ _MODES = {
 }
 
 
-def pooling_of(name: ModelName, has_second_rules: bool) -> tuple[str, ...]:
+def pooling_of(name: ModelName, first_or_mean: bool) -> tuple[str, ...]:
     """Empty for a model that is not of sentence-transformers."""
-    file = name.optional_file(FILE, must_know=not has_second_rules)
+    file = name.optional_file(FILE, must_know=not first_or_mean)
     if file is None:
         return ()
     config: dict[str, Any] = json.loads(file.read_bytes())
-    if has_second_rules:
+    if first_or_mean:
         is_first = config.get("pooling_mode_cls_token") or config.get("pooling_mode") == "cls"
         return ("cls" if is_first else "mean",)
     flags = [key.removeprefix("pooling_mode_") for key, is_on in config.items() if is_on is True]
