@@ -1,7 +1,9 @@
 """Where the lines for a person go."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from fedmoo_app.base.text import plain, plain_lines
 
@@ -9,9 +11,12 @@ Log = Callable[[str], None]
 
 
 def print_now(line: str) -> None:
+    print(printable(line, getattr(sys.stdout, "encoding", None) or "utf-8"), flush=True)
+
+
+def printable(text: str, encoding: str) -> str:
     """Letters that the terminal lacks are spelled out as in Python."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(plain_lines(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    return plain_lines(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def one_plain_line(log: Log) -> Log:
@@ -21,3 +26,27 @@ def one_plain_line(log: Log) -> Log:
 
 def silent(line: str) -> None:
     pass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training has come. `share` runs from 0 to 1, and the rest is text to show."""
+
+    share: float
+    rounds: str
+    figures: str
+    time_left: str
+
+    def __str__(self) -> str:
+        return " | ".join(filter(None, [self.rounds, self.figures, self.time_left]))
+
+
+class LiveLog(ABC):
+    """A log that shows progress in place, and so is sent no lines about it."""
+
+    @abstractmethod
+    def __call__(self, line: str) -> None: ...
+
+    @abstractmethod
+    def show(self, progress: Progress) -> None:
+        """Is called after every round."""

@@ -1,6 +1,8 @@
 """KEY=VALUE arguments."""
 
+import itertools
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +10,7 @@ import typer
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.table_keys import TableKeys
+from fedmoo_app.settings import closest_key, example_of
 
 Pairs = Annotated[
     list[str] | None,
@@ -38,22 +41,28 @@ TAKES_PAIRS = {"ignore_unknown_options": True}
 
 def parse_pairs(pairs: list[str] | None) -> dict[str, str]:
     config = {}
-    for pair in pairs or []:
+    for pair, following in itertools.zip_longest(pairs or [], (pairs or [])[1:], fillvalue=""):
         key, equals, value = (part.strip() for part in pair.partition("="))
-        if key.startswith("-"):
-            raise FedmooError(
-                f"{key!r} is not an option; --help lists those. Run config is KEY=VALUE, "
-                "without dashes. Example: dataset=digits"
-            )
-        if not (key and equals):
-            example = f"dataset={pair}" if key and os.path.lexists(pair) else "lambda=0.5"
-            raise FedmooError(f"{pair!r} is not KEY=VALUE. Example: {example}")
+        if key.startswith("-") or not (key and equals):
+            is_value = not (equals or "=" in following or following.startswith("--"))
+            raise _not_a_pair(pair, key, following if is_value else value)
         # Values pasted from a `flwr run` command still carry their quotes.
         if len(value) >= 2 and value[0] == value[-1] and value[0] in "\"'":
             value = value[1:-1]
         # Not every shell expands a tilde after an equals sign.
         config[key] = str(Path(value).expanduser()) if value.startswith("~/") else value
     return config
+
+
+def _not_a_pair(pair: str, key: str, value: str) -> FedmooError:
+    problem, example = f"{pair!r} is not KEY=VALUE.", "dataset=digits"
+    if key.startswith("-"):
+        problem = f"{key!r} is not an option; --help lists those. Settings are KEY=VALUE."
+    elif key and os.path.lexists(pair):
+        return FedmooError(f"{problem} Example: dataset={shlex.quote(pair)}")
+    if guess := closest_key(key.lstrip("-")):
+        problem, example = f"{problem} Did you mean {guess}?", example_of(guess, value or None)
+    return FedmooError(f"{problem} Example: {example}")
 
 
 def table_keys(data: str, pairs: list[str] | None) -> dict[str, str]:

@@ -10,7 +10,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.keys import Key, Topic, as_toml, key_name
 from fedmoo_app.settings import all_keys, closest_key
 
-_FIRST_KEYS = ("dataset", "label-column", "partition", "budget-mb", "plan-scope")
+_FIRST_KEYS = ("dataset", "label-column", "partition", "budget-mb")
 _WIDTH = 76
 
 
@@ -36,7 +36,7 @@ def run_config_help() -> str:
     names = [f"{topic}\n{_indented(', '.join(k.name for k in own))}" for topic, own in _by_topic()]
     return "\n".join(
         [
-            *("A first run needs five keys at most:\n\n\b", *first),
+            *("A first run needs four keys at most:\n\n\b", *first),
             *("\n`fedmoo keys KEY` explains any of these keys:\n\n\b", *names),
         ]
     )

@@ -37,7 +37,7 @@ _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
     "Research": (sweep.sweep, sweep.table, complexity.complexity),
 }
 _TAKE_RUN_CONFIG = (
-    *(run.run, plan.plan, inspect.inspect),
+    *(run.run, plan.plan, inspect.inspect, sweep.sweep),
     *(sites.federation, sites.federation_app, sites.check_site),
 )
 
@@ -45,7 +45,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    epilog="Start with: fedmoo run --engine local budget-mb=0.3 plan-scope=all"
+    epilog="Start with: fedmoo run budget-mb=0.3"
     if importlib.util.find_spec("torch")
     else "This light installation serves a site, and cannot train alone. Start with check-site.",
 )

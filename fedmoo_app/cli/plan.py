@@ -18,7 +18,7 @@ def plan(
         bool, typer.Option("--pilot", help="Calibrate the plan with a few short runs.")
     ] = False,
 ) -> None:
-    """Choose (n_ac, n_sc) without training."""
+    """Plan a run without training it."""
     from fedmoo_app.runs.planning.text import plan_table
     from fedmoo_app.settings import parse_settings
 

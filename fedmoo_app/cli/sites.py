@@ -30,11 +30,13 @@ def federation(
     settings = parse_settings(parse_pairs(pairs))
     # Only now, so that a misspelt key does not wait for torch.
     from fedmoo_app.base.log import print_now
+    from fedmoo_app.launch.progress_bar import with_bar
     from fedmoo_app.launch.sites_engine import run_federation
     from fedmoo_app.launch.stream import exit_on_sigterm
 
     exit_on_sigterm()
-    run_federation(settings, site or [], sites, print_now)
+    with with_bar(print_now) as log:
+        run_federation(settings, site or [], sites, log)
 
 
 def federation_setup(

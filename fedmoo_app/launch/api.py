@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedmoo_app.runs.arrays import Arrays
     from fedmoo_app.runs.job import Job
 
-ENGINES = ("local", "flower")
+ENGINES = ("auto", "local", "flower")
 
 
 def run(
@@ -23,7 +23,7 @@ def run(
     x: "ArrayLike | None" = None,
     y: "ArrayLike | None" = None,
     clients: "ArrayLike | None" = None,
-    engine: str = "local",
+    engine: str = "auto",
     nodes: int = 0,
     log: Log = print_now,
     **settings: object,
@@ -32,25 +32,27 @@ def run(
 
     `config` has run-config keys. Keywords override it, with underscores for hyphens and `lambda_`
     for lambda. `x` and `y` stand in for `dataset`, and `clients` names each sample's client.
-    `nodes` is the flower engine's number of nodes; 0 fits it to the machine.
+    The engine "auto" is the local one, unless there is a Ray cluster or several GPUs, or `nodes`
+    is given. `nodes` is the flower engine's number of nodes; 0 fits it to the machine.
     Raises `FedmooError` on bad settings or a failed run.
     """
     if engine not in ENGINES:
         raise FedmooError(f"engine={engine!r} is not one of {', '.join(ENGINES)}.")
-    if nodes < 0 or (nodes and engine != "flower"):
+    if nodes < 0 or (nodes and engine == "local"):
         raise FedmooError(f"nodes={nodes}: only the flower engine has nodes, 1 or more.")
     given = run_config(config, settings)
     parsed = parse_settings(given)
     # These imports are slow, so they come after a misspelt key has been reported.
-    from fedmoo_app.launch.engine import run_on_flower
+    from fedmoo_app.launch.engine import calls_for_flower, run_on_flower
+    from fedmoo_app.launch.progress_bar import with_bar
     from fedmoo_app.runs.arrays import Arrays
     from fedmoo_app.runs.paths import refuse_sites, with_absolute_paths
 
     refuse_sites(parsed)
-    with machine_limits_explained():
+    with machine_limits_explained(), with_bar(log) as log:
         arrays = Arrays.given(x, y, clients, given)
         parsed = with_absolute_paths(arrays.adjusted(parsed) if arrays else parsed, not arrays)
-        if engine == "local":
+        if engine == "local" or (engine == "auto" and not (nodes or calls_for_flower(parsed))):
             return _run_here(parsed, arrays, log)
         return run_on_flower(
             parsed, lambda: _prepared(parsed, arrays, log).counts, log, nodes, arrays

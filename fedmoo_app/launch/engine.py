@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.machine import has_gpu_driver, usable_cores
+from fedmoo_app.base.text import counted
 from fedmoo_app.flower.fingerprint import PACKAGE
 from fedmoo_app.launch.isolation import cluster_address
 from fedmoo_app.launch.resources import Resources, size_engine
@@ -16,7 +17,7 @@ from fedmoo_app.launch.staging import stage_app
 from fedmoo_app.launch.stream import stream_run
 from fedmoo_app.launch.superlink import scratch_folder, starting_superlink
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.settings import Settings
+from fedmoo_app.settings import Settings, all_keys
 
 if TYPE_CHECKING:
     from fedmoo_app.runs.arrays import Arrays
@@ -35,7 +36,7 @@ def run_on_flower(
     def prepare_and_announce() -> Counts:
         counts = prepare()
         gpu = f" and {resources.gpus_each:g} of a GPU" if resources.gpus_each else ""
-        log(f"Starting Flower and Ray: {resources.cpus_each} CPU{gpu} per node.")
+        log(f"Starting Flower and Ray: {counted(resources.cpus_each, 'CPU')}{gpu} per node.")
         return counts
 
     with scratch_folder() as scratch, cache_in(scratch / "cache" if arrays else None):
@@ -68,17 +69,29 @@ def working_directory(app: Path) -> Path:
     return app if Path(PACKAGE.name).exists() else Path.cwd()
 
 
+def calls_for_flower(settings: Settings) -> bool:
+    """Whether Ray would reach machines or GPUs that the local engine cannot."""
+    config = settings.as_config()
+    # No other process can import what the calling script or notebook defines.
+    if any(key.names_code and "__main__:" in str(config[n]) for n, key in all_keys().items()):
+        return False
+    return bool(cluster_address()) or (settings.n_sc != 1 and _gpus_here(settings) > 1)
+
+
+def _gpus_here(settings: Settings) -> int:
+    if settings.device == "cpu" or not ("torch" in sys.modules or has_gpu_driver()):
+        return 0
+    import torch
+
+    from fedmoo_app.backends.devices import choose_device
+
+    return torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
+
+
 def _resources(settings: Settings, nodes: int) -> Resources:
-    cluster, gpus = bool(cluster_address()), 0
-    if cluster:
-        # This machine says nothing about the cluster's GPUs, so only `cuda` asks for them.
-        gpus = int(settings.device == "cuda")
-    elif settings.device != "cpu" and ("torch" in sys.modules or has_gpu_driver()):
-        import torch
-
-        from fedmoo_app.backends.devices import choose_device
-
-        gpus = torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
+    cluster = bool(cluster_address())
+    # This machine says nothing about a cluster's GPUs, so only `cuda` asks for them.
+    gpus = int(settings.device == "cuda") if cluster else _gpus_here(settings)
     n_ac, n_sc = settings.fixed_counts
     cohort = n_sc or n_ac or settings.num_partitions
     return size_engine(

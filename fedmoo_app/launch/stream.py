@@ -16,6 +16,7 @@ from fedmoo_app.base.log import Log, print_now
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.base.text import plain_lines
 from fedmoo_app.flower.internals import BANNER
+from fedmoo_app.launch.progress_bar import ProgressBar, with_bar
 from fedmoo_app.launch.superlink import SuperLink, private_superlink, scratch_folder, supervised
 from fedmoo_app.records.plan import Counts
 
@@ -36,7 +37,7 @@ def stream_run(
     """
     command = ["flwr", "run", ".", "--stream", *arguments]
     handover = superlink.handover
-    handover.begin(prepare is not None)
+    handover.begin(prepare is not None, draws_bar=isinstance(log, ProgressBar))
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as beside:
 
         def start() -> "subprocess.Popen[str]":
@@ -54,6 +55,9 @@ def stream_run(
             raise
         process = starting.result()
         assert process.stdout is not None
+        if isinstance(log, ProgressBar):
+            log.follow(handover.progress)
+            stack.callback(log.close)
         try:
             for raw in process.stdout:
                 line = _COLOUR.sub("", raw).rstrip()
@@ -87,8 +91,12 @@ def main(app: str, *arguments: str) -> int:
         # Flower's default of 2 CPUs per node would fit no worker.
         arguments = (*arguments, "--federation-config", "client-resources-num-cpus=1")
     try:
-        with scratch_folder() as scratch, private_superlink(scratch, Path.cwd()) as superlink:
-            stream_run(superlink, Path(app), arguments, print_now)
+        with (
+            scratch_folder() as scratch,
+            private_superlink(scratch, Path.cwd()) as superlink,
+            with_bar(print_now) as log,
+        ):
+            stream_run(superlink, Path(app), arguments, log)
     except FedmooError as error:
         print(plain_lines(f"Error: {error}"), file=sys.stderr)
         return 1

@@ -168,7 +168,8 @@ def alone_sentences(setting: Repeats) -> Iterator[str]:
         yield f"Only one {noun} took part, so nothing was federated."
         return
     with_baselines = [final for final in setting.of_same_clients if final.baselines]
-    clients = each_client(setting.of_same_clients, setting.metric) if with_baselines else []
+    metric = setting.first.client_metric
+    clients = each_client(setting.of_same_clients, metric) if with_baselines else []
     gains = [(each, gain) for each in clients if (gain := each.gain)]
     told = list(_verdicts(gains, noun))
     if gains and (left := len(roster.clients if roster else clients) - len(gains)) > 0:
@@ -187,13 +188,13 @@ def alone_sentences(setting: Repeats) -> Iterator[str]:
 
 def _worst_client(setting: Repeats) -> Iterator[str]:
     """In place of the verdicts, where no client has a baseline."""
-    clients, noun = each_client(setting.of_same_clients, setting.metric), setting.noun
+    clients, noun = each_client(setting.of_same_clients, setting.first.client_metric), setting.noun
     if not clients[1:] or any(each.gain for each in clients):
         return
     worst = clients[0]
     basis = f", measured on {counted(worst.samples, 'sample')}" if worst.samples else ""
     yield (
-        f"The worst test {setting.metric.label} is {worst.text(worst.federated)}, at "
+        f"The worst test {worst.metric.label} is {worst.text(worst.federated)}, at "
         f"{_names([worst], noun)}{basis}."
     )
     yield from _one_seed(setting)
@@ -303,8 +304,11 @@ def pooled_sentences(setting: Repeats) -> Iterator[str]:
 
 
 def gain_parts(setting: Repeats) -> Iterator[Part]:
-    main, *others = compared_metrics(setting.finals, setting.metric)
+    main, *others = compared_metrics(setting.finals, setting.first.client_metric)
     noun, clients = setting.noun, each_client(setting.of_same_clients, main)
+    if len(clients) == 1 and clients[0].alone is None:
+        # One client's score is compared with nothing.
+        clients = []
     shown = list(clients)
     if clients:
         yield _table("gains", clients, setting)

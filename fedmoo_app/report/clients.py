@@ -53,7 +53,7 @@ def _pool(run: Run) -> list[str]:
 
 
 def _curves(run: Run) -> Iterator[Part]:
-    pool, metric = _pool(run), run.metric
+    pool, metric = _pool(run), run.client_metric
     validation, test, loss = ({name: dict[int, float]() for name in pool} for _ in range(3))
     for record in run.rounds:
         for name, scores in record.clients.items():
@@ -84,8 +84,10 @@ def _scores(run: Run) -> Iterator[Part]:
     failed = Counter(name for record in run.rounds for name in record.failures)
     reasons = {name: why for record in run.rounds for name, why in record.failures.items()}
     sizes = {each.name: sum(each.label_counts) for each in run.roster.clients} if run.roster else {}
-    metric, finals = run.metric, run.summary.clients if run.summary else {}
+    metric, finals = run.client_metric, run.summary.clients if run.summary else {}
     tested = metric.with_others(each.test.model_dump() for each in finals.values() if each.test)
+    if metric != run.metric:
+        tested.pop(run.metric.label, None)
     rows: list[list[Cell]] = []
     for name in _pool(run):
         scores = finals.get(name) or ClientScores()

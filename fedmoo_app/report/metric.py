@@ -57,6 +57,13 @@ class Metric:
             return math.inf
         return -value if self.higher_is_better else value
 
+    def for_clients(self, scores: Iterable[Mapping[str, Any]]) -> "Metric":
+        """The metric by which clients are compared, among the kinds of score in `scores`.
+
+        A client's r2 is relative to the variance of its own targets, which may be next to none.
+        """
+        return RMSE if self.name == "r2" and any(RMSE.name in each for each in scores) else self
+
     def with_others(self, scores: Iterable[Mapping[str, Any]] = ()) -> dict[str, str]:
         """For tables of many rows, where a classifier has only its accuracy and F1."""
         return {"accuracy": "accuracy", "F1": "f1"} if self == ACCURACY else self.with_all(scores)
@@ -71,7 +78,7 @@ class Metric:
         return labelled
 
 
-ACCURACY, AUC = Metric(), Metric("auc")
+ACCURACY, AUC, RMSE = Metric(), Metric("auc"), Metric("rmse", higher_is_better=False)
 
 
 def metric_of(point: Mapping[str, Any]) -> Metric:

@@ -1,9 +1,11 @@
 """A run's settings as a page shows them: those that had an effect, and the model for what it is."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedmoo_app.base.keys import When
+from fedmoo_app.base.keys import AUTO, When
+from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.records.stored_config import AUTO_KEYS
 from fedmoo_app.report.page import Cell
 from fedmoo_app.report.stored import LOCAL_KEYS, Run
@@ -26,7 +28,12 @@ def shown_settings(run: Run) -> dict[str, Cell]:
     idle = _idle_keys(run)
     shown = {key: spelled(value) for key, value in run.config.items() if key not in idle}
     shown |= {name: "hidden" for name, key in all_keys().items() if key.secret and name in shown}
-    return shown | {"model": _model_name(run)} if "model" in shown else shown
+    if run.summary and isinstance(plan := run.summary.plan, Plan) and "plan-goal" in shown:
+        # A budget changes what the stored default means.
+        shown["plan-goal"] = plan.goal
+    if "model" in shown:
+        shown["model"] = model_name(str(shown["model"]), run.input_kind)
+    return shown
 
 
 def labelled_settings(run: Run) -> dict[str, Cell]:
@@ -44,28 +51,33 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     return [k for k in keys if k not in _UNCOMPARED and len({each.get(k) for each in configs}) > 1]
 
 
-def has_criteria(run: Run) -> bool:
-    return bool(run.config.get("lambda") and run.config.get("criteria"))
+def has_criteria(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("lambda") and config.get("criteria"))
 
 
-def _model_name(run: Run) -> str:
+def has_modelled_time(config: Mapping[str, Any]) -> bool:
+    """Without any of these keys, it rests on default speeds and decides nothing."""
+    keys = ("client-costs", "budget-seconds", "round-deadline")
+    return any(map(config.get, keys)) or config.get("over-select", 1) != 1
+
+
+def model_name(model: str, input_kind: str) -> str:
     """The built-in models take their form from the data, and "cnn" may have no convolution."""
-    model = str(run.config["model"])
     if model not in _DENSE:
         return model
-    if run.input_kind == "text":
+    if input_kind == "text":
         return "bag of words"
-    if run.input_kind == "table":
+    if input_kind == "table":
         return f"dense network with {_DENSE[model]}"
-    return "default network" if model == "cnn" and not run.input_kind else model
+    return "default network" if model == "cnn" and not input_kind else model
 
 
 def _idle_keys(run: Run) -> set[str]:
-    config = run.config
+    config, plan = run.config, run.summary and run.summary.plan
     holds = {
         When.PLANNED: run.summary and run.summary.planned,
-        When.WHOLE_RUN_PLANNED: config.get("plan-scope") == "all",
-        When.CRITERIA_WEIGHTED: has_criteria(run),
+        When.WHOLE_RUN_PLANNED: plan.scope == "all" if plan else config.get("plan-scope") == "all",
+        When.CRITERIA_WEIGHTED: has_criteria(config),
         When.REAL_SITES: run.has_sites,
         When.SIMULATED: not run.has_sites,
         When.PARTITIONED: not (run.has_sites or str(config.get("partition")).startswith("site")),
@@ -80,4 +92,12 @@ def _idle_keys(run: Run) -> set[str]:
             idle.add(name)
     if not run.has_classes and config.get("objectives") == "cross-entropy":
         idle.add("objectives")
+    if config.get("local-steps") not in (None, 0, AUTO):
+        idle.add("local-epochs")
+    if isinstance(plan, SafePlan):
+        idle.add("plan-goal")
+    selector, criteria = str(config.get("selector")), str(config.get("criteria"))
+    # A selector of the user's own, module:Class, may ask for them.
+    if not (re.search(r"filfl|:[^\W\d]", selector) or "reference" in criteria):
+        idle.add("reference-samples")
     return idle

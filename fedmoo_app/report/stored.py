@@ -87,6 +87,23 @@ class Run:
         said = self.summary or self.roster
         return Metric(said.metric, said.higher_is_better) if said else ACCURACY
 
+    @property
+    def client_metric(self) -> Metric:
+        scored: list[Summary | RoundLine] = [
+            *([self.summary] if self.summary else []),
+            *self.rounds,
+        ]
+        found = (scores for each in scored for scores in (each.test, each.validation) if scores)
+        return self.metric.for_clients(scores.model_dump() for scores in found)
+
+    def worst_client(self) -> tuple[str, float] | None:
+        """Its name and test score in `client_metric`, unless too few clients have one."""
+        metric, clients = self.client_metric, self.summary.clients if self.summary else {}
+        scores = {n: v for n, own in clients.items() if (v := metric.of(own.test)) is not None}
+        if not self.summary or len(scores) < max(2, self.summary.n_ac / 2):
+            return None
+        return max(scores.items(), key=lambda each: metric.badness(each[1]))
+
     def as_point(self) -> Point | None:
         """A finished run, in the shape of a design point."""
         if not (self.summary and self.summary.test):

@@ -1,7 +1,8 @@
 """The summary that the terminal shows at the end of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import counted, score_text
@@ -9,11 +10,24 @@ from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS, Results
 from fedmoo_app.records.run_folder import BEST_MODEL, Summary
 from fedmoo_app.report.baselines import alone_sentences, pooled_sentences
+from fedmoo_app.report.metric import label_of
 from fedmoo_app.report.page import Page, Paragraph, Topic
-from fedmoo_app.report.scores import score_lines, threshold_sentence
+from fedmoo_app.report.scores import threshold_sentence
 from fedmoo_app.report.seeds import Repeats
+from fedmoo_app.report.settings import has_modelled_time
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.words import bounded, is_known, joined, megabytes_text
+from fedmoo_app.report.words import (
+    bounded,
+    duration_text,
+    is_known,
+    joined,
+    money_text,
+    traffic_text,
+)
+
+_OF_CLASSES = ("accuracy", "balanced_accuracy", "auc", "f1", "loss")
+# Between accuracy and balanced accuracy, beyond which the rarer classes do notably worse.
+_NOTABLE_GAP = 0.03
 
 
 def summary_page(run: Run) -> Page:
@@ -24,16 +38,16 @@ def summary_page(run: Run) -> Page:
     topics = {
         "skipped": skipped_sentences(summary),
         "test": _test(summary),
-        "clients": _clients(summary, setting),
-        "personal": _personal(summary, setting),
+        "planned": _plan(summary),
+        "personal": _personal(summary, setting.noun),
+        "clients": _clients(setting),
         "limits": _constraints(summary),
         "privacy": _privacy(summary),
-        "planned": _plan(summary),
         "alone": alone_sentences(setting) if summary.baselines else (),
         "pooled": pooled_sentences(setting),
         "best": _best(summary),
-        "traffic": _traffic(summary),
-        "cost": _cost(summary),
+        "traffic": _traffic(summary, setting.noun),
+        "cost": _cost(summary, setting.noun),
         "folder": [summary.folder],
     }
     parts = (Topic(name, list(filter(None, sentences))) for name, sentences in topics.items())
@@ -41,7 +55,8 @@ def summary_page(run: Run) -> Page:
 
 
 def stop_sentence(summary: Summary) -> str:
-    return f"Finished after {counted(summary.rounds, 'round')}: {STOPS[summary.stop_reason]}."
+    cause = "" if summary.stop_reason == "rounds" else f", because {STOPS[summary.stop_reason]}"
+    return f"Finished after {counted(summary.rounds, 'round')}{cause}."
 
 
 def skipped_sentences(results: Results) -> Iterator[str]:
@@ -56,44 +71,64 @@ def _test(summary: Summary) -> Iterator[str]:
         if summary.privacy and not summary.config.get("exact-scores"):
             yield "In a private run, set exact-scores=true to ask for them."
         return
-    yield from score_lines(summary.test.plain(), summary.intervals or {}, summary.metric)
-    if summary.intervals:
+    scores, intervals = summary.test.plain(), summary.intervals or {}
+    if (main := scores.get(summary.metric)) is not None:
+        interval = intervals.get(summary.metric)
+        ends = " to ".join(score_text(end, interval) for end in interval or ())
         is_noised = summary.privacy and summary.privacy.noised_scores
-        source = "estimated from noised counts of" if is_noised else "measured on"
+        basis = ", estimated from noised counts of" if is_noised else " on"
+        samples = f"{basis} {counted(count, 'sample')}" if (count := summary.test_samples) else ""
         yield (
-            f"The scores were {source} {summary.test_samples:,} test samples, and the "
-            "brackets hold 95% intervals."
+            f"The {label_of(summary.metric)} is {score_text(main, interval)}"
+            f"{ends and f' (95% interval {ends})'}{samples}."
         )
-    if summary.positive_class is not None and summary.threshold is not None:
-        yield threshold_sentence(summary.positive_class, summary.threshold)
+    others = [
+        f"{label_of(name)} {bounded(scores[name], intervals.get(name))}"
+        for name in _telling_scores(summary, scores)
+    ]
+    if others:
+        yield f"It has {joined(others)}."
+    if summary.positive_class is not None and summary.threshold not in (None, 0.5):
+        yield threshold_sentence(summary.positive_class, summary.threshold or 0)
 
 
-def _clients(summary: Summary, setting: Repeats) -> Iterator[str]:
-    if summary.worst_client is None:
+def _telling_scores(summary: Summary, scores: Mapping[str, Any]) -> list[str]:
+    """Those that say something which the main score does not. The report has them all."""
+    known = [name for name, value in scores.items() if value is not None]
+    if summary.positive_class is not None:
+        names = ["accuracy", "auc", "sensitivity", "specificity"]
+    elif {"accuracy", "f1"} <= set(known) and summary.metric in _OF_CLASSES:
+        gap = abs(scores["accuracy"] - (scores.get("balanced_accuracy") or scores["accuracy"]))
+        names = ["accuracy", *["balanced_accuracy"] * (gap > _NOTABLE_GAP)]
+    else:
+        names = [name for name in known if ":" not in name and name != "loss"]
+    names += [summary.plan.metric] if isinstance(summary.plan, Plan) else []
+    return [name for name in dict.fromkeys(names) if name in known and name != summary.metric]
+
+
+def _clients(setting: Repeats) -> Iterator[str]:
+    """With personal models, each client is scored with its own."""
+    run, noun, (summary,) = setting.first, setting.noun, setting.finals
+    if not (worst := run.worst_client()):
         return
-    interval = (summary.clients[summary.worst_client].intervals or {}).get(summary.metric)
-    worst, noun = bounded(summary.worst_client_accuracy or 0, interval), setting.noun
-    yield (
-        f"On its own test samples, {noun} {summary.worst_client} has the worst "
-        f"{setting.metric.label}, {worst}."
-    )
-    deviation = score_text(summary.client_accuracy_std or 0, interval)
-    yield f"The standard deviation over the {noun}s is {deviation}."
+    (name, score), metric = worst, run.client_metric
+    own = summary.clients[name]
+    samples = f" on {counted(own.test_samples, 'sample')}" if own.test_samples else ""
     scored = sum(each.test is not None for each in summary.clients.values())
-    if scored < summary.n_ac:
-        yield f"These figures cover {scored:,} of the {summary.n_ac:,} enrolled {noun}s."
+    among = f"Of the {scored:,} {noun}s that were scored, {noun}"
+    yield (
+        f"{among if scored < summary.n_ac else noun.capitalize()} {name} has the worst test "
+        f"{metric.label}, {bounded(score, (own.intervals or {}).get(metric.name))}{samples}."
+    )
 
 
-def _personal(summary: Summary, setting: Repeats) -> Iterator[str]:
+def _personal(summary: Summary, noun: str) -> Iterator[str]:
     if not (personal := summary.personal) or (score := personal.of(summary.metric)) is None:
         return
-    noun = setting.noun
     yield (
-        f"With each {noun}'s own model on its own test samples, the {setting.metric.label} is "
+        f"With each {noun}'s own model on its own test samples, the {label_of(summary.metric)} is "
         f"{score_text(score)}."
     )
-    worst = score_text(personal.worst_client_accuracy or 0)
-    yield f"The worst is {worst}, at {noun} {personal.worst_client}."
     if summary.test_samples != summary.as_used().test_samples:
         yield f"These figures cover only the {counted(len(personal.clients), f'enrolled {noun}')}."
 
@@ -109,17 +144,13 @@ def _privacy(summary: Summary) -> Iterator[str]:
     if (own := summary.privacy) and own.private:
         unit = "subject" if own.subject_columns else own.unit
         yield f"Each {unit} is protected with epsilon {own.epsilon:.3g} at delta {own.delta:g}."
-        yield from (f"Not covered: {each}" for each in own.not_covered)
+        yield from ["The report lists what this guarantee does not cover."] * bool(own.not_covered)
 
 
 def _plan(summary: Summary) -> Iterator[str]:
     if isinstance(plan := summary.plan, Plan):
-        chosen = plan.chosen
-        low, high = chosen.accuracy_interval
-        yield (
-            f"The plan predicted a test {plan.metric} of {chosen.predicted_accuracy:.3f} "
-            f"({low:.3f} to {high:.3f}), for {megabytes_text(chosen.megabytes * MEGABYTE)}."
-        )
+        predicted = bounded(plan.chosen.predicted_accuracy, plan.chosen.accuracy_interval)
+        yield f"The plan predicted a test {label_of(plan.metric)} of {predicted}."
 
 
 def _best(summary: Summary) -> Iterator[str]:
@@ -130,23 +161,23 @@ def _best(summary: Summary) -> Iterator[str]:
         )
 
 
-def _traffic(summary: Summary) -> Iterator[str]:
-    cost = summary.cost
-    total, training = map(megabytes_text, (cost.total_bytes, cost.train_bytes))
+def _traffic(summary: Summary, noun: str) -> Iterator[str]:
+    cost, budget = summary.cost, float(summary.config.get("budget-mb", 0))
+    total = traffic_text(cost.total_bytes / MEGABYTE)
+    total += f" of its budget of {traffic_text(budget)}" if budget else ""
     if cost.is_upper_bound:
-        yield f"At most {total} were sent, {training} of them for training."
-        yield "Only this upper bound is known, because the sample of clients stays secret."
-        return
-    yield f"{total} were sent, {training} of them for training."
-    if cost.down_bytes is not None and cost.up_bytes is not None:
-        down, up = map(megabytes_text, (cost.down_bytes, cost.up_bytes))
-        yield f"The server sent {down} and received {up}."
+        yield f"The run sent at most {total}. Its sample of {noun}s is secret."
+    elif cost.down_bytes is None or cost.up_bytes is None:
+        yield f"The run sent {total}."
+    else:
+        down, up = (traffic_text(each / MEGABYTE) for each in (cost.down_bytes, cost.up_bytes))
+        yield f"The run sent {total}: {down} to the {noun}s and {up} to the server."
 
 
-def _cost(summary: Summary) -> Iterator[str]:
+def _cost(summary: Summary, noun: str) -> Iterator[str]:
     cost = summary.cost
-    if cost.spend is not None:
-        prices = "At the clients' prices" if cost.priced else "At the default price of 1 per MB"
-        yield f"{prices}, the traffic costs {cost.spend:,.2f}."
-    if cost.modelled_seconds is not None:
-        yield f"The modelled time is {cost.modelled_seconds:,.1f} s."
+    if cost.spend is not None and (cost.priced or summary.config.get("budget-spend")):
+        prices = f"At the {noun}s' prices" if cost.priced else "At the default price of 1 per MB"
+        yield f"{prices}, the traffic costs {money_text(cost.spend)}."
+    if cost.modelled_seconds is not None and has_modelled_time(summary.config):
+        yield f"The modelled time is {duration_text(cost.modelled_seconds)}."

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import counted, score_text
 from fedmoo_app.report.metric import Interval, Metric
 from fedmoo_app.report.page import Score
@@ -34,14 +33,15 @@ def amount(value: float) -> str:
 
 
 def traffic_text(megabytes: float) -> str:
+    if megabytes < 0.001:
+        return counted(round(1e6 * megabytes), "byte")
     if megabytes < 1:
         return f"{amount(1000 * megabytes)} kB"
     return f"{amount(megabytes)} MB" if megabytes < 1000 else f"{amount(megabytes / 1000)} GB"
 
 
-def megabytes_text(nbytes: float) -> str:
-    """Always in MB, the unit of a budget, so that a log's lines can be compared with it."""
-    return f"{nbytes / MEGABYTE:,.{1 if nbytes >= MEGABYTE else 3}f} MB"
+def money_text(value: float) -> str:
+    return f"{value:,.2f}" if value >= 0.1 else amount(value)
 
 
 def duration_text(seconds: float) -> str:

@@ -1,9 +1,10 @@
 """Train a prepared job on any transport, and fill its folder."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,22 @@ from fedmoo_app.records.run_folder import (
     RoundLine,
     Summary,
 )
+from fedmoo_app.report.render.terminal import as_lines
+from fedmoo_app.report.stored import Run
+from fedmoo_app.report.summary import summary_page
 from fedmoo_app.runs.baselines import train_baselines
 from fedmoo_app.runs.diagnostics.closing import closing_warnings
+from fedmoo_app.runs.diagnostics.opening import positive_class_lines
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.job import Job
-from fedmoo_app.runs.progress import closing_lines, positive_class_lines, round_line
+from fedmoo_app.runs.progress import ProgressReporter
 from fedmoo_app.runs.resume import Checkpointer
 from fedmoo_app.runs.saved.own_models import save_own_models
 from fedmoo_app.runs.saved.saving import save_models
 from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes
 from fedmoo_app.runs.tensorboard import tensorboard_log
+from fedmoo_app.server.keys import Limits
 from fedmoo_app.server.round import Observer
 from fedmoo_app.server.round_result import RoundResult
 
@@ -45,6 +51,8 @@ _STILL_FINISHED = (
     "The saved models are still those that the run finished with after round {}, and "
     f"{FINISHED_SUMMARY} has their scores. The later rounds are only in the checkpoint."
 )
+# As many test scores as a run of 100 rounds has by default.
+_CURVE_POINTS = 10
 
 
 @dataclass(frozen=True)
@@ -61,16 +69,18 @@ class Hooks:
 
 def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None) -> Summary:
     """A failed run gets a summary too, before its error is raised."""
+    progress = ProgressReporter(log, job.server.model.task.main_metric, job.settings.pick(Limits))
     log = one_plain_line(log)
     with contextlib.closing(RunFolder(job.settings.output_dir, job.settings.resume)) as folder:
         log(f"Run folder: {folder.path}")
         for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
             log(line)
         told = len(job.warnings)
-        summary = _Recorder(job, transport, folder, log, hooks or Hooks()).train()
+        summary = _Recorder(job, transport, folder, log, progress, hooks or Hooks()).train()
         for warning in summary.warnings[told:]:
             log(_remark("Warning", warning))
-        for line in closing_lines(summary, ClientList.load(folder.path / CLIENTS)):
+        run = Run("", summary, ClientList.load(folder.path / CLIENTS), [])
+        for line in as_lines(summary_page(run)):
             log(line)
         log(_write_report(folder))
     return summary
@@ -78,10 +88,16 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
 
 class _Recorder(Observer):
     def __init__(
-        self, job: Job, transport: Transport, folder: RunFolder, log: Log, hooks: Hooks
+        self,
+        job: Job,
+        transport: Transport,
+        folder: RunFolder,
+        log: Log,
+        progress: ProgressReporter,
+        hooks: Hooks,
     ) -> None:
         self._job, self._server, self._transport = job, job.server, transport
-        self._folder, self._log, self._hooks = folder, log, hooks
+        self._folder, self._log, self._progress, self._hooks = folder, log, progress, hooks
         # The latest round's line is in the checkpoint, since it may await the clients' scores.
         earlier = folder.cut_rounds(max(0, job.server.rounds - 1))
         self._seconds: list[float] = []
@@ -130,6 +146,7 @@ class _Recorder(Observer):
         self._hooks.on_folder(self._folder.path)
 
     def on_model(self, result: RoundResult) -> None:
+        self._score_for_the_curve(result)
         self._hooks.on_model()
         self._checkpoints.note_boundary()
         if (job := self._hooks.successor(self._job)) is not self._job:
@@ -143,8 +160,23 @@ class _Recorder(Observer):
         self._count(line)
         self._folder.append_round(line)
         self._to_tensorboard(line)
-        rounds, metric = self._job.settings.num_server_rounds, self._server.model.task.main_metric
-        self._log(round_line(line, rounds, metric))
+        self._progress.add(line, self._job.settings.num_server_rounds)
+
+    def _score_for_the_curve(self, result: RoundResult) -> None:
+        """A plan makes evaluations rare to save bytes, but a simulation's test set costs none.
+
+        The scores decide nothing. They are closer together at first, where the curve is steep.
+        """
+        job, model = self._job, self._server.model
+        if result.test or "eval-every" not in job.counts.settings:
+            return
+        rounds, numbers = job.settings.num_server_rounds, range(1, _CURVE_POINTS)
+        due = {math.ceil(rounds * number**2 / _CURVE_POINTS**2) for number in numbers}
+        if result.server_round in due and model.has_data and not model.layout.local:
+            scored = replace(result, test=model.test_scores(self._server.model_to_save))
+            # The line has only the scores that a private run may store.
+            published = self._server.line(scored).test
+            result.test = published.model_dump(exclude_unset=True) if published else None
 
     def _count(self, line: RoundLine) -> None:
         self._seconds.append(line.seconds)

@@ -1,18 +1,17 @@
 """From settings to a job that is ready to train."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedmoo_app.base.log import Log, one_plain_line
 from fedmoo_app.base.notes import kept_notes
-from fedmoo_app.base.text import counted, listed
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
-from fedmoo_app.runs.diagnostics.opening import local_value_notes, opening_notes, opening_warnings
+from fedmoo_app.runs.diagnostics.opening import opening_lines, opening_notes, opening_warnings
 from fedmoo_app.runs.diagnostics.selection import selection_lines
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
@@ -66,7 +65,7 @@ def prepare(
     if settings.tensorboard:
         check_tensorboard()
     setup, saved, notes = _loaded(settings, sites)
-    for line in _opening_lines(setup):
+    for line in opening_lines(setup):
         log(line)
     if initial and not (saved and saved.server["rounds"]):
         setup.model.initial_weights, saved = setup.model.take_state_dict(initial), None
@@ -120,27 +119,3 @@ def _job(setup: Setup, counts: Counts, saved: Checkpoint | None, notes: list[str
     if saved:
         restore(server, setup.settings, saved)
     return Job(setup, counts, server, notes)
-
-
-def _opening_lines(setup: Setup) -> Iterator[str]:
-    settings, federation, model = setup.settings, setup.federation, setup.model
-    roster, schema = federation.roster, federation.schema
-    targets = f"{len(schema.class_names)} classes ({listed(schema.class_names, 10)})"
-    if not schema.class_names:
-        unnamed = f"targets of shape {schema.target_shape}" if schema.target_shape else "one target"
-        targets = f"{settings.task} of {listed(schema.target_names, 10) or unnamed}"
-    yield (
-        f"Data: {federation.name}, {targets}, {counted(len(roster), 'client')} "
-        f"({settings.partition if federation.data else 'own data'}) "
-        f"with {roster.sizes.mean():,.0f} training samples on average."
-    )
-    if federation.data and federation.data.dataset.guess:
-        yield f"Inputs: {federation.data.dataset.guess}."
-    yield from (f"Warning: {warning}" for warning in federation.warnings)
-    frozen = f", and {model.layout.frozen:,} frozen values" if model.layout.frozen else ""
-    yield (
-        f"Model: {settings.model}, {model.layout.parameters:,} parameters{frozen}. "
-        f"Lambda {settings.lambda_:g} (alpha {model.local.scalarization.alpha:.4g}), "
-        f"criteria {settings.criteria or 'none'}."
-    )
-    yield from local_value_notes(setup)

@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -107,8 +108,11 @@ def test_fedmoo_run_survives_a_dead_worker_and_saves_when_terminated(small, tmp_
         assert addresses and all(address.is_loopback for address in addresses)
         next(each for each in descendants if _is_actor(each)).kill()
         assert any("clients again on another" in line for line in process.stdout)
-        for _ in range(3):
-            assert any(line.startswith("round") for line in process.stdout)
+        rounds = tmp_path / "run" / "rounds.jsonl"
+        enough = rounds.read_bytes().count(b"\n") + 3
+        while rounds.read_bytes().count(b"\n") < enough:
+            assert process.poll() is None
+            time.sleep(0.05)
         process.send_signal(signal.SIGTERM)
         assert "resume=true" in process.stdout.read()
         assert process.wait() == 128 + signal.SIGTERM

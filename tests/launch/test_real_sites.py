@@ -215,8 +215,11 @@ def test_a_killed_site_is_named_and_trains_again_and_ctrl_c_saves(folder):
 
         with supervised(command, environment, folder, subprocess.DEVNULL):
             launch.until("Site 'north' is back")
-            while "| 2 clients | train" not in (line := launch.until("round ")) or "failed" in line:
-                pass
+            while not any(
+                len(each["cohort"]) == 2 and not each["failures"] for each in records(folder)
+            ):
+                assert launch.process.poll() is None
+                time.sleep(0.05)
             launch.process.send_signal(signal.SIGINT)
             assert launch.end() == 128 + signal.SIGINT
     assert "resume=true" in launch.lines[-1]

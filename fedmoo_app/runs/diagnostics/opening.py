@@ -1,16 +1,19 @@
-"""The warnings and notes that a run has before it trains, for its summary or its design point.
+"""What a run says before it trains: its first lines, and the warnings and notes that it stores.
 
 They follow from the job, so every process that builds it has them all: the launcher, Flower's
 ServerApp and a resumed run. A real site's own notes never reach the server.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 
-from fedmoo_app.base.text import counted
+from fedmoo_app.base.text import counted, listed
+from fedmoo_app.report.settings import has_criteria, model_name
 from fedmoo_app.runs.diagnostics.selection import selection_warnings
 from fedmoo_app.runs.guarantee import noise_notes
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.server import Server
+from fedmoo_app.tasks.base import Task
 
 # In every private simulation, since even whether there is a note would tell of the data.
 _ONLY_PRINTED = (
@@ -19,16 +22,53 @@ _ONLY_PRINTED = (
 )
 
 
+def opening_lines(setup: Setup) -> Iterator[str]:
+    settings, federation, layout = setup.settings, setup.federation, setup.model.layout
+    roster, schema = federation.roster, federation.schema
+    targets = f"{len(schema.class_names)} classes ({listed(schema.class_names, 10)})"
+    if not schema.class_names:
+        unnamed = f"targets of shape {schema.target_shape}" if schema.target_shape else "one target"
+        targets = f"{settings.task} of {listed(schema.target_names, 10) or unnamed}"
+    source, holders = f"{federation.name}, ", counted(len(roster), "simulated client")
+    holders += f" (partition={settings.partition})"
+    if not federation.data:
+        source, holders = "", counted(len(roster), "site")
+    yield (
+        f"Data: {source}{targets}, held by {holders} with {roster.sizes.mean():,.0f} training "
+        f"samples{' on average' * (len(roster) > 1)}."
+    )
+    if federation.data and federation.data.dataset.guess:
+        yield f"Inputs: {federation.data.dataset.guess}."
+    yield from (f"Warning: {warning}" for warning in federation.warnings)
+    frozen = f", and {layout.frozen:,} frozen values" if layout.frozen else ""
+    criteria = (
+        f" Its loss includes the criteria {settings.criteria}, at lambda={settings.lambda_:g}."
+    )
+    yield (
+        f"Model: {model_name(settings.model, schema.input_kind)}, {layout.parameters:,} "
+        f"parameters{frozen}.{criteria * has_criteria(settings.as_config())}"
+    )
+    yield from _local_value_notes(setup)
+
+
+def positive_class_lines(task: Task, given: str) -> Iterator[str]:
+    if task.decision:
+        names, positive = task.schema.class_names, task.decision.positive
+        other = shlex.quote(names[1 - positive])
+        advice = "" if given else f" To choose the other class, set positive-class={other}."
+        yield f"The positive class is {names[positive]!r}.{advice}"
+
+
 def opening_warnings(setup: Setup, server: Server) -> list[str]:
     return [*setup.federation.warnings, *map(_sentence, selection_warnings(setup, server))]
 
 
 def opening_notes(setup: Setup, server: Server, loading_notes: Sequence[str]) -> list[str]:
     others = map(_sentence, (*loading_notes, *noise_notes(server)))
-    return list(dict.fromkeys([*_data_notes(setup), *others, *local_value_notes(setup)]))
+    return list(dict.fromkeys([*_data_notes(setup), *others, *_local_value_notes(setup)]))
 
 
-def local_value_notes(setup: Setup) -> Iterator[str]:
+def _local_value_notes(setup: Setup) -> Iterator[str]:
     if local := setup.model.layout.local:
         yield (
             f"Each client keeps {local:,} more values local. The shared model has those "

@@ -19,15 +19,13 @@ _MOST_STEADY_WEIGHT = 2
 
 def selection_lines(setup: Setup, server: Server) -> Iterator[str]:
     selector, pool, costs = setup.settings.selector, server.selector.pool, server.enrolment.costs
-    if server.stage(Privacy) and not server.hides_cohort:
-        selector = "clients take part in turn"
     if costs.priced:
-        yield (
-            f"Selection: {selector}. The mean price per MB is {costs.price[pool].mean():.3g} among "
-            f"the enrolled clients and {costs.price.mean():.3g} among all clients."
-        )
-    else:
-        yield f"Selection: {selector}. All clients cost the same, as no prices were given."
+        if server.stage(Privacy) and not server.hides_cohort:
+            selector = "clients take part in turn"
+        prices = f"{costs.price[pool].mean():.3g}"
+        if len(pool) < len(costs.price):
+            prices += f" among the enrolled clients and {costs.price.mean():.3g} among all clients"
+        yield f"Selection: {selector}. The mean price per MB is {prices}."
     yield from (f"Warning: {warning}." for warning in selection_warnings(setup, server))
 
 

@@ -6,20 +6,40 @@ from collections.abc import Sequence
 from fedmoo_app.base.text import counted
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
+from fedmoo_app.report.metric import label_of
+from fedmoo_app.report.words import duration_text, money_text, traffic_text
 
 _FRONT_ROWS = 8
 
 
 def plan_lines(plan: Plan | SafePlan, planned: Config) -> list[str]:
-    """`planned` has the keys that the plan set, beside the counts."""
-    keys = [f"  settings  {_pairs(planned)}"] if planned else []
-    return [*_decision(plan), *keys, *_remarks(plan)]
+    """`planned` has the keys that the plan set. The run's report lists them all."""
+    how = " ".join(filter(None, [_training(planned), _compression(planned)]))
+    return [*_decision(plan), *[f"  method   {how}"] * bool(how), *_remarks(plan)]
 
 
 def plan_table(plan: Plan | SafePlan) -> str:
-    front = ["", *_front(plan)] if isinstance(plan, Plan) else []
+    details = [f"  basis    {_basis(plan)}", "", *_front(plan)] if isinstance(plan, Plan) else []
     command = ["", "Run it:", f"fedmoo run {_pairs(plan.chosen.settings)}"]
-    return "\n".join([*_decision(plan), *front, *_remarks(plan), *command])
+    return "\n".join([*_decision(plan), *details, *_remarks(plan), *command])
+
+
+def _training(planned: Config) -> str:
+    steps, epochs = (int(planned.get(key, 0)) for key in ("local-steps", "local-epochs"))
+    length = counted(steps, "step") if steps else counted(epochs, "epoch") if epochs else ""
+    parts = [
+        length and f"for {length}",
+        "batch-size" in planned and f"on batches of {planned['batch-size']}",
+        "learning-rate" in planned and f"at a learning rate of {planned['learning-rate']}",
+    ]
+    told = " ".join(part for part in parts if part)
+    return told and f"A client trains {told}."
+
+
+def _compression(planned: Config) -> str:
+    kinds = {"codec": "updates", "downlink-codec": "models"}
+    coded = [kind for key, kind in kinds.items() if planned.get(key, "float32") != "float32"]
+    return f"{' and '.join(coded).capitalize()} are sent compressed." if coded else ""
 
 
 def _pairs(config: Config) -> str:
@@ -46,30 +66,40 @@ def _front(plan: Plan) -> list[str]:
 
 
 def _decision(plan: Plan | SafePlan) -> list[str]:
-    megabytes = _megabytes(plan.chosen.megabytes)
+    lines = [f"Plan: {plan.reason}", f"  cost     {_cost(plan)}"]
     if isinstance(plan, SafePlan):
-        return [f"Plan: {plan.reason}", f"  cost      {megabytes} MB"]
-    chosen, inputs = plan.chosen, plan.inputs
-    share = f"{_percent(chosen.cost_percent)} of full participation's traffic"
-    cost = f"{megabytes} MB over {counted(inputs.rounds, 'round')}; training takes {share}"
-    if plan.scope == "all":
-        cost = (
-            f"{megabytes} MB, {share} in {inputs.rounds} rounds; spend {chosen.spend:,.2f}, "
-            f"modelled time {chosen.modelled_seconds:,.0f} s"
-        )
-    lines = [
-        f"Plan: {plan.reason}",
-        f"  cost      {cost}",
-        f"  {plan.metric:<8}  {_spread(chosen.predicted_accuracy, chosen.accuracy_interval)} "
-        f"predicted, {_kept(chosen)} {_of(plan)}",
-        f"  basis     {_basis(plan)}",
-    ]
+        return lines
+    chosen = plan.chosen
+    lines.append(
+        f"  score    The predicted {label_of(plan.metric)} is "
+        f"{_spread(chosen.predicted_accuracy, chosen.accuracy_interval)}, which is "
+        f"{chosen.accuracy_kept:.1%} {_of(plan)}."
+    )
     if pilot := plan.pilot:
         lines.append(
-            f"  pilot     {len(pilot.runs)} runs, for {pilot.cost_percent:.2f}% of "
+            f"  pilot    {len(pilot.runs)} runs, for {pilot.cost_percent:.2f}% of "
             "the cost of full participation"
         )
     return lines
+
+
+def _cost(plan: Plan | SafePlan) -> str:
+    chosen = plan.chosen
+    text = f"The run sends about {traffic_text(chosen.megabytes)}"
+    if isinstance(plan, Plan):
+        share, rounds = _percent(chosen.cost_percent), counted(plan.inputs.rounds, "round")
+        text += (
+            f", or {share} of what all clients would send uncompressed in {rounds}"
+            if plan.scope == "all"
+            else f" in {rounds}, and its training {share} of what all clients would send"
+        )
+    # Without the user's own prices and speeds, these would rest on arbitrary defaults.
+    given = {key for key, value in chosen.settings.items() if value}
+    if chosen.spend is not None and given & {"client-costs", "budget-spend"}:
+        text += f". That costs {money_text(chosen.spend)}"
+    if chosen.modelled_seconds is not None and given & {"client-costs", "budget-seconds"}:
+        text += f". The modelled time is {duration_text(chosen.modelled_seconds)}"
+    return f"{text}."
 
 
 def _basis(plan: Plan) -> str:
