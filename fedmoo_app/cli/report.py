@@ -27,7 +27,8 @@ def report(
         Path, typer.Option(help="The page to write: HTML, or Markdown if it ends in .md.")
     ] = Path("report.html"),
     figures: Annotated[
-        Path | None, typer.Option(help="A folder for charts as PNG and PDF, and tables as CSV.")
+        Path | None,
+        typer.Option(help="A folder for charts as PNG and PDF, and tables as CSV and LaTeX."),
     ] = None,
     overwrite: Annotated[
         bool,

@@ -1,5 +1,6 @@
 """`fedmoo sweep` and `fedmoo table`."""
 
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -31,23 +32,28 @@ def sweep(
     from fedmoo_app.base.log import print_now
     from fedmoo_app.launch.ray_pool import train_on_ray
     from fedmoo_app.runs.sweeps.sweep import run_sweep
-    from fedmoo_app.runs.sweeps.sweep_file import read_sweep
+    from fedmoo_app.runs.sweeps.sweep_file import read_methods, read_sweep
 
-    points = read_sweep(file, parse_pairs(pairs))
+    overrides = parse_pairs(pairs)
+    points, methods = read_sweep(file, overrides), read_methods(file, overrides)
     output = (output or Path("results") / f"{file.stem}.jsonl").absolute()
-    if failures := run_sweep(points, output, print_now, partial(train_on_ray, cores=cores)):
+    train = partial(train_on_ray, cores=cores)
+    if failures := run_sweep(points, output, print_now, train, methods=methods):
         raise FedmooError(f"{failures} of {len(points)} points failed; the rest are in {output}.")
     if len(points) <= _MOST_POINTS_PRINTED:
         print_now("")
         table(output, min_accuracy)
     print_now(f"\nAll points are in {output}.")
+    if methods:
+        command = shlex.join(["fedmoo", "report", str(output), "--figures", "figures"])
+        print_now(f"For the table of methods as LaTeX and CSV, run: {command}")
 
 
 def table(
     file: Annotated[Path, typer.Argument(metavar="POINTS.jsonl", show_default=False)],
     min_accuracy: MinAccuracy = None,
 ) -> None:
-    """Print a sweep's results over seeds, and its lambda fronts."""
+    """Print a sweep's results over seeds, its methods compared, and its lambda fronts."""
     from fedmoo_app.records.point_log import read_log
     from fedmoo_app.report.render.markdown import as_markdown
     from fedmoo_app.report.seeds import with_defaults

@@ -68,6 +68,8 @@ class DesignPoint(_Measured, Results):
     curve: tuple[CurveEntry, ...] = ()
     # What a plan set in place of `settings`.
     planned_settings: dict[str, Any] = Field(default_factory=dict)
+    # The named methods that it is a run of, each with its place among those of the sweep file.
+    methods: dict[str, NonNegativeInt] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

@@ -196,29 +196,64 @@ def mean_curve(seeds: Sequence[Curve], name: str) -> Curve | None:
 
 
 def score_chart(curves: Sequence[Curve], metric: Metric, y_label: str, caption: str) -> Chart:
-    """The first ten curves are named, and the others are grey."""
-    named, others = curves[:MOST_NAMED], curves[MOST_NAMED:]
+    """Against rounds, and against bytes."""
 
     def draw(figure: Figure) -> None:
         by_round, by_bytes = panels(figure, 2, sharey=True)
-        for axes, x_of in ((by_round, "rounds"), (by_bytes, "megabytes")):
-            for curve in others:
-                line(axes, getattr(curve, x_of), curve.scores, GREY, linewidth=0.6, marker="")
-            entries = []
-            for curve, colour in zip(named, COLOURS, strict=False):
-                x = getattr(curve, x_of)
-                if curve.band:
-                    _shade(axes, x, *curve.band, colour, alpha=0.15)
-                entries.append((line(axes, x, curve.scores, colour), curve.name))
+        _draw_curves(by_round, curves, "rounds")
+        entries = _draw_curves(by_bytes, curves, "megabytes")
         score_axis(by_round, y_label, metric)
         if is_narrow(figure):
             by_bytes.set_ylabel(by_round.get_ylabel())
         rounds_axis(by_round)
-        totals = [curve.megabytes[-1] for curve in curves]
-        traffic_axis(by_bytes, may_be_log=max(totals) > 5 * min(totals))
+        traffic_axis(by_bytes, may_be_log=_differ_in_traffic(curves))
         legend(figure, entries)
 
     return Chart(metric.stem, caption, draw, 3)
+
+
+def traffic_chart(
+    curves: Sequence[Curve], metric: Metric, y_label: str, caption: str, budget: float = 0
+) -> Chart:
+    """Against bytes alone. `budget` is in megabytes, and is drawn if a curve comes near it."""
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        entries = _draw_curves(axes, curves, "megabytes") * (len(curves) > 1)
+        if 0 < budget < 2 * max(curve.megabytes[-1] for curve in curves):
+            axes.axvline(budget, color="#666666", linestyle="--", linewidth=1)
+            place = axes.get_xaxis_transform()
+            style: dict[str, Any] = {
+                "textcoords": "offset points",
+                "ha": "right",
+                "color": "#666666",
+            }
+            axes.annotate("budget", (budget, 0), (-4, 5), xycoords=place, **style)
+        score_axis(axes, y_label, metric)
+        traffic_axis(axes, may_be_log=_differ_in_traffic(curves))
+        if axes.get_xscale() == "linear":
+            axes.set_xlim(left=0)
+        legend(figure, entries)
+
+    return Chart("score-by-traffic", caption, draw, 2.6)
+
+
+def _draw_curves(axes: Axes, curves: Sequence[Curve], x_of: str) -> list[tuple[Any, str]]:
+    """The first ten are named in the legend's entries, and the others are grey."""
+    for curve in curves[MOST_NAMED:]:
+        line(axes, getattr(curve, x_of), curve.scores, GREY, linewidth=0.6, marker="")
+    entries: list[tuple[Any, str]] = []
+    for curve, colour in zip(curves, COLOURS, strict=False):
+        x = getattr(curve, x_of)
+        if curve.band:
+            _shade(axes, x, *curve.band, colour, alpha=0.15)
+        entries.append((line(axes, x, curve.scores, colour), curve.name))
+    return entries
+
+
+def _differ_in_traffic(curves: Sequence[Curve]) -> bool:
+    totals = [curve.megabytes[-1] for curve in curves]
+    return bool(max(totals) > 5 * min(totals))
 
 
 def clients_chart(measures: Mapping[str, ByClient], metric: Metric, caption: str) -> Chart:

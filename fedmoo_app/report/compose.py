@@ -11,6 +11,7 @@ from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
 from fedmoo_app.report.disclosure import privacy_sections
 from fedmoo_app.report.fronts import constraint_front_parts, constraint_sections, lambda_parts
+from fedmoo_app.report.methods import method_sections
 from fedmoo_app.report.metric import by_metric
 from fedmoo_app.report.opening import opening_section, remark_sections, result_sections
 from fedmoo_app.report.page import Page, Section
@@ -48,7 +49,11 @@ def compose(
         [replace(run, summary=run.summary and run.summary.as_used()) for run in given]
     )
     settings = [*repeated, *(each for sweep in swept for each in of_sweep(sweep))]
-    sections = [opening_section(settings)] if settings else []
+    sections = []
+    if settings:
+        chart = runs.opening_chart(repeated) if given else sweeps.opening_chart(swept[0])
+        sections.append(opening_section(settings, chart))
+    sections += [section for sweep in swept for section in method_sections(sweep.points)]
     sections += [*result_sections(settings), *remark_sections(settings)]
     if given[1:]:
         sections += _comparisons(given, repeated)

@@ -13,6 +13,7 @@ from fedmoo_app.base.text import plain
 from fedmoo_app.report.charts import rendered
 from fedmoo_app.report.page import Cell, Chart, Page, Score, Spread, Table
 from fedmoo_app.report.render.html import as_html
+from fedmoo_app.report.render.latex import as_latex
 from fedmoo_app.report.render.markdown import as_markdown
 
 # How every report begins, so that only a report is ever replaced.
@@ -39,13 +40,17 @@ def _save_report(text: str, path: Path) -> None:
 
 
 def save_figures(page: Page, folder: Path, overwrite: bool = False) -> list[Path]:
-    """Each chart as PNG and PDF, and each table as CSV; none if someone's file is in the way."""
+    """Each chart as PNG and PDF, each table as CSV, and a table for a paper as LaTeX too.
+
+    Nothing is saved if someone's file is in the way.
+    """
     contents, seen = {}, Counter[tuple[type, str]]()
     for part in (part for section in page.sections for part in section.parts):
         if isinstance(part, Chart):
             files = dict(zip(("png", "pdf"), rendered(part, "png", "pdf"), strict=True))
         elif isinstance(part, Table) and part.rows:
             files = {"csv": _as_csv(_deviations_apart(part).without_empty_columns())}
+            files |= {"tex": as_latex(part).encode()} if part.for_paper else {}
         else:
             continue
         seen[type(part), part.name] += 1
@@ -61,12 +66,15 @@ def save_figures(page: Page, folder: Path, overwrite: bool = False) -> list[Path
 
 
 def _deviations_apart(table: Table) -> Table:
-    """A spreadsheet needs a mean and its standard deviation in two columns."""
+    """A spreadsheet needs a mean and its standard deviation, or an interval's ends, in columns."""
     columns: dict[str, Sequence[Cell]] = {}
     for heading, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
         columns[heading] = [each.mean if isinstance(each, Spread) else each for each in cells]
         if any(isinstance(each, Spread) for each in cells):
-            columns[f"{heading} SD"] = [each and each.deviation for each in cells]
+            columns[f"{heading} SD"] = [getattr(each, "deviation", None) for each in cells]
+        if any(intervals := [each.interval if isinstance(each, Score) else None for each in cells]):
+            for end, name in enumerate(("low", "high")):
+                columns[f"{heading} {name}"] = [each[end] if each else None for each in intervals]
     rows = list(zip(*columns.values(), strict=True))
     return Table(table.name, table.title, dict.fromkeys(columns, ""), rows)
 

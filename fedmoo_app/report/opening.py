@@ -1,4 +1,4 @@
-"""The opening of a report: its warnings, and the answers to four questions about the run."""
+"""The opening of a report: its chart, its warnings, and the answers to four questions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -7,21 +7,21 @@ from fedmoo_app.base.text import counted
 from fedmoo_app.records.results import STOPS
 from fedmoo_app.report.baselines import difference, gain_parts, gain_sentences
 from fedmoo_app.report.disclosure import disclosure_parts, disclosure_sentences
-from fedmoo_app.report.page import Notice, Paragraph, Part, Section, Topic
+from fedmoo_app.report.page import Chart, Notice, Paragraph, Part, Section, Topic
 from fedmoo_app.report.scores import final_score, quality_sentences, score_parts
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.summary import skipped_sentences
-from fedmoo_app.report.words import amount, duration_text, joined, paragraphs, traffic_text
+from fedmoo_app.report.words import duration_text, joined, money_text, paragraphs, traffic_text
 
 _MOST_LEADERS, _MOST_WARNINGS = 3, 8
 
 
-def opening_section(settings: Sequence[Repeats]) -> Section:
+def opening_section(settings: Sequence[Repeats], charts: Iterable[Chart]) -> Section:
     """Where there are several settings, it describes the best one on each dataset."""
     rankings = _rankings(settings)
     told = rankings[:_MOST_LEADERS]
-    parts: list[Part] = [*_first_warnings(settings)]
+    parts: list[Part] = [*charts, *_first_warnings(settings)]
     if settings[1:]:
         parts += [Paragraph(" ".join(_choice(ranking))) for ranking in told]
         if rest := len(rankings) - len(told):
@@ -191,13 +191,13 @@ def cost_sentences(setting: Repeats) -> Iterator[str]:
         down_text, up_text = (traffic_text((each or 0) / MEGABYTE) for each in (down, up))
         yield f"Of that, {down_text} were sent to the {setting.noun}s and {up_text} to the server."
     if (spend := mean(cost.spend for cost in costs if cost.priced)) is not None:
-        shown = f"{spend:,.2f}" if spend >= 0.1 else amount(spend)
         is_drawn = str(setting.first.config.get("client-costs")).startswith("lognormal:")
         prices = "prices drawn at random" if is_drawn else f"the {setting.noun}s' own prices"
-        yield f"At {prices}, this traffic costs {shown}."
+        yield f"At {prices}, this traffic costs {money_text(spend)}."
     roster = setting.first.roster
     if summary and roster and summary.n_sc < len(roster.clients):
+        some = "All" if summary.n_ac == len(roster.clients) else f"{summary.n_ac:,} of"
         yield (
-            f"{summary.n_ac:,} of {counted(len(roster.clients), setting.noun)} were enrolled, "
+            f"{some} {counted(len(roster.clients), setting.noun)} were enrolled, "
             f"and each round selected {summary.n_sc:,} of them."
         )

@@ -3,6 +3,7 @@
 Every string is plain text, and each renderer in `render/` escapes it for its own format.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
 # In place of a number format, for scores that may be of any size.
 ANY_SIZE = "any size"
+# For traffic, which a plan may bring far below a megabyte. Programs read these columns, so they
+# have no thousands separators.
+MEGABYTES = "megabytes"
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 2000, 110, 30_000
 
 
@@ -23,6 +27,8 @@ class Score:
     value: float
     text: str
     note: str = ""
+    # The ends of an interval that a spreadsheet needs too.
+    interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -94,12 +100,14 @@ class Table:
     title: str
     columns: dict[str, str]
     rows: Sequence[Sequence[Cell]]
+    # Whether it is also saved as LaTeX.
+    for_paper: bool = False
 
     def without_empty_columns(self) -> "Table":
         used = [any(row[i] is not None for row in self.rows) for i in range(len(self.columns))]
         columns = dict(each for each, keep in zip(self.columns.items(), used, strict=True) if keep)
         rows = [[cell for cell, keep in zip(row, used, strict=True) if keep] for row in self.rows]
-        return Table(self.name, self.title, columns, rows)
+        return replace(self, columns=columns, rows=rows)
 
     def abridged(self) -> "Table":
         """As much as a browser shows with ease. The title says if that is not all."""
@@ -169,6 +177,8 @@ def _cell_format(value: float, style: str) -> str:
 
 
 def number_format(value: float, style: str) -> str:
+    if style == MEGABYTES:
+        return f".{2 - math.floor(math.log10(value))}f" if 0 < value < 1 else ".1f"
     if style != ANY_SIZE:
         return style
     if value == 0 or 0.01 <= abs(value) < 1000:

@@ -13,8 +13,19 @@ from fedmoo_app.records.plan import Plan, PlanPoint, SafePlan
 from fedmoo_app.report import charts
 from fedmoo_app.report.charts import BLUE, COLOURS, GREEN, ORANGE, RED, floats
 from fedmoo_app.report.metric import metric_of
-from fedmoo_app.report.page import Cell, Chart, Facts, Notice, Paragraph, Part, Section, Table
+from fedmoo_app.report.page import (
+    Cell,
+    Chart,
+    Facts,
+    Notice,
+    Paragraph,
+    Part,
+    Score,
+    Section,
+    Table,
+)
 from fedmoo_app.report.stored import Point
+from fedmoo_app.report.words import amount, traffic_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,8 +108,8 @@ def safe_plan_section(plan: SafePlan) -> Section:
     facts = {
         "enrolled, n_ac": f"{chosen.n_ac:,}",
         "selected, n_sc": f"{chosen.n_sc:,}",
-        "traffic": f"{chosen.megabytes:,.1f} MB",
-        "cost": f"{chosen.cost_percent:.1f}%",
+        "traffic": traffic_text(chosen.megabytes),
+        "share of full participation's traffic": f"{amount(chosen.cost_percent)}%",
     }
     parts: list[Part] = [
         Paragraph(" ".join([plan.reason, *plan.notes])),
@@ -121,8 +132,9 @@ def _outcome(plan: Plan, runs: Sequence[Point]) -> Iterator[Table]:
     ]
     megabytes = _mean([run["cost"]["total_bytes"] / MEGABYTE for run in runs])
     rows.append(["MB", chosen.megabytes, None, None, megabytes])
-    rounds = chosen.rounds or plan.inputs.rounds
-    rows.append(["rounds", rounds, None, None, _mean([run["rounds"] for run in runs])])
+    rounds = chosen.rounds or plan.inputs.rounds, statistics.fmean(run["rounds"] for run in runs)
+    planned, run = (Score(count, f"{count:,.0f}") for count in rounds)
+    rows.append(["rounds", planned, None, None, run])
     columns = {"": "", **dict.fromkeys(("predicted", "from", "to", "measured"), ",.3f")}
     yield Table("plan-outcome", "Predicted and measured", columns, rows)
 

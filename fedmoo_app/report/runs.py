@@ -1,6 +1,7 @@
 """The sections on a run's method, curves and personal models, and several runs side by side."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.text import counted
@@ -9,13 +10,27 @@ from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.charts import (
     MOST_NAMED,
     OVER_SEEDS,
+    TRAINING_LOSS,
     Curve,
     floats,
     label,
     mean_curve,
     score_chart,
+    traffic_chart,
 )
-from fedmoo_app.report.page import ANY_SIZE, Cell, Facts, Paragraph, Part, Section, Spread, Table
+from fedmoo_app.report.metric import Metric
+from fedmoo_app.report.page import (
+    ANY_SIZE,
+    MEGABYTES,
+    Cell,
+    Chart,
+    Facts,
+    Paragraph,
+    Part,
+    Section,
+    Spread,
+    Table,
+)
 from fedmoo_app.report.seeds import Repeats
 from fedmoo_app.report.settings import (
     differing_keys,
@@ -48,7 +63,7 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
         partition = f" (partition={config['partition']})" if "partition" in config else ""
         yield f"It is held by {clients}{partition}."
     yield f"The model ({config.get('model', 'unknown')}) has {summary.parameters:,} parameters."
-    if has_criteria(run):
+    if has_criteria(run.config):
         yield f"The server's criteria are {config['criteria']}, with lambda={config['lambda']}."
     yield from (f"{label}: {value}." for label, value in labelled_settings(run).items())
     is_cyclic = summary.privacy and not run.hides_cohorts
@@ -63,10 +78,14 @@ def _figures(run: Run, summary: Summary) -> Facts:
     metric = run.metric
     scores = {
         f"validation {metric.label}": metric.of(summary.validation),
-        f"worst client's test {metric.label}": summary.worst_client_accuracy,
+        f"worst client's test {run.client_metric.label}": _worst_score(run),
     }
     counts = {"enrolled, n_ac": f"{summary.n_ac:,}", "selected, n_sc": f"{summary.n_sc:,}"}
     return Facts(counts | {name: metric.text(v) for name, v in scores.items() if v is not None})
+
+
+def _worst_score(run: Run) -> float | None:
+    return worst[1] if (worst := run.worst_client()) else None
 
 
 def _all_scores(summary: Summary) -> Table:
@@ -88,10 +107,11 @@ def settings_section(run: Run) -> Section:
 def personal_sections(run: Run) -> Iterator[Section]:
     if not (run.summary and (personal := run.summary.personal)):
         return
-    metric, summary = run.metric, run.summary
+    metric, summary = run.client_metric, run.summary
+    worst = _worst_score(replace(run, summary=summary.as_used()))
     figures = {
-        f"own models' test {metric.label}": metric.of(personal),
-        f"worst own model's test {metric.label}": personal.worst_client_accuracy,
+        f"own models' test {run.metric.label}": run.metric.of(personal),
+        f"worst own model's test {metric.label}": worst,
     }
     # Under these, the shared model has untrained layers, and so no scores.
     is_whole = str(run.config.get("personalise")).strip().lower() not in ("head", "batchnorm")
@@ -144,7 +164,7 @@ def score_section(run: Run) -> Section:
         parts.append(
             Paragraph("The server has no data, so these scores combine those of the sites.")
         )
-    columns = {"round": ",", "clients": ",", "failures": ",", "MB so far": ",.2f"}
+    columns = {"round": ",", "clients": ",", "failures": ",", "MB so far": MEGABYTES}
     # The main metric may be the loss, which then has one column.
     tested = {f"test {metric.label}": metric.name, "test loss": "loss"}
     scores = ("training loss", f"validation {metric.label}", *tested)
@@ -174,17 +194,61 @@ def _curve(run: Run, split: str, name: str) -> Curve | None:
     )
 
 
-def comparison_parts(runs: Sequence[Run], settings: Sequence[Repeats]) -> Iterator[Part]:
-    """For runs of one main metric, and the same runs with their seeds taken together."""
-    metric, has_seeds = runs[0].metric, len(settings) < len(runs)
-    if has_seeds:
-        yield _over_seeds(settings)
+def _test_curves(settings: Sequence[Repeats]) -> list[Curve]:
     curves = []
     for setting in settings:
         seeds = [curve for run in setting.runs if (curve := _curve(run, "test", run.name))]
         if seeds and (mean := mean_curve(seeds, label(setting.name, 50))):
             curves.append(mean)
-    if curves:
+    return curves
+
+
+def opening_chart(settings: Sequence[Repeats]) -> Iterator[Chart]:
+    """The score against bytes, of the runs that have the first one's data and metric."""
+    run, metric = settings[0].first, settings[0].metric
+    alike = [s for s in settings if (s.metric, s.first.data_name) == (metric, run.data_name)]
+    curves, split = _test_curves(alike), "test"
+    if len(alike) == 1 and not any(len(curve.rounds) > 1 for curve in curves):
+        validation = _curve(run, "validation", run.name)
+        if validation and len(validation.rounds) > 1 and not alike[0].runs[1:]:
+            curves, split = [validation], "validation"
+        elif losses := _loss_curve(run):
+            caption = "The clients' training loss against the bytes sent so far. Too few rounds "
+            caption += "were evaluated for a curve of the score, which a lower eval-every gives."
+            yield traffic_chart([losses], Metric("loss", False), TRAINING_LOSS, caption)
+            return
+    if not curves:
+        return
+    whose = "shared model's " * bool(run.config.get("personalise"))
+    caption = (
+        f"The {whose}{split} {metric.label} on {run.data_name}, against the bytes sent so far."
+    )
+    caption += OVER_SEEDS * any(curve.band for curve in curves)
+    if run.summary and run.summary.threshold not in (None, 0.5):
+        caption += " Rounds are scored at a threshold of 0.5, unlike the final model."
+    budgets = {float(each.first.config.get("budget-mb", 0)) for each in alike}
+    budget = 0 if len(budgets) > 1 else budgets.pop()
+    yield traffic_chart(curves, metric, f"{split} {metric.label}", caption, budget)
+
+
+def _loss_curve(run: Run) -> Curve | None:
+    trained = [record for record in run.rounds if record.train_loss is not None]
+    if len(trained) < 2:
+        return None
+    return Curve(
+        run.name,
+        floats([record.round for record in trained]),
+        floats([record.bytes.total / MEGABYTE for record in trained]),
+        floats([record.train_loss for record in trained]),
+    )
+
+
+def comparison_parts(runs: Sequence[Run], settings: Sequence[Repeats]) -> Iterator[Part]:
+    """For runs of one main metric, and the same runs with their seeds taken together."""
+    metric, has_seeds = runs[0].metric, len(settings) < len(runs)
+    if has_seeds:
+        yield _over_seeds(settings)
+    if curves := _test_curves(settings):
         caption = f"Test {metric.label} against rounds, and against all bytes sent so far."
         if has_seeds:
             caption += OVER_SEEDS
@@ -201,14 +265,16 @@ def _over_seeds(settings: Sequence[Repeats]) -> Table:
         mean, deviation = (spread.mean, spread.deviation) if spread else (None, None)
         rows.append([setting.name, len(setting.runs), mean, deviation, setting.megabytes])
     columns = {"runs": "", "seeds": ",", f"test {metric.label}": metric.style}
-    columns |= {"SD": metric.style, "MB": ",.1f"}
+    columns |= {"SD": metric.style, "MB": MEGABYTES}
     return Table("seeds", "Means and standard deviations over seeds", columns, rows)
 
 
 def _each_run(runs: Sequence[Run]) -> Table:
     metric, keys = runs[0].metric, differing_keys(runs)
-    columns = {"run": "", "ended by": "", "rounds": ",", "n_ac": ",", "n_sc": ",", "MB": ",.1f"}
-    scores = (f"test {metric.label}", f"validation {metric.label}", "worst client")
+    columns = {"run": "", "ended by": "", "rounds": ",", "n_ac": ",", "n_sc": ",", "MB": MEGABYTES}
+    own = runs[0].client_metric
+    worst = "worst client" if own == metric else f"worst client's {own.label}"
+    scores = (f"test {metric.label}", f"validation {metric.label}", worst)
     columns |= dict.fromkeys(scores, metric.style)
     rows: list[list[Cell]] = []
     for run in runs:
@@ -221,7 +287,7 @@ def _each_run(runs: Sequence[Run]) -> Table:
                 each.cost.total_bytes / MEGABYTE,
                 metric.of(each.test),
                 metric.of(each.validation),
-                each.worst_client_accuracy,
+                _worst_score(run),
                 *map(shown_settings(run).get, keys),
             ]
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.keys import AUTO
 from fedmoo_app.records.results import STOPS, Evidence
 from fedmoo_app.records.run_folder import Summary
 from fedmoo_app.report.metric import Interval, Metric, metric_of
@@ -33,6 +34,14 @@ class Group:
     def is_priced(self) -> bool:
         return any(self.values("cost", "priced"))
 
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.points for name in each.get("methods", ())))
+
+    @property
+    def megabytes(self) -> float:
+        return (self.mean("cost", "total_bytes") or 0) / MEGABYTE
+
     def values(self, *path: str) -> list[float]:
         """The number at `path` in each point that has one."""
         found = []
@@ -56,7 +65,11 @@ def completed(configs: Sequence[Point], defaults: Point) -> list[dict[str, Any]]
 
 
 def with_defaults(points: Sequence[Point], defaults: Point) -> list[Point]:
+    """A key that a plan set becomes `auto`, since its stored default went unused."""
     settings = completed([point["settings"] for point in points], defaults)
+    for point, own in zip(points, settings, strict=True):
+        planned = own.keys() & point.get("planned_settings", ()) & defaults.keys()
+        own |= {key: AUTO for key in planned if own[key] == defaults[key]}
     return [{**point, "settings": own} for point, own in zip(points, settings, strict=True)]
 
 
@@ -93,7 +106,7 @@ def score_paths(groups: list[Group]) -> dict[str, tuple[str, ...]]:
     metric = groups[0].metric
     tested = metric.with_others(point.get("test") or {} for g in groups for point in g.points)
     constrained = (spec for group in groups for spec in group.points[0].get("constraints") or {})
-    return {
+    paths = {
         **{f"test {label}": ("test", name) for label, name in tested.items()},
         "worst client": ("worst_client_accuracy",),
         f"validation {metric.label}": ("validation", metric.name),
@@ -101,6 +114,17 @@ def score_paths(groups: list[Group]) -> dict[str, tuple[str, ...]]:
         f"personal {metric.label}": ("personal", metric.name),
         **{f"test {spec}": ("constraints", spec, "test") for spec in constrained},
     }
+    points = [point for group in groups for point in group.points]
+    has_few_scorers = any((n := scorers_of(p)) and n < max(2, p["n_ac"] / 2) for p in points)
+    if has_few_scorers or metric.for_clients(p.get("test") or {} for p in points) != metric:
+        del paths["worst client"], paths["worst validation"]
+    return paths
+
+
+def scorers_of(point: Point) -> int | None:
+    """How many clients scored the model, if that is fewer than all the enrolled ones."""
+    count = (point["settings"] | point.get("planned_settings", {})).get("eval-clients")
+    return count if isinstance(count, int) and count < point.get("n_ac", 0) else None
 
 
 def naming_keys(groups: list[Group], is_part: bool) -> list[str]:
@@ -219,7 +243,7 @@ def of_sweep(sweep: Sweep) -> list[Repeats]:
                 for each in stored
             ]
             own = spelled_out(shown_settings(runs[0]), keys)
-            names = [dataset[0] if len(datasets) > 1 else "", own]
+            names = [dataset[0] if len(datasets) > 1 else "", *group.methods, own]
             found.append(Repeats(", ".join(filter(None, names)) or sweep.name, runs))
     return found
 

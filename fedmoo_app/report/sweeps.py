@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fedmoo_app.base.cost import MEGABYTE
@@ -17,6 +17,7 @@ from fedmoo_app.report.charts import (
     floats,
     mean_curve,
     score_chart,
+    traffic_chart,
 )
 from fedmoo_app.report.fronts import (
     constraint_front_parts,
@@ -25,8 +26,19 @@ from fedmoo_app.report.fronts import (
     lambda_table,
     largest_lambda_sentence,
 )
+from fedmoo_app.report.methods import comparisons, method_sections
 from fedmoo_app.report.metric import ACCURACY, Metric, by_metric, metric_of
-from fedmoo_app.report.page import Cell, Chart, Page, Paragraph, Part, Section, Spread, Table
+from fedmoo_app.report.page import (
+    MEGABYTES,
+    Cell,
+    Chart,
+    Page,
+    Paragraph,
+    Part,
+    Section,
+    Spread,
+    Table,
+)
 from fedmoo_app.report.plans import Forecast, forecast_parts
 from fedmoo_app.report.seeds import (
     Group,
@@ -57,7 +69,30 @@ def sweep_sections(sweep: Sweep, forecasts: Sequence[Forecast]) -> Iterator[Sect
         yield Section("Predicted against actual loss", parts)
 
 
-def sweep_tables(points: Iterable[Point], min_accuracy: float | None = None) -> Page:
+def opening_chart(sweep: Sweep) -> Iterator[Chart]:
+    """Each method's chosen setting on the first problem, or else the first dataset's settings."""
+    if compared := next(comparisons(sweep.points), None):
+        metric, (problem, choices) = compared.metric, next(iter(compared.choices.items()))
+        named = [(each.method, each.best) for each in choices if each.best]
+        where = spelled_out(dict(zip(compared.keys, problem, strict=True)), compared.keys)
+        what = f"each method's best setting{where and f' with {where}'}"
+    else:
+        metric, points = next(iter(by_metric(sweep.points, metric_of).items()))
+        dataset = min(point["dataset"] for point in points)
+        groups = group_seeds(point for point in points if point["dataset"] == dataset)
+        keys, what = varying_keys([group.settings for group in groups]), f"the runs on {dataset}"
+        if len(groups) > MOST_NAMED:
+            groups.sort(key=lambda group: metric.badness(group.mean("validation", metric.name)))
+            which = "best" if any(group.values("validation") for group in groups) else "first"
+            what = f"the {MOST_NAMED} {which} settings on {dataset}"
+        named = [(spelled_out(group.settings, keys), group) for group in groups[:MOST_NAMED]]
+    if curves := [curve for name, group in named if (curve := _mean_curve(group, name))]:
+        caption = f"The test {metric.label} of {what}, against the bytes sent so far."
+        caption += OVER_SEEDS * any(curve.band for curve in curves)
+        yield traffic_chart(curves, metric, f"test {metric.label}", caption)
+
+
+def sweep_tables(points: Sequence[Point], min_accuracy: float | None = None) -> Page:
     """What `fedmoo table` prints. `min_accuracy` is the worst score that a lambda may have."""
     split, sections = by_metric(points, metric_of), []
     for metric, own in split.items():
@@ -65,7 +100,7 @@ def sweep_tables(points: Iterable[Point], min_accuracy: float | None = None) -> 
         parts = _tables(groups, naming_keys(groups, len(split) > 1), min_accuracy)
         title = f"Main metric: {metric.label}" if len(split) > 1 else ""
         sections.append(Section(title, list(parts), folded=False))
-    return Page("", sections)
+    return Page("", [*sections, *method_sections(points)])
 
 
 def _tables(groups: list[Group], keys: list[str], min_accuracy: float | None) -> Iterator[Part]:
@@ -92,7 +127,7 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
     count = Paragraph(
         f"The sweep has {counted(len(points), 'run')} of {counted(len(groups), 'setting')}."
     )
-    finals = [_finals(by_dataset, metric)] if len(set(map(_megabytes, groups))) > 1 else []
+    finals = [_finals(by_dataset, metric)] if len({g.megabytes for g in groups}) > 1 else []
     results = _results(groups, keys, "Means and standard deviations over seeds")
     yield Section(f"Results of {name}{which}", [count, results, *finals], folded=False)
     for title, parts in (
@@ -107,26 +142,23 @@ def _sections(name: str, points: list[Point], metric: Metric, is_part: bool) -> 
 
 def _results(groups: list[Group], keys: list[str], title: str = "") -> Table:
     paths = score_paths(groups)
-    columns = dict.fromkeys(keys, "") | {"seeds": "d"}
+    columns = dict.fromkeys(["method", *keys], "") | {"seeds": "d"}
     columns |= dict.fromkeys(paths, groups[0].metric.style)
     # Without thousands separators, since programs read the printed table.
-    columns |= {"rounds": ".0f", "MB": ".1f", "spend": ".1f"}
+    columns |= {"rounds": ".0f", "MB": MEGABYTES, "spend": ".2f"}
     is_priced = any(group.is_priced for group in groups)
     rows: list[list[Cell]] = [
         [
+            ", ".join(group.methods) or None,
             *(spelled(group.settings[key]) for key in keys),
             len(group.points),
             *(Spread.of(group.values(*path)) for path in paths.values()),
-            *(group.mean("rounds"), _megabytes(group)),
+            *(group.mean("rounds"), group.megabytes),
             Spread.of(group.values("cost", "spend")) if is_priced else None,
         ]
         for group in groups
     ]
     return Table("results", title, columns, rows)
-
-
-def _megabytes(group: Group) -> float:
-    return (group.mean("cost", "total_bytes") or 0) / MEGABYTE
 
 
 def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
@@ -141,7 +173,7 @@ def _finals(by_dataset: Mapping[str, list[Group]], metric: Metric) -> Chart:
             lap, place = divmod(number, len(COLOURS))
             scores = [Spread.of(group.values("test", metric.name)) for group in own]
             marks = axes.errorbar(
-                [_megabytes(group) for group in own],
+                [group.megabytes for group in own],
                 floats([each.mean if each else None for each in scores]),
                 [(each.deviation or 0) if each else 0 for each in scores],
                 fmt="os^v"[lap % 4],
@@ -213,7 +245,7 @@ def _client_charts(groups: list[Group], keys: list[str], metric: Metric) -> Iter
         )
     for group, measures in listed[:_MOST_CLIENT_CHARTS]:
         caption = f"The scores of each client, with {_first_run_name(group, keys)}."
-        yield clients_chart(measures, metric, caption)
+        yield clients_chart(measures, _client_metric(group), caption)
 
 
 def _client_tables(group: Group, keys: list[str]) -> Iterator[Table]:
@@ -227,11 +259,15 @@ def _client_tables(group: Group, keys: list[str]) -> Iterator[Table]:
             yield Table("clients", title, columns, rows)
 
 
+def _client_metric(group: Group) -> Metric:
+    return group.metric.for_clients(point.get("test") or {} for point in group.points)
+
+
 def _client_scores(group: Group) -> dict[str, dict[str, dict[int, float]]]:
     """The validation scores of the lowest seed, by measure, client and round."""
     point = min(group.points, key=lambda point: point["seed"])
     measures: dict[str, dict[str, dict[int, float]]] = {}
-    for title, score in group.metric.with_others().items():
+    for title, score in _client_metric(group).with_others().items():
         for entry in point.get("curve", ()):
             for name, scores in (entry.get("clients") or {}).items():
                 if scores.get(score) is not None:

@@ -200,5 +200,5 @@ def test_a_plan_without_predictions_shows_its_counts_and_reason(tmp_path):
     plan = {"format": 2, "chosen": chosen, "dataset": "<i>houses", "reason": "No evidence."}
     plan |= {"warnings": ["Careful."], "notes": ["A note."]}
     page, drawn = shown(tmp_path, write(tmp_path / "plan.json", [plan]))
-    texts = ("<h1>Plan for &lt;i&gt;houses", "<dd>20<", "<dd>5<", "1,234.5 MB", "Careful.")
+    texts = ("<h1>Plan for &lt;i&gt;houses", "<dd>20<", "<dd>5<", "1.2 GB", "Careful.")
     assert all(text in page for text in texts) and "No evidence. A note." in page and not drawn

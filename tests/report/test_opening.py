@@ -81,9 +81,10 @@ def rows(page, name):
     return [list(map(cell_text, row, table.columns.values())) for row in table.rows]
 
 
-def test_warnings_and_answers_come_first_and_the_method_is_folded(tmp_path):
+def test_a_chart_warnings_and_answers_come_first_and_the_method_is_folded(tmp_path):
     page = page_of(copied(tmp_path / "run", warnings=["The sites disagree."]))
-    warning, *rest = page.sections[0].parts
+    chart, warning, *rest = page.sections[0].parts
+    assert chart.name == "score-by-traffic"
     assert warning == Notice("The sites disagree.")
     assert list(map(type, rest)) == [Topic] * 4
     unfolded = [section.title for section in page.sections if not section.folded]
@@ -240,10 +241,10 @@ def test_sites_that_sent_single_outputs_and_gaps_are_told_so(tmp_path):
 
 def test_runs_on_other_sites_are_not_ranked_against_each_other(tmp_path):
     runs = [copied(tmp_path / name, "sites") for name in "ab"]
-    assert "Of 2 settings on sites east" in page_of(*runs).sections[0].parts[0].text
+    assert "Of 2 settings on sites east" in page_of(*runs).sections[0].parts[1].text
     clients = json.loads((runs[1] / "clients.json").read_text())["clients"]
     edit(runs[1] / "clients.json", clients=[clients[0] | {"name": "alps"}])
-    assert page_of(*runs).sections[0].parts[1] == Paragraph(
+    assert page_of(*runs).sections[0].parts[2] == Paragraph(
         "On sites alps, the answers are about “b”."
     )
 
@@ -330,7 +331,7 @@ def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
 
     failed = seed(2, 0.0, stop_reason="diverged", test=None, validation=None)
     page = page_of(seed(0, 0.7), seed(1, 0.9), seed(0, 0.6, 0.5), seed(1, 0.6, 0.5), failed)
-    warning, choice, quality, *_ = page.sections[0].parts
+    _, warning, choice, quality, *_ = page.sections[0].parts
     assert warning.text.startswith("0.1-2: The run diverged")
     assert "the highest validation accuracy: “lambda=0.1”" in choice.text
     assert (
@@ -340,7 +341,7 @@ def test_seeds_are_a_mean_with_a_spread_and_a_failed_one_is_named(tmp_path):
         ["lambda=0.1", "2", "0.8000", "0.1414"],
         ["lambda=0.5", "2", "0.6000", "0.0000"],
     ]
-    parts(page, Chart)[0].draw(figure := Figure())
+    parts(page, Chart)[1].draw(figure := Figure())
     axes = figure.axes[0]
     assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([0.8, 0.6, 0.0])
     assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == 0.9
@@ -351,7 +352,7 @@ def test_one_seed_twice_is_not_two_seeds(tmp_path):
 
 
 def test_a_sweep_opens_with_its_best_setting():
-    choice, quality, *_ = page_of(STORED / "points.jsonl").sections[0].parts
+    _, choice, quality, *_ = page_of(STORED / "points.jsonl").sections[0].parts
     assert "the answers are about" in choice.text and "seeds" in quality.paragraphs[0]
 
 

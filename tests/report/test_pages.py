@@ -65,7 +65,8 @@ def test_a_run_gets_a_page_in_which_names_are_plain_text(named):
     assert f">{stored(named, 'summary.json')['test']['accuracy']:.4f}</td>" in page
     assert "&lt;b&gt;R&amp;D" in page and "Run &lt;i&gt;run" in page
     assert not re.search(r"<b>|<i>|<script|https?:", page)
-    _, clients, selection, mix, front = chart_texts(page)
+    opening, _, clients, selection, mix, front = chart_texts(page)
+    assert {"traffic (MB)", "test accuracy"} <= opening and "round" not in opening
     assert set(NAMES) <= clients & selection & mix
     assert {"measured", "predicted front"} <= front
 
@@ -114,7 +115,7 @@ def test_a_browser_shows_every_chart_within_the_screen_and_requests_nothing(name
     ]
     output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=600)
     seen = json.loads(re.search(r"<body>(.*)</body>", output, re.DOTALL)[1])
-    assert [frame.pop("legible") for frame in seen] == [5, 5, 5, 0]
+    assert [frame.pop("legible") for frame in seen] == [6, 6, 6, 1]
     assert seen == [{"links": ["data:"], "markup": 0, "overflows": False}] * 4
 
 
@@ -160,7 +161,7 @@ def test_runs_side_by_side_show_what_differs_and_their_lambda_front(named, tmp_p
     assert column(tables["runs"], "lambda") == [0.1, 0.7] and "seed" not in tables["runs"].columns
     assert column(tables["lambda-front"], "status") == ["on the front", "dominated"]
     report([named, other], tmp_path / "report.html")
-    assert {"λ=0.1", "λ=0.7"} <= chart_texts((tmp_path / "report.html").read_text("utf-8"))[1]
+    assert {"λ=0.1", "λ=0.7"} <= chart_texts((tmp_path / "report.html").read_text("utf-8"))[2]
 
 
 def test_a_plan_is_overlaid_only_with_runs_that_answer_it(named, tmp_path):
@@ -181,7 +182,11 @@ def test_a_sweep_over_counts_is_compared_with_the_surrogate(tmp_path):
     assert np.corrcoef([each[-2:] for each in forecasts], rowvar=False)[0, 1] > 0.5
     report([tmp_path / "usps.jsonl"], tmp_path / "report.html")
     assert "predicted test loss" in chart_texts((tmp_path / "report.html").read_text("utf-8"))[-1]
-    assert set(parts(Chart, tmp_path / "usps.jsonl")) == {"final-accuracy", "accuracy"}
+    assert set(parts(Chart, tmp_path / "usps.jsonl")) == {
+        "score-by-traffic",
+        "final-accuracy",
+        "accuracy",
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The three renderers of a page: HTML, Markdown and the terminal."""
+"""The renderers of a page as HTML, Markdown or terminal text, and of a table as LaTeX."""
