@@ -156,8 +156,9 @@ def on_sites(dataset, programs, is_disturbed):
         lines = stack.enter_context((scratch / "log").open())
         while (text := lines.read()) or run.poll() is None:
             print(text, end="", flush=True)
-            for number in re.findall(r"round +(\d+)/", text):
-                if event := events.pop(int(number), None):
+            record = scratch / "run" / "rounds.jsonl"
+            for number in range(1, record.read_bytes().count(b"\n") + 1) if record.exists() else ():
+                if event := events.pop(number, None):
                     print(f"-- {event[1]} {event[0]}")
                     befall(event[0], units[event[1]], network, SITES[event[1]])
             for unit in units.values():

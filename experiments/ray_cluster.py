@@ -79,7 +79,7 @@ def job_survives(folder: Path, second: subprocess.Popen[str]) -> None:
         rest = run.stdout.read()
     assert run.returncode == 0 and "again on another" in rest, rest
     found = json.loads((folder / "run" / "summary.json").read_text())["weights_sha256"]
-    assert found == fedmoo_app.run(JOB, log=silent)["weights_sha256"]
+    assert found == fedmoo_app.run(JOB, engine="local", log=silent)["weights_sha256"]
     print("The job lost a node, and ended with the local engine's weights.")
 
 

@@ -265,6 +265,8 @@ def run_config(
 def closest_key(name: object) -> str:
     """The key that a misspelt one most likely means, or nothing."""
     spelt, keys = key_name(str(name).lower()), all_keys()
+    if meant := [key.name for key in keys.values() if spelt in key.guesses]:
+        return meant[0]
     alike = difflib.get_close_matches(spelt, keys, n=1, cutoff=_LEAST_LIKENESS)
     # Such as `epochs`; and `rounds` seldom means those of the warm-up.
     containing = [k for k in keys if f"-{spelt}-" in f"-{k}-" and k != "warmup-rounds"]
@@ -276,14 +278,17 @@ def _unknown_key(name: str, value: object, keys: Mapping[str, Key]) -> FedmooErr
     if not (guess := closest_key(name)):
         hint = f"Example: num-server-rounds=100. The keys are {', '.join(keys)}"
         return FedmooError(f"{name}={value}: unknown key. {hint}")
+    hint = f"Did you mean {guess}? Example: {example_of(guess, value)}"
+    return FedmooError(f"{name}={value}: unknown key. {hint}")
+
+
+def example_of(name: str, value: object) -> str:
+    """KEY=VALUE, with the key's default if it does not take `value`."""
     try:
-        parse_settings({guess: value})
-        example = value
+        parse_settings({name: value})
     except FedmooError:
-        example = str(keys[guess].default).lower()
-    return FedmooError(
-        f"{name}={value}: unknown key. Did you mean {guess}? Example: {guess}={example}"
-    )
+        value = str(all_keys()[name].default).lower()
+    return f"{name}={value}"
 
 
 def _invalid_value(

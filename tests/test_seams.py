@@ -63,8 +63,8 @@ def test_a_tasks_own_metric_merges_stops_the_run_and_is_stored(
     config = {**small, "n-ac": 8, "eval-every": 1, "learning-rate": 0.002, "num-server-rounds": 40}
     run = on_grid(make_grid(2), {**config, "target-accuracy": 0.8})
     summary = run.summary
-    assert f"validation top_two {summary['validation']['top_two']:.4f}" in run.log
-    assert f"  test     top_two {summary['test']['top_two']:.4f}, accuracy" in run.log
+    assert f"test top_two {summary['test']['top_two']:.4f}" in run.log
+    assert f"  test     The top_two is {summary['test']['top_two']:.4f}" in run.log
     assert summary["stop_reason"] == "target"
     assert summary["validation"]["accuracy"] < 0.8 <= summary["validation"]["top_two"]
     own = [client["test"]["top_two"] for client in summary["clients"].values()]

@@ -58,7 +58,7 @@ def test_counts_must_be_in_order(n_sc, n_ac, clients):
         ("rounds", 7, "Did you mean num-server-rounds? Example: num-server-rounds=7"),
         ("dp-epsilon", 3, "Did you mean epsilon? Example: epsilon=3"),
         ("pilots", 3, "Did you mean pilot? Example: pilot=false"),
-        *((key, 3, "The keys are dataset") for key in ("dp-noise", "nesterov", "clients", "gpu")),
+        *((key, 3, "The keys are dataset") for key in ("dp-noise", "nesterov", "workers", "tpu")),
     ],
 )
 def test_an_unknown_key_gets_a_guess_only_if_it_is_close_and_an_example_that_works(

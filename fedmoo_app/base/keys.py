@@ -63,6 +63,7 @@ class Key:
     inspected: bool
     always_shown: bool
     label: str
+    guesses: tuple[str, ...]
     name: str = ""
     field: str = ""
     topic: Topic = Topic.RUN
@@ -111,6 +112,7 @@ def key(
     inspected: bool = False,
     always_shown: bool = False,
     label: str = "",
+    guesses: str = "",
 ) -> Any:
     """Declare a field of a `Keys` class.
 
@@ -129,6 +131,7 @@ def key(
         inspected: The key changes what a site reads or discloses, so `fedmoo inspect` takes it.
         always_shown: Zero is an ordinary value, and does not turn a feature off.
         label: If the key is set, a report's description of the method gives it under this label.
+        guesses: Names that users try for the key, between spaces. Their errors name the key.
     """
     lower, upper = (ge if gt is None else gt), (le if lt is None else lt)
     interval = ""
@@ -152,6 +155,7 @@ def key(
             inspected=inspected,
             always_shown=always_shown,
             label=label,
+            guesses=tuple(guesses.split()),
         )
     )
     return field

@@ -16,6 +16,7 @@ class DatasetKeys(Keys):
         resume="checked",
         needs=When.SIMULATED,
         names_code=True,
+        guesses="data data-path path file csv",
     )
     data_dir: str = key(
         "",
@@ -43,7 +44,9 @@ class ColumnKeys(Keys):
     topic = Topic.DATA
 
     label_column: str = key(
-        "label", "This column of a table holds the target. Separate several targets with commas."
+        "label",
+        "This column of a table holds the target. Separate several targets with commas.",
+        guesses="target label target-column outcome",
     )
     text_column: str = key("", "This column of a table holds the text to learn from.")
     subject_column: str = key(
@@ -77,9 +80,14 @@ class PartitionKeys(Keys):
         "`labels:2,8/4,9`, `site`, `site:COLUMN` or `flwr:NAME`.",
         needs=When.SIMULATED,
         inspected=True,
+        guesses="split alpha partitioner",
     )
     num_partitions: int = key(
-        20, "This is the number of simulated clients, P.", ge=1, needs=When.PARTITIONED
+        20,
+        "This is the number of simulated clients, P.",
+        ge=1,
+        needs=When.PARTITIONED,
+        guesses="clients num-clients n-clients total-clients num-supernodes",
     )
     samples_per_client: int = key(
         0,

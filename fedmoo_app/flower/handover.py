@@ -3,20 +3,24 @@
 `flwr run` exits 0 whatever became of the run, and `flwr stop` gives a ServerApp no time to save.
 """
 
+import contextlib
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from fedmoo_app.base.errors import DivergenceError, FedmooError
 from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.log import LiveLog, Log, Progress, print_now
 from fedmoo_app.records.base import Record
 from fedmoo_app.records.plan import Counts
 
 VARIABLE = "FEDMOO_HANDOVER"
 _PREPARING, _COUNTS, _STATUS, _STOP = "preparing", "counts.json", "status.json", "stop"
+_BAR, _PROGRESS = "bar", "progress.json"
+_PROGRESS_SECONDS = 0.2
 
 
 class Status(Record):
@@ -40,12 +44,24 @@ class Handover:
     def inherited(cls) -> "Handover | None":
         return cls(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
-    def begin(self, prepares: bool) -> None:
+    def begin(self, prepares: bool, draws_bar: bool = False) -> None:
         """If the launcher `prepares` the job, the ServerApp waits to take it over."""
-        for name in (_PREPARING, _COUNTS, _STATUS, _STOP):
+        for name in (_PREPARING, _COUNTS, _STATUS, _STOP, _BAR, _PROGRESS):
             (self.folder / name).unlink(missing_ok=True)
         if prepares:
             (self.folder / _PREPARING).touch()
+        if draws_bar:
+            (self.folder / _BAR).touch()
+
+    def log(self) -> Log:
+        """The ServerApp's. Its progress goes to the launcher's bar, if there is one."""
+        return _ToBar(self.folder / _PROGRESS) if (self.folder / _BAR).exists() else print_now
+
+    def progress(self) -> Progress | None:
+        try:
+            return Progress(**json.loads((self.folder / _PROGRESS).read_bytes()))
+        except OSError:
+            return None
 
     def hand_over(self, counts: Counts) -> None:
         self._write(_COUNTS, counts)
@@ -94,3 +110,18 @@ class Handover:
 
     def _write(self, name: str, record: Record) -> None:
         write_atomically(self.folder / name, json.dumps(record.plain()).encode())
+
+
+class _ToBar(LiveLog):
+    def __init__(self, path: Path) -> None:
+        self._path, self._due = path, 0.0
+
+    def __call__(self, line: str) -> None:
+        print_now(line)
+
+    def show(self, progress: Progress) -> None:
+        if progress.share == 1 or time.monotonic() >= self._due:
+            # A run must not fail for the sake of its bar.
+            with contextlib.suppress(FedmooError):
+                write_atomically(self._path, json.dumps(asdict(progress)).encode())
+            self._due = time.monotonic() + _PROGRESS_SECONDS

@@ -39,7 +39,7 @@ def serve(grid: Grid, run_config: Mapping[str, object]) -> None:
 
 class _LaunchedStrategy(FedMooStrategy):
     def __init__(self, run_config: Mapping[str, object], launcher: Handover) -> None:
-        super().__init__(run_config, should_stop=launcher.should_stop)
+        super().__init__(run_config, log=launcher.log(), should_stop=launcher.should_stop)
         self._launcher = launcher
 
     def _connect(

@@ -23,6 +23,7 @@ from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records.run_folder import RoundLine, read_rounds
 from fedmoo_app.records.site_cards import write_cards
 from fedmoo_app.records.stored_config import migrated_app
+from fedmoo_app.report.settings import has_criteria, spelled_out
 from fedmoo_app.runs.execute import Hooks, execute
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.server.round import Round
@@ -165,10 +166,8 @@ class FedMooStrategy(Strategy):
 
     def summary(self) -> None:
         settings = self.settings
-        self._log(
-            f"Lambda {settings.lambda_:g}, criteria {settings.criteria or 'none'}, selector "
-            f"{settings.selector}, aggregator {settings.aggregator}, codec {settings.codec}."
-        )
+        keys = ["lambda", "criteria"] * has_criteria(settings.as_config())
+        self._log(spelled_out(settings.as_listed(), [*keys, "selector", "aggregator", "codec"]))
 
     def _connect(
         self, channel: Channel, settings: Settings, initial: dict[str, Tensor] | None

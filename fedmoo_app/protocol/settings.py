@@ -56,7 +56,12 @@ class TrainingKeys(Keys):
         planned=True,
     )
     learning_rate: float = key(
-        0.05, "This is the learning rate of the clients' optimiser.", gt=0, le=1e6, planned=True
+        0.05,
+        "This is the learning rate of the clients' optimiser.",
+        gt=0,
+        le=1e6,
+        planned=True,
+        guesses="lr rate step-size client-lr local-lr",
     )
     learning_rate_decay: float = key(
         1.0, "The learning rate is multiplied by this factor after every round.", gt=0, le=1
@@ -66,10 +71,18 @@ class TrainingKeys(Keys):
     )
     warmup_rounds: int = key(0, "The learning rate rises over this many first rounds.", ge=0)
     batch_size: int = key(
-        32, "An epoch is cut into equal batches of at most this many samples.", ge=1, planned=True
+        32,
+        "An epoch is cut into equal batches of at most this many samples.",
+        ge=1,
+        planned=True,
+        guesses="batch bs",
     )
     local_epochs: int = key(
-        1, "A selected client makes this many passes over its data in a round.", ge=1, planned=True
+        1,
+        "A selected client makes this many passes over its data in a round.",
+        ge=1,
+        planned=True,
+        guesses="epochs num-epochs",
     )
     local_steps: int = key(
         0,
@@ -85,7 +98,12 @@ class TrainingKeys(Keys):
         names_code=True,
     )
     num_server_rounds: int = key(
-        100, "Training lasts this many rounds.", ge=1, planned=True, resume="checked"
+        100,
+        "Training lasts this many rounds.",
+        ge=1,
+        planned=True,
+        resume="checked",
+        guesses="rounds num-rounds n-rounds",
     )
 
 
@@ -98,6 +116,7 @@ class CodecSettings(Keys):
         "`dither:BITS`, `topk:SHARE`, or your own `module:Class`.",
         planned=True,
         names_code=True,
+        guesses="compression",
     )
     downlink_codec: str = key(
         "float32",
@@ -123,6 +142,7 @@ class ComputeKeys(Keys):
         "Models compute on `cpu` or `cuda`. With `auto`, a GPU is used if there is one.",
         resume="free",
         local=True,
+        guesses="gpu",
     )
     precision: Literal["float32", "bfloat16"] = key(
         "float32",

@@ -42,8 +42,12 @@ def set_aside(path: Path, stale: list[dict[str, Any]], kept: list[dict[str, Any]
     other = path.with_name(f"{path.name}.stale")
     resume_log(other)
     _append(other, stale)
-    write_atomically(path.resolve(), _lines(kept))
+    rewrite_log(path, kept)
     return other
+
+
+def rewrite_log(path: Path, points: Iterable[Mapping[str, Any]]) -> None:
+    write_atomically(path.resolve(), _lines(points))
 
 
 def _append(path: Path, points: Iterable[Mapping[str, Any]]) -> None:

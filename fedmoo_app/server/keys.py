@@ -33,6 +33,7 @@ class Limits(Keys):
         "All traffic is limited to this many megabytes, of 10⁶ bytes each. 0 means no limit.",
         ge=0,
         resume="grows",
+        guesses="budget mb bytes max-mb traffic",
     )
     budget_spend: float = key(
         0.0,
@@ -150,6 +151,7 @@ class OutputKeys(Keys):
         resume="free",
         local=True,
         path=True,
+        guesses="output out out-dir folder",
     )
     resume: bool = key(
         False, "The run in `output-dir` continues from its checkpoint.", resume="free", local=True

@@ -13,6 +13,7 @@ class AggregatorKeys(Keys):
         "`krum:F`, `mgda:EPSILON`, `qffl:Q`, or your own `module:Class`.",
         planned=True,
         names_code=True,
+        guesses="strategy algorithm",
     )
 
 

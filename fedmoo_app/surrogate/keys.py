@@ -24,6 +24,7 @@ class PlanKeys(Keys):
         "This many clients are selected in each round. With `auto`, the number is planned.",
         problem=_NO_COUNT,
         planned=True,
+        guesses="clients-per-round cohort cohort-size fraction-fit fraction-train",
     )
     plan_scope: Literal["counts", "all"] = key(
         "counts",

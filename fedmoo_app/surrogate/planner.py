@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from fedmoo_app.base.cost import MEGABYTE
-from fedmoo_app.base.text import counted
 from fedmoo_app.records.plan import Plan, PlanInputs, PlanPoint, SafePlan, SafePoint
 from fedmoo_app.surrogate.predictor import HeldOutErrors, Predictor, Rule, ScorePredictor
 from fedmoo_app.surrogate.question import Question
+from fedmoo_app.surrogate.rules import selecting
 from fedmoo_app.surrogate.search.counts import CountSearch
 from fedmoo_app.surrogate.search.goals import Search, Solution, forecast_of, select
 from fedmoo_app.surrogate.search.whole_run import RunSearch
@@ -78,8 +78,7 @@ def without_predictions(
 
 
 def described(point: PlanPoint | SafePoint) -> str:
-    length = f" for {counted(point.rounds, 'round')}" if point.rounds else ""
-    return f"n_ac={point.n_ac}, n_sc={point.n_sc}{length}"
+    return selecting(point.n_ac, point.n_sc, point.rounds)
 
 
 def _points(solutions: list[Solution], errors: HeldOutErrors, reference: float) -> list[PlanPoint]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.text import counted
 from fedmoo_app.base.traffic import Amount
 from fedmoo_app.records.plan import SafePlan, SafePoint
 from fedmoo_app.surrogate.predictor import Rule
@@ -15,6 +16,12 @@ from fedmoo_app.surrogate.search.counts import largest
 USUAL_COHORT, _SMALLEST_COHORT = 10, 2
 # A budget cuts the rounds to this many before it leaves out any client's data.
 _FEWEST_ROUNDS = 20
+
+
+def selecting(n_ac: int, n_sc: int, rounds: int | None = None) -> str:
+    """A design as the subject of a sentence."""
+    when = f"each of {rounds:,} rounds" if rounds and rounds > 1 else "each round"
+    return f"Selecting {n_sc:,} of {counted(n_ac, 'enrolled client')} in {when}"
 
 
 def no_evidence(novelty: str) -> str:
@@ -51,7 +58,7 @@ class CautiousRule(Rule):
                 predicted_loss=None,
                 predicted_accuracy=None,
             ),
-            reason=f"n_ac={n_ac} and n_sc={n_sc} is a safe choice. It enrols every client and "
+            reason=f"{selecting(n_ac, n_sc)} is a safe choice. It enrols every client and "
             f"trains up to {USUAL_COHORT} per round, as far as fixed counts and the budget allow.",
             warnings=(no_evidence(self.novelty),),
             notes=tuple(notes),

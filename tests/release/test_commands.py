@@ -16,7 +16,8 @@ ONE, ANY, SOME = (1, True), (-1, False), (-1, True)
 # An option that has no default of its own must be given, may be repeated, or takes no value.
 REQUIRED, REPEATED, FLAG = "<required>", "<repeated>", "<flag>"
 COMMANDS = {
-    "run": ([ANY], {"--engine": "flower", "--nodes": 0}),
+    # The releases' default was flower, which gives the same weights: see the changelog.
+    "run": ([ANY], {"--engine": "auto", "--nodes": 0}),
     "federation": ([ANY], {"--site": REPEATED, "--sites": 0}),
     "federation-keys": ([ONE], {"--host": REPEATED, "--site": REPEATED}),
     "evaluate": (

@@ -39,7 +39,8 @@ def start(
 
 
 SIGNATURES = {
-    "run": lambda config=None, *, engine="local", nodes=0, log=ANY, **settings: 0,
+    # The releases' default was local, which auto is without a cluster or several GPUs.
+    "run": lambda config=None, *, engine="auto", nodes=0, log=ANY, **settings: 0,
     "plan": lambda config=None, *, x=None, y=None, **settings: 0,
     "load_model": lambda run_folder, *, model="": 0,
     "SavedModel.preprocess": lambda self, samples: 0,

@@ -12,6 +12,7 @@ from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.cli.main import app
 from fedmoo_app.records.design_point import Complexity
+from fedmoo_app.report.words import traffic_text
 from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.setup import set_up
 from fedmoo_app.runs.sweeps.design_point import point_id
@@ -65,7 +66,7 @@ def test_the_default_run_is_planned_and_accurate(tmp_path):
     assert summary["plan"]["warnings"] == []
     log = "\n".join(lines)
     assert f"Plan: {summary['plan']['reason']}" in log
-    assert f"{chosen['megabytes']:.1f} MB" in log
+    assert f"sends about {traffic_text(chosen['megabytes'])}" in log
 
 
 @pytest.mark.parametrize(

@@ -252,12 +252,12 @@ def test_baselines_are_scored_by_the_same_few(fit):
     summary = fit(eval_clients=1, baselines=True, num_server_rounds=2, samples_per_client=70)
     (scorer,) = (name for name, own in summary["clients"].items() if "test" in own)
     assert list(summary["baselines"]["clients"]) == [scorer]
-    assert "These figures cover 1 of the 4 enrolled clients" in summary["log"]
+    assert "worst" not in summary["log"], "one client's score is no worst score"
     everyone = fit(baselines=True, num_server_rounds=2, samples_per_client=70)
     few, whole = (each["baselines"] for each in (summary, everyone))
     assert few["pooled"] == whole["pooled"]
     assert few["validation"]["pooled"]["loss"] != whole["validation"]["pooled"]["loss"]
-    assert "figures cover" not in everyone["log"]
+    assert f"Client {everyone['worst_client']} has the worst" in everyone["log"]
 
 
 def test_a_stop_is_refused_if_no_scorer_has_validation_samples():
@@ -290,4 +290,5 @@ def test_a_step_that_rounds_all_training_away_is_named(fit, changes, blamed):
 def test_the_log_shows_a_small_run_in_kilobytes(fit):
     summary = fit(**LATTICE, model="mlp", num_server_rounds=9)
     down, up = (summary["cost"][key] / 1e6 for key in ("down_bytes", "up_bytes"))
-    assert 0.1 < down < 1 and f"sent {down:.3f} MB and received {up:.3f} MB" in summary["log"]
+    assert up < 0.1 < down < 1
+    assert f"{1000 * down:.0f} kB to the clients and {1000 * up:.1f} kB to the" in summary["log"]

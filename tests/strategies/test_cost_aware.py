@@ -80,9 +80,9 @@ def test_a_pool_too_small_for_every_class_is_warned_of(train):
     assert "few or no samples of class" in run.log
 
 
-def test_the_log_says_when_there_are_no_prices(train):
-    assert "no prices were given" in train(num_server_rounds=1).log
-    assert "no prices" not in train(num_server_rounds=1, client_costs="lognormal:1").log
+def test_the_log_names_prices_only_if_there_are_any(train):
+    assert "price" not in train(num_server_rounds=1).log
+    assert "price per MB" in train(num_server_rounds=1, client_costs="lognormal:1").log
 
 
 def test_spend_and_modelled_time_by_hand(train, tmp_path):

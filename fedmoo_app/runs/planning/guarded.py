@@ -21,7 +21,7 @@ from fedmoo_app.strategies.aggregators import build_aggregator
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
 from fedmoo_app.surrogate.predictor import Rule
 from fedmoo_app.surrogate.question import Question
-from fedmoo_app.surrogate.rules import USUAL_COHORT
+from fedmoo_app.surrogate.rules import USUAL_COHORT, selecting
 
 # Above this noise multiplier, a larger cohort would lower a round's noise by less than a tenth.
 _AMPLE_NOISE = 1.6
@@ -81,7 +81,7 @@ class GuardedRule(Rule):
                 predicted_loss=None,
                 predicted_accuracy=None,
             ),
-            reason=f"n_ac={n_ac} and n_sc={n_sc} for {rounds} rounds{clip} is {why}.",
+            reason=f"{selecting(n_ac, n_sc, rounds)}{clip} is {why}.",
             warnings=("This plan follows rules and measures no data, so it predicts no score.",),
             notes=(),
             dataset="",

@@ -152,7 +152,7 @@ def _whole_run_outlook(setup: Setup, traits: Traits) -> str:
         return ""
     chosen = found.chosen
     if isinstance(found, SafePlan) or chosen.n_ac < covering_pool_size(setup):
-        outcome = f"would train {described(chosen)}"
+        outcome = f"would train by {described(chosen).lower()},"
     else:
         outcome = f"is predicted to reach {found.metric} {chosen.predicted_accuracy:.3f}"
     return f"With plan-scope=all, a run {outcome} in {chosen.megabytes:,.3g} MB."
