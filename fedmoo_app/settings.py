@@ -20,7 +20,8 @@ from fedmoo_app.protocol.settings import (
     TrainingKeys,
 )
 from fedmoo_app.records.base import Config
-from fedmoo_app.records.checkpoint import how_it_began
+from fedmoo_app.records.checkpoint import Origin, origin_of
+from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.stored_config import (
     AUTO_KEYS,
     CHOSEN_GOAL_OF_AC60215,
@@ -139,10 +140,13 @@ class Settings(
         return None if n_ac == "auto" else n_ac, None if n_sc == "auto" else n_sc
 
     @property
-    def has_second_rules(self) -> bool:
-        """Whether it resumes a run that began under them: see `checkpoint.EarlierRules`."""
-        is_resumed = bool(self.resume and self.output_dir)
-        return is_resumed and how_it_began(expanded(self.output_dir))[0].has_second_rules
+    def origin(self) -> Origin:
+        """That of the run which it resumes, if any."""
+        return origin_of(expanded(self.output_dir)) if self.resume and self.output_dir else Origin()
+
+    @property
+    def conventions(self) -> Conventions:
+        return self.origin.conventions
 
     def as_config(self) -> Config:
         """Every key with the value in effect, as a run stores it. It parses to these settings."""
@@ -267,6 +271,8 @@ def run_config(
 def closest_key(name: object) -> str:
     """The key that a misspelt one most likely means, or nothing."""
     spelt, keys = key_name(str(name).lower()), all_keys()
+    if meant := [key.name for key in keys.values() if spelt in key.guesses]:
+        return meant[0]
     alike = difflib.get_close_matches(spelt, keys, n=1, cutoff=_LEAST_LIKENESS)
     # Such as `epochs`; and `rounds` seldom means those of the warm-up.
     containing = [k for k in keys if f"-{spelt}-" in f"-{k}-" and k != "warmup-rounds"]
@@ -278,14 +284,17 @@ def _unknown_key(name: str, value: object, keys: Mapping[str, Key]) -> FedmooErr
     if not (guess := closest_key(name)):
         hint = f"Example: num-server-rounds=100. The keys are {', '.join(keys)}"
         return FedmooError(f"{name}={value}: unknown key. {hint}")
+    hint = f"Did you mean {guess}? Example: {example_of(guess, value)}"
+    return FedmooError(f"{name}={value}: unknown key. {hint}")
+
+
+def example_of(name: str, value: object) -> str:
+    """KEY=VALUE, with the key's default if it does not take `value`."""
     try:
-        parse_settings({guess: value})
-        example = value
+        parse_settings({name: value})
     except FedmooError:
-        example = str(keys[guess].default).lower()
-    return FedmooError(
-        f"{name}={value}: unknown key. Did you mean {guess}? Example: {guess}={example}"
-    )
+        value = str(all_keys()[name].default).lower()
+    return f"{name}={value}"
 
 
 def _invalid_value(

@@ -1,7 +1,8 @@
-"""What the task, the model and the user ask of whoever reads the data."""
+"""The options with which data are read, from the task, the model and the user's keys."""
 
 from dataclasses import dataclass
 
+from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import TargetKind
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
 
@@ -21,25 +22,19 @@ class ReadOptions:
     pretrained: str = ""
     table: TableKeys = USUAL_KEYS
     category_columns: str = ""
-    # Those of them that may even look identifying: on a real site, only the site's own choice.
+    # The category columns that may look like identifiers. A real site chooses these itself.
     cleared_columns: str = ""
     min_category_rows: int = 0
     # A table's features, where all sites or an earlier run have fixed them.
     features: tuple[str, ...] = ()
-    # Those that the fairness criteria name, whether they are features or not.
+    # The columns that the fairness criteria name, whether they are features or not.
     group_columns: tuple[str, ...] = ()
     # Under differential privacy no row may change how the others are read. Test rows are chosen
     # by their position, a row that cannot be used stays in the count, and a bad cell is a gap.
     is_private: bool = False
     # Whether the task takes NaN for a label that is unknown.
     masks_labels: bool = False
-    # For resuming a run that an earlier release began: see `records.checkpoint.EarlierRules`.
-    has_first_rules: bool = False
-    has_first_image_rules: bool = False
-    has_first_privacy_rules: bool = False
-    has_second_rules: bool = False
-    # Under the first privacy rules, whether test rows are drawn without a look at the labels.
-    splits_blindly: bool = False
+    conventions: Conventions = USUAL_CONVENTIONS
 
 
 CLASSIFYING = ReadOptions()

@@ -30,7 +30,7 @@ _LEAST_NOISE = 0.01
 
 
 class SiteBudget:
-    """As one run, with these `terms`, draws on it."""
+    """The site's privacy budget, as it is charged by one run with these `terms`."""
 
     def __init__(self, config: SiteConfig, terms: Terms) -> None:
         self._config, self._terms, self._path = config, terms, _file(config)
@@ -59,11 +59,11 @@ class SiteBudget:
                 f"max-epsilon of {config.max_epsilon:g}"
             )
 
-    def allows_first_rules(self, run: str, keys: str) -> bool:
-        """Under them the keys decide which rows count, so a run may use only one set of keys."""
+    def allows_exact_schema(self, run: str, keys: str) -> bool:
+        """The reading keys then decide which rows count, so the run may use only one set."""
         reading = hashlib.sha256(keys.encode()).hexdigest()[:24]
         grant = self._read().runs.get(run)
-        if not (grant and grant.has_first_privacy_rules):
+        if not (grant and grant.allows_exact_schema):
             return False
         if not grant.reading:
             with self._changing() as file:
@@ -71,7 +71,7 @@ class SiteBudget:
         return grant.reading == reading
 
     def take_turn(self, noising: Noising) -> None:
-        """It does the accounting again whenever the figures are new."""
+        """Charges one round of training, and repeats the accounting if its figures have changed."""
         terms = self._terms
         with self._changing() as file:
             before = file.runs.get(noising.run)
@@ -85,7 +85,7 @@ class SiteBudget:
                 steps=noising.steps,
                 turns=noising.turns,
                 taken=before.taken + 1 if before else 1,
-                has_first_privacy_rules=bool(before and before.has_first_privacy_rules),
+                allows_exact_schema=bool(before and before.allows_exact_schema),
                 reading=before.reading if before else "",
             )
             may_grow = {"epsilon", "turns", "taken"}
@@ -103,7 +103,7 @@ class SiteBudget:
     def release(self, run: str, noise_multiplier: float, delta: float, subject: str = "") -> Stream:
         """Books one Gaussian step, and returns its noise.
 
-        One `subject` always gets the same noise, so to tell it again costs nothing.
+        One `subject` always gets the same noise, so releasing it again costs nothing.
         """
         if not (noise_multiplier >= _LEAST_NOISE and delta >= 0):
             raise self._too_weak()
@@ -174,7 +174,7 @@ class SiteBudget:
                 self._path.chmod(0o600)
 
     def _read(self) -> PrivacyFile:
-        """One that is damaged is an error, and never a fresh start."""
+        """A damaged file is an error, because starting afresh would reset the budget."""
         return (
             PrivacyFile.load(self._path) if self._path.exists() else PrivacyFile(format=2, runs={})
         )

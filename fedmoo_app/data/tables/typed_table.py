@@ -12,8 +12,14 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.text import finite_number, listed
 from fedmoo_app.data.content import Table
-from fedmoo_app.data.readers.cells import is_missing, normalise_name, ranked, respelt
-from fedmoo_app.data.readers.numerals import is_numeral, parse_numeral
+from fedmoo_app.data.readers.cells import (
+    is_missing,
+    is_numeral,
+    normalise_name,
+    parse_numeral,
+    ranked,
+    respelt,
+)
 from fedmoo_app.data.readers.text_table import TextTable
 from fedmoo_app.data.tables.gap_codes import PLAIN_CODES, Codes, are_among
 from fedmoo_app.data.tables.spellings import spelling_key
@@ -46,7 +52,7 @@ class TypedTable:
     """A `Table` in which the cells that `missing_values` names are empty.
 
     `codes` gives the numbers that stand for a gap in a column besides; None means the plain ones.
-    One that `is_literal` reads as release ac60215 did, with no codes, limits or words for gaps.
+    One that `is_literal` recognises no undeclared codes, detection limits or words for gaps.
     """
 
     table: Table
