@@ -29,6 +29,7 @@ OPTIONS = {
     "constraints": ["worst-loss<=0.5", "l2<=10"],
     "scalarization": ["chebyshev"],
     "objectives": ["focal:2", "class-weighted"],
+    "trainer": ["own_loops:sgd", "own_loops:noisy"],
     "optimizer": ["adam", "adamw"],
     "momentum": [0.9],
     "clip-gradient": [0.5],

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.client.model import ClientModel
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.exchange import ClientState
@@ -16,7 +16,7 @@ _MOST_CANDIDATES, _FEWEST_CANDIDATES, _CANDIDATE_BYTES = 40, 6, 2**28
 
 
 def train_alone(
-    trainer: Trainer,
+    model: ClientModel,
     backend: Backend,
     plan: BaselinePlan,
     weights: Vector,
@@ -24,7 +24,7 @@ def train_alone(
     is_cancelled: Callable[[], bool],
 ) -> Vector:
     """The weights of the chosen round; of the last, without validation samples."""
-    size, samples = len(backend.model.parameters), trainer.validation_samples(client)
+    size, samples = len(backend.model.parameters), model.validation_samples(client)
     shapes = [tuple(each.shape) for each in backend.model.trainable.values()]
     # A rate that was tuned under a server's momentum would be too low without it.
     optimizer = build_aggregator(plan.aggregator, shapes)
@@ -34,18 +34,18 @@ def train_alone(
     for number in range(1, plan.rounds + 1):
         if is_cancelled():
             raise FedmooError("it was cancelled")
-        trained, loss = trainer.train_by_itself(
+        trained, loss = model.train_by_itself(
             backend, weights, client, number, plan.steps[client], state
         )
         with np.errstate(all="ignore"):
             update = trained - weights
-            update[:size] = optimizer.step(update[:size].copy(), trainer.local.decay(number))
+            update[:size] = optimizer.step(update[:size].copy(), model.local.decay(number))
             weights = weights + update
         if not (abs(loss) < backend.task.diverged_loss and np.isfinite(weights).all()):
             raise FedmooError(f"it diverged in round {number}")
         if number in rounds:
             candidates.append(weights)
-            losses.append(trainer.validation_objective(backend, weights, client) if samples else 0)
+            losses.append(model.validation_objective(backend, weights, client) if samples else 0)
     return candidates[chosen_round(rounds, losses, samples)]
 
 

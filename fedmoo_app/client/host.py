@@ -15,8 +15,9 @@ from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
+from fedmoo_app.client.model import ClientModel
 from fedmoo_app.client.site.frozen_file import FrozenFile
-from fedmoo_app.client.stage import ClientStage, own_answer
+from fedmoo_app.client.stage import ClientAlgorithm, ClientStage, Visit, own_answer
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.clients.federation import HostData
@@ -54,13 +55,15 @@ class ClientHost:
         self.backend = first = self._new_backend()
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
-        self._path = UpdatePath(settings.codecs, layout, beside_server)
+        sums = ClientAlgorithm.among(stages).sums(layout)
+        self._path = UpdatePath(settings.codecs, layout, beside_server, sums)
         self._held: DeltaDecoder | None = None
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
             self._held = DeltaDecoder(built.copy(), model_files)
-        self._stages, self._trainer = stages, Trainer(settings, data, stages, self._path, first)
-        self.local = self._trainer.local
+        self._stages, self._model = stages, ClientModel(settings, data, first)
+        self._trainer = Trainer(self._model, stages, self._path, settings.model.seed)
+        self.local = self._model.local
         self._workers = workers if self.device.type == "cpu" else 1
         self._backends = [first]
         self._idle: SimpleQueue[Backend] = SimpleQueue()
@@ -85,15 +88,16 @@ class ClientHost:
                 if digest_of(weights) != request.baseline.start_digest:
                     yield from (Reply(client, failure=LACKS_START) for client in clients)
                     return
-            start = self._trainer.received(self.backend, request, weights)
+            visit = self._trainer.received(self.backend, request, weights)
         except (MissingReferenceError, ValueError) as error:
             yield from (unreadable(client, error) for client in clients)
             return
 
         def serve(backend: Backend, group: list[int]) -> list[Reply]:
+            own = visit._replace(backend=backend)
             if request.baseline:
-                return [self._alone(backend, request, weights, client) for client in group]
-            return self._trainer.serve(backend, request, start, group)
+                return [self._alone(own, weights, client) for client in group]
+            return self._trainer.serve(own, group)
 
         size = self._group_size(len(clients), weights.nbytes)
         groups = [clients[first : first + size] for first in range(0, len(clients), size)]
@@ -119,7 +123,8 @@ class ClientHost:
         """A client's own model with its scores, for a caller in this process."""
         if not self._holds_frozen(request):
             raise FedmooError("its model has other tensors than the run's")
-        return self._trained_alone(self.backend, request, request.weights, client)
+        visit = self._trainer.received(self.backend, request, request.weights)
+        return self._trained_alone(visit, request.weights, client)
 
     def downloaded(self, download: NDArray[Any]) -> Vector:
         return downloaded(download, self._path, self._held)
@@ -143,20 +148,18 @@ class ClientHost:
         finally:
             self._idle.put(backend)
 
-    def _alone(self, backend: Backend, request: Request, weights: Vector, client: int) -> Reply:
+    def _alone(self, visit: Visit, weights: Vector, client: int) -> Reply:
         try:
-            return self._trained_alone(backend, request, weights, client)[1]
+            return self._trained_alone(visit, weights, client)[1]
         except Exception as error:
             return failed_reply(client, error)
 
-    def _trained_alone(
-        self, backend: Backend, request: Request, weights: Vector, client: int
-    ) -> tuple[Vector, Reply]:
-        plan, trainer = request.baseline, self._trainer
+    def _trained_alone(self, visit: Visit, weights: Vector, client: int) -> tuple[Vector, Reply]:
+        plan, model, backend = visit.request.baseline, self._model, visit.backend
         assert plan is not None
         weights = backend.model.whole(weights)
-        own = train_alone(trainer, backend, plan, weights, client, lambda: self._is_closed)
-        return own, trainer.scored(backend, request, trainer.start(backend, own, 1), client)
+        own = train_alone(model, backend, plan, weights, client, lambda: self._is_closed)
+        return own, self._trainer.scored(visit._replace(start=model.start(backend, own, 1)), client)
 
     def _new_backend(self) -> Backend:
         return build_backend(self._settings.model, self._dataset.schema, self.device, self._dataset)

@@ -1,30 +1,37 @@
-"""The clients' half of a stage: the points at which a feature can act on a client's work."""
+"""The clients' half of a stage or an algorithm: the points at which it acts on their work."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.message import Message
 from fedmoo_app.protocol.settings import HostSettings
+from fedmoo_app.strategies.update_path import Sums, UpdatePath
 
 if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.backends.base import Assignment, Backend, Start
-    from fedmoo_app.client.trainer import Trainer
+    from fedmoo_app.client.model import ClientModel
 
 
 class Visit(NamedTuple):
     """One request, as one of a host's threads works on it."""
 
-    trainer: Trainer
+    model: ClientModel
     backend: Backend
     request: Request
     start: Start
+    # Those that are active in the request.
+    stages: Sequence[ClientStage]
+    uploader: Uploader
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,22 @@ class ClientStage:
 
     Stages act in the order of `STAGES`. One instance serves all clients of a host, on several
     threads, so it holds no state: a client's state is in its reply. A light site calls only
-    `answer`, `on_update` and `encode`.
+    `admit`, `answer`, `on_update` and `encode`.
     """
 
     settings: HostSettings
     # What the server's half sends.
     message: ClassVar[type[Message] | None] = None
+    # The entries of `Reply.metrics` that a site may send although the run is private.
+    private_metrics: ClassVar[tuple[str, ...]] = ()
+
+    def admit(self, request: Request, run: str) -> Request:
+        """A site asks every stage, active or not, for the part of a request that it may serve.
+
+        Raise FedmooError if the request breaks what the settings promise. `run` is the name under
+        which the site accounts for a private run.
+        """
+        return request
 
     def is_active(self, request: Request) -> bool:
         """If not, no hook is called. A stage that a site must enforce goes by the settings."""
@@ -56,7 +73,7 @@ class ClientStage:
         """For each client, with the model as it was received."""
 
     def assign(self, visit: Visit, assignment: Assignment) -> Assignment:
-        """How one client trains."""
+        """How one client trains. Only gradient training calls this and `after_upload`."""
         return assignment
 
     @property
@@ -69,9 +86,14 @@ class ClientStage:
         """It may change the update's parameters in place, and the reply's metrics and state."""
 
     def encode(
-        self, request: Request, reply: Reply, update: Vector, size: int, rng: np.random.Generator
+        self,
+        request: Request,
+        reply: Reply,
+        update: Vector,
+        path: UpdatePath,
+        rng: np.random.Generator,
     ) -> Payload | None:
-        """The bytes to send in place of the codec's. `size` parameters come before the buffers."""
+        """The bytes to send in place of the codec's."""
         return None
 
     def after_upload(self, visit: Visit, assignment: Assignment, upload: Payload) -> None:
@@ -79,6 +101,41 @@ class ClientStage:
 
     def finish(self, visit: Visit, reply: Reply) -> None:
         """For a client that is not asked to train."""
+
+
+class ClientAlgorithm(ClientStage):
+    """The first of a host's stages. It makes what a client uploads, and the others act on that."""
+
+    # Whether its `sums` travel in float64. Otherwise they are float32, and the codec encodes them.
+    is_exact: ClassVar[bool] = False
+
+    @staticmethod
+    def among(stages: Sequence[ClientStage]) -> ClientAlgorithm:
+        return next(each for each in stages if isinstance(each, ClientAlgorithm))
+
+    def size(self, layout: Layout) -> int | None:
+        """The length of a client's sums, or None if it sends the change in the model's weights."""
+        return None
+
+    def on_client(self, visit: Visit, reply: Reply) -> NDArray[Any]:
+        """Return one client's sums, and put its `train_loss` into the reply's metrics."""
+        raise NotImplementedError
+
+    def on_clients(self, visit: Visit, replies: Sequence[Reply]) -> Iterator[tuple[int, Exception]]:
+        """Give each reply its update, and yield the clients that fail."""
+        for reply in replies:
+            try:
+                if visit.model.has_rows(reply.client):
+                    reply.update = visit.uploader.upload(reply, self.on_client(visit, reply))
+                else:
+                    reply.update = visit.uploader.upload_zeros(reply)
+            except Exception as error:
+                yield reply.client, error
+
+    def sums(self, layout: Layout) -> Sums | None:
+        """Masks would clip values that the codec rounds, so under them all sums are exact."""
+        size, is_masked = self.size(layout), self.settings.terms.secure_aggregation
+        return None if size is None else Sums(size, self.is_exact or is_masked)
 
 
 def active(stages: Sequence[ClientStage], request: Request) -> list[ClientStage]:

@@ -18,6 +18,18 @@ from fedmoo_app.server.keys import NodeKeys
 
 # With `sites` empty, SuperNodes count as complete once none has come or gone for this long.
 SETTLE_SECONDS = 5.0
+# What Flower or `wire.unpack` says when another ClientApp than fedmoo's gets the greeting.
+_SIGNS_OF_ANOTHER_APP = (
+    "No query function registered",
+    "Invalid message type: query",
+    "malformed message (no 'fedmoo')",
+)
+_ANOTHER_APP = (
+    "it runs another ClientApp than fedmoo's. To keep your training loop, run "
+    "`fedmoo_app.client_app:app` on the nodes and set trainer=module:function. To keep your "
+    "ClientApp, use your own strategy with `CompressedGrid` and `compression_mod` in place of "
+    "FedMooStrategy"
+)
 
 
 class WaitSettings(NodeKeys):
@@ -197,7 +209,8 @@ def expected_sites(sites: str) -> tuple[int, list[str]]:
 
 def _checked(introduction: Introduction | str) -> Introduction:
     if isinstance(introduction, str):
-        return Introduction(code="", problem=introduction)
+        is_foreign = any(sign in introduction for sign in _SIGNS_OF_ANOTHER_APP)
+        return Introduction(code="", problem=_ANOTHER_APP if is_foreign else introduction)
     site, card, problem = introduction.site, introduction.card, one_line(introduction.problem)
     if introduction.code != code_fingerprint():
         origin = f", from {one_line(introduction.location)}" if introduction.location else ""

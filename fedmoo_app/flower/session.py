@@ -24,6 +24,7 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.site_cards import SiteCard, as_at_the_start, naming_changed, read_cards
+from fedmoo_app.runs.clashes import needs_of
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import Job, checked_folder
@@ -100,7 +101,7 @@ def connect(
         with naming_changed(present.cards, known):
             job = make_job(settings, replace(sites, validates=attendance.validates))
         _reopen_states(job, names, inquiry)
-        privacy = job.server.stage(Privacy)
+        privacy = job.server.stages.get(Privacy)
         data = for_sites(job.settings, sites.noised)
         for_nodes = _for_nodes(job.settings, data, privacy.run if privacy else "")
         return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
@@ -168,5 +169,6 @@ def with_arrivals(job: Job, transport: SiteTransport, log: Log) -> Job:
 
 
 def _for_nodes(settings: Settings, data: DataSettings, run: str = "") -> NodeSettings:
-    host, needs_torch = settings.pick(HostSettings), setting_that_needs_torch(settings)
+    host = settings.pick(HostSettings)
+    needs_torch = setting_that_needs_torch(settings, needs_of(settings))
     return NodeSettings(data=data, host=host, run=run, needs_torch=needs_torch)

@@ -1,6 +1,7 @@
 """A node that is one real site. It imports torch only for a run that needs it."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context
@@ -14,7 +15,6 @@ from fedmoo_app.client.site.kept_state import KeptState, finish_run, reopen_run
 from fedmoo_app.client.site.privacy_budget import SiteBudget
 from fedmoo_app.client.site.site import Site
 from fedmoo_app.client.site.terms import (
-    UNNOISED_REFUSAL,
     admitted,
     check_terms,
     demands_privacy,
@@ -31,9 +31,10 @@ from fedmoo_app.flower.messages import (
     RequestMessage,
 )
 from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request
+from fedmoo_app.protocol.protection import UNNOISED_REFUSAL
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
-from fedmoo_app.stages import client_stages
+from fedmoo_app.stages import check_at_a_site, client_stages
 
 _STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
 _NOTES, _LACKED = "fedmoo-data-notes", "fedmoo-lacked-columns"
@@ -57,6 +58,7 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
         raise FedmooError(UNNOISED_REFUSAL)
     light.refuse_if_only_light(config, settings.needs_torch)
     light.check_own_terms(config)
+    _check_stages(settings)
     if demands_privacy(config) and not greeting.queries:
         SiteBudget(config, terms).check_room(settings.run)
     with discreetly(terms):
@@ -64,6 +66,12 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
             site = Site(settings.data, config, has_joined=True)
             return bare.model_copy(update={"answers": site.answers(greeting.queries, terms)})
         return _with_card(bare, greeting, _unchanged_site(config, settings, context, False))
+
+
+def _check_stages(settings: NodeSettings) -> None:
+    # It may import the user's code, and torch with that.
+    with importing_torch() if settings.needs_torch else nullcontext():
+        check_at_a_site(settings.host)
 
 
 def _unchanged_site(
@@ -131,14 +139,15 @@ def answer(
     # It takes no secrets from the server.
     secrets = context.state.config_records.get(_SECRETS, ConfigRecord()).get("json")
     request = replace(request, secrets={client: secrets} if isinstance(secrets, bytes) else {})
-    terms = settings.host.terms
+    terms, stages = settings.host.terms, client_stages(settings.host)
     check_terms(config, settings.host, settings.data, settings.run)
     # Before it spends a turn of its privacy on the request.
     _watch(config, settings, context).check_files()
     if request.is_keying:
-        reply = own_answer(client_stages(settings.host), request, client)
+        reply = own_answer(stages, request, client)
     else:
-        request = admitted(config, terms, settings.run, request)
+        _check_stages(settings)
+        request = admitted(config, terms, stages, settings.run, request)
         with discreetly(terms):
             site = _unchanged_site(config, settings, context, has_joined=True)
             data = site.host_data(briefing.agreement)
@@ -150,7 +159,7 @@ def answer(
         context.state[_SECRETS] = ConfigRecord({"json": reply.secrets})
     if request.is_timed:
         reply.metrics[WORK_SECONDS] = time.perf_counter() - began
-    return released(config, terms, request, reply)
+    return released(config, terms, stages, request, reply)
 
 
 def _worked(

@@ -61,6 +61,8 @@ class Work(enum.IntFlag):
     KEYS = enum.auto()
 
 
+# They tell of the training samples without noise.
+OF_TRAINING = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.SURVEY
 # By split: any of these brings its survey.
 SURVEYS = {"train": Work.SURVEY, "validation": Work.SURVEY | Work.VALIDATE, "test": Work.TEST}
 
@@ -73,6 +75,13 @@ class Penalties(Message):
     weights: dict[str, float] = field(default_factory=dict)
     # By criterion and group: what a sample's positive probability adds to the loss.
     tilts: dict[str, dict[int, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PlainDescent(Message):
+    """For sites: their local training, if the kernels alone can do it."""
+
+    descent: Descent
 
 
 class Closing(NamedTuple):
@@ -109,8 +118,6 @@ class Request:
     secrets: dict[int, bytes] = field(default_factory=dict)
     # From the stages.
     messages: Messages = field(default_factory=dict)
-    # For sites: their local training, if the kernels alone can do it.
-    descent: Descent | None = None
     # For the transport: when to stop waiting, and whether to measure each site's time.
     closing: Closing | None = None
     is_timed: bool = False

@@ -8,6 +8,7 @@ from fedmoo_app.protocol.message import Message
 
 # In the ledger, for each client's number that stands beside a key or a share.
 _NUMBER_BYTES = 4
+UNNOISED_REFUSAL = "it was asked for something that has no noise, in a private run"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,12 @@ class CriteriaKeys(Keys):
 class TrainingKeys(Keys):
     topic = Topic.TRAINING
 
+    trainer: str = key(
+        "",
+        "Clients train by [your own loop](../how-to/own-loop.md), given as `module:function`.",
+        names_code=True,
+        label="Trainer",
+    )
     optimizer: Literal["sgd", "adam", "adamw"] = key(
         "sgd", "Clients train with `sgd`, `adam` or `adamw`, whose state is reset in every round."
     )

@@ -8,13 +8,18 @@ from fedmoo_app.codecs import build_codec, build_downlink_codec
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.data.groups import refused
 from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.runs.light_sites import plain_needs
 from fedmoo_app.settings import DEFAULTS, Settings
-from fedmoo_app.stages import STAGES
+from fedmoo_app.stages import stages_for
 from fedmoo_app.stages.base import Ban, Need
 from fedmoo_app.stages.norm_bound import defence_ban
 from fedmoo_app.strategies.aggregators import aggregator_class
+from fedmoo_app.strategies.aggregators.reducers import FedNova
 from fedmoo_app.strategies.aggregators.robust import Robust
+from fedmoo_app.strategies.criteria import Rate
 from fedmoo_app.strategies.personalisation import parse_personalisation
+from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.strategies.selectors import SELECTORS, selector_class
 from fedmoo_app.strategies.surveys import Parity, WorstLoss
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
@@ -22,6 +27,19 @@ from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 from fedmoo_app.tasks.objectives import uses_label_counts
+
+# Each of these keys has its need at any value but its default.
+_NEEDS_IF_SET = {
+    Need.LOCAL_STEPS: (
+        *("optimizer", "momentum", "weight-decay", "clip-gradient", "local-steps", "augment"),
+        *("precision", "scalarization", "baselines"),
+    ),
+    Need.MODEL_UPDATES: (
+        *("trainer", "learning-rate", "learning-rate-decay", "schedule", "warmup-rounds"),
+        *("batch-size", "local-epochs", "aggregator", "pace-mb"),
+    ),
+    Need.ROUNDED_UPLOADS: ("codec",),
+}
 
 
 def terms_of(settings: Settings) -> list[Term]:
@@ -43,9 +61,14 @@ def needs_of(settings: Settings) -> dict[str, Need]:
     for key, applies, need in _needs_outside_stages(settings):
         if applies:
             needs[key] = needs.get(key, Need(0)) | need
-    for stage in STAGES:
-        for key, need in stage.needs(settings.pick(stage.Config)).items():
-            needs[key] = needs.get(key, Need(0)) | need
+    for key, need in plain_needs(settings).items():
+        needs[key] = needs.get(key, Need(0)) | need
+    config = settings.as_config()
+    for need, keys in _NEEDS_IF_SET.items():
+        for key in keys:
+            value = str(config[key]).strip()
+            if value != str(DEFAULTS[key]) and not is_none(value):
+                needs[key] = needs.get(key, Need(0)) | need
     return needs
 
 
@@ -53,7 +76,6 @@ def _needs_outside_stages(settings: Settings) -> Iterator[tuple[str, object, Nee
     """A key, whether its value has a need, and that need."""
     for term in terms_of(settings):
         yield term.key, True, _needs_of_term(term)
-    yield "constraints", not is_none(settings.constraints), Need.FIXED_CLIENTS
     yield (
         "objectives",
         any(map(uses_label_counts, settings.objectives.split("/"))),
@@ -61,15 +83,20 @@ def _needs_outside_stages(settings: Settings) -> Iterator[tuple[str, object, Nee
     )
     is_plain = settings.scalarization.strip() == DEFAULTS["scalarization"]
     yield "scalarization", not is_plain, Need.BATCH_LOSSES
+    mix = Scalarization(settings.lambda_, settings.criteria, settings.scalarization)
+    yield "scalarization", mix.alpha and not is_plain, Need.TORCH
+    yield "criteria", not mix.is_the_clients_own or mix.penalties() is None, Need.TORCH
     yield "priorities", settings.priorities.strip() != "1", Need.UNEQUAL_WEIGHTS
 
     selector, aggregator = selector_class(settings.selector), aggregator_class(settings.aggregator)
     yield "selector", selector.needs_held_out, Need.HELD_OUT
     yield "selector", selector.signals, Need.TRAINING_FIGURES
-    yield "selector", not selector.draws_plainly, Need.FEEDBACK
+    yield "selector", not selector.draws_plainly, Need.FEEDBACK | Need.MODEL_UPDATES
+    yield "selector", Work.GRADIENT_NORM in selector.signals, Need.TORCH | Need.LOCAL_STEPS
     yield "selector", names_user_code(settings.selector, SELECTORS), Need.FIXED_CLIENTS
     yield "aggregator", aggregator.needs_objective, Need.TRAINING_FIGURES
     yield "aggregator", not aggregator.needs_only_sum(), Need.SINGLE_UPDATES
+    yield "aggregator", issubclass(aggregator, FedNova), Need.LOCAL_STEPS
     yield "measure-costs", settings.measure_costs, Need.REAL_SITES | Need.CLIENT_TIMES
 
     rule, personal = (
@@ -108,20 +135,31 @@ def _needs_of_term(term: Term) -> Need:
     need = Need(0) if term.limit is None else Need.ONE_MODEL
     of_samples = need | Need.TRAINING_FIGURES | Need.FIXED_CLIENTS
     if isinstance(term.criterion, Parity):
-        return of_samples | Need.TWO_CLASSES | Need.NO_THRESHOLD
+        return of_samples | Need.TWO_CLASSES | Need.NO_THRESHOLD | Need.LOCAL_STEPS
     if isinstance(term.criterion, WorstLoss):
         return of_samples | Need.EVERY_SCORER | Need.HONEST_CLIENTS
+    if term.limit is not None or isinstance(term.criterion, Rate):
+        need |= Need.LOCAL_STEPS
     return need | Need.HELD_OUT if term.criterion.needs_held_out else need
 
 
-def refuse_banned(settings: Settings) -> None:
-    """What would break privacy, masks or a defence. It is refused before any site is met."""
-    bans: list[Ban] = []
-    for stage in STAGES:
-        stage.check(own := settings.pick(stage.Config))
-        bans += stage.bans(own)
+def _bans(settings: Settings) -> Iterator[Ban]:
+    for stage in stages_for(settings.model, settings.trainer):
+        yield from stage.bans(settings.pick(stage.Config))
     if issubclass(aggregator_class(settings.aggregator), Robust):
-        bans.append(defence_ban(f"aggregator={settings.aggregator}"))
+        yield defence_ban(f"aggregator={settings.aggregator}")
+
+
+def banned_keys(settings: Settings) -> set[str]:
+    """Those that must keep their defaults in this run, so that no plan may set them."""
+    return {key for ban in _bans(settings) for key in _NEEDS_IF_SET.get(ban.need, ())}
+
+
+def refuse_banned(settings: Settings) -> None:
+    """What would break the algorithm, privacy, masks or a defence, before any site is met."""
+    for stage in stages_for(settings.model, settings.trainer):
+        stage.check(settings.pick(stage.Config))
+    bans = list(_bans(settings))
     needs = needs_of(settings) if bans else {}
     for ban in bans:
         for key in (key for key, need in needs.items() if ban.need in need):

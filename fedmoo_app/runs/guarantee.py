@@ -24,7 +24,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
     fields: dict[str, Any] = {}
     if hostile := _hostile(server):
         fields["hostile_clients"] = hostile
-    if privacy := server.stage(Privacy):
+    if privacy := server.stages.get(Privacy):
         accountant, noise, turns = privacy.accountant, privacy.noise_multiplier, privacy.turns_taken
         path = server.enrolment.update_path
         has_lengths = not (path.codec.fixed_length and path.downlink_codec.fixed_length)
@@ -55,7 +55,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
 
 def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
     """Before training."""
-    if privacy := server.stage(Privacy):
+    if privacy := server.stages.get(Privacy):
         noising, clip = privacy.noising, "adaptive" if privacy.is_adaptive else privacy.clip
         unit = "subject" if privacy.subject_columns else settings.privacy
         yield (
@@ -75,14 +75,14 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
 
 
 def noise_notes(server: Server) -> Iterator[str]:
-    privacy, even_rate = server.stage(Privacy), server.enrolment.n_sc / server.enrolment.n_ac
+    privacy, even_rate = server.stages.get(Privacy), server.enrolment.n_sc / server.enrolment.n_ac
     if privacy and privacy.hides_cohort and privacy.noising.sampling_rate > 1.5 * even_rate:
         yield "the cheapest client's chance sets the noise; selector=uniform needs less"
 
 
 def noise_warnings(server: Server) -> Iterator[str]:
     """Known before training."""
-    privacy, clients = server.stage(Privacy), server.enrolment.n_ac
+    privacy, clients = server.stages.get(Privacy), server.enrolment.n_ac
     if privacy and privacy.is_of_clients:
         terms = privacy.terms
         noise = noise_for_one_step(terms.epsilon, terms.delta)
@@ -96,7 +96,7 @@ def noise_warnings(server: Server) -> Iterator[str]:
 
 
 def _hostile(server: Server) -> list[str]:
-    attack, names = server.stage(Attack), server.enrolment.roster.names
+    attack, names = server.stages.get(Attack), server.enrolment.roster.names
     return [names[client] for client in attack.hostile] if attack else []
 
 
@@ -144,7 +144,7 @@ def _has_exact_scores(settings: Settings, privacy: Privacy) -> bool:
 
 
 def _not_covered(settings: Settings, federation: Federation, server: Server) -> Iterator[str]:
-    privacy = server.stage(Privacy)
+    privacy = server.stages.get(Privacy)
     assert privacy is not None
     if settings.privacy_seed:
         yield "everything, since privacy-seed fixes the noise"

@@ -1,6 +1,5 @@
-"""Where the settings are dealt out: each part of a run gets its own few values here."""
+"""Builds the parts of a run, and passes each one only the settings that it uses."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from fedmoo_app.data.clients.costs import ClientCosts, load_costs
 from fedmoo_app.data.clients.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
 from fedmoo_app.protocol.protection import Terms
-from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
+from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.resume import rules_at_the_start
@@ -24,7 +23,7 @@ from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Rules, Server
 from fedmoo_app.settings import Settings
-from fedmoo_app.stages import STAGES
+from fedmoo_app.stages import algorithm_for, stages_for
 from fedmoo_app.stages.base import Run
 from fedmoo_app.stages.deadline import check_closing, over_selected
 from fedmoo_app.stages.privacy.sampling import private_selector
@@ -57,12 +56,12 @@ class Setup:
         is_needed = self.path.sends_differences and not self.model.builds_start
         return is_needed * 4 * self.path.parameters
 
-    @property
-    def training_bytes(self) -> int:
-        """What a client usually adds by training: its upload, and a correction's mean."""
-        path, correction = self.path, self.model.local.correction
-        return path.usual_nbytes + (
-            path.usual_mean_nbytes if correction and correction.sends_mean else 0
+    def extra_bytes(self, n_sc: int) -> int:
+        """What the stages usually add for a client that trains, beside its download and upload."""
+        settings = self.settings
+        return sum(
+            stage.usual_bytes(settings.pick(stage.Config), self.model, self.path, n_sc)
+            for stage in stages_for(settings.model, settings.trainer)
         )
 
     @property
@@ -75,9 +74,7 @@ class Setup:
         if settings is self.settings:
             return self
         refuse_unmet(needs_of(settings), settings, self.federation)
-        model = copy.copy(self.model)
-        model.local = LocalTraining(settings.pick(LocalSettings))
-        model.local.check_stability()
+        model = self.model.with_training(LocalTraining(settings.pick(LocalSettings)))
         path, schedule = _traffic(settings, model, self.federation)
         return replace(self, settings=settings, model=model, path=path, schedule=schedule)
 
@@ -114,7 +111,7 @@ class Setup:
             resumed_pool=resumed_pool,
             closing=closing,
             knows_times=self.federation.data is not None or costs.timed,
-            extra_bytes=bool(closing) * (self.training_bytes - self.path.usual_nbytes),
+            extra_bytes=self.extra_bytes(asked) if closing else 0,
             measured=Measured(costs, seconds) if settings.measure_costs else None,
         )
         self.admission.check_counts(n_ac, n_sc)
@@ -131,9 +128,10 @@ class Setup:
         if n_sc < aggregator.least_cohort:
             problem = f"is too few for aggregator={settings.aggregator} to outvote anyone"
             raise SettingError("n-sc", n_sc, problem, aggregator.least_cohort)
-        parts = self.model, selector, aggregator
         run = Run(
-            *parts,
+            self.model,
+            selector,
+            aggregator,
             self.federation,
             self.schedule,
             threshold,
@@ -141,7 +139,7 @@ class Setup:
             settings.quorum,
             settings.codec,
         )
-        for kind in STAGES:
+        for kind in stages_for(settings.model, settings.trainer):
             if stage := kind.build(settings.pick(kind.Config), run):
                 run.stages.append(stage)
         rules = Rules(
@@ -153,7 +151,7 @@ class Setup:
             terms,
             keeps_start=settings.baselines or self.path.sends_differences,
         )
-        server = Server(*parts, self.downlink(selector.enrolment), run.stages, rules)
+        server = Server(self.model, selector, self.downlink(selector.enrolment), run.stages, rules)
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
         server.check_budget()
         return server
@@ -213,4 +211,6 @@ def _traffic(
     schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
     # Masked updates have a packing of their own, which is no longer than float32.
     codec = "float32" if settings.secure_aggregation else settings.codec
-    return UpdatePath(settings.pick(CodecSettings, codec=codec), model.layout), schedule
+    algorithm = algorithm_for(settings.model, settings.trainer).Client(settings.pick(HostSettings))
+    codecs, sums = settings.pick(CodecSettings, codec=codec), algorithm.sums(model.layout)
+    return UpdatePath(codecs, model.layout, sums=sums), schedule

@@ -80,11 +80,11 @@ class UploadSizes:
 
     def note(self, lengths: Iterable[int]) -> None:
         if self._path.codec.coarsens and (longest := max(lengths, default=0)):
-            self.expect(_HEADROOM * (longest - 4 * self._path.buffers))
+            self.expect(_HEADROOM * (longest - 4 * self._path.upload_buffers))
 
     def expect(self, nbytes: float) -> None:
         """`nbytes` does not include the buffers."""
-        expected = 4 * self._path.buffers + math.ceil(nbytes)
+        expected = 4 * self._path.upload_buffers + math.ceil(nbytes)
         self.expected = min(max(expected, self._path.least_cap), self._path.nbytes)
 
     def state(self) -> State:

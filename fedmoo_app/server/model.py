@@ -1,5 +1,6 @@
 """The server's own copy of the model: its start, its frozen tensors and its central scores."""
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
@@ -71,7 +73,14 @@ class ServerModel:
         self._check_sites_bases(federation)
         self.base_revision = module.commit if isinstance(module, Pretrained) else ""
         self.warnings = try_out(self._backend, settings, local, self._data, self._reference)
-        local.check_stability()
+        self._check_stability()
+
+    def with_training(self, local: LocalTraining) -> "ServerModel":
+        """A copy that shares the network."""
+        other = copy.copy(self)
+        other.local = local
+        other._check_stability()
+        return other
 
     @property
     def has_data(self) -> bool:
@@ -196,6 +205,11 @@ class ServerModel:
         if values is not self.frozen:
             self._model.load_frozen(values)
             self.frozen, self.frozen_digest = values, self.layout.frozen_digest(values)
+
+    def _check_stability(self) -> None:
+        # The user's own loop may have any optimiser.
+        if is_none(self.local.settings.trainer):
+            self.local.check_stability()
 
     def _point(self, weights: Vector, previous: Vector) -> Point:
         self._model.load(weights)

@@ -86,7 +86,7 @@ class ReplyChecker:
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
         self._surveyed, layout = model.local.surveyed, model.layout
         self._has_local = bool(layout.local)
-        self._kept = dict.fromkeys((*path.keeps, *model.local.keeps), path.parameters)
+        self._kept = dict.fromkeys(path.keeps, path.upload_size)
         for stage in stages:
             self._kept |= stage.client_state()
         buffers = weights[path.parameters :].astype(float)
@@ -138,7 +138,7 @@ class ReplyChecker:
                 update = self._path.uploaded(payload)
         except ValueError as error:
             raise BadReplyError(f"its update cannot be decoded: {error}") from None
-        if not all_finite(update.parameters, LARGEST_STEP):
+        if not all_finite(update.parameters, _LARGEST_METRIC if self._path.sums else LARGEST_STEP):
             raise BadReplyError(NOT_FINITE)
         if len(update.buffers):
             if not (abs(update.buffers) < self._highest).all():

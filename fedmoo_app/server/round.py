@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.algorithm import Aggregation
 from fedmoo_app.server.replies import CheckedReply
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.traffic import RoundTraffic

@@ -1,15 +1,16 @@
 """The server's side of a round, from top to bottom.
 
-Every decision of a run is made here or in a stage. Transports only carry requests and replies.
+Every decision of a run is made here, in its algorithm or in another stage. Transports only carry
+requests and replies.
 """
 
 import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from fedmoo_app.protocol.exchange import Attentive, BadReplyError, Reply, Reques
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
-from fedmoo_app.server.aggregation import Aggregation
+from fedmoo_app.server.algorithm import ServerAlgorithm
 from fedmoo_app.server.budget import Budget, Progress, RoundLimits
 from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.downloads import Downlink, Download
@@ -33,18 +34,14 @@ from fedmoo_app.server.retransmission import Retransmission
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
-from fedmoo_app.server.stage import Duties, ServerStage, Stateful
+from fedmoo_app.server.stage import Duties, Stages, Stateful
 from fedmoo_app.server.stops import BestModel, EarlyStop, Health, validated
 from fedmoo_app.server.traffic import RoundTraffic
-from fedmoo_app.strategies.aggregators import Aggregator
 from fedmoo_app.strategies.aggregators.base import Contribution
-from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.metrics.threshold import ThresholdRule
-
-Kind = TypeVar("Kind", bound=ServerStage)
 
 
 @dataclass(frozen=True)
@@ -66,17 +63,17 @@ class Server:
         self,
         model: ServerModel,
         selector: Selector,
-        aggregator: Aggregator,
         downlink: Downlink,
-        stages: Sequence[ServerStage],
+        stages: Stages,
         rules: Rules,
     ) -> None:
-        self.model, self._aggregator, self.stages, self._rules = model, aggregator, stages, rules
+        self.model, self.stages, self._rules = model, stages, rules
+        (self._algorithm,) = (each for each in stages if isinstance(each, ServerAlgorithm))
         self.schedule, self.threshold, self.terms = rules.schedule, rules.threshold, rules.terms
         self.hides_cohort = any(stage.hides_cohort for stage in stages)
         self._least_cohort = max((stage.least_cohort for stage in stages), default=1)
-        suspects = filter(None, [*(stage.suspect for stage in stages), model.local.suspects()])
-        self.health = Health(rules.stops.quorum, ", or ".join(suspects), aggregator.least_cohort)
+        suspects = ", or ".join(stage.suspect for stage in reversed(stages) if stage.suspect)
+        self.health = Health(rules.stops.quorum, suspects, self._algorithm.least_outvoting)
         self._early_stop, self.states = EarlyStop(rules.stops, model.task), ClientStates()
         self._enrol(selector, downlink)
         self._duties = self._usual_duties()
@@ -136,7 +133,6 @@ class Server:
         current = Round(traffic, present, scorers, scored, opened_at)
         current.listeners = present if self.schedule.broadcasts else scorers
         current.reachable = len(reachable) if is_short else len(present)
-        current.is_robust = isinstance(self._aggregator, Robust)
 
         self._select(current, is_short)
         for stage in self.stages:
@@ -193,9 +189,7 @@ class Server:
 
         If the clients' scores show that the model they received ends the run, that model stays.
         """
-        current.aggregation = aggregation = Aggregation(
-            self._aggregator, self.model.layout, current.cohort, current.is_robust
-        )
+        current.aggregation = aggregation = self._algorithm.aggregation(current)
         updates = self._updates(current, replies)
         for stage in reversed(self.stages):
             updates = stage.on_updates(current, updates)
@@ -234,8 +228,7 @@ class Server:
 
     def _updates(self, current: Round, replies: Iterable[Reply]) -> Iterator[Contribution]:
         """Takes in the replies one at a time, so that few updates are in memory at once."""
-        local, work, scorers = self.model.local, current.request.work, {*current.scorers.tolist()}
-        steps, rate = local.steps_counted(self.enrolment.roster.sizes), local.rate(current.number)
+        work, scorers = current.request.work, {*current.scorers.tolist()}
         self.states.open_round()
         fresh = current.traffic.checked(current.request, replies)
         for each in heapq.merge(current.probed, fresh, key=lambda each: each.reply.client):
@@ -253,11 +246,7 @@ class Server:
                 continue
             self.states.stage(reply, current.number)
             if update:
-                current.aggregation.count(reply, update.buffers)
-                weight, objective = current.cohort[client], reply.metrics.get("objective", math.nan)
-                yield Contribution(
-                    client, weight, update.parameters, objective, float(steps[client]), rate
-                )
+                yield current.aggregation.count(reply, update)
                 self.selector.observe(client, update.parameters, reply.metrics)
 
     def _charge(self, current: Round) -> None:
@@ -269,12 +258,11 @@ class Server:
         self._budget.note(current.traffic, is_trained=self._progress().trained > 0)
 
     def _advance(self, current: Round) -> None:
-        aggregation, decay = current.aggregation, self.model.local.decay(current.number)
         with np.errstate(all="ignore"):
-            total = aggregation.total(current.rescales)
+            total = current.aggregation.total(current.rescales)
             for stage in reversed(self.stages):
                 total = stage.on_total(current, total)
-            weights = aggregation.applied_to(self.weights, total, decay)
+            weights = self._algorithm.apply(current, self.weights, total)
         if not all_finite(weights):
             raise self.health.divergence(current.number, "the averaged model is not finite")
         self._downlink.note_step(self.weights, weights)
@@ -354,15 +342,12 @@ class Server:
     # Scores
 
     def _usual_duties(self) -> Duties:
-        train = Work.TRAIN | self.selector.signals
-        if self._aggregator.needs_objective:
-            train |= Work.OBJECTIVE
         score = Work.OBJECTIVE | Work.VALIDATE
         if not self.threshold.is_argmax:
             score |= Work.EXACT_RANKS
         if not (self.model.has_data or self.model.layout.local):
             score |= Work.TEST
-        return Duties(train, score, score | Work.TEST)
+        return Duties(Work.TRAIN | self.selector.signals, score, score | Work.TEST)
 
     def _keep_if_best(self, current: Round) -> None:
         scored = current.scored
@@ -425,7 +410,6 @@ class Server:
             upload_cap=cap if cap < path.nbytes else 0,
             upload_coarseness=limits.upload_coarseness,
             state_tags=self.states.tags,
-            descent=None if model.has_data else model.local.plain_descent(self.rounds + 1),
             is_timed=self.enrolment.measured is not None,
         ).including(*(message for stage in self.stages for message in stage.broadcast()))
         roster = self.enrolment.roster
@@ -467,10 +451,6 @@ class Server:
         return np.setdiff1d(clients, list(away)) if away else clients
 
     # Between rounds
-
-    def stage(self, kind: type[Kind]) -> Kind | None:
-        """The run's stage of that kind, if it has one."""
-        return next((each for each in self.stages if isinstance(each, kind)), None)
 
     def add_client(self, selector: Selector, downlink: Downlink) -> bool:
         """Go on with these, which have one client more. If the budget cannot pay for that, return
@@ -540,9 +520,9 @@ class Server:
         self._final = None
 
     def _stateful(self) -> dict[str, Stateful]:
-        own: dict[str, Stateful] = {"aggregator": self._aggregator, "health": self.health}
+        own: dict[str, Stateful] = {"health": self.health, "early_stop": self._early_stop}
         stages = {name: part for each in self.stages for name, part in each.checkpointed().items()}
-        return own | {"early_stop": self._early_stop} | self._by_client() | stages
+        return own | self._by_client() | stages
 
     def _by_client(self) -> dict[str, Stateful]:
         """The parts that `_enrol` builds. Each can restore the state of one client fewer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply, Work
@@ -98,7 +98,7 @@ class ServerStage:
         return False
 
     def on_total(self, current: Round, total: Vector) -> Vector:
-        """The reduced update, before the aggregator steps by it."""
+        """The round's sum, before the algorithm applies it."""
         return total
 
     def on_model(self, current: Round, weights: Vector, previous: Vector) -> None:
@@ -152,3 +152,13 @@ class ServerStage:
     def checkpointed(self) -> dict[str, Stateful]:
         """Its entries in a checkpoint."""
         return {self.name: self}
+
+
+Kind = TypeVar("Kind", bound=ServerStage)
+
+
+class Stages(list[ServerStage]):
+    """Those that a run uses, in the order of `STAGES`."""
+
+    def get(self, kind: type[Kind]) -> Kind | None:
+        return next((each for each in self if isinstance(each, kind)), None)

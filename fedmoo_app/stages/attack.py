@@ -96,8 +96,9 @@ class Attack(Stage):
 
     @classmethod
     def needs(cls, config: AttackKeys) -> dict[str, Need]:
-        classes = Need.CLASSES if _parsed(config.attack)[0].flips_labels else Need(0)
-        return {} if is_none(config.attack) else {"attack": Need.SIMULATION | classes}
+        flips = _parsed(config.attack)[0].flips_labels
+        needs = Need.CLASSES | Need.LOCAL_STEPS if flips else Need.MODEL_UPDATES
+        return {} if is_none(config.attack) else {"attack": Need.SIMULATION | needs}
 
     def broadcast(self) -> Sequence[Message]:
         return [Hostile(self.hostile)]

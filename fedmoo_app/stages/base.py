@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from fedmoo_app.base.keys import Keys
-from fedmoo_app.client.stage import ClientStage
-from fedmoo_app.server.stage import ServerStage
+from fedmoo_app.client.stage import ClientAlgorithm, ClientStage
+from fedmoo_app.server.algorithm import ServerAlgorithm
+from fedmoo_app.server.stage import ServerStage, Stages
 
 if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.data.clients.federation import Federation
@@ -18,9 +19,8 @@ if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.server.schedule import Schedule
     from fedmoo_app.strategies.aggregators.base import Aggregator
     from fedmoo_app.strategies.selectors.base import Selector
+    from fedmoo_app.strategies.update_path import UpdatePath
     from fedmoo_app.tasks.metrics.threshold import ThresholdRule
-
-Kind = TypeVar("Kind", bound="Stage")
 
 
 class Need(enum.Flag):
@@ -54,6 +54,12 @@ class Need(enum.Flag):
     AUTOMATIC_STEP = enum.auto()
     # No plan has reckoned the bytes of a budget with n-sc clients a round.
     NO_BUDGETED_PLAN = enum.auto()
+    # Clients train the model, by any loop, and upload the change in its weights.
+    MODEL_UPDATES = enum.auto()
+    # That loop is fedmoo's own.
+    LOCAL_STEPS = enum.auto()
+    # A codec may round the uploads.
+    ROUNDED_UPLOADS = enum.auto()
 
     # The rest is what a setting reveals or relies on, and what some stage therefore forbids.
 
@@ -107,10 +113,7 @@ class Run:
     quorum: float
     codec: str
     # Those that come before it in `STAGES`.
-    stages: list[Stage] = field(default_factory=list)
-
-    def stage(self, kind: type[Kind]) -> Kind | None:
-        return next((each for each in self.stages if isinstance(each, kind)), None)
+    stages: Stages = field(default_factory=Stages)
 
 
 class Stage(ServerStage):
@@ -138,3 +141,30 @@ class Stage(ServerStage):
     def bans(cls, config: Any) -> Iterator[Ban]:
         """The needs of other settings that would break it."""
         return iter(())
+
+    @classmethod
+    def usual_bytes(cls, config: Any, model: ServerModel, path: UpdatePath, n_sc: int) -> int:
+        """What a plan expects of `extra_bytes`, before the stage is built. 0 if it is not used."""
+        return 0
+
+
+class Algorithm(Stage, ServerAlgorithm):
+    """The one stage of a run that learns: the server `broadcast`s, each client makes sums in
+    `Client.on_client`, and the server makes the next model of their total in `apply`.
+    """
+
+    Config: ClassVar[type[Keys]] = Keys
+    Client: ClassVar[type[ClientAlgorithm]]
+
+    @classmethod
+    def trains(cls, model: str, trainer: str) -> bool:
+        """Whether it is for these values of the two keys. A run takes the first that is."""
+        raise NotImplementedError
+
+    @classmethod
+    def bans(cls, config: Any) -> Iterator[Ban]:
+        by = f"the algorithm {cls.name}"
+        for need in (Need.MODEL_UPDATES, Need.LOCAL_STEPS):
+            yield Ban(need, by, "its clients send sums, and do not train the model themselves")
+        if cls.Client.is_exact:
+            yield Ban(Need.ROUNDED_UPLOADS, by, "its sums need full precision")

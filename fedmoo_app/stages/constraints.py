@@ -10,6 +10,7 @@ import numpy as np
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.keys import Keys, Topic, key
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import (
     Penalties,
@@ -20,7 +21,7 @@ from fedmoo_app.protocol.exchange import (
 from fedmoo_app.protocol.message import Message
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.stage import Duties
-from fedmoo_app.stages.base import Run, Stage
+from fedmoo_app.stages.base import Need, Run, Stage
 
 if TYPE_CHECKING:
     from fedmoo_app.server.round import Round
@@ -67,6 +68,11 @@ class Constraints(Stage):
     @classmethod
     def build(cls, config: ConstraintKeys, run: Run) -> Self | None:
         return cls(run) if run.model.local.surveyed or run.model.local.restrained else None
+
+    @classmethod
+    def needs(cls, config: ConstraintKeys) -> dict[str, Need]:
+        needs = Need.TORCH | Need.FIXED_CLIENTS
+        return {} if is_none(config.constraints) else {"constraints": needs}
 
     def duties(self, duties: Duties) -> Duties:
         return duties._replace(train=duties.train | Work.SURVEY) if self._local.surveyed else duties

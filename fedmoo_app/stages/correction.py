@@ -5,6 +5,7 @@ The corrections themselves, such as SCAFFOLD's, are in `strategies/corrections.p
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,8 +31,10 @@ from fedmoo_app.strategies.vectors import add_scaled, as_vector
 
 if TYPE_CHECKING:
     from fedmoo_app.backends.base import Assignment, Start
+    from fedmoo_app.server.model import ServerModel
     from fedmoo_app.server.round import Round
     from fedmoo_app.strategies.corrections import Correction
+    from fedmoo_app.strategies.update_path import UpdatePath
 
 
 # Of every client's memory together, which the server holds only if their weights change.
@@ -61,20 +64,20 @@ class CorrectionClient(ClientStage):
     def start(self, visit: Visit) -> Start:
         if not (mean := visit.request.get(MeanMemory)):
             return visit.start
-        return replace(visit.start, mean=visit.trainer.path.unpack_mean(mean.payload))
+        return replace(visit.start, mean=visit.uploader.path.unpack_mean(mean.payload))
 
     def after_upload(self, visit: Visit, assignment: Assignment, upload: Payload) -> None:
         """From the update as it is delivered, so that the server can compute the same change."""
-        trainer, start, client = visit.trainer, visit.start, assignment.client
-        correction, size = trainer.local.correction, trainer.path.parameters
+        model, start, client = visit.model, visit.start, assignment.client
+        correction, size = model.local.correction, visit.uploader.path.parameters
         if not (correction and correction.has_memory):
             return
         # The server knows only the public size.
-        samples = np.array([trainer.clients[client].size])
-        taken = assignment.steps_taken or trainer.local.steps_taken(samples)[0]
-        steps = float(trainer.local.counted(np.array(taken)))
+        samples = np.array([model.clients[client].size])
+        taken = assignment.steps_taken or model.local.steps_taken(samples)[0]
+        steps = float(model.local.counted(np.array(taken)))
         with np.errstate(all="ignore"):
-            delta = trainer.path.uploaded(upload).parameters
+            delta = visit.uploader.path.uploaded(upload).parameters
             sent = Contribution(client, math.nan, delta, math.nan, steps, start.rate)
             mean = np.zeros(size, np.float32) if start.mean is None else start.mean
             change = as_vector(correction.change(sent, mean), size, "The correction's change")
@@ -85,7 +88,7 @@ class DriftCorrection(Stage):
     name, Config, Client = "memories", CorrectionKeys, CorrectionClient
 
     def __init__(self, correction: Correction, run: Run) -> None:
-        enrolment, self._constraints = run.selector.enrolment, run.stage(Constraints)
+        enrolment, self._constraints = run.selector.enrolment, run.stages.get(Constraints)
         self._correction, self._path, self._seed = correction, enrolment.update_path, enrolment.seed
         importance = enrolment.roster.importance
         self._shares = self._weights = importance / importance[run.selector.pool].sum()
@@ -106,13 +109,23 @@ class DriftCorrection(Stage):
 
     @classmethod
     def needs(cls, config: CorrectionKeys) -> dict[str, Need]:
-        # Late, as corrections need torch.
-        from fedmoo_app.strategies.corrections import build_correction
-
-        if not (correction := build_correction(config.correction)):
+        if is_none(config.correction):
             return {}
-        memory = Need.SINGLE_UPDATES | Need.HONEST_CLIENTS if correction.has_memory else Need(0)
-        return {"correction": Need.NO_LOCAL_TENSORS | Need.FIXED_CLIENTS | memory}
+        needs = Need.TORCH | Need.LOCAL_STEPS | Need.NO_LOCAL_TENSORS | Need.FIXED_CLIENTS
+        # A light site cannot import the corrections, and TORCH is all that it must know.
+        with contextlib.suppress(ModuleNotFoundError):
+            from fedmoo_app.strategies.corrections import build_correction
+
+            if (correction := build_correction(config.correction)) and correction.has_memory:
+                needs |= Need.SINGLE_UPDATES | Need.HONEST_CLIENTS
+        return {"correction": needs}
+
+    @classmethod
+    def usual_bytes(
+        cls, config: CorrectionKeys, model: ServerModel, path: UpdatePath, n_sc: int
+    ) -> int:
+        correction = model.local.correction
+        return path.usual_mean_nbytes if correction and correction.sends_mean else 0
 
     def client_state(self) -> dict[str, int]:
         return {MEMORY: self._path.parameters}

@@ -49,7 +49,7 @@ class NormBound(Stage):
 
     @classmethod
     def needs(cls, config: NormBoundKeys) -> dict[str, Need]:
-        return {"norm-bound": Need.SINGLE_UPDATES} if config.norm_bound else {}
+        return {"norm-bound": Need.SINGLE_UPDATES | Need.MODEL_UPDATES} if config.norm_bound else {}
 
     @classmethod
     def bans(cls, config: NormBoundKeys) -> Iterator[Ban]:

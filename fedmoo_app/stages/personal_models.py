@@ -56,41 +56,41 @@ class PersonalClient(ClientStage):
 
     def finish(self, visit: Visit, reply: Reply) -> None:
         """At the rate of the run's middle round, since a schedule may have ended at nothing."""
-        trainer, backend, request, start = visit
-        model, client, work = backend.model, reply.client, request.work[reply.client]
-        if Work.PERSONALISE not in work or not trainer.has_rows(client):
+        model, backend, request, start = visit[:4]
+        flat, client, work = backend.model, reply.client, request.work[reply.client]
+        if Work.PERSONALISE not in work or not model.has_rows(client):
             return
         state, last = request.client_state.get(client, {}), request.server_round
-        own = trainer.with_local(backend, start, state)
-        own = replace(own, rate=trainer.local.rate(max(1, last // 2)))
+        own = model.with_local(backend, start, state)
+        own = replace(own, rate=model.local.rate(max(1, last // 2)))
         weights = state.get(PERSONAL, own.weights)
         for number in range(last, last + _method(visit).passes):
             weights = _adapted(visit, replace(own, weights=weights), client, number)
         reply.client_state = {PERSONAL: weights}
-        if model.layout.local:
-            reply.client_state = {LOCAL: weights[model.is_local]}
-            weights = model.whole(start.weights, reply.client_state[LOCAL])
+        if flat.layout.local:
+            reply.client_state = {LOCAL: weights[flat.is_local]}
+            weights = flat.whole(start.weights, reply.client_state[LOCAL])
         if self.settings.terms.privacy and Work.TEST not in work:
             return
-        model.load(weights)
-        with trainer.seeded(backend, last, client):
-            trainer.scorer.score_personal(backend, trainer.clients[client].shard, work, reply)
+        flat.load(weights)
+        with model.seeded(backend, last, client):
+            model.scorer.score_personal(backend, model.clients[client].shard, work, reply)
 
 
 def _method(visit: Visit) -> Personalisation:
-    method = visit.trainer.local.personalisation
+    method = visit.model.local.personalisation
     assert method is not None, "the stage is active"
     return method
 
 
 def _adapted(visit: Visit, start: Start, client: int, number: int) -> Vector:
     """A round of training for the client's own model."""
-    trainer, backend, model = visit.trainer, visit.backend, visit.backend.model
-    is_local = model.is_local[: len(model.parameters)] if model.layout.local else None
-    steps = trainer.local.personal_steps(*_method(visit).steps(is_local, model.device))
+    model, backend, flat = visit.model, visit.backend, visit.backend.model
+    is_local = flat.is_local[: len(flat.parameters)] if flat.layout.local else None
+    steps = model.local.personal_steps(*_method(visit).steps(is_local, flat.device))
     penalties = visit.request.get(Penalties) or Penalties()
-    own = trainer.assigner.assignment(backend.task, number, Reply(client), steps, penalties)
-    return trainer.trained(backend, start, [own], number)[0].copy()
+    own = model.assigner.assignment(backend.task, number, Reply(client), steps, penalties)
+    return model.trained(backend, start, [own], number)[0].copy()
 
 
 @dataclass
@@ -105,7 +105,7 @@ class PersonalModels(Stage):
 
     @classmethod
     def needs(cls, config: PersonalisationKeys) -> dict[str, Need]:
-        needs = Need.EVERY_SCORER | Need.NO_THRESHOLD
+        needs = Need.TORCH | Need.LOCAL_STEPS | Need.EVERY_SCORER | Need.NO_THRESHOLD
         return {} if is_none(config.personalise) else {"personalise": needs}
 
     def reveals(self) -> Iterator[str]:

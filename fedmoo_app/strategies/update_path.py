@@ -1,7 +1,7 @@
 """A run's two codecs, built from its settings and bound to its model's layout."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,18 +21,34 @@ from fedmoo_app.strategies.vectors import as_vector
 _USUAL_BITS, USUAL_FINAL_BITS = 2.5, 4.0
 
 
+class Sums(NamedTuple):
+    """What clients upload in place of the change in the model. Exact ones travel in float64."""
+
+    size: int
+    is_exact: bool
+
+
 class UpdatePath:
     """A client that runs `beside_server`, in the same process, spares it the decoding."""
 
     def __init__(
-        self, settings: CodecSettings, layout: Layout, beside_server: bool = False
+        self,
+        settings: CodecSettings,
+        layout: Layout,
+        beside_server: bool = False,
+        sums: Sums | None = None,
     ) -> None:
-        self.codec = build_codec(settings.codec)
+        self.sums, self.is_exact = sums, bool(sums and sums.is_exact)
+        self.codec = build_codec("float32" if self.is_exact else settings.codec)
         _try_user_codec("codec", settings.codec, self.codec)
         self.downlink_codec = build_downlink_codec(settings.downlink_codec)
         _try_user_codec("downlink-codec", settings.downlink_codec, self.downlink_codec)
         sizes = self.parameters, self.buffers = layout.parameters, layout.buffers
-        self._up = UpdateCodec(self.codec, *sizes, same_process=beside_server)
+        self.upload_size, self.upload_buffers = (sums.size, 0) if sums else sizes
+        self.upload_dtype = np.float64 if self.is_exact else np.float32
+        # The verbatim codec carries each float64 as the bytes of two values.
+        self._coded = self.upload_size * (2 if self.is_exact else 1)
+        self._up = UpdateCodec(self.codec, self._coded, self.upload_buffers, None, beside_server)
         self._down = UpdateCodec(self.downlink_codec, *sizes, steps=())
         self.keeps = tuple(name for step in self._up.steps for name in step.keeps)
 
@@ -67,7 +83,7 @@ class UpdatePath:
     @property
     def usual_nbytes(self) -> int:
         """The length that a plan expects of an upload."""
-        return self.codec.usual_nbytes(self.parameters) + 4 * self.buffers
+        return self.codec.usual_nbytes(self._coded) + 4 * self.upload_buffers
 
     @property
     def usual_download_nbytes(self) -> int:
@@ -81,7 +97,7 @@ class UpdatePath:
     @property
     def least_cap(self) -> int:
         """The smallest cap on an upload that a codec which `coarsens` can always keep to."""
-        return least_cap(self.parameters) + 4 * self.buffers
+        return least_cap(self._coded) + 4 * self.upload_buffers
 
     @property
     def is_verbatim(self) -> bool:
@@ -101,7 +117,7 @@ class UpdatePath:
         coarseness: float = 0.0,
     ) -> Payload:
         """Encode an update on a client. This changes `delta` and `state`."""
-        return self._up.encode(delta, state, rng, cap, coarseness)
+        return self._up.encode(delta.view(np.float32), state, rng, cap, coarseness)
 
     def upload_roundable(
         self,
@@ -115,7 +131,10 @@ class UpdatePath:
 
     def uploaded(self, payload: Payload) -> Update:
         """Decode an update on the server. Raises ValueError for bytes that are not an update."""
-        return self._up.decode(payload)
+        update = self._up.decode(payload)
+        if self.is_exact:
+            return Update(update.parameters.view(self.upload_dtype), update.buffers)
+        return update
 
     def download(self, weights: Vector, seed: int, server_round: int) -> NDArray[Any]:
         """Encode the whole model, which is right for a client however many rounds it has missed."""

@@ -58,7 +58,7 @@ def test_light_sites_give_the_weights_and_scores_of_full_ones(
     config |= {"n-sc": 2, "eval-every": 2, "learning-rate": 0.02, "seed": seed}
     config["local-epochs"] = 1 if config["local-steps"] else 2
     ours = on_grid(make_grid(light(sites)), config)
-    monkeypatch.setattr(session, "setting_that_needs_torch", lambda _: "the test")
+    monkeypatch.setattr(session, "setting_that_needs_torch", lambda *_: "the test")
     full = on_grid(make_grid(sites), config)
     assert "without torch" in ours.log and "without torch" not in full.log
     for key in ("weights_sha256", "test", "validation"):

@@ -33,7 +33,7 @@ def change(done):
 
 
 def noise_of(done):
-    return done.server.stage(Privacy).noise_multiplier
+    return done.server.stages.get(Privacy).noise_multiplier
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_an_adaptive_clip_finds_the_median(train):
     common = CLIENTS | {"clip": "adaptive", "epsilon": 1000, "n_ac": 8, "n_sc": 8}
     done = train(**common, num_server_rounds=30, learning_rate=0.002, num_partitions=8)
     within = [reply.metrics["within"] for _, replies in done.exchanges[15:-1] for reply in replies]
-    assert 0.25 < np.mean(within) < 0.75 and done.server.stage(Privacy).clip < 0.05
+    assert 0.25 < np.mean(within) < 0.75 and done.server.stages.get(Privacy).clip < 0.05
 
 
 def test_each_step_of_a_client_has_its_noise(train, tmp_path):

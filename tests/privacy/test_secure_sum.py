@@ -117,7 +117,7 @@ def test_no_client_has_more_key_bytes_than_forecast(train, request, is_sparse):
     client = min(keyings(first[0][0]))
     down = sum(keyings(q)[client].nbytes for q, _ in first)
     up = sum(r.keyed.nbytes for _, own in first for r in own if r.keyed and r.client == client)
-    beside_the_codes, forecast = 40, done.server.stage(SecureAggregation).extra_bytes()
+    beside_the_codes, forecast = 40, done.server.stages.get(SecureAggregation).extra_bytes()
     assert 0.95 * forecast < down + up + beside_the_codes <= forecast
 
 

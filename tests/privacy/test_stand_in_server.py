@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from fedmoo_app import FedmooError
+from fedmoo_app.client.model import ClientModel
 from fedmoo_app.client.site import light
 from fedmoo_app.client.site.kept_state import KeptState
-from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.flower import site_node
 from fedmoo_app.flower.messages import Greeting, Introduction
 from fedmoo_app.protocol.baseline import BaselinePlan
@@ -106,6 +106,7 @@ def stand_in(make_grid, on_grid, tmp_path):
         ({"data.options.table.missing": "refuse"}, {}, "would tell of a single row"),
         ({"data.objectives": "class-weighted"}, {}, "the others' weights"),
         ({"host.local.attack": "scale:0.9"}, {}, "simulated clients"),
+        ({"host.local.trainer": "own_loops:sgd"}, {}, "privacy does not go with trainer"),
         ({"host.model.model": "own_methods:normalised_table"}, {}, "running statistics"),
         ({}, {"noising": None}, "has no noise"),
         ({}, {"noising__run": "another"}, "has no noise"),
@@ -269,9 +270,9 @@ def test_the_text_of_a_failure_stays_on_the_site(stand_in, monkeypatch):
         raise ValueError("hiv")
 
     server = stand_in({})
-    monkeypatch.setattr(Trainer, "_train_team", quoting)
+    monkeypatch.setattr(ClientModel, "training", quoting)
     assert server.ask().failure == "it failed; the SuperNode's own log says why"
-    monkeypatch.setattr(Trainer, "start", quoting)
+    monkeypatch.setattr(ClientModel, "start", quoting)
     with pytest.raises(FedmooError, match=r"^it failed; the SuperNode's own log says why$"):
         server.ask()
 

@@ -77,7 +77,7 @@ def test_the_charge_for_secret_cohorts_bounds_their_true_traffic(downlink_codec)
 
 @pytest.mark.parametrize("keys", [{"codec": "topk:0.5"}, {"personalise": "ditto"}])
 def test_a_cohort_whose_state_is_stored_is_not_counted_as_secret(keys):
-    privacy = train(**SECRET, **keys, num_server_rounds=1).server.stage(Privacy)
+    privacy = train(**SECRET, **keys, num_server_rounds=1).server.stages.get(Privacy)
     assert not privacy.hides_cohort and privacy.accountant.sampling_rate == 1
 
 
@@ -158,7 +158,7 @@ def test_one_client_cannot_steer_an_adaptive_clip(claim):
             samples_per_client=20,
             tamper=tamper,
         )
-        return done.server.stage(Privacy).clip
+        return done.server.stages.get(Privacy).clip
 
     def lying(request, reply):
         liar = (

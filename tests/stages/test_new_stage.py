@@ -32,7 +32,9 @@ def test_its_key_message_and_state_take_effect(train):
     lead = 0.5 * (ahead.models[1] - ahead.models[0])
     assert np.array_equal(request.get(Lead).step, lead)
     assert all(np.array_equal(each.client_state["last_lead"], lead) for each in replies)
-    assert set(np.flatnonzero(ahead.server.stage(LookAhead).lengths)) == {*ahead.server.states.held}
+    assert set(np.flatnonzero(ahead.server.stages.get(LookAhead).lengths)) == {
+        *ahead.server.states.held
+    }
 
 
 def test_its_message_is_charged_and_budgeted(train):

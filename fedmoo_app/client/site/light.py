@@ -17,14 +17,14 @@ from fedmoo_app.base.machine import has_gpu_driver
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.site.terms import demands_privacy
-from fedmoo_app.client.stage import ClientStage
+from fedmoo_app.client.stage import ClientStage, active
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.kernels.architecture import Architecture
 from fedmoo_app.kernels.stacked import architecture_of
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.exchange import PlainDescent, Reply, Request, Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.schema import ID_KINDS, Schema
@@ -120,15 +120,16 @@ class LightHost:
         return reply
 
     def _learn(self, request: Request, weights: Vector, reply: Reply) -> None:
-        assert request.descent is not None
+        plain = request.get(PlainDescent)
+        assert plain is not None
         key, delta = (self._seed, request.server_round, self._client), np.zeros_like(weights)
         if len(self._shard.train):
             stretches = self._train.stretches(Epochs(self._shard.train, self._settings.local, key))
-            loss = self._kernels.descend(weights, stretches, request.descent, delta, as_change=True)
+            loss = self._kernels.descend(weights, stretches, plain.descent, delta, as_change=True)
             reply.metrics["train_loss"] = loss
         reply.client_state = dict(request.client_state.get(self._client, {}))
-        uploader = Uploader(self._path, self._stages, self._seed)
-        reply.update = uploader.upload(request, reply, delta)
+        uploader = Uploader(request, self._path, active(self._stages, request), self._seed)
+        reply.update = uploader.upload(reply, delta)
 
     def _score(self, weights: Vector, work: Work, reply: Reply) -> None:
         if work & (Work.OBJECTIVE | Work.RMS_LOSS):

@@ -1,34 +1,33 @@
 """A site has the last word: it checks the run, each request and each reply against its own terms.
 
-It trusts no check that the server should have made.
+It trusts no check that the server should have made. What a feature promises is declared by the
+site's own copy of its stage, and enforced through `admitted`, `released` and
+`stages.check_at_a_site`.
 """
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.registry import is_none
 from fedmoo_app.client.site.privacy_budget import SiteBudget
+from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.protocol.exchange import WITHIN, WORK_SECONDS, Penalties, Reply, Request, Work
-from fedmoo_app.protocol.protection import Noising, Terms
+from fedmoo_app.protocol.exchange import OF_TRAINING, WORK_SECONDS, Reply, Request, Work
+from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Noising, Terms
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.records.site_cards import ScoresSent
 from fedmoo_app.records.site_config import SiteConfig
 
-# They tell of the training samples without noise.
-_OF_TRAINING = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.SURVEY
 _WITHHELD: dict[ScoresSent, Work] = {
     "all": Work(0),
-    "test": _OF_TRAINING | Work.VALIDATE,
-    "noised": _OF_TRAINING | Work.VALIDATE | Work.TEST,
-    "none": _OF_TRAINING | Work.VALIDATE | Work.TEST,
+    "test": OF_TRAINING | Work.VALIDATE,
+    "noised": OF_TRAINING | Work.VALIDATE | Work.TEST,
+    "none": OF_TRAINING | Work.VALIDATE | Work.TEST,
 }
-UNNOISED_REFUSAL = "it was asked for something that has no noise, in a private run"
 _FAILED = "it failed; the SuperNode's own log says why"
 
 
@@ -62,8 +61,6 @@ def check_terms(config: SiteConfig, host: HostSettings, data: DataSettings, run:
         raise FedmooError(UNNOISED_REFUSAL)
     if terms.privacy and not (0.01 <= terms.epsilon <= 1000 and 0 < terms.delta < 1):
         raise FedmooError(UNNOISED_REFUSAL)
-    if not is_none(host.local.attack):
-        raise FedmooError("attack is for simulated clients")
     if terms.privacy and not options.is_private:
         # Only a run that began before the present rules reads data in the earlier way.
         is_earlier = options.has_first_privacy_rules and data.inherited is not None
@@ -100,19 +97,15 @@ def _check_subjects_are_its_own(config: SiteConfig, run: ReadOptions) -> None:
             )
 
 
-def admitted(config: SiteConfig, terms: Terms, run: str, request: Request) -> Request:
+def admitted(
+    config: SiteConfig, terms: Terms, stages: Sequence[ClientStage], run: str, request: Request
+) -> Request:
     """The part of the request that the site will do. Raises if it breaks the run's promises."""
+    for stage in stages:
+        request = stage.admit(request, run)
     noising, ((client, work),) = request.get(Noising), request.work.items()
-    if terms.privacy:
-        is_sound = noising and noising.run == run and 1e-9 <= noising.clip <= 1e6
-        tilts = (request.get(Penalties) or Penalties()).tilts
-        if request.baseline or tilts or work & _OF_TRAINING or not is_sound:
-            raise FedmooError(UNNOISED_REFUSAL)
-    keying = request.keying_for(client)
-    if terms.secure_aggregation and Work.TRAIN in work and not (keying and keying.masking):
-        raise FedmooError("it was asked for an update without a mask")
     sent = scores_sent(config, terms)
-    if terms.privacy != "sample" or sent == "none":
+    if sent == "none":
         request = request.without(ScoreQuery)
     if noising and Work.TRAIN in work and demands_privacy(config):
         SiteBudget(config, terms).take_turn(noising)
@@ -120,7 +113,9 @@ def admitted(config: SiteConfig, terms: Terms, run: str, request: Request) -> Re
     return replace(request, work=allowed, withholds_loss=sent != "all")
 
 
-def released(config: SiteConfig, terms: Terms, request: Request, reply: Reply) -> Reply:
+def released(
+    config: SiteConfig, terms: Terms, stages: Sequence[ClientStage], request: Request, reply: Reply
+) -> Reply:
     """Built anew from the fields that may leave. A turn in which it could not train is returned."""
     is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
     if (noising := request.get(Noising)) and demands_privacy(config):
@@ -134,7 +129,8 @@ def released(config: SiteConfig, terms: Terms, request: Request, reply: Reply) -
         return Reply(reply.client, failure=_FAILED)
     sent = scores_sent(config, terms)
     tells_all = sent == "all" and not terms.privacy
-    metrics = {WITHIN} if terms.privacy else {WORK_SECONDS}
+    declared = {name for stage in stages for name in stage.private_metrics}
+    metrics = declared if terms.privacy else {WORK_SECONDS}
     surveys = {} if terms.privacy else reply.surveys
     return Reply(
         reply.client,

@@ -18,9 +18,10 @@ from fedmoo_app.privacy.keys import KeyPair, split
 from fedmoo_app.privacy.masks import LARGEST_FIGURE, Figures, Words
 from fedmoo_app.privacy.shamir import SEED_BYTES, new_seed
 from fedmoo_app.protocol.arrays import Payload, Vector
-from fedmoo_app.protocol.exchange import NOT_FINITE, WITHIN, Reply, Request
+from fedmoo_app.protocol.exchange import NOT_FINITE, WITHIN, Reply, Request, Work
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.stages.privacy.client import update_clip
+from fedmoo_app.strategies.update_path import UpdatePath
 
 _LOST = "it has lost the secrets of this round"
 
@@ -116,6 +117,13 @@ class Masker:
 class MaskingClient(ClientStage):
     message = Keyings
 
+    def admit(self, request: Request, run: str) -> Request:
+        for client, work in request.work.items():
+            is_masked = (keying := request.keying_for(client)) and keying.masking
+            if self.settings.terms.secure_aggregation and Work.TRAIN in work and not is_masked:
+                raise FedmooError("it was asked for an update without a mask")
+        return request
+
     def answer(self, request: Request, client: int) -> Reply:
         reply = Reply(client)
         try:
@@ -125,15 +133,21 @@ class MaskingClient(ClientStage):
         return reply
 
     def encode(
-        self, request: Request, reply: Reply, update: Vector, size: int, rng: np.random.Generator
+        self,
+        request: Request,
+        reply: Reply,
+        update: Vector,
+        path: UpdatePath,
+        rng: np.random.Generator,
     ) -> Payload | None:
         """The loss and the other figures travel under the mask too."""
         keying = request.keying_for(reply.client)
         if not (keying and keying.masking):
             return None
+        size = rounded_size(path)
         parameters, clip = update[:size], update_clip(self.settings.terms, request)
         figures = Figures(reply.metrics.pop("train_loss", 0.0), reply.metrics.pop(WITHIN, 0.0))
-        if not clip:
+        if size and not clip:
             # The server sets the next round's step and reach by their means.
             figures = figures._replace(
                 root_mean_square=length_of(parameters) / math.sqrt(size),
@@ -141,6 +155,11 @@ class MaskingClient(ClientStage):
             )
         words = as_words(parameters, update[size:], figures, keying.masking, rng, clip)
         return Masker(request, reply).masked(keying.masking, words)
+
+
+def rounded_size(path: UpdatePath) -> int:
+    """How many of an upload's values are rounded to the step. The rest take 64 bits each."""
+    return 0 if path.is_exact else path.upload_size
 
 
 def as_words(

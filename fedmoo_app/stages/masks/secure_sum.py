@@ -17,22 +17,24 @@ import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedmoo_app.codecs import Codec
 from fedmoo_app.codecs.base import packed_nbytes, unpack_codes
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
 from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
 from fedmoo_app.privacy.masks import Figures, Words, wide_size
 from fedmoo_app.privacy.shamir import SEED_BYTES
-from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import BadReplyError, Reply, Request, Work
-from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.records.checkpoint import State
+from fedmoo_app.stages.masks.client import rounded_size
 from fedmoo_app.strategies.selectors.base import Cohort
+from fedmoo_app.strategies.update_path import UpdatePath
 
 if TYPE_CHECKING:
     from fedmoo_app.server.traffic import RoundTraffic
@@ -48,8 +50,7 @@ _WRONG_SUM = "the masked sum fails its checksum: it overflowed, or an update or 
 class Sum(NamedTuple):
     """Of the survivors, each times its weight."""
 
-    parameters: Vector
-    buffers: Vector
+    update: Update
     figures: Figures
 
 
@@ -92,8 +93,9 @@ class SumScale:
 
 
 class SecureSum:
-    def __init__(self, layout: Layout, scale: SumScale, cohort_stays: bool) -> None:
-        self._layout, self.scale, self._cohort_stays = layout, scale, cohort_stays
+    def __init__(self, path: UpdatePath, codec: Codec, cohort_stays: bool) -> None:
+        self._path, self._rounded, self._cohort_stays = path, rounded_size(path), cohort_stays
+        self.scale = SumScale(codec, self._rounded)
         self._channels: dict[int, bytes] = {}
         # Of simulated clients, which no host keeps from one message to the next.
         self._secrets: dict[int, bytes] = {}
@@ -107,10 +109,8 @@ class SecureSum:
 
     def open(self, cohort: Cohort, clip: float, traffic: RoundTraffic) -> dict[int, Keying]:
         """What those who can train are told. It is empty if they are too few."""
-        self.survivors, self._total = (
-            set(),
-            Words.zeros(self._layout.parameters, self._layout.buffers),
-        )
+        wide = self._path.upload_size + self._path.upload_buffers - self._rounded
+        self.survivors, self._total = set(), Words.zeros(self._rounded, wide)
         newcomers = dict.fromkeys(cohort.keys() - self._channels.keys(), Keying())
         for client, keyed in self._asked(newcomers, traffic):
             # Shares that were sealed for its old channel are of no use.
@@ -136,7 +136,7 @@ class SecureSum:
         return replace(request, secrets=kept).including(Keyings(keying))
 
     def add(self, reply: Reply, traffic: RoundTraffic) -> None:
-        parameters, bits, payload = self._layout.parameters, self._masking.bits, reply.update
+        parameters, bits, payload = self._rounded, self._masking.bits, reply.update
         boundary = packed_nbytes(parameters, bits)
         if payload is None or len(payload) != boundary + self._total.wide.nbytes:
             raise BadReplyError("its masked update has the wrong length")
@@ -187,9 +187,11 @@ class SecureSum:
         if not (read := self._total.read(self._masking.bits)):
             traffic.failures |= dict.fromkeys(self.survivors, _WRONG_SUM)
             return None
-        figures, buffers = np.split(read[1], [len(Figures._fields)])
-        parameters = (read[0] * self._masking.step).astype(np.float32)
-        return Sum(parameters, buffers.astype(np.float32), Figures(*figures.tolist()))
+        figures, wide = np.split(read[1], [len(Figures._fields)])
+        rounded = (read[0] * self._masking.step).astype(np.float32)
+        exact: NDArray[Any] = wide.astype(self._path.upload_dtype)
+        update = Update(exact, rounded) if self._path.is_exact else Update(rounded, exact)
+        return Sum(update, Figures(*figures.tolist()))
 
     def _offerings(self, members: set[int]) -> dict[int, Keying]:
         self._holders = neighbourhoods(members) if len(members) >= LEAST_SUM else {}

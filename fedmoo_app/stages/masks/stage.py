@@ -18,12 +18,14 @@ from fedmoo_app.protocol.protection import Keying
 from fedmoo_app.server.stage import Stateful
 from fedmoo_app.stages.base import Ban, Need, Run, Stage
 from fedmoo_app.stages.masks.client import MaskingClient
-from fedmoo_app.stages.masks.secure_sum import SecureSum, SumScale, most_key_bytes
+from fedmoo_app.stages.masks.secure_sum import SecureSum, most_key_bytes
 from fedmoo_app.stages.privacy.stage import Privacy
 from fedmoo_app.strategies.aggregators.base import Contribution
 
 if TYPE_CHECKING:
+    from fedmoo_app.server.model import ServerModel
     from fedmoo_app.server.round import Round
+    from fedmoo_app.strategies.update_path import UpdatePath
 
 
 class SecureAggregationKeys(Keys):
@@ -47,13 +49,12 @@ class SecureAggregation(Stage):
     least_cohort = LEAST_SUM
 
     def __init__(self, run: Run) -> None:
-        layout, n_sc = run.model.layout, run.selector.enrolment.n_sc
+        path, n_sc = run.selector.enrolment.update_path, run.selector.enrolment.n_sc
         if n_sc < LEAST_SUM:
             problem = f"is too few for secure-aggregation, whose sums have {LEAST_SUM} or more"
             raise SettingError("n-sc", n_sc, problem, LEAST_SUM)
-        self._run, self._privacy = run, run.stage(Privacy)
-        scale = SumScale(build_codec(run.codec), layout.parameters)
-        self._sum = SecureSum(layout, scale, n_sc == len(run.selector.pool))
+        self._run, self._privacy = run, run.stages.get(Privacy)
+        self._sum = SecureSum(path, build_codec(run.codec), n_sc == len(run.selector.pool))
         self._keying: dict[int, Keying] = {}
 
     @classmethod
@@ -69,8 +70,15 @@ class SecureAggregation(Stage):
         if config.secure_aggregation:
             yield from (Ban(need, "secure-aggregation", why) for need, why in _BANS.items())
 
+    @classmethod
+    def usual_bytes(
+        cls, config: SecureAggregationKeys, model: ServerModel, path: UpdatePath, n_sc: int
+    ) -> int:
+        return most_key_bytes(n_sc, path.upload_buffers) if config.secure_aggregation else 0
+
     def extra_bytes(self) -> int:
-        return most_key_bytes(self._run.selector.enrolment.n_sc, self._run.model.layout.buffers)
+        enrolment = self._run.selector.enrolment
+        return most_key_bytes(enrolment.n_sc, enrolment.update_path.upload_buffers)
 
     def open(self, current: Round) -> None:
         clip = self._privacy.update_clip if self._privacy else 0.0
@@ -91,7 +99,7 @@ class SecureAggregation(Stage):
         goes_on = current.number < self._run.schedule.num_server_rounds
         if not (total := self._sum.close(current.traffic, has_quorum, goes_on)):
             return
-        aggregation.add_sum(total.parameters, total.buffers, survivors)
+        aggregation.add_sum(total.update, survivors)
         means = Figures(*(each / aggregation.weight for each in total.figures))
         self._sum.scale.note(means)
         if self._privacy:

@@ -14,11 +14,13 @@ from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import (
     NOISED,
+    OF_TRAINING,
     WITHIN,
+    Penalties,
     Reply,
     Request,
 )
-from fedmoo_app.protocol.protection import Noising, Terms
+from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Noising, Terms
 from fedmoo_app.protocol.statistics import ScoreQuery
 
 if TYPE_CHECKING:
@@ -33,21 +35,33 @@ def update_clip(terms: Terms, request: Request) -> float:
 
 
 class PrivateClient(ClientStage):
+    private_metrics = (WITHIN,)
+
+    def admit(self, request: Request, run: str) -> Request:
+        privacy, noising = self.settings.terms.privacy, request.get(Noising)
+        if privacy:
+            is_sound = noising and noising.run == run and 1e-9 <= noising.clip <= 1e6
+            tilts = (request.get(Penalties) or Penalties()).tilts
+            is_exact = any(work & OF_TRAINING for work in request.work.values())
+            if request.baseline or tilts or is_exact or not is_sound:
+                raise FedmooError(UNNOISED_REFUSAL)
+        return request if privacy == "sample" else request.without(ScoreQuery)
+
     def is_active(self, request: Request) -> bool:
         return bool(self.settings.terms.privacy)
 
     def score(self, visit: Visit, reply: Reply) -> None:
-        trainer, backend, request, start = visit
+        model, backend, request, start = visit[:4]
         if query := request.get(ScoreQuery):
             number, client = request.server_round, reply.client
             stream = secret_stream(self.settings.terms.privacy_seed, "scores", number, client)
-            shard = trainer.clients[client].shard
+            shard = model.clients[client].shard
             backend.model.load(start.weights)
-            with trainer.seeded(backend, number, client, stream.seed()):
-                reply.noised_counts = trainer.scorer.noised_counts(backend, shard, query, stream)
+            with model.seeded(backend, number, client, stream.seed()):
+                reply.noised_counts = model.scorer.noised_counts(backend, shard, query, stream)
 
     def assign(self, visit: Visit, assignment: Assignment) -> Assignment:
-        trainer, backend, request, _ = visit
+        model, backend, request = visit[:3]
         terms, noising, client = self.settings.terms, request.get(Noising), assignment.client
         if not (noising and terms.privacy == "sample"):
             return assignment
@@ -55,8 +69,8 @@ class PrivateClient(ClientStage):
         from fedmoo_app.stages.privacy.dp_sgd import PrivateSgd
 
         stream = secret_stream(terms.privacy_seed, "sgd", request.server_round, client)
-        seed, data, augment = stream.seed(), trainer.clients[client], trainer.local.augmentation
-        sgd = PrivateSgd(noising, stream, trainer.samples, data, augment, backend.model)
+        seed, data, augment = stream.seed(), model.clients[client], model.local.augmentation
+        sgd = PrivateSgd(noising, stream, model.samples, data, augment, backend.model)
 
         def batches() -> Iterator[Batch]:
             yield from sgd.batches()

@@ -196,7 +196,8 @@ class Privacy(Stage):
 
     @classmethod
     def needs(cls, config: PrivacyKeys) -> dict[str, Need]:
-        return {"privacy": Need.FIXED_CLIENTS} if config.privacy else {}
+        needs = Need.TORCH | Need.LOCAL_STEPS if config.privacy == "sample" else Need.MODEL_UPDATES
+        return {"privacy": Need.FIXED_CLIENTS | needs} if config.privacy else {}
 
     @classmethod
     def bans(cls, config: PrivacyKeys) -> Iterator[Ban]:

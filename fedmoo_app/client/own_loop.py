@@ -1,0 +1,213 @@
+"""Runs the user's own training loop for one client: what it is given, and what it may leave."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.rows import Epochs, Indices
+from fedmoo_app.base.errors import FedmooError, is_out_of_memory
+from fedmoo_app.base.seeds import global_generators, integer_seed
+from fedmoo_app.client.stage import Visit
+from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.exchange import NOT_FINITE, Reply
+from fedmoo_app.strategies.client_steps import Batch, Training
+from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
+
+
+def _as_the_model_takes_it(batch: Batch, model: FlatModel) -> Batch:
+    x, y = batch
+    return channels_first(x).to(model.input_dtype), y
+
+
+class _ClientSamples(Dataset[Batch]):
+    def __init__(self, visit: Visit, rows: Indices) -> None:
+        self._samples, self._model, self._rows = visit.model.samples, visit.backend.model, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Batch]:
+        """A DataLoader fetches a batch's samples in one call to this."""
+        # A lazy dataset's random transforms must differ from one epoch to the next.
+        seed = int(torch.randint(2**31, ()))
+        batch = self._samples.fetch(self._rows[[int(each) for each in indices]], seed)
+        return list(zip(*_as_the_model_takes_it(batch, self._model), strict=True))
+
+
+class TrainerData:
+    """A client's training samples, which behave like a `DataLoader` that shuffles.
+
+    Each pass yields (inputs, targets) in batches of at most `batch-size`, on the model's device.
+    `len` counts the batches. `dataset` has the single samples, for a loader of your own.
+    """
+
+    def __init__(self, visit: Visit, client: int, seed: int) -> None:
+        rows, settings = visit.model.clients[client].shard.train, visit.model.local.settings
+        epochs = Epochs(rows, settings, (seed, visit.request.server_round, client), sys.maxsize)
+        self._visit, self._orders, self._sizes = visit, epochs.orders(), epochs.sizes
+        self.dataset: Dataset[Batch] = _ClientSamples(visit, rows)
+        self.batch_size = settings.batch_size
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = self._visit.model.samples.batches(next(self._orders), self._sizes)
+        return (_as_the_model_takes_it(each, self._visit.backend.model) for each in batches)
+
+    def __getitem__(self, index: int) -> Batch:
+        raise TypeError("data yields batches; take single samples from data.dataset")
+
+
+class TrainerContext:
+    """What the run tells a training function about one client's round."""
+
+    def __init__(self, visit: Visit, client: int, seed: int) -> None:
+        self._visit = visit
+        self._objective = visit.model.assigner.objective(visit.backend.task, client)
+        self.round = visit.request.server_round
+        self.learning_rate = visit.start.rate
+        self.local_epochs = visit.model.local.settings.local_epochs
+        self.device = visit.backend.model.device
+        own = integer_seed(seed, "trainer's generator", self.round, client)
+        self.generator = torch.Generator().manual_seed(own)
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """The client's objective for what the model returned, as `task` and `objectives` set it."""
+        read = with_batch_axis(self._visit.backend.task.read(outputs), len(targets))
+        return self._objective(read, targets)
+
+    def criteria(self) -> Tensor:
+        """The lambda-weighted criteria at the model's present weights, to add to the loss."""
+        backend, start = self._visit.backend, self._visit.start
+        model, mix = backend.model, start.local.scalarization
+        if not mix.alpha:
+            return torch.zeros((), device=self.device)
+        _into_the_vector(model)
+        point = backend.point(start.anchor, start.reference)
+        gradient = torch.zeros_like(model.parameters)
+        # A criterion that runs the model puts it in evaluation mode.
+        with contextlib.nullcontext() if mix.elementwise else _keeping_modes(model.module):
+            mix.correct(Training(point, start.rate, {}, {}), 0.0, gradient)
+            value = mix.alpha * sum(mix.values(point).values())
+        # Criteria give their gradients directly, so this is a term with that gradient and value.
+        linear = torch.cat([each.flatten() for each in model.trainable.values()]).float() @ gradient
+        return linear - linear.detach() + value
+
+
+def own_update(function: Callable[..., Any], visit: Visit, reply: Reply, seed: int) -> Vector:
+    """The change that `function` makes in the weights. Its loss goes into the reply."""
+    backend, client, number = visit.backend, reply.client, visit.request.server_round
+    model, name = backend.model, f"trainer={visit.model.local.settings.trainer}"
+    data, context = TrainerData(visit, client, seed), TrainerContext(visit, client, seed)
+    model.load(visit.start.weights)
+    own_seed = integer_seed(seed, "trainer", number, client)
+    with global_generators(own_seed, torch.default_generator), _lent(model):
+        if context.device.type == "cuda":
+            torch.cuda.manual_seed_all(own_seed)
+        try:
+            loss = function(model.module, data, context)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise FedmooError(f"{name} raised {error!r}{_place(error, function)}") from error
+    _check_tensors(model, name)
+    with np.errstate(all="ignore"):
+        trained = model.weights().copy()
+        update = trained - visit.start.weights
+    if not np.isfinite(update).all():
+        raise FedmooError(NOT_FINITE)
+    if loss is None:
+        model.load(trained)
+        objective = visit.model.assigner.objective(backend.task, client)
+        rows = visit.model.clients[client].shard.train
+        with visit.model.seeded(backend, number, client):
+            loss = visit.model.scorer.mean_objective(backend, objective, rows)
+    is_scalar = isinstance(loss, Tensor) and loss.numel() == 1
+    if not (is_scalar or isinstance(loss, int | float | np.number)):
+        raise FedmooError(
+            f"{name} returned {type(loss).__name__}; it must train the model in place, and return "
+            "its training loss or None"
+        )
+    reply.metrics["train_loss"] = float(loss.detach() if is_scalar else loss)
+    return update
+
+
+@contextlib.contextmanager
+def _lent(model: FlatModel) -> Iterator[None]:
+    """In training mode. No mode, flag or gradient of this client's reaches the next."""
+    module = model.module
+    module.eval()
+    model.modes.set_training(True)
+    flags = [(each, each.requires_grad) for each in module.parameters()]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_keeping_modes(module))
+        # Most loops call `model.train()`, which must not wake a frozen backbone's BatchNorm.
+        for layer in (each for each in module.modules() if not each.training):
+            stack.enter_context(layer.register_forward_pre_hook(_stay_in_evaluation))
+        try:
+            yield
+        finally:
+            for parameter, requires_grad in flags:
+                parameter.requires_grad_(requires_grad).grad = None
+    _into_the_vector(model)
+
+
+def _stay_in_evaluation(layer: nn.Module, _: object) -> None:
+    layer.training = False
+
+
+@contextlib.contextmanager
+def _keeping_modes(module: nn.Module) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+@torch.no_grad()
+def _into_the_vector(model: FlatModel) -> None:
+    """Parameters of another precision than float32 do not live in it, so it takes their change."""
+    model.rebind()
+    if model.is_float32:
+        return
+    tensors = list(model.trainable.values())
+    parts = model.parameters.split_with_sizes([each.numel() for each in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
+        if tensor.dtype != torch.float32:
+            part += tensor.flatten().float() - part.to(tensor.dtype).float()
+
+
+def _check_tensors(model: FlatModel, name: str) -> None:
+    own = set(map(id, model.module.parameters()))
+    for parameter, tensor in model.trainable.items():
+        if id(tensor) not in own:
+            raise FedmooError(f"{name} replaced {parameter}; it must train the model in place")
+    try:
+        model.check_frozen()
+    except FedmooError as error:
+        tensor_name = str(error).partition(" is frozen")[0]
+        raise FedmooError(
+            f"{name} changed {tensor_name}, which is frozen and never reaches the server"
+        ) from None
+
+
+def _place(error: Exception, function: Callable[..., Any]) -> str:
+    """The last line of the function's own module that the error passed."""
+    module = getattr(function, "__module__", None)
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module]
+    return f" at line {lines[-1]} of {module}" if lines else ""
