@@ -14,8 +14,8 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.protocol.exchange import Penalties, Reply
 from fedmoo_app.strategies.client_steps import Batch, ClientStep
+from fedmoo_app.strategies.fairness import Tilted
 from fedmoo_app.strategies.local_training import LocalTraining
-from fedmoo_app.strategies.surveys import Tilted
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.objectives import build_objective
 

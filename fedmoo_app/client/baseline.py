@@ -8,8 +8,7 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.model import ClientModel
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.baseline import BaselinePlan
-from fedmoo_app.protocol.exchange import ClientState
+from fedmoo_app.protocol.exchange import BaselinePlan, ClientState
 from fedmoo_app.strategies.aggregators import build_aggregator
 
 _MOST_CANDIDATES, _FEWEST_CANDIDATES, _CANDIDATE_BYTES = 40, 6, 2**28

@@ -1,4 +1,4 @@
-"""Turns the bytes that reach a client into weights, and caches a site's reference models."""
+"""Turns the bytes that reach a client into weights, and caches those of a site on its disk."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import write_atomically
 from fedmoo_app.codecs.deltas import LatticePoint, Origin
 from fedmoo_app.codecs.downlink import CACHED_POINTS, DeltaDecoder, MissingReferenceError
-from fedmoo_app.protocol.arrays import Vector
+from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.strategies.update_path import UpdatePath
 
@@ -87,6 +87,25 @@ class ModelFiles:
         # A site that cannot write its cache still works, but is sent whole models.
         with contextlib.suppress(FedmooError):
             write_atomically(path, save(arrays))
+
+
+class FrozenFile:
+    """The frozen tensors that a site was last sent. They may be stale, so check their digest."""
+
+    def __init__(self, site: str, model: str) -> None:
+        key = hashlib.sha256(ascii((site, model)).encode()).hexdigest()[:24]
+        self._path = locations.cache() / "frozen" / key
+
+    def read(self) -> Payload | None:
+        try:
+            return np.frombuffer(self._path.read_bytes(), np.uint8)
+        except OSError:
+            return None
+
+    def write(self, values: Payload) -> None:
+        # Without a cache they are sent again, and the run pays.
+        with contextlib.suppress(FedmooError):
+            write_atomically(self._path, values.tobytes())
 
 
 def _is_vector(arrays: dict[str, NDArray[Any]], name: str, kind: str) -> bool:

@@ -14,16 +14,14 @@ from fedmoo_app.backends.build import build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
-from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
+from fedmoo_app.client.downloads import FrozenFile, ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.model import ClientModel
-from fedmoo_app.client.site.frozen_file import FrozenFile
 from fedmoo_app.client.stage import ClientAlgorithm, ClientStage, Visit, own_answer
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.baseline import LACKS_START, digest_of
-from fedmoo_app.protocol.exchange import Reply, Request
+from fedmoo_app.protocol.exchange import LACKS_START, Reply, Request, digest_of
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.strategies.update_path import UpdatePath
 

@@ -11,7 +11,7 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Reply, Request, Work
 from fedmoo_app.strategies.update_path import UpdatePath
 
-_SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS | Work.SURVEY
+_SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS | Work.GROUP_STATISTICS
 
 
 class Trainer:

@@ -141,7 +141,7 @@ def answer(
     request = replace(request, secrets={client: secrets} if isinstance(secrets, bytes) else {})
     terms, stages = settings.host.terms, client_stages(settings.host)
     check_terms(config, settings.host, settings.data, settings.run)
-    # Before it spends a turn of its privacy on the request.
+    # Before it spends any of its privacy budget on the request.
     _watch(config, settings, context).check_files()
     if request.is_keying:
         reply = own_answer(stages, request, client)

@@ -1,13 +1,13 @@
 """What the server and the clients say to each other, whatever carries it."""
 
 import enum
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
-from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector
-from fedmoo_app.protocol.baseline import BaselinePlan
+from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector, Vector
 from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.message import Message, Messages
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings
@@ -27,10 +27,12 @@ Lack = Literal["", "base", "start"]
 # By group: its samples, and the sum of a value over them.
 GroupSums = dict[int, tuple[int, float]]
 # Those of one split, by criterion.
-Survey = dict[str, GroupSums]
+GroupStatistics = dict[str, GroupSums]
 # The names in `Reply.tallies` of the scores of a client's own model, by split.
 PERSONAL_SPLITS = {"validation": "personal validation", "test": "personal test"}
 
+# A baseline's failure, upon which the server sends the weights.
+LACKS_START = "it builds other initial weights than the run's"
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Of `Reply.metrics` in a private round: the share of updates or gradients within the clip.
 WITHIN = "within"
@@ -54,7 +56,7 @@ class Work(enum.IntFlag):
     # The tallies' ranks are not thinned, so that the server can count them at any threshold.
     EXACT_RANKS = enum.auto()
     # The sums by which the server weighs criteria. VALIDATE and TEST bring their splits' too.
-    SURVEY = enum.auto()
+    GROUP_STATISTICS = enum.auto()
     # It finishes its own model, and scores that as well.
     PERSONALISE = enum.auto()
     # Its `Keying` alone. Such a request has no model.
@@ -62,9 +64,13 @@ class Work(enum.IntFlag):
 
 
 # They tell of the training samples without noise.
-OF_TRAINING = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.SURVEY
-# By split: any of these brings its survey.
-SURVEYS = {"train": Work.SURVEY, "validation": Work.SURVEY | Work.VALIDATE, "test": Work.TEST}
+OF_TRAINING = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.GROUP_STATISTICS
+# By split: any of these brings its group statistics.
+STATISTICS_BY_SPLIT = {
+    "train": Work.GROUP_STATISTICS,
+    "validation": Work.GROUP_STATISTICS | Work.VALIDATE,
+    "test": Work.TEST,
+}
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,25 @@ class PlainDescent(Message):
     """For sites: their local training, if the kernels alone can do it."""
 
     descent: Descent
+
+
+@dataclass(frozen=True)
+class BaselinePlan:
+    """`steps` is each client's batches a round. The work is that of `span` federated rounds.
+
+    A client builds the initial weights from the seed, so they travel only if they come out
+    otherwise than `start_digest` says.
+    """
+
+    rounds: int
+    steps: dict[int, int]
+    span: int
+    aggregator: str
+    start_digest: str
+
+
+def digest_of(weights: Vector) -> str:
+    return hashlib.sha256(weights.data).hexdigest()
 
 
 class Closing(NamedTuple):
@@ -198,7 +223,7 @@ class Reply:
     lacks_frozen: bool = False
     lacks: Lack = ""
     # By split.
-    surveys: dict[str, Survey] = field(default_factory=dict)
+    group_statistics: dict[str, GroupStatistics] = field(default_factory=dict)
     # Under which a site has kept its state.
     state_tag: str = ""
     keyed: Keyed | None = None

@@ -32,8 +32,9 @@ class Terms:
 class Noising(Message):
     """A private round. `run` stays the same when the run is resumed.
 
-    A client has at most `turns` rounds, each of `steps` steps that sample at `sampling_rate`.
-    `noise_multiplier` is the one that is accounted; an adaptive clip takes a part of it.
+    A client trains in at most `max_participations` rounds, each of `steps` steps that sample at
+    `sampling_rate`. `noise_multiplier` is the one that is accounted; an adaptive clip takes a part
+    of it.
     """
 
     run: str
@@ -42,7 +43,7 @@ class Noising(Message):
     noise_multiplier: float
     sampling_rate: float
     steps: int
-    turns: int
+    max_participations: int
 
 
 @dataclass(frozen=True)

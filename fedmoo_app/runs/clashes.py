@@ -18,10 +18,10 @@ from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.reducers import FedNova
 from fedmoo_app.strategies.aggregators.robust import Robust
 from fedmoo_app.strategies.criteria import Rate
+from fedmoo_app.strategies.fairness import Parity, WorstLoss
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.strategies.selectors import SELECTORS, selector_class
-from fedmoo_app.strategies.surveys import Parity, WorstLoss
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification

@@ -25,13 +25,14 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
     if hostile := _hostile(server):
         fields["hostile_clients"] = hostile
     if privacy := server.stages.get(Privacy):
-        accountant, noise, turns = privacy.accountant, privacy.noise_multiplier, privacy.turns_taken
+        accountant, noise = privacy.accountant, privacy.noise_multiplier
+        participations = privacy.participations
         path = server.enrolment.update_path
         has_lengths = not (path.codec.fixed_length and path.downlink_codec.fixed_length)
         if server.stop_reason in ("target", "plateau", *["budget"] * has_lengths):
             # A stop that the models decided proves no less than the whole budget.
-            turns = privacy.noising.turns
-        epsilon = accountant.spent(noise, turns)
+            participations = privacy.noising.max_participations
+        epsilon = accountant.spent(noise, participations)
         statement = _statement(settings, federation, privacy, epsilon)
         statistics = accountant.statistics**-0.5 if accountant.statistics else None
         fields["privacy"] = Guarantee(
@@ -41,7 +42,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
             delta=settings.delta,
             noise_multiplier=noise,
             sampling_rate=accountant.sampling_rate,
-            steps=turns * accountant.steps,
+            steps=participations * accountant.steps,
             statistics_noise_multiplier=statistics,
             statistics_delta=accountant.statistics_delta,
             noised_scores=bool(privacy.scores and privacy.scores.made),
@@ -61,14 +62,15 @@ def protection_lines(settings: Settings, server: Server) -> Iterator[str]:
         yield (
             f"Privacy: each {unit}, at epsilon {settings.epsilon:g} and delta "
             f"{settings.delta:g}. Noise multiplier {noising.noise_multiplier:.3g} for "
-            f"{counted(noising.turns * noising.steps, 'step')} at sampling rate "
+            f"{counted(noising.max_participations * noising.steps, 'step')} at sampling rate "
             f"{noising.sampling_rate:.3g}; clip {clip}."
         )
         if share := privacy.statistics_share:
             yield f"Noised statistics and scores take {share:.0%} of that budget."
         yield from (f"Warning: {warning}" for warning in noise_warnings(server))
         if server.enrolment.n_sc < server.enrolment.n_ac and not privacy.hides_cohort:
-            yield f"Clients take turns, each in at most {counted(noising.turns, 'round')}."
+            rounds = counted(noising.max_participations, "round")
+            yield f"Clients take part cyclically, each in at most {rounds}."
         yield from (f"Note: {note}." for note in noise_notes(server))
     if hostile := _hostile(server):
         yield f"Attack: {settings.attack}, by client {listed(hostile, 10)}."

@@ -7,8 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.baseline import LACKS_START, BaselinePlan, digest_of
-from fedmoo_app.protocol.exchange import Reply, Transport, Work
+from fedmoo_app.protocol.exchange import (
+    LACKS_START,
+    BaselinePlan,
+    Reply,
+    Transport,
+    Work,
+    digest_of,
+)
 from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.server import Server

@@ -15,8 +15,7 @@ from fedmoo_app.base.traffic import Participation, Traffic, total_bytes
 from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.downloads import Downlink, Download
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.ledger import Ledger, Outlay
 from fedmoo_app.server.pacing import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule

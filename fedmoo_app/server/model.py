@@ -23,8 +23,8 @@ from fedmoo_app.protocol.exchange import LOCAL, PERSONAL, ClientState
 from fedmoo_app.protocol.layout import Role
 from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
+from fedmoo_app.strategies.fairness import measure_groups
 from fedmoo_app.strategies.local_training import LocalTraining
-from fedmoo_app.strategies.surveys import survey
 from fedmoo_app.tasks.metrics.tally import Tally
 from fedmoo_app.tasks.networks.trainable import parse_trainable
 from fedmoo_app.tasks.pretrained.base import Pretrained
@@ -148,7 +148,7 @@ class ServerModel:
         if self._test and self._data and (criteria := self.local.fairness):
             rows = self._data.dataset.usable("test")
             scored = ((self._backend.outputs(x), y) for x, y in self._test.chunks(rows))
-            sums = survey(criteria, self.task, scored, self._test.groups(rows))
+            sums = measure_groups(criteria, self.task, scored, self._test.groups(rows))
             values |= {spec: own.value([sums[spec]]) for spec, own in criteria.items()}
         return values
 

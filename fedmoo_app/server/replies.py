@@ -15,12 +15,12 @@ from fedmoo_app.protocol.exchange import (
     NOT_FINITE,
     PERSONAL_SPLITS,
     STATE_TAG,
-    SURVEYS,
+    STATISTICS_BY_SPLIT,
     BadReplyError,
     ClientState,
+    GroupStatistics,
     Reply,
     Request,
-    Survey,
     Work,
 )
 from fedmoo_app.protocol.layout import LARGEST_STEP
@@ -84,7 +84,7 @@ class ReplyChecker:
     ) -> None:
         self._terms, self._metrics = terms, [name for stage in stages for name in stage.metrics]
         self._task, self._path, self._roster, self._cap = model.task, path, roster, cap
-        self._surveyed, layout = model.local.surveyed, model.layout
+        self._group_criteria, layout = model.local.group_criteria, model.layout
         self._has_local = bool(layout.local)
         self._kept = dict.fromkeys(path.keeps, path.upload_size)
         for stage in stages:
@@ -119,9 +119,11 @@ class ReplyChecker:
                 excused = [BadReplyError] if split == "test" and self._has_local else []
                 with contextlib.suppress(*excused):
                     sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
-        for split, flags in SURVEYS.items():
-            if split in reply.surveys and flags & work:
-                sound.surveys[split] = self._survey(reply.surveys[split], split, reply.client)
+        for split, flags in STATISTICS_BY_SPLIT.items():
+            if split in reply.group_statistics and flags & work:
+                sound.group_statistics[split] = self._statistics(
+                    reply.group_statistics[split], split, reply.client
+                )
         return CheckedReply(sound, update)
 
     def _update(self, payload: Payload | None) -> Update:
@@ -155,10 +157,15 @@ class ReplyChecker:
                 raise BadReplyError(f"its {name} is mis-shaped, not finite or absurdly large")
         return kept
 
-    def _survey(self, survey: Survey, split: str, client: int) -> Survey:
-        asked = {name: sums for name, sums in survey.items() if name in self._surveyed and sums}
+    def _statistics(self, statistics: GroupStatistics, split: str, client: int) -> GroupStatistics:
+        asked = {
+            name: sums for name, sums in statistics.items() if name in self._group_criteria and sums
+        }
         for name, sums in asked.items():
-            is_gap, counts = self._surveyed[name].column, [count for count, _ in sums.values()]
+            is_gap, counts = (
+                self._group_criteria[name].column,
+                [count for count, _ in sums.values()],
+            )
             if not all(abs(total) < _LARGEST_METRIC for _, total in sums.values()):
                 raise BadReplyError(NOT_FINITE)
             fits = sums.keys() == {0}

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedmoo_app.protocol.exchange import Lack, Reply, Request, Transport, Work
-from fedmoo_app.server.downloads import Download
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.downloads import Download, FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
 
 _OTHER_LAYOUT = "its model has other tensors than the server's"

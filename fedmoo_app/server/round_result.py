@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmoo_app.data.clients.federation import Roster
-from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Survey
+from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, GroupStatistics, Reply
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.tasks.base import Task
@@ -15,7 +15,7 @@ from fedmoo_app.tasks.metrics.tally import Tally, total
 # Of more clients than this, none has its own AUC, intervals or confusion matrix.
 MOST_CLIENTS_DETAILED = 200
 
-_SCORES = ("objectives", "tallies", "central_test", "surveys", "noised_test")
+_SCORES = ("objectives", "tallies", "central_test", "group_statistics", "noised_test")
 _BY_CLIENT = ("failures", "train_losses")
 
 
@@ -43,8 +43,8 @@ class RoundResult:
     # What `test` was computed from.
     central_test: Tally | None = None
     # The scorers', by split.
-    surveys: dict[str, list[Survey]] = field(default_factory=dict)
-    # What the server itself found of the constraints and the surveyed criteria.
+    group_statistics: dict[str, list[GroupStatistics]] = field(default_factory=dict)
+    # What the server itself found of the constraints and the group criteria.
     central_values: dict[str, float] = field(default_factory=dict)
     constraint_weights: dict[str, float] = field(default_factory=dict)
     # The mean of the masked `train_losses`.
@@ -79,8 +79,8 @@ class RoundResult:
             self.objectives[reply.client] = reply.metrics["objective"]
         for split, tally in reply.tallies.items():
             self.tallies.setdefault(split, {})[reply.client] = tally
-        for split, survey in reply.surveys.items():
-            self.surveys.setdefault(split, []).append(survey)
+        for split, statistics in reply.group_statistics.items():
+            self.group_statistics.setdefault(split, []).append(statistics)
 
     def take_personal_scores(self, task: Task) -> None:
         """The scores of the clients' own models replace those of an incomplete shared one."""

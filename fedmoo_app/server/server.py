@@ -22,8 +22,7 @@ from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.server.algorithm import ServerAlgorithm
 from fedmoo_app.server.budget import Budget, Progress, RoundLimits
 from fedmoo_app.server.client_states import ClientStates
-from fedmoo_app.server.downloads import Downlink, Download
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.server.model import ServerModel
@@ -308,7 +307,7 @@ class Server:
         is_scored = result.criteria is not None and (result.central_test or not self.model.has_data)
         if not is_scored or self.model_to_save is not self._centrally_scored:
             self._score_centrally(result)
-        result.objectives, result.tallies, result.surveys = {}, {}, {}
+        result.objectives, result.tallies, result.group_statistics = {}, {}, {}
         # The clients' own models stay staged: a run that goes on must not build on them.
         self.states.open_round()
         for each in traffic.checked(final.request, replies):

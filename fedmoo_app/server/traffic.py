@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.protocol.baseline import BaselinePlan
 from fedmoo_app.protocol.exchange import (
     LATE,
     ROUND_TRIP_SECONDS,
     WORK_SECONDS,
     BadReplyError,
+    BaselinePlan,
     Reply,
     Request,
     Transport,

@@ -1,4 +1,4 @@
-"""The features that act on a round. Each is one stage, with its keys and both of its halves."""
+"""The algorithms and the features of a round. Each is one stage, with its keys and both halves."""
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.stage import ClientStage

@@ -1,4 +1,4 @@
-"""What a stage declares about itself, beside its hooks on the server and on the clients."""
+"""What a stage or an algorithm declares, beside its hooks on the server and on the clients."""
 
 from __future__ import annotations
 

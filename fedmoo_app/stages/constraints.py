@@ -13,9 +13,9 @@ from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import (
+    GroupStatistics,
     Penalties,
     Reply,
-    Survey,
     Work,
 )
 from fedmoo_app.protocol.message import Message
@@ -63,11 +63,11 @@ class Constraints(Stage):
         self.weighs_clients = bool(self._multipliers.losses)
         if self.weighs_clients and run.selector.enrolment.n_sc == 1 < len(pool):
             raise SettingError("n-sc", 1, "leaves worst-loss no client to weigh against another", 2)
-        self._surveys: dict[int, dict[str, Survey]] = {}
+        self._group_statistics: dict[int, dict[str, GroupStatistics]] = {}
 
     @classmethod
     def build(cls, config: ConstraintKeys, run: Run) -> Self | None:
-        return cls(run) if run.model.local.surveyed or run.model.local.restrained else None
+        return cls(run) if run.model.local.group_criteria or run.model.local.restrained else None
 
     @classmethod
     def needs(cls, config: ConstraintKeys) -> dict[str, Need]:
@@ -75,7 +75,11 @@ class Constraints(Stage):
         return {} if is_none(config.constraints) else {"constraints": needs}
 
     def duties(self, duties: Duties) -> Duties:
-        return duties._replace(train=duties.train | Work.SURVEY) if self._local.surveyed else duties
+        return (
+            duties._replace(train=duties.train | Work.GROUP_STATISTICS)
+            if self._local.group_criteria
+            else duties
+        )
 
     def broadcast(self) -> Sequence[Message]:
         penalties = Penalties({t.spec: own.weight for t, own in self._multipliers.values.items()})
@@ -95,7 +99,7 @@ class Constraints(Stage):
 
     def open(self, current: Round) -> None:
         """The clients that are served worst get more weight, and the sum stays the same."""
-        self._surveys = {}
+        self._group_statistics = {}
         if current.cohort and (factors := self.factors()) is not None:
             clients, weights = list(current.cohort), np.array(list(current.cohort.values()))
             shifted = weights * factors[clients]
@@ -103,18 +107,18 @@ class Constraints(Stage):
             current.cohort = dict(zip(clients, shifted.tolist(), strict=True))
 
     def on_reply(self, current: Round, reply: Reply) -> None:
-        self._surveys[reply.client] = reply.surveys
+        self._group_statistics[reply.client] = reply.group_statistics
 
     def on_model(self, current: Round, weights: Vector, previous: Vector) -> None:
-        """The surveys are of the `previous` model."""
+        """The clients' statistics are of the `previous` model."""
         multipliers, rate = self._multipliers, self._local.rate(current.number)
         for term, value in multipliers.values.items():
             value.update(*self._model.slope(term.spec, weights, previous), self._steps, rate)
         for term, own in (multipliers.gaps | multipliers.losses).items():
             fresh = {
                 split: {
-                    client: surveys.get(split, {}).get(term.spec, {})
-                    for client, surveys in self._surveys.items()
+                    client: group_statistics.get(split, {}).get(term.spec, {})
+                    for client, group_statistics in self._group_statistics.items()
                 }
                 for split in ("train", "validation")
             }
@@ -160,7 +164,7 @@ class Constraints(Stage):
             return {}
         criteria, standings = dict(result.criteria), self.standings(result)
         for term in self._local.scalarization.terms:
-            if term.spec in self._local.surveyed:
+            if term.spec in self._local.group_criteria:
                 validation, test = self._values(term, result)
                 criteria[term.spec] = test if math.isnan(validation) else validation
         return {"criteria": criteria} | ({"constraints": standings} if standings else {})
@@ -175,13 +179,15 @@ class Constraints(Stage):
     def _values(self, term: Term, result: RoundResult) -> tuple[float, float]:
         """On the validation and on the test samples; NaN where there are none."""
         criterion, central = (
-            self._local.surveyed.get(term.spec),
+            self._local.group_criteria.get(term.spec),
             result.central_values.get(term.spec, math.nan),
         )
         if criterion is None:
             return term.coefficient * central, term.coefficient * central
         validation, test = (
-            criterion.value(each.get(term.spec, {}) for each in result.surveys.get(split, []))
+            criterion.value(
+                each.get(term.spec, {}) for each in result.group_statistics.get(split, [])
+            )
             for split in ("validation", "test")
         )
         test = test if math.isnan(central) else central

@@ -1,4 +1,4 @@
-"""The weight of one constraint or surveyed criterion, round by round.
+"""The weight of one constraint or group criterion, round by round.
 
 Each is the largest of some pieces: a gap for each pair of groups, a loss for each client, or a
 single value. Every piece has a multiplier, mu <- max(0, mu + rate (piece - aim)), and their sum is
@@ -14,7 +14,7 @@ import numpy as np
 from fedmoo_app.protocol.exchange import GroupSums
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.strategies.criteria import LONGEST_PULL, Criterion
-from fedmoo_app.strategies.surveys import Opportunity, Parity, means
+from fedmoo_app.strategies.fairness import Opportunity, Parity, means
 from fedmoo_app.strategies.terms import Term
 from fedmoo_app.strategies.vectors import Floats, nearest_with_sum
 

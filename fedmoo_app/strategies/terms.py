@@ -18,7 +18,7 @@ from fedmoo_app.strategies.criteria import (
     Reference,
     UserCriterion,
 )
-from fedmoo_app.strategies.surveys import Opportunity, Parity, Surveyed, WorstLoss
+from fedmoo_app.strategies.fairness import GroupCriterion, Opportunity, Parity, WorstLoss
 
 _EXAMPLE = "parity:sex<=0.05"
 
@@ -27,11 +27,11 @@ def _coefficient(default: float) -> Number:
     return Number("a coefficient from 0 to 1e15", default, lambda value: 0 <= value <= 1e15)
 
 
-_BY_COLUMN: dict[str, Method[Callable[..., Criterion | Surveyed]]] = {
+_BY_COLUMN: dict[str, Method[Callable[..., Criterion | GroupCriterion]]] = {
     "parity": Method(Parity, _coefficient(1)),
     "opportunity": Method(Opportunity, _coefficient(1)),
 }
-CRITERIA: dict[str, Method[Callable[..., Criterion | Surveyed]]] = {
+CRITERIA: dict[str, Method[Callable[..., Criterion | GroupCriterion]]] = {
     "l2": Method(L2, _coefficient(0.001)),
     "l1": Method(L1, _coefficient(0.0001)),
     "proximal": Method(Proximal, _coefficient(0.05)),
@@ -48,7 +48,7 @@ class Term:
 
     spec: str
     coefficient: float
-    criterion: Criterion | Surveyed
+    criterion: Criterion | GroupCriterion
     limit: float | None = None
 
     @property

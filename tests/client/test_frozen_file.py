@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedmoo_app.client.site.frozen_file import FrozenFile
+from fedmoo_app.client.downloads import FrozenFile
 
 
 def test_each_site_and_model_has_a_file_of_its_own(tmp_path, monkeypatch):

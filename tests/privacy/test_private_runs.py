@@ -123,7 +123,9 @@ def test_with_a_public_schema_a_site_tells_only_its_size(make_grid, on_grid, pub
     assert told[0] == told[1] == told[2] and {len(card.label_counts) for card in cards} == {1}
     assert cards[0].complexity is None and summary["rounds"] == 2
     replies = [wire.unpack(ReplyMessage, each.content).replies[0] for each in grid.received[3:]]
-    assert len(replies) == 6 and not any(r.metrics or r.tallies or r.surveys for r in replies)
+    assert len(replies) == 6 and not any(
+        r.metrics or r.tallies or r.group_statistics for r in replies
+    )
     assert not any(
         "schema" in each or "scores" in each for each in summary["privacy"]["not_covered"]
     )

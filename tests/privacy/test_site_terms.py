@@ -73,14 +73,16 @@ def test_epsilon_is_counted_across_runs_but_once_for_a_resumed_one(
         on_grid(sites({"max-epsilon": 100}), PRIVATE)
 
 
-def test_a_site_checks_the_noise_and_counts_its_own_turns(sites, on_grid, monkeypatch):
+def test_a_site_checks_the_noise_and_counts_its_own_participations(sites, on_grid, monkeypatch):
     honest = Privacy.noising.fget
     with monkeypatch.context() as patch, pytest.raises(FedmooError, match="noise is too weak"):
         patch.setattr(
             Privacy, "noising", property(lambda p: replace(honest(p), noise_multiplier=1))
         )
         on_grid(sites({"max-epsilon": 9}), PRIVATE)
-    monkeypatch.setattr(Privacy, "noising", property(lambda p: replace(honest(p), turns=2)))
+    monkeypatch.setattr(
+        Privacy, "noising", property(lambda p: replace(honest(p), max_participations=2))
+    )
     summary = on_grid(sites({"max-epsilon": 9}), PRIVATE).summary
     assert summary["skipped_rounds"] == 1
 

@@ -13,8 +13,7 @@ from fedmoo_app.client.site import light
 from fedmoo_app.client.site.kept_state import KeptState
 from fedmoo_app.flower import site_node
 from fedmoo_app.flower.messages import Greeting, Introduction
-from fedmoo_app.protocol.baseline import BaselinePlan
-from fedmoo_app.protocol.exchange import Penalties, Work
+from fedmoo_app.protocol.exchange import BaselinePlan, Penalties, Work
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.protocol.statistics import Channel, Query, ScoreQuery
 
@@ -113,9 +112,9 @@ def stand_in(make_grid, on_grid, tmp_path):
         ({}, {"noising__clip": 0.0}, "has no noise"),
         ({}, {"noising__noise_multiplier": 0.3}, "too weak"),
         ({}, {"noising__sampling_rate": 1.0}, "too weak"),
-        ({}, {"noising__turns": 50}, "too weak"),
+        ({}, {"noising__max_participations": 50}, "too weak"),
         ({}, {"work": {0: Work.OBJECTIVE}}, "has no noise"),
-        ({}, {"work": {0: Work.TRAIN | Work.SURVEY}}, "has no noise"),
+        ({}, {"work": {0: Work.TRAIN | Work.GROUP_STATISTICS}}, "has no noise"),
         ({}, {"message": Penalties(tilts={"parity:sex": {1: 1.0}})}, "has no noise"),
         ({}, {"baseline": BaselinePlan(1, {0: 1}, 1, "mean", "")}, "has no noise"),
         ({}, {"work": {0: Work(0)}, "message": ScoreQuery(0.1, (0.0,))}, "too weak"),
@@ -151,7 +150,9 @@ def test_a_private_reply_has_nothing_without_noise(stand_in):
     settings = {"host.terms.exact_scores": True, "host.local.criteria": "worst-loss"}
     work = Work.TRAIN | Work.VALIDATE | Work.TEST | Work.EXACT_RANKS
     reply = server.ask(settings | {"host.local.lambda_": 0.0}, work={0: work}, is_timed=True)
-    assert reply.update is not None and not (reply.metrics or reply.tallies or reply.surveys)
+    assert reply.update is not None and not (
+        reply.metrics or reply.tallies or reply.group_statistics
+    )
     with pytest.raises(FedmooError, match="trained as often as"):
         server.ask()
 
@@ -160,11 +161,11 @@ def test_a_private_reply_has_nothing_without_noise(stand_in):
 def test_a_reply_has_only_the_scores_that_the_site_allows(stand_in, scores, splits):
     config = RUN | {"criteria": "parity:sex,worst-loss"}
     everything = stand_in({}, config).ask(work={0: EVERYTHING})
-    assert len(everything.metrics) == len(everything.surveys) == 3
+    assert len(everything.metrics) == len(everything.group_statistics) == 3
     server = stand_in({"scores": scores}, config)
     reply = server.ask(work={0: EVERYTHING}, withholds_loss=False, message=ScoreQuery(1, (0.0,)))
     assert reply.update is not None and not (reply.metrics or reply.noised_counts)
-    assert set(reply.tallies) == set(reply.surveys) == splits
+    assert set(reply.tallies) == set(reply.group_statistics) == splits
     assert server.greet(wanted_scores=("dense",)).card.complexity is None
 
 

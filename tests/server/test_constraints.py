@@ -183,7 +183,7 @@ def test_sites_meet_a_limit_and_keep_the_groups_names(make_grid, on_grid, hiring
     assert summary["constraints"]["parity:Sex"]["test"] < 0.2
     sent = b"".join(wire._inflated(each.content["fedmoo"]["json"]) for each in grid.received)
     assert b"region" in sent and b"xle" not in sent.lower() and b"xmale" not in sent.lower()
-    assert wire.unpack(ReplyMessage, grid.received[-1].content).replies[0].surveys["test"]
+    assert wire.unpack(ReplyMessage, grid.received[-1].content).replies[0].group_statistics["test"]
 
 
 def test_a_site_without_the_column_says_so(make_grid, on_grid, tmp_path):
@@ -213,7 +213,9 @@ def test_a_site_counts_no_group_below_its_least_rows(make_grid, on_grid, tmp_pat
     def groups(own):
         on_grid(grid := make_grid([nodes[0] | own, *nodes[1:]]), config | {"sites": "3"})
         replies = [wire.unpack(ReplyMessage, each.content).replies[0] for each in grid.received[3:]]
-        return {key for r in replies for s in r.surveys.values() for key in s["parity:sex"]}
+        return {
+            key for r in replies for s in r.group_statistics.values() for key in s["parity:sex"]
+        }
 
     assert len(groups({})) == 2 and len(groups({"min-category-rows": 1})) == 3
 
@@ -288,7 +290,7 @@ def test_arrays_can_have_groups(fit, tmp_path):
 def test_impossible_sums_fail_their_client(train, hiring, sums):
     def spoil(request, reply):
         is_hit = reply.client == 0 and request.server_round == 2
-        return replace(reply, surveys={"train": {"parity:sex": sums}}) if is_hit else reply
+        return replace(reply, group_statistics={"train": {"parity:sex": sums}}) if is_hit else reply
 
     config = {key.replace("-", "_"): value for key, value in hiring[0].items()}
     done = train(**config | {"num_server_rounds": 3}, constraints="parity:sex<=0.1", tamper=spoil)

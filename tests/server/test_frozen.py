@@ -16,7 +16,7 @@ import fedmoo_app
 from fedmoo_app import FedmooError, FedMooStrategy, SettingError
 from fedmoo_app.protocol.exchange import Reply
 from fedmoo_app.records import checkpoint
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.downloads import FrozenDownloads
 
 HEAD, BASE = 4 * 170, 4 * 65 * 16
 # Seven rounds of six downloads and two uploads, then six downloads for the final scores.
@@ -185,7 +185,7 @@ class TestASiteWithAnotherBase:
     def test_pays_each_time_if_it_cannot_keep_them(self, federate, monkeypatch):
         next(user_code.BUILDS)
         alike, _, _ = federate(user_code.Adapted)
-        monkeypatch.setattr("fedmoo_app.client.site.frozen_file.FrozenFile.read", lambda _: None)
+        monkeypatch.setattr("fedmoo_app.client.downloads.FrozenFile.read", lambda _: None)
         summary, sent, _ = federate(user_code.unrepeatable)
         assert len(sent) == 4
         assert summary["cost"]["total_bytes"] == alike["cost"]["total_bytes"] + 4 * 4 * 4 * 16

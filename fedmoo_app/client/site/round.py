@@ -8,10 +8,9 @@ from dataclasses import replace
 from safetensors.torch import save
 
 from fedmoo_app.backends.devices import torch_threads
-from fedmoo_app.client.downloads import ModelFiles
+from fedmoo_app.client.downloads import FrozenFile, ModelFiles
 from fedmoo_app.client.host import ClientHost
 from fedmoo_app.client.site.data import model_at, options_at
-from fedmoo_app.client.site.frozen_file import FrozenFile
 from fedmoo_app.client.site.kept_state import KeptState
 from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.data.clients.federation import DataSettings, HostData

@@ -116,7 +116,7 @@ def admitted(
 def released(
     config: SiteConfig, terms: Terms, stages: Sequence[ClientStage], request: Request, reply: Reply
 ) -> Reply:
-    """Built anew from the fields that may leave. A turn in which it could not train is returned."""
+    """Built anew from the fields that may leave. A round that it could not train in is refunded."""
     is_void = (reply.lacks or reply.lacks_frozen) and Work.TRAIN in request.work[reply.client]
     if (noising := request.get(Noising)) and demands_privacy(config):
         budget, run = SiteBudget(config, terms), noising.run
@@ -131,7 +131,7 @@ def released(
     tells_all = sent == "all" and not terms.privacy
     declared = {name for stage in stages for name in stage.private_metrics}
     metrics = declared if terms.privacy else {WORK_SECONDS}
-    surveys = {} if terms.privacy else reply.surveys
+    group_statistics = {} if terms.privacy else reply.group_statistics
     return Reply(
         reply.client,
         update=reply.update,
@@ -139,7 +139,9 @@ def released(
             name: each for name, each in reply.metrics.items() if tells_all or name in metrics
         },
         tallies={split: each for split, each in reply.tallies.items() if sent in ("all", split)},
-        surveys={split: each for split, each in surveys.items() if sent in ("all", split)},
+        group_statistics={
+            split: each for split, each in group_statistics.items() if sent in ("all", split)
+        },
         noised_counts=reply.noised_counts,
         failure=reply.failure,
         lacks_frozen=reply.lacks_frozen,

@@ -12,8 +12,8 @@ from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.ledger import Ledger
 from fedmoo_app.strategies.selectors.base import Cohort, Demand, Probe, Selector
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
-from fedmoo_app.strategies.selectors.cyclic import Cyclic
 from fedmoo_app.strategies.selectors.enrolment import Clients
+from fedmoo_app.strategies.selectors.uniform import Cyclic
 
 # A cohort beyond this quantile is drawn again. That is far below any delta.
 _NEGLIGIBLE = 1e-24
@@ -56,9 +56,9 @@ def private_selector(plain: Selector, terms: Terms, stores_who_trained: bool) ->
     is_secret = terms.privacy == "client" and not (terms.secure_aggregation or stores_who_trained)
     if is_secret and plain.enrolment.n_sc < len(plain.pool) and not isinstance(plain, Cyclic):
         return Poisson(plain, terms.privacy_seed)
-    turns = Cyclic(plain.enrolment)
-    turns.pool = plain.pool
-    return turns
+    cyclic = Cyclic(plain.enrolment)
+    cyclic.pool = plain.pool
+    return cyclic
 
 
 def margin_of(variance: Any, largest: Any) -> Any:

@@ -126,8 +126,8 @@ class PrivacyKeys(Keys):
 
 
 class Privacy(Stage):
-    """A turn is a round in which a client is asked to train. Where the cohort is secret, every
-    round is a turn of every client.
+    """A client participates in each round in which it is asked to train. Where the cohort is
+    secret, every round counts for every client.
     """
 
     name, Config, Client = "privacy", PrivacyKeys, PrivateClient
@@ -146,7 +146,7 @@ class Privacy(Stage):
         )
         self.is_adaptive = clip == "adaptive" or (clip == "auto" and self.is_of_clients)
         self._clip = _FIRST_CLIP[terms.privacy] if isinstance(clip, str) else clip
-        self._schema, self.turns = federation.noised, Journal(len(enrolment.roster))
+        self._schema, self.journal = federation.noised, Journal(len(enrolment.roster))
         self.run = self._schema.run if self._schema else secrets.token_hex(12)
         self.has_exact_scores = has_exact_scores(terms.exact_scores, federation)
         self.scores: ScoreRelease | None = None
@@ -159,7 +159,7 @@ class Privacy(Stage):
             usual = np.array([round(pooled.clip(max=most_credible(pooled)).mean())])
             rate, steps = 1 / float(local.batches(usual)[0]), int(local.steps_taken(usual)[0])
         self._training = Accountant(terms.epsilon, terms.delta, rate, steps)
-        self._most_turns = (
+        self._max_participations = (
             rounds if self.hides_cohort else -(-rounds * self._n_sc // enrolment.n_ac)
         )
         self._noise = 0.0
@@ -216,7 +216,7 @@ class Privacy(Stage):
         if any(card.scores == "noised" for card in cards):
             sizes = [card.size for card in cards if card.scores != "none"]
             noise = noise_for_one_step(self.terms.epsilon, self.terms.delta)
-            self.scores = ScoreRelease(noise, sizes, self.turns)
+            self.scores = ScoreRelease(noise, sizes, self.journal)
 
     @property
     def accountant(self) -> Accountant:
@@ -241,7 +241,7 @@ class Privacy(Stage):
     @property
     def noise_multiplier(self) -> float:
         """Calibrated on first use, unless a checkpoint has brought it."""
-        self._noise = self._noise or self.accountant.noise_for(self._most_turns)
+        self._noise = self._noise or self.accountant.noise_for(self._max_participations)
         return self._noise
 
     @property
@@ -259,13 +259,13 @@ class Privacy(Stage):
             self.noise_multiplier,
             accountant.sampling_rate,
             accountant.steps,
-            self._most_turns,
+            self._max_participations,
         )
 
     @property
-    def turns_taken(self) -> int:
+    def participations(self) -> int:
         """By the client that has had most."""
-        return self.turns.attempts if self.hides_cohort else int(self.turns.by_client.max())
+        return self.journal.attempts if self.hides_cohort else int(self.journal.by_client.max())
 
     # A round
 
@@ -276,8 +276,8 @@ class Privacy(Stage):
 
     def eligible(self, clients: Clients) -> Clients:
         if self.hides_cohort:
-            return clients if self.turns.attempts < self._most_turns else clients[:0]
-        return clients[self.turns.by_client[clients] < self._most_turns]
+            return clients if self.journal.attempts < self._max_participations else clients[:0]
+        return clients[self.journal.by_client[clients] < self._max_participations]
 
     def broadcast(self) -> Sequence[Message]:
         return [self.noising]
@@ -289,7 +289,7 @@ class Privacy(Stage):
     def open(self, current: Round) -> None:
         self.within = []
         if current.cohort or self.hides_cohort:
-            self.turns.take(() if self.hides_cohort else current.cohort)
+            self.journal.take(() if self.hides_cohort else current.cohort)
         if self.is_of_clients:
             # All count equally, and the divisor is fixed.
             current.cohort, current.rescales = dict.fromkeys(current.cohort, 1 / self._n_sc), False
@@ -389,8 +389,8 @@ class Privacy(Stage):
             "clip": self.clip,
             "noise_multiplier": self.noise_multiplier,
             "epsilon": self.terms.epsilon,
-            "most_turns": self._most_turns,
-            "turns": self.turns.state(),
+            "most_turns": self._max_participations,
+            "turns": self.journal.state(),
             "tolerance": None if self._tolerance == math.inf else self._tolerance,
             "has_exact_scores": self.has_exact_scores,
             "scores": self.scores and [self.scores.noise_multiplier, self.scores.allowed],
@@ -399,20 +399,25 @@ class Privacy(Stage):
     def restore(self, state: State) -> None:
         """The noise stays as it was, so only a larger epsilon buys more rounds."""
         self.run, self._clip, self._noise = state["run"], state["clip"], state["noise_multiplier"]
-        self._most_turns, self._tolerance = state["most_turns"], state.get("tolerance") or math.inf
+        self._max_participations, self._tolerance = (
+            state["most_turns"],
+            state.get("tolerance") or math.inf,
+        )
         self.has_exact_scores |= state.get("has_exact_scores", True)
-        self.turns.restore(state["turns"])
+        self.journal.restore(state["turns"])
         if not state.get("scores"):
             self.scores = None
         else:
-            self.scores = self.scores or ScoreRelease(1, [1], self.turns)
+            self.scores = self.scores or ScoreRelease(1, [1], self.journal)
             self.scores.noise_multiplier, self.scores.allowed = state["scores"]
         if self.terms.epsilon != state["epsilon"]:
             if self.scores:
                 # The longer run's model is scored too, if the larger budget can pay for that.
                 self.scores.allowed += 1
-                self.scores.allowed -= not self.accountant.allows(self._noise, self._most_turns)
-            self._most_turns = self.accountant.most_turns(self._noise)
+                self.scores.allowed -= not self.accountant.allows(
+                    self._noise, self._max_participations
+                )
+            self._max_participations = self.accountant.most_turns(self._noise)
 
 
 def has_exact_scores(are_asked_for: bool, federation: Federation) -> bool:

@@ -4,8 +4,14 @@ from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.plugins import load_subclass, require_override
 from fedmoo_app.base.registry import Method, Number, build_method, look_up, names_user_code
 from fedmoo_app.strategies.aggregators.base import Aggregator, Shapes
-from fedmoo_app.strategies.aggregators.muon import Muon
-from fedmoo_app.strategies.aggregators.optimizers import Adagrad, Adam, Momentum, Nesterov, Yogi
+from fedmoo_app.strategies.aggregators.optimizers import (
+    Adagrad,
+    Adam,
+    Momentum,
+    Muon,
+    Nesterov,
+    Yogi,
+)
 from fedmoo_app.strategies.aggregators.reducers import MGDA, QFFL, FedNova
 from fedmoo_app.strategies.aggregators.robust import Krum, Median, Trimmed
 

@@ -5,13 +5,12 @@ from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.cost_aware import CostAware
 from fedmoo_app.strategies.selectors.criticalfl import CriticalFL
 from fedmoo_app.strategies.selectors.custom import Custom, load_selector
-from fedmoo_app.strategies.selectors.cyclic import Cyclic
 from fedmoo_app.strategies.selectors.divfl import DivFL
 from fedmoo_app.strategies.selectors.enrolment import Enrolment
 from fedmoo_app.strategies.selectors.filfl import FilFL
 from fedmoo_app.strategies.selectors.oort import Oort
 from fedmoo_app.strategies.selectors.power_of_choice import PowerOfChoice
-from fedmoo_app.strategies.selectors.uniform import Uniform
+from fedmoo_app.strategies.selectors.uniform import Cyclic, Uniform
 
 # Each is built from the enrolment and its own number.
 SELECTORS: dict[str, Method[type[Selector]]] = {

@@ -1,4 +1,4 @@
-"""Criteria that the clients' samples decide. Clients report sums, and the server adds them up."""
+"""Criteria of fairness between groups or clients. Clients report sums, and the server adds them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedmoo_app.protocol.exchange import GroupSums, Survey
+from fedmoo_app.protocol.exchange import GroupStatistics, GroupSums
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.tasks.base import Objective, Task
 
@@ -64,7 +64,7 @@ class Opportunity(Parity):
         return np.asarray((keys != 0) & (targets == task.decision.positive))
 
 
-Surveyed = WorstLoss | Parity
+GroupCriterion = WorstLoss | Parity
 
 
 def added(parts: Iterable[GroupSums]) -> GroupSums:
@@ -81,12 +81,12 @@ def means(sums: GroupSums) -> dict[int, float]:
 
 
 @torch.no_grad()
-def survey(
-    criteria: Mapping[str, Surveyed],
+def measure_groups(
+    criteria: Mapping[str, GroupCriterion],
     task: Task,
     scored: Iterable[tuple[Any, Tensor]],
     groups: Mapping[str, Keys],
-) -> Survey:
+) -> GroupStatistics:
     """`scored` has the outputs and targets of some samples in chunks, and `groups` their keys."""
     parts: dict[str, list[GroupSums]] = {name: [] for name in criteria}
     start = 0
