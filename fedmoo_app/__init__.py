@@ -23,6 +23,7 @@ _EXPORTS = {
     "Codec": "fedmoo_app.codecs.base",
     "Correction": "fedmoo_app.strategies.corrections",
     "Training": "fedmoo_app.strategies.client_steps",
+    **dict.fromkeys(("TrainerContext", "TrainerData"), "fedmoo_app.client.own_loop"),
     "Task": "fedmoo_app.tasks.base",
     "Schema": "fedmoo_app.records.schema",
     "State": "fedmoo_app.records.checkpoint",
@@ -47,6 +48,8 @@ __all__ = [
     "SettingError",
     "State",
     "Task",
+    "TrainerContext",
+    "TrainerData",
     "Training",
     "Vector",
     "load_model",
@@ -55,6 +58,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from fedmoo_app.client.own_loop import TrainerContext, TrainerData
     from fedmoo_app.codecs.base import Codec
     from fedmoo_app.flower.strategy import FedMooStrategy
     from fedmoo_app.launch.api import run

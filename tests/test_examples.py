@@ -61,6 +61,12 @@ def test_a_custom_criterion_is_lowered_and_recorded():
     assert recorded < 0.95 * next(iter(unweighted["criteria"].values()))
 
 
+def test_a_loop_of_ones_own_learns_within_its_budget():
+    summary = example("own_loop")["summary"]
+    assert summary["rounds"] == 10 and summary["cost"]["total_bytes"] <= 2e6
+    assert summary["test"]["accuracy"] > 0.8
+
+
 def test_the_segmentation_examples_dice_is_that_of_its_predictions(tmp_path):
     names = example("segmentation")
     own = {key: names["summary"]["config"][key] for key in ("model", "task")}

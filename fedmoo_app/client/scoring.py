@@ -10,9 +10,15 @@ from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.privacy.randomness import Stream
-from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, SURVEYS, Reply, Survey, Work
+from fedmoo_app.protocol.exchange import (
+    PERSONAL_SPLITS,
+    STATISTICS_BY_SPLIT,
+    GroupStatistics,
+    Reply,
+    Work,
+)
 from fedmoo_app.protocol.statistics import ScoreQuery
-from fedmoo_app.strategies.surveys import Surveyed, survey
+from fedmoo_app.strategies.fairness import GroupCriterion, measure_groups
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
@@ -22,8 +28,10 @@ from fedmoo_app.tasks.metrics.ranking import sealed
 class Scorer:
     """Of the model that a backend holds."""
 
-    def __init__(self, train: Samples, test: Samples, surveyed: dict[str, Surveyed]) -> None:
-        self._train, self._test, self._surveyed = train, test, surveyed
+    def __init__(
+        self, train: Samples, test: Samples, group_criteria: dict[str, GroupCriterion]
+    ) -> None:
+        self._train, self._test, self._group_criteria = train, test, group_criteria
 
     def score(
         self, backend: Backend, shard: Shard, objective: Objective, work: Work, reply: Reply
@@ -39,9 +47,9 @@ class Scorer:
             reply.metrics["rms_loss"] = float(
                 np.sqrt(torch.cat(losses).double().square().mean().item())
             )
-        for split, flags in SURVEYS.items():
-            if flags & work and (found := self._survey(backend, shard, split)):
-                reply.surveys[split] = found
+        for split, flags in STATISTICS_BY_SPLIT.items():
+            if flags & work and (found := self._statistics(backend, shard, split)):
+                reply.group_statistics[split] = found
 
     def score_personal(self, backend: Backend, shard: Shard, work: Work, reply: Reply) -> None:
         for split, name in PERSONAL_SPLITS.items():
@@ -81,16 +89,16 @@ class Scorer:
                 tally, ranks=sealed(tally.ranks, Work.EXACT_RANKS in work)
             )
 
-    def _survey(self, backend: Backend, shard: Shard, split: str) -> Survey:
+    def _statistics(self, backend: Backend, shard: Shard, split: str) -> GroupStatistics:
         samples, rows = self._split(shard, split)
-        criteria = self._surveyed
+        criteria = self._group_criteria
         if split == "train" and len(shard.validation):
             # A loss is judged on samples that the model has not seen, wherever there are any.
             criteria = {name: each for name, each in criteria.items() if each.column}
         if not (criteria and len(rows)):
             return {}
         scored = ((backend.outputs(x), y) for x, y in samples.chunks(rows))
-        return survey(criteria, backend.task, scored, samples.groups(rows))
+        return measure_groups(criteria, backend.task, scored, samples.groups(rows))
 
     def _split(self, shard: Shard, split: str) -> tuple[Samples, Indices]:
         return self._test if split == "test" else self._train, getattr(shard, split)

@@ -239,8 +239,8 @@ class Checkpointer:
     ) -> None:
         self._folder, self._server = folder, server
         server.states.spill_to(folder.path / CLIENT_STATE)
-        if privacy := server.stage(Privacy):
-            privacy.turns.keep_in(folder.path / PRIVACY_LOG)
+        if privacy := server.stages.get(Privacy):
+            privacy.journal.keep_in(folder.path / PRIVACY_LOG)
         self.boundary = server.state()
         self._identity = Checkpoint(
             config=settings.as_config(),
@@ -261,7 +261,7 @@ class Checkpointer:
     def note_boundary(self) -> None:
         self.boundary = self._server.state()
         # Real sites keep their state of only the last few rounds, and a lost round costs privacy.
-        is_urgent = self._server.states.tags or self._server.stage(Privacy)
+        is_urgent = self._server.states.tags or self._server.stages.get(Privacy)
         if is_urgent or time.monotonic() >= self._due:
             self.write()
 

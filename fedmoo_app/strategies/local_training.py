@@ -22,10 +22,10 @@ from fedmoo_app.strategies.client_steps import (
 )
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.strategies.criteria import Criterion, Restraint
+from fedmoo_app.strategies.fairness import GroupCriterion, Parity
 from fedmoo_app.strategies.optimizers import OPTIMIZERS, Tuning
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.strategies.surveys import Parity, Surveyed
 from fedmoo_app.strategies.terms import parse_constraints
 from fedmoo_app.tasks.build import task_class
 
@@ -51,10 +51,14 @@ class LocalTraining:
             settings.lambda_, settings.criteria, settings.scalarization
         )
         self.terms = [*self.scalarization.terms, *parse_constraints(settings.constraints)]
-        self.surveyed: dict[str, Surveyed] = {
-            term.spec: term.criterion for term in self.terms if isinstance(term.criterion, Surveyed)
+        self.group_criteria: dict[str, GroupCriterion] = {
+            term.spec: term.criterion
+            for term in self.terms
+            if isinstance(term.criterion, GroupCriterion)
         }
-        self.fairness = {s: each for s, each in self.surveyed.items() if isinstance(each, Parity)}
+        self.fairness = {
+            s: each for s, each in self.group_criteria.items() if isinstance(each, Parity)
+        }
         # The model's own criteria that have a limit.
         self.restrained = {
             term.spec: term.criterion

@@ -36,4 +36,4 @@ def test_any_number_of_workers_draws_the_same(train, monkeypatch, kind, in_turns
     several = train(workers=3, **config)
     np.testing.assert_array_equal(several.weights, alone.weights)
     (host,) = several.hosts
-    assert len(host._backends) == 3 and host._trainer._draws.in_turns == in_turns
+    assert len(host._backends) == 3 and host._model._draws.in_turns == in_turns

@@ -6,7 +6,7 @@ from patients import hospitals, patients, save_patients
 
 import fedmoo_app
 from fedmoo_app.client.baseline import chosen_round
-from fedmoo_app.client.trainer import Trainer
+from fedmoo_app.client.model import ClientModel
 from fedmoo_app.runs.sweeps.design_point import train_point
 from fedmoo_app.settings import parse_settings
 
@@ -64,13 +64,13 @@ def test_baselines_are_spared_overfitting(fit, data, monkeypatch):
 
 
 def test_few_local_steps_do_not_starve_the_pooled_model(fit, data, monkeypatch):
-    steps, train = [], Trainer.train_by_itself
+    steps, train = [], ClientModel.train_by_itself
 
     def counted(self, backend, weights, client, number, count, state):
         steps.append(count)
         return train(self, backend, weights, client, number, count, state)
 
-    monkeypatch.setattr(Trainer, "train_by_itself", counted)
+    monkeypatch.setattr(ClientModel, "train_by_itself", counted)
     fit(dataset=data, baselines=True, local_steps=2, batch_size=5, num_server_rounds=1)
     assert steps == [8, 8, 8, 8, 32]
 
@@ -94,7 +94,9 @@ def test_weights_that_clients_cannot_build_are_paid_for(fit, data, budget_mb, is
 
 
 def test_a_baseline_that_diverges_leaves_a_note(fit, data, monkeypatch):
-    monkeypatch.setattr(Trainer, "train_by_itself", lambda _, __, weights, *___: (weights, np.nan))
+    monkeypatch.setattr(
+        ClientModel, "train_by_itself", lambda _, __, weights, *___: (weights, np.nan)
+    )
     summary = fit(dataset=data, baselines=True)
     baselines = summary["baselines"]
     assert summary["stop_reason"] == "rounds" and baselines["alone"] is baselines["pooled"] is None

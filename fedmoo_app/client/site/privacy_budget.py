@@ -83,7 +83,7 @@ class SiteBudget:
                 noise_multiplier=noising.noise_multiplier,
                 sampling_rate=noising.sampling_rate,
                 steps=noising.steps,
-                turns=noising.turns,
+                turns=noising.max_participations,
                 taken=before.taken + 1 if before else 1,
                 has_first_privacy_rules=bool(before and before.has_first_privacy_rules),
                 reading=before.reading if before else "",

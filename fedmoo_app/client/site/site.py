@@ -21,7 +21,7 @@ from fedmoo_app.client.site.data import (
     without_dropping,
 )
 from fedmoo_app.client.site.privacy_budget import SiteBudget
-from fedmoo_app.client.site.terms import UNNOISED_REFUSAL, demands_privacy, scores_sent
+from fedmoo_app.client.site.terms import demands_privacy, scores_sent
 from fedmoo_app.data.clients.federation import DataSettings, HostData, check_inherited, client_of
 from fedmoo_app.data.clients.partitions import partition
 from fedmoo_app.data.conforming import check_fits, conformed, note_lost_classes
@@ -35,7 +35,7 @@ from fedmoo_app.data.tables.subjects import refuse_subjects_as_clients, rows_per
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import Statistics
-from fedmoo_app.protocol.protection import Terms
+from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Terms
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import Schema

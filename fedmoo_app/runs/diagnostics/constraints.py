@@ -8,19 +8,19 @@ from fedmoo_app.records.run_folder import BEST_MODEL
 from fedmoo_app.runs.job import Job
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.stages.constraints import Constraints
-from fedmoo_app.strategies.surveys import added
+from fedmoo_app.strategies.fairness import added
 
 # With fewer samples, a group's rate has a standard error of 0.1.
 _FEWEST_IN_A_GROUP = 25
 
 
 def constraint_warnings(job: Job, last: RoundResult) -> Iterator[str]:
-    if not (constraints := job.server.stage(Constraints)):
+    if not (constraints := job.server.stages.get(Constraints)):
         return
     standings, local = constraints.standings(last), job.server.model.local
     heard = last.scorers
     unheard = [job.federation.roster.names[c] for c in job.server.scorers if c not in heard]
-    if unheard and standings.keys() & local.surveyed.keys():
+    if unheard and standings.keys() & local.group_criteria.keys():
         yield f"Client {listed(unheard, 5)} did not score, so the constraints leave it out."
     for spec in local.fairness:
         yield from _on_groups(spec, last)
@@ -42,7 +42,9 @@ def constraint_warnings(job: Job, last: RoundResult) -> Iterator[str]:
 
 
 def _on_groups(spec: str, last: RoundResult) -> Iterator[str]:
-    by_client = {split: [each.get(spec, {}) for each in own] for split, own in last.surveys.items()}
+    by_client = {
+        split: [each.get(spec, {}) for each in own] for split, own in last.group_statistics.items()
+    }
     for split in ("validation", "test"):
         counts = [count for count, _ in added(by_client.get(split, [])).values()]
         if counts[1:] and min(counts) < _FEWEST_IN_A_GROUP:

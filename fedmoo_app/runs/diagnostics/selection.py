@@ -19,7 +19,7 @@ _MOST_STEADY_WEIGHT = 2
 
 def selection_lines(setup: Setup, server: Server) -> Iterator[str]:
     selector, pool, costs = setup.settings.selector, server.selector.pool, server.enrolment.costs
-    if server.stage(Privacy) and not server.hides_cohort:
+    if server.stages.get(Privacy) and not server.hides_cohort:
         selector = "clients take part in turn"
     if costs.priced:
         yield (

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.records.traits import Traits
@@ -57,6 +58,8 @@ def novelty_of(setup: Setup, traits: Traits) -> str:
     settings, kind = setup.settings, setup.federation.schema.input_kind
     if settings.task not in MEASURED_TASKS:
         return f"task={settings.task}"
+    if not is_none(settings.trainer):
+        return f"trainer={settings.trainer}"
     if settings.init_from:
         return f"init-from={settings.init_from}"
     if traits.hidden == "none" and traits.learnability:

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.traffic import Traffic
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
-from fedmoo_app.runs.clashes import is_guarded, needs_of
+from fedmoo_app.runs.clashes import banned_keys, is_guarded, needs_of
 from fedmoo_app.runs.planning.evidence import (
     MEASURED_TASKS,
     are_classes_apart,
@@ -18,7 +19,6 @@ from fedmoo_app.runs.planning.evidence import (
 )
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.stages.base import Need
-from fedmoo_app.stages.masks.secure_sum import most_key_bytes
 from fedmoo_app.strategies.local_training import longest_gradient
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.surrogate import keys
@@ -35,13 +35,6 @@ _ADAM_RATE = 0.001
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
 
 
-def extra_bytes(setup: Setup, n_sc: int) -> int:
-    """The bytes that a client adds to a round by training, beside its download and its upload."""
-    mean = setup.training_bytes - setup.path.usual_nbytes
-    is_masked = setup.settings.secure_aggregation
-    return mean + (most_key_bytes(n_sc, setup.model.layout.buffers) if is_masked else 0)
-
-
 def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     """The sizes that the ledger charges. A lattice's are its usual ones, which a run may miss."""
     path = setup.path
@@ -49,7 +42,7 @@ def traffic_of(setup: Setup, n_sc: int) -> Traffic:
         download=path.usual_download_nbytes,
         # A masked value takes about 16 bits.
         upload=path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1),
-        extra=extra_bytes(setup, n_sc),
+        extra=setup.extra_bytes(n_sc),
         final=path.usual_final_nbytes,
         enrolment=setup.enrolment_bytes,
     )
@@ -59,7 +52,7 @@ def question_of(setup: Setup, traits: Traits, scope: Scope) -> Question:
     settings, federation, path = setup.settings, setup.federation, setup.path
     config = settings.as_config() | ({} if federation.data else {"partition": _REAL_SITES})
     plannable = frozenset(name for name, key in settings.declared.items() if key.planned)
-    fixed = plannable & settings.chosen_keys
+    fixed = plannable & (settings.chosen_keys | banned_keys(settings))
     if scope == "counts":
         fixed |= plannable.difference(keys.COUNTS)
     question = Question(
@@ -99,7 +92,8 @@ def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
         if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
             fixed.add("clip-gradient")
     # Server momentum was measured only with clipped gradients, and without a correction.
-    if local.correction or ("clip-gradient" in fixed and not longest_gradient(local.settings)):
+    is_unclipped = "clip-gradient" in fixed and not longest_gradient(local.settings)
+    if local.correction or is_unclipped or not is_none(settings.trainer):
         fixed.add("aggregator")
     config = {**question.config, **presets}
     return replace(
@@ -110,7 +104,9 @@ def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
 def _with_planned_codecs(question: Question, setup: Setup) -> Question:
     """The plan takes the lattice codec in each direction that the user left open."""
     up, down = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
-    path = UpdatePath(CodecSettings(codec=up, downlink_codec=down), setup.model.layout)
+    path = UpdatePath(
+        CodecSettings(codec=up, downlink_codec=down), setup.model.layout, sums=setup.path.sums
+    )
     may_pace = question.given("pace-mb") != 0
     return replace(
         question,
@@ -133,7 +129,7 @@ def _with_needs(question: Question, setup: Setup) -> Question:
     # A lone site's failure would lose the round, and these methods compare several updates.
     needs_two = not setup.federation.data or not question.is_familiar
     needs_two |= settings.aggregator.strip().startswith(("mgda", "qffl"))
-    needs_two |= len(local.surveyed) > len(local.fairness)
+    needs_two |= len(local.group_criteria) > len(local.fairness)
     return replace(
         question,
         least_cohort=2 if needs_two else 1,

@@ -24,11 +24,11 @@ from numpy.typing import NDArray
 
 from fedmoo_app.codecs import Codec
 from fedmoo_app.codecs.base import packed_nbytes, unpack_codes
-from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.privacy.graph import LEAST_SUM, degree_of, largest_degree, threshold_of
 from fedmoo_app.privacy.keys import KEY_BYTES, SEALED_BYTES, KeyPair, joined
 from fedmoo_app.privacy.masks import Figures, Words, wide_size
 from fedmoo_app.privacy.shamir import SEED_BYTES
+from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import BadReplyError, Reply, Request, Work
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.records.checkpoint import State
@@ -50,7 +50,8 @@ _WRONG_SUM = "the masked sum fails its checksum: it overflowed, or an update or 
 class Sum(NamedTuple):
     """Of the survivors, each times its weight."""
 
-    update: Update
+    parameters: Vector
+    buffers: Vector
     figures: Figures
 
 
@@ -190,8 +191,8 @@ class SecureSum:
         figures, wide = np.split(read[1], [len(Figures._fields)])
         rounded = (read[0] * self._masking.step).astype(np.float32)
         exact: NDArray[Any] = wide.astype(self._path.upload_dtype)
-        update = Update(exact, rounded) if self._path.is_exact else Update(rounded, exact)
-        return Sum(update, Figures(*figures.tolist()))
+        parameters, buffers = (exact, rounded) if self._path.is_exact else (rounded, exact)
+        return Sum(parameters, buffers, Figures(*figures.tolist()))
 
     def _offerings(self, members: set[int]) -> dict[int, Keying]:
         self._holders = neighbourhoods(members) if len(members) >= LEAST_SUM else {}

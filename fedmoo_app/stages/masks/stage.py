@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.codecs import build_codec
+from fedmoo_app.codecs.uplink import Update
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.privacy.masks import Figures
 from fedmoo_app.protocol.exchange import (
@@ -99,7 +100,7 @@ class SecureAggregation(Stage):
         goes_on = current.number < self._run.schedule.num_server_rounds
         if not (total := self._sum.close(current.traffic, has_quorum, goes_on)):
             return
-        aggregation.add_sum(total.update, survivors)
+        aggregation.add_sum(Update(total.parameters, total.buffers), survivors)
         means = Figures(*(each / aggregation.weight for each in total.figures))
         self._sum.scale.note(means)
         if self._privacy:
