@@ -15,8 +15,7 @@ from fedmoo_app.base.traffic import Participation, Traffic, total_bytes
 from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.downloads import Downlink, Download
-from fedmoo_app.server.frozen import FrozenDownloads
+from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.ledger import Ledger, Outlay
 from fedmoo_app.server.pacing import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
@@ -80,11 +79,11 @@ class UploadSizes:
 
     def note(self, lengths: Iterable[int]) -> None:
         if self._path.codec.coarsens and (longest := max(lengths, default=0)):
-            self.expect(_HEADROOM * (longest - 4 * self._path.buffers))
+            self.expect(_HEADROOM * (longest - 4 * self._path.upload_buffers))
 
     def expect(self, nbytes: float) -> None:
         """`nbytes` does not include the buffers."""
-        expected = 4 * self._path.buffers + math.ceil(nbytes)
+        expected = 4 * self._path.upload_buffers + math.ceil(nbytes)
         self.expected = min(max(expected, self._path.least_cap), self._path.nbytes)
 
     def state(self) -> State:
