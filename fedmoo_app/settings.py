@@ -40,12 +40,14 @@ from fedmoo_app.server.keys import (
 )
 from fedmoo_app.stages import STAGES
 from fedmoo_app.stages.attack import AttackKeys
+from fedmoo_app.stages.best_model import BestModelKeys
 from fedmoo_app.stages.constraints import ConstraintKeys
 from fedmoo_app.stages.correction import CorrectionKeys
 from fedmoo_app.stages.deadline import DeadlineKeys
 from fedmoo_app.stages.masks.stage import SecureAggregationKeys
 from fedmoo_app.stages.norm_bound import NormBoundKeys
 from fedmoo_app.stages.personal_models import PersonalisationKeys
+from fedmoo_app.stages.pilot import PilotKeys
 from fedmoo_app.stages.privacy.stage import PrivacyKeys
 from fedmoo_app.stages.weight_average import WeightAverageKeys
 from fedmoo_app.strategies.keys import AggregatorKeys, SelectorKeys
@@ -66,6 +68,7 @@ class Settings(
     ModelKeys,
     WarmStartKeys,
     PlanKeys,
+    PilotKeys,
     StoredConfigKeys,
     CriteriaKeys,
     ConstraintKeys,
@@ -82,6 +85,7 @@ class Settings(
     Limits,
     StopSettings,
     EvaluationKeys,
+    BestModelKeys,
     PrivacyKeys,
     SecureAggregationKeys,
     NormBoundKeys,

@@ -15,7 +15,8 @@ def plan(
     pairs: Pairs = None,
     as_json: AsJson = False,
     pilot: Annotated[
-        bool, typer.Option("--pilot", help="Calibrate the plan with a few short runs.")
+        bool,
+        typer.Option("--pilot", help="Plan a run whose first rounds race a few learning rates."),
     ] = False,
 ) -> None:
     """Plan a run without training it."""
@@ -27,5 +28,5 @@ def plan(
     with contextlib.redirect_stdout(sys.stderr):
         from fedmoo_app.runs.planning.plan import plan_settings
 
-        result = plan_settings(settings, print)
+        result = plan_settings(settings)
     print(json.dumps(result.plain(), indent=1) if as_json else plain_lines(plan_table(result)))

@@ -174,7 +174,11 @@ class FedMooStrategy(Strategy):
     ) -> tuple[Job, MessageTransport]:
         log = self._log
         return connect(
-            channel, settings, log, lambda each, sites: prepare(each, log, sites, initial), None
+            channel,
+            settings,
+            log,
+            lambda each, sites: prepare(each, log, sites, initial, "flower"),
+            None,
         )
 
     def _has_ended(self, job: Job) -> bool:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from fedmoo_app.runs.arrays import Arrays
     from fedmoo_app.runs.job import Job
+    from fedmoo_app.runs.planning.question import Engine
 
 ENGINES = ("auto", "local", "flower")
 
@@ -55,21 +56,23 @@ def run(
         if engine == "local" or (engine == "auto" and not (nodes or calls_for_flower(parsed))):
             return _run_here(parsed, arrays, log)
         return run_on_flower(
-            parsed, lambda: _prepared(parsed, arrays, log).counts, log, nodes, arrays
+            parsed, lambda: _prepared(parsed, arrays, log, "flower").counts, log, nodes, arrays
         )
 
 
-def _prepared(settings: Settings, arrays: "Arrays | None", log: Log) -> "Job":
+def _prepared(settings: Settings, arrays: "Arrays | None", log: Log, engine: "Engine") -> "Job":
     with collector_paused():
         from fedmoo_app.backends.devices import torch_threads
         from fedmoo_app.runs.job import prepare
 
     with torch_threads(settings.threads):
-        return prepare(settings, log, arrays.federation(settings) if arrays else None)
+        return prepare(
+            settings, log, arrays.federation(settings) if arrays else None, engine=engine
+        )
 
 
 def _run_here(settings: Settings, arrays: "Arrays | None", log: Log) -> dict[str, Any]:
-    job = _prepared(settings, arrays, log)
+    job = _prepared(settings, arrays, log, "local")
     from fedmoo_app.backends.devices import torch_threads
     from fedmoo_app.runs.execute import execute
     from fedmoo_app.runs.local import local_transport

@@ -146,6 +146,20 @@ class RunSize(Versioned):
     rounds: NonNegativeInt
 
 
+class Trial(Record):
+    learning_rate: float
+    # None if it diverged.
+    validation_loss: float | None
+
+
+class Race(Record):
+    """A pilot's trials, the rounds that they took together, and the rate that won."""
+
+    learning_rate: float
+    rounds: int
+    trials: list[Trial]
+
+
 class Results(RunSize, Evidence):
     """A run that failed has none of the scores.
 
@@ -175,6 +189,9 @@ class Results(RunSize, Evidence):
     constraints: dict[str, Standing] | None = None
     personal: Personal | None = None
     privacy: Guarantee | None = None
+    pilot: Race | None = None
+    # Under keep-best, the round whose model is saved. 0 is the model that the run started from.
+    saved_round: int | None = None
     # The names of the clients that `attack` made hostile.
     hostile_clients: list[str] | None = None
     # Whole sentences: why the result may mislead, and what was left out or changed on the way.

@@ -11,7 +11,7 @@ from fedmoo_app.report.page import Chart, Notice, Paragraph, Part, Section, Topi
 from fedmoo_app.report.scores import final_score, quality_sentences, score_parts
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
-from fedmoo_app.report.summary import skipped_sentences
+from fedmoo_app.report.summary import pilot_sentences, saved_round_sentences, skipped_sentences
 from fedmoo_app.report.words import duration_text, joined, money_text, paragraphs, traffic_text
 
 _MOST_LEADERS, _MOST_WARNINGS = 3, 8
@@ -162,6 +162,8 @@ def _warnings_of(run: Run) -> Iterator[str]:
     elif summary.stop_reason not in STOPS:
         yield f"The run {summary.stop_reason} {ended}. {summary.error}".strip()
     yield from skipped_sentences(summary)
+    yield from pilot_sentences(summary)
+    yield from saved_round_sentences(summary)
     for spec, own in (summary.constraints or {}).items():
         # The points of earlier releases have no warnings.
         if not (own.met or summary.warnings):

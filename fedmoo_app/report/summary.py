@@ -37,6 +37,7 @@ def summary_page(run: Run) -> Page:
     setting = Repeats(run.name, [replace(run, summary=summary.as_used())])
     topics = {
         "skipped": skipped_sentences(summary),
+        "pilot": pilot_sentences(summary),
         "test": _test(summary),
         "planned": _plan(summary),
         "personal": _personal(summary, setting.noun),
@@ -153,7 +154,24 @@ def _plan(summary: Summary) -> Iterator[str]:
         yield f"The plan predicted a test {label_of(plan.metric)} of {predicted}."
 
 
+def pilot_sentences(results: Results) -> Iterator[str]:
+    if pilot := results.pilot:
+        rates = joined([f"{trial.learning_rate:.2g}" for trial in pilot.trials])
+        yield (
+            f"The first {counted(pilot.rounds, 'round')} tried the learning rates {rates}, and the "
+            f"run went on with {pilot.learning_rate:.2g}."
+        )
+
+
+def saved_round_sentences(results: Results) -> Iterator[str]:
+    if results.saved_round == 0:
+        yield "Training did not improve on init-from's validation scores, so its model is saved."
+    elif results.saved_round not in (None, results.rounds):
+        yield f"The model of round {results.saved_round} validated best, and is the one saved."
+
+
 def _best(summary: Summary) -> Iterator[str]:
+    yield from saved_round_sentences(summary)
     if (best := summary.best) and best.round != summary.rounds:
         yield (
             f"The model of round {best.round} had the lowest validation loss, "

@@ -17,6 +17,7 @@ from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning.plan import choose_counts
+from fedmoo_app.runs.planning.question import Engine
 from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
 from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
@@ -55,6 +56,7 @@ def prepare(
     log: Log,
     sites: Federation | None = None,
     initial: dict[str, Tensor] | None = None,
+    engine: Engine = "local",
 ) -> Job:
     """Load, check and plan, once a run. Every bad setting is raised before anything is written.
 
@@ -73,7 +75,9 @@ def prepare(
         counts = saved.counts
         log(f"Counts: n_ac={counts.n_ac} and n_sc={counts.n_sc}, as in the run to resume.")
     else:
-        counts = choose_counts(setup, log).model_copy(update={"noised": setup.federation.noised})
+        counts = choose_counts(setup, log, engine).model_copy(
+            update={"noised": setup.federation.noised}
+        )
     job = _job(setup, counts, saved, notes)
     for line in selection_lines(job.setup, job.server):
         log(line)

@@ -83,6 +83,9 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         "client_accuracy_std": statistics.pstdev(test.values()) if test else None,
         "worst_validation_accuracy": worst_of(validation.values(), default=None),
         "clients": clients,
+        **{
+            name: value for stage in server.stages for name, value in stage.summary_fields().items()
+        },
         **({"constraints": line.constraints} if line.constraints else {}),
         **({"personal": _personal(server, last)} if server.model.local.personalisation else {}),
     }

@@ -15,9 +15,8 @@ from fedmoo_app.base.traffic import Participation, Traffic, total_bytes
 from fedmoo_app.codecs.lattice import least_cap
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.server.downloads import Downlink, Download
-from fedmoo_app.server.frozen import FrozenDownloads
-from fedmoo_app.server.ledger import Ledger, Outlay
+from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
+from fedmoo_app.server.ledger import Ledger, Outlay, Room
 from fedmoo_app.server.pacing import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.strategies.selectors.base import Demand, Selector
@@ -41,6 +40,8 @@ class Progress(NamedTuple):
     trained: int
     # The bytes that each client adds by training, beside its download and its upload.
     beside: int = 0
+    # The most validations that are still to come.
+    validations: int = 0
 
 
 class RoundLimits(NamedTuple):
@@ -80,11 +81,11 @@ class UploadSizes:
 
     def note(self, lengths: Iterable[int]) -> None:
         if self._path.codec.coarsens and (longest := max(lengths, default=0)):
-            self.expect(_HEADROOM * (longest - 4 * self._path.buffers))
+            self.expect(_HEADROOM * (longest - 4 * self._path.upload_buffers))
 
     def expect(self, nbytes: float) -> None:
         """`nbytes` does not include the buffers."""
-        expected = 4 * self._path.buffers + math.ceil(nbytes)
+        expected = 4 * self._path.upload_buffers + math.ceil(nbytes)
         self.expected = min(max(expected, self._path.least_cap), self._path.nbytes)
 
     def state(self) -> State:
@@ -149,13 +150,25 @@ class Budget:
             download = is_trained * (down / max(1, paced.downloads) - buffers)
             self.pace.note(paced.targets, Lengths(download, up - buffers))
 
+    def room_to_validate(self, progress: Progress, scorers: Clients) -> Room | None:
+        """A validation may take as much as the final evaluation, and must leave that much."""
+        forecast = self._downlink.final_reserve(progress.to_save, progress.trained, scorers, True)
+        final = self._final_bytes(progress, True, 0) - self._downlink.starts_owed(scorers)
+        total, each = self._ledger.room(self._scorers)
+        if total - self._frozen.bytes_in_advance() < forecast + final:
+            return None
+        each -= final / len(self._scorers)
+        return Room(forecast, each) if each * len(scorers) >= forecast else None
+
     def check_first_round(self, progress: Progress) -> None:
         if self.pace:
             self._steer(self.pace, self.pace.bounded(Lengths(0, 0)), progress)
         if self._ledger.is_limited:
             download = self._downlink.download(progress.weights, 1)
             needed = self._costs.least(self._demand(0), self._longest(download, progress))
-            needed = needed._replace(nbytes=self._bytes_to_finish(download, progress, True))
+            # A warm start is validated before the first round.
+            nbytes = self._bytes_to_finish(download, progress, True, validations=2)
+            needed = needed._replace(nbytes=nbytes)
             self._ledger.require(needed, "one round and the final evaluation")
 
     def _participation(self, done: int, rounds: int, evaluations: int) -> Participation:
@@ -185,21 +198,27 @@ class Budget:
             enrolment=self._frozen.bytes_in_advance() // len(self._selector.pool),
         )
 
-    def _bytes_to_finish(self, download: Download, progress: Progress, is_tight: bool) -> int:
+    def _bytes_to_finish(
+        self, download: Download, progress: Progress, is_tight: bool, validations: int = 1
+    ) -> int:
         """The bytes within which one more round and the final evaluation can be kept."""
         run = self._next_round(progress.rounds)
         downloads = _transfers(run).downloads
         traffic = replace(
-            self._outside_the_rounds(progress, self._final_bytes(progress, is_tight)),
+            self._outside_the_rounds(progress, self._final_bytes(progress, is_tight, validations)),
             download=download.most_bytes(self._selector.pool, downloads, is_tight)
             / max(1, downloads),
             upload=self.uploads.expected,
         )
         return round(float(total_bytes(traffic, run)))
 
-    def _final_bytes(self, progress: Progress, is_tight: bool) -> int:
+    def _final_bytes(self, progress: Progress, is_tight: bool, validations: int = 1) -> int:
+        """For the final evaluation, and for at most so many of the validations to come."""
         to_save, trained = progress.to_save, progress.trained
-        return self._downlink.final_reserve(to_save, trained, self._scorers, is_tight)
+        final = self._downlink.final_reserve(to_save, trained, self._scorers, is_tight)
+        if not (count := min(validations, progress.validations)):
+            return final
+        return final + count * (final - self._downlink.starts_owed(self._scorers))
 
     def _longest(self, download: Download, progress: Progress) -> Traffic:
         """The most bytes that any one client moves."""
@@ -236,7 +255,7 @@ class Budget:
         done, schedule, buffers = progress.rounds, self._schedule, 4 * self._path.buffers
         rounds = schedule.num_server_rounds - done
         rest = self._participation(done, rounds, schedule.scoring_rounds_from(done))
-        final_bytes = self._final_bytes(progress, is_tight=False)
+        final_bytes = self._final_bytes(progress, False, progress.validations)
         fixed = self._outside_the_rounds(progress, final_bytes)
         reserved = round(float(total_bytes(replace(fixed, download=buffers, upload=buffers), rest)))
         # Even the shortest last round must be able to send zeros.

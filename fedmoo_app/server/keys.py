@@ -78,6 +78,7 @@ class StopSettings(Keys):
         "Training stops after this many evaluations without a lower validation loss. "
         "0 means never.",
         ge=0,
+        planned=True,
     )
     quorum: float = key(
         0.5,

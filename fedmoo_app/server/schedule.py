@@ -14,6 +14,8 @@ class Schedule(EvaluationKeys):
     downlink: Downlink
     # Whether the clients have anything to score that the server cannot.
     clients_score: bool
+    # If so, they score the model that would be saved, and not the one that a round sends.
+    keep_best: bool
 
     def scorer_count(self, n_ac: int) -> int:
         return n_ac if self.eval_clients == "all" else min(n_ac, self.eval_clients)
@@ -33,15 +35,16 @@ class Schedule(EvaluationKeys):
 
     def scoring_rounds_from(self, first: int) -> int:
         """How many rounds from that one on, and before the last, are scored."""
-        if not (self.clients_score and self.eval_every):
+        return self.evaluations_from(first) if self.clients_score and not self.keep_best else 0
+
+    def evaluations_from(self, first: int) -> int:
+        if not (every := self.eval_every):
             return 0
-        return (self.num_server_rounds - 1) // self.eval_every - max(
-            0, first - 1
-        ) // self.eval_every
+        return max(0, (self.num_server_rounds - 1) // every - max(0, first - 1) // every)
 
     def is_evaluated(self, server_round: int) -> bool:
         return self.eval_every > 0 and server_round > 0 and server_round % self.eval_every == 0
 
     def is_scored(self, server_round: int) -> bool:
         """Whether clients score that round's model, on receiving it for the next."""
-        return self.clients_score and self.is_evaluated(server_round)
+        return self.clients_score and not self.keep_best and self.is_evaluated(server_round)

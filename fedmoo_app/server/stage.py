@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Reply, Work
+from fedmoo_app.protocol.exchange import Reply, Transport, Work
 from fedmoo_app.protocol.message import Message
 from fedmoo_app.records.checkpoint import State
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.server.ledger import Ledger
     from fedmoo_app.server.round import Round
     from fedmoo_app.server.round_result import RoundResult
+    from fedmoo_app.server.server import Server
     from fedmoo_app.strategies.aggregators.base import Contribution
     from fedmoo_app.strategies.selectors.base import Selector
     from fedmoo_app.strategies.selectors.enrolment import Clients
@@ -51,6 +52,8 @@ class ServerStage:
     hides_cohort = False
     # A setting to lower if training diverges.
     suspect = ""
+    # While it is True, the rounds are a trial: they are not evaluated, and they may diverge.
+    is_trial = False
 
     def duties(self, duties: Duties) -> Duties:
         return duties
@@ -64,6 +67,15 @@ class ServerStage:
         return iter(())
 
     # A round
+
+    def between_rounds(self, server: Server, transport: Transport, is_last: bool) -> None:
+        """Before each round and before the final evaluation, it may call `server.validate` and
+        `server.restart`. It may be called more than once between two rounds.
+        """
+
+    def validations_to_come(self, rounds: int) -> int:
+        """The most calls of `server.validate` that the budget should still provide for."""
+        return 0
 
     def eligible(self, clients: Clients) -> Clients:
         """Those that may still train. The run stops when too few of the pool are left."""
@@ -98,7 +110,7 @@ class ServerStage:
         return False
 
     def on_total(self, current: Round, total: Vector) -> Vector:
-        """The reduced update, before the aggregator steps by it."""
+        """The round's sum, before the algorithm applies it."""
         return total
 
     def on_model(self, current: Round, weights: Vector, previous: Vector) -> None:
@@ -129,6 +141,10 @@ class ServerStage:
         """More fields for the round's line in `rounds.jsonl`."""
         return {}
 
+    def summary_fields(self) -> dict[str, Any]:
+        """More fields for the results of a run that has finished."""
+        return {}
+
     def open_final(self, final: Round) -> None:
         """The clients are about to score the model that is saved."""
 
@@ -138,7 +154,7 @@ class ServerStage:
     def close_final(self, final: Round, result: RoundResult) -> None:
         pass
 
-    # Between rounds
+    # Late sites and checkpoints
 
     def add_client(self, selector: Selector) -> None:
         """A site has joined as the last client of `selector`'s roster and pool."""
@@ -152,3 +168,13 @@ class ServerStage:
     def checkpointed(self) -> dict[str, Stateful]:
         """Its entries in a checkpoint."""
         return {self.name: self}
+
+
+Kind = TypeVar("Kind", bound=ServerStage)
+
+
+class Stages(list[ServerStage]):
+    """Those that a run uses, in the order of `STAGES`."""
+
+    def get(self, kind: type[Kind]) -> Kind | None:
+        return next((each for each in self if isinstance(each, kind)), None)

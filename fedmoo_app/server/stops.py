@@ -96,6 +96,8 @@ class Health:
         self._least_cohort = least_cohort
         self._quorum, self._suspects = quorum, suspects
         self.pool_size = self.skipped_rounds = 0
+        # A trial of a learning rate may diverge.
+        self.is_trial = False
         # The rounds with failures since the last good one.
         self._skipped: list[RoundResult] = []
 
@@ -165,7 +167,7 @@ class Health:
             return
         clients = len({client for client, _ in failed})
         latest = Counter(self._skipped[-1].failures.values())
-        all_at_once = latest[NOT_FINITE] == self.pool_size > 1
+        all_at_once = not self.is_trial and latest[NOT_FINITE] == self.pool_size > 1
         if all_at_once or (gives_up and clients >= min(2, self.pool_size)):
             raise self.divergence(self._skipped[0].server_round, "no client's update is finite")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -29,7 +28,6 @@ class BestModelKeys(Keys):
         "[the best of them](scores.md#the-best-model).",
         planned=True,
     )
-    init_from: str
 
 
 class _Standing(NamedTuple):
@@ -50,8 +48,8 @@ class KeepBest(Stage):
 
     name, Config = "keep_best", BestModelKeys
 
-    def __init__(self, run: Run, is_warm: bool) -> None:
-        self._task, self._schedule, self._is_warm = run.model.task, run.schedule, is_warm
+    def __init__(self, run: Run) -> None:
+        self._task, self._schedule, self._is_warm = run.model.task, run.schedule, run.is_warm
         self._start: _Standing | None = None
         self._best: _Standing | None = None
         self._weights: Vector | None = None
@@ -61,12 +59,13 @@ class KeepBest(Stage):
 
     @classmethod
     def build(cls, config: BestModelKeys, run: Run) -> Self | None:
-        return cls(run, bool(config.init_from)) if config.keep_best else None
+        return cls(run) if config.keep_best else None
 
     @classmethod
     def needs(cls, config: BestModelKeys) -> dict[str, Need]:
         steering = Need.VALIDATION_SAMPLES | Need.SCORERS | Need.STEERING_SCORES
-        return {"keep-best": steering | Need.ONE_MODEL | Need.FREE_CHOICE} if config.keep_best else {}
+        need = steering | Need.EXACT_DATA | Need.ONE_MODEL | Need.NO_CONSTRAINTS
+        return {"keep-best": need} if config.keep_best else {}
 
     def validations_to_come(self, rounds: int) -> int:
         evaluations = self._schedule.evaluations_from(max(rounds, self._validated + 1))
@@ -76,17 +75,13 @@ class KeepBest(Stage):
         rounds = server.rounds
         is_start = self._is_warm and not rounds
         is_due = is_last or is_start or server.is_evaluated(rounds)
-        is_compared = self._validated == rounds
-        if is_due and not is_compared and (self._best or not is_last):
+        if is_due and self._validated < rounds and (self._best or not is_last):
             self._validated = rounds
             weights, tally = server.validate(transport, is_recorded=True)
-            is_compared = tally is not None or not math.isfinite(server.model.trial_loss(weights))
-            if tally and self._compare(self._standing(rounds, tally), weights):
-                # Only a model that is not the best ends the run on a plateau.
-                server.stop_reason = server.stop_reason.replace("plateau", "")
-        # Without scores, the latest model is the likeliest to be the best.
-        is_chosen = is_last and server.stop_reason != "target" and (is_compared or self._is_warm)
-        self._has_ended = is_chosen and self._best is not None
+            is_best = tally and self._compare(self._standing(rounds, tally), weights)
+            if is_best and server.stop_reason == "plateau":
+                server.stop_reason = ""
+        self._has_ended = is_last and server.stop_reason != "target"
 
     def to_save(self, weights: Vector) -> Vector:
         return self._weights if self._has_ended and self._weights is not None else weights
@@ -100,11 +95,20 @@ class KeepBest(Stage):
 
     def state(self) -> State:
         start, best = (each and list(each) for each in (self._start, self._best))
-        return {"start": start, "best": best, "weights": self._weights, "validated": self._validated}
+        return {
+            "start": start,
+            "best": best,
+            "weights": self._weights,
+            "validated": self._validated,
+        }
 
     def restore(self, state: State) -> None:
         self._start, self._best = (state[k] and _Standing(*state[k]) for k in ("start", "best"))
-        self._weights, self._validated, self._has_ended = state["weights"], state["validated"], False
+        self._weights, self._validated, self._has_ended = (
+            state["weights"],
+            state["validated"],
+            False,
+        )
 
     def _standing(self, server_round: int, tally: Tally) -> _Standing:
         task = self._task

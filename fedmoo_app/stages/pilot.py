@@ -35,8 +35,8 @@ class PilotKeys(Keys):
 
     pilot: bool = key(
         False,
-        "The first rounds [race a few learning rates](../how-to/plan.md#your-own-model), unless you "
-        "set `learning-rate`. A plan turns this on for a model that it has no evidence for.",
+        "The first rounds [race a few learning rates](../how-to/plan.md#your-own-model) around "
+        "`learning-rate`. A plan turns this on for an unfamiliar model whose rate you did not set.",
         planned=True,
     )
 
@@ -77,12 +77,12 @@ class Pilot(Stage):
 
     @classmethod
     def build(cls, config: PilotKeys, run: Run) -> Self | None:
-        return cls(run) if config.pilot and not run.has_chosen_rate else None
+        return cls(run) if config.pilot else None
 
     @classmethod
     def needs(cls, config: PilotKeys) -> dict[str, Need]:
         steering = Need.VALIDATION_SAMPLES | Need.SCORERS | Need.STEERING_SCORES
-        return {"pilot": steering | Need.ONE_MODEL} if config.pilot else {}
+        return {"pilot": steering | Need.EXACT_DATA | Need.ONE_MODEL} if config.pilot else {}
 
     def validations_to_come(self, rounds: int) -> int:
         return self.is_trial * (self._most_trials - len(self._losses))
@@ -146,7 +146,9 @@ class Pilot(Stage):
             self.is_trial = False
             return
         self._power, self._began, self._length, self._most_trials = state["trial"]
-        self._losses = {power: math.inf if loss is None else loss for power, loss in state["losses"]}
+        self._losses = {
+            power: math.inf if loss is None else loss for power, loss in state["losses"]
+        }
         self._leader, self._has_diverged = state["leader"], state["has_diverged"]
         self.is_trial = state["is_trial"]
 

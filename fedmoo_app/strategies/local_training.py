@@ -22,10 +22,10 @@ from fedmoo_app.strategies.client_steps import (
 )
 from fedmoo_app.strategies.corrections import build_correction
 from fedmoo_app.strategies.criteria import Criterion, Restraint
+from fedmoo_app.strategies.fairness import GroupCriterion, Parity
 from fedmoo_app.strategies.optimizers import OPTIMIZERS, Tuning
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
-from fedmoo_app.strategies.surveys import Parity, Surveyed
 from fedmoo_app.strategies.terms import parse_constraints
 from fedmoo_app.tasks.build import task_class
 
@@ -47,14 +47,20 @@ def standing_steps(settings: LocalSettings, scalarization: Scalarization) -> tup
 class LocalTraining:
     def __init__(self, settings: LocalSettings) -> None:
         self.settings = settings
+        # On the server, a pilot sets what multiplies every rate.
+        self.factor = 1.0
         self.scalarization = Scalarization(
             settings.lambda_, settings.criteria, settings.scalarization
         )
         self.terms = [*self.scalarization.terms, *parse_constraints(settings.constraints)]
-        self.surveyed: dict[str, Surveyed] = {
-            term.spec: term.criterion for term in self.terms if isinstance(term.criterion, Surveyed)
+        self.group_criteria: dict[str, GroupCriterion] = {
+            term.spec: term.criterion
+            for term in self.terms
+            if isinstance(term.criterion, GroupCriterion)
         }
-        self.fairness = {s: each for s, each in self.surveyed.items() if isinstance(each, Parity)}
+        self.fairness = {
+            s: each for s, each in self.group_criteria.items() if isinstance(each, Parity)
+        }
         # The model's own criteria that have a limit.
         self.restrained = {
             term.spec: term.criterion
@@ -79,6 +85,9 @@ class LocalTraining:
         return any(term.criterion.needs_held_out for term in self.terms)
 
     def rate(self, server_round: int) -> float:
+        return self.factor * self._scheduled_rate(server_round)
+
+    def _scheduled_rate(self, server_round: int) -> float:
         """It rises evenly to its full value in the last warm-up round. The cosine follows, and
         would reach 0 in the round after the last.
         """
@@ -94,7 +103,7 @@ class LocalTraining:
         return rate
 
     def decay(self, server_round: int) -> float:
-        return self.rate(server_round) / self.settings.learning_rate
+        return self._scheduled_rate(server_round) / self.settings.learning_rate
 
     def samples_trained(self, sizes: NDArray[np.int64]) -> NDArray[Any]:
         """In one round, by clients of these sizes."""

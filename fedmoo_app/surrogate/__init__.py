@@ -4,7 +4,6 @@
 
 - `probe/` has the shipped networks, which predict from a probe of the data;
 - `paper/` has the paper's method: dataset complexity and regressors;
-- `pilot.py` calibrates either of them with the scores of short runs;
 - `rules.py` chooses the counts of a job that neither can predict;
 - `search/` has the genetic algorithm, the designs that it searches, and the goals.
 """

@@ -14,7 +14,7 @@ _FRONT_ROWS = 8
 
 def plan_lines(plan: Plan | SafePlan, planned: Config) -> list[str]:
     """`planned` has the keys that the plan set. The run's report lists them all."""
-    how = " ".join(filter(None, [_training(planned), _compression(planned)]))
+    how = " ".join(filter(None, [_training(planned), _compression(planned), *_measuring(planned)]))
     return [*_decision(plan), *[f"  method   {how}"] * bool(how), *_remarks(plan)]
 
 
@@ -27,10 +27,11 @@ def plan_table(plan: Plan | SafePlan) -> str:
 def _training(planned: Config) -> str:
     steps, epochs = (int(planned.get(key, 0)) for key in ("local-steps", "local-epochs"))
     length = counted(steps, "step") if steps else counted(epochs, "epoch") if epochs else ""
+    rate = "pilot" not in planned and planned.get("learning-rate")
     parts = [
         length and f"for {length}",
         "batch-size" in planned and f"on batches of {planned['batch-size']}",
-        "learning-rate" in planned and f"at a learning rate of {planned['learning-rate']}",
+        rate and f"at a learning rate of {rate}",
     ]
     told = " ".join(part for part in parts if part)
     return told and f"A client trains {told}."
@@ -40,6 +41,15 @@ def _compression(planned: Config) -> str:
     kinds = {"codec": "updates", "downlink-codec": "models"}
     coded = [kind for key, kind in kinds.items() if planned.get(key, "float32") != "float32"]
     return f"{' and '.join(coded).capitalize()} are sent compressed." if coded else ""
+
+
+def _measuring(planned: Config) -> list[str]:
+    sentences = {
+        "pilot": "The first rounds race a few learning rates.",
+        "patience": "The run stops when it no longer improves.",
+        "keep-best": "The model that validates best is saved.",
+    }
+    return [sentence for key, sentence in sentences.items() if planned.get(key)]
 
 
 def _pairs(config: Config) -> str:
@@ -75,11 +85,6 @@ def _decision(plan: Plan | SafePlan) -> list[str]:
         f"{_spread(chosen.predicted_accuracy, chosen.accuracy_interval)}, which is "
         f"{chosen.accuracy_kept:.1%} {_of(plan)}."
     )
-    if pilot := plan.pilot:
-        lines.append(
-            f"  pilot    {len(pilot.runs)} runs, for {pilot.cost_percent:.2f}% of "
-            "the cost of full participation"
-        )
     return lines
 
 
@@ -113,7 +118,7 @@ def _basis(plan: Plan) -> str:
         )
         return "; ".join([", ".join(facts), *models])
     if traits and (probe := traits.learnability):
-        score = 1 - probe.errors[-1] * (1 - traits.baseline)
+        score = 1 - probe.errors[-1] * (0.5 if traits.is_ranked else 1 - traits.baseline)
         facts += [f"skew {traits.target_skew:.2f}", f"a probe scores {score:.3f}"]
     return ", ".join(facts)
 
