@@ -1,6 +1,6 @@
 """The rest of the evidence: runs around the plans of a network fitted to all runs so far.
 
-python experiments/planner/refine.py DATA FIRST_PASS LAST_PASS
+python experiments/planner/refine.py DATA FIRST_PASS LAST_PASS [FIRST_JOB]
 
 A space-filling design is mostly poor designs, and a search finds the corners where its network is
 too hopeful. These runs are where plans are made. A few are of full participation. From UNSEEN_FROM
@@ -31,10 +31,10 @@ from fedmoo_app.surrogate.probe.predictors import NetworkPredictor
 from fedmoo_app.surrogate.search.space import RunSpace
 from fedmoo_app.surrogate.search.whole_run import best_genes
 
-PATIENCE = {3: 0.35, 6: 0.38, 13: 0.21, 35: 0.06}
+PATIENCE = {3: 0.55, 6: 0.35, 13: 0.1}
 # Of the whole run, for each weight. The standard case's 0.01% is 102, and its 1% is 10,240.
-BITS = (50, 14000)
-JITTER, REFIT_EVERY, FULL_SHARE, FULL_SECONDS = 0.1, 110, 0.12, 16
+BITS = (80, 8000)
+JITTER, REFIT_EVERY, FULL_SHARE, FULL_SECONDS = 0.1, 110, 0.08, 8
 
 
 def near_a_plan(config, job, traits, network, rng):
@@ -84,9 +84,9 @@ def runs(jobs, passes):
         )
 
 
-def main(data, first, last):
+def main(data, first, last, first_job=0):
     os.chdir(data)
-    jobs = all_jobs()
+    jobs = dict(list(all_jobs().items())[int(first_job) :])
     measure_missing(runs(jobs, range(int(first), int(last) + 1)), jobs)
 
 

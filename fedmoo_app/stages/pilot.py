@@ -70,7 +70,7 @@ class Pilot(Stage):
         self._fresh = [(part, copy.deepcopy(part.state())) for part in parts]
         self._length = max(1, round(_TRIAL_SHARE * rounds))
         self._most_trials = min(MOST_TRIALS, int(_MOST_SHARE * rounds / self._length))
-        # The power of the current rate, the round that its trial began after, and the losses so far.
+        # The current rate's power, the round after which its trial began, and the losses so far.
         self._power, self._began, self._losses = 0, 0, dict[int, float]()
         self._leader: Vector | None = None
         self._has_diverged, self.is_trial = False, self._most_trials > 1
