@@ -51,6 +51,10 @@ def migrated(config: Mapping[str, Value]) -> dict[str, Value | str]:
     if config["plan-goal"] == CHOSEN_GOAL_OF_AC60215:
         result["plan-goal"] = "keep:0.99"
         unchosen.remove("plan-goal")
+    if not config.get("privacy"):
+        # What was then the default has to be asked for now.
+        result.setdefault("plan-scope", "counts")
+        unchosen.remove("plan-scope")
     return result | {AUTO_KEYS: ",".join(unchosen)}
 
 

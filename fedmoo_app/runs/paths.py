@@ -11,6 +11,7 @@ from fedmoo_app.data.clients.costs import names_file
 from fedmoo_app.data.loading import locate_dataset
 from fedmoo_app.data.model_names import ModelName, at_commit
 from fedmoo_app.records.checkpoint import read_checkpoint
+from fedmoo_app.runs.inherited_keys import with_inherited_keys
 from fedmoo_app.settings import Settings
 
 
@@ -21,6 +22,8 @@ def refuse_sites(settings: Settings) -> None:
 
 
 def with_absolute_paths(settings: Settings, has_dataset: bool = True) -> Settings:
+    """Also with the keys of `init-from`, since they may name a model's folder."""
+    settings = with_inherited_keys(settings)
     paths = {name: str(expanded(text).absolute()) for name, text in _named(settings).items()}
     settings = settings.replaced(**paths)
     if name := ModelName.parse(settings.model):

@@ -15,6 +15,7 @@ from fedmoo_app.records.traits import Traits
 from fedmoo_app.runs.arrays import NAME as ARRAYS
 from fedmoo_app.runs.arrays import Arrays
 from fedmoo_app.runs.clashes import is_guarded
+from fedmoo_app.runs.inherited_keys import with_inherited_keys
 from fedmoo_app.runs.planning.evidence import (
     covering_pool_size,
     is_predictable,
@@ -64,6 +65,7 @@ def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | Sa
     if settings.sites:
         problem = "a run on real sites is planned when it starts, and this plans only simulations"
         raise SettingError("sites", settings.sites, problem, "")
+    settings = with_inherited_keys(settings)
     with torch_threads(settings.threads):
         setup = set_up(settings, arrays.federation(settings) if arrays else None)
         _check_keys(setup)

@@ -19,8 +19,10 @@ from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.stored_config import AUTO_KEYS, CHOSEN_GOAL_OF_AC60215
 from fedmoo_app.runs.baselines import train_baselines
+from fedmoo_app.runs.clashes import is_guarded
 from fedmoo_app.runs.diagnostics.closing import closing_warnings
 from fedmoo_app.runs.guarantee import protection_fields
+from fedmoo_app.runs.inherited_keys import with_inherited_keys
 from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.paths import refuse_sites
@@ -45,8 +47,13 @@ _ONLY_AT_THE_END = {"auc", "average_precision", "balanced_accuracy", "sensitivit
 def point_settings(settings: Settings) -> Config:
     """Without the keys that say where and how fast a point runs."""
     kept = {*_ALWAYS_IN_POINTS, *[AUTO_KEYS] * _chose_default_goal(settings)}
-    keys = settings.declared
-    return {k: value for k, value in settings.as_config().items() if k in kept or not keys[k].local}
+    keys, config = settings.declared, _with_scope(settings).as_config()
+    return {k: value for k, value in config.items() if k in kept or not keys[k].local}
+
+
+def _with_scope(settings: Settings) -> Settings:
+    """A stored point without a `plan-scope` of its own had only its counts planned."""
+    return settings if is_guarded(settings) else settings.replaced(plan_scope=settings.scope)
 
 
 def point_id(settings: Settings) -> str:
@@ -64,6 +71,7 @@ def id_parts(point: Mapping[str, Any]) -> tuple[str, str]:
 def settings_id(settings: Settings) -> str:
     """Defaults are left out, so that a key added in a later release keeps old points' ids."""
     # A plan of the whole run keeps a key that was set to its default.
+    settings = _with_scope(settings)
     telling = settings.chosen_keys if settings.scope == "all" else settings.changed()
     changed = {key: value for key, value in point_settings(settings).items() if key in telling}
     if _chose_default_goal(settings):
@@ -82,7 +90,7 @@ def train_point(settings: Settings) -> DesignPoint:
     refuse_sites(settings)
     with torch_threads(settings.threads):
         identity = point_id(settings)
-        job = prepare(settings, silent)
+        job = prepare(with_inherited_keys(settings), silent)
         assert job.federation.data is not None
         server, dataset = job.server, job.federation.data.dataset
         is_evidence = not beyond_evidence(settings, dataset.schema, dataset.is_lazy)

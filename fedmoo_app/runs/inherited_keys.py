@@ -1,0 +1,49 @@
+"""A run with `init-from` reads its data and builds its model by the keys of that run."""
+
+import contextlib
+
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.locations import expanded
+from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.records.base import Config
+from fedmoo_app.records.checkpoint import read_checkpoint
+from fedmoo_app.records.run_folder import OWN_MODELS, summary_in
+from fedmoo_app.runs.arrays import NAME as ARRAYS
+from fedmoo_app.settings import Settings
+
+_OF_THE_MODEL = ("task", "model", "input-kind", "positive-class")
+# A new file has its own sheets and encoding, and may have another header.
+_OF_THE_FILES = (
+    *("label-column", "text-column", "image-column", "subject-column", "columns", "label-map"),
+    *("keep-columns", "drop-columns", "category-columns", "missing", "missing-values"),
+    *("decimal-mark", "partition"),
+)
+
+
+def with_inherited_keys(settings: Settings) -> Settings:
+    """Keys that the user has set are kept. A folder never makes a run import code."""
+    earlier = _earlier_config(settings) if settings.init_from else {}
+    names = list(_OF_THE_MODEL)
+    if ARRAYS not in (settings.dataset, earlier.get("dataset")):
+        names += _OF_THE_FILES
+        names += [] if "partition" in settings.chosen_keys else ["num-partitions"]
+    keys, inherited = settings.declared, Config()
+    for name in earlier.keys() & set(names) - settings.chosen_keys:
+        value = earlier[name]
+        is_code = keys[name].names_code and ":" in str(value) and not ModelName.parse(str(value))
+        if value != keys[name].default and not is_code:
+            inherited[name] = value
+    return settings.updated(inherited)
+
+
+def _earlier_config(settings: Settings) -> Config:
+    """A resumed run has the keys that it began with. Any fault of the files is reported later."""
+    with contextlib.suppress(FedmooError, OSError):
+        is_resumed = settings.resume and settings.output_dir
+        if saved := is_resumed and read_checkpoint(expanded(settings.output_dir)):
+            return saved.config
+        path = expanded(settings.init_from)
+        folder = path if path.is_dir() else path.parent
+        summary = summary_in(folder.parent if folder.name == OWN_MODELS else folder)
+        return summary.config if summary else {}
+    return {}
