@@ -232,7 +232,7 @@ class Server:
         fresh = current.traffic.checked(current.request, replies)
         for each in heapq.merge(current.probed, fresh, key=lambda each: each.reply.client):
             reply, update, client = each.reply, each.update, each.reply.client
-            # An aggregator may ask the other clients for their objectives too.
+            # An algorithm may ask the other clients for their objectives too.
             if current.scored and client in scorers:
                 current.scored.add_scores(reply)
             if not (update or Work.TRAIN in work[client]):
