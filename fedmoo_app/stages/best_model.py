@@ -67,6 +67,10 @@ class KeepBest(Stage):
         need = steering | Need.EXACT_DATA | Need.ONE_MODEL | Need.NO_CONSTRAINTS
         return {"keep-best": need} if config.keep_best else {}
 
+    @property
+    def saved_round(self) -> int | None:
+        return self._best.server_round if self._has_ended and self._best else None
+
     def validations_to_come(self, rounds: int) -> int:
         evaluations = self._schedule.evaluations_from(max(rounds, self._validated + 1))
         return evaluations + 1 + (self._is_warm and self._validated < 0)
@@ -87,7 +91,7 @@ class KeepBest(Stage):
         return self._weights if self._has_ended and self._weights is not None else weights
 
     def summary_fields(self) -> dict[str, Any]:
-        return {"saved_round": self._best.server_round} if self._has_ended and self._best else {}
+        return {} if self.saved_round is None else {"saved_round": self.saved_round}
 
     def add_client(self, selector: Selector) -> None:
         # The scores so far may be of other validation samples.

@@ -14,6 +14,7 @@ from fedmoo_app.runs.guarantee import SEEDED, noise_warnings
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
 from fedmoo_app.server.round_result import RoundResult
+from fedmoo_app.stages.best_model import KeepBest
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.intervals import auc_deviation
@@ -76,6 +77,8 @@ def _on_coarse_steps(job: Job) -> Iterator[str]:
             f"{_UNMOVED} Every update may have rounded to 0; try a finer step than "
             f"codec={settings.codec}."
         )
+    elif (best := server.stages.get(KeepBest)) and best.saved_round == 0:
+        return
     elif path.sends_differences and is_start(server.model_to_save) and not is_start(server.weights):
         step = f"downlink-codec={settings.downlink_codec}"
         step = f"saved-step={settings.saved_step:g}" if settings.saved_step else step

@@ -26,15 +26,17 @@ _NEIGHBOURS, _DESCENTS = 32, 30
 _LEVELS_PER_DECADE, _MOST_LEVELS = 7, 32
 # The penalties below are in scores on the arcsine scale. The first is for each unit of the
 # ensemble's disagreement, and the others for each factor of e in the loss and in the run's time.
-_DISAGREEMENT_PENALTY, _LOSS_PENALTY, _TIME_PENALTY = 1.0, 0.02, 0.004
-# Roughly what starting takes, and a sample for each weight of a convolutional or any other model.
-_START_SECONDS, _SAMPLE_SECONDS, _STEP_SECONDS = 8.0, {True: 1e-9, False: 1e-10}, 1e-4
+_DISAGREEMENT_PENALTY, _LOSS_PENALTY, _TIME_PENALTY = 1.0, 0.01, 0.01
+# Roughly what starting takes, what a sample takes for each weight of a convolutional or any other
+# model, and what a step takes in the kernels or in autograd.
+_START_SECONDS = 8.0
+_SAMPLE_SECONDS, _STEP_SECONDS = {True: 1e-9, False: 1e-10}, {True: 1e-4, False: 1e-3}
 # The networks level off too early. Divided by the root of a run's bits per weight, this keeps a
 # plan from ending where they wrongly see no gain.
-_SHORTNESS_PENALTY = 0.15
+_SHORTNESS_PENALTY = 0.45
 # At the point of diminishing returns, a factor of e in bytes gains this much. Outside the
 # evidence, the plan allows for a longer run, which ends when it no longer improves.
-_LEAST_GAIN = {True: 0.004, False: 0.002}
+_LEAST_GAIN = {True: 0.014, False: 0.01}
 # Where prices differ, only a limit makes a plan ignore them.
 _INDIFFERENCE_PENALTY = 1.0
 # Held-out runs fell short of their predictions by about this much when a client made many passes
@@ -131,7 +133,9 @@ def _seconds(question: Question, runs: Runs) -> Floats:
     """How long the user waits, roughly. `Runs.seconds` is the clients' modelled time instead."""
     traits, designs = question.traits, runs.designs
     each_sample = _SAMPLE_SECONDS[traits.hidden == "convolved"] * traits.parameters
-    training = runs.samples * (each_sample + _STEP_SECONDS / designs.batch)
+    is_compiled = traits.classes and traits.axes != 1 and traits.hidden != "words"
+    each_step = _STEP_SECONDS[bool(is_compiled) and question.is_familiar]
+    training = runs.samples * (each_sample + each_step / designs.batch)
     return np.asarray(_START_SECONDS + training + designs.rounds * question.round_seconds)
 
 
