@@ -6,6 +6,7 @@ NETWORKS is the folder that fit.py filled. The part `released` is for a checkout
 must then be first on PYTHONPATH; it uses that release's own networks. Stored runs are not repeated.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -20,6 +21,9 @@ import fedmoo_app
 
 RUNS = Path(__file__).resolve().parents[1] / "results" / "planner-defaults.jsonl"
 SEEDS = (0, 1, 2)
+# In bits for each of the model's weights.
+BUDGETS = (100, 1000, 10000)
+RATES = (0.005, 0.015, 0.05, 0.15, 0.5)
 SCORES = ("loss", "accuracy", "auc", "balanced_accuracy", "r2")
 
 
@@ -49,7 +53,11 @@ def trained(name, seed, keys):
         "bytes": summary["cost"]["total_bytes"],
         "cpu_seconds": round(time.process_time() - started, 1),
         **{key: summary[key] for key in ("n_ac", "n_sc", "rounds", "parameters")},
-        "learning_rate": summary["config"]["learning-rate"],
+        "learning_rate": (summary.get("pilot") or {}).get(
+            "learning_rate", summary["config"]["learning-rate"]
+        ),
+        "saved_round": summary.get("saved_round"),
+        "validation_loss": (summary["validation"] or {}).get("loss"),
         "metric": plan.get("metric"),
         "predicted": plan["chosen"].get("predicted_accuracy"),
         "interval": plan["chosen"].get("accuracy_interval"),
@@ -62,15 +70,51 @@ def released():
         yield name, check, seed, checks[check]
 
 
-PARTS = {"released": released}
+def default():
+    for seed, name in itertools.product(SEEDS, JOBS):
+        yield name, "default", seed, {}
 
 
-def main(data, _networks, *parts):
+def budgets(*budgets, kinds=()):
+    names = [name for name, job in JOBS.items() if job.kind in kinds or not kinds]
+    for seed, name, bits in itertools.product(SEEDS, names, budgets):
+        parameters = stored()[name, "default", seed]["parameters"]
+        yield name, f"{bits} bits", seed, {"budget-mb": round(bits * parameters / 8e6, 6)}
+
+
+def rates():
+    names = [name for name, job in JOBS.items() if job.kind == "own models"]
+    for seed, name, rate in itertools.product(SEEDS, names, RATES):
+        yield name, f"rate {rate}", seed, {"learning-rate": rate}
+
+
+PARTS = {
+    "default": default,
+    "rates": rates,
+    "budgets": lambda: budgets(*BUDGETS[:2]),
+    # These overfit soonest.
+    "ample": lambda: budgets(BUDGETS[2], kinds=("rare classes",)),
+    "released": released,
+}
+
+
+def held_out(name, check, networks):
+    if check.startswith("released"):
+        return contextlib.nullcontext()
+    # Late, as it needs this checkout's code.
+    from held_out import without
+
+    return without(JOBS[name].family, networks)
+
+
+def main(data, networks, *parts):
+    networks = Path(networks).absolute()
     os.chdir(data)
     write_files()
-    for name, check, seed, keys in itertools.chain(*(PARTS[part]() for part in parts)):
+    for name, check, seed, keys in (c for part in parts for c in PARTS[part]()):
         if (name, check, seed) not in stored():
-            record = {"format": 1, "case": [name, check, seed], **trained(name, seed, keys)}
+            with held_out(name, check, networks):
+                record = {"format": 1, "case": [name, check, seed], **trained(name, seed, keys)}
             with RUNS.open("a") as file:
                 print(json.dumps(record, separators=(",", ":")), file=file)
 

@@ -37,9 +37,9 @@ PREDICTIONS = ("predicted_accuracy", "accuracy_interval", "megabytes", "cost_per
 
 
 @contextlib.contextmanager
-def without(dataset, folder):
-    """Plans made inside use the networks that fit.py wrote to `folder` for its family."""
-    shipped, network.SHIPPED = network.SHIPPED, Path(folder, DATASETS[dataset][1])
+def without(family, folder):
+    """Plans made inside use the networks that fit.py wrote to `folder` for that family."""
+    shipped, network.SHIPPED = network.SHIPPED, Path(folder, family)
     network.shipped_network.cache_clear()
     try:
         yield

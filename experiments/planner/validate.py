@@ -56,7 +56,7 @@ def within(dataset, percent):
 
 
 def plan_of(networks, dataset, config, point="chosen"):
-    with without(dataset, networks):
+    with without(DATASETS[dataset][1], networks):
         found = planned(config, point)
     found["settings"].pop("data-dir")
     # The server's scores before the end change nothing, and take long.

@@ -36,7 +36,7 @@ _SAMPLE_SECONDS, _STEP_SECONDS = {True: 1e-9, False: 1e-10}, {True: 1e-4, False:
 _SHORTNESS_PENALTY = 0.45
 # At the point of diminishing returns, a factor of e in bytes gains this much. Outside the
 # evidence, the plan allows for a longer run, which ends when it no longer improves.
-_LEAST_GAIN = {True: 0.014, False: 0.01}
+_LEAST_GAIN = {True: 0.018, False: 0.014}
 # Where prices differ, only a limit makes a plan ignore them.
 _INDIFFERENCE_PENALTY = 1.0
 # Held-out runs fell short of their predictions by about this much when a client made many passes
