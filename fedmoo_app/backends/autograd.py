@@ -15,7 +15,7 @@ from fedmoo_app.backends.frozen_linear import speed_up_frozen_linears
 from fedmoo_app.backends.small_maps import speed_up_small_maps
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.tasks.base import Objective, Task
-from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.networks.calling import NamedTensors, with_batch_axis
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
 
@@ -34,6 +34,11 @@ def _allowing_one_sample(module: nn.Module) -> Iterator[None]:
         yield
 
 
+def _left_channels_last(x: NamedTensors) -> NamedTensors:
+    """Images with torch's order of axes, but with their memory as it is stored."""
+    return NamedTensors({"0": x.dense.permute(0, 3, 1, 2)}, x.samples)
+
+
 class Autograd(Backend):
     name = "autograd"
 
@@ -48,12 +53,12 @@ class Autograd(Backend):
         return cls(model, task, input_shape)
 
     @torch.no_grad()
-    def outputs(self, x: Tensor) -> Any:
+    def outputs(self, x: NamedTensors) -> Any:
         self.model.modes.set_training(False)
         return self._forward(x)
 
     def gradient(
-        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+        self, x: NamedTensors, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
         self.model.modes.set_training(training)
         with self.model.training_precision():
@@ -69,17 +74,22 @@ class Autograd(Backend):
         before = sent_to(self.model.device, start.weights)
         return [fetched(each - before) for each in self.train_on_device(start, team)]
 
-    def _forward(self, x: Tensor) -> Any:
-        x = x.permute(0, 3, 1, 2) if self._channels_last else channels_first(x)
-        with _allowing_one_sample(self.model.module) if len(x) == 1 else contextlib.nullcontext():
-            return with_batch_axis(self.task.read(self._call(x)), len(x))
+    def _forward(self, x: NamedTensors) -> Any:
+        is_alone = x.samples == 1
+        with _allowing_one_sample(self.model.module) if is_alone else contextlib.nullcontext():
+            return with_batch_axis(self.task.read(self._call(x)), x.samples)
 
-    def _call(self, x: Tensor) -> Any:
-        module = self.model.module
-        groups = module.cheaper_apart(x) if isinstance(module, Pretrained) and x.is_cpu else []
+    def _call(self, x: NamedTensors) -> Any:
+        model, module = self.model, self.model.module
+        if self._channels_last:
+            return model.call(_left_channels_last(x))
+        is_on_cpu = model.vector.is_cpu
+        groups = (
+            module.cheaper_apart(x.dense) if isinstance(module, Pretrained) and is_on_cpu else []
+        )
         if len(groups) < 2:
-            return self.model.call(x)
-        outputs = torch.cat([self.model.call(x[rows]) for rows in groups])
+            return model.call(x)
+        outputs = torch.cat([model.call(NamedTensors.of_dense(x.dense[rows])) for rows in groups])
         return outputs[torch.cat(groups).argsort()]
 
     def _suit_the_cpu(self, input_shape: tuple[int, ...]) -> None:
@@ -94,16 +104,17 @@ class Autograd(Backend):
         if not any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
             return False
         channels, height, width = input_shape
-        x = torch.randn(2, height, width, channels, generator=torch.Generator().manual_seed(0))
+        rng = torch.Generator().manual_seed(0)
+        x = NamedTensors.of_dense(torch.randn(2, height, width, channels, generator=rng))
         initial = model.weights().copy()
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 model.modes.set_training(False)
-                usual = self.task.read(model.call(channels_first(x.clone())))
-                other = self.task.read(model.call(x.permute(0, 3, 1, 2)))
+                usual = self.task.read(model.call(x.clone()))
+                other = self.task.read(model.call(_left_channels_last(x)))
                 agrees = torch.allclose(other, usual, 1e-3, 1e-4)
                 model.modes.set_training(True)
-                model.call(x.permute(0, 3, 1, 2))
+                model.call(_left_channels_last(x))
             return agrees
         except Exception:
             return False

@@ -19,6 +19,7 @@ from fedmoo_app.strategies.client_steps import Batch, ClientStep, Point, Trainin
 from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.metrics.tally import Tally, total
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Assignment:
 
 
 class Backend(ABC):
-    """Used by one thread at a time. Samples arrive channels last."""
+    """Used by one thread at a time."""
 
     # For the log.
     name = "a backend of your own"
@@ -88,12 +89,12 @@ class Backend(ABC):
         """Where it `draws`."""
 
     @abstractmethod
-    def outputs(self, x: Tensor) -> Any:
+    def outputs(self, x: NamedTensors) -> Any:
         """As the task reads them; in evaluation mode, without a graph."""
 
     @abstractmethod
     def gradient(
-        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+        self, x: NamedTensors, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
         """Write the objective's gradient into `out` and return its value."""
 
@@ -126,7 +127,7 @@ class Backend(ABC):
         point = self.point(start.anchor, start.reference)
         training = Training(point, start.rate, own.state, own.metrics, memory, mean)
 
-        def differentiate(x: Tensor, y: Tensor, out: Tensor) -> Tensor | float:
+        def differentiate(x: NamedTensors, y: Tensor, out: Tensor) -> Tensor | float:
             return self.gradient(x, y, own.objective, out)
 
         gradients = own.gradients(differentiate) if own.gradients else differentiate

@@ -23,7 +23,7 @@ from fedmoo_app.protocol.layout import Role
 from fedmoo_app.records.schema import ID_KINDS
 from fedmoo_app.strategies.client_steps import Batch, Training
 from fedmoo_app.tasks.base import Task
-from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.networks.calling import NamedTensors, channels_first, with_batch_axis
 from fedmoo_app.tasks.trial import trial_batch
 
 Tensors = dict[str, Tensor]
@@ -57,6 +57,8 @@ class Batched(Autograd):
     @classmethod
     def tried(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
         """On any device."""
+        if task.schema.inputs:
+            return "the data have several inputs or a collate function"
         if not model.is_float32:
             return "the model is not float32"
         if model.layout.local:
@@ -133,9 +135,9 @@ class Batched(Autograd):
                 finish(len(due))
                 steps[: len(due)] += 1
                 current[:] = [self._stacked(due)]
-                yield current[0].x, current[0].y
+                yield NamedTensors.of_dense(current[0].x), current[0].y
 
-        def differentiate(_x: Tensor, _y: Tensor, out: Tensor) -> Tensor:
+        def differentiate(_x: NamedTensors, _y: Tensor, out: Tensor) -> Tensor:
             losses = self._differentiate(thetas, buffers, current[0], out)
             out[len(losses) :] = 0
             return torch.nn.functional.pad(losses, (0, len(team) - len(losses)))
@@ -158,7 +160,7 @@ class Batched(Autograd):
         }
 
     def _stacked(self, batches: list[Batch]) -> _Stack:
-        xs, ys = zip(*batches, strict=True)
+        xs, ys = [x.dense for x, _ in batches], [y for _, y in batches]
         sizes = np.array([len(y) for y in ys])[:, None]
         if sizes.min() == sizes.max() and (sizes.min() > 1 or not self._takes_padding):
             return _Stack(torch.stack(xs), torch.stack(ys), None)
@@ -208,8 +210,7 @@ class Batched(Autograd):
         """Two clients' losses and buffers, and their gradients. A fourth sample is padding."""
         device, (thetas, buffers) = self.model.device, self._copies(2)
         x, y = (
-            each[rows].expand(2, len(rows), *each.shape[1:]).clone()
-            for each in trial_batch(self.task, device)
+            each[rows].expand(2, len(rows), *each.shape[1:]).clone() for each in self._trial_batch()
         )
         mask, gradients = np.array([[1, 1, 1, 0]] * 2, np.float32), torch.empty_like(thetas)
         is_real = sent_to(device, mask) if len(rows) > 3 else None
@@ -217,13 +218,17 @@ class Batched(Autograd):
             losses = self._differentiate(thetas, buffers, _Stack(x, y, is_real), gradients)
         return torch.cat([losses, *(each.flatten() for each in buffers.values())]), gradients
 
+    def _trial_batch(self) -> tuple[Tensor, Tensor]:
+        x, y = trial_batch(self.task, self.model.device)
+        return x.dense, y
+
     def _agrees_with_autograd(self) -> bool:
         """For the second client, since a faulty rule of `vmap` tends to serve the first one well.
 
         It is tried in float32 and in evaluation mode, where only a fault makes a difference.
         """
         model, (thetas, buffers) = self.model, self._copies(2)
-        x, y = trial_batch(self.task, model.device)
+        x, y = self._trial_batch()
         if self.task.schema.input_kind in ID_KINDS:
             x[0, x.shape[1] // 2 :] = 0
         thetas[0] /= 2
@@ -234,7 +239,9 @@ class Batched(Autograd):
             with self._trying():
                 self._differentiate(thetas, buffers, stack, together, training=False)
                 for out in alone:
-                    self.gradient(x.clone(), y, self.task.loss, out, training=False)
+                    self.gradient(
+                        NamedTensors.of_dense(x.clone()), y, self.task.loss, out, training=False
+                    )
                     model.load(initial)
         finally:
             model.is_mixed = is_mixed

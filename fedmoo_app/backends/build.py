@@ -22,7 +22,7 @@ from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import build_task
 from fedmoo_app.tasks.metrics.decision import Decision, positive_class
 from fedmoo_app.tasks.networks.blueprint import Blueprint
-from fedmoo_app.tasks.networks.calling import channels_first, trying
+from fedmoo_app.tasks.networks.calling import trying
 from fedmoo_app.tasks.networks.trainable import Trainable, parse_trainable
 from fedmoo_app.tasks.pretrained.base import is_within
 from fedmoo_app.tasks.trial import trial_inputs
@@ -45,7 +45,7 @@ def blueprint_of(settings: ModelSettings, task: Task) -> Blueprint:
 def build_backend(
     settings: ModelSettings, schema: Schema, device: torch.device, dataset: Dataset | None = None
 ) -> Backend:
-    """Features are cached only for a `dataset` whose samples come out the same each time."""
+    """Features are cached only for a `dataset` of one input that comes out the same each time."""
     task = build_task(settings.task, schema)
     blueprint, x = blueprint_of(settings, task), trial_inputs(schema).to(device)
     try:
@@ -56,13 +56,13 @@ def build_backend(
         raise SettingError("model", settings.model, str(error), "cnn") from None
     initial = model.weights().copy()
     with blueprint.blamed(model.module), trying(model.module), torch.enable_grad():
-        task = task.suited_to(task.read(model.call(channels_first(x.clone()))), len(x))
+        task = task.suited_to(task.read(model.call(x.clone())), x.samples)
     model.load(initial)
     if settings.positive_class and task.decision:
         task = task.deciding(Decision(positive_class(schema.class_names, settings.positive_class)))
     if (personal := parse_personalisation(settings.personalise)) and personal.local:
         _keep_local(model, personal.local, blueprint, initial)
-    is_head = parse_trainable(settings.trainable) == Trainable(freezes=True)
+    is_head = parse_trainable(settings.trainable) == Trainable(freezes=True) and x.is_dense
     if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
         head = blueprint.head(model.module)
         if backend := CachedHead.of(model, task, head):

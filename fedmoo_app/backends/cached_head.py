@@ -16,6 +16,7 @@ from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.feature_store import FeatureStore
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.networks.calling import NamedTensors
 from fedmoo_app.tasks.networks.outputs import last_step
 from fedmoo_app.tasks.pretrained.base import Pretrained
 from fedmoo_app.tasks.trial import trial_inputs
@@ -32,7 +33,7 @@ class CachedHead(Autograd):
     def __init__(self, model: FlatModel, task: Task, head: list[str]) -> None:
         super().__init__(model, task, task.schema.input_shape)
         self._layers = [model.module.get_submodule(name) for name in head]
-        self._trial = trial_inputs(task.schema)[:1].to(model.device)
+        self._trial = trial_inputs(task.schema).dense[:1].to(model.device)
         self._keep: _Keep = lambda given, _: given
         self._between: Callable[[Tensor], Tensor] = nn.Identity()
         self._stores: dict[str, FeatureStore] = {}
@@ -53,11 +54,11 @@ class CachedHead(Autograd):
                         return backend
         return None
 
-    def _forward(self, x: Tensor) -> Any:
+    def _forward(self, x: NamedTensors) -> Any:
         return self._head(self.head_inputs(x))
 
-    def head_inputs(self, x: Tensor) -> Tensor:
-        store = self._store()
+    def head_inputs(self, batch: NamedTensors) -> Tensor:
+        x, store = batch.dense, self._store()
         keys = [hashlib.sha256(row.data).digest()[:20] for row in x.cpu().contiguous().numpy()]
         known, new = store.get(keys), {}
         for number, key in enumerate(keys):
@@ -88,7 +89,7 @@ class CachedHead(Autograd):
         given: list[Tensor] = []
         self.model.modes.set_training(False)
         with self._layers[0].register_forward_pre_hook(lambda _, x: given.append(x[0].clone())):
-            outputs = super()._forward(sample.clone())
+            outputs = super()._forward(NamedTensors.of_dense(sample.clone()))
         (features,) = given
         return self._keep(features, sample).float().contiguous(), outputs
 

@@ -16,6 +16,7 @@ from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.built_in import BuiltIn
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 if TYPE_CHECKING:
     from fedmoo_app.kernels.runtime import CompiledNetwork
@@ -50,27 +51,29 @@ class Compiled(Backend):
     def reseed(self, seed: int) -> None:
         self._kernels.key = seed
 
-    def outputs(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self._kernels.logits(self._weights, x.numpy()))
+    def outputs(self, x: NamedTensors) -> Tensor:
+        return torch.from_numpy(self._kernels.logits(self._weights, x.dense.numpy()))
 
     def gradient(
-        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+        self, x: NamedTensors, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float:
         kernels, mode = self._kernels, Mode.TRAIN if training else Mode.EVALUATE
         if self._has_loss(objective) and y.ndim == 1:
             # The kernels compute this one in the same pass, unless the labels have been mixed.
-            arrays = self._weights, x.numpy(), y.numpy(), out.numpy()
+            arrays = self._weights, x.dense.numpy(), y.numpy(), out.numpy()
             return kernels.cross_entropy_gradient(*arrays, mode)
         key, logits = (
             kernels.key,
-            kernels.logits(self._weights, x.numpy(), min(mode, Mode.REHEARSE)),
+            kernels.logits(self._weights, x.dense.numpy(), min(mode, Mode.REHEARSE)),
         )
         outputs = torch.from_numpy(logits).requires_grad_()
         loss = objective(outputs, y)
         (given,) = torch.autograd.grad(loss, outputs)
         # The second forward pass must drop the same values.
         kernels.key = key
-        kernels.gradient(self._weights, x.numpy(), given.contiguous().numpy(), out.numpy(), mode)
+        kernels.gradient(
+            self._weights, x.dense.numpy(), given.contiguous().numpy(), out.numpy(), mode
+        )
         return loss.detach()
 
     def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
@@ -104,6 +107,8 @@ class Compiled(Backend):
 def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Architecture | str:
     if type(task).read not in (Task.read, BuiltIn.read):
         return "the task reads the model's outputs itself"
+    if task.schema.inputs:
+        return "the data have several inputs or a collate function"
     if model.is_mixed:
         return "they compute in float32 alone"
     architecture = match_architecture(model.module, input_shape)

@@ -24,7 +24,7 @@ from fedmoo_app.backends.roles import (
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.layout import Layout, Role
-from fedmoo_app.tasks.networks.calling import channels_first, input_dtype
+from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype
 
 _WHOLE_NUMBERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _TRAVELS = (Role.SHARED, Role.BUFFER)
@@ -52,12 +52,12 @@ class FlatModel:
     """Rebinds the model's tensors to views of `vector`, so that one operation updates them all.
 
     Where it has local tensors, `vector` is longer than the weights that travel: see `whole`.
-    Frozen tensors stay where they are. `trial` is a batch, channels last, on the device to use.
+    Frozen tensors stay where they are. `trial` is a batch on the device to use.
     `build` is called a second time only for a model with frozen tensors that cannot be copied.
     """
 
     def __init__(
-        self, build: Callable[[], nn.Module], trial: Tensor, is_mixed: bool = False
+        self, build: Callable[[], nn.Module], trial: NamedTensors, is_mixed: bool = False
     ) -> None:
         module = build()
         check_state(module)
@@ -65,8 +65,8 @@ class FlatModel:
         if self.device.type != "cpu":
             suit_recurrent_layers(module)
         self.modes, self.is_mixed = Modes(module), is_mixed
-        self.input_dtype = input_dtype(module, channels_first(trial))
-        self.layout = layout = layout_of(module, channels_first(trial).to(self.input_dtype), build)
+        self.input_dtype = input_dtype(module, trial)
+        self.layout = layout = layout_of(module, trial.cast(self.input_dtype), build)
         self.trainable, state = trainable_of(module), state_of(module)
         tensors = [*self.trainable.values(), *(state[e.name] for e in layout.having(Role.BUFFER))]
         sizes = [tensor.numel() for tensor in tensors]
@@ -81,7 +81,7 @@ class FlatModel:
                 self._converted.append(_Converted(tensor, view))
         # Trainable ones learn in float32 all the same, as small steps would be rounded away.
         self._cast = [each for each in self._converted if each.tensor.requires_grad]
-        self.is_float32 = not self._cast and self.input_dtype == trial.dtype
+        self.is_float32 = not self._cast and self.input_dtype == torch.float32
         self._bindings = self._bindings_of(tensors)
         self._frozen = {entry.name: state[entry.name] for entry in layout.having(Role.FROZEN)}
         self._frozen_bindings = self._bindings_of(list(self._frozen.values()))
@@ -114,10 +114,10 @@ class FlatModel:
     def travelling(self, whole: Vector) -> Vector:
         return whole[~self.is_local] if self.layout.local else whole
 
-    def call(self, x: Tensor) -> Any:
-        """What the model returns for a batch, channels first."""
+    def call(self, x: NamedTensors) -> Any:
+        """What the model returns for a batch."""
         self.cast_parameters()
-        return self.module(x.to(self.input_dtype))
+        return x.cast(self.input_dtype).passed_to(self.module)
 
     def training_precision(self) -> AbstractContextManager[object]:
         """Around a forward pass that trains. The weights stay float32."""

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedmoo_app.backends.modes import Modes
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.layout import LARGEST_STEP, Entry, Layout, Role
+from fedmoo_app.tasks.networks.calling import NamedTensors
 from fedmoo_app.tasks.pretrained.base import Pretrained
 
 UNSHARED = "register it with persistent=False"
@@ -52,7 +53,7 @@ def trainable_of(module: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in module.named_parameters() if each.requires_grad}
 
 
-def layout_of(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]) -> Layout:
+def layout_of(module: nn.Module, trial: NamedTensors, rebuild: Callable[[], nn.Module]) -> Layout:
     """`module` is in its training modes, and `trial` is a batch that it takes."""
     trainable = trainable_of(module)
     seen = set(map(id, trainable.values()))
@@ -77,7 +78,9 @@ def layout_of(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]
     return Layout((*shared, *(entry(name, each, roles[name]) for name, each in others.items())))
 
 
-def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Module]) -> set[str]:
+def _frozen_names(
+    module: nn.Module, trial: NamedTensors, rebuild: Callable[[], nn.Module]
+) -> set[str]:
     """Those that look frozen, less any that a trial on a twin of the model changes all the same."""
     if not _idle(module):
         return set()
@@ -90,7 +93,8 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
     # The detached tensors keep the old memory, so that no new tensor gets its address.
     stamps = {name: (_stamp(each), each.detach()) for name, each in state_of(twin).items()}
     idle, size = _idle(twin), sum(each.numel() for each in before.values())
-    steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * trial.numel())))
+    values = sum(each.numel() for each in trial.values())
+    steps = max(1, min(_MOST_TRIAL_STEPS, _TRIAL_VALUES // (size + 100 * values)))
     if any(isinstance(layer, Pretrained) for layer in twin.modules()):
         # Their libraries' layers do the same at every step.
         steps = 1
@@ -102,10 +106,10 @@ def _frozen_names(module: nn.Module, trial: Tensor, rebuild: Callable[[], nn.Mod
             # So that a moving average of them has somewhere to move.
             parameter.add_(0.01)
         for _ in range(steps):
-            twin(trial.clone())
+            trial.clone().passed_to(twin)
         # Its `forward` may itself have put layers in `eval()`.
         idle = _idle(twin)
-        twin.eval()(trial.clone())
+        trial.clone().passed_to(twin.eval())
     after = twin.state_dict(keep_vars=True)
     return {
         name

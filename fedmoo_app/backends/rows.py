@@ -1,7 +1,6 @@
 """Which of a split's samples are read together, and in what order. It needs no torch."""
 
 import itertools
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -42,7 +41,7 @@ class Rows:
 
     def __init__(self, dataset: Dataset, split: str) -> None:
         self._dataset, self._split = dataset, split
-        self._fetch_size = max(1, _VALUES_PER_FETCH // math.prod(dataset.input_shape))
+        self._fetch_size = max(1, _VALUES_PER_FETCH // dataset.schema.input_size)
 
     def __len__(self) -> int:
         return len(self._dataset.split(self._split)[1])
@@ -77,10 +76,12 @@ class Rows:
 
 def scored_at_once(schema: Schema, wanted: int = 0) -> int:
     """Token ids say little of the memory that their model needs, so they go in small chunks."""
-    values = math.prod(schema.input_shape)
+    values = schema.input_size
     if schema.input_kind in ID_KINDS:
         return _USUAL_CHUNK
     least = max(1, min(_USUAL_CHUNK, _MOST_VALUES_PER_CHUNK // values))
+    if schema.inputs:
+        return least
     return max(wanted or _VALUES_PER_FETCH // values, least)
 
 

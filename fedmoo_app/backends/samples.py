@@ -1,6 +1,6 @@
 """Standardised batches of one split, on the device that trains."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.rows import Indices, Rows
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.strategies.client_steps import Batch
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 
 class Samples(Rows):
@@ -28,20 +29,28 @@ class Samples(Rows):
         self._fetch_size *= 1 if self._dataset.is_lazy else 8
 
     def fetch(self, indices: Indices, seed: int = 0) -> Batch:
-        if not self._scaling:
-            inputs, targets = self.arrays(indices, seed)
-            return torch.from_numpy(inputs), torch.from_numpy(targets)
+        if not self._scaling or self._dataset.schema.inputs:
+            read, targets = self._dataset.read(self._split, indices, seed)
+            inputs, y = NamedTensors.of(read, self._dataset.standardised), torch.from_numpy(targets)
+            return (inputs.to(self._device), y.to(self._device)) if self._scaling else (inputs, y)
         raw, targets = self._dataset.raw(self._split, indices, seed)
         scaling = self._dataset.standardised
         x, y = sent_to(self._device, raw), sent_to(self._device, targets)
         if scaling.takes_ids:
-            return x.long(), y
+            return NamedTensors.of_dense(x.long()), y
         scaled = (x.float() - self._scaling[0]) / self._scaling[1]
-        return scaled.nan_to_num() if scaling.fills_gaps else scaled, y
+        return NamedTensors.of_dense(scaled.nan_to_num() if scaling.fills_gaps else scaled), y
 
     def chunks(self, indices: Indices, seed: int = 0) -> Iterator[Batch]:
         """All of `indices`, in pieces sized for evaluation."""
         return (self.fetch(piece, seed) for piece in self.pieces(indices))
+
+    def singly(self, indices: Indices, seed: int = 0) -> Iterator[Batch]:
+        """Each as a batch of its own. It is also collated alone, so that no other pads it."""
+        if self._dataset.schema.inputs:
+            return (self.fetch(row, seed) for row in indices[:, None])
+        chunks = self.chunks(indices, seed)
+        return (each for x, y in chunks for each in _split(x, y, [1] * len(y)))
 
     @property
     def has_subjects(self) -> bool:
@@ -56,5 +65,11 @@ class Samples(Rows):
     def batches(self, order: Indices, sizes: list[int]) -> Iterator[Batch]:
         """Consecutive batches of `order`, several to a fetch."""
         for rows, group, seed in self._fetches(order, sizes):
-            x, y = self.fetch(rows, seed)
-            yield from zip(x.split_with_sizes(group), y.split_with_sizes(group), strict=True)
+            yield from _split(*self.fetch(rows, seed), group)
+
+
+def _split(x: NamedTensors, y: Tensor, sizes: list[int]) -> Iterable[Batch]:
+    if len(sizes) == 1:
+        return [(x, y)]
+    parts = map(NamedTensors.of_dense, x.dense.split_with_sizes(sizes))
+    return zip(parts, y.split_with_sizes(sizes), strict=True)

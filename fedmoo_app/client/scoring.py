@@ -59,11 +59,10 @@ class Scorer:
         counts = query.noise_multiplier * stream.normal(cell_count(query.edges))
         subjects = self._test.by_subject(shard.test)
         weights = (1 / len(own) for own in subjects for _ in own)
-        for x, y in self._test.chunks(np.concatenate([shard.test[:0], *subjects])):
-            for row, label in enumerate(y.tolist()):
-                logits = task.logits(backend.outputs(x[row : row + 1]))[0].cpu().numpy()
-                counts[cell_of(logits, label, query.edges)] += next(weights)
-                undo()
+        for x, y in self._test.singly(np.concatenate([shard.test[:0], *subjects])):
+            logits = task.logits(backend.outputs(x))[0].cpu().numpy()
+            counts[cell_of(logits, int(y), query.edges)] += next(weights)
+            undo()
         return list(map(float, counts.round(2)))
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.building import build_dataset
 from fedmoo_app.data.content import Content, Piece, Table
 from fedmoo_app.data.dataset import Dataset, features_of
-from fedmoo_app.data.encoding import encode_inputs, holds_tables
+from fedmoo_app.data.encoding import fit_transform, holds_tables
 from fedmoo_app.data.groups import check_group_count, refused
 from fedmoo_app.data.holding_out import held_out
 from fedmoo_app.data.inputs import as_array
@@ -90,7 +90,7 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
     if has_classes and content.class_names is None:
         notes += class_notes(y)
     notes += precision_notes(y)
-    encoded = encode_inputs(content, options, y if has_classes else None, sites, is_test, notes)
+    encoded = fit_transform(content, options, y if has_classes else None, sites, is_test, notes)
     y_train, y_test = y[~is_test], y[is_test]
     class_names: tuple[str, ...] = ()
     if has_classes:

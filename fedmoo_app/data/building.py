@@ -1,7 +1,6 @@
 """Describes samples and targets that are in their stored form, and makes a dataset of them."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.data import targets, text
 from fedmoo_app.data.dataset import Dataset, Stored, read_only
 from fedmoo_app.data.inputs import full_brightness, moments, torch_shape
-from fedmoo_app.data.lazy import LazySamples, spaced
+from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw, arrays_of, spaced
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.records.schema import UNSCALED_KINDS, InputKind, Schema
 
@@ -31,7 +30,11 @@ def build_dataset(
     (train, train_targets), (test, test_targets) = (
         _probed(*split, options) for split in zip(x, y, strict=True)
     )
-    if test.shape[1:] != train.shape[1:]:
+    if (
+        isinstance(train, np.ndarray)
+        and isinstance(test, np.ndarray)
+        and test.shape[1:] != train.shape[1:]
+    ):
         raise FedmooError(
             f"training samples have shape {train.shape[1:]}, "
             f"but test samples have shape {test.shape[1:]}"
@@ -40,20 +43,25 @@ def build_dataset(
         names |= targets.described(train_targets, test_targets)
     if isinstance(x[0], LazySamples):
         names["vocabulary"] = x[0].vocabulary
-    elif kind == "tokens" and train.dtype.kind != "f":
-        names["vocabulary"] = max(0, int(train.max()), int(test.max())) + 1
+        if x[0].inputs:
+            names |= {"inputs": x[0].inputs, "padded_target_shape": x[0].padded_target_shape}
+    elif kind == "tokens":
+        ids = [*arrays_of(train), *arrays_of(test)]
+        if ids[0].dtype.kind != "f":
+            names["vocabulary"] = max(0, *(int(each.max()) for each in ids)) + 1
     elif kind == "text":
         names["vocabulary"] = text.vocabulary(options.pretrained)
     mean, std = _scaling(train, kind, options)
     schema = Schema(
         input_kind=kind,
-        input_shape=torch_shape(train),
+        input_shape=(1,) if isinstance(train, NamedArrays) else torch_shape(train),
         mean=mean.tolist(),
         std=std.tolist(),
         target_kind=options.target_kind,
         **names,
     )
-    fingerprint = _fingerprint((train, train_targets, test, test_targets), schema.class_names)
+    arrays = (*arrays_of(train), train_targets, *arrays_of(test), test_targets)
+    fingerprint = _fingerprint(arrays, schema.class_names)
     x_train, x_test = (read_only(each) if isinstance(each, np.ndarray) else each for each in x)
     return Dataset(name, schema, x_train, read_only(y[0]), x_test, read_only(y[1]), fingerprint)
 
@@ -71,15 +79,17 @@ def rescaled(dataset: Dataset, is_kept: np.ndarray, options: ReadOptions) -> Sch
     return schema.changed(**fields)
 
 
-def _probed(x: Stored, y: np.ndarray, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+def _probed(x: Stored, y: np.ndarray, options: ReadOptions) -> tuple[Raw, np.ndarray]:
     if isinstance(x, np.ndarray):
         return x, y
-    size = math.prod(x.read(np.zeros(1, np.int64))[0].shape)
+    size = sum(each.size for each in arrays_of(x.read(np.zeros(1, np.int64))[0])) or 1
     samples, some = x.read(spaced(len(x), min(_PROBED_SAMPLES, max(2, _PROBED_VALUES // size))))
     return samples, y if y.size else targets.target_array("the targets", some, options.target_kind)
 
 
-def _scaling(x: np.ndarray, kind: InputKind, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+def _scaling(x: Raw, kind: InputKind, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(x, NamedArrays):
+        return np.zeros(1), np.ones(1)
     zeros = np.zeros(x.shape[-1], np.float32)
     # A private table's scaling comes from noised statistics, and its cells may be any.
     if kind in UNSCALED_KINDS or (options.is_private and kind == "table"):

@@ -1,17 +1,17 @@
 """Brings a dataset under a schema that was fixed elsewhere: by all sites, or by an earlier run."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.text import listed
-from fedmoo_app.data import pictures
 from fedmoo_app.data.dataset import Dataset, Stored
+from fedmoo_app.data.encoding import Encoder
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.lazy import LazySamples, Raw
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.data.tables.spellings import matched
@@ -20,17 +20,6 @@ from fedmoo_app.records.schema import Schema
 
 # The share of a private dataset's samples that may have a target which its schema lacks.
 _MOST_STRANGERS = 0.1
-
-
-def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
-    """The last axis in the agreed order. A category that is not its own is 0 throughout."""
-    if own == agreed:
-        return values
-    positions = {name: position for position, name in enumerate(agreed)}
-    kept = [number for number, name in enumerate(own) if name in positions]
-    aligned = np.zeros((*values.shape[:-1], len(agreed)), values.dtype)
-    aligned[..., [positions[own[number]] for number in kept]] = values[..., kept]
-    return aligned
 
 
 def column_kinds(schema: Schema) -> dict[str, str]:
@@ -55,12 +44,16 @@ def check_fits(own: Schema, fixed: Schema) -> None:
     check_same_order(fixed.target_names, own.target_names, "the dataset")
     if own.target_levels > fixed.target_levels or own.vocabulary > fixed.vocabulary:
         raise FedmooError("the data have higher token ids or targets than its model knows")
+    if not own.has_inputs_of(fixed):
+        raise FedmooError(
+            f"its model takes {Encoder.of(fixed)}, but the data have {Encoder.of(own)}"
+        )
     if own.feature_names and fixed.feature_names:
         if absent := column_kinds(fixed).items() - column_kinds(own).items():
             columns = ", ".join(f"{column!r} ({kind})" for column, kind in sorted(absent))
             raise FedmooError(f"the data lack columns of its model: {columns}")
     elif own.input_kind != fixed.input_kind or not (
-        own.input_shape == fixed.input_shape or _can_be_resized(own, fixed)
+        own.input_shape == fixed.input_shape or Encoder.of(fixed).can_resize(own.input_shape)
     ):
         raise FedmooError(
             f"its model takes {fixed.input_kind} inputs of shape {fixed.input_shape}, but the "
@@ -88,21 +81,15 @@ def has_few_strangers(dataset: Dataset, schema: Schema) -> bool:
 
 def conformed(dataset: Dataset, schema: Schema) -> Dataset:
     """Samples with a target that the schema lacks stay, but are unused."""
-    own = dataset.schema
-
-    def fitted(x: np.ndarray) -> np.ndarray:
-        if own.feature_names and schema.feature_names:
-            return aligned(x, own.feature_names, schema.feature_names)
-        is_same = own.input_shape == schema.input_shape
-        return x if is_same else pictures.fit_arrays(x, schema.input_shape)
+    own, encoder = dataset.schema, Encoder.of(schema)
 
     def samples(x: Stored) -> Stored:
         if not isinstance(x, LazySamples):
-            return fitted(x)
+            return cast(np.ndarray, encoder.conform(x, [], own.feature_names))
 
-        def reader(items: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        def reader(items: np.ndarray, seed: int) -> tuple[Raw, np.ndarray]:
             inputs, targets = x.reader(items, seed)
-            return fitted(inputs), targets
+            return encoder.conform(inputs, []), targets
 
         return replace(x, reader=reader)
 
@@ -139,7 +126,3 @@ def _strangers(dataset: Dataset, split: str, schema: Schema) -> np.ndarray:
     if schema.target_levels and y.size:
         return np.flatnonzero(y.reshape(len(y), -1).max(axis=1) >= schema.target_levels)
     return np.empty(0, np.int64)
-
-
-def _can_be_resized(own: Schema, fixed: Schema) -> bool:
-    return own.input_kind == "image" and {own.input_shape[0], fixed.input_shape[0]} <= {1, 3}

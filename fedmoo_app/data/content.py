@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.lazy import LazySamples, NamedArrays
 from fedmoo_app.records.schema import Schema
 
 
@@ -56,7 +56,7 @@ class Table(Protocol):
     def place(self, row: int) -> str: ...
 
 
-Inputs = np.ndarray | list[Picture] | Table | LazySamples
+Inputs = np.ndarray | list[Picture] | Table | LazySamples | NamedArrays
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.data.lazy import LazySamples, Rows
+from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw, Rows, in_order_of
 from fedmoo_app.data.targets import target_array
 from fedmoo_app.records.schema import ID_KINDS, Schema
 
@@ -63,7 +64,8 @@ class Scaling:
 class Dataset:
     """Raw, read-only samples, channels last. Classes are int64 in 0..K-1. NaN is a table's gap.
 
-    Where lazy samples have targets too large to hold, `y_train` and `y_test` are N x 0.
+    Where lazy samples have targets too large to hold, `y_train` and `y_test` are N x 0. Where
+    a collate function pads the targets, they are N x 1, with each sample's highest.
     """
 
     name: str
@@ -161,14 +163,23 @@ class Dataset:
         unused = self.unused_test if split == "test" else self.unused_train
         return rows[~np.isin(rows, unused)] if len(unused) else rows
 
-    def raw(self, split: str, rows: Rows, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, split: str, rows: Rows, seed: int = 0) -> tuple[Raw, np.ndarray]:
         """`seed` is for a lazy dataset's random transforms, which may move its targets too."""
         x, y = self.split(split)
         if isinstance(x, np.ndarray):
             return x[rows], y[rows]
         samples, targets = x.read(rows, seed)
         kind = self.schema.target_kind
-        return samples, y[rows] if kind == "class" else target_array("the targets", targets, kind)
+        if kind == "class":
+            return samples, in_order_of(samples, y[rows])
+        return samples, target_array("the targets", targets, kind)
+
+    def raw(self, split: str, rows: Rows, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Likewise, for whatever needs the samples as one array."""
+        x, y = self.read(split, rows, seed)
+        if isinstance(x, NamedArrays):
+            raise FedmooError(f"{self.name} has several inputs or a collate function")
+        return x, y
 
     def groups(self, split: str, rows: Rows) -> dict[str, NDArray[np.int64]]:
         """Each sample's key, by column."""

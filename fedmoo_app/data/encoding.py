@@ -1,4 +1,7 @@
-"""Turns the arrays, images, tables or texts that a reader found into stored samples."""
+"""The one route from arrays, images, tables and texts to a model's unscaled samples.
+
+Training fits an `Encoder` to its data. Sites and saved models make one from the run's schema.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.text import listed
 from fedmoo_app.data import pictures, text
-from fedmoo_app.data.content import Content, Picture, Piece
+from fedmoo_app.data.content import Content, Inputs, Picture, Piece
 from fedmoo_app.data.dataset import Column, Stored, features_of
-from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array, torch_shape
+from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.tables import names_among
 from fedmoo_app.data.tables import features, gaps
@@ -20,9 +24,110 @@ from fedmoo_app.data.tables.columns import Rows, read_columns
 from fedmoo_app.data.tables.gap_codes import as_stored, doubtful_code
 from fedmoo_app.data.tables.private import PrivateTable, read_privately
 from fedmoo_app.data.tables.typed_table import TypedTable
-from fedmoo_app.records.schema import InputKind
+from fedmoo_app.records.schema import Input, InputKind, Schema, described
 
 Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Without a `shape`, it leaves samples in their own. `pretrained` tokenizes the texts."""
+
+    kind: InputKind
+    shape: tuple[int, ...] = ()
+    feature_names: tuple[str, ...] = ()
+    inputs: tuple[Input, ...] = ()
+    pretrained: str = ""
+    refuses_gaps: bool = False
+
+    @classmethod
+    def of(cls, schema: Schema, pretrained: str = "", refuses_gaps: bool = False) -> "Encoder":
+        layout = schema.input_kind, schema.input_shape, schema.feature_names, schema.inputs
+        return cls(*layout, pretrained, refuses_gaps)
+
+    def transform(self, inputs: Inputs, notes: list[str], role: str = "the input") -> Raw:
+        """For all but tables, whose parts are counted together in `rows`."""
+        kind = self.kind
+        if isinstance(inputs, NamedArrays):
+            return self._named(inputs, role)
+        if isinstance(inputs, list) and kind == "image":
+            return pictures.stack_as(inputs, self.shape)
+        if isinstance(inputs, list) and kind == "raw":
+            raise FedmooError(
+                f"the model takes {self}, as its data gave them; apply their transform to the "
+                "images first"
+            )
+        if isinstance(inputs, np.ndarray) and kind == "text" and text.is_text(inputs):
+            return text.token_ids(inputs.ravel().tolist(), self.pretrained, notes)
+        if isinstance(inputs, np.ndarray) and kind not in ("text", "tensors"):
+            # An array that cannot be an image is left to `conform`, which names the model's shape.
+            is_other = kind == "image" and self.shape and inputs.ndim not in (3, 4)
+            return self.conform(sample_array(role, inputs, "raw" if is_other else kind), notes)
+        given = {list: "images", np.ndarray: "numbers"}.get(type(inputs), "a table")
+        raise FedmooError(f"the model takes {self}, not {given}")
+
+    def rows(self, tables: Sequence[TypedTable], counts: features.Encoder) -> np.ndarray:
+        """`counts` adds up the gaps and the unknown categories."""
+        is_scaled = self.kind == "table"
+        for table in tables if self.refuses_gaps or not is_scaled else ():
+            why = gaps.REFUSED if self.refuses_gaps else gaps.UNSCALED
+            gaps.refuse_gaps(table, self.feature_names, why)
+        x = counts.encode(tables)
+        return x if is_scaled else sample_array("the table", x, self.kind)
+
+    def conform(self, x: Raw, notes: list[str], feature_names: Sequence[str] = ()) -> Raw:
+        """From another encoder's samples. Only images and named features can be converted."""
+        if isinstance(x, NamedArrays):
+            return self._named(x, "the input")
+        if feature_names and self.feature_names:
+            return aligned(x, feature_names, self.feature_names)
+        shape = torch_shape(x)
+        if self.shape in ((), shape) and not self.inputs:
+            return x
+        if not self.can_resize(shape):
+            given = x.shape[1:] if self.kind == "image" else shape
+            raise FedmooError(f"the model takes {self}, not samples of shape {given}")
+        notes.append(f"samples of shape {x.shape[1:]} were converted to {self}")
+        return pictures.fit_arrays(x, self.shape)
+
+    def can_resize(self, shape: tuple[int, ...]) -> bool:
+        return self.kind == "image" and len(shape) == 3 and {shape[0], self.shape[0]} <= {1, 3}
+
+    def __str__(self) -> str:
+        if self.inputs:
+            return f"the tensors {described(self.inputs)}"
+        if self.kind == "table" or self.feature_names:
+            form = "table rows" if self.feature_names else "arrays"
+            return f"{form} of {self.shape[0]} features"
+        if self.kind != "image":
+            return "texts" if self.kind == "text" else f"{self.kind} inputs of shape {self.shape}"
+        channels, height, width = self.shape
+        return f"images of shape {(height, width, channels)}"
+
+    def _named(self, batch: NamedArrays, role: str) -> NamedArrays:
+        """Sizes are left to the model, as a few samples cannot show all that may vary."""
+        given, arrays = batch.arrays, {}
+        if {n: x.ndim for n, x in given.items()} != {i.name: len(i.shape) for i in self.inputs}:
+            found = listed([f"{name} of shape {x.shape}" for name, x in given.items()])
+            raise FedmooError(f"the model takes {self}, not a batch with {found}")
+        for each in self.inputs:
+            x = given[each.name]
+            if x.dtype.kind == "f" and np.isnan(x).any():
+                raise FedmooError(f'"{each.name}" of {role} holds NaN')
+            # A list of Python numbers may happen to hold only whole ones.
+            arrays[each.name] = x.astype(np.float32, copy=False) if each.dtype == "float32" else x
+        return replace(batch, arrays=arrays)
+
+
+def aligned(values: np.ndarray, own: Sequence[str], agreed: Sequence[str]) -> np.ndarray:
+    """The last axis in the agreed order. A category that is not its own is 0 throughout."""
+    if own == agreed:
+        return values
+    positions = {name: position for position, name in enumerate(agreed)}
+    kept = [number for number, name in enumerate(own) if name in positions]
+    aligned = np.zeros((*values.shape[:-1], len(agreed)), values.dtype)
+    aligned[..., [positions[own[number]] for number in kept]] = values[..., kept]
+    return aligned
 
 
 @dataclass(frozen=True)
@@ -38,7 +143,7 @@ class Encoded:
     gap_codes: tuple[str, ...] = ()
 
 
-def encode_inputs(
+def fit_transform(
     content: Content,
     options: ReadOptions,
     labels: np.ndarray | None,
@@ -46,6 +151,7 @@ def encode_inputs(
     is_test: Mask,
     notes: list[str],
 ) -> Encoded:
+    """Chooses the kind, the images' size or a table's features from the training samples."""
     inputs = [piece.inputs for piece in content.pieces]
     forms = sorted({_form(each) for each in inputs})
     if len(forms) > 1:
@@ -72,8 +178,11 @@ def encode_inputs(
         return _from_tables(content, options, labels, sites, is_test, notes)
     kind, guess = kind_of(cast(np.ndarray, inputs[0]), options.input_kind)
     if kind == "text":
-        texts = [each for part in cast(list[np.ndarray], inputs) for each in part.ravel().tolist()]
-        return Encoded(_split([text.token_ids(texts, options.pretrained, notes)], is_test), kind)
+        texts = np.concatenate(
+            [part.ravel().astype(object) for part in cast(list[np.ndarray], inputs)]
+        )
+        ids = Encoder(kind, pretrained=options.pretrained).transform(texts, notes)
+        return Encoded(_split([cast(np.ndarray, ids)], is_test), kind)
     return Encoded(_split(_arrays(content.pieces, kind), is_test), kind, guess=guess)
 
 
@@ -102,13 +211,10 @@ def _from_tables(
         return Encoded(_split([x], is_test), kind, names, "", read.columns, read, codes)
     rows = Rows(tables, labels, sites, ~is_test, content.target_names)
     columns = read_columns(rows, content.non_features, options, notes)
-    own = features_of(columns)
-    names = features.wanted_features(tables, options) or own
-    is_refused = options.table.missing == "refuse"
-    for table in tables if is_refused or kind != "table" else ():
-        gaps.refuse_gaps(table, *((own, gaps.REFUSED) if is_refused else (names, gaps.UNSCALED)))
-    encoder = features.Encoder(names)
-    x = encoder.encode(tables)
+    names = features.wanted_features(tables, options) or features_of(columns)
+    encoder = Encoder(kind, feature_names=names, refuses_gaps=options.table.missing == "refuse")
+    counts = features.Encoder(names)
+    x = encoder.rows(tables, counts)
     blocks = np.split(x, np.cumsum(list(map(len, tables)))[:-1])
     by_owner: dict[str, list[int]] = {}
     for number, piece in enumerate(content.pieces):
@@ -122,7 +228,7 @@ def _from_tables(
             ):
                 raise FedmooError(f"{clash}. If the difference is real, name it in keep-columns")
             notes.append(clash)
-    notes += encoder.notes()
+    notes += counts.notes()
     if kind == "table" and not options.has_second_rules:
         kept = names_among(tables[0], options.keep_columns)
         notes += [
@@ -131,7 +237,6 @@ def _from_tables(
             for name, values in zip(names, x.T, strict=True)
             if "=" not in name and name not in kept and (code := doubtful_code(values))
         ]
-    x = x if kind == "table" else sample_array("the table", x, kind)
     codes = _gap_codes(tables[0], names, kind)
     return Encoded(_split([x], is_test), kind, names, columns=columns, gap_codes=codes)
 
@@ -172,7 +277,7 @@ def _arrays(pieces: list[Piece], kind: InputKind) -> list[np.ndarray]:
     arrays: list[np.ndarray] = []
     for piece in pieces:
         role = piece.whose + ("x_test" if piece.is_test else "x_train")
-        x = by_source[role] = sample_array(role, cast(np.ndarray, piece.inputs), kind)
+        x = by_source[role] = cast(np.ndarray, Encoder(kind).transform(piece.inputs, [], role))
         first = arrays[0] if arrays else x
         if piece.owner and (x.shape[1:], x.dtype) != (first.shape[1:], first.dtype):
             raise FedmooError(

@@ -98,7 +98,8 @@ def load_dataset(
             # Imported only here, as it needs torch.
             from fedmoo_app.data.readers import own
 
-            dataset = assemble(name, own.read(name, data_dir, columns, site_folders, memo), options)
+            content = own.read(own.called(name, data_dir), columns, site_folders, memo)
+            dataset = assemble(name, content, options)
         else:
             source = _with_tokenizer(find_source(name, data_dir, columns, site_folders), options)
             dataset = load_cached(source, (label_column, site_column, site_folders), options)

@@ -9,13 +9,62 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_
 from fedmoo_app.base import limits
 from fedmoo_app.records.base import Record
 
-InputKind = Literal["image", "table", "signal", "volume", "tokens", "raw", "text"]
+InputKind = Literal["image", "table", "signal", "volume", "tokens", "raw", "text", "tensors"]
 # A class a sample; or arrays of real numbers, of whole numbers, or of 0 and 1.
 TargetKind = Literal["class", "real", "whole", "flag"]
 Shape = tuple[Annotated[int, Field(ge=1)], ...]
 
 ID_KINDS = ("tokens", "text")
-UNSCALED_KINDS = (*ID_KINDS, "raw")
+UNSCALED_KINDS = (*ID_KINDS, "raw", "tensors")
+TRIAL_SAMPLES = 2
+_MOST_INPUT_VALUES = 2**30
+
+
+class Input(Record):
+    """One tensor of a user's own batches. Those that go by position are named "0", "1" and so on.
+
+    It says enough to make up a trial batch, as the server of real sites has no samples.
+    """
+
+    name: str
+    dtype: Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
+    # In a batch of `TRIAL_SAMPLES`, with a typical size for each axis that is `varying`.
+    shape: Shape
+    # None if the samples share the tensor. The axis varies if they are concatenated along it.
+    batch_axis: NonNegativeInt | None = 0
+    varying: tuple[NonNegativeInt, ...] = ()
+    # What fills it in a trial batch, where not any values would do: a mask, lengths or offsets.
+    fill: tuple[Annotated[int, Field(ge=0, le=_MOST_INPUT_VALUES)], ...] = ()
+
+    @property
+    def sample_shape(self) -> tuple[int | None, ...]:
+        """With None for a size that varies."""
+        return tuple(
+            None if axis in self.varying else size
+            for axis, size in enumerate(self.shape)
+            if axis != self.batch_axis or axis in self.varying
+        )
+
+    def fits(self, other: "Input") -> bool:
+        mine, theirs = self.sample_shape, other.sample_shape
+        is_alike = (self.dtype == "float32", len(mine)) == (other.dtype == "float32", len(theirs))
+        pairs = zip(mine, theirs, strict=False)
+        return is_alike and all(None in pair or pair[0] == pair[1] for pair in pairs)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({' x '.join(str(n or 'any') for n in self.sample_shape) or 1})"
+
+    @model_validator(mode="after")
+    def _can_be_made_up(self) -> Self:
+        if math.prod(self.shape) > _MOST_INPUT_VALUES:
+            raise ValueError("an input is too large")
+        if self.batch_axis is not None and self.batch_axis >= len(self.shape):
+            raise ValueError("an input lacks its batch axis")
+        return self
+
+
+def described(inputs: Sequence[Input]) -> str:
+    return ", ".join(f"{each.dtype} {each}" for each in inputs)
 
 
 class Schema(Record):
@@ -35,12 +84,16 @@ class Schema(Record):
     # Of tokens and text: the highest id, plus one.
     vocabulary: NonNegativeInt = 0
     text_column: str = ""
+    # Of the kind "tensors", whose `input_shape` is (1,) and whose values are never scaled.
+    inputs: tuple[Input, ...] = ()
 
     target_kind: TargetKind = "class"
     class_names: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
     # The columns that the targets came from, if from any.
     target_names: tuple[str, ...] = ()
     target_shape: Shape = ()
+    # One typical sample's, if a collate function pads the targets. `target_shape` is then (1,).
+    padded_target_shape: Shape = ()
     # Of whole numbers: the highest, plus one.
     target_levels: NonNegativeInt = 0
     # For each target of a vector, or else one for all.
@@ -54,8 +107,21 @@ class Schema(Record):
     def target_size(self) -> int:
         return math.prod(self.target_shape)
 
+    @property
+    def input_size(self) -> int:
+        """The number of values in a typical sample."""
+        values = sum(math.prod(each.shape) for each in self.inputs) // TRIAL_SAMPLES
+        return values or math.prod(self.input_shape)
+
+    def has_inputs_of(self, other: "Schema") -> bool:
+        theirs = {each.name: each for each in other.inputs}
+        names = {each.name for each in self.inputs}
+        return names == theirs.keys() and all(each.fits(theirs[each.name]) for each in self.inputs)
+
     def schema_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Schema.model_fields}
+        """Without those of collated batches where it has none, as earlier releases stored it."""
+        absent = () if self.inputs else ("inputs", "padded_target_shape")
+        return {name: getattr(self, name) for name in Schema.model_fields if name not in absent}
 
     def with_features(self, positions: Sequence[int]) -> "Schema":
         keys = ("feature_names", "mean", "std")
@@ -72,6 +138,8 @@ class Schema(Record):
         if isinstance(stored, Mapping):
             # A validator that runs first is handed JSON's lists, which strict tuples refuse.
             stored = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+            if isinstance(stored.get("inputs"), tuple):
+                stored["inputs"] = tuple(map(Input.model_validate, stored["inputs"]))
             shape = stored.get("input_shape")
             is_flat = isinstance(shape, tuple) and len(shape) == 1
             stored.setdefault("input_kind", "table" if is_flat else "image")
@@ -84,6 +152,8 @@ class Schema(Record):
             raise ValueError("the scaling does not fit the input shape")
         if self.input_kind == "image" and len(self.input_shape) != 3:
             raise ValueError("an image has three axes")
+        if bool(self.inputs) != (self.input_kind == "tensors"):
+            raise ValueError("needs inputs if and only if they are of the kind tensors")
         if features and not (len(features),) == (len(set(features)),) == self.input_shape:
             raise ValueError("needs one name for each feature")
         has_classes = self.target_kind == "class"

@@ -14,14 +14,15 @@ from fedmoo_app.base.registry import Method, Number, look_up, names_user_code
 from fedmoo_app.base.seeds import global_generators
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.client_steps import Batch
-from fedmoo_app.tasks.networks.calling import channels_first
+from fedmoo_app.tasks.networks.calling import NamedTensors, channels_first
 
 # Takes and returns samples channels last.
-Change = Callable[[Tensor, Tensor, np.random.Generator], Batch]
+_Pair = tuple[Tensor, Tensor]
+Change = Callable[[Tensor, Tensor, np.random.Generator], _Pair]
 _EXAMPLE = "flip,crop:4"
 
 
-def _moved(x: Tensor, y: Tensor, axis: int, sources: np.ndarray) -> Batch:
+def _moved(x: Tensor, y: Tensor, axis: int, sources: np.ndarray) -> _Pair:
     """Each sample takes its own row of `sources` along an axis. A mask moves with its image."""
     sides, index = x.shape[1:-1], torch.from_numpy(sources).to(x.device, non_blocking=True)
 
@@ -36,7 +37,7 @@ def _moved(x: Tensor, y: Tensor, axis: int, sources: np.ndarray) -> Batch:
     return along(x, axis), y
 
 
-def flip(x: Tensor, y: Tensor, rng: np.random.Generator) -> Batch:
+def flip(x: Tensor, y: Tensor, rng: np.random.Generator) -> _Pair:
     """Left and right, for half of the samples."""
     columns = np.arange(x.shape[-2])
     return _moved(x, y, x.ndim - 2, np.where(rng.random((len(x), 1)) < 0.5, columns[::-1], columns))
@@ -48,7 +49,7 @@ class Crop:
 
     padding: float
 
-    def __call__(self, x: Tensor, y: Tensor, rng: np.random.Generator) -> Batch:
+    def __call__(self, x: Tensor, y: Tensor, rng: np.random.Generator) -> _Pair:
         for axis, side in enumerate(x.shape[1:-1], start=1):
             most = min(int(self.padding) or max(1, side // 8), side - 1)
             places = np.abs(np.arange(side) + rng.integers(-most, most + 1, (len(x), 1)))
@@ -63,7 +64,7 @@ class UserChange:
     function: Callable[..., object]
     takes_targets: bool
 
-    def __call__(self, x: Tensor, y: Tensor, rng: np.random.Generator) -> Batch:
+    def __call__(self, x: Tensor, y: Tensor, rng: np.random.Generator) -> _Pair:
         given = channels_first(x).clone()
         with global_generators(int(rng.integers(2**31)), torch.default_generator):
             pair = self.function(given, y.clone()) if self.takes_targets else self.function(given)
@@ -88,7 +89,9 @@ class Augmentation:
         self._changes = [_change(each.strip()) for each in spec.split(",") if each.strip()]
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
-        x, y = batch
+        if not self._changes:
+            return batch
+        x, y = batch[0].dense, batch[1]
         # Real values as long as a signal may be its future, so only whole numbers are its mask.
         targets_stay = x.ndim == 3 and y.is_floating_point() and not self._has_second_rules
         for change in self._changes:
@@ -96,9 +99,15 @@ class Augmentation:
                 x = change(x, y.new_empty(len(y)), rng)[0]
             else:
                 x, y = change(x, y, rng)
-        return x, y
+        return NamedTensors.of_dense(x), y
 
     def check_suits(self, schema: Schema) -> None:
+        if schema.inputs and self._changes:
+            problem = (
+                "is for one input of a fixed shape, but the dataset has several inputs or a "
+                "collate function. Transform the samples in the Dataset instead"
+            )
+            raise SettingError("augment", self._spec, problem, "")
         axes, kind = len(schema.input_shape) - 1, schema.input_kind
         for change in self._changes:
             is_spatial = axes >= (2 if change is flip else 1) and kind != "tokens"

@@ -28,9 +28,10 @@ from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.strategies.surveys import Parity, Surveyed
 from fedmoo_app.strategies.terms import parse_constraints
 from fedmoo_app.tasks.build import task_class
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 # Writes a batch's gradient into its last argument and returns the objective's value.
-Differentiate = Callable[[Tensor, Tensor, Tensor], Tensor | float]
+Differentiate = Callable[[NamedTensors, Tensor, Tensor], Tensor | float]
 _LEAST_RATE = 1e-25
 
 

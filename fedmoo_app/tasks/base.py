@@ -116,9 +116,10 @@ class Task(ABC):
     def trial_targets(self, count: int) -> Tensor:
         """Made-up targets, for trying a model before there are data."""
         schema = self.schema
-        shape, size = (count, *schema.target_shape), count * schema.target_size
+        shape = (count, *(schema.padded_target_shape or schema.target_shape))
+        size = math.prod(shape)
         if schema.target_kind == "real":
-            return torch.tensor(schema.target_mean).expand(count, schema.target_size).reshape(shape)
+            return torch.tensor(schema.target_mean).expand(count, size // count).reshape(shape)
         levels = len(schema.class_names) or schema.target_levels or 2
         targets = (torch.arange(size) % levels).view(shape)
         return targets.float() if schema.target_kind == "flag" else targets

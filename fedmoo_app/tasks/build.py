@@ -35,6 +35,9 @@ def task_class(spec: str) -> type[Task]:
 
 def build_task(spec: str, schema: Schema) -> Task:
     kind = task_class(spec)
+    if schema.padded_target_shape and spec in TASKS:
+        problem = "needs targets of one shape, but those of the data vary in length"
+        raise SettingError("task", spec, problem, _EXAMPLE)
     try:
         task = kind(schema)
         outputs = task.outputs

@@ -13,23 +13,41 @@ from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.records.results import NO_SCORES
-from fedmoo_app.records.schema import ID_KINDS, Schema
+from fedmoo_app.records.schema import ID_KINDS, TRIAL_SAMPLES, Input, Schema
 from fedmoo_app.tasks.base import Objective, Task
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
-_TRIAL_SAMPLES = 2
 
-
-def trial_inputs(schema: Schema, draw: int = 0) -> Tensor:
-    """Made-up samples, channels last, as the server of real sites has no others."""
-    shape = (_TRIAL_SAMPLES, *schema.input_shape[1:], schema.input_shape[0])
+def trial_inputs(schema: Schema, draw: int = 0) -> NamedTensors:
+    """Made-up samples, as the server of real sites has no others."""
+    shape = (TRIAL_SAMPLES, *schema.input_shape[1:], schema.input_shape[0])
     rng = generator(draw, "trial")
+    if schema.inputs:
+        made_up = {each.name: _made_up(each, rng).astype(each.dtype) for each in schema.inputs}
+        return NamedTensors({name: torch.tensor(x) for name, x in made_up.items()}, TRIAL_SAMPLES)
     if schema.input_kind in ID_KINDS:
-        return torch.from_numpy(rng.integers(max(1, schema.vocabulary), size=shape))
-    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
+        ids = rng.integers(max(1, schema.vocabulary), size=shape)
+        return NamedTensors.of_dense(torch.from_numpy(ids))
+    return NamedTensors.of_dense(torch.from_numpy(rng.standard_normal(shape, dtype=np.float32)))
 
 
-def trial_batch(task: Task, device: torch.device) -> tuple[Tensor, Tensor]:
-    return trial_inputs(task.schema).to(device), task.trial_targets(_TRIAL_SAMPLES).to(device)
+def _made_up(described: Input, rng: np.random.Generator) -> np.ndarray:
+    """Ones and then zeros pass for ids, for categories, and for a mask of either convention."""
+    shape, batch_axis = described.shape, described.batch_axis
+    if described.fill:
+        return np.resize(described.fill, shape)
+    if described.dtype == "float32":
+        return rng.random(shape)
+    axes = [axis for axis, size in enumerate(shape) if axis != batch_axis and size > 1]
+    if not axes:
+        return np.ones(shape)
+    places, size = np.indices(shape, sparse=True), shape[axes[-1]]
+    is_first = batch_axis is None or places[batch_axis] == 0
+    return np.broadcast_to(places[axes[-1]] < np.where(is_first, size - 1, size // 2), shape)
+
+
+def trial_batch(task: Task, device: torch.device) -> tuple[NamedTensors, Tensor]:
+    return trial_inputs(task.schema).to(device), task.trial_targets(TRIAL_SAMPLES).to(device)
 
 
 def check_objective(objective: Objective, outputs: Any, targets: Tensor) -> None:

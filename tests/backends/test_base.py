@@ -9,6 +9,7 @@ from fedmoo_app.backends import build
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.tasks.classification import cross_entropy
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 X, Y = torch.linspace(-2, 2, 30).view(5, 6), torch.arange(5) % 3
 
@@ -25,14 +26,20 @@ def smoothed(logits, labels):
 
 @pytest.mark.parametrize("objective", [cross_entropy, smoothed])
 def test_a_gradient_comes_with_its_objectives_value(backend, objective):
-    value = backend.gradient(X, Y, objective, torch.empty_like(backend.model.parameters))
+    value = backend.gradient(
+        NamedTensors.of_dense(X), Y, objective, torch.empty_like(backend.model.parameters)
+    )
     assert float(value) == pytest.approx(objective(backend.model.module(X), Y).item(), 1e-5)
 
 
 def test_a_tally_covers_every_chunk(backend):
-    tally = backend.tally(iter([(X[:2], Y[:2]), (X[2:], Y[2:])]))
+    tally = backend.tally(
+        iter([(NamedTensors.of_dense(X[:2]), Y[:2]), (NamedTensors.of_dense(X[2:]), Y[2:])])
+    )
     assert (tally.samples, tally.sums["actual"]) == (5, [2, 2, 1])
-    assert tally.loss_sum == pytest.approx(5 * cross_entropy(backend.outputs(X), Y).item(), 1e-5)
+    assert tally.loss_sum == pytest.approx(
+        5 * cross_entropy(backend.outputs(NamedTensors.of_dense(X)), Y).item(), 1e-5
+    )
 
 
 def test_the_log_names_the_backend_and_why_no_faster_one(fit):

@@ -20,8 +20,9 @@ from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.settings import LocalSettings
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
-X, Y = torch.linspace(-1, 1, 12).view(4, 3), torch.arange(4) % 2
+X, Y = NamedTensors.of_dense(torch.linspace(-1, 1, 12).view(4, 3)), torch.arange(4) % 2
 
 
 class Moody(nn.Linear):
@@ -164,7 +165,9 @@ def test_no_client_of_a_team_trains_the_padding_vector(train, batched, monkeypat
 def tried_on_tokens(kind):
     update = {"input_kind": "tokens", "vocabulary": 30}
     task = Classification(classification(2, (6,)).schema.model_copy(update=update))
-    return Batched.tried(FlatModel(lambda: kind((6,), 2), torch.ones(2, 6).long()), task, (6,))
+    return Batched.tried(
+        FlatModel(lambda: kind((6,), 2), NamedTensors.of_dense(torch.ones(2, 6).long())), task, (6,)
+    )
 
 
 def test_the_trial_compares_a_later_client_with_autograd():
@@ -187,7 +190,7 @@ def test_a_teams_batch_norm_computes_in_float32(monkeypatch, training):
     seen, norm = [], torch.batch_norm
     monkeypatch.setattr(torch, "batch_norm", lambda *a: seen.append(a[0].dtype) or norm(*a))
     with TeamLayers(None, {}):
-        assert nn.BatchNorm1d(3).train(training)(X.bfloat16()).dtype == torch.bfloat16
+        assert nn.BatchNorm1d(3).train(training)(X.dense.bfloat16()).dtype == torch.bfloat16
     assert seen == [torch.float32]
 
 

@@ -17,6 +17,7 @@ from fedmoo_app.backends.small_maps import SmallMapConv2d, speed_up_small_maps
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.classification import cross_entropy
 from fedmoo_app.tasks.networks.blueprint import Blueprint
+from fedmoo_app.tasks.networks.calling import NamedTensors
 from fedmoo_app.tasks.pretrained import from_transformers
 
 
@@ -69,9 +70,11 @@ def test_either_layout_gives_the_plain_gradient_and_buffers(flatten):
     torch.manual_seed(0)
     plain = Normed(flatten)
     x, y = torch.randn(6, 4, 4, 3), torch.arange(6) % 5
-    model = FlatModel(lambda: copy.deepcopy(plain), x)
+    model = FlatModel(lambda: copy.deepcopy(plain), NamedTensors.of_dense(x))
     gradient = torch.empty_like(model.parameters)
-    Autograd(model, classification(5), (3, 4, 4)).gradient(x, y, cross_entropy, gradient)
+    Autograd(model, classification(5), (3, 4, 4)).gradient(
+        NamedTensors.of_dense(x), y, cross_entropy, gradient
+    )
     functional.cross_entropy(plain(x.permute(0, 3, 1, 2).contiguous()), y).backward()
     expected = parameters_to_vector([parameter.grad for parameter in plain.parameters()])
     torch.testing.assert_close(gradient, expected)
@@ -84,8 +87,14 @@ def test_a_model_that_reads_its_inputs_memory_gets_it_channels_first():
             return super().forward(x.as_strided(x.shape, (48, 16, 4, 1))).flatten(1)
 
     plain, x = Strided(3, 5, 4), torch.linspace(-1, 1, 96).view(2, 4, 4, 3)
-    backend = Autograd(FlatModel(lambda: copy.deepcopy(plain), x), classification(5), (3, 4, 4))
-    torch.testing.assert_close(backend.outputs(x), plain(x.permute(0, 3, 1, 2).contiguous()))
+    backend = Autograd(
+        FlatModel(lambda: copy.deepcopy(plain), NamedTensors.of_dense(x)),
+        classification(5),
+        (3, 4, 4),
+    )
+    torch.testing.assert_close(
+        backend.outputs(NamedTensors.of_dense(x)), plain(x.permute(0, 3, 1, 2).contiguous())
+    )
 
 
 def test_a_frozen_linear_layer_equals_torchs_to_the_second_derivative():
@@ -112,11 +121,13 @@ def test_texts_of_unlike_length_pass_apart_and_come_out_the_same(tmp_path, monke
     x = torch.randint(5, 9, (6, 12)).where(
         torch.arange(12) < torch.tensor([[9, 2, 12, 3, 2, 11]]).T, -1
     )
-    model = FlatModel(Blueprint(text_model(tmp_path / "m"), "all", 0, schema, 2).build, x)
+    model = FlatModel(
+        Blueprint(text_model(tmp_path / "m"), "all", 0, schema, 2).build, NamedTensors.of_dense(x)
+    )
     backend = Autograd(model, classification(2), (12,))
-    whole = backend.outputs(x)
+    whole = backend.outputs(NamedTensors.of_dense(x))
     monkeypatch.setattr(
         from_transformers, "_PASS_COST", 10 * model.module.net.config.hidden_size**2
     )
     assert [rows.tolist() for rows in model.module.cheaper_apart(x)] == [[1, 4, 3], [0, 5, 2]]
-    torch.testing.assert_close(backend.outputs(x), whole)
+    torch.testing.assert_close(backend.outputs(NamedTensors.of_dense(x)), whole)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import fedmoo_app
 from fedmoo_app.backends.modes import Modes
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def test_training_after_scoring_equals_plain_torch(settings_of, name):
     settings = settings_of(model=f"user_code:{name}", lambda_=0)
     x, y = torch.randn(8, 6, generator=torch.Generator().manual_seed(0)), torch.arange(8) % 3
     client = OneClient(settings, (6,), 3)
-    client.backend.outputs(x)
+    client.backend.outputs(NamedTensors.of_dense(x))
     trained = client.train([(x, y)])
     plain = build_model(settings.model, (6,), 3)
     functional.cross_entropy(plain(x), y).backward()

@@ -8,6 +8,7 @@ from torch import nn
 
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.recurrent import suit_recurrent_layers
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 X = torch.linspace(-1, 1, 24).view(4, 2, 3)
 
@@ -29,6 +30,6 @@ def test_an_evaluated_layer_can_be_differentiated_and_drops_nothing(monkeypatch)
 
 def test_on_a_device_the_weights_are_not_moved_out_of_the_vector(monkeypatch):
     monkeypatch.setattr("fedmoo_app.backends.flat.check_state", lambda _: None)
-    model = FlatModel(lambda: nn.GRU(2, 5), X[..., :2].to("meta"))
+    model = FlatModel(lambda: nn.GRU(2, 5), NamedTensors.of_dense(X[..., :2].to("meta")))
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda _: pytest.fail("moved"))
     model.module.flatten_parameters()

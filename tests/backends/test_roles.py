@@ -10,10 +10,11 @@ from torch import nn
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.layout import Role
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 
 def flat(module):
-    return FlatModel(lambda: module, torch.ones(2, 3))
+    return FlatModel(lambda: module, NamedTensors.of_dense(torch.ones(2, 3)))
 
 
 def test_tied_tensors_count_once_under_their_first_name():
@@ -71,13 +72,17 @@ class Averaging(nn.Linear):
 
 @pytest.mark.parametrize(("period", "can_be_copied"), [(1, True), (100, True), (1, False)])
 def test_a_moving_average_is_a_buffer(period, can_be_copied):
-    model = FlatModel(lambda: Averaging(period, can_be_copied), torch.ones(2, 3))
+    model = FlatModel(
+        lambda: Averaging(period, can_be_copied), NamedTensors.of_dense(torch.ones(2, 3))
+    )
     assert [entry.name for entry in model.layout.having(Role.BUFFER)] == ["average"]
     assert model.module.steps == 0
 
 
 def test_a_later_write_through_data_is_noticed():
-    model = FlatModel(lambda: nn.Sequential(Averaging(1000, True)), torch.ones(2, 3))
+    model = FlatModel(
+        lambda: nn.Sequential(Averaging(1000, True)), NamedTensors.of_dense(torch.ones(2, 3))
+    )
     model.check_frozen()
     model.module[0].average.data[1] += 1e-6
     with pytest.raises(FedmooError, match=r"^0\.average is frozen, but the model changed it"):
@@ -105,7 +110,7 @@ class EvalInForward(nn.Sequential):
     ],
 )
 def test_statistics_that_stay_fixed_are_frozen(module):
-    layout = FlatModel(lambda: module, torch.ones(2, 1, 1, 3)).layout
+    layout = FlatModel(lambda: module, NamedTensors.of_dense(torch.ones(2, 1, 1, 3))).layout
     assert (layout.parameters, layout.buffers) == (8, 0)
 
 

@@ -45,10 +45,9 @@ def test_data_larger_than_memory_are_read_only_as_needed(settings_of, monkeypatc
     data = simulated(settings_of(dataset="own_code:Masks", task="segmentation:Segmentation")).data
     assert own_code.Masks.reads < 1000 and data.dataset.schema.target_levels == 2
     samples, rows = Samples(data.dataset, "train", torch.device("cpu")), np.arange(16)
-    (x, y), (other, _) = samples.fetch(rows, 1), samples.fetch(rows, 2)
-    assert (
-        (y == (x[..., 0] > 0)).all() and not x.equal(other) and x.equal(samples.fetch(rows, 1)[0])
-    )
+    x, other, again = (samples.fetch(rows, seed)[0].dense for seed in (1, 2, 1))
+    y = samples.fetch(rows, 1)[1]
+    assert (y == (x[..., 0] > 0)).all() and not x.equal(other) and x.equal(again)
 
 
 def test_listed_targets_spare_the_pass_and_classes_give_the_names(settings_of, monkeypatch):

@@ -5,12 +5,15 @@ import torch
 from fedmoo_app import SettingError
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.augmentation import Augmentation
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 SIGNALS = torch.arange(16.0).expand(30, 16)[..., None]
 
 
 def cropped(y, has_second_rules=False):
-    return Augmentation("crop", has_second_rules)((SIGNALS, y), np.random.default_rng(0))
+    batch = NamedTensors.of_dense(SIGNALS), y
+    x, y = Augmentation("crop", has_second_rules)(batch, np.random.default_rng(0))
+    return x.dense, y
 
 
 def schema(input_shape, target_shape, target_kind):

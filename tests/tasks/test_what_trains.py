@@ -17,6 +17,7 @@ from fedmoo_app.backends.batched import Batched
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 pytestmark = pytest.mark.slow
 
@@ -165,5 +166,5 @@ def test_sparse_gradients_train_in_a_batch_of_clients_too():
     schema = Schema(
         input_kind="tokens", input_shape=(6,), mean=(0,) * 6, std=(1,) * 6, class_names=("a", "b")
     ).changed(vocabulary=30)
-    model = FlatModel(build, torch.ones(2, 6).long())
+    model = FlatModel(build, NamedTensors.of_dense(torch.ones(2, 6).long()))
     assert type(Batched.tried(model, Classification(schema), (6,))) is Batched

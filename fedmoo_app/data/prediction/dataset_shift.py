@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.data.conforming import aligned
 from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.data.encoding import aligned
 from fedmoo_app.data.inputs import UNIT_RATIO
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.sites.disagreements import Tolerance, input_columns

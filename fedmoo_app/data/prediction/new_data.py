@@ -1,6 +1,5 @@
 """Samples to predict for, of any supported form, a bounded number at a time."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,22 +10,20 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Picture, Table
-from fedmoo_app.data.loading import locate_dataset
-from fedmoo_app.data.prediction.preprocessing import Preprocessing
-from fedmoo_app.data.prediction.scoring_data import scoring_data
+from fedmoo_app.data.lazy import Raw
+from fedmoo_app.data.loading import locate_dataset, names_function
+from fedmoo_app.data.prediction.preprocessing import Preprocessing, Reading
+from fedmoo_app.data.prediction.scoring_data import own_samples, scoring_data
 from fedmoo_app.data.readers import idx, image_folder, npz, table_files, visible
 from fedmoo_app.data.readers.named_images import ImageFiles
-from fedmoo_app.data.readers.parquet import ArrowTable
 from fedmoo_app.data.readers.tables import named_in
-from fedmoo_app.data.tables.features import Encoder, column_of
+from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.data.tables.identifiers import is_named_identifier
 
 # Each sample's id columns by their spelling, and the unscaled samples.
-Part = tuple[dict[str, list[str]], np.ndarray]
+Part = tuple[dict[str, list[str]], Raw]
 
 _AT_ONCE = 256
-# Skewed columns, such as capital gains, reach about 15.
-_FAR_DEVIATIONS = 20
 
 
 def new_data(
@@ -49,6 +46,12 @@ def _parts(
         return _of_table(path, preprocessing, id_columns, notes)
     if id_columns:
         raise FedmooError(f"--id-columns needs a table, which {name} is not")
+    if names_function(name, data_dir):
+        # Imported only here, as it needs torch.
+        from fedmoo_app.data.readers.own import called
+
+        parts = own_samples(called(name, data_dir), preprocessing, _AT_ONCE, notes)
+        return (({}, raw) for raw in parts)
     if path is None or idx.find(path):
         found = scoring_data(name, data_dir, preprocessing.label_column, False, preprocessing)
         notes += [f"of the samples of {name}, its test split is taken"] * found.has_test
@@ -74,14 +77,10 @@ def _of_images(path: Path, preprocessing: Preprocessing, notes: list[str]) -> It
 def _of_table(
     path: Path, preprocessing: Preprocessing, id_columns: str, notes: list[str]
 ) -> Iterator[Part]:
-    encoder, names = Encoder(preprocessing.feature_names), None
-    far: Counter[str] = Counter()
-    totals, shifts = _Totals(preprocessing), preprocessing.shift_check()
+    reading, names = Reading(preprocessing, notes), None
     tables = table_files.read_parts(path, replace(preprocessing.sought, keeps_empty_rows=True))
-    images, is_of_images = (
-        ImageFiles(path.parent.resolve(), True),
-        preprocessing.schema.input_kind == "image",
-    )
+    images = ImageFiles(path.parent.resolve(), True)
+    is_of_images = preprocessing.schema.input_kind == "image"
     # Each part waits for the next, so that a short file is refused before any row is answered.
     waiting: list[Part] = []
     for table in _in_small_parts(tables) if is_of_images else tables:
@@ -89,18 +88,7 @@ def _of_table(
         if names is None:
             names = _id_columns(table, preprocessing, id_columns)
             notes += table.notes
-        if preprocessing.feature_names:
-            raw = preprocessing.encoded(table, encoder)
-            far += _far_values(raw, preprocessing)
-            totals.add(table, raw)
-            shifts.add(raw)
-        elif preprocessing.schema.input_kind == "text":
-            raw = preprocessing.raw(preprocessing.texts_of(table), notes)
-        else:
-            pictures = table.pictures() if isinstance(table, ArrowTable) else None
-            if is_of_images and not pictures:
-                pictures = images.of_new_rows(table, preprocessing.keys.image_column)
-            raw = preprocessing.raw(pictures or table, notes)
+        raw = reading.add(preprocessing.inputs_in(table, images))
         # A column without a name is in those parts alone where it has values.
         blank = [""] * len(table)
         ids = {
@@ -108,41 +96,8 @@ def _of_table(
             for name, spelling in names.items()
         }
         waiting = [(ids, raw)]
-    totals.refuse()
-    notes += [*shifts.judge(encoder.unknown_columns()), *encoder.notes()]
-    if far:
-        notes.append(
-            f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
-            f"{listed([f'{count:,} in {name}' for name, count in far.items()])}. Check their "
-            "units and the order of the columns"
-        )
+    reading.finish()
     yield from waiting
-
-
-class _Totals:
-    """Finds a last row that is the sum of the others and dwarfs each, as training does."""
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self._names = () if preprocessing.has_second_rules else preprocessing.feature_names
-        self._sums, self._largest, self._last = np.zeros((3, len(self._names)))
-        self._place = ""
-
-    def add(self, table: Table, raw: np.ndarray) -> None:
-        if self._names:
-            rows = np.nan_to_num(np.vstack([self._last, raw.reshape(len(raw), -1)]))
-            self._sums += rows[:-1].sum(axis=0)
-            self._largest = np.maximum(self._largest, abs(rows[:-1]).max(axis=0))
-            self._last, self._place = rows[-1], table.place(len(table) - 1)
-
-    def refuse(self) -> None:
-        is_total = (abs(self._last) > 5 * self._largest) & np.isclose(
-            self._last, self._sums, 1e-3, 0
-        )
-        if is_total.any():
-            raise FedmooError(
-                f'column "{self._names[is_total.argmax()]}" in {self._place} is the sum of the '
-                "cells above; remove the totals row"
-            )
 
 
 def _in_small_parts(tables: Iterator[Table]) -> Iterator[Table]:
@@ -150,15 +105,6 @@ def _in_small_parts(tables: Iterator[Table]) -> Iterator[Table]:
     for table in tables:
         parts = np.arange(len(table)) // _AT_ONCE
         yield from (table.only(parts == part) for part in range(parts[-1] + 1))
-
-
-def _far_values(raw: np.ndarray, preprocessing: Preprocessing) -> Counter[str]:
-    """By feature. The 1 of a rare flag is far from its mean too, and does not count."""
-    if preprocessing.schema.input_kind != "table":
-        return Counter()
-    is_far = np.abs(raw - preprocessing.mean) / _FAR_DEVIATIONS > preprocessing.std
-    counts = (is_far & (raw != 0) & (raw != 1)).sum(axis=0)
-    return Counter({preprocessing.feature_names[n]: int(counts[n]) for n in np.flatnonzero(counts)})
 
 
 def _id_columns(table: Table, preprocessing: Preprocessing, given: str) -> dict[str, str]:

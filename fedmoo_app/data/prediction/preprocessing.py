@@ -1,6 +1,7 @@
 """Prepares new samples exactly as a finished run's training data were prepared."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +13,21 @@ from PIL import Image
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data import pictures, text
+from fedmoo_app.base.text import listed
+from fedmoo_app.data import pictures
 from fedmoo_app.data.content import Inputs, Picture, Table
 from fedmoo_app.data.dataset import Scaling
-from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, sample_array, torch_shape, untracked
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.encoding import Encoder
+from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, untracked
+from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw
 from fedmoo_app.data.prediction.dataset_shift import ShiftCheck
 from fedmoo_app.data.readers import image_folder, parquet, table_files
 from fedmoo_app.data.readers.cells import columns_with_gaps
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
+from fedmoo_app.data.readers.own_batches import Fields, as_batch
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.data.tables import features, gaps
+from fedmoo_app.data.tables import features
 from fedmoo_app.data.tables.gap_codes import codes_of
 from fedmoo_app.data.tables.typed_table import TypedTable
 from fedmoo_app.records.schema import Schema
@@ -38,6 +42,8 @@ NewSamples = (
 USUAL_TEXT_COLUMN = "text"
 # Pixels this far from the training data's are in another unit, such as 0..1 against 0..255.
 _LARGEST_DEVIATIONS = 15
+# Skewed columns, such as capital gains, reach about 15.
+_FAR_DEVIATIONS = 20
 
 
 class Preprocessing:
@@ -56,6 +62,7 @@ class Preprocessing:
         has_first_image_rules: bool = False,
         masks_labels: bool = False,
         has_noised_schema: bool = False,
+        dropped_keys: str = "",
     ) -> None:
         # Noise may have hidden a column's range or categories, so a shift then only gets a note.
         self._refuses_shifts = not (has_noised_schema or has_second_rules)
@@ -65,6 +72,8 @@ class Preprocessing:
         self.schema, self.pretrained, self.standardised = schema, pretrained, Scaling(schema)
         self.input_shape, self.feature_names = schema.input_shape, schema.feature_names
         self.mean, self.std = np.array(schema.mean, np.float32), np.array(schema.std, np.float32)
+        self.encoder = Encoder.of(schema, pretrained, keys.missing == "refuse")
+        self._dropped_keys = dropped_keys
 
     @property
     def sought(self) -> Sought:
@@ -78,21 +87,24 @@ class Preprocessing:
         )
         return replace(sought, sparse=columns_with_gaps(self.feature_names))
 
+    def for_items(self, columns: Columns) -> Columns:
+        """A Dataset's items lose the keys that they lost in training."""
+        return replace(columns, options=replace(columns.options, drop_columns=self._dropped_keys))
+
     def inputs_of(self, samples: NewSamples) -> Inputs:
         """Tell tables, images, texts and arrays apart, of many samples or one."""
         if self.schema.input_kind == "text":
             return self._texts(samples)
+        if known := self.schema.inputs:
+            fields = Fields(Columns(self.label_column), tuple(each.name for each in known))
+            return as_batch(fields.arrays(fields.split(samples, is_batch=True)[0]), known)
         if isinstance(samples, str | os.PathLike):
             path = Path(samples).expanduser()
             is_table = self.feature_names and path.is_file() and not image_folder.is_image(path)
             if not (is_table or table_files.is_table(path, loosely=True)):
                 return [_picture(path)]
             table = table_files.read_table(path, self.sought)
-            found = table.pictures() if isinstance(table, parquet.ArrowTable) else None
-            if self.schema.input_kind == "image" and not found:
-                files = ImageFiles(path.parent.resolve(), takes_ids=True)
-                found = files.of_new_rows(table, self.keys.image_column)
-            return found or table
+            return self.inputs_in(table, ImageFiles(path.parent.resolve(), takes_ids=True))
         # As arrays, a data frame would lose its column names and an image its palette.
         if isinstance(samples, Mapping) or (self.feature_names and hasattr(samples, "columns")):
             return _table(samples)
@@ -110,48 +122,34 @@ class Preprocessing:
             raise FedmooError("the samples differ in shape") from error
         return array[np.newaxis] if self._is_one_sample(array.shape) else array
 
-    def raw(self, inputs: Inputs, notes: list[str]) -> np.ndarray:
-        """Unscaled samples of the run's shape, channels last."""
-        kind, encoder = self.schema.input_kind, features.Encoder(self.feature_names)
-        if isinstance(inputs, LazySamples):
-            raise FedmooError("give a Dataset's samples as arrays")
-        if kind == "text" and isinstance(inputs, np.ndarray) and text.is_text(inputs):
-            return text.token_ids(inputs.ravel().tolist(), self.pretrained, notes)
-        if isinstance(inputs, np.ndarray) and kind != "text":
-            x = self.fitted(sample_array("the input", inputs, self._kind_of(inputs)), notes)
-        elif isinstance(inputs, list) and kind == "raw":
-            raise FedmooError(
-                f"the model takes {self._described()}, as its data gave them; apply their "
-                "transform to the images first"
-            )
-        elif isinstance(inputs, list) and kind == "image":
-            images = pictures.as_first_read(inputs) if self.has_first_image_rules else inputs
-            x = pictures.stack_as(images, self.input_shape)
-        elif not isinstance(inputs, list | np.ndarray) and self.feature_names:
-            x = self.encoded(inputs, encoder)
-            notes += [*inputs.notes, *encoder.notes()]
-        else:
-            given = {list: "images", np.ndarray: "numbers"}.get(type(inputs), "a table")
-            raise FedmooError(f"the model takes {self._described()}, not {given}")
-        if kind == "image":
-            self._check_pixel_range(x)
-        elif kind == "table":
-            check = self.shift_check()
-            check.add(x)
-            notes += check.judge(encoder.unknown_columns())
-        return x
+    def inputs_in(self, table: Table, files: ImageFiles) -> Inputs:
+        """Its rows, or the texts or the images that they hold."""
+        if self.feature_names:
+            return table
+        if self.schema.input_kind == "text":
+            return self._texts_of(table)
+        found = table.pictures() if isinstance(table, parquet.ArrowTable) else None
+        if self.schema.input_kind == "image" and not found:
+            found = files.of_new_rows(table, self.keys.image_column)
+        return found or table
+
+    def raw(self, inputs: Inputs, notes: list[str]) -> Raw:
+        """Unscaled samples of the run's shape."""
+        reading = Reading(self, notes)
+        raw = reading.add(inputs)
+        reading.finish()
+        return raw
+
+    def transformed(self, inputs: Inputs, counts: features.Encoder, notes: list[str]) -> Raw:
+        """Every row gets an answer, so its gaps are filled even where training dropped them."""
+        if isinstance(inputs, list):
+            inputs = pictures.as_first_read(inputs) if self.has_first_image_rules else inputs
+        elif self.feature_names and _is_table(inputs):
+            return self.encoder.rows([self.typed(cast(Table, inputs))], counts)
+        return self.encoder.transform(inputs, notes)
 
     def shift_check(self) -> ShiftCheck:
         return ShiftCheck(self.schema, self.keys.accept_differences, self._refuses_shifts)
-
-    def encoded(self, table: Table, encoder: features.Encoder) -> np.ndarray:
-        """Every row gets an answer, so its gaps are filled even where training dropped them."""
-        table = self.typed(table)
-        is_refused = self.keys.missing == "refuse"
-        if is_refused or self.schema.input_kind != "table":
-            why = gaps.REFUSED if is_refused else gaps.UNSCALED
-            gaps.refuse_gaps(table, self.feature_names, why)
-        return encoder.encode([table])
 
     def typed(self, table: Table) -> TypedTable:
         """The model decides which codes are gaps, so a single row is read like a whole file."""
@@ -160,12 +158,7 @@ class Preprocessing:
         given, codes = self.keys.missing_values, self._gap_codes
         return TypedTable(table, given, self.has_second_rules, lambda name: codes.get(name, ()))
 
-    def _kind_of(self, x: np.ndarray) -> str:
-        """An array that cannot be the model's kind is left to `fitted`, which says so."""
-        kind = self.schema.input_kind
-        return "raw" if kind == "image" and x.ndim not in (3, 4) else kind
-
-    def texts_of(self, table: Table) -> np.ndarray:
+    def _texts_of(self, table: Table) -> np.ndarray:
         (column,) = self.sought.expected
         if column not in table.header:
             raise FedmooError(f'{table.path} lacks the text column "{column}"')
@@ -179,7 +172,7 @@ class Preprocessing:
         elif isinstance(samples, Mapping) or hasattr(samples, "columns"):
             table = _table(samples)
         if table is not None:
-            return self.texts_of(table)
+            return self._texts_of(table)
         is_one = isinstance(samples, str) or not isinstance(samples, Iterable)
         texts = [samples] if is_one else list(cast(Iterable[object], samples))
         if not (texts and all(isinstance(each, str) for each in texts)):
@@ -196,28 +189,7 @@ class Preprocessing:
             len(shape) == 2 or is_colour or shape in (self.input_shape, (height, width, channels))
         )
 
-    def fitted(self, x: np.ndarray, notes: list[str]) -> np.ndarray:
-        """Stored samples in the run's shape; only images can be converted."""
-        shape, kind = torch_shape(x), self.schema.input_kind
-        if shape == self.input_shape:
-            return x
-        if not (kind == "image" and len(shape) == 3 and {shape[0], self.input_shape[0]} <= {1, 3}):
-            given = x.shape[1:] if kind == "image" else shape
-            raise FedmooError(f"the model takes {self._described()}, not samples of shape {given}")
-        notes.append(f"samples of shape {x.shape[1:]} were converted to {self._described()}")
-        return pictures.fit_arrays(x, self.input_shape)
-
-    def _described(self) -> str:
-        kind = self.schema.input_kind
-        if kind == "table" or self.feature_names:
-            form = "table rows" if self.feature_names else "arrays"
-            return f"{form} of {self.input_shape[0]} features"
-        if kind != "image":
-            return "texts" if kind == "text" else f"{kind} inputs of shape {self.input_shape}"
-        channels, height, width = self.input_shape
-        return f"images of shape {(height, width, channels)}"
-
-    def _check_pixel_range(self, x: np.ndarray) -> None:
+    def check_pixel_range(self, x: np.ndarray) -> None:
         peak = max(abs(float(x.min())), abs(float(x.max())))
         level = pixel_level(self.mean, self.std)
         deviations = np.sqrt(np.square(self.standardised(x[:: len(x) // 256 + 1])).mean())
@@ -229,6 +201,79 @@ class Preprocessing:
                 f"had mean {self.mean.mean():.3g} and deviation {self.std.mean():.3g}; "
                 "give them in the same unit"
             )
+
+
+class Reading:
+    """Takes new samples a part at a time, and judges a table's parts as a whole."""
+
+    def __init__(self, preprocessing: Preprocessing, notes: list[str]) -> None:
+        self._preprocessing, self._notes = preprocessing, notes
+        self._counts = features.Encoder(preprocessing.feature_names)
+        self._totals, self._shifts = _Totals(preprocessing), preprocessing.shift_check()
+        self._far: Counter[str] = Counter()
+
+    def add(self, inputs: Inputs) -> Raw:
+        preprocessing = self._preprocessing
+        x = preprocessing.transformed(inputs, self._counts, self._notes)
+        if isinstance(x, NamedArrays):
+            return x
+        if preprocessing.schema.input_kind == "image":
+            preprocessing.check_pixel_range(x)
+        self._shifts.add(x)
+        if _is_table(inputs):
+            table = cast(Table, inputs)
+            self._notes += [note for note in table.notes if note not in self._notes]
+            self._far += _far_values(x, preprocessing)
+            self._totals.add(table, x)
+        return x
+
+    def finish(self) -> None:
+        self._totals.refuse()
+        self._notes += [*self._shifts.judge(self._counts.unknown_columns()), *self._counts.notes()]
+        if far := [f"{count:,} in {name}" for name, count in self._far.items()]:
+            self._notes.append(
+                f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
+                f"{listed(far)}. Check their units and the order of the columns"
+            )
+
+
+class _Totals:
+    """Finds a last row that is the sum of the others and dwarfs each, as training does."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self._names = () if preprocessing.has_second_rules else preprocessing.feature_names
+        self._sums, self._largest, self._last = np.zeros((3, len(self._names)))
+        self._place = ""
+
+    def add(self, table: Table, raw: np.ndarray) -> None:
+        if self._names:
+            rows = np.nan_to_num(np.vstack([self._last, raw.reshape(len(raw), -1)]))
+            self._sums += rows[:-1].sum(axis=0)
+            self._largest = np.maximum(self._largest, abs(rows[:-1]).max(axis=0))
+            self._last, self._place = rows[-1], table.place(len(table) - 1)
+
+    def refuse(self) -> None:
+        is_total = (abs(self._last) > 5 * self._largest) & np.isclose(
+            self._last, self._sums, 1e-3, 0
+        )
+        if is_total.any():
+            raise FedmooError(
+                f'column "{self._names[is_total.argmax()]}" in {self._place} is the sum of the '
+                "cells above; remove the totals row"
+            )
+
+
+def _far_values(raw: np.ndarray, preprocessing: Preprocessing) -> Counter[str]:
+    """By feature. The 1 of a rare flag is far from its mean too, and does not count."""
+    if preprocessing.schema.input_kind != "table":
+        return Counter()
+    is_far = np.abs(raw - preprocessing.mean) / _FAR_DEVIATIONS > preprocessing.std
+    counts = (is_far & (raw != 0) & (raw != 1)).sum(axis=0)
+    return Counter({preprocessing.feature_names[n]: int(counts[n]) for n in np.flatnonzero(counts)})
+
+
+def _is_table(inputs: Inputs) -> bool:
+    return not isinstance(inputs, list | np.ndarray | NamedArrays | LazySamples)
 
 
 def _names_table(samples: object) -> bool:

@@ -12,7 +12,7 @@ from fedmoo_app.data.content import Piece, Table
 from fedmoo_app.data.encoding import holds_tables
 from fedmoo_app.data.label_map import with_label_map
 from fedmoo_app.data.labels import label_names, matching_hint
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.lazy import LazySamples, Raw, in_order_of
 from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.prediction.preprocessing import USUAL_TEXT_COLUMN, Preprocessing
@@ -34,30 +34,34 @@ class ScoringData:
     # Whether the pieces' arrays are stored samples already.
     is_prepared: bool
 
-    def batches(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def batches(self, size: int) -> Iterator[tuple[Raw, np.ndarray]]:
         """Unscaled samples, and targets as the task takes them."""
         if self.preprocessing.schema.class_names:
             # All at once, so that one message names every class that is unknown.
             self._targets(np.concatenate([labels for _, labels in self.pieces]))
         return ((raw, self._targets(labels)) for raw, labels in self._labelled(size))
 
-    def samples(self, size: int) -> Iterator[np.ndarray]:
+    def samples(self, size: int) -> Iterator[Raw]:
         return (raw for raw, _ in self._labelled(size))
 
-    def _labelled(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        has_classes = bool(self.preprocessing.schema.class_names)
+    def _labelled(self, size: int) -> Iterator[tuple[Raw, np.ndarray]]:
+        has_classes, encoder = (
+            bool(self.preprocessing.schema.class_names),
+            self.preprocessing.encoder,
+        )
         for piece, labels in self.pieces:
             starts = range(0, len(labels), size)
             if isinstance(piece.inputs, LazySamples):
                 for rows in np.split(np.arange(len(labels)), starts[1:]):
                     x, y = piece.inputs.read(rows)
-                    raw = self.preprocessing.fitted(x, self.notes)
-                    yield raw, labels[rows] if has_classes else y
+                    y = in_order_of(x, labels[rows]) if has_classes else y
+                    yield encoder.conform(x, self.notes), y
                 continue
             if self.is_prepared and isinstance(piece.inputs, np.ndarray):
-                raw = self.preprocessing.fitted(piece.inputs, self.notes)
+                raw = encoder.conform(piece.inputs, self.notes)
             else:
                 raw = self.preprocessing.raw(piece.inputs, self.notes)
+            assert isinstance(raw, np.ndarray)
             if len(raw) != len(labels):
                 raise FedmooError(f"{self.name} has {len(raw)} samples, but {len(labels)} labels")
             yield from ((raw[i : i + size], labels[i : i + size]) for i in starts)
@@ -68,6 +72,8 @@ class ScoringData:
             y = target_array(
                 "the targets", labels, schema.target_kind, self.preprocessing.masks_labels
             )
+            if schema.padded_target_shape:
+                return y
             if y[0].size != schema.target_size:
                 raise FedmooError(
                     f"{self.name} has targets of shape {y.shape[1:]}, but the model's have "
@@ -88,12 +94,24 @@ class ScoringData:
         return np.array([numbers[name] for name in labels.tolist()], dtype=np.int64)
 
 
-def scoring_data(
-    name: str, data_dir: str, label_column: str, by_site: bool, preprocessing: Preprocessing
-) -> ScoringData:
+def own_samples(
+    given: object, preprocessing: Preprocessing, size: int, notes: list[str]
+) -> Iterator[Raw]:
+    """Of a Dataset or a DataLoader, whose items need no targets. A `size` of 0 takes all."""
+    # Imported only here, as it needs torch.
+    from fedmoo_app.data.readers import own
+
+    columns = preprocessing.for_items(
+        Columns(preprocessing.label_column, "", _options(preprocessing))
+    )
+    for x in own.unlabelled(given, columns, preprocessing.schema, size, notes):
+        yield preprocessing.encoder.conform(x, notes)
+
+
+def _options(preprocessing: Preprocessing) -> ReadOptions:
     schema = preprocessing.schema
     kind = "auto" if schema.input_kind == "text" else schema.input_kind
-    options = ReadOptions(
+    return ReadOptions(
         kind,
         schema.target_kind,
         schema.text_column,
@@ -104,13 +122,27 @@ def scoring_data(
         has_second_rules=preprocessing.has_second_rules,
         masks_labels=preprocessing.masks_labels,
     )
+
+
+def scoring_data(
+    name: str,
+    data_dir: str,
+    label_column: str,
+    by_site: bool,
+    preprocessing: Preprocessing,
+    given: object = None,
+) -> ScoringData:
+    """`given` is a Dataset or a DataLoader, which `name` then only describes."""
+    schema, options = preprocessing.schema, _options(preprocessing)
     columns = Columns(label_column, "", options)
     try:
-        if names_function(name, data_dir):
-            # Imported only here, as it needs torch.
+        if given is not None or names_function(name, data_dir):
             from fedmoo_app.data.readers import own
 
-            content = own.read(name, data_dir, columns, by_site)
+            given = own.called(name, data_dir) if given is None else given
+            content = own.read(
+                given, preprocessing.for_items(columns), by_site, known=schema.inputs
+            )
         else:
             if schema.input_kind == "text" and not schema.text_column:
                 columns = replace(columns, options=replace(options, text_column=USUAL_TEXT_COLUMN))

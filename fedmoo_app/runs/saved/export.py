@@ -24,7 +24,7 @@ from fedmoo_app.data.prediction.preprocessing import PathLike
 from fedmoo_app.records.run_folder import MODEL
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.networks.blueprint import Blueprint
-from fedmoo_app.tasks.networks.calling import channels_first, input_dtype, trying
+from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype, trying
 from fedmoo_app.tasks.networks.trainable import (
     drop_adapters,
     has_adapters,
@@ -45,7 +45,11 @@ _PROBLEMS = {
 }
 _PLAIN = """\
 model = ...  # built as the run built it
-model.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors"))
+model.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors"))"""
+_COLLATED = (
+    "# It takes batches as the run's dataset collated them; schema.json lists their tensors."
+)
+_SCALED = """\
 # It takes (x - mean) / std, with the values of schema.json for each channel or feature.
 # A table's gap is the mean, with 1 in its feature "COLUMN=(missing)" if there is one."""
 _ADAPTER = """\
@@ -114,27 +118,30 @@ def _write_plain(
             # Whoever loads it builds it under another seed.
             merged = replace(blueprint, trainable="all", seed=blueprint.seed + 1).build().eval()
             merged.load_state_dict(load_file(folder / MODEL))
-        x = channels_first(torch.cat([trial_inputs(task.schema, draw) for draw in range(2)]))
+        trials = [trial_inputs(task.schema, draw) for draw in range(2)]
+        if trials[0].is_dense:
+            x = torch.cat([each.dense for each in trials])
+            trials = [NamedTensors.of_dense(x), NamedTensors.of_dense(x[:1])]
         # Merging rounds the weights to their own precision.
         epsilon = max(
             torch.finfo(p.dtype).eps for p in module.parameters() if p.is_floating_point()
         )
-        for some in (x, x[:1]):
+        for some in trials:
             try:
                 due = _answer(module, task, some)
             except Exception:
                 # A model may not take a single sample, as after its own `squeeze()`.
-                if len(some) > 1:
+                if some.samples > 1:
                     raise
             else:
                 _compare(_answer(merged, task, some), due, max(_TOLERANCE, 16 * epsilon))
-    return [_PLAIN]
+    return [_PLAIN, _COLLATED if task.schema.inputs else _SCALED]
 
 
-def _answer(module: nn.Module, task: Task, x: Tensor) -> list[Tensor]:
+def _answer(module: nn.Module, task: Task, x: NamedTensors) -> list[Tensor]:
     """With the same draws each time, for a model that samples even in evaluation mode."""
     with global_generators(0, torch.default_generator):
-        return _tensors_in(task.read(module(x.to(input_dtype(module, x), copy=True))))
+        return _tensors_in(task.read(x.clone().cast(input_dtype(module, x)).passed_to(module)))
 
 
 def _tensors_in(outputs: object) -> list[Tensor]:
@@ -223,7 +230,7 @@ def _refusing(cause: str) -> Iterator[None]:
 
 
 def _describe(task: Task, folder: Path, lines: list[str], is_folded: bool) -> None:
-    described = {"format": 1, **task.schema.schema_fields()}
+    described = {"format": 1, **task.schema.model_dump(include={*task.schema.schema_fields()})}
     if not is_folded and isinstance(task, Regression):
         described |= {"shift": task.scaling[0].tolist(), "scale": task.scaling[1].tolist()}
         lines.append("# The targets are shift + scale * outputs, with the values of schema.json.")

@@ -1,6 +1,7 @@
 """A finished run's model, with the preprocessing and the task that it was trained with."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,15 +12,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from fedmoo_app.backends.rows import scored_at_once
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, is_out_of_memory
 from fedmoo_app.base.files import reading, write_atomically
 from fedmoo_app.base.notes import tell_once
+from fedmoo_app.data.lazy import NamedArrays, Raw
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.prediction.preprocessing import NewSamples, PathLike, Preprocessing
-from fedmoo_app.data.prediction.scoring_data import scoring_data
+from fedmoo_app.data.prediction.scoring_data import own_samples, scoring_data
 from fedmoo_app.data.readers.cells import listed_names
+from fedmoo_app.data.readers.own import is_dataset
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.records.base import finite_only
 from fedmoo_app.records.checksum import with_checksum
@@ -39,9 +43,11 @@ from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.decision import Decision
 from fedmoo_app.tasks.metrics.tally import total
 from fedmoo_app.tasks.networks.blueprint import Blueprint
-from fedmoo_app.tasks.networks.calling import channels_first, input_dtype, trying, with_batch_axis
+from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype, trying, with_batch_axis
 from fedmoo_app.tasks.networks.models import MODELS
 from fedmoo_app.tasks.trial import blaming, trial_inputs
+
+OwnData = Dataset[Any] | DataLoader[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,16 +84,24 @@ class SavedModel:
     def threshold(self) -> float | None:
         return self._task.decision.threshold if self._task.decision else None
 
-    def preprocess(self, samples: NewSamples) -> torch.Tensor:
-        """The module's input, from raw arrays, images, texts, a table, or their paths."""
-        return self._tensor(self._raw(samples))
+    def preprocess(self, samples: NewSamples | OwnData) -> Any:
+        """The module's input, from raw arrays, images, texts, a table, their paths or a Dataset.
 
-    def probabilities(self, samples: NewSamples) -> NDArray[np.float32]:
+        It is a tensor, or else the tuple or the dict of a model with several inputs.
+        """
+        (raw,) = self._parts(samples, 0)
+        return self._tensors(raw).plain()
+
+    def probabilities(self, samples: NewSamples | OwnData) -> NDArray[np.float32]:
         """N x K, in the order of `class_names` or of `target_names`."""
-        return np.asarray(self._joined(self._task.probabilities, samples))
+        chances: NDArray[np.float32] = self._joined(self._task.probabilities, samples)
+        return chances
 
-    def predict(self, samples: NewSamples) -> Any:
-        """A list of class names; or, for a task without classes, an array."""
+    def predict(self, samples: NewSamples | OwnData) -> Any:
+        """A list of class names; or, for a task without classes, an array.
+
+        Where targets vary in length, it is a list with an array for each sample.
+        """
         predicted = self._joined(self._task.predictions, samples)
         if self.class_names and predicted.ndim == 1 and predicted.dtype.kind == "i":
             return [self.class_names[best] for best in predicted]
@@ -95,7 +109,7 @@ class SavedModel:
 
     def evaluate(
         self,
-        data: PathLike,
+        data: PathLike | OwnData,
         *,
         data_dir: str = "",
         label_column: str = "",
@@ -107,8 +121,11 @@ class SavedModel:
                 f'"{min(inputs)}" is an input of the model, so it cannot be the label'
             )
         task, step = self._task, scored_at_once(self.preprocessing.schema)
+        given = None if isinstance(data, str | os.PathLike) else data
+        name = str(data) if given is None else f"the {type(data).__name__}"
+        label_column = label_column or self.label_column
         found = scoring_data(
-            str(data), data_dir, label_column or self.label_column, site_folders, self.preprocessing
+            name, data_dir, label_column, site_folders, self.preprocessing, _whole(given)
         )
         with torch.no_grad():
             tallies = (
@@ -118,7 +135,7 @@ class SavedModel:
             tally = total(tallies)
         result: dict[str, Any] = {
             "format": 1,
-            "data": str(data),
+            "data": name,
             "scored": "test" if found.has_test else "all",
             "samples": tally.samples,
             "metric": task.main_metric,
@@ -154,50 +171,73 @@ class SavedModel:
 
     @cached_property
     def _input_dtype(self) -> torch.dtype:
-        trial = channels_first(trial_inputs(self.preprocessing.schema))
-        return input_dtype(self.module, trial.to(self._device))
+        return input_dtype(self.module, trial_inputs(self.preprocessing.schema).to(self._device))
 
-    def _raw(self, samples: NewSamples) -> np.ndarray:
+    def _parts(self, samples: Any, size: int) -> Iterator[Raw]:
+        """A Dataset is read `size` items at a time, or with 0 all at once."""
         notes: list[str] = []
-        raw = self.preprocessing.raw(self.preprocessing.inputs_of(samples), notes)
+        # Of several inputs, a tuple or a dict is one batch, and any other sequence holds items.
+        is_batch = isinstance(samples, Mapping | tuple | np.ndarray | torch.Tensor)
+        if self.preprocessing.schema.inputs and isinstance(samples, str | os.PathLike):
+            raise FedmooError(f"the model takes {self.preprocessing.encoder}, not a text or a file")
+        if is_dataset(samples) or (self.preprocessing.schema.inputs and not is_batch):
+            yield from own_samples(_whole(samples), self.preprocessing, size, notes)
+        else:
+            yield self.preprocessing.raw(self.preprocessing.inputs_of(samples), notes)
         for note in notes:
             tell_once(f"Note: {note}.")
-        return raw
 
-    def _tensor(self, raw: np.ndarray) -> torch.Tensor:
-        x = channels_first(torch.from_numpy(self.preprocessing.standardised(raw)))
-        return x.to(self._input_dtype)
+    def _tensors(self, raw: Raw) -> NamedTensors:
+        return NamedTensors.of(raw, self.preprocessing.standardised).cast(self._input_dtype)
 
-    def _outputs(self, raw: np.ndarray) -> Any:
+    def _outputs(self, raw: Raw) -> Any:
         try:
-            if self.highest_id is not None and raw.max() > self.highest_id:
+            if self.highest_id is not None and np.asarray(raw).max() > self.highest_id:
                 raise IndexError
-            returned = self.module(self._tensor(raw).to(self._device))
-        except IndexError as error:
-            if self.preprocessing.schema.input_kind != "tokens":
+            returned = self._tensors(raw).to(self._device).passed_to(self.module)
+        except (IndexError, RuntimeError) as error:
+            if isinstance(raw, NamedArrays):
+                if is_out_of_memory(error):
+                    raise
+                due = self.preprocessing.encoder
+                raise FedmooError(f"the model raised {error!r}; it takes {due}") from error
+            if self.preprocessing.schema.input_kind != "tokens" or isinstance(error, RuntimeError):
                 raise
             ids = f"{raw.min()} to {raw.max()}"
             raise FedmooError(f"the model does not know all token ids from {ids}") from error
         return with_batch_axis(self._task.read(returned), len(raw))
 
-    def _batches(self, raw: np.ndarray) -> Iterator[Any]:
+    def _batches(self, parts: Iterable[Raw]) -> Iterator[Any]:
         step = scored_at_once(self.preprocessing.schema)
-        return (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
+        for raw in parts:
+            if isinstance(raw, NamedArrays):
+                yield self._outputs(raw)
+            else:
+                yield from (self._outputs(raw[i : i + step]) for i in range(0, len(raw), step))
 
     @torch.no_grad()
-    def _joined(self, of_outputs: Callable[[Any], torch.Tensor], samples: NewSamples) -> Any:
-        batches = self._batches(self._raw(samples))
-        return torch.cat([of_outputs(outputs).cpu() for outputs in batches]).numpy()
+    def _joined(self, of_outputs: Callable[[Any], torch.Tensor], samples: Any) -> Any:
+        schema = self.preprocessing.schema
+        batches = self._batches(self._parts(samples, scored_at_once(schema)))
+        parts = [of_outputs(outputs).cpu().numpy() for outputs in batches]
+        if schema.padded_target_shape or len({part.shape[1:] for part in parts}) > 1:
+            return [row for part in parts for row in part]
+        return np.concatenate(parts)
 
     @torch.no_grad()
-    def _answers(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def _answers(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
         """Predictions, and probabilities if the task has any, from one pass."""
         predicted, chances = [], []
-        for outputs in self._batches(raw):
+        for outputs in self._batches([raw]):
             predicted.append(self._task.predictions(outputs).cpu())
             with suppress(FedmooError):
                 chances.append(self._task.probabilities(outputs).cpu())
         return torch.cat(predicted).numpy(), torch.cat(chances).numpy() if chances else None
+
+
+def _whole(given: object) -> object:
+    """So that a list of two items is not taken for a pair of splits."""
+    return (given, None) if isinstance(given, list) else given
 
 
 def load_model(
@@ -240,9 +280,10 @@ def load_model(
             raise FedmooError(f"the own model of client {client!r} does not fit {file}")
     # In format 1 every model's outputs counted as logits.
     if description.format > 1:
-        x = channels_first(trial_inputs(schema))
+        x = trial_inputs(schema)
         with blaming("model", model, description.model), trying(module), torch.enable_grad():
-            built = built.suited_to(built.read(module(x.to(input_dtype(module, x)))), len(x))
+            returned = x.cast(input_dtype(module, x)).passed_to(module)
+            built = built.suited_to(built.read(returned), x.samples)
     if built.decision and description.positive_class is not None:
         positive = schema.class_names.index(description.positive_class)
         built = built.deciding(
@@ -259,6 +300,7 @@ def load_model(
         has_first_image_rules=description.format == 1 or description.has_first_image_rules,
         masks_labels=description.task == "multilabel" and not description.has_second_rules,
         has_noised_schema=description.has_noised_schema,
+        dropped_keys=description.dropped_keys,
     )
     is_published = bool(description.base_digest)
     is_bounded = schema.input_kind == "tokens" and model in MODELS

@@ -45,15 +45,21 @@ def _columns(model: SavedModel, predicted: np.ndarray, chances: np.ndarray | Non
     schema = model.preprocessing.schema
     names: Sequence[str] = schema.class_names or schema.target_names
     rows = predicted.reshape(len(predicted), -1)
+    if schema.padded_target_shape:
+        # Every row needs the same columns, whatever its length.
+        return {"prediction": _lists(predicted)}
     if schema.class_names and predicted.ndim == 1 and predicted.dtype.kind == "i":
         classes = list(map(as_text, names))
         columns = {"prediction": [classes[best] for best in predicted.tolist()]}
     elif rows.shape[1] == 1:
         columns = {"prediction": list(_numerals(rows[:, 0]))}
     else:
-        lists = (json.dumps(finite_only(row.tolist()), separators=(",", ":")) for row in predicted)
-        columns = {"prediction": list(lists)} | _by_name("prediction", names, predicted)
+        columns = {"prediction": _lists(predicted)} | _by_name("prediction", names, predicted)
     return columns if chances is None else columns | _by_name("probability", names, chances)
+
+
+def _lists(rows: np.ndarray) -> list[str]:
+    return [json.dumps(finite_only(row.tolist()), separators=(",", ":")) for row in rows]
 
 
 def _by_name(word: str, names: Sequence[str], values: np.ndarray) -> Columns:

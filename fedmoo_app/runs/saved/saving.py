@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from fedmoo_app.data.loading import names_function
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDescription
 from fedmoo_app.records.table_keys import TableKeys
@@ -34,8 +35,9 @@ def save_models(job: Job, folder: Path, validation_ranks: bytes) -> dict[str, An
 def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
     settings, model, schema = job.settings, job.server.model, job.federation.schema
     state, personal = model.state_to_save(weights), model.local.personalisation
+    drops_keys = settings.drop_columns and names_function(settings.dataset)
     description = ModelDescription(
-        format=3,
+        format=4 if schema.inputs else 3,
         model=settings.model,
         task=settings.task,
         trainable=settings.trainable,
@@ -50,6 +52,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         has_noised_schema=job.federation.noised is not None,
         **schema.schema_fields(),
         **({"takes_unknown_ids": True} if settings.privacy and schema.vocabulary else {}),
+        **({"dropped_keys": settings.drop_columns} if drops_keys else {}),
         **task.decision_fields(with_log_odds=True),
     )
     write_model(file, state, description)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,9 +12,10 @@ from torch import nn
 from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.seeds import integer_seed
+from fedmoo_app.data.lazy import are_positions
 from fedmoo_app.data.model_names import ModelName
-from fedmoo_app.records.schema import ID_KINDS, Schema
-from fedmoo_app.tasks.networks.calling import channels_first, input_dtype, trying
+from fedmoo_app.records.schema import ID_KINDS, Schema, described
+from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype, trying
 from fedmoo_app.tasks.networks.models import MODELS, for_ids
 from fedmoo_app.tasks.networks.trainable import freeze_around, head_of, parse_trainable
 from fedmoo_app.tasks.networks.uncompiled import uncompiled
@@ -39,6 +41,12 @@ class Blueprint:
         """It does not disturb torch's generator."""
         trainable = parse_trainable(self.trainable)
         name = ModelName.parse(self.model)
+        if self.schema.inputs and (name or self.model in MODELS):
+            problem = (
+                "takes one input of a fixed shape, but the dataset has several inputs or a collate "
+                f"function: {described(self.schema.inputs)}. Name a model of your own"
+            )
+            raise SettingError("model", self.model, problem, "my_models:build")
         rules = self.has_second_rules, self.may_pool
         pretrained = load_pretrained(name, self.schema, self.outputs, *rules) if name else None
         with torch.random.fork_rng(devices=[]):
@@ -53,14 +61,19 @@ class Blueprint:
     def head(self, module: nn.Module) -> list[str]:
         return head_of(module, self.trial(module), self.outputs, self.has_second_rules)
 
-    def trial(self, module: nn.Module) -> torch.Tensor:
+    def trial(self, module: nn.Module) -> NamedTensors:
         """A batch that the module takes as it is."""
-        x = channels_first(trial_inputs(self.schema))
+        x = trial_inputs(self.schema)
         x = x.to(next(module.parameters(), x).device)
-        return x.to(input_dtype(module, x))
+        return x.cast(input_dtype(module, x))
 
     def blamed(self, module: nn.Module) -> AbstractContextManager[None]:
         """A model that fails may have been written for another kind of input than `auto` chose."""
+        if inputs := self.schema.inputs:
+            how = "by position" if are_positions(each.name for each in inputs) else "by name"
+            hint = f". Its forward gets made-up values for these, {how}: {described(inputs)}"
+            spare = ". Name in drop-columns any that it does not take" * (how == "by name")
+            return blaming("model", self.model, "my_models:build", hint + spare)
         kind, shape = self.schema.input_kind, self.schema.input_shape
         meant = [_KIND_OF_LAYER.get(type(layer), kind) for layer in module.modules()]
         others = [each for each in meant if each != kind and kind not in ID_KINDS]
@@ -68,7 +81,7 @@ class Blueprint:
         return blaming("model", self.model, "cnn", f". Its inputs are {kind}, {shape}{advice}")
 
     def _from_factory(self) -> nn.Module:
-        name, shape = self.model, self.schema.input_shape
+        name, shape = self.model, _shape_for_factory(self.schema)
         if name not in MODELS and ":" not in name:
             problem = f"is not one of {', '.join(MODELS)}, timm:NAME, hf:NAME or module:factory"
             raise SettingError("model", name, problem, "cnn")
@@ -95,7 +108,15 @@ class Blueprint:
     def _make_lazy_layers(self, module: nn.Module) -> None:
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             with trying(module), torch.no_grad():
-                module(self.trial(module))
+                self.trial(module).passed_to(module)
+
+
+def _shape_for_factory(schema: Schema) -> Any:
+    """One sample's. Several inputs have a tuple or a dict of shapes, as `forward` takes them."""
+    shapes = {each.name: each.sample_shape for each in schema.inputs} or {"0": schema.input_shape}
+    if not are_positions(shapes):
+        return shapes
+    return shapes["0"] if len(shapes) == 1 else tuple(shapes.values())
 
 
 def _takes_schema(factory: Callable[..., object]) -> bool:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.registry import Method, Number, look_up
 from fedmoo_app.data.extras import import_extra
-from fedmoo_app.tasks.networks.calling import trying
+from fedmoo_app.tasks.networks.calling import NamedTensors, trying
 from fedmoo_app.tasks.networks.outputs import main_output
 from fedmoo_app.tasks.networks.uncompiled import eagerly
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
@@ -82,7 +82,7 @@ class _WeightReads(TorchFunctionMode):
 
 
 def head_of(
-    module: nn.Module, trial: Tensor, outputs: int, has_second_rules: bool = False
+    module: nn.Module, trial: NamedTensors, outputs: int, has_second_rules: bool = False
 ) -> list[str]:
     """A pretrained model's new layers, or else the last with parameters that the outputs pass."""
     if isinstance(module, Pretrained):
@@ -95,11 +95,11 @@ def head_of(
                 stack.enter_context(hook)
         if not has_second_rules:
             stack.enter_context(_WeightReads(module, used))
-        returned = module(trial.clone())
+        returned = trial.clone().passed_to(module)
     # A task of the user's may read all of what it returns.
     with contextlib.suppress(FedmooError, RuntimeError):
         main = main_output(
-            returned, lambda each: each.numel() in (len(trial) * outputs, len(trial))
+            returned, lambda each: each.numel() in (trial.samples * outputs, trial.samples)
         )
         for name, read in reversed(used):
             own = [each for each in module.get_submodule(name).parameters() if each.requires_grad]
