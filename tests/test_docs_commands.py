@@ -117,6 +117,7 @@ def stop_before_flower(*_):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_work(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sites_engine, "local_federation", stop_before_flower)
     monkeypatch.setattr(ray_pool, "train_on_ray", train_here)

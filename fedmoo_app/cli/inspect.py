@@ -93,7 +93,10 @@ def _disclosed(site: dict[str, Any]) -> Iterator[str]:
     if site["has_public_schema"]:
         yield f"that it has {card['label_counts'][0]:,} training samples, and nothing else"
         return
-    yield f"that it has {card['input_kind']} inputs of shape {tuple(card['input_shape'])}"
+    if inputs := [f"{each['name']} {tuple(each['shape'])}" for each in card.get("inputs", ())]:
+        yield f"that a typical batch of two samples has the inputs {', '.join(inputs)}"
+    else:
+        yield f"that it has {card['input_kind']} inputs of shape {tuple(card['input_shape'])}"
     yield from (_exact if card["has_statistics"] else _private)(card, least_rows)
 
 

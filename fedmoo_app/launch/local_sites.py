@@ -50,6 +50,12 @@ def split_into_sites(
     if len(roster) != count:
         problem = f"makes {len(roster)} sites, so it needs --sites {len(roster)}"
         raise SettingError("partition", settings.partition, problem, "iid")
+    if federation.schema.inputs:
+        problem = (
+            "has several inputs or a collate function, which --sites cannot write into files. "
+            "Give each site with --site; its data-path reaches the function as `path`"
+        )
+        raise SettingError("dataset", settings.dataset, problem, "digits")
     folder.mkdir()
     data, sites = pooled.dataset, []
     for number, client in pooled.clients.items():

@@ -193,9 +193,14 @@ class Statistics:
     def _samples(self) -> list[np.ndarray]:
         """The inputs and the targets as rows x places x channels, and each row's highest input."""
         schema, parts = self._dataset.schema, []
-        step = max(1, _VALUES_AT_ONCE // math.prod(schema.input_shape))
+        step = max(1, _VALUES_AT_ONCE // schema.input_size)
         for start in range(0, len(self._rows), step):
-            x, y = self._dataset.raw("train", self._rows[start : start + step])
+            rows = self._rows[start : start + step]
+            x, y = self._dataset.read("train", rows)
+            if not isinstance(x, np.ndarray):
+                # Such inputs are never scaled, and padded targets count by each sample's highest.
+                x = np.zeros((len(rows), 1))
+                y = self._dataset.y_train[rows] if self._dataset.y_train.size else y
             targets = y.reshape(len(y), -1, len(schema.target_mean) or 1)
             inputs = x.reshape(len(x), -1, x.shape[-1])
             parts.append((_thinned(inputs), _thinned(targets), inputs.max(axis=(1, 2))))

@@ -105,10 +105,11 @@ class ClientList(Versioned):
 class ModelDescription(Versioned, Schema):
     """Format 1 had the model, the input's shape and scaling, and the classes' names.
 
-    From format 3 on, the file that holds it has a checksum.
+    From format 3 on, the file that holds it has a checksum. Format 4 is written only for a model
+    that has `inputs`.
     """
 
-    format: Literal[1, 2, 3]  # type: ignore[assignment]
+    format: Literal[1, 2, 3, 4]  # type: ignore[assignment]
     model: str
     task: str = "classification"
     trainable: str = "all"
@@ -130,6 +131,8 @@ class ModelDescription(Versioned, Schema):
     takes_unknown_ids: bool = False
     # Whether its scaling and categories came from noised statistics.
     has_noised_schema: bool = False
+    # The `drop-columns` of a run on a Dataset, whose items may be dicts.
+    dropped_keys: str = ""
     # Of two classes. The log-odds are what decides, as the probability may round to 0 or 1.
     positive_class: str | None = None
     threshold: float = Field(default=0.5, ge=0, le=1)

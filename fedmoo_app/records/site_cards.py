@@ -113,7 +113,7 @@ def naming_changed(cards: Iterable[SiteCard], known: Mapping[str, SiteCard]) -> 
 
 
 class SiteList(Versioned):
-    format: Literal[1, 2, 3]  # type: ignore[assignment]
+    format: Literal[1, 2, 3, 4]  # type: ignore[assignment]
     sites: list[SiteCard]
 
 
@@ -121,7 +121,8 @@ def write_cards(folder: Path, cards: Iterable[SiteCard]) -> None:
     """Those that the folder has already stay as they first were."""
     known, given = read_cards(folder), {card.name: card for card in cards}
     if given.keys() - known.keys():
-        stored = SiteList(format=3, sites=[card for _, card in sorted((given | known).items())])
+        sites = [card for _, card in sorted((given | known).items())]
+        stored = SiteList(format=4 if sites[0].inputs else 3, sites=sites)
         write_atomically(folder / SITES, f"{stored.model_dump_json()}\n".encode())
 
 

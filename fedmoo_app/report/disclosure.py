@@ -207,7 +207,10 @@ def disclosure_parts(run: Run) -> list[Part]:
 
 def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     yield "column names", joined(_columns([card]), _MOST_LISTED)
-    yield "shape of a sample", "" if card.feature_names else " by ".join(map(str, card.input_shape))
+    shape = "" if card.feature_names or card.inputs else " by ".join(map(str, card.input_shape))
+    yield "shape of a sample", shape
+    typical = ", with a typical length" * card.has_statistics
+    yield "inputs", joined([f"{each}{typical * bool(each.varying)}" for each in card.inputs])
     if not card.has_statistics:
         yield "sample count", f"{card.size:,}"
         return

@@ -27,7 +27,7 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     inherited = inherited_schema(settings)
     kind: str = settings.input_kind
-    if kind == "auto" and inherited and inherited.input_kind != "text":
+    if kind == "auto" and inherited and inherited.input_kind not in ("text", "tensors"):
         kind = inherited.input_kind
     options = settings.pick(
         ReadOptions,

@@ -62,7 +62,7 @@ class ServerModel:
             dataset, rows = self._data.dataset, self._data.held_out
             x, y = Samples(dataset, "train", _CPU).fetch(rows)
             self._reference = x.to(device), y.to(device)
-            self.reference_bytes = sum(part.nbytes for part in dataset.raw("train", rows))
+            self.reference_bytes = sum(part.nbytes for part in dataset.read("train", rows))
         module = self._model.module
         # Of a pretrained model that stays frozen.
         self.base_digest = ""

@@ -8,17 +8,18 @@ from torch import Tensor, nn
 
 from fedmoo_app.protocol.exchange import ClientState
 from fedmoo_app.tasks.base import Objective
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[NamedTensors, Tensor]
 
 
 class Network(Protocol):
     """What a step may ask of the backend, for the model as it now is."""
 
-    def outputs(self, x: Tensor) -> Any: ...
+    def outputs(self, x: NamedTensors) -> Any: ...
 
     def gradient(
-        self, x: Tensor, y: Tensor, objective: Objective, out: Tensor, training: bool = True
+        self, x: NamedTensors, y: Tensor, objective: Objective, out: Tensor, training: bool = True
     ) -> Tensor | float: ...
 
     def evaluated(self) -> nn.Module: ...

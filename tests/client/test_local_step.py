@@ -50,10 +50,10 @@ def test_training_equals_autograd_on_the_stated_objective(
     stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](trainable, lr=rate)
     for x, y in batches:
         theta = parameters_to_vector(trainable)
-        losses = functional.cross_entropy(plain(x.view(-1, 1, 8, 8)), y, reduction="none")
+        losses = functional.cross_entropy(plain(x.dense.view(-1, 1, 8, 8)), y, reduction="none")
         if objective == "focal:2":
             losses = (1 - torch.exp(-losses)) ** 2 * losses
-        shared = functional.cross_entropy(plain(reference[0].view(-1, 1, 8, 8)), reference[1])
+        shared = functional.cross_entropy(plain(reference[0].dense.view(-1, 1, 8, 8)), reference[1])
         total = (
             0.01 * theta.square().sum()
             + 0.001 * theta.abs().sum()

@@ -9,6 +9,7 @@ from harness import OneClient, build_model
 from torch.nn import functional
 
 from fedmoo_app.base.errors import SettingError
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 
 def batch_of(size):
@@ -35,7 +36,7 @@ def test_tensors_that_forward_replaces_train_and_do_not_reach_the_next_client(se
         trained = client.train(copy.deepcopy(batches))
         flat = torch.cat([tensor.flatten().float() for tensor in expected.values()])
         np.testing.assert_allclose(trained, flat, atol=1e-6)
-        assert client.backend.outputs(batch_of(1)[0]).shape == (1, 3)
+        assert client.backend.outputs(NamedTensors.of_dense(batch_of(1)[0])).shape == (1, 3)
 
 
 def test_a_model_that_changes_its_input_leaves_the_reference_samples_alone(settings_of):
@@ -43,7 +44,9 @@ def test_a_model_that_changes_its_input_leaves_the_reference_samples_alone(setti
     reference = batch_of(5)
     client = OneClient(settings, (6,), 3, reference)
     client.train([batch_of(4)])
-    client.local.scalarization.values(client.backend.point(client.model.parameters, reference))
+    client.local.scalarization.values(
+        client.backend.point(client.model.parameters, client.reference)
+    )
     assert torch.equal(reference[0], batch_of(5)[0])
 
 

@@ -65,7 +65,7 @@ def test_the_loss_and_the_gradient_norm_are_means_over_the_epochs_before_any_cri
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, weight_decay=0.4)
     for _ in range(3):
         optimizer.zero_grad()
-        loss = cross_entropy(plain(x.view(-1, 1, 8, 8)), y)
+        loss = cross_entropy(plain(x.dense.view(-1, 1, 8, 8)), y)
         loss.backward()
         losses.append(loss.item())
         squares.append(sum(each.grad.square().sum().item() for each in plain.parameters()))

@@ -106,7 +106,9 @@ def test_buffers_are_averaged_keep_their_dtype_and_are_not_penalised(train_four,
     rows = np.concatenate([client.shard.train for client in hosted.clients.values()])
     x, _ = Samples(hosted.dataset, "train", torch.device("cpu")).fetch(rows)
     model = build_model("user_code:normed", (1, 8, 8), 10)
-    torch.testing.assert_close(free["2.running_mean"], 0.1 * model[:2](x).mean(dim=0).detach())
+    torch.testing.assert_close(
+        free["2.running_mean"], 0.1 * model[:2](x.dense).mean(dim=0).detach()
+    )
     model.load_state_dict(free)
 
 

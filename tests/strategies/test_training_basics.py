@@ -8,6 +8,7 @@ from fedmoo_app import SettingError
 from fedmoo_app.protocol.settings import LocalSettings
 from fedmoo_app.strategies.augmentation import Augmentation
 from fedmoo_app.strategies.local_training import LocalTraining
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 GENERATOR = torch.Generator().manual_seed(0)
 BATCHES = [(torch.randn(8, 5, generator=GENERATOR), torch.arange(8) % 3) for _ in range(5)]
@@ -49,21 +50,23 @@ def test_local_steps_run_on_over_epochs(train):
     assert not np.array_equal(train(batch_size=20, local_steps=5).weights, by_epochs.weights)
 
 
+def augmented(spec, x, y):
+    x, y = Augmentation(spec)((NamedTensors.of_dense(x), y), np.random.default_rng(0))
+    return x.dense, y
+
+
 @pytest.mark.parametrize("mask_of", [lambda x: x[..., 0], lambda x: x.movedim(-1, 1), lambda x: x])
 @pytest.mark.parametrize("sides", [(6, 7), (4, 5, 6)])
 def test_a_mask_moves_with_its_image(sides, mask_of):
     x = torch.randn(20, *sides, 2, generator=GENERATOR)
-    moved, mask = Augmentation("flip, crop:2")((x, mask_of(x)), np.random.default_rng(0))
+    moved, mask = augmented("flip, crop:2", x, mask_of(x))
     assert moved.shape == x.shape and not moved.equal(x) and mask.equal(mask_of(moved))
 
 
 def test_flips_and_crops_are_what_they_say():
     x, y = torch.arange(5.0).expand(200, 5, 5)[..., None], torch.zeros(200)
     rows = {
-        spec: {
-            tuple(row)
-            for row in Augmentation(spec)((x, y), np.random.default_rng(0))[0][:, 0, :, 0].tolist()
-        }
+        spec: {tuple(row) for row in augmented(spec, x, y)[0][:, 0, :, 0].tolist()}
         for spec in ("flip", "crop:1")
     }
     assert rows["flip"] == {(0, 1, 2, 3, 4), (4, 3, 2, 1, 0)}

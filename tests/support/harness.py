@@ -29,6 +29,7 @@ from fedmoo_app.strategies.selectors.enrolment import Admission, Enrolment
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.networks.blueprint import Blueprint
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 SMALL = {
     "num-partitions": 8,
@@ -173,13 +174,17 @@ def build_model(name, input_shape, classes, seed=0):
     return Blueprint(name, "all", seed, schema_of(input_shape, classes), classes).build()
 
 
+def as_batch(x, y):
+    return x if isinstance(x, NamedTensors) else NamedTensors.of_dense(x), y
+
+
 class OneClient:
     """A backend, trained on batches that the test gives."""
 
     def __init__(self, settings, input_shape, classes, reference=None):
         schema, cpu = schema_of(input_shape, classes), torch.device("cpu")
         self.backend = build_backend(settings.pick(ModelSettings), schema, cpu)
-        self.model, self.reference = self.backend.model, reference
+        self.model, self.reference = self.backend.model, reference and as_batch(*reference)
         self.local = LocalTraining(settings.pick(LocalSettings))
         self.initial = self.model.weights().copy()
 
@@ -189,7 +194,9 @@ class OneClient:
         start = Start(self.initial, anchor, self.reference, self.local, self.local.rate(1))
         steps = self.local.steps_for(Work.TRAIN)
         objective = objective or self.backend.task.loss
-        assignment = Assignment(0, 0, lambda: iter(batches), objective, steps, {}, {})
+        assignment = Assignment(
+            0, 0, lambda: (as_batch(*each) for each in batches), objective, steps, {}, {}
+        )
         return self.backend.train(start, [assignment])[0]
 
 

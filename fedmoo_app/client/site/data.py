@@ -15,7 +15,7 @@ from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.groups import refused
-from fedmoo_app.data.lazy import LazySamples
+from fedmoo_app.data.lazy import LazySamples, Raw
 from fedmoo_app.data.loading import load_dataset, locate_dataset, names_function
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
@@ -172,7 +172,7 @@ def _with_discreet_errors(dataset: Dataset) -> Dataset:
     if not (isinstance(train, LazySamples) and isinstance(test, LazySamples)):
         return dataset
 
-    def reader(items: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def reader(items: np.ndarray, seed: int) -> tuple[Raw, np.ndarray]:
         try:
             x, y = train.reader(items, seed)
             kind = dataset.schema.target_kind

@@ -20,7 +20,7 @@ from fedmoo_app.data.tables.label_copies import copy_warning
 from fedmoo_app.data.tables.respelling import respelt_cards
 from fedmoo_app.data.tables.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
-from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
+from fedmoo_app.records.schema import UNSCALED_KINDS, Schema, described
 from fedmoo_app.records.site_cards import SiteCard
 
 # They are no secret of anyone's data.
@@ -230,6 +230,9 @@ def _check_compatible(cards: Sequence[SiteCard]) -> None:
             "targets of the kind": [first.target_kind, card.target_kind],
             "targets of shape": [first.target_shape, card.target_shape],
         }
+        if not card.has_inputs_of(first):
+            found = [described(c.inputs) or c.input_kind for c in (first, card)]
+            shared = {"the inputs": found} | shared
         check_same_order(first.target_names, card.target_names, f"Site {card.name!r}")
         for what, (mine, theirs) in shared.items():
             if mine != theirs:

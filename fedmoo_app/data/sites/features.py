@@ -6,7 +6,8 @@ import numpy as np
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.conforming import aligned, column_kinds
+from fedmoo_app.data.conforming import column_kinds
+from fedmoo_app.data.encoding import aligned
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.sites.unit_differences import Measures
 from fedmoo_app.data.tables.features import column_of, feature_name

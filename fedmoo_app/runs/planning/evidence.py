@@ -35,6 +35,8 @@ def beyond_evidence(settings: Settings, schema: Schema | None = None, is_lazy: b
         if config[key] != DEFAULTS[key]:
             return f"{key}={config[key]}"
     kind = schema.input_kind if schema else settings.input_kind
+    if kind == "tensors":
+        return "several inputs or a collate function"
     if kind not in ("auto", "image", "table"):
         return f"{kind} inputs"
     return "a dataset that is read lazily" if is_lazy else ""
@@ -48,7 +50,7 @@ def is_probed(settings: Settings) -> bool:
 
 def is_predictable(setup: Setup, traits: Traits) -> bool:
     """A job that suits the probe gets a prediction even if it had too few samples to probe."""
-    takes_ids = setup.federation.schema.input_kind in ID_KINDS
+    takes_ids = setup.federation.schema.input_kind in (*ID_KINDS, "tensors")
     return bool(traits.learnability) or (is_probed(setup.settings) and not takes_ids)
 
 
@@ -66,6 +68,8 @@ def novelty_of(setup: Setup, traits: Traits) -> str:
     for key in ("trainable", "text-column"):
         if (value := settings.as_config()[key]) != DEFAULTS[key]:
             return f"{key}={value}"
+    if kind == "tensors":
+        return "several inputs or a collate function"
     if kind in (*ID_KINDS, "volume"):
         return f"{kind} inputs"
     return "" if settings.model in _MEASURED_MODELS else f"model={settings.model}"

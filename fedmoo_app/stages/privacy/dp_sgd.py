@@ -15,6 +15,7 @@ from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import Differentiate
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 Augment = Callable[[Batch, np.random.Generator], Batch]
 # The most that a step takes the mean gradient of.
@@ -50,12 +51,12 @@ class PrivateSgd:
             self._drawn = [
                 self._units[n] for n in np.flatnonzero(coins < self._noising.sampling_rate)
             ]
-            yield torch.empty(0), torch.empty(0)
+            yield NamedTensors({}, 0), torch.empty(0)
 
     def gradients(self, differentiate: Differentiate) -> Differentiate:
         """Its loss is 0, so that no client step can use the real one."""
 
-        def noised(_x: Tensor, _y: Tensor, out: Tensor) -> float:
+        def noised(_x: NamedTensors, _y: Tensor, out: Tensor) -> float:
             clip = self._noising.clip
             total = deviations(self._noising).total * self._stream.normal(len(out))
             undo = self._model.undoing()
@@ -83,6 +84,5 @@ class PrivateSgd:
                 some = np.random.default_rng([seed, rows[0]]).permutation(rows)[:_ROWS_OF_A_SUBJECT]
                 yield self._augment(self._samples.fetch(some, seed), self._rng)
             return
-        for x, y in self._samples.chunks(np.array(self._drawn, np.int64).ravel(), seed):
-            for row in range(len(y)):
-                yield self._augment((x[row : row + 1], y[row : row + 1]), self._rng)
+        for sample in self._samples.singly(np.array(self._drawn, np.int64).ravel(), seed):
+            yield self._augment(sample, self._rng)

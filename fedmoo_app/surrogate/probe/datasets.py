@@ -22,7 +22,7 @@ _VALUES_AT_ONCE = 2**22
 
 def dataset_learnability(dataset: Dataset, hidden: str) -> Learnability | None:
     """The result is cached on disk."""
-    if dataset.schema.input_kind in ID_KINDS or not dataset.y_train.size:
+    if dataset.schema.input_kind in (*ID_KINDS, "tensors") or not dataset.y_train.size:
         return None
     key = hashlib.sha256(
         f"{dataset.fingerprint}{dataset.subject_column}/{hidden}/{dataset.schema.model_dump_json()}".encode()
