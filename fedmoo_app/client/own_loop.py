@@ -19,29 +19,37 @@ from fedmoo_app.client.stage import Visit
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE, Reply
 from fedmoo_app.strategies.client_steps import Batch, Training
-from fedmoo_app.tasks.networks.calling import channels_first, with_batch_axis
+from fedmoo_app.tasks.networks.calling import with_batch_axis
+
+# The inputs are a tensor, or a tuple or a dict of them.
+PlainBatch = tuple[Any, Tensor]
 
 
-def _as_the_model_takes_it(batch: Batch, model: FlatModel) -> Batch:
+def _as_the_model_takes_it(batch: Batch, model: FlatModel) -> PlainBatch:
     x, y = batch
-    return channels_first(x).to(model.input_dtype), y
+    return x.cast(model.input_dtype).plain(), y
 
 
-class _ClientSamples(Dataset[Batch]):
+class _ClientSamples(Dataset[PlainBatch]):
     def __init__(self, visit: Visit, rows: Indices) -> None:
         self._samples, self._model, self._rows = visit.model.samples, visit.backend.model, rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> PlainBatch:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: list[int]) -> list[Batch]:
+    def __getitems__(self, indices: list[int]) -> list[PlainBatch]:
         """A DataLoader fetches a batch's samples in one call to this."""
         # A lazy dataset's random transforms must differ from one epoch to the next.
         seed = int(torch.randint(2**31, ()))
         batch = self._samples.fetch(self._rows[[int(each) for each in indices]], seed)
+        if not batch[0].is_dense:
+            raise TypeError(
+                "data.dataset has no single samples where there are several inputs or a collate "
+                "function; iterate over data, whose batches are collated"
+            )
         return list(zip(*_as_the_model_takes_it(batch, self._model), strict=True))
 
 
@@ -56,17 +64,17 @@ class TrainerData:
         rows, settings = visit.model.clients[client].shard.train, visit.model.local.settings
         epochs = Epochs(rows, settings, (seed, visit.request.server_round, client), sys.maxsize)
         self._visit, self._orders, self._sizes = visit, epochs.orders(), epochs.sizes
-        self.dataset: Dataset[Batch] = _ClientSamples(visit, rows)
+        self.dataset: Dataset[PlainBatch] = _ClientSamples(visit, rows)
         self.batch_size = settings.batch_size
 
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[PlainBatch]:
         batches = self._visit.model.samples.batches(next(self._orders), self._sizes)
         return (_as_the_model_takes_it(each, self._visit.backend.model) for each in batches)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> PlainBatch:
         raise TypeError("data yields batches; take single samples from data.dataset")
 
 

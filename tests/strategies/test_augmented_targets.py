@@ -5,12 +5,15 @@ import torch
 from fedmoo_app import SettingError
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.augmentation import Augmentation
+from fedmoo_app.tasks.networks.calling import NamedTensors
 
 SIGNALS = torch.arange(16.0).expand(30, 16)[..., None]
 
 
 def cropped(y, crops_real_targets=False):
-    return Augmentation("crop", crops_real_targets)((SIGNALS, y), np.random.default_rng(0))
+    batch = NamedTensors.of_dense(SIGNALS), y
+    x, y = Augmentation("crop", crops_real_targets)(batch, np.random.default_rng(0))
+    return x.dense, y
 
 
 def schema(input_shape, target_shape, target_kind):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from fedmoo_app.surrogate.pilot import Calibrated, averaged_observation, pilot_runs, pilot_share
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.records.plan import Observation
 from fedmoo_app.records.surrogate_file import TARGETS
-from fedmoo_app.surrogate.pilot import Calibrated, averaged_observation, pilot_runs, pilot_share
 from fedmoo_app.surrogate.planner import make_plan
 from fedmoo_app.surrogate.predictor import from_badness
 

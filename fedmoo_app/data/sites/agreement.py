@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation, Roster
-from fedmoo_app.data.conforming import aligned, column_kinds
+from fedmoo_app.data.conforming import column_kinds
+from fedmoo_app.data.encoding import aligned
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.sites.disagreements import STRICT, Tolerance, disagreements
@@ -22,7 +23,7 @@ from fedmoo_app.data.tables.respelling import respelt_cards
 from fedmoo_app.data.tables.subjects import not_for_new_subjects
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
-from fedmoo_app.records.schema import UNSCALED_KINDS, Schema
+from fedmoo_app.records.schema import UNSCALED_KINDS, Schema, described
 from fedmoo_app.records.site_cards import SiteCard
 
 # Placeholders for a private run's classes, which reveal nothing about any data.
@@ -233,6 +234,9 @@ def _check_compatible(cards: Sequence[SiteCard]) -> None:
             "targets of the kind": [first.target_kind, card.target_kind],
             "targets of shape": [first.target_shape, card.target_shape],
         }
+        if not card.has_inputs_of(first):
+            found = [described(c.inputs) or c.input_kind for c in (first, card)]
+            shared = {"the inputs": found} | shared
         check_same_order(first.target_names, card.target_names, f"Site {card.name!r}")
         for what, (mine, theirs) in shared.items():
             if mine != theirs:

@@ -26,7 +26,7 @@ _VALUES_AT_ONCE = 2**22
 
 def dataset_learnability(dataset: Dataset, metric: str, hidden: str) -> Learnability | None:
     """The result is cached on disk."""
-    if dataset.schema.input_kind == "tokens" or not dataset.y_train.size:
+    if dataset.schema.input_kind in ("tokens", "tensors") or not dataset.y_train.size:
         return None
     schema = dataset.schema.model_dump_json()
     named = f"{dataset.fingerprint}{dataset.subject_column}/{metric}/{hidden}/{schema}"
