@@ -9,12 +9,12 @@ from collections import defaultdict
 import numpy as np
 from evidence import RESULTS, earlier_points
 from held_out import DATASETS, stored
-from validate import COUNT_BUDGETS, PAIRS, RIVALS, SPLITS
+from validate import COUNT_BUDGETS
 
 from fedmoo_app.records.point_log import read_log
 from fedmoo_app.report.render.markdown import table
 
-PERCENTS = (0.01, 0.03, 0.1, 1)
+PERCENTS = (0.01, 0.03, 0.1)
 RUNS = defaultdict(dict)
 for (*case, seed), run in stored().items():
     RUNS[tuple(case)][seed] = run
@@ -57,50 +57,20 @@ def by_dataset(columns):
     return table(["dataset", *columns], [*rows, ["median", *medians]])
 
 
-def whole_runs(split):
-    checks = ["all 0.01", "recipe 0.01", "all 0.03", "all 0.1", "all 1", "recipe 1"]
-    columns = {
-        "full participation": (lambda d: [t["accuracy"] for t in FULL[d, split].values()], 3)
-    }
-    return by_dataset(columns | {c: (lambda d, c=c: scores(d, split, c), 3) for c in checks})
+def recipe_scores(name, percent):
+    return scores(name, "iid", f"recipe {percent}") or RECIPE[name, "iid", percent]
 
 
-def recipe_scores(name, split, percent):
-    return scores(name, split, f"recipe {percent}") or RECIPE[name, split, percent]
+def full_scores(name):
+    return [test["accuracy"] for test in FULL[name, "iid"].values()]
 
 
-def against_rivals():
-    rows = []
-    for split in SPLITS:
-        for percent in PERCENTS:
-            leads, gaps, rivals = [], [], []
-            for name in DATASETS:
-                own = scores(name, split, f"all {percent}")
-                recipe = recipe_scores(name, split, percent)
-                if own and recipe:
-                    others = [recipe, *(scores(name, split, f"{r} {percent}") for r in RIVALS)]
-                    means = [np.mean(each) for each in others if each]
-                    leads.append(100 * (np.mean(own) - means[0]))
-                    gaps.append(100 * max(0, max(means) - np.mean(own)))
-                    rivals.append(len(means))
-            if leads:
-                wins = f"{sum(lead > 0 for lead in leads)} of {len(leads)}"
-                figures = [f"{np.median(leads):+.1f}", f"{min(leads):+.1f}", wins, min(rivals)]
-                rows.append(
-                    [split, percent, *figures, f"{np.median(gaps):.1f}", f"{max(gaps):.1f}"]
-                )
-    header = ["split", "% of the bytes", "points over the recipe: median", "least", "ahead on"]
-    return table([*header, "rivals", "points behind the best: median", "most"], rows)
-
-
-def keeping():
-    columns = {}
-    for split in SPLITS:
-        costs = lambda d, s=split: [run["cost_percent"] for run in RUNS[d, s, "keep"].values()]  # noqa: E731
-        columns[f"{split}: cost %"] = (lambda d, of=costs: of(d) and [np.mean(of(d))], 3)
-        columns[f"{split}: kept %"] = (lambda d, s=split: kept(d, s, "keep"), 1)
-    shares = [np.mean(each) for d in DATASETS for s in SPLITS if (each := kept(d, s, "keep"))]
-    return f"{by_dataset(columns)}\n{sum(s >= 98.5 for s in shares)} of {len(shares)} keep 98.5%."
+def whole_runs():
+    columns = {"Full participation": (full_scores, 3)}
+    for p in PERCENTS:
+        columns[f"Plan, {p}%"] = (lambda d, p=p: scores(d, "iid", f"all {p}"), 3)
+        columns[f"Recipe, {p}%"] = (lambda d, p=p: recipe_scores(d, p), 3)
+    return by_dataset(columns)
 
 
 def counts():
@@ -115,14 +85,12 @@ def counts():
     columns = {
         f"kept % at {p}%": (lambda d, p=p: kept(d, "iid", f"counts {p}"), 2) for p in COUNT_BUDGETS
     }
-    pairs = {f"kept % by {both}": name for name, both in PAIRS.items()}
-    columns |= {title: (lambda d, n=name: kept(d, "iid", n), 2) for title, name in pairs.items()}
     return by_dataset(columns | {"objective, over the rule's": (ratio, 2)})
 
 
 def predictions():
     rows = []
-    for title, checks in (("`all`", ("all ", "keep", "2 MB")), ("`counts`", ("counts", "trade"))):
+    for title, checks in (("`all`", ("all ", "2 MB")), ("`counts`", ("counts", "trade"))):
         runs = [r for case, by in RUNS.items() if case[2].startswith(checks) for r in by.values()]
         if not runs:
             continue
@@ -142,7 +110,7 @@ def predictions():
     return f"{table(header, rows)}\n{paced}"
 
 
-def single_cases():
+def mnist():
     rows = [
         [
             *case,
@@ -151,11 +119,10 @@ def single_cases():
             f"{np.mean([run['measured']['bytes'] for run in by.values()]) / 1e6:,.1f}",
         ]
         for case, by in RUNS.items()
-        if case[2].startswith(("2 MB", "resnet"))
+        if case[2].startswith("2 MB")
     ]
     return table(["dataset", "split", "run", "accuracy", "predicted", "MB"], rows)
 
 
 if __name__ == "__main__":
-    parts = (*map(whole_runs, SPLITS), against_rivals(), keeping(), counts(), predictions())
-    print(*parts, single_cases(), sep="\n\n")
+    print(whole_runs(), counts(), predictions(), mnist(), sep="\n\n")

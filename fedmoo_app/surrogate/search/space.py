@@ -338,7 +338,7 @@ class RunSpace:
             given = question.config["eval-clients"]
             least = most = n_ac if given == "all" else np.minimum(given, n_ac)
         # Outside the evidence, even a few samples tell more than the prediction does.
-        least = 1 if is_outside and not self._has("eval-clients") else least
+        least = np.minimum(least, 1) if is_outside and not self._has("eval-clients") else least
         is_paid = paid >= np.maximum(least, np.minimum(self._least_scorers, n_ac))
         keeps_best = always & self._fixed("keep-best", may_keep & (is_paid | question.is_warm))
         races = always & self._fixed("pilot", may_race & is_paid)
