@@ -34,7 +34,7 @@ def stored():
 
 
 def start_of(name, seed):
-    """The run that a warm start continues. Its counts are fixed, so every release trains it alike."""
+    """The run that a warm start continues. With its counts fixed, each release trains it alike."""
     folder = Path("jobs", f"{name} {seed}")
     if not folder.exists():
         fedmoo_app.run(JOBS[name].before, seed=seed, output_dir=folder, log=lambda _: None)

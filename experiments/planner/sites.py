@@ -11,7 +11,6 @@ from pathlib import Path
 
 from held_out import DATASETS, trained, without
 
-from fedmoo_app.base.log import silent
 from fedmoo_app.report.render.markdown import table
 from fedmoo_app.runs.planning.plan import plan_job
 from fedmoo_app.runs.planning.traits import traits_of
@@ -41,8 +40,8 @@ def main(data, networks):
         pooled = set_up(parse_settings(config | {"plan-scope": "all"}))
         rows.append([name, sites, split])
         for setup in (pooled, replace(pooled, federation=as_sites(pooled.federation))):
-            with without(name, networks):
-                chosen = plan_job(setup, traits_of(setup), "all", silent).chosen
+            with without(DATASETS[name][1], networks):
+                chosen = plan_job(setup, traits_of(setup), "all").chosen
             measured = trained(config | chosen.settings | {"eval-every": 0})["accuracy"]
             rows[-1] += [f"{chosen.predicted_accuracy:.3f}", f"{measured:.3f}"]
     figures = [f"{a}: {b}" for a in ("pooled", "sites") for b in ("predicted", "measured")]

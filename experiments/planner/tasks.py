@@ -425,7 +425,8 @@ def write(name, folder):
         arrays |= {f"x_{split}": x, f"y_{split}": y}
         arrays |= {} if sites is None else {f"client_{split}": sites}
     if TASKS[name].kind != "text":
-        return np.savez(folder / f"{name}.npz", **arrays)
+        np.savez(folder / f"{name}.npz", **arrays)
+        return
     (folder / name).mkdir()
     for split in ("train", "test"):
         with (folder / name / f"{split}.csv").open("w", newline="", encoding="utf-8") as file:

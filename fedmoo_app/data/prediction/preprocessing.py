@@ -143,9 +143,8 @@ class Preprocessing:
     def transformed(self, inputs: Inputs, counts: features.Encoder, notes: list[str]) -> Raw:
         """Every row gets an answer, so its gaps are filled even where training dropped them."""
         if isinstance(inputs, list):
-            inputs = (
-                pictures.as_first_read(inputs) if self.conventions.unadjusted_images else inputs
-            )
+            if self.conventions.unadjusted_images:
+                inputs = pictures.as_first_read(inputs)
         elif self.feature_names and _is_table(inputs):
             return self.encoder.rows([self.typed(cast(Table, inputs))], counts)
         return self.encoder.transform(inputs, notes)
