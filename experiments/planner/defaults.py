@@ -78,6 +78,9 @@ def default():
 def budgets(*budgets, kinds=()):
     names = [name for name, job in JOBS.items() if job.kind in kinds or not kinds]
     for seed, name, bits in itertools.product(SEEDS, names, budgets):
+        # A warm start's weights alone take 32 bits for each client.
+        if JOBS[name].before and bits == BUDGETS[0]:
+            continue
         parameters = stored()[name, "default", seed]["parameters"]
         yield name, f"{bits} bits", seed, {"budget-mb": round(bits * parameters / 8e6, 6)}
 
@@ -92,8 +95,8 @@ PARTS = {
     "default": default,
     "rates": rates,
     "budgets": lambda: budgets(*BUDGETS[:2]),
-    # These overfit soonest.
-    "ample": lambda: budgets(BUDGETS[2], kinds=("rare classes",)),
+    # These overfit soonest, or have no run at the smallest budget.
+    "ample": lambda: budgets(BUDGETS[2], kinds=("rare classes", "warm starts")),
     "released": released,
 }
 
