@@ -63,6 +63,9 @@ OPTIONS = {
     "baselines": [True],
     "precision": ["bfloat16"],
     "quorum": [0.2],
+    "keep-best": [True],
+    "pilot": [True],
+    "patience": [1],
 }
 TIMING = [
     {},

@@ -15,7 +15,7 @@ _EARLIER_AUTO_KEYS = (
     *("plan-scope", "plan-goal", "weight-decay", "clip-gradient", "learning-rate", "batch-size"),
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
-    *("eval-every", "eval-clients", "patience", "pilot"),
+    *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
 )
 # Every summary, checkpoint, design point and full Flower app of those releases has these.
 _ALWAYS_STORED = {

@@ -11,29 +11,39 @@ from fedmoo_app.records.run_folder import OWN_MODELS, summary_in
 from fedmoo_app.runs.arrays import NAME as ARRAYS
 from fedmoo_app.settings import Settings
 
-_OF_THE_MODEL = ("task", "model", "input-kind", "positive-class")
+_OF_THE_MODEL = {"task", "model", "input-kind", "positive-class"}
 # A new file has its own sheets and encoding, and may have another header.
-_OF_THE_FILES = (
+_OF_THE_FILES = {
     *("label-column", "text-column", "image-column", "subject-column", "columns", "label-map"),
     *("keep-columns", "drop-columns", "category-columns", "missing", "missing-values"),
-    *("decimal-mark", "partition"),
-)
+    "decimal-mark",
+}
+_OF_THE_LABEL = {"task", "positive-class", "label-map", "keep-columns", "drop-columns"}
 
 
 def with_inherited_keys(settings: Settings) -> Settings:
     """Keys that the user has set are kept. A folder never makes a run import code."""
     earlier = _earlier_config(settings) if settings.init_from else {}
-    names = list(_OF_THE_MODEL)
-    if ARRAYS not in (settings.dataset, earlier.get("dataset")):
-        names += _OF_THE_FILES
-        names += [] if "partition" in settings.chosen_keys else ["num-partitions"]
     keys, inherited = settings.declared, Config()
-    for name in earlier.keys() & set(names) - settings.chosen_keys:
+    for name in earlier.keys() & _still_apt(settings, earlier) - settings.chosen_keys:
         value = earlier[name]
         is_code = keys[name].names_code and ":" in str(value) and not ModelName.parse(str(value))
         if value != keys[name].default and not is_code:
             inherited[name] = value
     return settings.updated(inherited)
+
+
+def _still_apt(settings: Settings, earlier: Config) -> set[str]:
+    """The keys whose meaning the user's own keys have not changed."""
+    now, names = settings.as_config(), set(_OF_THE_MODEL)
+    changed = {key for key in settings.chosen_keys & earlier.keys() if now[key] != earlier[key]}
+    if ARRAYS not in (settings.dataset, earlier.get("dataset")):
+        names |= _OF_THE_FILES
+        clients = int(earlier.get("num-partitions", 0))
+        has_room = all((count or 0) <= clients for count in settings.fixed_counts)
+        if has_room and not changed & {"partition", "num-partitions"}:
+            names |= {"partition", "num-partitions"}
+    return names - _OF_THE_LABEL if changed & {"label-column", "task"} else names
 
 
 def _earlier_config(settings: Settings) -> Config:

@@ -64,6 +64,10 @@ def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
         rounds = planned.get("num-server-rounds", settings.num_server_rounds)
         growth = max(1, rounds / then["num-server-rounds"])
         planned["pace-mb"] = round(growth * then["pace-mb"], 6)
+    is_of_counts = saved.counts.plan and saved.counts.plan.scope == "counts"
+    if is_of_counts and settings.scope == "all" and "plan-scope" not in settings.chosen_keys:
+        # Earlier releases planned only the counts by default.
+        planned["plan-scope"] = "counts"
     return as_it_began(settings).updated(planned)
 
 

@@ -72,7 +72,8 @@ def _plan(
 ) -> BaselinePlan:
     rounds = min(server.schedule.num_server_rounds, _MOST_EXTRA * server.rounds)
     digest = digest_of(server.model.initial_weights)
-    return BaselinePlan(rounds, dict(steps), math.ceil(rounds * stretch), aggregator, digest)
+    span, factor = math.ceil(rounds * stretch), server.model.local.factor
+    return BaselinePlan(rounds, dict(steps), span, aggregator, digest, factor)
 
 
 def _spare_bytes(server: Server, clients: list[int], start: Vector) -> float:

@@ -165,8 +165,9 @@ class Budget:
             self._steer(self.pace, self.pace.bounded(Lengths(0, 0)), progress)
         if self._ledger.is_limited:
             download = self._downlink.download(progress.weights, 1)
-            needed = self._costs.least(self._demand(0), self._longest(download, progress))
             # A warm start is validated before the first round.
+            longest = self._longest(download, progress, validations=2)
+            needed = self._costs.least(self._demand(0), longest)
             nbytes = self._bytes_to_finish(download, progress, True, validations=2)
             needed = needed._replace(nbytes=nbytes)
             self._ledger.require(needed, "one round and the final evaluation")
@@ -220,10 +221,11 @@ class Budget:
             return final
         return final + count * (final - self._downlink.starts_owed(self._scorers))
 
-    def _longest(self, download: Download, progress: Progress) -> Traffic:
+    def _longest(self, download: Download, progress: Progress, validations: int = 1) -> Traffic:
         """The most bytes that any one client moves."""
         owed = self._downlink.starts_owed(self._scorers)
-        mean = self._outside_the_rounds(progress, self._final_bytes(progress, False) - owed)
+        final = self._final_bytes(progress, False, validations)
+        mean = self._outside_the_rounds(progress, final - owed)
         return replace(
             mean,
             download=download.most_bytes(self._selector.pool, 1, False),

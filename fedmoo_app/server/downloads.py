@@ -102,6 +102,9 @@ class Downlink:
     def note_step(self, before: Vector, after: Vector) -> None:
         pass
 
+    def restart(self, weights: Vector) -> None:
+        """Forget how the model has moved so far. It goes on from these weights."""
+
     def state(self) -> State:
         return {}
 
@@ -151,7 +154,7 @@ class DeltaDownlink(Downlink):
     def __init__(self, model: ServerModel, enrolment: Enrolment, step: StepSize) -> None:
         super().__init__(enrolment.update_path, enrolment.seed)
         self._model, self._clients, self._step = model, len(enrolment.roster), step
-        self._size = model.layout.parameters
+        self._size, self._first_step = model.layout.parameters, step.state()
         self.encoder = self._new_encoder()
         self.needs_delivery = not model.has_data
 
@@ -187,6 +190,10 @@ class DeltaDownlink(Downlink):
 
     def note_step(self, before: Vector, after: Vector) -> None:
         self.encoder.observe(before, after)
+
+    def restart(self, weights: Vector) -> None:
+        self._step.restore(self._first_step)
+        self.note_step(self._model.initial_weights, weights)
 
     def state(self) -> State:
         return self.encoder.state()

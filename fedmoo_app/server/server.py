@@ -204,7 +204,8 @@ class Server:
         self.stop_reason = ""
         if current.scored and all(stage.accepts(current.scored) for stage in self.stages):
             self.stop_reason = self._early_stop.verdict(current.scored, current.scorers_due)
-            self._keep_if_best(current)
+            scored, download = current.scored, current.traffic.download
+            self._keep_if_best(scored, current.scorers_due, download, scored.server_round)
         self._charge(current)
         self._final = None
         if current.scored and self.stop_reason:
@@ -284,14 +285,17 @@ class Server:
             stage.between_rounds(self, transport, is_last)
         self.health.is_trial = any(stage.is_trial for stage in self.stages)
 
-    def validate(self, transport: Transport, is_recorded: bool) -> tuple[Vector, Tally | None]:
+    def validate(
+        self, transport: Transport, is_recorded: bool, scorers: Clients | None = None
+    ) -> tuple[Vector, Tally | None]:
         """Have the scorers validate the model that would be saved now, and return it with their
         tally. There is none if too few answer, or if the budget cannot pay.
 
         If it `is_recorded`, the scores go to the latest round's line, and may stop the run.
         """
         progress = self._progress()
-        scorers = self._without_absentees(self.scorers, transport, or_busy=True)
+        scorers = self.scorers if scorers is None else scorers
+        scorers = self._without_absentees(scorers, transport, or_busy=True)
         if not (len(scorers) and (room := self._budget.room_to_validate(progress, scorers))):
             return progress.to_save, None
         self._frozen_downloads.pay_in_advance(self.ledger)
@@ -304,6 +308,8 @@ class Server:
             result.add_scores(each.reply)
         traffic.settle(self.ledger, {}, None)
         self._final = None
+        if is_recorded:
+            self._keep_if_best(result, len(scorers), download, self.rounds)
         if is_recorded and self.rounds and not self.stop_reason:
             self.stop_reason = self._early_stop.verdict(result, len(scorers))
             if self.stop_reason == "target":
@@ -314,6 +320,7 @@ class Server:
         """Go on from these weights, with clients that remember nothing."""
         self.weights = self._previous_weights = weights
         self.states.restore(ClientStates().state())
+        self._downlink.restart(weights)
         self._final = None
 
     def is_evaluated(self, server_round: int) -> bool:
@@ -337,13 +344,17 @@ class Server:
             self._score_centrally(scored)
         return scored
 
+    def conclude(self, transport: Transport) -> None:
+        """Settle `model_to_save` after the last round. A second call changes nothing."""
+        self.health.check_trained(self.rounds)
+        self.stop_reason, to_save = self.stop_reason or "rounds", self._to_save()
+        self._between_rounds(transport, is_last=True)
+        if self._to_save() is not to_save:
+            self._final = None
+
     def open_final(self, transport: Transport) -> Round:
         """The clients score the very model that is saved."""
-        self.health.check_trained(self.rounds)
-        to_save = self._to_save()
-        self._between_rounds(transport, is_last=True)
-        if self._to_save() is not to_save and self.stop_reason != "target":
-            self._final = None
+        self.conclude(transport)
         scorers = self._without_absentees(self.scorers, transport, or_busy=False)
         download = self._final_download()
         spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
@@ -371,7 +382,10 @@ class Server:
         for stage in reversed(self.stages):
             stage.close_final(final, result)
         if all(stage.accepts(result) for stage in self.stages):
-            self._keep_if_best(final)
+            saved = (each.saved_round for each in self.stages if each.saved_round is not None)
+            self._keep_if_best(
+                result, final.scorers_due, traffic.download, next(saved, self.rounds)
+            )
         traffic.settle(self.ledger, {}, None)
         result.failures = traffic.failures | result.failures
         if not result.scorers and not self.model.has_data:
@@ -401,15 +415,16 @@ class Server:
             score |= Work.TEST
         return Duties(Work.TRAIN | self.selector.signals, score, score | Work.TEST)
 
-    def _keep_if_best(self, current: Round) -> None:
-        scored = current.scored
-        tally = scored and validated(scored, current.scorers_due, self._rules.stops.quorum)
-        if not (scored and tally) or (self.best and self.best.loss < tally.loss):
+    def _keep_if_best(
+        self, scored: RoundResult, asked: int, download: Download, server_round: int
+    ) -> None:
+        tally = validated(scored, asked, self._rules.stops.quorum)
+        if not tally or (self.best and self.best.loss < tally.loss):
             return
-        kept = current.traffic.download.kept
+        kept = download.kept
         if all(stage.may_keep(kept) for stage in self.stages):
             ranks = tally.ranks if self.model.task.decision else b""
-            self.best = BestModel(scored.server_round, tally.loss, kept, ranks)
+            self.best = BestModel(server_round, tally.loss, kept, ranks)
 
     def _score_centrally(self, result: RoundResult) -> None:
         weights = self._centrally_scored = self.model_to_save

@@ -133,6 +133,11 @@ class ServerStage:
     def to_save(self, weights: Vector) -> Vector:
         return weights
 
+    @property
+    def saved_round(self) -> int | None:
+        """The round whose model `to_save` returns, if it may be an earlier one."""
+        return None
+
     def published(self, scores: dict[str, float]) -> dict[str, float]:
         """Of the scores on the server's own test set."""
         return scores

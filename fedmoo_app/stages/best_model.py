@@ -56,6 +56,8 @@ class KeepBest(Stage):
         # The latest round whose model was validated.
         self._validated = -1
         self._has_ended = False
+        # If so, the model that has met `target-accuracy` is saved, whichever is the best.
+        self._is_on_target = False
 
     @classmethod
     def build(cls, config: BestModelKeys, run: Run) -> Self | None:
@@ -82,10 +84,13 @@ class KeepBest(Stage):
         if is_due and self._validated < rounds and (self._best or not is_last):
             self._validated = rounds
             weights, tally = server.validate(transport, is_recorded=True)
-            is_best = tally and self._compare(self._standing(rounds, tally), weights)
-            if is_best and server.stop_reason == "plateau":
-                server.stop_reason = ""
-        self._has_ended = is_last and server.stop_reason != "target"
+            if tally:
+                new, start = self._standing(rounds, tally), self._start
+                if self._compare(new, weights) and server.stop_reason == "plateau":
+                    server.stop_reason = ""
+                is_worse = start is not None and new.main_score < start.main_score
+                self._is_on_target = server.stop_reason == "target" and not is_worse
+        self._has_ended = is_last and not self._is_on_target
 
     def to_save(self, weights: Vector) -> Vector:
         return self._weights if self._has_ended and self._weights is not None else weights
@@ -108,11 +113,8 @@ class KeepBest(Stage):
 
     def restore(self, state: State) -> None:
         self._start, self._best = (state[k] and _Standing(*state[k]) for k in ("start", "best"))
-        self._weights, self._validated, self._has_ended = (
-            state["weights"],
-            state["validated"],
-            False,
-        )
+        self._weights, self._validated = state["weights"], state["validated"]
+        self._has_ended = self._is_on_target = False
 
     def _standing(self, server_round: int, tally: Tally) -> _Standing:
         task = self._task

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.traffic import MOST_TRIALS
 from fedmoo_app.client.stage import ClientStage, Visit
@@ -73,6 +75,10 @@ class Pilot(Stage):
         # The current rate's power, the round after which its trial began, and the losses so far.
         self._power, self._began, self._losses = 0, 0, dict[int, float]()
         self._leader: Vector | None = None
+        # The latest trial's model, which a run ends with if no trial could be validated.
+        self._latest = run.model.initial_weights
+        # Those of the first trial. A site that joins later would make the losses incomparable.
+        self._scorers: list[int] = []
         self._has_diverged, self.is_trial = False, self._most_trials > 1
 
     @classmethod
@@ -88,27 +94,36 @@ class Pilot(Stage):
         return self.is_trial * (self._most_trials - len(self._losses))
 
     def between_rounds(self, server: Server, transport: Transport, is_last: bool) -> None:
-        is_over = server.rounds >= self._began + self._length or self._has_diverged
-        if not self.is_trial or server.rounds == self._began or not (is_over or is_last):
-            return
-        loss, weights = math.inf, server.weights
+        length = server.rounds - self._began
+        if self.is_trial and (is_last or length >= self._length or self._has_diverged):
+            # The budget may end a run between one trial and the next.
+            if length:
+                self._judge(server, transport)
+            self._move_on(server, is_last)
+        self.prepare(server.rounds + 1)
+
+    def _judge(self, server: Server, transport: Transport) -> None:
+        loss, self._latest = math.inf, server.weights
         if not self._has_diverged:
-            weights, tally = server.validate(transport, is_recorded=False)
+            self._scorers = self._scorers or server.scorers.tolist()
+            self._latest, tally = server.validate(transport, False, np.array(self._scorers))
             loss = tally.loss if tally else math.inf
         self._losses[self._power] = loss
         if self._winner() == self._power and loss < math.inf:
-            self._leader = weights
+            self._leader = self._latest
+
+    def _move_on(self, server: Server, is_last: bool) -> None:
+        """Start the next trial, or go on from the winner."""
         following = None if is_last else self._following()
         self.is_trial = following is not None
         self._power = self._winner() if following is None else following
         self._began, self._has_diverged = server.rounds, False
-        if is_last and self._leader is None:
-            return
         for part, state in self._fresh:
             part.restore(copy.deepcopy(state))
-        is_afresh = self.is_trial or self._leader is None
-        server.restart(self._model.initial_weights if is_afresh else self._leader)
-        self._leader = self._leader if self.is_trial else None
+        start = self._latest if is_last else self._model.initial_weights
+        server.restart(start if self.is_trial or self._leader is None else self._leader)
+        if not self.is_trial:
+            self._leader, self._latest = None, self._model.initial_weights
 
     def prepare(self, server_round: int) -> None:
         # Every trial has its own rate in full, wherever the schedule stands.
@@ -119,7 +134,9 @@ class Pilot(Stage):
         return [RateFactor(self._model.local.factor)]
 
     def record(self, result: RoundResult) -> RoundResult:
-        self._has_diverged = self.is_trial and NOT_FINITE in result.failures.values()
+        # If the round counts, an update that is not finite may be its client's fault alone.
+        is_lost = result.skipped and NOT_FINITE in result.failures.values()
+        self._has_diverged = self.is_trial and is_lost
         return result
 
     def summary_fields(self) -> dict[str, Any]:
@@ -136,6 +153,7 @@ class Pilot(Stage):
             "trial": [self._power, self._began, self._length, self._most_trials],
             "losses": [[power, _finite(loss)] for power, loss in self._losses.items()],
             "leader": self._leader,
+            "scorers": self._scorers,
             "has_diverged": self._has_diverged,
             "is_trial": self.is_trial,
         }
@@ -150,16 +168,19 @@ class Pilot(Stage):
             power: math.inf if loss is None else loss for power, loss in state["losses"]
         }
         self._leader, self._has_diverged = state["leader"], state["has_diverged"]
-        self.is_trial = state["is_trial"]
+        self.is_trial, self._scorers = state["is_trial"], state["scorers"]
 
     def _winner(self) -> int:
         """If every trial has diverged, it is the lowest rate."""
         return min(self._losses, key=lambda p: (_handicapped(self._losses[p], p), p))
 
     def _following(self) -> int | None:
-        """The winner's neighbour that has not been tried, if the race may go on."""
-        winner = self._winner()
-        neighbours = [winner + 1, winner - 1] if self._losses[winner] < math.inf else [winner - 1]
+        """A neighbour of the lowest loss or of the winner that has not been tried, if the race may
+        go on. Rates that are far too low differ by less than the handicap, and must still climb.
+        """
+        winner, lowest = self._winner(), min(self._losses, key=lambda p: (self._losses[p], p))
+        neighbours = [lowest + 1, winner + 1] if self._losses[winner] < math.inf else []
+        neighbours.append(winner - 1)
         untried = [power for power in neighbours if power not in self._losses]
         return untried[0] if untried and len(self._losses) < self._most_trials else None
 

@@ -63,7 +63,8 @@ def test_complexity_is_measured_only_for_a_plan(make_grid, on_grid, sites, monke
     monkeypatch.setattr(complexity, "dataset_complexity", measure)
     on_grid(make_grid(sites), CONFIG)
     assert measured == []
-    summary = on_grid(make_grid(sites), {**CONFIG, "n-ac": "auto", "n-sc": "auto"}).summary
+    auto = {"n-ac": "auto", "n-sc": "auto", "plan-scope": "counts"}
+    summary = on_grid(make_grid(sites), CONFIG | auto).summary
     assert len(measured) == 3 and summary["planned"] and summary["n_ac"] == 3
 
 

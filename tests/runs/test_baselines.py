@@ -66,9 +66,9 @@ def test_baselines_are_spared_overfitting(fit, data, monkeypatch):
 def test_few_local_steps_do_not_starve_the_pooled_model(fit, data, monkeypatch):
     steps, train = [], ClientModel.train_by_itself
 
-    def counted(self, backend, weights, client, number, count, state):
+    def counted(self, backend, weights, client, number, count, *others):
         steps.append(count)
-        return train(self, backend, weights, client, number, count, state)
+        return train(self, backend, weights, client, number, count, *others)
 
     monkeypatch.setattr(ClientModel, "train_by_itself", counted)
     fit(dataset=data, baselines=True, local_steps=2, batch_size=5, num_server_rounds=1)

@@ -17,6 +17,7 @@ from fedmoo_app.strategies.selectors.uniform import Uniform
 pytestmark = pytest.mark.slow
 
 PAIRS = {"partition": "labels:2,8/4,9/1,6/3,7/0,5", "num_partitions": 5, "device": "cpu"}
+PAIRS["plan_scope"] = "counts"
 
 
 class FirstClients(Uniform):
@@ -55,7 +56,7 @@ def test_a_budget_that_can_pay_for_every_class_does(keys, tmp_path):
         x, y = np.random.default_rng(0).normal(size=(400, 4, 8)), np.arange(400) % 10
         np.savez(tmp_path / "signals.npz", x=x, y=y)
         keys = keys | {"dataset": str(tmp_path / "signals.npz")}
-    job = job_of(**PAIRS | {"num_partitions": 20}, **keys)
+    job = job_of(**PAIRS | {"num_partitions": 20} | keys)
     assert classes_in_pool(job) == 10 and job.counts.n_ac < 20
     assert all(point.n_ac >= 5 for point in getattr(job.counts.plan, "front", ()))
 
@@ -65,7 +66,7 @@ def test_a_class_of_one_sample_is_enrolled_from_an_even_deal(tmp_path):
     y[:3] = 2, 3, 4
     x = rng.normal(size=(1200, 4)) + 3 * y[:, None]
     np.savez(tmp_path / "a.npz", x_train=x, y_train=y, x_test=x[3:99], y_test=y[3:99])
-    keys = {"num_partitions": 60, "validation_fraction": 0, "model": "mlp"}
+    keys = {"num_partitions": 60, "validation_fraction": 0, "model": "mlp", "plan_scope": "counts"}
     job = job_of(dataset=str(tmp_path / "a.npz"), **keys)
     assert classes_in_pool(job) == 5 and job.counts.n_ac < 60
 
@@ -82,7 +83,7 @@ def test_a_limit_that_leaves_classes_out_is_named_and_nothing_is_predicted(keys,
 
 
 def test_a_selector_that_enrols_by_its_own_rule_is_given_everyone():
-    keys = {"partition": "dirichlet:0.1", "num_partitions": 12}
+    keys = {"partition": "dirichlet:0.1", "num_partitions": 12, "plan_scope": "counts"}
     assert job_of(**keys, selector=f"{__name__}:FirstClients").counts.n_ac == 12
 
 

@@ -23,6 +23,8 @@ from fedmoo_app.surrogate.paper.points import read_points
 
 pytestmark = pytest.mark.slow
 
+COUNTS = {"plan-scope": "counts"}
+
 
 def blobs(samples=400):
     rng = np.random.default_rng(0)
@@ -35,7 +37,7 @@ def small(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "blobs.npz"
     x, y = blobs()
     np.savez(path, x_train=x[:300], y_train=y[:300], x_test=x[300:], y_test=y[300:])
-    return {"dataset": str(path), "model": "mlp", "num-partitions": 10, "device": "cpu"}
+    return COUNTS | {"dataset": str(path), "model": "mlp", "num-partitions": 10, "device": "cpu"}
 
 
 def counts_of(config, change=lambda federation: federation):
@@ -55,9 +57,10 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False).stdout
 
 
-def test_the_default_run_is_planned_and_accurate(tmp_path):
-    lines = []
-    summary = run_locally(parse_settings({"output-dir": str(tmp_path / "run")}), lines.append)
+@pytest.mark.parametrize("scope", ["auto", "counts"])
+def test_the_default_run_is_planned_and_accurate(tmp_path, scope):
+    lines, config = [], {"plan-scope": scope, "output-dir": str(tmp_path / "run")}
+    summary = run_locally(parse_settings(config), lines.append)
     chosen = summary["plan"]["chosen"]
     assert summary["planned"]
     assert (summary["n_ac"], summary["n_sc"]) == (chosen["n_ac"], chosen["n_sc"])
@@ -143,10 +146,11 @@ def test_flwr_run_sets_a_default_only_by_naming_it(small, make_grid, tmp_path, o
 def test_an_explicit_default_goal_is_another_design_point_only_where_it_matters():
     def ids(config):
         return {
-            point_id(parse_settings(config | goal)) for goal in ({}, {"plan-goal": "keep:0.99"})
+            point_id(parse_settings(COUNTS | config | goal))
+            for goal in ({}, {"plan-goal": "keep:0.99"})
         }
 
-    assert len(ids({"budget-mb": 9})) == 2
+    assert len(ids({"budget-mb": 9})) == len(ids({"plan-scope": "auto"})) == 2
     assert len(ids({})) == len(ids({"budget-mb": 9, "n-ac": 4, "n-sc": 2})) == 1
 
 
@@ -189,7 +193,7 @@ def test_limits_on_the_counts(small, changes, expected):
 
 
 def test_a_skewed_split_gets_a_real_plan_in_which_a_small_pool_keeps_less():
-    config = {"num-partitions": 40, "plan-goal": "keep:0.99"}
+    config = COUNTS | {"num-partitions": 40, "plan-goal": "keep:0.99"}
     even, skewed = (fedmoo_app.plan(config, partition=p) for p in ("iid", "dirichlet:0.1"))
     assert even["warnings"] == skewed["warnings"] == []
     assert (
@@ -202,7 +206,7 @@ def test_a_skewed_split_gets_a_real_plan_in_which_a_small_pool_keeps_less():
 def test_clients_of_their_own_are_all_enrolled_unless_there_is_a_budget():
     x, y = blobs()
     job = {"x": x, "y": y, "clients": np.arange(len(y)) // 40, "plan_goal": "keep:0.01"}
-    job["model"] = "mlp"
+    job |= {"model": "mlp", "plan_scope": "counts"}
     plan = fedmoo_app.plan(**job)
     assert (plan["chosen"]["n_ac"], plan["chosen"]["n_sc"], plan["warnings"]) == (10, 2, [])
     assert "Every client is enrolled" in plan["notes"][0]
@@ -220,7 +224,9 @@ def test_every_input_outside_the_evidence_is_named_in_one_warning(small, regress
 
 
 def test_outside_the_evidence_a_plan_is_less_sure_and_more_cautious():
-    usual, odd = (fedmoo_app.plan(num_partitions=60, model=m) for m in ("mlp", "user_code:normed"))
+    usual, odd = (
+        fedmoo_app.plan(COUNTS, num_partitions=60, model=m) for m in ("mlp", "user_code:normed")
+    )
     assert "measured runs do not cover model=user_code:normed." in odd["warnings"][0]
     assert odd["chosen"]["accuracy_kept"] >= 0.995 > usual["chosen"]["accuracy_kept"] >= 0.99
     assert np.ptp(odd["chosen"]["accuracy_interval"]) > np.ptp(usual["chosen"]["accuracy_interval"])
@@ -245,8 +251,6 @@ def test_sites_without_scores(small):
     counts, log = counts_of(small, as_sites([None] * 10))
     assert counts.n_ac == 10
     assert "measured runs do not cover sites that gave no scores." in log
-    with pytest.raises(SettingError, match=r"^pilot=true: .*real sites"):
-        counts_of(small | {"pilot": True}, as_sites([]))
 
 
 @pytest.mark.parametrize(
@@ -266,29 +270,13 @@ def test_a_bad_request(small, changes, message):
         fedmoo_app.plan(small, **changes)
 
 
-def test_a_pilot_learns_from_validation_samples_only(small, tmp_path):
-    x, y = blobs()
-    path = tmp_path / "wrong-test-labels.npz"
-    np.savez(path, x_train=x[:300], y_train=y[:300], x_test=x[300:], y_test=(y[300:] + 1) % 4)
-    config = {**small, "pilot": True, "num-server-rounds": 200}
-    plan = fedmoo_app.plan(config)
-    assert plan["pilot"] == fedmoo_app.plan(config, dataset=path)["pilot"]
-    assert plan["calibrated"]
-    assert plan["pilot"]["cost_percent"] < 5
-    assert plan["pilot"]["observations"][0]["accuracy"] > 0.8
-    stuck = fedmoo_app.plan(config, learning_rate=1e-6)
-    assert stuck["chosen"]["predicted_accuracy"] < plan["chosen"]["predicted_accuracy"]
-    assert "The pilot hardly learnt" in " ".join(stuck["warnings"])
-    assert "The pilot hardly learnt" not in " ".join(plan["warnings"])
-
-
 def test_arrays_with_gaps_in_their_labels_plan_as_a_file_does(tmp_path):
     x, y = blobs()
     np.savez(tmp_path / "same.npz", x_train=x, y_train=y)
-    from_file = fedmoo_app.plan(dataset=tmp_path / "same.npz", model="mlp")
+    from_file = fedmoo_app.plan(COUNTS, dataset=tmp_path / "same.npz", model="mlp")
     for point in from_file["front"]:
         del point["settings"]["dataset"]
-    assert fedmoo_app.plan(x=x, y=10 * y + 3, model="mlp")["front"] == from_file["front"]
+    assert fedmoo_app.plan(COUNTS, x=x, y=10 * y + 3, model="mlp")["front"] == from_file["front"]
 
 
 def test_the_plan_command(small):
@@ -360,6 +348,7 @@ def test_a_safe_plan_leaves_room_for_a_start_that_must_travel(fit, downlink):
     first = fit(num_server_rounds=1)
     given = {"codec": "lattice", "downlink_codec": "lattice", "init_from": first["folder"]}
     given |= {"n_ac": "auto", "n_sc": "auto", "num_partitions": 20, "downlink": downlink}
+    given["plan_scope"] = "counts"
     budget = 15 * 4 * first["parameters"]
     summary = fit(**given, num_server_rounds=4, budget_mb=budget / 1e6)
     assert summary["rounds"] == 4 and 0.5 * budget < summary["cost"]["total_bytes"] <= budget
@@ -386,6 +375,6 @@ def test_a_private_plan_needs_no_label_counts(small):
         roster = replace(roster, label_counts=0 * roster.label_counts, unnamed=tuple(roster.sizes))
         return as_sites([None] * 10)(replace(federation, roster=roster))
 
-    config = small | {"privacy": "client", "epsilon": 4}
+    config = small | {"privacy": "client", "epsilon": 4, "plan-scope": "auto"}
     disclosed, _ = counts_of(config, as_sites([None] * 10))
     assert counts_of(config, undisclosed)[0] == disclosed

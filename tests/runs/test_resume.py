@@ -163,7 +163,7 @@ def test_records_past_the_checkpoint_are_cut(tmp_path, unbroken):
 
 
 def test_planned_counts_are_reused(tmp_path, monkeypatch):
-    auto = {"n-ac": "auto", "n-sc": "auto"}
+    auto = {"n-ac": "auto", "n-sc": "auto", "plan-scope": "counts"}
     first = run(tmp_path, auto, num_server_rounds=2)
     monkeypatch.delattr(job, "choose_counts")
     summary = run(tmp_path, auto, resume=True)

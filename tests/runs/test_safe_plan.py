@@ -7,6 +7,7 @@ pytestmark = pytest.mark.slow
 
 X = np.random.default_rng(0).normal(size=(600, 2, 9))
 JOB = {"x": X, "y": X[:, 0] > 0, "task": "multilabel", "input_kind": "table", "num_partitions": 30}
+JOB["plan_scope"] = "counts"
 AUTO = {"n_ac": "auto", "n_sc": "auto"}
 REGRESSION = {"task": "regression", "y": X[:, 0, 0]}
 
@@ -23,11 +24,10 @@ REGRESSION = {"task": "regression", "y": X[:, 0, 0]}
     ],
 )
 def test_regression_signals_and_lazy_data_get_a_prediction_for_everyone(changes, metric):
-    plan = fedmoo_app.plan(pilot=True, **JOB | changes)
+    plan = fedmoo_app.plan(**JOB | changes)
     chosen = plan["chosen"]
     assert (plan["format"], plan["metric"], chosen["n_ac"]) == (3, metric, 30)
     assert chosen["accuracy_interval"][0] < chosen["predicted_accuracy"] < 1
-    assert "No pilot" in plan["notes"][0]
 
 
 def test_a_regression_whose_budget_is_too_small_for_its_rounds_ends_early(fit):
@@ -41,10 +41,10 @@ def test_a_regression_whose_budget_is_too_small_for_its_rounds_ends_early(fit):
     [({}, "task=multilabel"), (REGRESSION | {"regressor": "linear"}, "task=regression")],
 )
 def test_it_says_so_and_predicts_nothing(changes, novelty):
-    plan = fedmoo_app.plan(pilot=True, **JOB | changes)
+    plan = fedmoo_app.plan(**JOB | changes)
     chosen, (warning,) = plan["chosen"], plan["warnings"]
     assert (chosen["n_ac"], chosen["n_sc"], chosen["predicted_accuracy"]) == (30, 10, None)
-    assert "no evidence" in warning and novelty in warning and "No pilot" in plan["notes"][0]
+    assert "no evidence" in warning and novelty in warning
 
 
 @pytest.mark.parametrize("downlink", ["broadcast", "selected"])

@@ -14,6 +14,7 @@ import fedmoo_app
 from fedmoo_app import SettingError, server_app
 from fedmoo_app.cli.main import app
 from fedmoo_app.launch.local_sites import split_into_sites
+from fedmoo_app.runs.planning import question
 from fedmoo_app.runs.sweeps.design_point import point_id, train_point
 from fedmoo_app.settings import DEFAULTS, parse_settings
 
@@ -143,7 +144,7 @@ def test_money_and_time_bind_too(key, field, limit, seed):
         fedmoo_app.plan(config, plan_scope="counts")
 
 
-@pytest.mark.parametrize("clash", [{"pilot": True}, {"regressor": "svm"}, {"surrogate": "a.json"}])
+@pytest.mark.parametrize("clash", [{"regressor": "svm"}, {"surrogate": "a.json"}])
 def test_the_keys_of_a_counts_plan_are_refused(clash):
     with pytest.raises(SettingError, match=f"^{next(iter(clash))}=.*is for plan-scope=counts"):
         fedmoo_app.plan(DIGITS | clash)
@@ -160,20 +161,21 @@ def test_a_budgeted_counts_plan_and_its_refusal_say_what_all_would_reach():
         reach = fedmoo_app.plan(plan_scope="all", budget_mb=budget)["chosen"]["predicted_accuracy"]
         return f"With plan-scope=all, a run is predicted to reach accuracy {reach:.3f}"
 
-    assert sentence(40) in fedmoo_app.plan(budget_mb=40)["notes"][-1]
+    assert sentence(40) in fedmoo_app.plan(plan_scope="counts", budget_mb=40)["notes"][-1]
     with pytest.raises(SettingError, match="smallest possible budget") as refusal:
-        fedmoo_app.plan(budget_mb=0.5)
+        fedmoo_app.plan(plan_scope="counts", budget_mb=0.5)
     assert sentence(0.5) in str(refusal.value)
 
 
 def test_a_budgeted_counts_plan_paces_its_lattice():
     config = {"codec": "lattice", "downlink-codec": "lattice", "num-server-rounds": 20}
-    summary = run(config, budget_mb=0.7)
+    summary = run(config, budget_mb=0.7, plan_scope="counts")
     assert summary["rounds"] == 20 and 0.85 * 0.7e6 < summary["cost"]["total_bytes"] <= 0.7e6
     assert run(summary["plan"]["chosen"]["settings"])["test"] == summary["test"]
 
 
-def test_under_flwr_run_a_default_is_not_set(planned, make_grid, tmp_path):
+def test_under_flwr_run_a_default_is_not_set(planned, make_grid, tmp_path, monkeypatch):
+    monkeypatch.setitem(question._ROUND_SECONDS, "flower", question._ROUND_SECONDS["local"])
     declared = DIGITS | {"aggregator": "mean", "codec": "float32", "output-dir": str(tmp_path)}
     server_app.app(make_grid(2), Context(1, 0, {}, RecordDict(), declared))
     summary = json.loads((tmp_path / "summary.json").read_text())
@@ -281,9 +283,11 @@ def whole(name, folder):
 def test_each_kind_of_job_is_planned_alike_on_nodes_and_across_a_resume(
     make_grid, on_grid, monkeypatch, tmp_path, name
 ):
+    # A plan counts the time of a round, which differs between the engines.
+    monkeypatch.setitem(question._ROUND_SECONDS, "flower", question._ROUND_SECONDS["local"])
     config = whole(name, tmp_path)
     unbroken = run(config)
-    is_predicted = name in ("regression", "signal", "lazy", "half", "timm head", "hf head")
+    is_predicted = name not in ("multilabel", "own task", "tokens", "hf lora")
     assert (unbroken["plan"]["chosen"]["predicted_accuracy"] is not None) == is_predicted
     if not is_predicted:
         assert unbroken["config"]["learning-rate"] == DEFAULTS["learning-rate"]
@@ -314,6 +318,7 @@ def test_a_sweeps_point_keeps_what_was_planned(planned):
     assert point.id != point_id(parse_settings(DIGITS | {"aggregator": "mean"}))
 
 
-def test_a_counts_plan_does_not_recommend_a_scope_that_would_be_refused():
-    notes = fedmoo_app.plan(correction="scaffold", budget_mb=90)["notes"]
-    assert not any("plan-scope=all" in note for note in notes)
+def test_scaffold_is_planned_without_the_lattice():
+    summary = run(DIGITS, correction="scaffold", budget_mb=3, compute_limit=0.02)
+    assert summary["config"]["codec"] == summary["config"]["downlink-codec"] == "float32"
+    assert summary["stop_reason"] == "rounds" and summary["cost"]["total_bytes"] <= 3e6

@@ -53,7 +53,7 @@ def test_they_work_on_nodes_and_under_a_plan(make_grid, on_grid, small):
         on_grid(make_grid(2), config).summary["weights_sha256"]
         == fedmoo_app.run(config)["weights_sha256"]
     )
-    planned = fedmoo_app.run(config | {"n-ac": "auto", "n-sc": "auto"})
+    planned = fedmoo_app.run(config | {"n-ac": "auto", "n-sc": "auto", "plan-scope": "counts"})
     assert any("aggregator=own_methods:Median" in each for each in planned["plan"]["warnings"])
 
 

@@ -32,30 +32,39 @@ def stripes(shape, count=600):
 
 @pytest.mark.parametrize("shape", [(40, 2), (16, 50, 3), (10, 5, 5, 1)])
 def test_convolutions_see_what_a_linear_probe_cannot(shape):
-    found = measure_learnability(*stripes(shape), True, "convolved")
+    found = measure_learnability(*stripes(shape), "accuracy", "convolved")
     assert found.errors[-1] < 0.1 < 0.7 < found.linear_error
 
 
 def test_noise_is_as_good_as_a_constant_guess_and_a_curve_falls():
     x = RNG.normal(size=(1600, 30))
-    noise = measure_learnability(shrunk(x), RNG.normal(size=1600), False, "dense")
+    noise = measure_learnability(shrunk(x), RNG.normal(size=1600), "r2", "dense")
     assert noise.errors[-1] == pytest.approx(1, abs=0.02)
-    few, some, many = measure_learnability(shrunk(x), x[:, :8].argmax(1), True, "none").errors
+    few, some, many = measure_learnability(shrunk(x), x[:, :8].argmax(1), "accuracy", "none").errors
     assert few > some > many
 
 
 def test_curvature_is_a_patchs_size_for_flat_images_and_1_for_noise():
     y, flat = np.arange(400) % 2, RNG.choice([-1.0, 1.0], (400, 1, 1, 1)) * np.ones((9, 9, 3))
-    assert measure_learnability(shrunk(flat), y, True, "convolved").curvature == 75
+    assert measure_learnability(shrunk(flat), y, "accuracy", "convolved").curvature == 75
     noise = shrunk(RNG.normal(size=(400, 30, 30, 1)))
-    assert measure_learnability(noise, y, True, "convolved").curvature == pytest.approx(1, abs=0.1)
+    assert measure_learnability(noise, y, "accuracy", "convolved").curvature == pytest.approx(
+        1, abs=0.1
+    )
+
+
+def test_a_rare_class_is_judged_by_how_well_it_is_ranked():
+    y = (np.arange(1000) % 20 == 0) * 1
+    x = shrunk(np.random.default_rng(1).normal(size=(1000, 4)) + 0.6 * y[:, None])
+    by_accuracy, by_rank = (measure_learnability(x, y, m, "none") for m in ("accuracy", "auc"))
+    assert by_rank.is_ranked and by_rank.errors[-1] < 0.6 < 0.9 < by_accuracy.errors[-1]
 
 
 def test_too_little_gives_no_score():
     x = shrunk(RNG.normal(size=(40, 3)))
-    assert measure_learnability(x, np.zeros(40, int), True, "dense") is None
-    assert measure_learnability(x[:9], np.arange(9) % 2, True, "dense") is None
-    assert measure_learnability(0 * x, np.arange(40) % 2, True, "dense").errors[-1] >= 1
+    assert measure_learnability(x, np.zeros(40, int), "accuracy", "dense") is None
+    assert measure_learnability(x[:9], np.arange(9) % 2, "accuracy", "dense") is None
+    assert measure_learnability(0 * x, np.arange(40) % 2, "accuracy", "dense").errors[-1] >= 1
 
 
 def test_skew_is_0_for_an_even_deal_however_small_the_clients_and_1_for_one_class_each():
@@ -72,7 +81,7 @@ def test_sites_scores_pool_by_their_samples_and_impossible_ones_are_left_out():
         return errors | {"probe_samples": samples, "curvature": 9}
 
     bad = [None, {"csg": 1}, scores(100, -1), scores(0, 0.1), scores(100, float("nan"))]
-    assert pooled_learnability(bad) is None
+    assert pooled_learnability(bad, False) is None
     one = Learnability(samples=300, errors=(0.2, 0.2, 0.2), linear_error=0.2, curvature=9)
-    assert pooled_learnability([*bad, scores(300, 0.2)]) == one
-    assert 0.2 < pooled_learnability([scores(300, 0.2), scores(30, 0.8)]).errors[0] < 0.25
+    assert pooled_learnability([*bad, scores(300, 0.2)], False) == one
+    assert 0.2 < pooled_learnability([scores(300, 0.2), scores(30, 0.8)], False).errors[0] < 0.25

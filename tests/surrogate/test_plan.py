@@ -142,7 +142,7 @@ def test_an_impossible_budget_names_one_that_works(ask, smooth, planned):
 @pytest.mark.parametrize(
     ("changes", "key"),
     [
-        ({"num_partitions": 1}, "num-partitions"),
+        ({"num_partitions": 1, "plan_scope": "counts"}, "num-partitions"),
         ({"n_ac": 21}, "n-ac"),
         ({"n_ac": 5, "n_sc": 6}, "n-sc"),
         ({"plan_goal": "keep:99"}, "plan-goal"),

@@ -43,13 +43,15 @@ def test_a_new_predictor_gets_every_goal(questions, scope):
     front, best = plan.front, plan.front[-1].predicted_accuracy
     assert plan.warnings == ("It is made up.",) and front[-1].megabytes <= 60
     assert plan.chosen == next(point for point in front if point.accuracy_kept >= 0.97) != front[0]
-    assert plan.diminishing_returns == next(
-        p for p in front if 1.001 * p.predicted_accuracy >= best
-    )
+    enough = next(point for point in front if 1.001 * point.predicted_accuracy >= best)
+    if scope == "counts":
+        assert plan.diminishing_returns == enough
+    else:
+        assert front[0].megabytes < plan.diminishing_returns.megabytes <= enough.megabytes
     assert plan.trade_off == min(
         front, key=lambda point: point.cost_percent**2 + (100 * point.predicted_loss) ** 2
     )
-    assert plan.chosen.settings.keys() <= PLANNABLE - question.fixed
+    assert plan.chosen.settings.keys() <= PLANNABLE - question.fixed | question.presets.keys()
 
 
 def test_a_plan_of_the_counts_is_a_question_with_the_other_keys_fixed(questions):

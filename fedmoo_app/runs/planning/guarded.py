@@ -91,7 +91,7 @@ class GuardedRule(Rule):
 def _traffic_keys(setup: Setup) -> Config:
     settings = setup.settings
     keys: Config = {"downlink": "selected"}
-    if not (settings.patience or settings.target_accuracy):
+    if not (settings.patience or settings.target_accuracy or settings.keep_best):
         keys["eval-every"] = 0
     if settings.has_budget:
         # Under privacy, an update's length must not steer the run.

@@ -132,6 +132,8 @@ def _planned(setup: Setup, engine: Engine) -> tuple[Plan | SafePlan, Counts]:
     else:
         # With its counts set, the run's config would otherwise read as a plan of the counts.
         own["plan-scope"] = "all"
+        # Left to `auto`, a run from the stored config might take up what this plan declined.
+        own = dict.fromkeys(sorted({"keep-best", "pilot"} - settings.chosen_keys), False) | own
     return found, Counts(n_ac=chosen.n_ac, n_sc=chosen.n_sc, plan=found, settings=own)
 
 

@@ -27,7 +27,7 @@ def plan_table(plan: Plan | SafePlan) -> str:
 def _training(planned: Config) -> str:
     steps, epochs = (int(planned.get(key, 0)) for key in ("local-steps", "local-epochs"))
     length = counted(steps, "step") if steps else counted(epochs, "epoch") if epochs else ""
-    rate = "pilot" not in planned and planned.get("learning-rate")
+    rate = not planned.get("pilot") and planned.get("learning-rate")
     parts = [
         length and f"for {length}",
         "batch-size" in planned and f"on batches of {planned['batch-size']}",

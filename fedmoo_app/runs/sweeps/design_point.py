@@ -19,7 +19,6 @@ from fedmoo_app.records.results import Scores
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.records.stored_config import AUTO_KEYS, CHOSEN_GOAL_OF_AC60215
 from fedmoo_app.runs.baselines import train_baselines
-from fedmoo_app.runs.clashes import is_guarded
 from fedmoo_app.runs.diagnostics.closing import closing_warnings
 from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.runs.inherited_keys import with_inherited_keys
@@ -46,14 +45,16 @@ _ONLY_AT_THE_END = {"auc", "average_precision", "balanced_accuracy", "sensitivit
 
 def point_settings(settings: Settings) -> Config:
     """Without the keys that say where and how fast a point runs."""
-    kept = {*_ALWAYS_IN_POINTS, *[AUTO_KEYS] * _chose_default_goal(settings)}
+    # Without `auto-keys`, a whole run's chosen goal would read as `auto`, which is another.
+    has_goal = settings.scope == "all" and settings.goal == DEFAULTS["plan-goal"]
+    kept = {*_ALWAYS_IN_POINTS, *[AUTO_KEYS] * (has_goal or _chose_default_goal(settings))}
     keys, config = settings.declared, _with_scope(settings).as_config()
     return {k: value for k, value in config.items() if k in kept or not keys[k].local}
 
 
 def _with_scope(settings: Settings) -> Settings:
     """A stored point without a `plan-scope` of its own had only its counts planned."""
-    return settings if is_guarded(settings) else settings.replaced(plan_scope=settings.scope)
+    return settings if settings.privacy else settings.replaced(plan_scope=settings.scope)
 
 
 def point_id(settings: Settings) -> str:
