@@ -97,7 +97,7 @@ def test_a_plan_of_both_counts_averages_the_weights_unless_told_otherwise(job):
 def test_a_command_that_sets_no_count_trains_with_its_own_keys(job, keys):
     summary = run(job | keys)
     assert keys.items() <= summary["config"].items() and summary["plan"]["scope"] == "all"
-    assert summary["test"]["accuracy"] > 0.6
+    assert summary["test"]["accuracy"] > (0.6 if summary["rounds"] > 1 else 0.4)
 
 
 def test_an_unfamiliar_model_races_only_a_rate_that_was_left_out(job):

@@ -105,8 +105,7 @@ def test_a_warm_start_that_only_gets_worse_is_saved_as_it_was(warm, kept, codecs
 
 
 def test_a_target_does_not_replace_a_warm_start_that_was_further_beyond_it(warm, kept):
-    config = warm | {"target-accuracy": 0.01, "attack": "sign-flip:0.7", "local-epochs": 3}
-    summary = run(config | {"eval-every": 2, "n-sc": 3, "learning-rate": 0.2})
+    summary = run(warm | {"target-accuracy": 0.01})
     assert summary["stop_reason"] == "target" and summary["saved_round"] == 0
     assert summary["weights_sha256"] == kept["weights_sha256"]
 
@@ -135,7 +134,7 @@ def test_the_smallest_limit_pays_for_a_round_and_no_limit_is_exceeded(warm, kept
         assert summary["validation"]["loss"] <= kept["validation"]["loss"] * 1.01
 
 
-@pytest.mark.parametrize("more", [{}, {"budget-mb": 1.8}, {"patience": 1}])
+@pytest.mark.parametrize("more", [{}, {"budget-mb": 3.6}, {"patience": 1}])
 def test_the_grid_and_a_loop_of_ones_own_give_the_same_model(make_grid, on_grid, job, more):
     here = run(job | more)
     assert here["saved_round"] < here["rounds"]

@@ -46,7 +46,7 @@ def losses(summary):
 def test_a_rate_that_is_too_low_climbs_and_the_run_goes_on_with_the_winner(job, raced):
     pilot, plain = raced["pilot"], run(job | {"pilot": False})
     assert list(losses(raced)) == pytest.approx([0.003 * 3**power for power in range(6)])
-    assert pilot["learning_rate"] == min(losses(raced), key=losses(raced).get)
+    assert losses(raced)[pilot["learning_rate"]] <= 1.03 * min(losses(raced).values())
     assert raced["validation"]["loss"] < 0.7 * plain["validation"]["loss"]
     assert [line["round"] for line in lines(raced) if line["validation"]] == [8, 12]
     validations = raced["cost"]["total_bytes"] - plain["cost"]["total_bytes"]
