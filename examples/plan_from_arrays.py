@@ -5,7 +5,9 @@ from sklearn.datasets import load_digits
 import fedmoo_app
 
 digits = load_digits()
-plan = fedmoo_app.plan(x=digits.images, y=digits.target, num_partitions=40, budget_mb=60)
+plan = fedmoo_app.plan(
+    x=digits.images, y=digits.target, num_partitions=40, budget_mb=60, plan_scope="counts"
+)
 
 chosen = plan["chosen"]
 print(plan["reason"])

@@ -34,7 +34,7 @@ def train_alone(
         if is_cancelled():
             raise FedmooError("it was cancelled")
         trained, loss = model.train_by_itself(
-            backend, weights, client, number, plan.steps[client], state
+            backend, weights, client, number, plan.steps[client], state, plan.rate_factor
         )
         with np.errstate(all="ignore"):
             update = trained - weights

@@ -86,11 +86,14 @@ class ClientModel:
         number: int,
         steps: int,
         state: ClientState,
+        rate_factor: float,
     ) -> tuple[Vector, float]:
         """A baseline's round: the weights, valid until the backend is next used, and the loss."""
         reply, chain = Reply(client, client_state=state), self.local.personal_steps()
         own = self.assigner.assignment(backend.task, number, reply, chain, Penalties(), steps)
-        trained = self.trained(backend, self.start(backend, weights, number), [own], number)
+        start = self.start(backend, weights, number)
+        start = replace(start, rate=start.rate * rate_factor)
+        trained = self.trained(backend, start, [own], number)
         return trained[0], own.metrics["train_loss"]
 
     def validation_samples(self, client: int) -> int:

@@ -132,12 +132,18 @@ class FedMooStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self._session is None:
             return None, None
-        job, _ = self._session
+        job, transport = self._session
         if self._sent is None:
-            is_news = not self._finished and job.server.model_to_save is not job.server.weights
-            return _arrays(job) if is_news else None, None
+            if self._has_ended(job) and not self._finished:
+                with torch_threads(self.settings.threads):
+                    job.server.conclude(transport)
+            # A pilot may have gone back to an earlier trial's weights.
+            is_news = job.settings.pilot or job.server.model_to_save is not job.server.weights
+            return _arrays(job) if is_news and not self._finished else None, None
         with torch_threads(self.settings.threads):
             result = job.server.close_round(*self._answered(replies))
+            if self._has_ended(job):
+                job.server.conclude(transport)
         # Arrays that come back changed are trained on, so an average is only for the end.
         self._handed_out = _arrays(job, None if self._has_ended(job) else job.server.weights)
         return self._handed_out, _train_metrics(job.server.line(result))

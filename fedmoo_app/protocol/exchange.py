@@ -103,6 +103,8 @@ class BaselinePlan:
     span: int
     aggregator: str
     start_digest: str
+    # What a pilot has multiplied the learning rate by.
+    rate_factor: float = 1.0
 
 
 def digest_of(weights: Vector) -> str:

@@ -31,7 +31,8 @@ DESCRIPTION = "fedmoo"
 class BestRound(Record):
     """Of `model.best.safetensors`."""
 
-    round: PositiveInt
+    # 0 is the model that the run started from.
+    round: NonNegativeInt
     validation_loss: float
     threshold: float | None = None
     weights_sha256: str = ""

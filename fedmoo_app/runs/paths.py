@@ -51,6 +51,7 @@ def _with_first_revision(settings: Settings) -> Settings:
 
 def resolved_by_daemon(settings: Settings, log: Log) -> Settings:
     """`with_absolute_paths` in a ServerApp, whose directory is seldom the one its user expects."""
+    settings = with_inherited_keys(settings)
     why = (
         f"Flower's daemon resolves relative paths against {Path.cwd()}, where it was first "
         "started, not against the directory of this `flwr run`; give an absolute path"
