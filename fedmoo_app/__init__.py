@@ -20,6 +20,10 @@ _EXPORTS = {
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
     **dict.fromkeys(("Aggregator", "Contribution"), "fedmoo_app.strategies.aggregators.base"),
+    "CompressedGrid": "fedmoo_app.compression.grid",
+    "compression_mod": "fedmoo_app.compression.mod",
+    **dict.fromkeys(("ClientCodec", "ServerCodec"), "fedmoo_app.codecs.arrays.pair"),
+    "PayloadError": "fedmoo_app.codecs.arrays.payloads",
     "Codec": "fedmoo_app.codecs.base",
     "Correction": "fedmoo_app.strategies.corrections",
     "Training": "fedmoo_app.strategies.client_steps",
@@ -30,9 +34,11 @@ _EXPORTS = {
 }
 __all__ = [
     "Aggregator",
+    "ClientCodec",
     "Clients",
     "Codec",
     "Cohort",
+    "CompressedGrid",
     "Contribution",
     "Correction",
     "Demand",
@@ -40,22 +46,29 @@ __all__ = [
     "Enrolment",
     "FedMooStrategy",
     "FedmooError",
+    "PayloadError",
     "Probe",
     "SavedModel",
     "Schema",
     "Selector",
+    "ServerCodec",
     "SettingError",
     "State",
     "Task",
     "Training",
     "Vector",
+    "compression_mod",
     "load_model",
     "plan",
     "run",
 ]
 
 if TYPE_CHECKING:
+    from fedmoo_app.codecs.arrays.pair import ClientCodec, ServerCodec
+    from fedmoo_app.codecs.arrays.payloads import PayloadError
     from fedmoo_app.codecs.base import Codec
+    from fedmoo_app.compression.grid import CompressedGrid
+    from fedmoo_app.compression.mod import compression_mod
     from fedmoo_app.flower.strategy import FedMooStrategy
     from fedmoo_app.launch.api import run
     from fedmoo_app.protocol.arrays import Vector

@@ -6,7 +6,7 @@ mask as one symbol. Each block of 128 bits has its own density, which adapts to 
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -26,6 +26,8 @@ LIMIT = 1 << 22
 
 _THRESHOLDS = (1, *(size << shift for shift in range(21) for size in (2, 3)), LIMIT)
 _BLOCK_BYTES = 16
+# NumPy moves single items of this type much faster than rows of bytes.
+_BLOCK = np.dtype((np.void, _BLOCK_BYTES))
 # The density classes in 256ths. They are spaced as sin^2, which equalises the sampling noise.
 _DENSITIES = (0, 4, 17, 37, 64, 95, 128, 161, 192, 219, 239, 252, 256)
 _CLASSES = len(_DENSITIES)
@@ -113,7 +115,7 @@ def _write_mask(coder: Any, mask: Mask) -> None:
         counts = np.bincount(classes, minlength=_CLASSES)
         coder.encode(classes.astype(np.int32), _write_histogram(coder, counts, whole))
         order = np.argsort(classes, kind="stable")
-        symbols = blocks.reshape(whole, _BLOCK_BYTES).take(order, axis=0).astype(np.int32).ravel()
+        symbols = blocks.view(_BLOCK).take(order).view(np.uint8).astype(np.int32)
         for number, place in _by_class(counts):
             if _EMPTY < number < _FULL:
                 coder.encode(symbols[place], _byte_model(number))
@@ -133,7 +135,7 @@ def _read_mask(coder: Any, size: int) -> Mask:
         for number, place in _by_class(np.bincount(classes)):
             symbols[place] = _read_bytes(coder, number, place.stop - place.start)
         order = np.argsort(classes, kind="stable")
-        blocks.reshape(whole, _BLOCK_BYTES)[order] = symbols.reshape(whole, _BLOCK_BYTES)
+        blocks.view(_BLOCK).put(order, symbols.view(_BLOCK))
     if len(rest):
         rest[:] = _read_bytes(coder, coder.decode(_uniform(_CLASSES)), len(rest))
     return np.unpackbits(packed, count=size).view(bool)
@@ -159,19 +161,20 @@ def _write_histogram(coder: Any, counts: NDArray[np.intp], blocks: int) -> Any:
         return _uniform(_CLASSES)
     digits = np.frexp(counts)[1]
     coder.encode(digits, _uniform(blocks.bit_length() + 1))
-    return _class_model(digits)
+    return _class_model(tuple(digits.tolist()))
 
 
 def _read_histogram(coder: Any, blocks: int) -> Any:
     if blocks < _HISTOGRAM_FROM:
         return _uniform(_CLASSES)
-    return _class_model(coder.decode(_uniform(blocks.bit_length() + 1), _CLASSES))
+    return _class_model(tuple(coder.decode(_uniform(blocks.bit_length() + 1), _CLASSES).tolist()))
 
 
-def _class_model(digits: Integers) -> Any:
-    if not digits.any():
+@lru_cache(1024)
+def _class_model(digits: tuple[int, ...]) -> Any:
+    if not any(digits):
         raise ValueError("its histogram is empty")
-    return stream.model.Categorical(((1 << digits) >> 1).astype(float), perfect=False)
+    return stream.model.Categorical(np.array([1 << n >> 1 for n in digits], float), perfect=False)
 
 
 @cache

@@ -56,7 +56,7 @@ class _OnHost(Roundable):
         return root_mean_square(self._vector)
 
     def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
-        return _rounded(self._vector, step, rng)
+        return round_stochastically(self._vector, step, rng)
 
 
 class Lattice(Codec):
@@ -185,7 +185,9 @@ def root_mean_square(vector: Vector) -> float:
     return math.sqrt(sum(parts) / len(vector))
 
 
-def _rounded(vector: Vector, step: float, rng: np.random.Generator) -> Iterator[Integers]:
+def round_stochastically(
+    vector: Vector, step: float, rng: np.random.Generator
+) -> Iterator[Integers]:
     for place in chunk_slices(len(vector)):
         levels = vector[place] / np.float32(step)
         noise = rng.bit_generator.random_raw(-(-len(levels) // 4)).view(np.uint16)[: len(levels)]

@@ -1,0 +1,279 @@
+"""An upload: the change that a client made to a model, with unbiased stochastic rounding.
+
+The server adds the change to its exact model, and not to the rounded one that the client had, so
+the rounding of downloads stays out of the weights. Whatever the client left alone comes back bit
+for bit.
+"""
+
+import math
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedmoo_app.codecs.arrays.payloads import (
+    IntegerReader,
+    Section,
+    is_compressible,
+    read_forms,
+    write_forms,
+)
+from fedmoo_app.codecs.arrays.tensors import (
+    SMALLEST_MODEL,
+    STORAGE,
+    Floats,
+    Form,
+    Record,
+    Tensor,
+    rms,
+    sampled,
+    sum_of_squares,
+    unit_steps,
+)
+from fedmoo_app.codecs.entropy import Integers, chunk_slices
+from fedmoo_app.codecs.lattice import fineness, round_stochastically, usable_step
+
+# A step is at most this share of the tensor's scale, for a change and for a tensor coded whole.
+COARSEST_STEP, _COARSEST_WHOLE_STEP = 2**-2, 2**-4
+# Under a budget, a step beyond this share would put spikes into the weights. The change is then
+# scaled down instead, as by a lower learning rate.
+COARSEST_UNDER_BUDGET = 1.0
+# A record that is further than this share of its own size from every model is coded whole. It may
+# be a delta, a gradient or a model that was fitted afresh.
+_FAR = 0.7
+# How a tensor travels, unless it is a list of its step and whether it is a change.
+_UNCHANGED, _EXACT = 0, 1
+
+
+class Received(NamedTuple):
+    """A model as the client decoded it, and the names of the tensors that were rounded."""
+
+    record: Record
+    rounded: Collection[str]
+
+
+@dataclass
+class _Change:
+    """`tensor` minus `base`, or the tensor itself."""
+
+    tensor: Tensor
+    base: Tensor | None
+    scale: float
+    step: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.squares = self.largest = 0.0
+        for values in map(self.values, chunk_slices(self.tensor.size)):
+            self.squares += sum_of_squares(values)
+            self.largest = max(self.largest, float(values.max()), -float(values.min()))
+        self.sizes = np.abs(self.values(sampled(self.tensor.size)))
+
+    def values(self, part: slice) -> Floats:
+        values = self.tensor.values(part)
+        if self.base:
+            values = values - self.base.values(part)
+        return values.astype(np.float32, copy=False)
+
+    def steps(self, factor: float) -> tuple[float, float]:
+        """Return the step to round with, and the step to decode with."""
+        coarsest = COARSEST_UNDER_BUDGET * self.scale * fineness(self.tensor.size)
+        step, coarsest = (usable_step(x, self.largest) for x in (factor * self.step, coarsest))
+        may_shrink = self.base is not None and self.tensor.size >= SMALLEST_MODEL
+        return step if may_shrink else min(step, coarsest), min(step, coarsest)
+
+
+class Update:
+    """One record of a reply. The tensors in `exact` are never rounded.
+
+    Steps are `coarseness` times the change. If the change has a norm of at most `clip`, so has the
+    decoded change, since a privacy guarantee may rest on that bound.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        models: Mapping[str, Received],
+        exact: Collection[str],
+        coarseness: float,
+        clip: float,
+    ) -> None:
+        self._record = record
+        self._source, is_near = _closest(record, models)
+        model = models[self._source] if self._source is not None else Received({}, ())
+        self._known = {name: each.form for name, each in model.record.items()}
+        bases = _counterparts(record, model.record)
+        self._unchanged = {name for name, base in bases.items() if _is_same(record[name], base)}
+        bases = {
+            name: base
+            for name, base in bases.items()
+            if name not in {*self._unchanged, *exact} and _are_in_range(record[name], base)
+        }
+        self._is_bounded = clip > 0 and _distance(record, bases) <= 1.001 * clip
+        self._changes: dict[str, _Change] = {}
+        for name, base in bases.items():
+            tensor = record[name]
+            if self._is_bounded and name in model.rounded:
+                self._changes[name] = _Change(tensor, base, base.scale)
+            elif tensor.is_weights:
+                own, apart = rms(tensor.sample), rms(tensor.sample - base.sample)
+                if not (self._is_bounded or (is_near and own >= apart / 2)):
+                    self._changes[name] = _Change(tensor, None, _whole_scale(tensor, base, is_near))
+                elif not _is_newly_pruned(tensor, base):
+                    self._changes[name] = _Change(tensor, base, tensor.scale)
+        changes = list(self._changes.values())
+        sizes = [each.tensor.size for each in changes]
+        units = unit_steps([math.sqrt(c.squares / c.tensor.size) for c in changes], sizes)
+        for change, unit in zip(changes, units, strict=True):
+            share = COARSEST_STEP if change.base else _COARSEST_WHOLE_STEP
+            coarsest = share * change.scale * fineness(change.tensor.size)
+            change.step = min(coarseness * unit, coarsest)
+        self._exact = [
+            tensor.data
+            for name, tensor in record.items()
+            if name not in self._changes and name not in self._unchanged
+        ]
+
+    @property
+    def gains(self) -> bool:
+        """Whether the record is any shorter when it is coded."""
+        return bool(self._changes or self._unchanged) or is_compressible(self._exact)
+
+    def expected_bytes(self, factor: float) -> float:
+        bits = 0.0
+        for change in self._changes.values():
+            levels = change.sizes / np.float32(change.steps(factor)[0])
+            if mean := float(levels.mean()):
+                # This is the entropy of geometric magnitudes, and a sign for each that is not 0.
+                each = (1 + mean) * math.log2(1 + mean) - mean * math.log2(mean)
+                bits += change.tensor.size * (each + float(levels.clip(max=1).mean()))
+        return bits / 8 + sum(map(len, self._exact))
+
+    def section(self, factor: float) -> Section:
+        modes: dict[str, Any] = {
+            name: _UNCHANGED if name in self._unchanged else _EXACT for name in self._record
+        }
+        # The seed is the update itself, so runs repeat and clients round independently.
+        seed = [zlib.crc32(change.sizes.data) for change in self._changes.values()]
+        rng = np.random.default_rng(seed)
+
+        def integers() -> Iterator[Integers]:
+            for name, change in self._changes.items():
+                (step, decoded_step), squares = change.steps(factor), 0.0
+                step = _short(step)
+                for part in chunk_slices(change.tensor.size):
+                    for piece in round_stochastically(change.values(part), step, rng):
+                        squares += sum_of_squares(piece.astype(float)) if self._is_bounded else 0
+                        yield piece
+                if squares:
+                    decoded_step = min(decoded_step, math.sqrt(change.squares / squares))
+                modes[name] = [_short(decoded_step), int(change.base is not None)]
+
+        section = Section.of(None, self._exact, integers())
+        forms = write_forms({name: each.form for name, each in self._record.items()}, self._known)
+        return section._replace(header=[self._source, forms, list(modes.values())])
+
+
+def rebuild(section: Section, models: Mapping[str, Record]) -> dict[str, Tensor]:
+    """Decode an update against the exact `models` that the client was sent."""
+    source, entries, modes = section.header
+    model = {} if source is None else models[source]
+    forms = read_forms(entries, {name: each.form for name, each in model.items()})
+    listed = list(zip(forms.items(), modes, strict=True))
+    total = sum(model[name].size for (name, _), mode in listed if isinstance(mode, list))
+    exact, integers, record = section.exact_tensors(), IntegerReader(section, total), {}
+    for (name, form), mode in listed:
+        if mode == _EXACT:
+            record[name] = Tensor(form, next(exact))
+            if form.kind and len(record[name].data.view(STORAGE[form.kind])) != record[name].size:
+                raise ValueError(f"the array {name!r} has the wrong length")
+        elif not _corresponds(form, model[name].form):
+            raise ValueError(f"the array {name!r} does not match the model")
+        elif mode == _UNCHANGED:
+            record[name] = model[name].converted(form)
+        else:
+            record[name] = Tensor.of(form, _decoded(integers, model[name], *mode))
+    return record
+
+
+def coded_tensors(section: Section, record: Record) -> tuple[str | None, set[str]]:
+    """Return the model that an update refers to, and its tensors that did not travel exactly."""
+    source, _, modes = section.header
+    return source, {name for name, mode in zip(record, modes, strict=True) if mode != _EXACT}
+
+
+def _decoded(
+    integers: IntegerReader, base: Tensor, step: float, is_change: int
+) -> Iterator[tuple[slice, Floats]]:
+    if not 0 <= step < 1e30:
+        raise ValueError("a step is out of range")
+    for part, piece in integers.read(base.size):
+        # Subtracting a change of 0 keeps even the sign of a zero.
+        negated = (-piece if is_change else piece).astype(np.float32)
+        negated *= np.float32(step)
+        yield part, base.values(part) - negated if is_change else negated
+
+
+def _closest(record: Record, models: Mapping[str, Received]) -> tuple[str | None, bool]:
+    """Return the model that shares the most with `record`, and whether it is near enough."""
+    ranks = []
+    for source, model in models.items():
+        shared = own = apart = 0.0
+        for name, base in _counterparts(record, model.record).items():
+            tensor = record[name]
+            shared += tensor.size
+            if tensor.size and tensor.is_weights and base.is_in_range:
+                own += tensor.size * rms(tensor.sample) ** 2
+                apart += tensor.size * rms(tensor.sample - base.sample) ** 2
+        if shared:
+            ranks.append((-shared, apart, source, apart <= _FAR**2 * own))
+    return min(ranks)[2:] if ranks else (None, False)
+
+
+def _whole_scale(tensor: Tensor, base: Tensor, is_near: bool) -> float:
+    """A tensor that is far smaller than the model's is a delta, whose error counts against that."""
+    is_delta = not is_near and rms(tensor.sample) < rms(base.sample) / 4
+    return max(tensor.scale, 4 * base.scale * is_delta)
+
+
+def _counterparts(record: Record, model: Record) -> dict[str, Tensor]:
+    return {
+        name: model[name]
+        for name, tensor in record.items()
+        if name in model and _corresponds(tensor.form, model[name].form)
+    }
+
+
+def _corresponds(form: Form, other: Form) -> bool:
+    return form.shape == other.shape and bool(form.kind) == bool(other.kind)
+
+
+def _is_same(tensor: Tensor, base: Tensor) -> bool:
+    if tensor.form.kind != base.form.kind and not base.is_in_range:
+        return False
+    data = base.converted(tensor.form).data
+    return len(data) == len(tensor.data) and all(
+        np.array_equal(tensor.data[part], data[part]) for part in chunk_slices(len(data))
+    )
+
+
+def _are_in_range(tensor: Tensor, base: Tensor) -> bool:
+    return tensor.size > 0 and tensor.is_in_range and base.is_in_range
+
+
+def _is_newly_pruned(tensor: Tensor, base: Tensor) -> bool:
+    """A strategy may take zeros for a mask, and a rounded change would not restore them."""
+    return bool(((tensor.sample == 0) & (base.sample != 0)).mean() > 0.01)
+
+
+def _distance(record: Record, bases: Record) -> float:
+    return math.sqrt(sum(_Change(record[name], base, 0).squares for name, base in bases.items()))
+
+
+def _short(step: float) -> float:
+    """Round a step down to three digits, which keeps the header short."""
+    if not step:
+        return 0.0
+    power = math.floor(math.log10(step)) - 2
+    return float(f"{math.floor(step / 10.0**power)}e{power}")
