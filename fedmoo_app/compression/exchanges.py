@@ -198,13 +198,14 @@ class Exchanges:
             sharing = len(exchanges)
             if sharing == 1 and is_one_of_many:
                 sharing = max(1, len(nodes) - budget.awaited)
-            unsent = unsent * sharing // len(exchanges)
+            if not self._traffic.total_bytes:
+                unsent = unsent * sharing // len(exchanges)
             forecasts = [each.stored.forecast for each in exchanges[0].download.records.values()]
             newcomers = sum(not self._end.knows(node) for node in nodes)
             forecast = Forecast(*map(sum, zip(*forecasts, strict=True)))
             target, limit = budget.reply_bytes(newcomers, forecast, unsent, sharing)
             if limit < _LEAST_REPLY_BYTES:
-                refusal = self._run_out(budget, unsent)
+                refusal = self._run_out(budget, unsent, exchanges[0].was_resent)
         if refusal:
             for each in exchanges:
                 self._end.undo(each.node, each.download)
@@ -278,7 +279,7 @@ class Exchanges:
             self._budget.release(exchange.terms.limit, nbytes)
         exchange.is_open = False
 
-    def _run_out(self, budget: Budget, needed: int) -> str:
+    def _run_out(self, budget: Budget, needed: int, is_resend: bool) -> str:
         """Return the reason for refusing a batch."""
         total = f"budget_mb={budget.nbytes / 1e6:g}"
         if not self._traffic.total_bytes:
@@ -289,7 +290,9 @@ class Exchanges:
             # A legacy strategy would hide the exception.
             self._warn(total, reason)
             raise FedmooError(reason)
-        if budget.awaited:
+        if is_resend:
+            reason = f"The rest of {total} cannot pay for a restarted node's whole model."
+        elif budget.awaited:
             reason = f"The rest of {total} is reserved for replies that are still awaited."
         else:
             reason = self._refusal = (

@@ -36,7 +36,7 @@ class CompressedGrid(Grid):
         *,
         exact: Collection[str] = (),
     ) -> None:
-        if isinstance(grid, CompressedGrid) or not hasattr(grid, "push_messages"):
+        if isinstance(grid, CompressedGrid) or not hasattr(grid, "send_and_receive"):
             raise FedmooError("CompressedGrid takes the Grid that Flower passes to main, once.")
         budget.check(budget_mb, num_rounds)
         self._grid, self.traffic = grid, GridTraffic()

@@ -1,5 +1,8 @@
 """`ServerCodec` and `ClientCodec`, with nothing but bytes between them."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from wire_grid import distance, model, stepped
@@ -108,3 +111,8 @@ def test_no_sequence_of_scales_moves_and_sparsities_gives_wrong_weights(dtype):
                 assert np.linalg.norm(got.astype(float) - expected) <= 0.2 * size
             elif not np.isfinite(expected).all():
                 assert got.tobytes() == expected.tobytes()
+
+
+def test_the_example_fits_its_model_on_a_fraction_of_the_bytes():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_transport.py"))
+    assert names["error"] < 0.1 and names["sent"] < names["plain"] / 12

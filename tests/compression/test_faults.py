@@ -222,6 +222,19 @@ def test_a_loop_that_polls_gets_an_error_for_each_message_beyond_the_budget():
     assert len(replies) == 2 and all("budget_mb" in each.error.reason for each in replies.values())
 
 
+def test_a_restart_that_the_budget_cannot_pay_for_does_not_stop_the_other_nodes():
+    inner = WireGrid(client_app(), 2)
+    grid, weights = CompressedGrid(inner, 0.08, 12), model()
+    for number in range(12):
+        if number == 10:
+            inner.states[10] = RecordDict()
+        replies = exchange(grid, weights, [11] if number > 10 else None)
+        assert replies[11].has_content()
+        assert number != 10 or "whole model" in replies[10].error.reason
+        weights = averaged(replies)
+    assert sum(inner.requests + inner.replies) <= 80_000
+
+
 def test_a_budget_allows_several_messages_to_a_node_before_any_reply():
     grid = CompressedGrid(WireGrid(client_app(), 2), 0.5, 10)
     ids = [
