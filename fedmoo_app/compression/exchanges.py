@@ -156,13 +156,11 @@ class Exchanges:
         self, messages: Sequence[Message], nodes: Sequence[int]
     ) -> list[dict[str, Outgoing]]:
         """Round each distinct record of the batch once, and list those of each message."""
-        large = [
-            {} if self._refusal or _is_of_type(each, MessageType.QUERY) else each.content
-            for each in messages
-        ]
         groups: dict[Hashable, list[int]] = {}
-        for place, content in enumerate(large):
-            found = records.large_records(content) if content else {}
+        for place, message in enumerate(messages):
+            if self._refusal or _is_of_type(message, MessageType.QUERY):
+                continue
+            found = records.large_records(message.content)
             # Messages may share arrays without sharing their records.
             key = tuple(
                 (name, *((k, id(a.data), a.dtype, a.stype, *a.shape) for k, a in record.items()))
@@ -171,8 +169,8 @@ class Exchanges:
             groups.setdefault(key, []).append(place)
         newcomers = sum(not self._end.knows(node) for node in nodes)
         prepared: list[dict[str, Outgoing]] = [{} for _ in messages]
-        for key, places in groups.items():
-            found = records.large_records(messages[places[0]].content) if key else {}
+        for places in groups.values():
+            found = records.large_records(messages[places[0]].content)
             tensors = {name: records.tensors_of(record) for name, record in found.items()}
             models = records.models_among(tensors)
             clients = [messages[place].metadata.dst_node_id for place in places]
@@ -180,7 +178,7 @@ class Exchanges:
             for name, record in tensors.items():
                 if self._end.gains(name, record, name in models):
                     share = found[name].count_bytes() / (total or 1)
-                    allowance = self._budget and self._budget.allowance(newcomers, share)
+                    allowance = self._budget.allowance(newcomers, share) if self._budget else None
                     outgoing = self._end.prepare(name, record, name in models, clients, allowance)
                     for place in places:
                         prepared[place][name] = outgoing

@@ -80,7 +80,8 @@ def packed(content: RecordDict, names: Collection[str], payload: bytes) -> Recor
 
 
 def payload_in(content: RecordDict) -> bytes | None:
-    found = [record[KEY].data for record in content.values() if _is_packed(record)]
+    arrays = (each for each in content.values() if isinstance(each, ArrayRecord))
+    found = [record[KEY].data for record in arrays if _is_packed(record)]
     return max(found, key=len) if found else None
 
 

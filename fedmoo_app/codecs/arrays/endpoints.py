@@ -164,7 +164,7 @@ class ServerEnd:
             reference = _closest(each.record, held, model)
             key = model.digest, reference.model.digest if reference else ""
             if key not in self._sections:
-                self._sections[key] = model.delta_from(reference and reference.model)
+                self._sections[key] = model.delta_from(reference.model if reference else None)
             sections[name] = self._sections[key]
             replaced.add(key[1])
         new = dict.fromkeys(each.stored.model.digest for each in records.values())

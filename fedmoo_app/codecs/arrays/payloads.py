@@ -134,14 +134,13 @@ def read_forms(entries: list[Any], known: Mapping[str, Form]) -> dict[str, Form]
 
 def is_compressible(arrays: Sequence[Payload]) -> bool:
     """Deflate is slow and gains little on floats, so it is tried on a few pieces first."""
+    small = b"".join(each.data for each in arrays if len(each) <= _PROBE_BYTES)
+    groups = [each for each in arrays if len(each) > _PROBE_BYTES]
     gain = 0.0
-    for small in (True, False):
-        group = [each for each in arrays if (len(each) <= _PROBE_BYTES) == small]
-        probes = [b"".join(each.data for each in group)] if small else group
-        for data in filter(len, probes):
-            starts = range(0, len(data), max(_PROBE_BYTES, len(data) // _PROBES))
-            probe = b"".join(bytes(data[start : start + _PROBE_BYTES]) for start in starts)
-            gain += len(data) * (1 - len(zlib.compress(probe, 1, _RAW_DEFLATE)) / len(probe))
+    for data in groups + [np.frombuffer(small, np.uint8)] * bool(small):
+        starts = range(0, len(data), max(_PROBE_BYTES, len(data) // _PROBES))
+        probe = b"".join(data[start : start + _PROBE_BYTES].data for start in starts)
+        gain += len(data) * (1 - len(zlib.compress(probe, 1, _RAW_DEFLATE)) / len(probe))
     return gain > 0.15 * sum(map(len, arrays))
 
 
