@@ -20,6 +20,10 @@ _EXPORTS = {
     ),
     **dict.fromkeys(("Clients", "Enrolment"), "fedmoo_app.strategies.selectors.enrolment"),
     **dict.fromkeys(("Aggregator", "Contribution"), "fedmoo_app.strategies.aggregators.base"),
+    "CompressedGrid": "fedmoo_app.compression.grid",
+    "compression_mod": "fedmoo_app.compression.mod",
+    **dict.fromkeys(("ClientCodec", "ServerCodec"), "fedmoo_app.codecs.arrays.pair"),
+    "PayloadError": "fedmoo_app.codecs.arrays.payloads",
     "Codec": "fedmoo_app.codecs.base",
     "Correction": "fedmoo_app.strategies.corrections",
     "Training": "fedmoo_app.strategies.client_steps",
@@ -31,9 +35,11 @@ _EXPORTS = {
 }
 __all__ = [
     "Aggregator",
+    "ClientCodec",
     "Clients",
     "Codec",
     "Cohort",
+    "CompressedGrid",
     "Contribution",
     "Correction",
     "Demand",
@@ -41,10 +47,12 @@ __all__ = [
     "Enrolment",
     "FedMooStrategy",
     "FedmooError",
+    "PayloadError",
     "Probe",
     "SavedModel",
     "Schema",
     "Selector",
+    "ServerCodec",
     "SettingError",
     "State",
     "Task",
@@ -52,6 +60,7 @@ __all__ = [
     "TrainerData",
     "Training",
     "Vector",
+    "compression_mod",
     "load_model",
     "plan",
     "run",
@@ -59,7 +68,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fedmoo_app.client.own_loop import TrainerContext, TrainerData
+    from fedmoo_app.codecs.arrays.pair import ClientCodec, ServerCodec
+    from fedmoo_app.codecs.arrays.payloads import PayloadError
     from fedmoo_app.codecs.base import Codec
+    from fedmoo_app.compression.grid import CompressedGrid
+    from fedmoo_app.compression.mod import compression_mod
     from fedmoo_app.flower.strategy import FedMooStrategy
     from fedmoo_app.launch.api import run
     from fedmoo_app.protocol.arrays import Vector
