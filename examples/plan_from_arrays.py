@@ -1,4 +1,4 @@
-"""Choose the client counts for your own arrays, without training."""
+"""Plan a run on your own arrays, without training."""
 
 from sklearn.datasets import load_digits
 

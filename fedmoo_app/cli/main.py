@@ -78,7 +78,7 @@ def _fedmoo(
         ),
     ] = False,
 ) -> None:
-    """Multi-objective, cost-aware federated learning, with a planner for client counts."""
+    """Multi-objective, cost-aware federated learning that plans each run to keep traffic low."""
 
 
 def main() -> None:
