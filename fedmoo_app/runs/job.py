@@ -18,7 +18,13 @@ from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.planning.question import Engine
-from fedmoo_app.runs.resume import as_resumed, check_same_clients, checkpoint_to_resume, restore
+from fedmoo_app.runs.resume import (
+    as_it_began,
+    as_resumed,
+    check_same_clients,
+    checkpoint_to_resume,
+    restore,
+)
 from fedmoo_app.runs.setup import Setup, set_up
 from fedmoo_app.runs.tensorboard import check_tensorboard
 from fedmoo_app.server.server import Server
@@ -107,7 +113,7 @@ def checked_folder(settings: Settings) -> Checkpoint | None:
 def _loaded(
     settings: Settings, sites: Federation | None, noised: NoisedSchema | None = None
 ) -> tuple[Setup, Checkpoint | None, list[str]]:
-    saved = checked_folder(settings)
+    saved, settings = checked_folder(settings), as_it_began(settings)
     with kept_notes(is_private=bool(settings.privacy)) as notes:
         federation = sites or simulated(settings, noised)
         if saved:

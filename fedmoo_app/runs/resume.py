@@ -99,9 +99,11 @@ def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
 
 
 def as_it_began(settings: Settings) -> Settings:
-    """With the keys that the run's checkpoint implies, unless the user has set them."""
+    """With the keys that the run's checkpoint implies. They turn a key on or off, and no more."""
     implied = {settings.declared[name].field: v for name, v in settings.origin.implied_keys.items()}
-    return settings.replaced(**{key: v for key, v in implied.items() if not getattr(settings, key)})
+    return settings.replaced(
+        **{key: v for key, v in implied.items() if bool(v) != bool(getattr(settings, key))}
+    )
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:

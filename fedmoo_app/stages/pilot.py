@@ -159,10 +159,6 @@ class Pilot(Stage):
         }
 
     def restore(self, state: State) -> None:
-        if not state:
-            # The pilot of an earlier release ran before the first round, and raced no rates.
-            self.is_trial = False
-            return
         self._power, self._began, self._length, self._most_trials = state["trial"]
         self._losses = {
             power: math.inf if loss is None else loss for power, loss in state["losses"]

@@ -76,7 +76,8 @@ def _for_counts(setup: Setup, question: Question) -> Approach:
     # Smaller pools were measured closely only for classifiers whose samples are dealt at random.
     is_dealt = federation.iid or not (surrogate or traits.is_natural)
     may_shrink = is_dealt and not (other_kind or question.are_classes_apart)
-    if not (may_shrink or question.given("n-ac") or settings.megabytes):
+    is_settled = question.given("n-ac") or question.given("n-sc") == traits.clients
+    if not (may_shrink or is_settled or settings.megabytes):
         question = question.fixing("n-ac", traits.clients)
         notes.append("Every client is enrolled. Set n-ac or budget-mb for a smaller pool.")
     return Approach(question, predictor, notes)

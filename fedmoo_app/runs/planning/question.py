@@ -26,6 +26,7 @@ from fedmoo_app.runs.planning.evidence import (
 )
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.stages.base import Need
+from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.local_training import longest_gradient
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.surrogate import keys
@@ -45,6 +46,8 @@ _LONGEST_GRADIENT = 3.0
 _ADAM_RATE = 0.001
 # Early stopping and tuned thresholds need this much evaluation on validation samples.
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
+# The cohort of an aggregator that looks at single updates, such as a median.
+_LEAST_TO_COMPARE = 3
 
 
 def traffic_of(setup: Setup, n_sc: int) -> Traffic:
@@ -163,10 +166,12 @@ def _with_needs(question: Question, setup: Setup) -> Question:
         least_scorers = question.traits.clients
     else:
         least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
-    # A lone site's failure would lose the round, and these methods compare several updates.
+    # A lone site's failure would lose the round.
     needs_two = not setup.federation.data or not question.is_familiar
-    needs_two |= settings.aggregator.strip().startswith(("mgda", "qffl"))
     needs_two |= len(local.group_criteria) > len(local.fairness)
+    compares = not aggregator_class(settings.aggregator).needs_only_sum()
+    compares |= settings.aggregator.strip().startswith(("mgda", "qffl"))
+    least_cohort = _LEAST_TO_COMPARE if compares else 2 if needs_two else 1
     # These are judged on other scores than the shared model's validation loss.
     is_judged = not (local.personalisation or steering_term(settings))
     is_judged &= setup.schedule.clients_score and setup.federation.validates
@@ -175,7 +180,7 @@ def _with_needs(question: Question, setup: Setup) -> Question:
     return replace(
         question,
         validation_samples=is_judged * share * question.traits.samples_per_client,
-        least_cohort=2 if needs_two else 1,
+        least_cohort=least_cohort,
         least_scorers=least_scorers,
         least_evaluations=_LEAST_EVALUATIONS if Need.EVALUATIONS in needs else 0,
     )

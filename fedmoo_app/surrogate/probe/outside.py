@@ -30,6 +30,8 @@ class Outside(NamedTuple):
 def unmeasured_keys(changed: Mapping[str, Any]) -> list[str]:
     """`changed` has the keys that are not at their defaults."""
     found = [key for key in keys.NEVER_VARIED if key in changed]
+    # Without criteria, a run only lacks the little weight decay that the measured runs vary.
+    found = [key for key in found if key not in ("lambda", "criteria") or changed[key]]
     for key, names in keys.MEASURED_METHODS.items():
         if key in changed and changed[key].split(":")[0].strip() not in names:
             found.append(key)
