@@ -109,10 +109,10 @@ def test_an_explicit_default_goal_holds_within_a_budget(small):
     assert (unset["goal"], explicit["goal"]) == ("best", "keep:0.99")
     for config, keywords in (
         ({**small, "plan-goal": "keep:0.99"}, {}),
-        (DEFAULTS | small, {"plan_goal": "keep:0.99"}),
+        (DEFAULTS | small, {"plan_goal": "keep:0.99", "plan_scope": "counts"}),
     ):
         assert fedmoo_app.plan(config, budget_mb=1e6, **keywords) == explicit
-    listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6)
+    listed = fedmoo_app.plan(DEFAULTS | small, budget_mb=1e6, plan_scope="counts")
     assert listed == unset
     del explicit["chosen"]["settings"]["budget-mb"]
     assert explicit["chosen"] == fedmoo_app.plan(small)["chosen"]

@@ -113,7 +113,8 @@ def test_an_interrupted_run_resumes_to_the_same_end(tmp_path, monkeypatch, confi
 CHILD = """
 import json, sys
 import fedmoo_app
-from fedmoo_app.runs import resume
+from fedmoo_app.runs import progress, resume
+progress._LINES = 10**6  # so that every round has its line
 resume.pause_after = lambda seconds: float(sys.argv[2])
 fedmoo_app.run(json.loads(sys.argv[1]))
 """

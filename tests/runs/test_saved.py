@@ -178,8 +178,8 @@ def test_a_folder_of_runs_is_reported_as_its_runs(table, tmp_path):
     ("command", "message"),
     [
         ("run t.csv", "Example: dataset=t.csv"),
-        ("run --dataset t.csv", "without dashes"),
-        ("plan --dataset=t.csv", "without dashes"),
+        ("run --dataset t.csv", "Example: dataset=t.csv"),
+        ("plan --dataset=t.csv", "Example: dataset=t.csv"),
         ("evaluate t.csv run", "t.csv is neither a run's folder"),
         ("evaluate run t.csv label-column=animal", "--label-column outcome"),
         ("evaluate run dataset=t.csv", "not KEY=VALUE"),

@@ -22,6 +22,7 @@ from fedmoo_app.surrogate.paper.fitting import Surrogate, fitted, read_surrogate
 from fedmoo_app.surrogate.paper.predictor import RegressorPredictor
 from fedmoo_app.surrogate.predictor import Predictor, ScorePredictor
 from fedmoo_app.surrogate.probe.network import shipped_network
+from fedmoo_app.surrogate.probe.outside import WIDEST, Outside
 from fedmoo_app.surrogate.probe.predictors import NetworkPredictor, SmoothedNetwork
 from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.rules import CautiousRule
@@ -52,6 +53,11 @@ def smoothed_network(setup: Setup, question: Question) -> SmoothedNetwork:
     is_plain = is_plain and not setup.settings.changed().keys() & keys.DEFAULT_IN_PLAIN_RUNS
     network = shipped_network("plain" if is_plain else "general")
     outside = outside_of(setup, traits, network)
+    if question.are_classes_apart:
+        # Nearly all measured runs of such a split are of other settings than the defaults.
+        outside = Outside(
+            ("clients that each hold at most half the classes", *outside.inputs), WIDEST
+        )
     return SmoothedNetwork(network, traits, question.design_values, outside)
 
 
@@ -89,7 +95,8 @@ def _reason_for_a_rule(
     """What keeps the counts from being predicted, or "". It refuses limits that allow no pair."""
     if wants_regressors and other_kind:
         return other_kind
-    if not (wants_regressors or is_predictable(setup, question.traits)):
+    is_measured = is_predictable(setup, question.traits) and not question.is_warm
+    if not (wants_regressors or is_measured):
         return novelty_of(setup, question.traits) or other_kind
     try:
         if question.traits.clients == 1 < len(setup.federation.roster):

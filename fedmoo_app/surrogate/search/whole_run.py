@@ -37,6 +37,8 @@ _SHORTNESS_PENALTY = 0.45
 # At the point of diminishing returns, a factor of e in bytes gains this much. Outside the
 # evidence, the plan allows for a longer run, which ends when it no longer improves.
 _LEAST_GAIN = {True: 0.018, False: 0.014}
+# For a run that must guess its learning rate, because it cannot pay for a pilot.
+_GUESSING_PENALTY = 0.03
 # Where prices differ, only a limit makes a plan ignore them.
 _INDIFFERENCE_PENALTY = 1.0
 # Held-out runs fell short of their predictions by about this much when a client made many passes
@@ -122,6 +124,7 @@ def _errors(space: RunSpace, predictor: ScorePredictor, genes: Floats, runs: Run
     risk += _REPETITION_PENALTY * np.log1p(passes / _HARMLESS_PASSES)
     risk += _EXTREMITY_PENALTY * np.square(genes[:, _MODERATE] - 0.5).sum(axis=1)
     risk += _SHORTNESS_PENALTY / np.sqrt(8 * runs.nbytes / traits.parameters)
+    risk += _GUESSING_PENALTY * question.lacks_rate * ~runs.races
     error = risk + _LOSS_PENALTY * np.log(forecast.loss) - stretched(forecast.score)
     error += _TIME_PENALTY * np.log(_seconds(question, runs))
     if question.prices and question.prices.differ and question.budget_spend == math.inf:
