@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.rows import Epochs, Indices
 from fedmoo_app.base.errors import FedmooError, is_out_of_memory
@@ -25,14 +26,20 @@ from fedmoo_app.tasks.networks.calling import with_batch_axis
 PlainBatch = tuple[Any, Tensor]
 
 
-def _as_the_model_takes_it(batch: Batch, model: FlatModel) -> PlainBatch:
+def _as_the_model_takes_it(batch: Batch, backend: Backend) -> PlainBatch:
     x, y = batch
-    return x.cast(model.input_dtype).plain(), y
+    return x.cast(backend.model.input_dtype).plain(), backend.task.in_output_units(y)
+
+
+def _row(inputs: Any, number: int) -> Any:
+    if isinstance(inputs, dict):
+        return {name: each[number] for name, each in inputs.items()}
+    return tuple(each[number] for each in inputs) if isinstance(inputs, tuple) else inputs[number]
 
 
 class _ClientSamples(Dataset[PlainBatch]):
     def __init__(self, visit: Visit, rows: Indices) -> None:
-        self._samples, self._model, self._rows = visit.model.samples, visit.backend.model, rows
+        self._samples, self._backend, self._rows = visit.model.samples, visit.backend, rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -42,15 +49,17 @@ class _ClientSamples(Dataset[PlainBatch]):
 
     def __getitems__(self, indices: list[int]) -> list[PlainBatch]:
         """A DataLoader fetches a batch's samples in one call to this."""
+        schema = self._backend.task.schema
+        if any(each.varying or each.batch_axis != 0 for each in schema.inputs):
+            raise TypeError(
+                "data.dataset has no single samples, as only their collate function can join "
+                "them; iterate over data, whose batches are collated"
+            )
         # A lazy dataset's random transforms must differ from one epoch to the next.
         seed = int(torch.randint(2**31, ()))
         batch = self._samples.fetch(self._rows[[int(each) for each in indices]], seed)
-        if not batch[0].is_dense:
-            raise TypeError(
-                "data.dataset has no single samples where there are several inputs or a collate "
-                "function; iterate over data, whose batches are collated"
-            )
-        return list(zip(*_as_the_model_takes_it(batch, self._model), strict=True))
+        x, y = _as_the_model_takes_it(batch, self._backend)
+        return [(_row(x, number), target) for number, target in enumerate(y)]
 
 
 class TrainerData:
@@ -72,7 +81,7 @@ class TrainerData:
 
     def __iter__(self) -> Iterator[PlainBatch]:
         batches = self._visit.model.samples.batches(next(self._orders), self._sizes)
-        return (_as_the_model_takes_it(each, self._visit.backend.model) for each in batches)
+        return (_as_the_model_takes_it(each, self._visit.backend) for each in batches)
 
     def __getitem__(self, index: int) -> PlainBatch:
         raise TypeError("data yields batches; take single samples from data.dataset")
@@ -93,8 +102,9 @@ class TrainerContext:
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         """The client's objective for what the model returned, as `task` and `objectives` set it."""
-        read = with_batch_axis(self._visit.backend.task.read(outputs), len(targets))
-        return self._objective(read, targets)
+        task = self._visit.backend.task
+        read = with_batch_axis(task.read(outputs), len(targets))
+        return self._objective(read, task.from_output_units(targets))
 
     def criteria(self) -> Tensor:
         """The lambda-weighted criteria at the model's present weights, to add to the loss."""

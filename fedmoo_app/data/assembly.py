@@ -115,7 +115,8 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         target_names=() if has_classes else content.target_names,
     )
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
-    dataset = replace(dataset, has_label_column=content.pieces[0].table is not None)
+    has_label_column = content.has_label_key or content.pieces[0].table is not None
+    dataset = replace(dataset, has_label_column=has_label_column)
     if options.is_private:
         dataset = _with_unused_rows(dataset, content.pieces, encoded.private, is_test)
     if subjects.column:

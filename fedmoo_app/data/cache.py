@@ -21,7 +21,7 @@ from fedmoo_app.data.readers import Source
 from fedmoo_app.records.schema import Schema
 
 # Raise it whenever a reader or `assemble` would give another result for the same files.
-_VERSION = 15
+_VERSION = 16
 _ARRAYS: tuple[str, ...] = ("x_train", "y_train", "x_test", "y_test", "site_train", "site_test")
 _ARRAYS += ("group_train", "group_test", "unused_train", "unused_test")
 _ARRAYS += ("subject_train", "subject_test")

@@ -107,6 +107,8 @@ class Content:
     prepared: Schema | None = None
     # Whether `label-map` has been applied.
     is_mapped: bool = False
+    # Whether `label-column` chose the labels among the keys or parts of a Dataset's items.
+    has_label_key: bool = False
 
     @classmethod
     def of_arrays(

@@ -23,6 +23,10 @@ class Conventions(Record):
     plain_layout: bool = False
     # Columns of dates and names are features.
     keeps_identifiers: bool = False
+    # A column of few codes, such as admission_type_id, is left out as an identifier.
+    withholds_codes: bool = False
+    # A Dataset's pair has its target last, and a tuple as its input is stacked into one array.
+    plain_pairs: bool = False
     # Images inside parquet are not rotated, rescaled, shrunk or composited on white.
     unadjusted_images: bool = False
     # A multilabel row is dropped if any of its labels is blank.
@@ -68,7 +72,7 @@ _OF_AC60215 = (
     *("literal_values", "plain_layout", "needs_all_labels", "unfiltered_schema"),
     *("site_drops_alone", "plain_init_from", "lenient", "exact_schema", "samples_despite_state"),
     *("called_layers_only", "head_is_all_children", "first_or_mean_pooling", "plain_padding"),
-    "crops_real_targets",
+    *("crops_real_targets", "withholds_codes", "plain_pairs"),
 )
 
 

@@ -35,6 +35,8 @@ class Input(Record):
     varying: tuple[NonNegativeInt, ...] = ()
     # What fills it in a trial batch, where not any values would do: a mask, lengths or offsets.
     fill: tuple[Annotated[int, Field(ge=0, le=_MOST_INPUT_VALUES)], ...] = ()
+    # The id that ends every sequence, where a model may look for it. 0 stands for none.
+    end_id: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     @property
     def sample_shape(self) -> tuple[int | None, ...]:

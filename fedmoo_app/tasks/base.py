@@ -105,6 +105,13 @@ class Task(ABC):
         """The task for a model that gave `outputs`, which still have their graph."""
         return self
 
+    def in_output_units(self, targets: Tensor) -> Tensor:
+        """The targets as a loss of the user's own must compare them with the model's outputs."""
+        return targets
+
+    def from_output_units(self, targets: Tensor) -> Tensor:
+        return targets
+
     def own_objective(self, objective: Objective) -> Objective:
         """A user's function, called with what suits it."""
         return objective

@@ -45,6 +45,12 @@ class Regression(BuiltIn):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.mse_loss(outputs, self._standardised(targets, outputs))
 
+    def in_output_units(self, targets: Tensor) -> Tensor:
+        return self._standardised(targets, targets)
+
+    def from_output_units(self, targets: Tensor) -> Tensor:
+        return self.predictions(targets).reshape(targets.shape)
+
     def own_objective(self, objective: Objective) -> Objective:
         return lambda outputs, targets: objective(outputs, self._standardised(targets, outputs))
 

@@ -23,7 +23,7 @@ def trial_inputs(schema: Schema, draw: int = 0) -> NamedTensors:
     shape = (TRIAL_SAMPLES, *schema.input_shape[1:], schema.input_shape[0])
     rng = generator(draw, "trial")
     if schema.inputs:
-        made_up = {each.name: _made_up(each, rng).astype(each.dtype) for each in schema.inputs}
+        made_up = {each.name: _ended(each, _made_up(each, rng)) for each in schema.inputs}
         return NamedTensors({name: torch.tensor(x) for name, x in made_up.items()}, TRIAL_SAMPLES)
     if schema.input_kind in ID_KINDS:
         ids = rng.integers(max(1, schema.vocabulary), size=shape)
@@ -44,6 +44,14 @@ def _made_up(described: Input, rng: np.random.Generator) -> np.ndarray:
     places, size = np.indices(shape, sparse=True), shape[axes[-1]]
     is_first = batch_axis is None or places[batch_axis] == 0
     return np.broadcast_to(places[axes[-1]] < np.where(is_first, size - 1, size // 2), shape)
+
+
+def _ended(described: Input, values: np.ndarray) -> np.ndarray:
+    """In its own type, and with any end-of-sequence id once in each sample, at the end."""
+    if end := described.end_id:
+        values = np.where(values == end, end - 1 if end > 2 else 0, values)
+        np.moveaxis(values, described.batch_axis or 0, 0)[..., -1] = end
+    return values.astype(described.dtype)
 
 
 def trial_batch(task: Task, device: torch.device) -> tuple[NamedTensors, Tensor]:

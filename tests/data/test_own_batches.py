@@ -16,8 +16,13 @@ from typer.testing import CliRunner
 import fedmoo_app
 from fedmoo_app import FedmooError
 from fedmoo_app.backends.samples import Samples
+from fedmoo_app.base import locations
 from fedmoo_app.cli.main import app
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.launch.local_sites import split_into_sites
+from fedmoo_app.records.conventions import Conventions, migrated_checkpoint
+from fedmoo_app.runs.saved.model_file import description_in
 
 ADAM = {"optimizer": "adam", "learning_rate": 0.05, "num_server_rounds": 4, "batch_size": 8}
 TAGGING = {"task": "own_batches:Tagging"}
@@ -89,6 +94,28 @@ def test_concatenated_samples_train_with_their_targets_first(fit):
     assert fit(**own("bags", "Bag"), **keys)["test"]["accuracy"] == 1
 
 
+def test_a_pair_may_have_its_target_first():
+    data = load_dataset("own_batches:label_first", label_column="1")
+    assert data.fingerprint == load_dataset("own_batches:whole").fingerprint
+
+
+def test_a_stored_run_still_stacks_a_tuple():
+    stored = Conventions(**migrated_checkpoint({"config": {}})["conventions"])
+    old, whole = (
+        load_dataset(f"own_batches:{name}", options=ReadOptions(conventions=stored))
+        for name in ("tuples_of_numbers", "whole")
+    )
+    assert (old.schema, old.fingerprint) == (whole.schema, whole.fingerprint)
+
+
+@pytest.mark.parametrize("dataset", ["ended", "ended_and_padded"])
+def test_the_trial_batch_has_the_id_that_ends_every_item(fit, dataset):
+    model = saved(fit(**own(dataset, "AtTheEnd"), num_server_rounds=1))
+    assert model.preprocessing.schema.inputs[0].end_id == 2
+    private = load_dataset(f"own_batches:{dataset}", options=ReadOptions(is_private=True))
+    assert private.schema.inputs[0].end_id == 0
+
+
 def test_each_token_may_have_a_target(fit):
     summary = fit(**own("tagged", "Tagger"), **TAGGING, **ADAM | {"num_server_rounds": 8})
     model, loader = saved(summary), own_batches.tagged()
@@ -138,6 +165,23 @@ def test_sites_agree_on_their_inputs_and_train(make_grid, on_grid, keys, paths):
     assert on_grid(grid, keys | adam | {"device": "cpu"}).summary["test"]["accuracy"] > 0.9
 
 
+def test_a_key_that_a_site_drops_cannot_be_the_label(make_grid, on_grid):
+    grid = make_grid([{"name": n, "data-path": n, "drop-columns": "ward"} for n in "01"])
+    with pytest.raises(FedmooError, match="drop-columns, but would be disclosed as labels"):
+        on_grid(grid, own("with_wards", "Two") | {"label-column": "ward", "device": "cpu"})
+
+
+def test_a_sites_own_model_drops_the_keys_that_the_site_drops(make_grid, on_grid):
+    before = set(locations.site_runs().glob("*/model.safetensors"))
+    grid = make_grid([{"name": n, "data-path": n, "drop-columns": "ward"} for n in "01"])
+    keys = {"personalise": "finetune", "num-server-rounds": 1, "device": "cpu"}
+    on_grid(grid, own("with_wards", "Two") | keys)
+    file = min(set(locations.site_runs().glob("*/model.safetensors")) - before)
+    assert (description_in(file).format, description_in(file).dropped_keys) == (4, "ward")
+    model = fedmoo_app.load_model(file, model="own_batches:Two")
+    assert model.predict(own_batches.with_wards()) == model.predict(own_batches.named())
+
+
 def test_sites_with_other_inputs_are_refused(make_grid, on_grid):
     grid = make_grid([{"name": n, "data-path": f"own_batches:{n}"} for n in ("named", "wider")])
     with pytest.raises(FedmooError, match=r"has the inputs .* a \(2\), but 'wider' .* a \(3\)"):
@@ -176,6 +220,7 @@ def test_a_resumed_run_and_a_warm_start_take_them(fit, tmp_path):
         (own("with_names", "Two"), '"patient" is a str.* drop-columns'),
         (own("named", "Packing"), "unexpected keyword.* by name: float32 b"),
         (own("unpadded", "Two"), r'inputs "ids" differ in shape.* collate_fn='),
+        (own("flat", "Two") | {"label_column": "0"}, "3 parts, which are counted from 1"),
         (own("lengths_last", "Packing"), "holds the samples' lengths"),
         (own("tagged", "Tagger"), "vary in length, which needs a task of your own"),
         (own("tagged", "Tagger") | {"task": "regression"}, "needs targets of one shape"),

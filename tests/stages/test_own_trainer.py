@@ -43,6 +43,30 @@ def test_a_loop_of_plain_sgd_gives_fedmoos_own_weights(train, config, keys):
     assert loss == (expected and pytest.approx(expected, 1e-4))
 
 
+@pytest.mark.parametrize(
+    ("dataset", "model", "loop", "keys"),
+    [
+        ("named", "Two", "collated", {}),
+        ("flat", "Two", "collated", {}),
+        ("sorting", "Packing", "collated", {}),
+        ("tagged", "Tagger", "collated", {"task": "own_batches:Tagging"}),
+        ("named", "Two", "reloading", {"batch-size": 64}),
+        ("nested", "Two", "reloading", {"batch-size": 64}),
+    ],
+)
+def test_it_takes_several_inputs_and_varying_lengths(train, config, dataset, model, loop, keys):
+    config |= {"dataset": f"own_batches:{dataset}", "model": f"own_batches:{model}", **keys}
+    built_in, own = train(**config), train(**config, trainer=f"own_loops:{loop}")
+    assert not np.allclose(own.weights, own.server.model.initial_weights, atol=1e-3)
+    assert own.weights == pytest.approx(built_in.weights, abs=2e-5)
+
+
+def test_a_loss_of_its_own_learns_a_regression_in_the_right_units(fit):
+    keys = {"dataset": "own_batches:prices", "model": "own_batches:Whole", "task": "regression"}
+    summary = fit(**keys, trainer="own_loops:squared", learning_rate=0.2, batch_size=8)
+    assert summary["test"]["r2"] > 0.99 and summary["test"]["rmse"] < 2
+
+
 def test_what_the_function_is_given(train, config):
     own_loops.seen.clear()
     keys = {"lambda": 0.2, "criteria": "l2:0.1", "learning-rate-decay": 0.5}

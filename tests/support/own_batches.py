@@ -45,6 +45,23 @@ def wider():
     return [item | {"a": torch.zeros(3)} for item in named()]
 
 
+def with_wards(path="0"):
+    return [item | {"ward": n % 2} for n, item in enumerate(named(path))]
+
+
+def label_first():
+    return [(y, x) for x, y in whole()]
+
+
+def tuples_of_numbers():
+    return [(tuple(x.tolist()), y) for x, y in whole()]
+
+
+def prices():
+    x = points()[0]
+    return TensorDataset(x, 500 + 40 * x[:, 0])
+
+
 def split_by_samplers():
     samplers = SubsetRandomSampler(range(100)), SubsetRandomSampler(range(100, 120))
     return [DataLoader(whole(), sampler=sampler) for sampler in samplers]
@@ -162,6 +179,31 @@ class Tagging(fedmoo_app.Task):
 
     def metrics(self, sums):
         return {"accuracy": sums["hits"] / sums["tokens"]}
+
+
+def padded_with_ones(items):
+    ids, labels = zip(*items, strict=True)
+    return pad_sequence(ids, batch_first=True, padding_value=1), torch.tensor(labels)
+
+
+def ended():
+    """Each text ends in the id 2."""
+    items = [(torch.cat([ids + 1, torch.tensor([2])]), y) for ids, y in sequences()]
+    return DataLoader(items, collate_fn=padded_with_ones)
+
+
+def ended_and_padded():
+    return DataLoader(
+        TensorDataset(*padded_with_ones(ended().dataset)), collate_fn=padded_with_ones
+    )
+
+
+class AtTheEnd(Packing):
+    """It reads each text's state at its one end token, as BART does."""
+
+    def forward(self, ids):
+        states = self.gru(self.embedding(ids.clamp(max=9)).transpose(0, 1))[0].transpose(0, 1)
+        return self.head(states[ids == 2].view(len(ids), 6))
 
 
 def tokenized():

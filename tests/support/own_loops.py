@@ -35,6 +35,31 @@ def noisy(model, data, context):
         layer.eval().requires_grad_(False)
 
 
+def collated(model, data, context):
+    """Plain SGD on a tuple or a dict of inputs."""
+    optimizer = torch.optim.SGD(model.parameters(), context.learning_rate)
+    for x, y in data:
+        optimizer.zero_grad()
+        outputs = model(**x) if isinstance(x, dict) else model(*x)
+        (context.loss(outputs, y) + context.criteria()).backward()
+        optimizer.step()
+
+
+def reloading(model, data, context):
+    collated(model, DataLoader(data.dataset, len(data.dataset)), context)
+
+
+def squared(model, data, context):
+    """With a loss of its own, which must agree with the context's."""
+    optimizer = torch.optim.SGD(model.parameters(), context.learning_rate)
+    for x, y in data:
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(x).view_as(y), y)
+        torch.testing.assert_close(loss, context.loss(model(x), y))
+        loss.backward()
+        optimizer.step()
+
+
 def watching(model, data, context):
     values = sum(float(each.detach().square().sum()) for each in model.parameters())
     seen.append((context, data, [y for _, y in data], context.criteria().item() / values))

@@ -53,13 +53,15 @@ def answer_as_site(
             weights = state.get(PERSONAL)
             if weights is None:
                 weights = flat.whole(host.downloaded(request.weights), state[LOCAL])
+            options = options_at(config, reading.options)
             description = ModelDescription(
-                format=3,
+                format=4 if data.dataset.schema.inputs else 3,
                 model=model.model,
                 task=model.task,
                 trainable=model.trainable,
                 label_column=config.label_column or reading.label_column,
-                table=options_at(config, reading.options).table,
+                table=options.table,
+                dropped_keys=options.drop_columns if data.dataset.is_lazy else "",
                 conventions=reading.options.conventions,
                 **data.dataset.schema.schema_fields(),
                 **task.decision_fields(with_log_odds=True),

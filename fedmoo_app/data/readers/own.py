@@ -102,7 +102,7 @@ def read(
     has_clients = parts[0].site and not by_site and not memo
     notes = ['it names clients, which only partition="site" keeps'] if has_clients else []
     notes += dict.fromkeys(part.note for part in parts if part.note)
-    return Content(pieces, names, notes, guess=items.guess)
+    return Content(pieces, names, notes, guess=items.guess, has_label_key=items.has_label_key)
 
 
 def unlabelled(
@@ -238,7 +238,9 @@ class _Items:
         self.expected: np.ndarray | None = None
         probed = spaced(self.count, _PROBED)
         with self._reading(probed, 0):
-            is_named = known or self.collates or fields.has_several(self._item(0))
+            first = self._item(0)
+            self.has_label_key = self.collates or fields.chooses_label(first)
+            is_named = known or self.collates or fields.has_several(first)
             if known and not self.collates and any(each.batch_axis != 0 for each in known):
                 raise FedmooError("the model needs its collate function; give a DataLoader")
         self.encoder = self._named_encoder(probed, known) if is_named else self._encoder(probed)

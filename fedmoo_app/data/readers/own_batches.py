@@ -20,8 +20,11 @@ Collated = tuple[dict[str, np.ndarray], np.ndarray | None]
 
 TO_COLLATE = "return DataLoader(dataset, collate_fn=...), with a function that pads them"
 _USUAL_LABELS = ("label", "labels")
+_IDS = (2, 3, 3)
 # Under privacy, each varying size of a trial batch, as no sample may decide it.
 _PRIVATE_SIZE = 16
+# An id that ends fewer items than this may be a sample's own.
+_LEAST_ENDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -42,14 +45,17 @@ class Fields:
         if is_sequence or not isinstance(item, tuple | list):
             return item, None
         parts, target = list(item), None
-        if len(parts) > 1 and (len(parts) != len(self.known) or _is_several(parts[0], is_batch)):
-            label = self.columns.label
-            is_placed = len(parts) > 2 and label.isdecimal() and 1 <= int(label) <= len(parts)
-            target = parts.pop(int(label) - 1 if is_placed else -1)
+        is_nested = any(_is_several(part, is_batch) for part in parts[: 1 + self._is_placed])
+        if len(parts) > 1 and (len(parts) != len(self.known) or is_nested):
+            target = parts.pop(self._place_of_target(len(parts)))
         return self.kept(parts[0]) if len(parts) == 1 else tuple(parts), target
 
     def has_several(self, item: Any) -> bool:
-        return _is_several(self.split(item)[0], False)
+        inputs = self.split(item)[0]
+        return _is_several(inputs, False) and not self.columns.options.conventions.plain_pairs
+
+    def chooses_label(self, item: Any) -> bool:
+        return isinstance(item, Mapping) or self._is_placed
 
     def kept(self, item: Any) -> Any:
         """Without the keys in `drop-columns`, so that not even a collate function sees them."""
@@ -80,6 +86,19 @@ class Fields:
     def arrays(self, inputs: Any) -> dict[str, np.ndarray]:
         """Of a batch that has been collated."""
         return {name: _typed(_numbers(name, x)) for name, x in self._named(inputs, True).items()}
+
+    @property
+    def _is_placed(self) -> bool:
+        return self.columns.label.isdecimal() and not self.columns.options.conventions.plain_pairs
+
+    def _place_of_target(self, parts: int) -> int:
+        position = int(self.columns.label) if self._is_placed else parts
+        if not 1 <= position <= parts:
+            raise FedmooError(
+                f"label-column={position} is no position in a tuple of {parts} parts, which are "
+                "counted from 1"
+            )
+        return position - 1
 
     def _named(self, inputs: Any, is_batch: bool) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -227,6 +246,8 @@ def describe(
             fill = _fill(values)
         dtype: Any = "float32" if any(each.dtype.kind == "f" for each in values) else x.dtype.name
         layout: dict[str, Any] = {"batch_axis": axes[name], "varying": varying[name]}
+        if not is_private and fill in ((), _IDS) and (end := _end_id(values, axes[name])):
+            layout["end_id"] = end
         inputs.append(Input(name=name, dtype=dtype, shape=shape, fill=fill, **layout))
     if targets is None:
         return tuple(inputs), ()
@@ -268,7 +289,23 @@ def _fill(values: list[np.ndarray]) -> tuple[int, ...]:
     flat = np.concatenate([x.ravel() for x in values])
     if flat.size and flat.min() == flat.max() and flat[0] in (0, 1):
         return (int(flat[0]),)
-    return (2, 3, 3) if flat.dtype.kind in "iu" and flat.max(initial=0) >= 3 else ()
+    return _IDS if flat.dtype.kind in "iu" and flat.max(initial=0) >= 3 else ()
+
+
+def _end_id(values: list[np.ndarray], batch_axis: int | None) -> int:
+    """An id that every item has once, at an end that varies and before any padding; or else 0."""
+    are_ids = all(x.ndim == 2 and x.size and x.dtype.kind in "iu" for x in values)
+    if not are_ids or batch_axis is None or len(values) < _LEAST_ENDINGS:
+        return 0
+    rows = [x.take(0, batch_axis) for x in values]
+    # The longest item may have no padding, so each item's last id is tried as the padding.
+    for padding in (-1, *{int(row[-1]) for row in rows}):
+        texts = [row[: np.flatnonzero(row != padding).max(initial=0) + 1] for row in rows]
+        end = int(texts[0][-1])
+        is_marker = all(text[-1] == end and (text == end).sum() == 1 for text in texts)
+        if is_marker and end > 0 and len(set(map(len, texts))) > 1:
+            return end
+    return 0
 
 
 def _check_targets_are_no_lengths(

@@ -36,7 +36,7 @@ from fedmoo_app.data.tables.typed_table import TypedTable, cells_where, limit_in
 
 # Such as V27 and E888.1 among the numbers of ICD-9, and the answers 2,4 to a question of choices.
 _CODE, _LIST = re.compile(r"[A-Z]{1,2}[0-9]{2,}(\.[0-9]+)?"), re.compile(r"\d\d?(, ?[1-9]\d?)+")
-_MOST_STEPS, _MOST_LISTS = 10, 64
+_MOST_STEPS, _MOST_LISTS, _LEAST_ROWS_PER_CODE = 10, 64, 5
 _AS_WRITTEN = ". To read the column as it is written, name it in keep-columns"
 
 
@@ -123,6 +123,8 @@ class _Reader:
         self._listed = set(named_in(self._first, given, remedy) if given.strip() else ())
         self._cleared = names_among(self._first, options.cleared_columns)
         self._kept = kept_columns(self._first, options)
+        self._coded = set(filter(self._holds_codes, self._first.header))
+        self._listed |= self._coded
         self._mixed: list[str] = []
         self.dates: list[str] = []
         self.prose: list[str] = []
@@ -136,7 +138,8 @@ class _Reader:
     def read(self, name: str) -> Column:
         spelling = self._first.spellings[name]
         is_named = self._withholds and identifiers.is_named_identifier(name, spelling)
-        if name not in self._cleared and (is_named or identifiers.is_plain_identifier(name)):
+        is_exempt = name in self._cleared or name in self._coded
+        if not is_exempt and (is_named or identifiers.is_plain_identifier(name)):
             return Column(name, "withheld", "named like an identifier")
         numbers = np.empty(0) if name in self._listed else self._rows.numbers(name)
         is_number = ~np.isnan(numbers)
@@ -177,6 +180,21 @@ class _Reader:
             if self._has_stray_commas(table.column(name)[is_text]):
                 remedy = f"other numbers have decimal points, so {COMMA_REMEDY}"
             reject_cells(table, name, is_text, NO_NUMBER, remedy)
+
+    def _holds_codes(self, name: str) -> bool:
+        """Whether a column that is named like an identifier numbers a few kinds, which repeat."""
+        options, first = self._options, self._first
+        if options.conventions.withholds_codes or not identifiers.is_code_heading(name):
+            return False
+        is_shared = all(name in each.header for each in self._rows.tables)
+        if not is_shared or name in names_among(first, options.subject_column):
+            return False
+        text = self._rows.text(name)
+        filled = text[~is_missing(text, among_numbers=True)]
+        distinct = set(filled.tolist())
+        repeats = len(filled) >= _LEAST_ROWS_PER_CODE * len(distinct)
+        is_likely = repeats or bool(self._wanted_categories(name))
+        return is_likely and identifiers.are_few_codes(distinct)
 
     def _has_stray_commas(self, non_numbers: np.ndarray) -> bool:
         if self._is_literal or not len(non_numbers):
@@ -260,7 +278,7 @@ class _Reader:
             )
         if is_varied and _is_prose(values):
             self.prose.append(name)
-        if self._withholds and name not in self._cleared:
+        if self._withholds and name not in self._cleared and name not in self._coded:
             are_dates = identifiers.are_dates(values)
             if reason := "dates" if are_dates else identifiers.why_identifying(name, values):
                 return Column(name, "withheld", reason, is_text=True)

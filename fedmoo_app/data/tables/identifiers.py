@@ -11,6 +11,9 @@ from fedmoo_app.data.readers.cells import is_numeral, normalise_name
 TELLING_ROWS = 20
 
 _IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
+_CODE_ID = re.compile(r"(.*_)?(type|category|source|status|disposition)_?id")
+_SHORT_NUMBER = re.compile(r"-?[0-9]{1,4}([.,]0)?")
+_MOST_CODES = 64
 _NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn)|.*#)\.?")
 _CARERS = "doctor|physician|surgeon|nurse|clinician|consultant|gp|kin|spouse|guardian"
 _PEOPLE = (
@@ -152,6 +155,15 @@ def is_named_identifier(column: str, spelling: str) -> bool:
     """True for patient_id, PatientID and patientid, but not for amount_paid."""
     words = normalise_name(re.sub("(?<=[a-z])(?=(ID|Id)$)", "_", spelling))
     return any(map(is_plain_identifier, (column, words))) or bool(_ENTITY_ID.fullmatch(column))
+
+
+def is_code_heading(column: str) -> bool:
+    """True for admission_type_id, which may number kinds and not people or records."""
+    return bool(_CODE_ID.fullmatch(column))
+
+
+def are_few_codes(distinct: Collection[str]) -> bool:
+    return 0 < len(distinct) <= _MOST_CODES and all(map(_SHORT_NUMBER.fullmatch, distinct))
 
 
 def is_personal_heading(column: str, spelling: str) -> bool:

@@ -44,7 +44,8 @@ class Blueprint:
         if self.schema.inputs and (name or self.model in MODELS):
             problem = (
                 "takes one input of a fixed shape, but the dataset has several inputs or a collate "
-                f"function: {described(self.schema.inputs)}. Name a model of your own"
+                f"function: {described(self.schema.inputs)}. Name a model of your own, or give "
+                "each item one tensor"
             )
             raise SettingError("model", self.model, problem, "my_models:build")
         rules = self.conventions, self.may_pool

@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 from table_files import loaded, patients, write
 
+from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.records.conventions import Conventions, migrated_checkpoint
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
@@ -50,6 +54,8 @@ def is_used(name, values, rows=200, **keys):
         ("PatientID", np.arange(50) + 10_000),
         ("WardId", [1, 2]),
         ("subjectid", [1, 2]),
+        ("source_id", range(70)),
+        ("source_id", [40417, 52203, 61950]),
         ("seen", [f"2024-04-{day:02}" for day in DAYS]),
         ("seen", [f"2024-04-{day:02}T08:30:00" for day in DAYS]),
         ("seen", [f"{day}/4/24" for day in DAYS]),
@@ -85,6 +91,17 @@ def test_what_may_identify_is_left_out_unless_it_is_listed(name, values):
 )
 def test_what_describes_is_kept(name, values):
     assert is_used(name, list(values))
+
+
+def test_an_id_of_a_few_kinds_gives_categories_except_in_a_stored_run():
+    write("t.csv", patients(200, admission_type_id=[1, 2, 8], DispositionID=list(range(25))))
+    names = loaded("t.csv").feature_names
+    assert names[1:4] == tuple(f"admission_type_id={n}" for n in (1, 2, 8)) and len(names) == 29
+    as_subjects = load_dataset("t.csv", options=ReadOptions(subject_column="DispositionID"))
+    assert as_subjects.feature_names == names[:4]
+    state = migrated_checkpoint({"config": {}, "has_first_rules": False})
+    stored = ReadOptions(conventions=Conventions(**state["conventions"]))
+    assert load_dataset("t.csv", options=stored).feature_names == names[:1]
 
 
 def test_distinct_ages_are_no_row_counter():

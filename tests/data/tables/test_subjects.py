@@ -95,8 +95,8 @@ def test_it_recognises_an_identifier_whose_values_repeat(saved, column):
     table = visits(column=column).assign(encounter_id=range(360), admission_type_id=[1, 2, 3] * 120)
     table[column] = table[column].str[1:].astype(int)
     dataset = loaded(saved(table))
-    assert len(set(dataset.subject_test)) == 12 and dataset.feature_names[-1] == "ward=b"
-    assert len(dataset.feature_names) == 10
+    assert len(set(dataset.subject_test)) == 12 and dataset.feature_names[9] == "ward=b"
+    assert dataset.feature_names[10:] == tuple(f"admission_type_id={n}" for n in (1, 2, 3))
 
 
 @pytest.mark.parametrize(
