@@ -5,6 +5,7 @@ Data are tiny stand-ins, runs and searches are short, and Flower and Ray are lef
 
 import re
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,6 +120,9 @@ def test_a_pages_commands_work(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.syspath_prepend(tmp_path)
+    for name in ("my_methods", "my_models"):
+        # Each page has its own.
+        monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setattr(sites_engine, "local_federation", stop_before_flower)
     monkeypatch.setattr(ray_pool, "train_on_ray", train_here)
     for module in (counts, whole_run):

@@ -132,26 +132,33 @@ def test_auto_is_unchosen_and_the_default_value_is_chosen_in_a_config_of_any_siz
 
 def test_the_goal_and_the_scope_follow_from_other_keys_only_while_they_are_auto():
     budget, private = {"budget-mb": 2}, {"privacy": "client", "epsilon": 4}
-    assert parse_settings(APP_CONFIG).goal == "keep:0.99"
+    assert parse_settings(APP_CONFIG).goal == "diminishing-returns"
+    assert parse_settings(APP_CONFIG | {"n-sc": 2}).goal == "keep:0.99"
     assert parse_settings(APP_CONFIG | budget).goal == "best"
     assert parse_settings(APP_CONFIG | budget | {"plan-goal": "keep:0.99"}).goal == "keep:0.99"
-    assert parse_settings(APP_CONFIG).scope == "counts"
+    assert parse_settings(APP_CONFIG).scope == "all"
+    for steered in ({"n-ac": 5}, {"n-sc": 2}, {"regressor": "linear"}):
+        assert parse_settings(APP_CONFIG | steered).scope == "counts"
     assert parse_settings(APP_CONFIG | private).scope == "all"
     assert parse_settings(APP_CONFIG | private | {"plan-scope": "counts"}).scope == "counts"
 
 
 @pytest.mark.parametrize("stored", [DEFAULTS, AC60215], ids=["today", "ac60215"])
 def test_a_change_or_a_keyword_chooses_a_key_of_a_stored_config(stored):
-    assert parse_settings(stored).chosen_keys == set()
-    assert parse_settings({k: str(value) for k, value in stored.items()}).chosen_keys == set()
-    assert parse_settings(stored | {"codec": "lattice"}).chosen_keys == {"codec"}
-    assert parse_settings(run_config(stored, {"codec": "float32"})).chosen_keys == {"codec"}
+    # The earlier release's default scope has to be chosen now.
+    kept = {"plan-scope"} if stored is AC60215 else set()
+    assert parse_settings(stored).chosen_keys == kept
+    assert parse_settings({k: str(value) for k, value in stored.items()}).chosen_keys == kept
+    assert parse_settings(stored | {"codec": "lattice"}).chosen_keys == {"codec", *kept}
+    assert parse_settings(run_config(stored, {"codec": "float32"})).chosen_keys == {"codec", *kept}
 
 
 @pytest.mark.parametrize("path", sorted(RELEASES.glob("*/runs/*/summary.json")), ids=str)
 def test_a_released_summary_chose_only_what_differs_from_the_defaults(path):
     config = json.loads(path.read_text())["config"]
-    assert parse_settings(config).chosen_keys == {k for k in config if config[k] != AC60215[k]}
+    differing = {k for k in config if config[k] != AC60215[k]}
+    scope = set() if config.get("privacy") else {"plan-scope"}
+    assert parse_settings(config).chosen_keys == differing | scope
 
 
 def test_the_goal_that_ac60215_stored_as_chosen_stays_chosen():
@@ -174,9 +181,10 @@ def test_auto_keys_names_only_keys_that_can_be_auto():
 @pytest.mark.parametrize(
     ("config", "stored_id"),
     [
-        ({"budget-mb": 2}, "3122748cf22aae06"),
-        ({"budget-mb": 2, "plan-goal": "keep:0.99"}, "b04dc8a08ce54a1f"),
+        ({"budget-mb": 2, "plan-scope": "counts"}, "3122748cf22aae06"),
+        ({"budget-mb": 2, "plan-scope": "counts", "plan-goal": "keep:0.99"}, "b04dc8a08ce54a1f"),
         ({"plan-scope": "all", "aggregator": "mean", "seed": 0}, "9861a05c5c60ad2c"),
+        ({"aggregator": "mean", "seed": 0}, "9861a05c5c60ad2c"),
         ({"privacy": "client", "epsilon": 4, "batch-size": 32}, "8c34bdb2479573ad"),
         (
             {"n-ac": 4, "n-sc": 2, "batch-size": 32, "tensorboard": True, "threads": 2},

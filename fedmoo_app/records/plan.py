@@ -90,8 +90,8 @@ class Plan(Versioned):
     regressors: dict[str, Choice]
     inputs: PlanInputs
     dataset: str = ""
-    # Only in plans of earlier releases, whose pilot corrected the prediction.
-    calibrated: bool = False
+    # These say something only in plans of earlier releases, whose pilot corrected the prediction.
+    calibrated: bool
     pilot: Pilot | None = None
 
     def with_points(self, change: Callable[[Any], Any]) -> Self:

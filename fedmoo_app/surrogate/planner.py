@@ -44,6 +44,8 @@ def make_plan(question: Question, predictor: Predictor) -> Plan | SafePlan:
         warnings=(*selection.warnings, *predictor.warnings(question, chosen)),
         notes=tuple(_notes(question, chosen, front[-1])),
         regressors=predictor.regressors,
+        calibrated=False,
+        pilot=None,
         inputs=PlanInputs(
             partitions=traits.clients,
             samples_per_client=traits.samples_per_client,

@@ -87,8 +87,9 @@ def test_a_run_has_the_same_defaults(stored):
     """Two runs, so that neither plans and trains at full size, and each key is once left out."""
     counts = {"n-ac": 2, "n-sc": 1}
     data = {"dataset": str(stored / "data/shapes.npz"), "num-server-rounds": 1}
-    for given in (counts, data):
-        assert released(fedmoo_app.run(given)["config"]) == DEFAULTS | given
+    assert released(fedmoo_app.run(counts)["config"]) == DEFAULTS | counts
+    # With neither count set, this is the changelog's step.
+    assert released(fedmoo_app.run(data, plan_scope="counts")["config"]) == DEFAULTS | data
 
 
 def test_flwr_run_has_the_same_defaults():

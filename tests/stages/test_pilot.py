@@ -20,6 +20,7 @@ from three_sites import CONFIG, EAST, three_sites  # noqa: F401
 from fedmoo_app import SettingError
 from fedmoo_app.flower import session
 from fedmoo_app.records.checkpoint import read_checkpoint
+from fedmoo_app.records.conventions import migrated_checkpoint
 from fedmoo_app.runs.folder import RunFolder
 from fedmoo_app.settings import parse_settings
 
@@ -131,7 +132,9 @@ def test_a_checkpoint_from_before_the_race_resumes_without_one(job, tmp_path):
     run(plain | {"num-server-rounds": 2}, output_dir=tmp_path)
     saved = read_checkpoint(tmp_path)
     folder = RunFolder(str(tmp_path), True)
-    folder.write_checkpoint(replace(saved, config=saved.config | {"pilot": True}))
+    migrated = migrated_checkpoint({"config": saved.config | {"pilot": True}})
+    keys = {name: migrated[name] for name in ("config", "implied_keys")}
+    folder.write_checkpoint(replace(saved, **keys))
     folder.close()
     assert outcome(run(job, output_dir=tmp_path, resume=True)) == outcome(run(plain))
 
