@@ -82,7 +82,7 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
         ({"dataset": "mnsit"}, 'dataset="mnsit"'),
         ({"learning_rat": 1}, "Did you mean learning-rate"),
         ({"sites": 3}, "real sites need"),
-        ({"engine": "ray"}, "not one of local, flower"),
+        ({"engine": "ray"}, "not one of auto, local, flower"),
         ({"engine": "local", "nodes": 2}, "only the flower engine"),
     ],
 )
