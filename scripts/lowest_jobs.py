@@ -224,7 +224,8 @@ def resume():
 
 @job
 def plan_counts():
-    assert train({"dataset": "digits", "num-partitions": 8}, counts={})["plan"]["front"]
+    config = {"dataset": "digits", "num-partitions": 8, "plan-scope": "counts"}
+    assert train(config, counts={})["plan"]["front"]
     for clients in (2, 3):
         assert fedmoo_app.plan(SMALL | TABLE, num_partitions=clients)["front"]
     for regressor in ("linear", "xgboost", "tree", "adaboost", "svm", "mlp"):

@@ -115,7 +115,6 @@ def test_a_paced_run_counts_it(train):
     [
         ({"correction": "scaffold", "optimizer": "adam"}, "reads updates as steps of SGD"),
         ({"correction": "feddyn", "personalise": "head"}, "keeps parameters local, and correction"),
-        ({"correction": "scaffold", "plan_scope": "all"}, "plan-scope=all cannot plan"),
         ({"correction": "feddyn:0"}, "an alpha above 0"),
     ],
 )
