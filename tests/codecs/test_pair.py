@@ -43,6 +43,18 @@ def test_arrays_of_any_type_keep_their_order_and_may_be_changed_afterwards():
         assert np.array_equal(found[name], each) and found[name].dtype == np.asarray(each).dtype
 
 
+def test_a_transport_may_reuse_its_buffer():
+    server, client = ServerCodec(), ClientCodec()
+    # Values without a negative one travel exactly, and the reply is a change from them.
+    weights = model() | {"gate": np.abs(model(2)["w1"])}
+    buffer = bytearray(server.encode(weights))
+    received = client.decode(buffer)
+    buffer[:] = bytes(len(buffer))
+    received["gate"] -= 0.01
+    found = server.decode(client.encode(received))
+    assert (found["gate"] - weights["gate"]).mean() == pytest.approx(-0.01, rel=0.03)
+
+
 def test_a_client_that_missed_a_payload_says_so_and_recovers():
     server, client = ServerCodec(), ClientCodec()
     client.decode(server.encode(weights := model()))

@@ -94,7 +94,8 @@ def pack(direction: int, header: Any, sections: Mapping[str, Section]) -> bytes:
 
 def unpack(direction: int, payload: bytes) -> tuple[Any, dict[str, Section]]:
     found, checksum, length = _START.unpack_from(payload)
-    rest = memoryview(payload)[_START.size :]
+    # Exact tensors are views of the payload, so a buffer that its owner may reuse is copied.
+    rest = memoryview(bytes(payload))[_START.size :]
     if found != direction:
         raise ValueError("it was written for the other direction, or by another version of fedmoo")
     if checksum != zlib.crc32(rest, length):
