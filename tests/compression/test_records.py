@@ -283,6 +283,26 @@ def test_pruned_weights_stay_zero_in_both_directions():
     assert not seen[1]["w1"][weights["w1"] == 0].any()
 
 
+@pytest.mark.parametrize(("dtype", "is_delta"), [(np.float32, True), (np.float16, False)])
+def test_a_clipped_delta_or_16_bit_update_is_not_lengthened(dtype, is_delta):
+    def norm(arrays, origin):
+        moves = (each.astype(float) - origin[k] * (not is_delta) for k, each in arrays.items())
+        return np.sqrt(sum(np.square(each).sum() for each in moves))
+
+    def train(arrays, node):
+        size = np.sqrt(sum(np.square(each).sum() for each in model(3).values()))
+        reply = {k: arrays[k] * (not is_delta) + 0.03 / size * v for k, v in model(3).items()}
+        reply = {name: each.astype(dtype) for name, each in reply.items()}
+        clipped.append(norm(reply, arrays))
+        return reply
+
+    clipped, start = [], {name: each.astype(dtype) for name, each in model().items()}
+    content = RecordDict({"arrays": record(start), "config": ConfigRecord({"clipping_norm": 0.03})})
+    grid = CompressedGrid(WireGrid(client_app(train), 1), 0.03, 20)
+    found = arrays_of(exchange(grid, content)[10].content["arrays"])
+    assert 0.2 * clipped[0] < norm(found, start) <= clipped[0] * (1 if is_delta else 1.01)
+
+
 def test_a_small_tensor_in_mixed_units_keeps_its_small_values():
     seen, means = [], np.tile([5e4, -0.1, 3.0, 40.0], 8).astype(np.float32)
     exchange(CompressedGrid(WireGrid(client_app(seen=seen), 1)), model() | {"means": means})

@@ -87,8 +87,9 @@ class _Change:
 class Update:
     """One record of a reply. The tensors in `exact` are never rounded.
 
-    Steps are `coarseness` times the change. If the change has a norm of at most `clip`, so has the
-    decoded change, since a privacy guarantee may rest on that bound.
+    Steps are `coarseness` times the change. If the change, or a record that is itself a delta, was
+    clipped to the norm `clip`, rounding does not lengthen it, since a privacy guarantee may rest on
+    that bound.
     """
 
     def __init__(
@@ -110,15 +111,20 @@ class Update:
             for name, base in bases.items()
             if name not in {*self._unchanged, *exact} and _are_in_range(record[name], base)
         }
-        self._is_bounded = clip > 0 and _distance(record, bases) <= 1.001 * clip
+        distance = _distance(record, bases) if clip > 0 else math.inf
+        is_bounded = distance <= 1.001 * clip
+        # Arrays of 16 bits are too coarse for a clipped change to have exactly the norm.
+        self._keeps_norm = clip > 0 and (
+            distance <= 2 * clip or _distance(record, dict.fromkeys(bases)) <= 2 * clip
+        )
         self._changes: dict[str, _Change] = {}
         for name, base in bases.items():
             tensor = record[name]
-            if self._is_bounded and name in model.rounded:
+            if is_bounded and name in model.rounded:
                 self._changes[name] = _Change(tensor, base, base.scale)
             elif tensor.is_weights:
                 own, apart = rms(tensor.sample), rms(tensor.sample - base.sample)
-                if not (self._is_bounded or (is_near and own >= apart / 2)):
+                if not (is_bounded or (is_near and own >= apart / 2)):
                     self._changes[name] = _Change(tensor, None, _whole_scale(tensor, base, is_near))
                 elif not _is_newly_pruned(tensor, base):
                     self._changes[name] = _Change(tensor, base, tensor.scale)
@@ -164,7 +170,7 @@ class Update:
                 step = _short(step)
                 for part in chunk_slices(change.tensor.size):
                     for piece in round_stochastically(change.values(part), step, rng):
-                        squares += sum_of_squares(piece.astype(float)) if self._is_bounded else 0
+                        squares += sum_of_squares(piece.astype(float)) if self._keeps_norm else 0
                         yield piece
                 if squares:
                     decoded_step = min(decoded_step, math.sqrt(change.squares / squares))
@@ -267,7 +273,7 @@ def _is_newly_pruned(tensor: Tensor, base: Tensor) -> bool:
     return bool(((tensor.sample == 0) & (base.sample != 0)).mean() > 0.01)
 
 
-def _distance(record: Record, bases: Record) -> float:
+def _distance(record: Record, bases: Mapping[str, Tensor | None]) -> float:
     return math.sqrt(sum(_Change(record[name], base, 0).squares for name, base in bases.items()))
 
 
