@@ -65,7 +65,7 @@ class Budget:
             self._uploads = self._downloads = 0
             self.round, self._round_key = self.round + 1, key
             # Legacy strategies send one message at a time, so their first cohort is unknown.
-            self._cohort = nodes if messages == 1 else messages
+            self._cohort = max(1, nodes) if messages == 1 else messages
 
     def count(self, uploads: int, downloads: int) -> None:
         self._uploads += uploads

@@ -245,6 +245,13 @@ def test_a_budget_allows_several_messages_to_a_node_before_any_reply():
     assert [each.has_content() for each in grid.pull_messages(ids)] == [True] * 6
 
 
+def test_a_budget_allows_a_message_while_no_node_is_listed():
+    inner = WireGrid(client_app(), 1)
+    inner.get_node_ids = list
+    reply = exchange(CompressedGrid(inner, 0.5, 10), model(), [10])[10]
+    assert distance(arrays_of(reply.content["arrays"]), stepped(model(), 10)) < 0.01 * WAY
+
+
 def test_a_reply_that_cannot_be_compressed_does_not_break_the_budget():
     def answer(content, context):
         masked = ConfigRecord({"masked": bytes(content["config"]["length"])})
