@@ -73,7 +73,7 @@ def packed(content: RecordDict, names: Collection[str], payload: bytes) -> Recor
     The records keep their places, so that a handler that reads one without the mod fails at once.
     """
     records = dict(content)
-    for name in names or [KEY]:
+    for name in names or [_unused_name(content)]:
         records[name] = ArrayRecord({KEY: Array("", (), PACKED, payload)})
         payload = b""
     return RecordDict(records)
@@ -88,7 +88,7 @@ def payload_in(content: RecordDict) -> bytes | None:
 def unpacked(content: RecordDict, records: Mapping[str, Record]) -> RecordDict:
     """Raises ValueError unless `records` are those that the payload replaced."""
     names = {name for name, record in content.items() if _is_packed(record)}
-    if names != (records.keys() or {KEY}):
+    if names != (records.keys() or {_unused_name(content.keys() - names)}):
         raise ValueError("its records are not those of the message")
     return RecordDict(
         {
@@ -108,6 +108,14 @@ def count_bytes(content: RecordDict) -> int:
 
 def setting(content: RecordDict, key: str) -> Any:
     return next((each[key] for each in content.config_records.values() if key in each), None)
+
+
+def _unused_name(taken: Collection[str]) -> str:
+    """For a payload that replaces no record."""
+    name = KEY
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _is_packed(record: object) -> bool:

@@ -22,6 +22,7 @@ from wire_grid import (
 from fedmoo_app import CompressedGrid
 from fedmoo_app.codecs.arrays import endpoints
 from fedmoo_app.codecs.entropy import CHUNK
+from fedmoo_app.compression.records import packed, payload_in, unpacked
 
 RNG = np.random.default_rng(0)
 NOISE = RNG.normal(size=5000).astype(np.float32)
@@ -363,3 +364,12 @@ def test_a_large_tensor_is_coded_in_pieces():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.7 * weights.nbytes
+
+
+def test_a_payload_that_replaces_no_record_spares_one_named_like_its_own():
+    content = RecordDict({"fedmoo": ConfigRecord({"mine": 1})})
+    sent = packed(content, [], b"payload")
+    assert payload_in(sent) == b"payload"
+    assert {name: dict(each) for name, each in unpacked(sent, {}).items()} == {
+        "fedmoo": {"mine": 1}
+    }
