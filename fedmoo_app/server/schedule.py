@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.cost import Downlink
 from fedmoo_app.base.seeds import generator
+from fedmoo_app.base.traffic import evaluations_in
 from fedmoo_app.server.keys import EvaluationKeys
 from fedmoo_app.strategies.selectors.enrolment import Clients
 
@@ -38,9 +39,8 @@ class Schedule(EvaluationKeys):
         return self.evaluations_from(first) if self.clients_score and not self.keep_best else 0
 
     def evaluations_from(self, first: int) -> int:
-        if not (every := self.eval_every):
-            return 0
-        return max(0, (self.num_server_rounds - 1) // every - max(0, first - 1) // every)
+        earlier = evaluations_in(max(1, first), self.eval_every)
+        return max(0, int(evaluations_in(self.num_server_rounds, self.eval_every) - earlier))
 
     def is_evaluated(self, server_round: int) -> bool:
         return self.eval_every > 0 and server_round > 0 and server_round % self.eval_every == 0

@@ -174,7 +174,7 @@ def _with_needs(question: Question, setup: Setup) -> Question:
     least_cohort = _LEAST_TO_COMPARE if compares else 2 if needs_two else 1
     # These are judged on other scores than the shared model's validation loss.
     is_judged = not (local.personalisation or steering_term(settings))
-    is_judged &= setup.schedule.clients_score and setup.federation.validates
+    is_judged &= setup.schedule.clients_score
     is_judged &= has_validation_samples(settings, setup.federation)
     share = settings.validation_fraction / (1 - settings.validation_fraction)
     return replace(
