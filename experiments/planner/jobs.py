@@ -3,6 +3,7 @@
 import csv
 import functools
 import math
+import re
 
 import numpy as np
 from scipy.stats import qmc
@@ -93,8 +94,8 @@ def disjoint_labels(name, place, seed):
     return data_keys(name, seed) | {"partition": partition, "num-partitions": len(groups)}
 
 
-def all_jobs():
-    """Their run config by name, as in `usps/3`."""
+def all_jobs(pattern=""):
+    """Their run config by name, as in `usps/3`, if the regular expression is found in it."""
     places = qmc.Halton(5, seed=0).random(len(TASKS) * JOBS_A_TASK)
     names = [(task, number) for task in TASKS for number in range(JOBS_A_TASK)]
     pairs = enumerate(zip(names, places.tolist(), strict=True))
@@ -102,4 +103,4 @@ def all_jobs():
     for seed, (task, place) in enumerate(zip(SMALL, places.tolist(), strict=False), 3000):
         jobs[f"{task}/few"] = few_clients(task, place, seed)
         jobs[f"{task}/disjoint"] = disjoint_labels(task, place[2:], seed)
-    return jobs
+    return {name: config for name, config in jobs.items() if re.search(pattern, name)}

@@ -1,6 +1,6 @@
 """The rest of the evidence: runs around the plans of a network fitted to all runs so far.
 
-python experiments/planner/refine.py DATA FIRST_PASS LAST_PASS [FIRST_JOB]
+python experiments/planner/refine.py DATA FIRST_PASS LAST_PASS [PATTERN]
 
 A space-filling design is mostly poor designs, and a search finds the corners where its network is
 too hopeful. These runs are where plans are made. A few are of full participation. From UNSEEN_FROM
@@ -75,7 +75,7 @@ def runs(jobs, passes):
     for count, (number, index) in enumerate(order):
         name = list(jobs)[index]
         fold = next(fold for fold in FOLDS if TASKS[name.partition("/")[0]].family in fold)
-        knows = ((), count // REFIT_EVERY) if number < UNSEEN_FROM else (fold, number)
+        knows = ((), count // REFIT_EVERY) if number < UNSEEN_FROM else (fold, 0)
         network = functools.partial(quick_network, *knows)
         yield (
             name,
@@ -84,9 +84,9 @@ def runs(jobs, passes):
         )
 
 
-def main(data, first, last, first_job=0):
+def main(data, first, last, pattern=""):
     os.chdir(data)
-    jobs = dict(list(all_jobs().items())[int(first_job) :])
+    jobs = all_jobs(pattern)
     measure_missing(runs(jobs, range(int(first), int(last) + 1)), jobs)
 
 

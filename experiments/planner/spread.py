@@ -1,6 +1,6 @@
 """The space-filling part of the evidence: Halton points over the planned keys, for every job.
 
-python experiments/planner/spread.py DATA PASSES [FIRST_JOB]
+python experiments/planner/spread.py DATA PASSES [PATTERN]
 
 A pass gives each job one run. A point that would take too long is passed over, so heavy designs
 are measured more often on small tasks. Every fourth run is plain: float32 at the default settings.
@@ -111,9 +111,9 @@ def runs(jobs, passes):
                     break
 
 
-def main(data, passes, first_job=0):
+def main(data, passes, pattern=""):
     os.chdir(data)
-    jobs = dict(list(all_jobs().items())[int(first_job) :])
+    jobs = all_jobs(pattern)
     measure_missing(runs(jobs, int(passes)), jobs)
 
 
