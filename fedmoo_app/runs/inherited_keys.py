@@ -7,7 +7,7 @@ from fedmoo_app.base.locations import expanded
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.checkpoint import read_checkpoint
-from fedmoo_app.records.run_folder import OWN_MODELS, summary_in
+from fedmoo_app.records.run_folder import OWN_MODELS, Summary, summary_in
 from fedmoo_app.runs.arrays import NAME as ARRAYS
 from fedmoo_app.settings import Settings
 
@@ -19,6 +19,7 @@ _OF_THE_FILES = {
     "decimal-mark",
 }
 _OF_THE_LABEL = {"task", "positive-class", "label-map", "keep-columns", "drop-columns"}
+_OF_THE_RATE = ("model", "trainable", "trainer", "optimizer", "momentum")
 
 
 def with_inherited_keys(settings: Settings) -> Settings:
@@ -31,6 +32,15 @@ def with_inherited_keys(settings: Settings) -> Settings:
         if value != keys[name].default and not is_code:
             inherited[name] = value
     return settings.updated(inherited)
+
+
+def earlier_rate(settings: Settings) -> float | None:
+    """The learning rate with which the run of `init-from` trained the same model alike."""
+    summary, now = _earlier_summary(settings), settings.as_config()
+    if not summary or any(summary.config.get(key, now[key]) != now[key] for key in _OF_THE_RATE):
+        return None
+    rate = summary.pilot.learning_rate if summary.pilot else summary.config["learning-rate"]
+    return float(f"{rate:.3g}")
 
 
 def _still_apt(settings: Settings, earlier: Config) -> set[str]:
@@ -52,8 +62,15 @@ def _earlier_config(settings: Settings) -> Config:
         is_resumed = settings.resume and settings.output_dir
         if saved := is_resumed and read_checkpoint(expanded(settings.output_dir)):
             return saved.config
+    summary = _earlier_summary(settings)
+    return summary.config if summary else {}
+
+
+def _earlier_summary(settings: Settings) -> Summary | None:
+    if not settings.init_from:
+        return None
+    with contextlib.suppress(FedmooError, OSError):
         path = expanded(settings.init_from)
         folder = path if path.is_dir() else path.parent
-        summary = summary_in(folder.parent if folder.name == OWN_MODELS else folder)
-        return summary.config if summary else {}
-    return {}
+        return summary_in(folder.parent if folder.name == OWN_MODELS else folder)
+    return None

@@ -30,6 +30,9 @@ _RATIO = 3.0
 _TRIAL_SHARE, _MOST_SHARE = 0.05, 0.5
 # A short trial favours a high rate, so a higher one must lower the loss by this factor.
 _HANDICAP = 1.03
+# After a warm start it favours a rate so low that nothing changes, above all if the starting model
+# has trained on the validation samples. The rate is then lowered only to avoid this much more loss.
+_HARMLESS = 0.5
 
 
 class PilotKeys(Keys):
@@ -70,11 +73,13 @@ class Pilot(Stage):
         self._model, rounds = run.model, run.schedule.num_server_rounds
         parts = [part for stage in run.stages for part in stage.checkpointed().values()]
         self._fresh = [(part, copy.deepcopy(part.state())) for part in parts]
+        self._is_warm = run.is_warm
         self._length = max(1, round(_TRIAL_SHARE * rounds))
         self._most_trials = min(MOST_TRIALS, int(_MOST_SHARE * rounds / self._length))
         # The current rate's power, the round after which its trial began, and the losses so far.
         self._power, self._began, self._losses = 0, 0, dict[int, float]()
-        self._leader: Vector | None = None
+        # The models of the trials that may still win, by their powers.
+        self._leaders: dict[int, Vector] = {}
         # The latest trial's model, which a run ends with if no trial could be validated.
         self._latest = run.model.initial_weights
         # Those of the first trial. A site that joins later would make the losses incomparable.
@@ -109,8 +114,10 @@ class Pilot(Stage):
             self._latest, tally = server.validate(transport, False, np.array(self._scorers))
             loss = tally.loss if tally else math.inf
         self._losses[self._power] = loss
-        if self._winner() == self._power and loss < math.inf:
-            self._leader = self._latest
+        if loss < math.inf:
+            self._leaders[self._power] = self._latest
+        if not self._is_warm:
+            self._leaders = {p: each for p, each in self._leaders.items() if p == self._best()}
 
     def _move_on(self, server: Server, is_last: bool) -> None:
         """Start the next trial, or go on from the winner."""
@@ -121,9 +128,9 @@ class Pilot(Stage):
         for part, state in self._fresh:
             part.restore(copy.deepcopy(state))
         start = self._latest if is_last else self._model.initial_weights
-        server.restart(start if self.is_trial or self._leader is None else self._leader)
+        server.restart(start if self.is_trial else self._leaders.get(self._power, start))
         if not self.is_trial:
-            self._leader, self._latest = None, self._model.initial_weights
+            self._leaders, self._latest = {}, self._model.initial_weights
 
     def prepare(self, server_round: int) -> None:
         # Every trial has its own rate in full, wherever the schedule stands.
@@ -152,7 +159,7 @@ class Pilot(Stage):
         return {
             "trial": [self._power, self._began, self._length, self._most_trials],
             "losses": [[power, _finite(loss)] for power, loss in self._losses.items()],
-            "leader": self._leader,
+            "leaders": {str(power): each for power, each in self._leaders.items()},
             "scorers": self._scorers,
             "has_diverged": self._has_diverged,
             "is_trial": self.is_trial,
@@ -163,20 +170,28 @@ class Pilot(Stage):
         self._losses = {
             power: math.inf if loss is None else loss for power, loss in state["losses"]
         }
-        self._leader, self._has_diverged = state["leader"], state["has_diverged"]
+        self._leaders = {int(power): each for power, each in state["leaders"].items()}
+        self._has_diverged = state["has_diverged"]
         self.is_trial, self._scorers = state["is_trial"], state["scorers"]
 
     def _winner(self) -> int:
+        best, losses = self._best(), self._losses
+        if not self._is_warm or losses[best] == math.inf:
+            return best
+        most = losses[best] + _HARMLESS * abs(losses[best])
+        return max([best, *(power for power in losses if power <= 0 and losses[power] <= most)])
+
+    def _best(self) -> int:
         """If every trial has diverged, it is the lowest rate."""
         return min(self._losses, key=lambda p: (_handicapped(self._losses[p], p), p))
 
     def _following(self) -> int | None:
-        """A neighbour of the lowest loss or of the winner that has not been tried, if the race may
+        """A neighbour of the lowest loss or of the best that has not been tried, if the race may
         go on. Rates that are far too low differ by less than the handicap, and must still climb.
         """
-        winner, lowest = self._winner(), min(self._losses, key=lambda p: (self._losses[p], p))
-        neighbours = [lowest + 1, winner + 1] if self._losses[winner] < math.inf else []
-        neighbours.append(winner - 1)
+        best, lowest = self._best(), min(self._losses, key=lambda p: (self._losses[p], p))
+        neighbours = [lowest + 1, best + 1] if self._losses[best] < math.inf else []
+        neighbours.append(best - 1)
         untried = [power for power in neighbours if power not in self._losses]
         return untried[0] if untried and len(self._losses) < self._most_trials else None
 

@@ -164,6 +164,22 @@ def test_a_warm_start_reads_its_data_as_before_and_ends_no_worse(first):
     assert summary["validation"]["accuracy"] >= before["validation"]["accuracy"]
 
 
+def test_a_warm_start_of_a_built_in_model_takes_the_planned_rate_without_a_race(first):
+    before, _, config = first
+    settings = fedmoo_app.plan(config, budget_mb=1)["chosen"]["settings"]
+    assert settings["keep-best"] and not settings.get("pilot")
+    assert settings["learning-rate"] != before["config"]["learning-rate"]
+
+
+def test_a_warm_start_of_another_model_races_around_the_rate_that_trained_it(job):
+    before = run(job | OWN_MODEL, n_ac=4, n_sc=2, num_server_rounds=1, learning_rate=0.3)
+    config = job | OWN_MODEL | {"init-from": before["folder"], "compute-limit": 1}
+    same, adam = (
+        fedmoo_app.plan(config, optimizer=name)["chosen"]["settings"] for name in ("sgd", "adam")
+    )
+    assert same["pilot"] and same["learning-rate"] == 0.3 and adam["learning-rate"] == 0.001
+
+
 @pytest.mark.parametrize(
     ("own", "dropped"),
     [

@@ -8,6 +8,7 @@ from harness import run as watched
 from judged_runs import (
     LATTICE,
     lines,
+    noisy_patients,
     outcome,
     resumed_after,
     run,
@@ -53,6 +54,19 @@ def test_a_rate_that_is_too_low_climbs_and_the_run_goes_on_with_the_winner(job, 
     validations = raced["cost"]["total_bytes"] - plain["cost"]["total_bytes"]
     assert validations == 6 * 3 * 4 * raced["parameters"]
     assert raced["config"]["learning-rate"] == 0.003
+
+
+@pytest.mark.parametrize("rate", [0.5, 40])
+def test_after_a_warm_start_only_a_harmful_rate_is_lowered(job, tmp_path, rate):
+    # The start has trained on the validation samples, so that any training seems a loss.
+    config = job | noisy_patients(tmp_path) | {"n-sc": 3, "clip-gradient": 0}
+    start = run(config, pilot=False, validation_fraction=0, learning_rate=0.3, local_epochs=10)
+    config |= {"init-from": start["folder"], "learning-rate": rate}
+    summary = run(config)
+    tried, won = losses(summary), summary["pilot"]["learning_rate"]
+    assert min(tried, key=tried.get) < rate and (won == rate) == (rate < 1)
+    assert tried[won] <= 1.5 * min(tried.values())
+    assert outcome(resumed_after([3], config, tmp_path / "run")) == outcome(summary)
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,6 @@ def novelty_of(setup: Setup, traits: Traits) -> str:
         return f"task={settings.task}"
     if not is_none(settings.trainer):
         return f"trainer={settings.trainer}"
-    if settings.init_from:
-        return f"init-from={settings.init_from}"
     if traits.hidden == "none" and traits.learnability:
         return ""
     if ModelName.parse(settings.model):
@@ -87,7 +85,11 @@ def outside_of(setup: Setup, traits: Traits, network: Network) -> Outside:
         for key, field in keys.RANGED.items()
         if key in changed and beyond({field: values[field]}, ranges)
     ]
-    novelties = [novelty_of(setup, traits)]
+    # A warm start suits the settings of a cold one, but its score is less certain.
+    novelties = [
+        novelty_of(setup, traits),
+        settings.init_from and f"init-from={settings.init_from}",
+    ]
     if not traits.learnability:
         sites = not setup.federation.data
         novelties.append(

@@ -18,6 +18,7 @@ from fedmoo_app.runs.clashes import (
     needs_of,
     steering_term,
 )
+from fedmoo_app.runs.inherited_keys import earlier_rate
 from fedmoo_app.runs.planning.evidence import (
     MEASURED_TASKS,
     are_classes_apart,
@@ -118,8 +119,10 @@ def _with_safe_optimiser(question: Question, setup: Setup) -> Question:
     is_clipped = "clip-gradient" not in fixed or 0 < settings.clip_gradient <= _LONGEST_GRADIENT
     is_sgd = settings.optimizer == "sgd"
     is_familiar = is_sgd and is_clipped and not novelty_of(setup, question.traits)
-    presets = {} if is_sgd or "learning-rate" in fixed else {"learning-rate": _ADAM_RATE}
+    presets = {}
     if not is_familiar:
+        rate = earlier_rate(settings) or (None if is_sgd else _ADAM_RATE)
+        presets = {"learning-rate": rate} if rate and "learning-rate" not in fixed else {}
         fixed |= keys.OF_THE_OPTIMISER
         if settings.task not in MEASURED_TASKS or ModelName.parse(settings.model):
             fixed.add("clip-gradient")

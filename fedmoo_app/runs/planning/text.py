@@ -109,18 +109,23 @@ def _cost(plan: Plan | SafePlan) -> str:
 
 def _basis(plan: Plan) -> str:
     inputs, traits = plan.inputs, plan.inputs.traits
-    facts = [f"{inputs.partitions:,} clients of {inputs.samples_per_client:,.0f} samples"]
-    facts += [f"CSG {inputs.complexity.csg:.2f}"] if inputs.complexity else []
+    facts = [
+        f"There are {counted(inputs.partitions, 'client')} with about "
+        f"{inputs.samples_per_client:,.0f} samples each."
+    ]
+    if inputs.complexity:
+        facts.append(f"The data's complexity (CSG) is {inputs.complexity.csg:.2f}.")
     if plan.regressors["loss"].measure != "probe":
         models = (
             f"{target} by {model.regressor} with {model.measure.replace('none', 'no complexity')}"
             for target, model in plan.regressors.items()
         )
-        return "; ".join([", ".join(facts), *models])
-    if traits and (probe := traits.learnability):
+        facts.append(f"The plan predicts {', and '.join(models)}.")
+    elif traits and (probe := traits.learnability):
         score = 1 - probe.errors[-1] * (0.5 if traits.is_ranked else 1 - traits.baseline)
-        facts += [f"skew {traits.target_skew:.2f}", f"a probe scores {score:.3f}"]
-    return ", ".join(facts)
+        facts.append(f"A quick linear model scores {score:.3f}.")
+        facts.append(f"{traits.target_skew:.0%} of the targets' variance lies between clients.")
+    return " ".join(facts)
 
 
 def _remarks(plan: Plan | SafePlan) -> list[str]:

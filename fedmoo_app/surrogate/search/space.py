@@ -55,8 +55,8 @@ _NATURAL_FINAL, _FINAL, _EARLIER = 0.12, 0.03, 0.015
 _FEW_SITES = 8
 _MOST_EVALUATIONS = 9
 # A run keeps its best model if this share of its bytes pays for validating on the least of these
-# numbers of samples, or on all there are. Outside the evidence, or where a class is rare and so
-# soon overfitted, it pays the larger share.
+# numbers of samples, or on all there are. Outside the evidence, after a warm start, or where a
+# class is rare and so soon overfitted, it pays the larger share.
 _VALIDATION_SHARES, _VALIDATION_SAMPLES = (0.08, 0.25), (200, 1000)
 # The evaluations of such a run, within the evidence and outside it, where it may also stop early.
 _CHECKS, _PATIENCE = (3, 7), 3
@@ -328,7 +328,7 @@ class RunSpace:
         may_race = always & self._fixed("pilot", may_race & (rounds >= _FEWEST_ROUNDS_FOR_A_PILOT))
         count = validations_in(_CHECKS[is_outside], may_keep, question.is_warm, may_race)
         traits = question.traits
-        share = _VALIDATION_SHARES[is_outside or traits.is_ranked]
+        share = _VALIDATION_SHARES[is_outside or traits.is_ranked or question.is_warm]
         spare = np.minimum(share * most_bytes, slack / 2)
         # A rare class needs as many validation samples as each of two equal classes.
         samples *= 2 * (1 - traits.baseline) if traits.is_ranked else 1
