@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-JOB_COLUMNS = 17
+from fedmoo_app.surrogate.probe.columns import JOB_COLUMNS
 
 
 class Tuning(NamedTuple):

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 from evidence import earlier_points, job_of, stored_traits
+from sklearn.linear_model import GammaRegressor
 
 from fedmoo_app.settings import DEFAULTS
 from fedmoo_app.surrogate.designs import Designs, design_values
@@ -15,7 +16,10 @@ from fedmoo_app.surrogate.probe.predictors import SmoothedNetwork
 
 
 def held_out_errors(network, examples):
-    """By the field of a NetworkFile, and then by that of its Errors."""
+    """By the field of a NetworkFile, and then by that of its Errors.
+
+    A whole run's scores are not yet scaled, and have their `Network.error_columns` beside them.
+    """
     scores, losses = network.members(examples.columns, examples.floor)
     predicted = stretched(scores).mean(axis=0)
     score = stretched(examples.score) - predicted
@@ -39,10 +43,12 @@ def held_out_errors(network, examples):
         for grid in grids(network, set(examples.job))
         for error in kept_errors(grid["accuracy"], grid["predicted accuracy"])
     ]
-    scaled, has_classes = score / error_scale(unstretched(predicted)), examples.floor[planned] > 0
+    scored = np.column_stack([score, network.error_columns(examples.columns, stretched(scores))])
+    has_classes = examples.floor[planned] > 0
     return {
+        "error_weights": {"score": scored[planned]},
         **{
-            field: {"score": scaled[rows], "log_loss": loss[rows], "kept": kept}
+            field: {"score": scored[rows], "log_loss": loss[rows], "kept": kept}
             for field, rows in (
                 ("errors", planned[has_classes & examples.is_planned_unseen[planned]]),
                 # Too few of these were planned unseen.
@@ -54,12 +60,28 @@ def held_out_errors(network, examples):
 
 
 def errors_of(residuals):
+    def pooled(field, name):
+        return np.concatenate([each[field][name] for each in residuals])
+
+    weights = error_weights(pooled("error_weights", "score"))
+
     def ends(field, name):
-        errors = np.concatenate([each[field][name] for each in residuals])
+        errors = pooled(field, name)
+        if errors.ndim > 1:
+            errors = errors[:, 0] / np.exp(errors[:, 1:] @ weights)
         low, high = np.quantile(errors, INTERVAL) if len(errors) else (0, 0)
         return round(min(low, 0), 4), round(max(high, 0), 4)
 
-    return {field: {name: ends(field, name) for name in by} for field, by in residuals[0].items()}
+    found = {field: {name: ends(field, name) for name in by} for field, by in residuals[0].items()}
+    return found | {"error_weights": weights.tolist()}
+
+
+def error_weights(scored):
+    """By a regression of the errors' sizes. The plain network has no runs near a whole plan."""
+    if not len(scored):
+        return np.zeros(3)
+    sizes = np.abs(scored[:, 0]).clip(min=1e-4)
+    return GammaRegressor(alpha=0).fit(scored[:, 1:], sizes).coef_.round(3)
 
 
 def measured_grids(jobs):

@@ -38,6 +38,7 @@ def network_of(examples, tuning=TUNING):
     torch.set_num_threads(1)
     known = {"runs": len(set(examples.run)), "families": sorted(set(examples.family)), "ranges": {}}
     errors = dict.fromkeys(("errors", "regression_errors", "count_errors"), NO_ERRORS)
+    errors["error_weights"] = (0, 0, 0)
     return Network(NetworkFile(format=1, **known, **errors, **fitted(examples, tuning)))
 
 

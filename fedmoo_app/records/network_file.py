@@ -10,8 +10,8 @@ Matrix = list[list[float]]
 class Errors(Record):
     """Of predictions for held-out families, as 5% and 95% quantiles of their errors.
 
-    `score` is on the arcsine scale, over `error_scale`. So is `kept`, which is of the gap to full
-    participation.
+    `score` is on the arcsine scale, over a forecast's uncertainty. `kept` is of the gap to full
+    participation, on the same scale but over `error_scale`.
     """
 
     score: tuple[float, float]
@@ -26,6 +26,8 @@ class NetworkFile(Versioned):
     families: tuple[str, ...]
     # By name, the least and the most that the runs had.
     ranges: dict[str, tuple[float, float]]
+    # The weights of `Network.error_columns` in the logarithm of a forecast's uncertainty.
+    error_weights: tuple[float, float, float]
     errors: Errors
     regression_errors: Errors
     # The same for plans of the counts, on the scales of `Score`.

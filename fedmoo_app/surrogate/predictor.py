@@ -43,6 +43,8 @@ class Forecast(NamedTuple):
 
     loss: Floats
     score: Floats
+    # The errors of the scores are expected to be in proportion to this.
+    uncertainty: Floats | float = 1.0
     # The spread among an ensemble's members, on the arcsine scale.
     disagreement: Floats | float = 0.0
 

@@ -10,6 +10,9 @@ from fedmoo_app.surrogate.designs import Designs
 _MIDDLING = Learnability(samples=4000, errors=(0.45, 0.34, 0.27), linear_error=0.4, curvature=25)
 # More bits per weight than this are as good as float32.
 _MOST_BITS = 6.0
+JOB_COLUMNS = 17
+# Counted from the end of a row: how much the random features gain over the raw inputs.
+NONLINEARITY = 2 - JOB_COLUMNS
 
 
 def chance(traits: Traits) -> float:

@@ -14,11 +14,13 @@ from fedmoo_app.records.traits import Traits
 from fedmoo_app.surrogate.arrays import Floats
 from fedmoo_app.surrogate.designs import Designs
 from fedmoo_app.surrogate.predictor import Forecast, stretched, unstretched
-from fedmoo_app.surrogate.probe.columns import chance, design_columns, job_columns
+from fedmoo_app.surrogate.probe.columns import NONLINEARITY, chance, design_columns, job_columns
 
 # `plain` is fitted only to runs at the default training settings, and is more accurate for those.
 Name = Literal["general", "plain"]
 SHIPPED = Path(__file__).with_name("networks")
+# Members that agree more closely than this do so by chance.
+_LEAST_SPREAD = 0.005
 
 
 def error_scale(score: Floats) -> Floats:
@@ -60,13 +62,26 @@ class Network:
         scores = 1 - (1 - floor) / (1 + np.exp(-probe - x[..., 0]))
         return scores, np.exp(x[..., 1] - np.logaddexp(0, -probe))
 
+    def error_columns(self, columns: Floats, angles: Floats) -> Floats:
+        """What the logarithm of an error's size is linear in. `angles` are the members' scores.
+
+        A probe says less where a model has to learn its features.
+        """
+        nonlinearity = columns[:, NONLINEARITY].clip(
+            self._least[NONLINEARITY], self._most[NONLINEARITY]
+        )
+        scale, spread = error_scale(unstretched(angles.mean(axis=0))), angles.std(axis=0)
+        return np.column_stack([np.log(scale), np.log(spread.clip(_LEAST_SPREAD)), nonlinearity])
+
     def predict(self, traits: Traits, designs: Designs) -> Forecast:
-        scores, losses = self.members(all_columns(traits, designs), chance(traits))
+        columns = all_columns(traits, designs)
+        scores, losses = self.members(columns, chance(traits))
         loss = untrained_loss(traits) * np.exp(np.log(losses).mean(axis=0))
         angles = stretched(scores)
         # The members' spread, after each one's mean over the designs is removed.
         disagreement = (angles - angles.mean(axis=1, keepdims=True)).std(axis=0)
-        return Forecast(loss, unstretched(angles.mean(axis=0)), disagreement)
+        uncertainty = np.exp(self.error_columns(columns, angles) @ self.file.error_weights)
+        return Forecast(loss, unstretched(angles.mean(axis=0)), uncertainty, disagreement)
 
 
 @cache

@@ -41,18 +41,21 @@ class _ArcsineErrors:
     def intervals(self, forecast: Forecast, reference: float) -> Intervals:
         return Intervals(
             forecast.loss[:, None] * np.exp(self.widening * np.array(self.errors.log_loss)),
-            self._ends(forecast.score, self.errors.score),
-            self._ends(forecast.score, self.errors.kept) / reference,
+            self._ends(forecast.score, forecast.uncertainty, self.errors.score),
+            self._kept(forecast.score) / reference,
         )
 
     def score_to_keep(self, share: float, reference: float, front: Forecast) -> float:
         kept = front.score / reference
-        is_likely = self._ends(front.score, self.errors.kept)[:, 0] / reference >= share
+        is_likely = self._kept(front.score)[:, 0] / reference >= share
         is_enough = kept >= share + _MOST_HEADROOM * (kept.max() - share)
         return float(front.score[is_likely | is_enough].min(initial=np.inf))
 
-    def _ends(self, score: Floats, errors: tuple[float, float]) -> Floats:
-        moves = np.outer(self.widening * error_scale(score), errors)
+    def _kept(self, score: Floats) -> Floats:
+        return self._ends(score, error_scale(score), self.errors.kept)
+
+    def _ends(self, score: Floats, scale: Floats | float, errors: tuple[float, float]) -> Floats:
+        moves = np.outer(self.widening * scale, errors)
         return unstretched(stretched(score)[:, None] + moves)
 
 

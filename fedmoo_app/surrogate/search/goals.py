@@ -75,10 +75,11 @@ class Solution(NamedTuple):
     fields: dict[str, Any]
     loss: float
     score: float
+    uncertainty: float = 1.0
 
 
 def forecast_of(solutions: Sequence[Solution]) -> Forecast:
-    return Forecast(*np.array([(each.loss, each.score) for each in solutions]).T)
+    return Forecast(*np.array([(each.loss, each.score, each.uncertainty) for each in solutions]).T)
 
 
 class Search(Protocol):

@@ -66,6 +66,7 @@ class RunSearch:
         scores = np.maximum.accumulate(forecast.score[rows])
         n_ac, self._least_gain = runs.designs.n_ac[rows], _LEAST_GAIN[question.is_familiar]
         self._candidates = Candidates(n_ac, costs[rows], losses, scores, merit[rows])
+        uncertainty = np.broadcast_to(forecast.uncertainty, merit.shape)
         self._front = [
             Solution(
                 {
@@ -80,6 +81,7 @@ class RunSearch:
                 },
                 loss,
                 score,
+                uncertainty[row],
             )
             for row, loss, score in zip(rows, losses, scores, strict=True)
         ]
