@@ -13,6 +13,9 @@ from fedmoo_app.codecs.arrays.rounding import Allowance, Forecast
 _SPARE_ROUNDS = 0.3
 # Uploads get at least this share of the bytes, however long the downloads are.
 _LEAST_UPLOAD_SHARE = 0.15
+# Replies may take this share of what is left, or as much as they are known to need. The rest is
+# for messages that are sent before they arrive. Once replies are seen to be late, it is less.
+_SHARE_FOR_REPLIES, _SHARE_FOR_LATE_REPLIES = 1 / 2, 1 / 16
 
 
 @dataclass
@@ -50,7 +53,11 @@ class Budget:
     def __init__(self, traffic: GridTraffic, budget_mb: float, rounds: int | None) -> None:
         self._traffic, self.nbytes, self.rounds = traffic, int(budget_mb * 1e6), rounds
         # The number of replies that are awaited, and the sum of their limits.
-        self.awaited = self._reserved = self._longest_reply = 0
+        self.awaited = self._reserved = self.longest_reply = 0
+        # The limits of the replies that are awaited no longer, but may still travel.
+        self._overdue = 0
+        # The bytes that were charged beyond those that travelled.
+        self._padding = 0
         self.round = 0
         self._round_key: Hashable = None
         # Training messages, and downloads of a new model: in this round, and in the earlier ones.
@@ -83,19 +90,46 @@ class Budget:
         self._reserved += limit
         self.awaited += 1
 
-    def release(self, limit: int, nbytes: int) -> None:
+    def release(self, limit: int) -> None:
         self._reserved -= limit
         self.awaited -= 1
-        self._longest_reply = max(self._longest_reply, nbytes)
+
+    def hold(self, limit: int) -> None:
+        """Count an overdue reply's limit as spent. A negative one takes that back."""
+        self._overdue += limit
+
+    def charge(self, nbytes: int, padded: int = 0) -> None:
+        """Note a reply, which counts as `padded` bytes if it is shorter.
+
+        A reply's length depends on its update. Later steps and limits reach every node, so they
+        must not depend on that length while the server may be adding noise for privacy.
+        """
+        self._padding += max(0, padded - nbytes)
+        self.longest_reply = max(self.longest_reply, nbytes, padded)
+
+    def refund_padding(self) -> None:
+        self._padding = 0
+
+    @property
+    def has_trained(self) -> bool:
+        return self._uploads + self._earlier_uploads > 0
+
+    @property
+    def is_held(self) -> bool:
+        """Whether replies that have yet to come may free some bytes."""
+        return bool(self.awaited or self._overdue)
 
     def reply_bytes(
-        self, newcomers: int, forecast: Forecast, unsent: int, replies: int
+        self, newcomers: int, forecast: Forecast, unsent: int, replies: int, is_only: bool
     ) -> tuple[int, int]:
-        """Return the bytes that each of some replies should aim at, and the most it may have."""
+        """Return the bytes that each of some replies should aim at, and the most it may have.
+
+        `is_only` says that nothing else will be sent before the reply has come.
+        """
         share = (self._unspent - self._reserved - unsent) // replies
         target = self._target(newcomers, forecast, unsent)
-        # Unless it is needed, half is left for messages that are sent before these are answered.
-        limit = min(share, max(share // 2, 3 * target, 2 * self._longest_reply))
+        usual = int(share * (_SHARE_FOR_LATE_REPLIES if self._overdue else _SHARE_FOR_REPLIES))
+        limit = share if is_only else min(share, max(usual, 3 * target, 2 * self.longest_reply))
         return min(target, limit), limit
 
     def _target(self, newcomers: int, forecast: Forecast, unsent: int) -> int:
@@ -110,7 +144,7 @@ class Budget:
 
     @property
     def _unspent(self) -> int:
-        return self.nbytes - self._traffic.total_bytes
+        return self.nbytes - self._traffic.total_bytes - self._overdue - self._padding
 
     @property
     def _rounds_after(self) -> float:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from flwr.app import Error, Message, MessageType, Metadata, RecordDict
 
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.codecs.arrays.endpoints import FINE_UPLOADS, Download, Outgoing, ServerEnd, Terms
+from fedmoo_app.codecs.arrays.averaging import FINE_UPLOADS
+from fedmoo_app.codecs.arrays.endpoints import Download, Outgoing, ServerEnd
 from fedmoo_app.codecs.arrays.payloads import PayloadError, decoding
 from fedmoo_app.codecs.arrays.rounding import Forecast
+from fedmoo_app.codecs.arrays.updates import Terms
 from fedmoo_app.compression import records
 from fedmoo_app.compression.budget import Budget, GridTraffic, megabytes
 from fedmoo_app.compression.mod import ERROR_CODE, TOO_LARGE, with_content
@@ -23,6 +25,12 @@ _CLIPPING_NORM = "clipping_norm"
 _GET_PARAMETERS = "get_parameters"
 # A reply needs room for its header and its metrics.
 _LEAST_REPLY_BYTES = 256
+# With the fine steps, an update takes less than this share of the model's bytes in float32.
+_USUAL_UPLOAD = 0.1
+_CANCELLED = (
+    "The replies cancel each other, as masked ones do. Those of the first round were rounded to "
+    "fit budget_mb, and that error stays. Later ones are not, so the budget may end early."
+)
 _ADD_THE_MOD = (
     "needs compression_mod as the first of its mods: ClientApp(mods=[compression_mod, ...])"
 )
@@ -36,6 +44,7 @@ class Exchange:
     request: Message
     download: Download
     plain_bytes: int
+    wire_bytes: int = 0
     # These are None for a message that travels as it is.
     terms: Terms | None = None
     wire: Message | None = None
@@ -53,8 +62,9 @@ class Exchange:
         return (self.wire_metadata or self.request.metadata).message_id
 
     @property
-    def has_expired(self) -> bool:
-        return time.time() > self.request.metadata.created_at + self.request.metadata.ttl
+    def expiry(self) -> float:
+        metadata = self.wire_metadata or self.request.metadata
+        return metadata.created_at + metadata.ttl
 
     def take_message(self) -> Message:
         """Return the message to send, whose payload is then kept no longer."""
@@ -78,6 +88,9 @@ class Exchanges:
         self._traffic, self._budget, self._exact, self._node_ids = traffic, budget, exact, node_ids
         self._end = ServerEnd(exact)
         self._have_the_mod: set[int] = set()
+        self._lack_the_mod: set[int] = set()
+        # The limits of the replies that were given up, and until when to look for each.
+        self._overdue: dict[str, tuple[int, float]] = {}
         self._warned: set[Hashable] = set()
         # Why nothing is sent any more, once the budget has run out.
         self._refusal = ""
@@ -85,6 +98,20 @@ class Exchanges:
     def open(self, messages: Sequence[Message]) -> list[Exchange]:
         """Encode a batch. If the budget cannot pay for all of it, each gets an error reply."""
         nodes = list(self._node_ids()) if self._budget and messages and not self._refusal else []
+        nodes = [node for node in nodes if node not in self._lack_the_mod]
+        # Nothing would limit the reply of a node that lacks the mod.
+        barred = self._lack_the_mod if self._budget else set()
+        sent = [each for each in messages if each.metadata.dst_node_id not in barred]
+        opened, exchanges = iter(self._opened(sent, nodes)), []
+        for message in messages:
+            if (node := message.metadata.dst_node_id) in barred:
+                exchanges.append(Exchange(message, self._end.download(node, {}), 0))
+                exchanges[-1].fail(f"Node {node} was sent nothing. Its ClientApp {_ADD_THE_MOD}")
+            else:
+                exchanges.append(next(opened))
+        return exchanges
+
+    def _opened(self, messages: Sequence[Message], nodes: Sequence[int]) -> list[Exchange]:
         training = [each for each in messages if _is_of_type(each, MessageType.TRAIN)]
         if self._budget and training:
             self._budget.open(_round_of(training[0]), len(training), len(nodes))
@@ -96,6 +123,14 @@ class Exchanges:
             )
             for message, coded in zip(messages, self._prepared(messages, nodes), strict=True)
         ]
+        if self._budget and any(each.download.is_averaged for each in exchanges):
+            self._budget.refund_padding()
+        if (
+            self._budget
+            and self._budget.rounds
+            and any(e.download.has_cancelled for e in exchanges)
+        ):
+            self._warn(_CANCELLED, _CANCELLED)
         if self._encode(exchanges, nodes):
             self._traffic.plain_down_bytes += sum(each.plain_bytes for each in exchanges)
             if self._budget:
@@ -106,8 +141,10 @@ class Exchanges:
     def receive(self, exchange: Exchange, reply: Message) -> None:
         """Set the exchange's reply, or else leave in it a whole model to send."""
         nbytes = records.count_bytes(reply.content) if reply.has_content() else 0
-        self.release(exchange, nbytes)
+        limit = self._release(exchange)
         self._traffic.up_bytes += nbytes
+        if self._budget and reply.has_content():
+            self._budget.charge(nbytes, min(limit, _padded_bytes(exchange, reply)))
         if reply.has_error():
             self._failed(exchange, reply)
             return
@@ -145,8 +182,37 @@ class Exchanges:
         exchange.fail(reason or "")
         return exchange
 
+    def give_up(self, exchange: Exchange, may_be_pulled: bool = False) -> None:
+        """Stop waiting for a reply. Its bytes stay reserved, since it may travel all the same.
+
+        With `may_be_pulled`, it is left to the caller to look for the reply.
+        """
+        if exchange.wire or not exchange.wire_id:
+            self.withdraw(exchange)
+        elif self._budget and (limit := self._release(exchange)):
+            self._overdue[exchange.wire_id] = limit, 0.0 if may_be_pulled else exchange.expiry
+            self._budget.hold(limit)
+
+    def withdraw(self, exchange: Exchange) -> None:
+        """Take back a message that was counted, but that the grid never sent."""
+        if exchange.is_open:
+            self._release(exchange)
+            self._end.undo(exchange.node, exchange.download)
+            self._traffic.down_bytes -= exchange.wire_bytes
+            self._traffic.plain_down_bytes -= 0 if exchange.was_resent else exchange.plain_bytes
+
+    def overdue_ids(self) -> list[str]:
+        return [name for name, (_, expiry) in self._overdue.items() if time.time() < expiry]
+
     def unexpected(self, reply: Message) -> Message:
-        """Pass on a reply to a message that is not awaited, unless it needs a model to decode."""
+        """Count a reply that is not awaited, and pass it on unless it needs a model to decode."""
+        limit, _ = self._overdue.pop(reply.metadata.reply_to_message_id, (0, 0.0))
+        nbytes = records.count_bytes(reply.content) if reply.has_content() else 0
+        self._traffic.up_bytes += nbytes
+        if self._budget:
+            self._budget.hold(-limit)
+            # Its length is not passed on to later steps, for the same reason as in `charge`.
+            self._budget.charge(nbytes, min(limit, self._budget.longest_reply) if nbytes else 0)
         if reply.has_error() or records.payload_in(reply.content) is None:
             return reply
         error = Error(ERROR_CODE, "The reply came after its message had timed out.")
@@ -187,6 +253,7 @@ class Exchanges:
     def _encode(self, exchanges: Sequence[Exchange], nodes: Sequence[int]) -> bool:
         """Make and count the messages to send, and return whether the budget allows them."""
         budget, target, limit, refusal = self._budget, 0, 0, self._refusal
+        is_first = False
         if budget and exchanges and not refusal:
             # Headers are measured with the longest numbers that they can hold, and some to spare.
             self._pack(exchanges, budget.nbytes, budget.nbytes)
@@ -196,24 +263,31 @@ class Exchanges:
             sharing = len(exchanges)
             if sharing == 1 and is_one_of_many:
                 sharing = max(1, len(nodes) - budget.awaited)
-            if not self._traffic.total_bytes:
+            is_first = not self._traffic.total_bytes or not (
+                budget.has_trained or budget.is_held or budget.round == 0
+            )
+            if is_first:
                 unsent = unsent * sharing // len(exchanges)
             forecasts = [each.stored.forecast for each in exchanges[0].download.records.values()]
             newcomers = sum(not self._end.knows(node) for node in nodes)
             forecast = Forecast(*map(sum, zip(*forecasts, strict=True)))
-            target, limit = budget.reply_bytes(newcomers, forecast, unsent, sharing)
+            target, limit = budget.reply_bytes(
+                newcomers, forecast, unsent, sharing, not is_one_of_many
+            )
             if limit < _LEAST_REPLY_BYTES:
-                refusal = self._run_out(budget, unsent, exchanges[0].was_resent)
+                refusal = self._run_out(budget, unsent, is_first, exchanges[0].was_resent)
         if refusal:
             for each in exchanges:
                 self._end.undo(each.node, each.download)
                 each.fail(refusal)
+            if is_first:
+                raise FedmooError(refusal)
             return False
         self._pack(exchanges, target, limit)
-        self._traffic.down_bytes += _bytes_of(exchanges)
-        if budget:
-            for each in exchanges:
-                each.is_open = True
+        for each in exchanges:
+            each.is_open, each.wire_bytes = True, _bytes_of([each])
+            self._traffic.down_bytes += each.wire_bytes
+            if budget:
                 budget.reserve(limit)
         return True
 
@@ -225,12 +299,20 @@ class Exchanges:
                 continue
             norm = records.setting(request.content, _CLIPPING_NORM)
             clip = float(norm) if isinstance(norm, int | float) else 0.0
-            coarseness = FINE_UPLOADS if clip else download.coarseness
-            confirm = int(each.node not in self._have_the_mod)
-            each.terms = Terms(coarseness, target, limit, clip, self._exact, confirm)
+            each.terms = download.terms._replace(
+                # Steps that were coarsened to fit would leave errors as large as the masks.
+                target=0 if download.has_cancelled else target,
+                limit=limit,
+                clip=clip,
+                exact=self._exact,
+                confirm=int(each.node not in self._have_the_mod),
+            )
+            if clip:
+                coarseness = min(each.terms.coarseness, FINE_UPLOADS)
+                each.terms = each.terms._replace(coarseness=coarseness)
             # Nodes with the same references share one payload.
             sections = tuple((name, id(each)) for name, each in download.sections.items())
-            if (key := (sections, download.after, each.terms)) not in payloads:
+            if (key := (sections, download.after, download.receipt, each.terms)) not in payloads:
                 payloads[key] = download.payload(each.terms)
             content = records.packed(request.content, download.records, payloads[key])
             if each.was_resent:
@@ -253,7 +335,11 @@ class Exchanges:
                 self._encode([exchange], list(self._node_ids()) if self._budget else [])
                 return
         elif reason.startswith(TOO_LARGE):
+            if _is_of_type(exchange.request, _GET_PARAMETERS):
+                reason += " Give the strategy initial_parameters, which saves this upload."
             self._warn(TOO_LARGE, reason)
+            exchange.fail(reason, reply.error.code)
+            return
         elif records.PACKED in reason:
             self._lacks_the_mod(exchange, "could not read a compressed message")
             return
@@ -267,30 +353,32 @@ class Exchanges:
 
     def _lacks_the_mod(self, exchange: Exchange, what: str) -> None:
         self._end.forget(exchange.node)
+        self._lack_the_mod.add(exchange.node)
         reason = f"Node {exchange.node} {what}. Its ClientApp {_ADD_THE_MOD}"
         self._warn(_ADD_THE_MOD, reason)
         exchange.fail(reason)
 
-    def release(self, exchange: Exchange, nbytes: int = 0) -> None:
-        """Free the bytes that were reserved for a reply, once it has come or is given up."""
-        if self._budget and exchange.is_open and exchange.terms:
-            self._budget.release(exchange.terms.limit, nbytes)
-        exchange.is_open = False
+    def _release(self, exchange: Exchange) -> int:
+        """Free the bytes that were reserved for a reply, and return how many they were."""
+        was_open, exchange.is_open = exchange.is_open, False
+        if not (self._budget and was_open and exchange.terms):
+            return 0
+        self._budget.release(exchange.terms.limit)
+        return exchange.terms.limit
 
-    def _run_out(self, budget: Budget, needed: int, is_resend: bool) -> str:
+    def _run_out(self, budget: Budget, needed: int, is_first: bool, is_resend: bool) -> str:
         """Return the reason for refusing a batch."""
         total = f"budget_mb={budget.nbytes / 1e6:g}"
-        if not self._traffic.total_bytes:
+        if is_first:
+            spent = self._traffic.total_bytes
             reason = (
-                f"{total} cannot pay for the first round, whose messages take {megabytes(needed)}. "
-                "Raise it, or use fewer nodes."
+                f"{total} cannot pay for the first round, whose messages take {megabytes(needed)}"
+                + f", after {megabytes(spent)} for earlier ones" * bool(spent)
+                + ". Raise it, or use fewer nodes."
             )
-            # A legacy strategy would hide the exception.
-            self._warn(total, reason)
-            raise FedmooError(reason)
-        if is_resend:
+        elif is_resend:
             reason = f"The rest of {total} cannot pay for a restarted node's whole model."
-        elif budget.awaited:
+        elif budget.is_held:
             reason = f"The rest of {total} is reserved for replies that are still awaited."
         else:
             reason = self._refusal = (
@@ -318,6 +406,16 @@ def _round_of(message: Message) -> Hashable:
 def _snapshot(content: RecordDict) -> RecordDict:
     """A strategy may change its records while a message that may have to be resent is away."""
     return RecordDict({name: record.copy() for name, record in content.items()})
+
+
+def _padded_bytes(exchange: Exchange, reply: Message) -> int:
+    """Return a length for a coded update that does not depend on the update, or else 0."""
+    download, terms = exchange.download, exchange.terms
+    is_update = _is_of_type(exchange.request, MessageType.TRAIN) and download.records
+    if not (terms and is_update and records.payload_in(reply.content)) or download.is_averaged:
+        return 0
+    weights = sum(t.size for each in download.records.values() for t in each.record.values())
+    return terms.target or int(_USUAL_UPLOAD * 4 * weights) + _LEAST_REPLY_BYTES
 
 
 def _bytes_of(exchanges: Sequence[Exchange]) -> int:

@@ -17,6 +17,9 @@ from fedmoo_app.compression import budget
 from fedmoo_app.compression.budget import Budget, GridTraffic
 from fedmoo_app.compression.exchanges import LOGGER, Exchange, Exchanges
 
+# The pause between two polls is this share of the wait so far, within these seconds.
+_PAUSE_PER_WAIT, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 0.01, 3.0
+
 
 class CompressedGrid(Grid):
     """A grid whose models travel as lattice deltas, to nodes that have `compression_mod`.
@@ -57,42 +60,35 @@ class CompressedGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        deadline = time.monotonic() + (timeout or 0.0)
         exchanges = self._opened(messages)
+        waiting = [each for each in exchanges if not each.reply]
+        # Another kind of grid may do more in this method than to push and pull.
+        is_flowers = getattr(self._grid.send_and_receive, "__module__", "").startswith("flwr.")
         try:
-            # A node that lacks its reference is sent the whole model, in a second pass.
-            waiting = [each for each in exchanges if not each.reply]
-            while waiting:
-                wire = [each.take_message() for each in waiting]
-                replies = list(self._grid.send_and_receive(wire, timeout=timeout))
-                by_id = {each.wire_id: each for each in waiting}
-                waiting = self._received(replies, by_id)
-                if timeout is not None and (timeout := deadline - time.monotonic()) <= 0:
-                    break
+            (self._poll if is_flowers and waiting[1:] else self._delegate)(waiting, timeout)
         finally:
             with self._lock:
                 for each in exchanges:
-                    self._exchanges.release(each)
+                    self._exchanges.give_up(each)
         return [each.reply for each in exchanges if each.reply]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         exchanges = self._opened(messages)
-        if exchanges and exchanges[0].reply:
-            ids = [f"unsent-{uuid.uuid4()}" for _ in exchanges]
-            pushed = {
-                name: self._exchanges.renamed(each, name)
-                for name, each in zip(ids, exchanges, strict=True)
-            }
-        else:
-            ids = list(self._grid.push_messages([each.take_message() for each in exchanges]))
-            pushed = {each.wire_id: each for each in exchanges}
+        sent, pushed = [each for each in exchanges if not each.reply], {}
+        accepted = self._push(sent)
+        for each in exchanges:
+            if each.reply:
+                name = f"unsent-{uuid.uuid4()}"
+                pushed[name] = self._exchanges.renamed(each, name)
+            elif each.wire_id in accepted:
+                pushed[each.wire_id] = each
         with self._lock:
-            self._pushed |= pushed
             # An exchange holds its exact model, so one that can get no reply must not stay.
             for name, each in list(self._pushed.items()):
-                if each.has_expired or (name in pushed and name not in ids):
-                    self._exchanges.release(self._pushed.pop(name))
-        return ids
+                if time.time() > each.expiry:
+                    self._exchanges.give_up(self._pushed.pop(name), may_be_pulled=True)
+            self._pushed |= pushed
+        return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         with self._lock:
@@ -101,17 +97,16 @@ class CompressedGrid(Grid):
         by_id = {each.wire_id: each for each in known.values() if not each.reply}
         others = [name for name in asked if name not in known]
         replies = list(self._grid.pull_messages([*by_id, *others])) if by_id or others else []
-        if again := self._received(replies, by_id):
-            self._grid.push_messages([each.take_message() for each in again])
+        self._push(self._received(replies, by_id))
         with self._lock:
             for name, each in known.items():
                 if each.reply:
                     self._pushed.pop(name, None)
-        return [each.reply for each in known.values() if each.reply] + [
-            self._exchanges.unexpected(reply)
-            for reply in replies
-            if reply.metadata.reply_to_message_id not in by_id
-        ]
+            return [each.reply for each in known.values() if each.reply] + [
+                self._exchanges.unexpected(reply)
+                for reply in replies
+                if reply.metadata.reply_to_message_id not in by_id
+            ]
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -144,7 +139,53 @@ class CompressedGrid(Grid):
     def _opened(self, messages: Iterable[Message]) -> list[Exchange]:
         listed = list(messages)
         with self._lock:
+            # Replies that came too late are counted, which frees the rest of their reservations.
+            if overdue := self._exchanges.overdue_ids():
+                for reply in self._grid.pull_messages(overdue):
+                    self._exchanges.unexpected(reply)
             return self._exchanges.open(listed)
+
+    def _delegate(self, waiting: list[Exchange], timeout: float | None) -> None:
+        deadline = time.monotonic() + (timeout or 0.0)
+        # A node that lacks its reference is sent the whole model, in a second pass.
+        while waiting:
+            wire = [each.take_message() for each in waiting]
+            replies = list(self._grid.send_and_receive(wire, timeout=timeout))
+            waiting = self._received(replies, {each.wire_id: each for each in waiting})
+            if timeout is not None and (timeout := deadline - time.monotonic()) <= 0:
+                break
+
+    def _poll(self, unsent: list[Exchange], timeout: float | None) -> None:
+        """Decode each reply as it comes, while other nodes still train."""
+        start, awaited = time.monotonic(), dict[str, Exchange]()
+        while True:
+            accepted = self._push(unsent)
+            awaited |= {each.wire_id: each for each in unsent if each.wire_id in accepted}
+            waited = time.monotonic() - start
+            if not awaited or (timeout is not None and waited >= timeout):
+                return
+            replies = list(self._grid.pull_messages(list(awaited)))
+            unsent = self._received(replies, awaited)
+            for reply in replies:
+                awaited.pop(reply.metadata.reply_to_message_id, None)
+            if not replies:
+                time.sleep(min(max(_PAUSE_PER_WAIT * waited, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    def _push(self, exchanges: list[Exchange]) -> set[str]:
+        """Return the ids of the messages that the grid accepted."""
+        wire = [each.take_message() for each in exchanges]
+        try:
+            accepted = set(self._grid.push_messages(wire)) if wire else set()
+        except BaseException:
+            with self._lock:
+                for each in exchanges:
+                    self._exchanges.give_up(each)
+            raise
+        with self._lock:
+            for each in exchanges:
+                if each.wire_id not in accepted:
+                    self._exchanges.withdraw(each)
+        return accepted
 
     def _received(self, replies: list[Message], by_id: dict[str, Exchange]) -> list[Exchange]:
         """Decode the replies, and return the exchanges whose message must be sent again."""

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from flwr.app import Array, ArrayRecord, Context, Error, Message, RecordDict
 
-from fedmoo_app.codecs.arrays.endpoints import FINE_UPLOADS, Request
+from fedmoo_app.codecs.arrays.averaging import FINE_UPLOADS
+from fedmoo_app.codecs.arrays.endpoints import Request
 from fedmoo_app.codecs.arrays.payloads import PayloadError, decoding
 from fedmoo_app.codecs.arrays.rounded import RoundedModel
 from fedmoo_app.compression import records
@@ -41,7 +42,8 @@ def compression_mod(
         return Message(Error(ERROR_CODE, f"{records.RESEND} {error}"), reply_to=message)
     if _adds_noise(call_next):
         # Steps follow the update, so coarse ones would multiply the noise that it mostly is.
-        request.terms = request.terms._replace(coarseness=FINE_UPLOADS)
+        coarseness = min(request.terms.coarseness, FINE_UPLOADS)
+        request.terms = request.terms._replace(coarseness=coarseness)
     # The handler finds only its own records in the state.
     context.state.pop(_STATE, None)
     try:

@@ -8,6 +8,7 @@ import pytest
 from wire_grid import distance, model, stepped
 
 from fedmoo_app import ClientCodec, FedmooError, PayloadError, ServerCodec
+from fedmoo_app.codecs.arrays import pair
 
 WAY = distance(model(), model(1))
 
@@ -73,6 +74,29 @@ def test_a_reply_to_another_model_and_a_payload_of_the_other_direction_are_refus
         server.decode(reply)
     with pytest.raises(PayloadError, match="other direction"):
         server.decode(payload)
+
+
+def test_a_reply_to_an_earlier_model_is_refused_even_if_both_are_rounded_alike():
+    server, client, weights = ServerCodec(), ClientCodec(), model()
+    for number in range(14):
+        weights["w1"][0, 0] += 1e-8 * (1 + number)
+        earlier = client.decode(server.encode(weights))
+    reply = client.encode(earlier)
+    weights["w1"][0, 0] += 1e-7
+    assert distance(client.decode(server.encode(weights)), earlier) == 0
+    with pytest.raises(PayloadError, match="answers another model"):
+        server.decode(reply)
+
+
+def test_clients_that_never_reply_keep_only_a_few_models_alive(monkeypatch):
+    monkeypatch.setattr(pair, "ALWAYS_ALLOWED_BYTES", 0)
+    server, weights, replies = ServerCodec(pending_models=3), model(), []
+    for number in range(5):
+        weights, client = stepped(weights, 5), ClientCodec()
+        replies.append(client.encode(client.decode(server.encode(weights, number))))
+    assert len(server._pending) == 3 and distance(server.decode(replies[4], 4), weights) == 0
+    with pytest.raises(PayloadError, match="Raise pending_models=3"):
+        server.decode(replies[1], 1)
 
 
 def test_every_damaged_payload_is_refused():

@@ -1,9 +1,12 @@
 """Lost messages, failed and restarted nodes, corrupt bytes, and a budget that runs out."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from wire_grid import (
     WireGrid,
@@ -15,11 +18,13 @@ from wire_grid import (
     exchange,
     messages,
     model,
+    nbytes,
     record,
     stepped,
 )
 
 from fedmoo_app import CompressedGrid, FedmooError, compression_mod
+from fedmoo_app.compression.records import payload_in
 
 WAY = distance(model(), model(1))
 
@@ -114,6 +119,20 @@ def test_after_any_fault_a_node_gets_the_right_model_or_an_error(send, fault, ou
         weights = averaged(replies)
     assert max(inner.requests[-2:]) < inner.requests[0] / 4
     assert grid.traffic.total_bytes == sum(inner.requests + inner.replies)
+
+
+def test_flowers_own_grid_is_polled_until_each_reply_has_come_or_the_time_is_up(monkeypatch):
+    now, inner = [0.0], WireGrid(client_app(), 3)
+    clock = {"monotonic": lambda: now[0], "sleep": lambda pause: now.append(now.pop() + pause)}
+    monkeypatch.setattr("fedmoo_app.compression.grid.time", SimpleNamespace(**clock))
+    inner.send_and_receive = Grid.send_and_receive
+    grid = CompressedGrid(inner, 0.3, 4)
+    weights = averaged(exchange(grid, model()))
+    inner.states[10], inner.on_reply = RecordDict(), once(lambda reply: None, node=11)
+    restarted, other = grid.send_and_receive(messages(grid, weights), timeout=60)
+    for node, reply in ((10, restarted), (12, other)):
+        assert distance(arrays_of(reply.content["arrays"]), stepped(weights, node)) < 0.04 * WAY
+    assert 60 <= now[0] < 63 and len(inner.requests) == 7
 
 
 def test_a_link_that_always_corrupts_gives_an_error_after_one_more_try():
@@ -266,6 +285,72 @@ def test_a_reply_that_cannot_be_compressed_does_not_break_the_budget():
     assert all(list(each.content) == ["masked", "metrics"] for each in fitting.values())
     assert all("budget_mb" in each.error.reason for each in too_long.values())
     assert sum(inner.requests + inner.replies) <= 10_000
+
+
+def sent_by_nodes(inner):
+    """Count each reply as it leaves its node, whether or not the server ever pulls it."""
+    sizes = []
+    inner.on_reply = lambda reply: (reply.has_content() and sizes.append(nbytes(reply))) or reply
+    return sizes
+
+
+@pytest.mark.parametrize("is_ever_pulled", [True, False])
+@pytest.mark.parametrize("num_rounds", [None, 12])
+def test_replies_that_come_after_their_timeout_are_within_the_budget(is_ever_pulled, num_rounds):
+    inner = WireGrid(client_app())
+    sizes, pull = sent_by_nodes(inner), inner.pull_messages
+    inner.send_and_receive = lambda batch, timeout: pull(inner.push_messages(batch)[:2])
+    if not is_ever_pulled:
+        inner.pull_messages = lambda ids: []
+    grid = CompressedGrid(inner, 0.2, num_rounds)
+    result = FedAvg(fraction_evaluate=0).start(grid, record(model()), num_rounds or 40)
+    assert sum(inner.requests + sizes) <= 200_000
+    if is_ever_pulled:
+        assert sum(sizes[:-2]) <= grid.traffic.up_bytes and grid.traffic.total_bytes > 170_000
+        assert not num_rounds or len(result.train_metrics_clientapp) == num_rounds
+
+
+def test_a_push_that_raises_takes_nothing_from_the_budget():
+    def refusing(batch):
+        raise ConnectionError
+
+    inner = WireGrid(client_app(), 2)
+    grid, inner.push_messages = CompressedGrid(inner, 0.06, 3), refusing
+    for send in (grid.push_messages, grid.send_and_receive) * 2:
+        with pytest.raises(ConnectionError):
+            send(messages(grid, model()))
+    del inner.push_messages
+    assert grid.traffic.total_bytes == grid.traffic.plain_bytes == 0
+    assert all(each.has_content() for each in exchange(grid, model()).values())
+    assert len(inner.requests) == 2
+
+
+@pytest.mark.parametrize("send", [exchange, push_and_pull])
+def test_under_a_budget_a_node_without_the_mod_is_sent_only_one_message(send):
+    inner = WireGrid(client_app(), 2)
+    inner.apps[11] = echo_app(lambda *_: RecordDict({"arrays": record(model(3))}), [])
+    grid = CompressedGrid(inner, 0.15, 6)
+    for _ in range(6):
+        replies = send(grid, model())
+        assert "mods=[compression_mod" in replies[11].error.reason and replies[10].has_content()
+    assert len(inner.requests) == 7 and sum(inner.requests + inner.replies) <= 150_000
+
+
+@pytest.mark.parametrize("budget", [(0.2, 6), (0.2, None), ()])
+def test_under_central_noise_what_nodes_are_sent_depends_only_on_the_noised_models(budget):
+    def requests(train):
+        inner, sent = WireGrid(client_app(train), 3), []
+        inner.on_request = lambda each: sent.append(payload_in(each.content)) or each
+        grid, weights = CompressedGrid(inner, *budget), model()
+        for number in range(6):
+            exchange(grid, weights)
+            weights = stepped(weights, 20 + number)
+        return sent
+
+    def with_one_idle_node(arrays, node):
+        return stepped(arrays, node) | ({"w1": arrays["w1"]} if node == 10 else {})
+
+    assert requests(stepped) == requests(with_one_idle_node)
 
 
 def test_a_budget_that_cannot_pay_for_the_first_round_is_refused():

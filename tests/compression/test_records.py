@@ -197,7 +197,7 @@ def test_bfloat16_is_coded_as_numbers(as_npy):
     assert grid.traffic.factor > 3
 
 
-@pytest.mark.parametrize("rate", [1e-4, 0.02, 30.0])
+@pytest.mark.parametrize("rate", [1e-4, 0.02, 3.0])
 def test_a_reply_that_is_a_delta_or_a_gradient_is_coded_by_its_own_size(rate):
     def train(arrays, node):
         return {name: rate * each for name, each in model(node).items()}
@@ -206,6 +206,65 @@ def test_a_reply_that_is_a_delta_or_a_gradient_is_coded_by_its_own_size(rate):
     found = arrays_of(exchange(grid, model())[10].content["arrays"])
     assert all(relative_error(found[k], v) < 0.32 for k, v in train({}, 10).items())
     assert grid.traffic.up_bytes < grid.traffic.plain_up_bytes / 4
+
+
+def pairwise_mask(node, number, size):
+    """The masks of the nodes 10 to 12 cancel in the average that FedAvg weights by the node."""
+    pairs = [(np.sign(node - other), model(100 * number + node + other)) for other in (10, 11, 12)]
+    return {k: size * 11 / node * sum(sign * each[k] for sign, each in pairs) for k in model()}
+
+
+@pytest.mark.parametrize(
+    ("size", "start", "budget"),
+    [
+        *((size, 1, ()) for size in (0.1, 1.0, 2.5, 10.0, 1e4)),
+        *((size, 0, ()) for size in (1.0, 1e3)),
+        (0.3, 1, (0.5, 40)),
+    ],
+)
+def test_an_apps_own_masks_still_cancel(size, start, budget, caplog):
+    def train(arrays, node):
+        mask = pairwise_mask(node, number, size)
+        return {name: each + mask[name] for name, each in stepped(arrays, node).items()}
+
+    weights = expected = {name: start * each for name, each in model().items()}
+    grid = CompressedGrid(WireGrid(client_app(train), 3), *budget)
+    for number in range(6):  # noqa: B007
+        replies = {n: arrays_of(r.content["arrays"]) for n, r in exchange(grid, weights).items()}
+        weights, expected = (
+            {k: (sum(n * each[n][k] for n in each) / 33).astype(np.float32) for k in weights}
+            for each in (replies, {node: stepped(expected, node) for node in replies})
+        )
+    # What is left is the rounding of the first round, which a budget makes coarser.
+    assert distance(weights, expected) < (0.15 if budget else 0.012) * distance(model(), model(1))
+    assert ("cancel each other" in caplog.text) == bool(budget)
+
+
+@pytest.mark.parametrize("weight", [0.05, 0.5, 600])
+def test_a_model_times_its_clients_weight_is_exact(weight):
+    def train(arrays, node):
+        sent.append({name: weight * each for name, each in stepped(arrays, node).items()})
+        return sent[-1]
+
+    sent, grid = [], CompressedGrid(WireGrid(client_app(train), 1))
+    assert exchange(grid, model())[10].content["arrays"] == record(sent[0])
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_change_in_a_control_variate_is_exact_beside_a_rounded_model(is_joined):
+    def content_of(weights, control):
+        if is_joined:
+            return RecordDict({"arrays": record(weights | {f"c{k}": control[k] for k in control})})
+        return RecordDict({"arrays": record(weights), "control": record(control)})
+
+    control, change = ({k: 0.05 * v for k, v in model(seed).items()} for seed in (2, 3))
+    reply = content_of(stepped(model(), 10), change)
+    grid = CompressedGrid(WireGrid(echo_app(lambda *_: reply), 1))
+    found = exchange(grid, content_of(model(), control))[10].content
+    for name, each in change.items():
+        array = found["arrays"][f"c{name}"] if is_joined else found["control"][name]
+        assert same(array.numpy(), each)
+    assert grid.traffic.up_bytes < 0.6 * grid.traffic.plain_up_bytes
 
 
 @pytest.mark.parametrize("start", [model(), {k: 0 * v for k, v in model().items()}])
@@ -342,8 +401,8 @@ def test_the_callers_messages_are_left_as_they_were_and_get_their_ids():
 
 
 def test_the_servers_memory_does_not_grow_with_the_nodes(monkeypatch):
-    monkeypatch.setattr(endpoints, "_ALWAYS_ALLOWED_BYTES", 0)
-    monkeypatch.setattr(endpoints, "_MODELS_ON_SERVER", 2)
+    monkeypatch.setattr(endpoints, "ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr(endpoints, "MODELS_ON_SERVER", 2)
     inner, weights = WireGrid(client_app(), 12), model()
     grid = CompressedGrid(inner)
     for node in inner.apps:

@@ -1,9 +1,11 @@
 """Flower's own strategies, wrappers and mods, with and without the two lines."""
 
+import contextlib
 import gc
 import json
 import logging
 import random
+import re
 import subprocess
 import sys
 
@@ -222,6 +224,19 @@ def test_a_legacy_app_runs_inside_a_main_function(budget):
     assert progress(models[-1]) == pytest.approx(1 - 0.98**8, rel=0.05)
     assert grid.traffic.factor > 15
     assert not budget or 160_000 < sum(inner.requests + inner.replies) <= 200_000
+
+
+@pytest.mark.parametrize(
+    ("budget_mb", "advice"),
+    [(0.05, "initial_parameters"), (0.08, "cannot pay for the first round.*after 0.06")],
+)
+def test_a_legacy_apps_starting_model_is_within_the_budget(budget_mb, advice, caplog):
+    inner = WireGrid(legacy_app(compression_mod))
+    parts = {"strategy": legacy_strategy([]), "config": ServerConfig(1)}
+    app = ServerApp(server_fn=lambda context: ServerAppComponents(**parts))
+    with contextlib.suppress(ValueError):
+        app(CompressedGrid(inner, budget_mb, 1), Context(1, 1, {}, RecordDict(), {}))
+    assert re.search(f"fedmoo: .*{advice}", caplog.text) and len(inner.requests) == 1
 
 
 def test_secure_aggregation_gets_compressed_downloads_and_its_own_uploads():

@@ -5,67 +5,57 @@ The server assumes that a download arrives. A client that lacks the reference of
 """
 
 import hashlib
-import math
-from collections import deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from fedmoo_app.codecs.arrays import payloads
+from fedmoo_app.codecs.arrays.averaging import FINE_UPLOADS, Aggregation, AveragingTest
 from fedmoo_app.codecs.arrays.payloads import PayloadError, Section, decoding
 from fedmoo_app.codecs.arrays.rounded import NOTHING, RoundedModel
-from fedmoo_app.codecs.arrays.rounding import Allowance, Forecast, History, Rounding, least_factor
-from fedmoo_app.codecs.arrays.tensors import Floats, Record, Tensor, matching, rms, sum_of_squares
-from fedmoo_app.codecs.arrays.updates import Received, Update, coded_tensors, rebuild
-
-# An upload's step is this multiple of the change. Averaging cancels unbiased noise, but a median
-# of sparse updates is zero, so the coarse step waits until the server has been seen to average.
-COARSE_UPLOADS, FINE_UPLOADS = 4.0, 0.7
-# With few replies the step is this multiple of the root of their number, so that the noise in
-# their mean has about half the energy of the change. Above all of it, training can diverge.
-_ONE_UPLOAD = 1.8
+from fedmoo_app.codecs.arrays.rounding import (
+    FACTORS,
+    Allowance,
+    Forecast,
+    History,
+    Rounding,
+    least_factor,
+)
+from fedmoo_app.codecs.arrays.tensors import Record, Tensor, matching, sum_of_squares
+from fedmoo_app.codecs.arrays.updates import (
+    Received,
+    Terms,
+    Update,
+    described,
+    has_shapes_of,
+    rebuild,
+)
 
 # A client keeps so many models, or as many as one message has.
 _MODELS_ON_CLIENT = 4
 # The server keeps rounded models in the memory of so many exact ones, or in so many bytes.
-_MODELS_ON_SERVER, _ALWAYS_ALLOWED_BYTES, _MOST_MODELS = 8, 2**25, 256
+MODELS_ON_SERVER, ALWAYS_ALLOWED_BYTES, _MOST_MODELS = 8, 2**25, 256
 _TYPICAL_CLIENTS = 4
 # The latest model is preferred unless its squared distance is this many times another's.
 _NEAR_ENOUGH = 4
-# The test for averaging uses at most so many replies.
-_MOST_REPLIES = 1000
 _HEADER_BYTES = 120
+# The rounded arrays of a reply get this share of its target, however long the exact ones are.
+_LEAST_ROUNDED_SHARE = 0.25
 
 
 class MissingModelError(PayloadError):
     """A delta refers to a model that this client does not have."""
 
 
-class Terms(NamedTuple):
-    """What the server asks of the reply. A number that is 0 does not apply."""
-
-    coarseness: float = FINE_UPLOADS
-    # The bytes to aim at, and those that the reply must not exceed.
-    target: int = 0
-    limit: int = 0
-    # The norm to which the client may have clipped its update.
-    clip: float = 0.0
-    # Patterns for the names of arrays that must not be rounded.
-    exact: Sequence[str] = ()
-    # 1 if the reply must have a payload, which shows that the client understood the request.
-    confirm: int = 0
-
-
 @dataclass(eq=False)
 class _Stored:
     model: RoundedModel
     history: History
+    # The hash and the size of the exact record.
+    key: bytes
     exact_nbytes: int
     forecast: Forecast
-    # The effective number of replies that were averaged to make this model, or 0 if none were.
-    averaged: float = 0.0
+    aggregation: Aggregation
     was_sent: bool = False
     was_answered: bool = False
 
@@ -74,9 +64,8 @@ class _Stored:
         """The step for uploads that answer this model."""
         sizes = {name: len(self.model.tensors[name].data) for name in self.history.samples}
         jittering = sum(sizes[name] for name in self.history.jittering)
-        if not self.averaged or 2 * jittering > sum(sizes.values()):
-            return FINE_UPLOADS
-        return round(min(COARSE_UPLOADS, _ONE_UPLOAD * math.sqrt(self.averaged)), 1)
+        most = FINE_UPLOADS if 2 * jittering > sum(sizes.values()) else float("inf")
+        return min(most, self.aggregation.coarseness)
 
 
 class Outgoing(NamedTuple):
@@ -101,12 +90,35 @@ class Download(NamedTuple):
         return sum(len(each.exact) + len(each.code) for each in self.sections.values())
 
     @property
-    def coarseness(self) -> float:
-        return max([FINE_UPLOADS, *(each.stored.coarseness for each in self.records.values())])
+    def receipt(self) -> str:
+        """Names the exact models, since two of them may be rounded alike."""
+        return "".join(each.stored.key[:4].hex() for each in self.records.values())
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the server makes its models by averaging, and adds no noise to them."""
+        return any(each.aggregation.replies for each in self._models)
+
+    @property
+    def has_cancelled(self) -> bool:
+        return any(each.aggregation.remainder < 1 for each in self._models)
+
+    @property
+    def terms(self) -> Terms:
+        choose = min if self.has_cancelled else max
+        coarseness = choose((each.coarseness for each in self._models), default=FINE_UPLOADS)
+        # A record that no reply ever answers says nothing about the others.
+        may_cancel = self.has_cancelled or all(e.aggregation.may_cancel for e in self._models)
+        return Terms(float(f"{coarseness:.2g}"), int(may_cancel))
 
     def payload(self, terms: Terms) -> bytes:
         models = [int(each.is_model) for each in self.records.values()]
-        return payloads.pack(payloads.DOWNLOAD, [terms, self.after, models], self.sections)
+        header = [terms, self.after, models, self.receipt]
+        return payloads.pack(payloads.DOWNLOAD, header, self.sections)
+
+    @property
+    def _models(self) -> list[_Stored]:
+        return [each.stored for each in self.records.values() if each.is_model]
 
 
 class ServerEnd:
@@ -118,8 +130,7 @@ class ServerEnd:
         self._stored: dict[bytes, _Stored] = {}
         self._held: dict[Hashable, tuple[str, ...]] = {}
         self._sections: dict[tuple[str, str], Section] = {}
-        self._replies: deque[dict[str, Floats]] = deque(maxlen=_MOST_REPLIES)
-        self._replies_are_used = False
+        self._averaging = AveragingTest()
 
     @property
     def nbytes(self) -> int:
@@ -151,7 +162,8 @@ class ServerEnd:
         """Round a record for these clients, unless it has been rounded before."""
         names = self._roundable(name, record) if is_model else []
         key = _hash(record, names)
-        stored = self._stored.pop(key, None) or self._rounded(record, names, clients, allowance)
+        stored = self._stored.pop(key, None)
+        stored = stored or self._rounded(key, record, names, clients, allowance)
         self._stored[key], stored.was_sent = stored, False
         self._evict()
         return Outgoing(record, stored, is_model)
@@ -187,32 +199,27 @@ class ServerEnd:
         self, payload: bytes | None, download: Download, has_trained: bool = True
     ) -> dict[str, dict[str, Tensor]]:
         """Rebuild the records of a reply to `download`, and learn from it how to choose steps."""
-        records, sections = self._decoded(payload, download) if payload is not None else ({}, {})
+        records, parts = {}, []
+        if payload is not None:
+            with decoding("reply"):
+                receipt, sections = payloads.unpack(payloads.UPLOAD, payload)
+                if receipt != download.receipt:
+                    raise PayloadError("The reply answers another model than the last one.")
+                models = {name: each.record for name, each in download.records.items()}
+                records = {name: rebuild(each, models) for name, each in sections.items()}
+                parts = [described(sections[name], each) for name, each in records.items()]
         if not has_trained:
             return records
         for each in download.records.values():
             if not each.stored.was_answered:
                 each.stored.history.replaced = set(each.stored.history.samples)
                 each.stored.was_answered = True
-        if self._replies_are_used:
-            self._replies.clear()
-            self._replies_are_used = False
-        for name, record in records.items():
-            source, coded = coded_tensors(sections[name], record)
+        for record, (source, coded, sketch) in zip(records.values(), parts, strict=True):
             if source is not None:
-                download.records[source].stored.history.replaced -= coded
-                self._replies.append(_probe({n: t.sample for n, t in record.items() if t.size}))
+                history = download.records[source].stored.history
+                history.replaced -= coded
+                self._averaging.add(record, history, sketch)
         return records
-
-    def _decoded(
-        self, payload: bytes, download: Download
-    ) -> tuple[dict[str, dict[str, Tensor]], dict[str, Section]]:
-        with decoding("reply"):
-            answers, sections = payloads.unpack(payloads.UPLOAD, payload)
-            if answers != _receipt([each.stored.model for each in download.records.values()]):
-                raise PayloadError("The compressed reply answers another model than the last one.")
-            models = {name: each.record for name, each in download.records.items()}
-            return {name: rebuild(each, models) for name, each in sections.items()}, sections
 
     def _roundable(self, name: str, record: Record) -> list[str]:
         exact = matching(self._exact, name, record)
@@ -220,13 +227,20 @@ class ServerEnd:
 
     def _rounded(
         self,
+        key: bytes,
         record: Record,
         names: Sequence[str],
         clients: Sequence[Hashable],
         allowance: Allowance | None,
     ) -> _Stored:
         base = _closest(record, list(self._stored.values())[::-1])
-        past = (base.model, base.history) if base else (NOTHING, History())
+        aggregation, past = Aggregation(), (NOTHING, History())
+        if base:
+            aggregation = self._averaging.result(record, base.history, base.aggregation)
+            past = base.model, base.history
+            if aggregation.remainder < 1:
+                # Some of the masked replies may be exact, even if others are not.
+                base.history.replaced = set(base.history.samples)
         rounding = Rounding(record, names, *past)
         if allowance and names:
             known = [client for client in clients if self.knows(client)]
@@ -237,36 +251,8 @@ class ServerEnd:
         else:
             model, forecast = rounding.model(), Forecast()
         nbytes = sum(len(each.data) for each in record.values())
-        stored = _Stored(model, rounding.history, nbytes, forecast)
-        stored.averaged = self._averaged(record, stored, base) if base else 0.0
         self._sections.clear()
-        return stored
-
-    def _averaged(self, record: Record, stored: _Stored, base: _Stored) -> float:
-        """Regress the move on the replies, the last model and its move, and see if that is all."""
-        self._replies_are_used = True
-        moves, old, earlier = map(
-            _probe, (stored.history.moves, base.history.samples, base.history.moves)
-        )
-        if not self._replies or not moves:
-            return base.averaged
-
-        def vector(probe: Mapping[str, Floats], otherwise: Mapping[str, Floats]) -> Floats:
-            fits = {name: len(probe.get(name, ())) == len(old[name]) for name in moves}
-            pieces = [probe[name] if fit else otherwise[name] for name, fit in fits.items()]
-            return np.nan_to_num(np.concatenate(pieces, dtype=float), posinf=0, neginf=0)
-
-        start, move = vector(old, old), vector(moves, old)
-        columns = [start, vector(earlier, {name: 0 * each for name, each in old.items()})]
-        columns += [vector(reply, old) - start for reply in self._replies]
-        matrix = np.stack(columns, axis=1)
-        weights = np.linalg.lstsq(matrix, move)[0]
-        has_16_bits = any(record[name].form.kind.endswith("16") for name in moves)
-        tolerance = 0.02 * rms(move) + (2**-8 if has_16_bits else 2**-21) * rms(start)
-        shares = np.abs(weights[2:])
-        if len(move) < 2 * len(columns) or rms(move - matrix @ weights) > tolerance:
-            return 0.0
-        return float(shares.sum() ** 2 / sum_of_squares(shares)) if shares.any() else 0.0
+        return _Stored(model, rounding.history, key, nbytes, forecast, aggregation)
 
     def _models_of(self, client: Hashable) -> list[_Stored]:
         by_digest = {each.model.digest: each for each in self._stored.values()}
@@ -279,7 +265,7 @@ class ServerEnd:
             if each.was_sent and each.model.digest not in held:
                 del self._stored[key]
         largest = max(each.exact_nbytes for each in self._stored.values())
-        allowed = max(_MODELS_ON_SERVER * largest, _ALWAYS_ALLOWED_BYTES)
+        allowed = max(MODELS_ON_SERVER * largest, ALWAYS_ALLOWED_BYTES)
         while len(self._stored) > _MOST_MODELS or self.nbytes > allowed:
             del self._stored[next(iter(self._stored))]
 
@@ -289,7 +275,8 @@ class Request:
 
     def __init__(self, payload: bytes, known: Mapping[str, RoundedModel]) -> None:
         with decoding("model"):
-            (terms, kept, are_models), sections = payloads.unpack(payloads.DOWNLOAD, payload)
+            header, sections = payloads.unpack(payloads.DOWNLOAD, payload)
+            terms, kept, are_models, self._receipt = header
             self.terms, models = Terms(*terms), {}
             for name, section in sections.items():
                 if (reference := section.header[0]) and reference not in known:
@@ -304,7 +291,6 @@ class Request:
             name: {key: each.tensor() for key, each in model.tensors.items()}
             for name, model in models.items()
         }
-        self._receipt = _receipt(list(models.values()))
         self._rounded = {
             name: {key for key, each in model.tensors.items() if each.exponent is not None}
             for (name, model), is_model in zip(models.items(), are_models, strict=True)
@@ -314,36 +300,34 @@ class Request:
     def updates(self, records: Mapping[str, Record]) -> dict[str, Update]:
         terms = self.terms
         models = {name: Received(self.records[name], keys) for name, keys in self._rounded.items()}
+        is_alone = sum(has_shapes_of(record, models) for record in records.values()) == 1
         return {
-            name: Update(
-                record, models, matching(terms.exact, name, record), terms.coarseness, terms.clip
-            )
+            name: Update(record, models, matching(terms.exact, name, record), terms, is_alone)
             for name, record in records.items()
         }
 
     def reply(self, updates: Mapping[str, Update], other_bytes: int = 0) -> bytes:
-        """Aim at the terms' target. The result exceeds their limit only if it cannot be shorter.
+        """Keep within the terms' target, unless exact arrays leave too little of it.
 
         `other_bytes` are those of the rest of the reply.
         """
 
-        def fits(factor: float) -> bool:
-            expected = sum(each.expected_bytes(factor) for each in updates.values())
-            return expected + other_bytes + _HEADER_BYTES <= self.terms.target
+        def expected(factor: float) -> float:
+            return sum(each.rounded_bytes(factor) for each in updates.values())
 
         def packed(factor: float) -> bytes:
             sections = {name: each.section(factor) for name, each in updates.items()}
             return payloads.pack(payloads.UPLOAD, self._receipt, sections)
 
-        factor = least_factor(fits) if self.terms.target else 1.0
-        payload = packed(factor)
-        while self.terms.target and len(payload) + other_bytes > self.terms.limit and factor < 1e3:
-            payload = packed(factor := 2 * factor)
+        if not (target := self.terms.target):
+            return packed(1.0)
+        fixed = other_bytes + _HEADER_BYTES + sum(each.exact_bytes for each in updates.values())
+        room = max(target - fixed, _LEAST_ROUNDED_SHARE * target)
+        most = min(max(target, fixed + room), self.terms.limit) - other_bytes
+        payload = packed(factor := least_factor(lambda each: expected(each) <= room))
+        while len(payload) > most and factor < FACTORS[-1]:
+            payload = packed(factor := factor * min(4, 1.1 * len(payload) / max(most, 1)))
         return payload
-
-
-def _receipt(models: Sequence[RoundedModel]) -> str:
-    return "".join(each.digest[:8] for each in models)
 
 
 def _hash(record: Record, rounded: Sequence[str]) -> bytes:
@@ -375,8 +359,3 @@ def _closest(
             related.append((distance, each))
     least = min((distance for distance, _ in related), default=0)
     return next((each for distance, each in related if distance <= _NEAR_ENOUGH * least), None)
-
-
-def _probe(samples: Mapping[str, Floats]) -> dict[str, Floats]:
-    """Thin the samples of a record's tensors, in the same way for any selection of them."""
-    return {name: each[:: len(each) // 512 | 1].copy() for name, each in samples.items()}

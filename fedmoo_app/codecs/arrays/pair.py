@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.codecs.arrays.endpoints import Download, Request, ServerEnd, Terms
-from fedmoo_app.codecs.arrays.payloads import decoding
+from fedmoo_app.base.errors import FedmooError, SettingError
+from fedmoo_app.codecs.arrays.endpoints import (
+    ALWAYS_ALLOWED_BYTES,
+    MODELS_ON_SERVER,
+    Download,
+    Request,
+    ServerEnd,
+)
+from fedmoo_app.codecs.arrays.payloads import PayloadError, decoding
 from fedmoo_app.codecs.arrays.tensors import SMALLEST_MODEL, STORAGE, Form, Record, Tensor
 
 Arrays = dict[str, NDArray[Any]]
@@ -19,14 +25,20 @@ Arrays = dict[str, NDArray[Any]]
 class ServerCodec:
     """The server's side: it encodes models for clients, and decodes their replies.
 
-    Arrays whose names match a pattern in `exact` are never rounded. One thread at a time may use
-    an instance.
+    Arrays whose names match a pattern in `exact` are never rounded. Replies can be decoded for
+    the last `pending_models` different models, of which it keeps exact copies. One thread at a
+    time may use an instance.
     """
 
-    def __init__(self, exact: Collection[str] = ()) -> None:
-        self._exact = patterns(exact)
+    def __init__(self, exact: Collection[str] = (), pending_models: int = MODELS_ON_SERVER) -> None:
+        if not isinstance(pending_models, int) or pending_models < 1:
+            problem = "it must be a positive whole number"
+            raise SettingError("pending_models", pending_models, problem, 20)
+        self._exact, self._pending_models = patterns(exact), pending_models
         self._end = ServerEnd(self._exact)
-        self._downloads: dict[Hashable, Download] = {}
+        # The models that await a reply, by their receipts and the oldest first, with their clients.
+        self._pending: dict[str, tuple[Download, set[Hashable]]] = {}
+        self._receipts: dict[Hashable, str] = {}
         self._latest: Record = {}
 
     def encode(self, arrays: Mapping[str, ArrayLike], client: Hashable = 0) -> bytes:
@@ -34,24 +46,42 @@ class ServerCodec:
         self._latest = record = _record(arrays, self._latest)
         is_model = sum(each.size for each in record.values()) >= SMALLEST_MODEL
         outgoing = self._end.prepare("", record, is_model)
-        self._downloads[client] = download = self._end.download(client, {"": outgoing})
-        return download.payload(Terms(download.coarseness, exact=self._exact))
+        download = self._end.download(client, {"": outgoing})
+        self._stop_waiting(client)
+        self._receipts[client] = receipt = download.receipt
+        entry = self._pending.pop(receipt, None) or (download._replace(sections={}), set())
+        entry[1].add(client)
+        self._pending[receipt] = entry
+        most = max(self._pending_models, ALWAYS_ALLOWED_BYTES // (outgoing.stored.exact_nbytes + 1))
+        while len(self._pending) > most:
+            del self._pending[next(iter(self._pending))]
+        return download.payload(download.terms._replace(exact=self._exact))
 
     def decode(self, payload: bytes, client: Hashable = 0) -> Arrays:
         """Return the arrays of the client's reply to the model that was last encoded for it."""
-        if client not in self._downloads:
+        if client not in self._receipts:
             raise FedmooError(f"No reply is awaited from the client {client!r}.")
-        records = self._end.decode(payload, self._downloads[client])
+        if not (entry := self._pending.get(self._receipts[client])):
+            raise PayloadError(
+                f"The reply of {client!r} answers a model that is no longer kept. Raise "
+                f"pending_models={self._pending_models} to the number that await replies at once."
+            )
+        records = self._end.decode(payload, entry[0])
         with decoding("reply"):
             arrays = _arrays(records[""])
-        # The exact model is needed no longer.
-        del self._downloads[client]
+        self._stop_waiting(client)
         return arrays
 
     def reset(self, client: Hashable = 0) -> None:
         """Make the client's next payload a whole model, after it has missed one or restarted."""
         self._end.forget(client)
-        self._downloads.pop(client, None)
+        self._stop_waiting(client)
+
+    def _stop_waiting(self, client: Hashable) -> None:
+        if entry := self._pending.get(receipt := self._receipts.pop(client, "")):
+            entry[1].discard(client)
+            if not entry[1]:
+                del self._pending[receipt]
 
 
 class ClientCodec:

@@ -7,7 +7,7 @@ for bit.
 
 import math
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from fedmoo_app.codecs.arrays.payloads import (
     read_forms,
     write_forms,
 )
+from fedmoo_app.codecs.arrays.rounding import FIRST_STEP
 from fedmoo_app.codecs.arrays.tensors import (
     SMALLEST_MODEL,
     STORAGE,
@@ -35,16 +36,44 @@ from fedmoo_app.codecs.arrays.tensors import (
 from fedmoo_app.codecs.entropy import Integers, chunk_slices
 from fedmoo_app.codecs.lattice import fineness, round_stochastically, usable_step
 
-# A step is at most this share of the tensor's scale, for a change and for a tensor coded whole.
-COARSEST_STEP, _COARSEST_WHOLE_STEP = 2**-2, 2**-4
+# A step is at most this share of the tensor's scale, in a record near the model and in another.
+COARSEST_STEP, _COARSEST_FAR_STEP = 2**-2, 2**-4
 # Under a budget, a step beyond this share would put spikes into the weights. The change is then
 # scaled down instead, as by a lower learning rate.
 COARSEST_UNDER_BUDGET = 1.0
-# A record that is further than this share of its own size from every model is coded whole. It may
+# A record that is further than this share of its own size from every model is not near it. It may
 # be a delta, a gradient or a model that was fitted afresh.
 _FAR = 0.7
+# A tensor is a trained version of the model's if it retains this share of it. One that does not,
+# and yet has this cosine with it, is the model times a client's share.
+_RETAINED, _PARALLEL = 0.6, 0.8
+# A tensor with this many times the size of the model's weights is masked, or is a weighted sum.
+_OUT_OF_PROPORTION = 4.0
+# A model of zeros gives no size to compare with, so its weights are taken to be within these.
+_USUAL_SIZES = (2**-7, 1.0)
+_SKETCH = 32
 # How a tensor travels, unless it is a list of its step and whether it is a change.
 _UNCHANGED, _EXACT = 0, 1
+
+
+class Terms(NamedTuple):
+    """What the server asks of the reply. A number that is 0 does not apply."""
+
+    # Steps are this multiple of the change.
+    coarseness: float
+    # 1 while the replies may have masks that cancel. Steps are then small beside the model's
+    # weights, and the reply has a sketch of the exact change, from which the server can tell.
+    may_cancel: int = 0
+    # The bytes to aim at, and those that the reply must not exceed.
+    target: int = 0
+    limit: int = 0
+    # The norm to which the client may have clipped its update. Rounding does not lengthen such an
+    # update, since a privacy guarantee may rest on that bound.
+    clip: float = 0.0
+    # Patterns for the names of arrays that must not be rounded.
+    exact: Sequence[str] = ()
+    # 1 if the reply must have a payload, which shows that the client understood the request.
+    confirm: int = 0
 
 
 class Received(NamedTuple):
@@ -56,7 +85,7 @@ class Received(NamedTuple):
 
 @dataclass
 class _Change:
-    """`tensor` minus `base`, or the tensor itself."""
+    """`base` minus `tensor`, or else the tensor itself."""
 
     tensor: Tensor
     base: Tensor | None
@@ -73,7 +102,7 @@ class _Change:
     def values(self, part: slice) -> Floats:
         values = self.tensor.values(part)
         if self.base:
-            values = values - self.base.values(part)
+            values = self.base.values(part) - values
         return values.astype(np.float32, copy=False)
 
     def steps(self, factor: float) -> tuple[float, float]:
@@ -87,9 +116,7 @@ class _Change:
 class Update:
     """One record of a reply. The tensors in `exact` are never rounded.
 
-    Steps are `coarseness` times the change. If the change, or a record that is itself a delta, was
-    clipped to the norm `clip`, rounding does not lengthen it, since a privacy guarantee may rest on
-    that bound.
+    `is_alone` says that no other record of the reply has a model's shapes.
     """
 
     def __init__(
@@ -97,15 +124,17 @@ class Update:
         record: Record,
         models: Mapping[str, Received],
         exact: Collection[str],
-        coarseness: float,
-        clip: float,
+        terms: Terms,
+        is_alone: bool,
     ) -> None:
-        self._record = record
+        self._record, clip = record, terms.clip
         self._source, is_near = _closest(record, models)
         model = models[self._source] if self._source is not None else Received({}, ())
         self._known = {name: each.form for name, each in model.record.items()}
         bases = _counterparts(record, model.record)
         self._unchanged = {name for name, base in bases.items() if _is_same(record[name], base)}
+        self._sketch = _sketch(record, bases) if terms.may_cancel else []
+        overall = _overall_size(model.record)
         bases = {
             name: base
             for name, base in bases.items()
@@ -122,19 +151,24 @@ class Update:
             tensor = record[name]
             if is_bounded and name in model.rounded:
                 self._changes[name] = _Change(tensor, base, base.scale)
-            elif tensor.is_weights:
-                own, apart = rms(tensor.sample), rms(tensor.sample - base.sample)
-                if not (is_bounded or (is_near and own >= apart / 2)):
-                    self._changes[name] = _Change(tensor, None, _whole_scale(tensor, base, is_near))
+            elif tensor.is_weights and (
+                is_bounded or _bears_rounding(tensor, base, overall, is_near, is_alone)
+            ):
+                if not (is_bounded or is_near or _retains(tensor.sample, base.sample)):
+                    self._changes[name] = _Change(tensor, None, _whole_scale(tensor, base))
                 elif not _is_newly_pruned(tensor, base):
                     self._changes[name] = _Change(tensor, base, tensor.scale)
         changes = list(self._changes.values())
         sizes = [each.tensor.size for each in changes]
         units = unit_steps([math.sqrt(c.squares / c.tensor.size) for c in changes], sizes)
-        for change, unit in zip(changes, units, strict=True):
-            share = COARSEST_STEP if change.base else _COARSEST_WHOLE_STEP
-            coarsest = share * change.scale * fineness(change.tensor.size)
-            change.step = min(coarseness * unit, coarsest)
+        for (name, change), unit in zip(self._changes.items(), units, strict=True):
+            coarsest = (
+                COARSEST_STEP if is_near or is_bounded else _COARSEST_FAR_STEP
+            ) * change.scale
+            if terms.may_cancel:
+                size = bases[name].scale or min(change.scale, overall or _USUAL_SIZES[0])
+                coarsest = min(coarsest, FIRST_STEP * size)
+            change.step = min(terms.coarseness * unit, coarsest * fineness(change.tensor.size))
         self._exact = [
             tensor.data
             for name, tensor in record.items()
@@ -146,7 +180,12 @@ class Update:
         """Whether the record is any shorter when it is coded."""
         return bool(self._changes or self._unchanged) or is_compressible(self._exact)
 
-    def expected_bytes(self, factor: float) -> float:
+    @property
+    def exact_bytes(self) -> int:
+        return sum(map(len, self._exact))
+
+    def rounded_bytes(self, factor: float) -> float:
+        """Estimate the length of the code, if the steps are multiplied by `factor`."""
         bits = 0.0
         for change in self._changes.values():
             levels = change.sizes / np.float32(change.steps(factor)[0])
@@ -154,7 +193,7 @@ class Update:
                 # This is the entropy of geometric magnitudes, and a sign for each that is not 0.
                 each = (1 + mean) * math.log2(1 + mean) - mean * math.log2(mean)
                 bits += change.tensor.size * (each + float(levels.clip(max=1).mean()))
-        return bits / 8 + sum(map(len, self._exact))
+        return bits / 8
 
     def section(self, factor: float) -> Section:
         modes: dict[str, Any] = {
@@ -178,12 +217,12 @@ class Update:
 
         section = Section.of(None, self._exact, integers())
         forms = write_forms({name: each.form for name, each in self._record.items()}, self._known)
-        return section._replace(header=[self._source, forms, list(modes.values())])
+        return section._replace(header=[self._source, forms, list(modes.values()), self._sketch])
 
 
 def rebuild(section: Section, models: Mapping[str, Record]) -> dict[str, Tensor]:
     """Decode an update against the exact `models` that the client was sent."""
-    source, entries, modes = section.header
+    source, entries, modes, _ = section.header
     model = {} if source is None else models[source]
     forms = read_forms(entries, {name: each.form for name, each in model.items()})
     listed = list(zip(forms.items(), modes, strict=True))
@@ -203,10 +242,17 @@ def rebuild(section: Section, models: Mapping[str, Record]) -> dict[str, Tensor]
     return record
 
 
-def coded_tensors(section: Section, record: Record) -> tuple[str | None, set[str]]:
-    """Return the model that an update refers to, and its tensors that did not travel exactly."""
-    source, _, modes = section.header
-    return source, {name for name, mode in zip(record, modes, strict=True) if mode != _EXACT}
+def described(section: Section, record: Record) -> tuple[str | None, set[str], Floats | None]:
+    """Return an update's model, its tensors that did not travel exactly, and any sketch."""
+    source, _, modes, sketch = section.header
+    coded = {name for name, mode in zip(record, modes, strict=True) if mode != _EXACT}
+    values = np.array(sketch, float)
+    is_sketch = values.shape == (_SKETCH,) and np.abs(values).max() < 1e30
+    return source, coded, values if is_sketch else None
+
+
+def has_shapes_of(record: Record, models: Mapping[str, Received]) -> bool:
+    return _closest(record, models)[0] is not None
 
 
 def _decoded(
@@ -215,10 +261,10 @@ def _decoded(
     if not 0 <= step < 1e30:
         raise ValueError("a step is out of range")
     for part, piece in integers.read(base.size):
+        values = piece.astype(np.float32)
+        values *= np.float32(step)
         # Subtracting a change of 0 keeps even the sign of a zero.
-        negated = (-piece if is_change else piece).astype(np.float32)
-        negated *= np.float32(step)
-        yield part, base.values(part) - negated if is_change else negated
+        yield part, base.values(part) - values if is_change else values
 
 
 def _closest(record: Record, models: Mapping[str, Received]) -> tuple[str | None, bool]:
@@ -237,9 +283,47 @@ def _closest(record: Record, models: Mapping[str, Received]) -> tuple[str | None
     return min(ranks)[2:] if ranks else (None, False)
 
 
-def _whole_scale(tensor: Tensor, base: Tensor, is_near: bool) -> float:
+def _bears_rounding(
+    tensor: Tensor, base: Tensor, overall: float, is_near: bool, is_alone: bool
+) -> bool:
+    """Return whether a tensor is trained weights, or else the reply's only delta or gradient.
+
+    Other things have a model's shapes too. The errors of masked or weighted models would be far
+    greater than the update, and those of control variates would add up on the server for good.
+    """
+    own, old = rms(tensor.sample), rms(base.sample)
+    if own > _OUT_OF_PROPORTION * (max(old, overall) or _USUAL_SIZES[1]):
+        return False
+    if _retains(tensor.sample, base.sample) or (is_near and not old):
+        return True
+    is_share = (tensor.sample * base.sample).mean() > _PARALLEL * own * old
+    return is_alone and not (is_near or is_share)
+
+
+def _retains(values: Floats, base: Floats) -> bool:
+    return bool((values * base).sum() > _RETAINED * sum_of_squares(base))
+
+
+def _overall_size(model: Record) -> float:
+    weights = [each for each in model.values() if each.is_weights]
+    squares = sum(each.size * rms(each.sample) ** 2 for each in weights)
+    return math.sqrt(squares / (sum(each.size for each in weights) or 1))
+
+
+def _sketch(record: Record, bases: Mapping[str, Tensor]) -> list[float]:
+    """Project a sample of the change to a few numbers, in the same way on every client."""
+    names = [name for name, base in bases.items() if _are_in_range(record[name], base)]
+    if not names:
+        return []
+    values, old = (np.concatenate([each[n].sample for n in names]) for each in (record, bases))
+    values = np.pad(values - old * _retains(values, old), (0, -len(values) % _SKETCH))
+    signs = np.where(np.random.PCG64(0).random_raw(len(values)) & 1, 1, -1)
+    return [float(f"{each:.4g}") for each in (values * signs).reshape(-1, _SKETCH).sum(axis=0)]
+
+
+def _whole_scale(tensor: Tensor, base: Tensor) -> float:
     """A tensor that is far smaller than the model's is a delta, whose error counts against that."""
-    is_delta = not is_near and rms(tensor.sample) < rms(base.sample) / 4
+    is_delta = rms(tensor.sample) < rms(base.sample) / 4
     return max(tensor.scale, 4 * base.scale * is_delta)
 
 
