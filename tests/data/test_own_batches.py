@@ -20,6 +20,8 @@ from fedmoo_app.base import locations
 from fedmoo_app.cli.main import app
 from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import ReadOptions
+from fedmoo_app.data.readers.own import read
+from fedmoo_app.data.readers.tables import Columns
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.records.conventions import Conventions, migrated_checkpoint
 from fedmoo_app.runs.saved.model_file import description_in
@@ -114,6 +116,23 @@ def test_the_trial_batch_has_the_id_that_ends_every_item(fit, dataset):
     assert model.preprocessing.schema.inputs[0].end_id == 2
     private = load_dataset(f"own_batches:{dataset}", options=ReadOptions(is_private=True))
     assert private.schema.inputs[0].end_id == 0
+
+
+@pytest.mark.parametrize("dataset", ["dated", "with_a_trial_item"])
+def test_a_model_may_need_particular_values(fit, dataset):
+    summary = fit(**own(dataset, "ByYear"), num_server_rounds=1)
+    assert len(saved(summary).predict(own_batches.dated())) == 120
+
+
+def test_under_privacy_a_length_that_all_items_share_is_not_disclosed():
+    def described(length):
+        columns = Columns(options=ReadOptions(is_private=True))
+        loader = own_batches.with_a_padded_and_a_stacked_input(length)
+        return read(loader, columns, by_site=False).pieces[0].inputs.inputs
+
+    # A length of 3 is also the size of the stacked input.
+    assert described(3) == described(5) == described(9)
+    assert [each.sample_shape for each in described(5)] == [(None,), (), (3,)]
 
 
 def test_each_token_may_have_a_target(fit):
@@ -221,6 +240,7 @@ def test_a_resumed_run_and_a_warm_start_take_them(fit, tmp_path):
         (own("named", "Packing"), "unexpected keyword.* by name: float32 b"),
         (own("unpadded", "Two"), r'inputs "ids" differ in shape.* collate_fn='),
         (own("flat", "Two") | {"label_column": "0"}, "3 parts, which are counted from 1"),
+        (own("dated_in_floats", "ByYear"), "give the Dataset a `trial_item`"),
         (own("lengths_last", "Packing"), "holds the samples' lengths"),
         (own("tagged", "Tagger"), "vary in length, which needs a task of your own"),
         (own("tagged", "Tagger") | {"task": "regression"}, "needs targets of one shape"),

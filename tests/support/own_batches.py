@@ -206,6 +206,45 @@ class AtTheEnd(Packing):
         return self.head(states[ids == 2].view(len(ids), 6))
 
 
+def equally_long(length):
+    return [(torch.arange(2, 2 + length), torch.ones(3), n % 2) for n in range(40)]
+
+
+def with_a_padded_and_a_stacked_input(path):
+    def collate(items):
+        ids, measures, labels = zip(*items, strict=True)
+        lengths = torch.tensor(list(map(len, ids)))
+        padded = pad_sequence(ids, batch_first=True)
+        return padded, lengths, torch.stack(measures), torch.tensor(labels)
+
+    return DataLoader(equally_long(int(path)), collate_fn=collate)
+
+
+def dated():
+    x, y = points()
+    return TensorDataset(x, 2000 + torch.arange(len(y)) % 20, y)
+
+
+def dated_in_floats():
+    x, years, y = dated().tensors
+    return TensorDataset(x, years.float(), y)
+
+
+def with_a_trial_item():
+    data = dated_in_floats()
+    data.trial_item = torch.tensor([0.5, -1, 0, 2, 1]), torch.tensor(2003.0), 0
+    return data
+
+
+class ByYear(Whole):
+    def __init__(self, shapes, classes):
+        super().__init__(shapes, classes)
+        self.years = nn.Embedding(20, classes)
+
+    def forward(self, x, year):
+        return super().forward(x) + self.years(year.long() - 2000)
+
+
 def tokenized():
     import transformers
     from tokenizers import Tokenizer, models

@@ -33,12 +33,14 @@ from fedmoo_app.data.readers.own_batches import (
     Collated,
     Fields,
     describe,
+    filled,
     plain,
+    resized,
     stacked,
 )
-from fedmoo_app.data.readers.own_labels import listed_targets, named_alike
+from fedmoo_app.data.readers.own_labels import listed_targets, named_alike, sources_of
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.records.schema import Input, InputKind, Schema
+from fedmoo_app.records.schema import TRIAL_SAMPLES, Input, InputKind, Schema
 
 _EXAMPLE = "my_data:load"
 _PROBED = 16
@@ -296,7 +298,11 @@ class _Items:
         if self._needs_targets or not known:
             pads = self.collates and options.target_kind == "whole"
             with self._reading(probed, 0):
-                inputs, shape = describe(self._collated, probed.tolist(), pads, options.is_private)
+                others = self._of_other_lengths(int(probed[0])) if options.is_private else []
+                inputs, shape = describe(
+                    self._collated, probed.tolist(), others, pads, options.is_private
+                )
+                inputs = self._with_example(inputs)
             if shape and options.target_kind == "class":
                 raise FedmooError(
                     "its targets vary in length, which needs a task of your own: task=module:Name. "
@@ -304,6 +310,28 @@ class _Items:
                 )
             self.padded_target_shape = shape
         return Encoder("tensors", inputs=known or inputs)
+
+    def _of_other_lengths(self, item: int) -> list[Collated]:
+        """Batches of an item at each other length that its collate function pads.
+
+        They show which sizes vary even if all items have one length, which must not be disclosed.
+        """
+        collate, batches = self.parts[self._part_of(item)].collate, []
+        own = self.fields.kept(self._item(item))
+        for other in resized(own) if collate else ():
+            # The user's function may refuse unequal sizes with any exception.
+            with contextlib.suppress(Exception):
+                self.fields.collated([other, own], collate)
+                batches.append(self.fields.collated([other] * TRIAL_SAMPLES, collate))
+        return batches
+
+    def _with_example(self, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
+        """A Dataset's `trial_item` is made up by its owner, so its values may be disclosed."""
+        part = self.parts[0]
+        example = getattr(sources_of(part.dataset)[0], "trial_item", None)
+        if not isinstance(example, Mapping | tuple | list):
+            return inputs
+        return filled(inputs, self.fields.collated([example] * TRIAL_SAMPLES, part.collate)[0])
 
     def _reading(self, items: Rows, seed: int) -> contextlib.AbstractContextManager[None]:
         what = "reading or collating an item" if self.collates else "reading an item"

@@ -1,6 +1,6 @@
 """The items of a user's Dataset, and the batches of a collate function, as named arrays."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,10 @@ _IDS = (2, 3, 3)
 _PRIVATE_SIZE = 16
 # An id that ends fewer items than this may be a sample's own.
 _LEAST_ENDINGS = 8
+# The schema has the trial's values of an input only up to this many, and up to this magnitude.
+_MOST_FILLED, _LARGEST_FILL = 4096, 2**30
+# A mean of fewer items than this says too much of each.
+_LEAST_AVERAGED = 16
 
 
 @dataclass(frozen=True)
@@ -202,12 +206,16 @@ def as_batch(arrays: dict[str, np.ndarray], inputs: Sequence[Input]) -> NamedArr
 
 
 def describe(
-    collated: Callable[[list[int]], Collated], items: Sequence[int], pads: bool, is_private: bool
+    collated: Callable[[list[int]], Collated],
+    items: Sequence[int],
+    others: list[Collated],
+    pads: bool,
+    is_private: bool,
 ) -> tuple[tuple[Input, ...], tuple[int, ...]]:
     """The inputs, and the shape of padded targets, from some `items`.
 
     Each is collated with copies of itself, so that no padding hides its own sizes. With `pads`, a
-    collate function may pad whole-number targets.
+    collate function may pad whole-number targets. `others` only show which sizes vary.
     """
     probes = [collated([item] * TRIAL_SAMPLES) for item in items]
     number = sorted(range(len(items)), key=lambda n: _size(probes[n][0]))[len(items) // 2]
@@ -216,7 +224,8 @@ def describe(
     ranks = [{name: x.ndim for name, x in each.items()} for each in (*batches, larger)]
     if any(each != ranks[0] for each in ranks):
         raise FedmooError("the Dataset's batches do not all have the same inputs and axes")
-    varying = {name: _varying_axes([each[name] for each in batches]) for name in typical}
+    others = [(x, y) for x, y in others if {n: v.ndim for n, v in x.items()} == ranks[0]]
+    varying = {name: _varying_axes([x[name] for x, _ in probes + others]) for name in typical}
     axes = {name: _batch_axis(x, larger[name]) for name, x in typical.items()}
     # Where samples are concatenated, one sample's size is a part of the axis.
     parts = {
@@ -248,17 +257,69 @@ def describe(
         layout: dict[str, Any] = {"batch_axis": axes[name], "varying": varying[name]}
         if not is_private and fill in ((), _IDS) and (end := _end_id(values, axes[name])):
             layout["end_id"] = end
+        elif not (is_private or fill or varying[name]) and axes[name] == 0:
+            fill = _usual_numbers(values)
         inputs.append(Input(name=name, dtype=dtype, shape=shape, fill=fill, **layout))
     if targets is None:
         return tuple(inputs), ()
     every = [y for _, y in probes if y is not None]
     _check_targets_are_no_lengths(every, list(map(sizes, batches)), typical)
-    padded = _varying_axes(every)
+    padded = _varying_axes(every + [y for _, y in others if y is not None])
     # Per-token targets may well have the greatest length in all of these few items.
     if pads and targets.ndim > 1 and targets.dtype.kind in "iu" and not padded:
         return tuple(inputs), targets.shape[1:]
     own = [_PRIVATE_SIZE if is_private and n in padded else s for n, s in enumerate(targets.shape)]
     return tuple(inputs), tuple(own[1:]) if padded else ()
+
+
+def filled(inputs: Sequence[Input], example: dict[str, np.ndarray]) -> tuple[Input, ...]:
+    """Return the inputs with the sizes and the values of an example's batch."""
+    found = []
+    for each in inputs:
+        x = example.get(each.name)
+        own = None if x is None else each.model_copy(update={"shape": x.shape})
+        if x is None or own is None or x.ndim != len(each.shape) or not own.fits(each):
+            raise FedmooError(f"the Dataset's `trial_item` must have the input {each}")
+        is_small = x.size <= _MOST_FILLED and np.abs(x.astype(float)).max() <= _LARGEST_FILL
+        fill = {"fill": (x + 0).ravel().tolist(), "end_id": 0} if is_small else {}
+        found.append(Input(**own.model_dump() | fill))
+    return tuple(found)
+
+
+def resized(item: Any) -> Iterator[Any]:
+    """Yield the item with its sequences longer or shorter: all of one length, and each alone."""
+    lengths = {path: len(each) for path, each in _sequences(item, ()) if len(each) > 1}
+    groups = [[path for path in lengths if lengths[path] == n] for n in {*lengths.values()}]
+    for paths in groups + [[path] for group in groups if group[1:] for path in group]:
+        yield from (_resized(item, (), paths, is_longer) for is_longer in (False, True))
+
+
+def _parts_of(value: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+    """An item may be a list of its parts, but a list within it is one sequence."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    is_several = isinstance(value, tuple) or (isinstance(value, list) and not path)
+    return dict(enumerate(value)) if is_several else {}
+
+
+def _sequences(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, each in (parts := _parts_of(value, path)).items():
+        yield from _sequences(each, (*path, key))
+    if not parts and (isinstance(value, str | list) or getattr(value, "ndim", 0)):
+        yield path, value
+
+
+def _resized(value: Any, path: tuple[Any, ...], paths: list[Any], is_longer: bool) -> Any:
+    if path in paths:
+        if isinstance(value, str):
+            return f"{value} {value}" if is_longer else value[0]
+        places = [*range(len(value)), 0] if is_longer else [0]
+        return [value[n] for n in places] if isinstance(value, list) else value[places]
+    parts = _parts_of(value, path)
+    parts = {key: _resized(each, (*path, key), paths, is_longer) for key, each in parts.items()}
+    if not parts or isinstance(value, Mapping):
+        return parts or value
+    return getattr(value, "_make", type(value))(parts.values())
 
 
 def _size(batch: dict[str, np.ndarray]) -> int:
@@ -290,6 +351,19 @@ def _fill(values: list[np.ndarray]) -> tuple[int, ...]:
     if flat.size and flat.min() == flat.max() and flat[0] in (0, 1):
         return (int(flat[0]),)
     return _IDS if flat.dtype.kind in "iu" and flat.max(initial=0) >= 3 else ()
+
+
+def _usual_numbers(values: list[np.ndarray]) -> tuple[int, ...]:
+    """A model may not take 0 or 1 for an input that never has them, such as a year or an age."""
+    rows = np.stack([x[0].ravel() for x in values])
+    is_whole = rows.dtype.kind in "iu" and rows.size > 0 and rows.max() <= _LARGEST_FILL
+    if not is_whole or len(rows) < _LEAST_AVERAGED or rows.shape[1] > _MOST_FILLED:
+        return ()
+    if rows.min() < 0 or rows.min(axis=0).max() < 2:
+        return ()
+    # Lengths must often be in descending order.
+    mean = rows.mean(axis=0)
+    return tuple(int(each) for each in (*np.ceil(mean), *np.floor(mean)))
 
 
 def _end_id(values: list[np.ndarray], batch_axis: int | None) -> int:

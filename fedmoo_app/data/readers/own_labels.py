@@ -46,7 +46,7 @@ def _are_equal(lists: list[list[str]]) -> bool:
 
 def _names(dataset: Any, labels: np.ndarray) -> list[str]:
     """None that could be wrong: a transform or `__getitem__` may have renumbered the classes."""
-    sources = _sources(dataset)
+    sources = sources_of(dataset)
     lists = [getattr(each, "classes", None) for each in sources]
     if labels.dtype.kind not in "iu" or not all(isinstance(e, list | tuple) for e in lists):
         return []
@@ -64,7 +64,7 @@ def _names(dataset: Any, labels: np.ndarray) -> list[str]:
     return [] if is_changed or labels.min() < 0 or labels.max() >= len(named[0]) else named[0]
 
 
-def _sources(dataset: Any) -> list[Any]:
+def sources_of(dataset: Any) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
-        return [source for each in dataset.datasets for source in _sources(each)]
-    return _sources(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+        return [source for each in dataset.datasets for source in sources_of(each)]
+    return sources_of(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
