@@ -4,6 +4,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,11 +95,14 @@ class TrainerContext:
         self._visit = visit
         self._objective = visit.model.assigner.objective(visit.backend.task, client)
         self.round = visit.request.server_round
-        self.learning_rate = visit.start.rate
         self.local_epochs = visit.model.local.settings.local_epochs
         self.device = visit.backend.model.device
         own = integer_seed(seed, "trainer's generator", self.round, client)
         self.generator = torch.Generator().manual_seed(own)
+
+    @cached_property
+    def learning_rate(self) -> float:
+        return self._visit.start.rate
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         """The client's objective for what the model returned, as `task` and `objectives` set it."""
@@ -124,8 +128,13 @@ class TrainerContext:
         return linear - linear.detach() + value
 
 
-def own_update(function: Callable[..., Any], visit: Visit, reply: Reply, seed: int) -> Vector:
-    """The change that `function` makes in the weights. Its loss goes into the reply."""
+def own_update(
+    function: Callable[..., Any], visit: Visit, reply: Reply, seed: int
+) -> tuple[Vector, bool]:
+    """Return the change that `function` makes in the weights, and whether it read the rate.
+
+    Its loss goes into the reply.
+    """
     backend, client, number = visit.backend, reply.client, visit.request.server_round
     model, name = backend.model, f"trainer={visit.model.local.settings.trainer}"
     data, context = TrainerData(visit, client, seed), TrainerContext(visit, client, seed)
@@ -159,7 +168,8 @@ def own_update(function: Callable[..., Any], visit: Visit, reply: Reply, seed: i
             "its training loss or None"
         )
     reply.metrics["train_loss"] = float(loss.detach() if is_scalar else loss)
-    return update
+    # A cached property is among the attributes once it has been read.
+    return update, "learning_rate" in vars(context)
 
 
 @contextlib.contextmanager

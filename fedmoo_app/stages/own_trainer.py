@@ -16,6 +16,7 @@ from fedmoo_app.protocol.message import Message
 from fedmoo_app.protocol.settings import TrainingKeys
 from fedmoo_app.stages.base import Ban, Need, Run
 from fedmoo_app.stages.gradient import GradientTraining
+from fedmoo_app.stages.pilot import IGNORES_RATE, RateFactor
 
 _EXAMPLE = "my_methods:train"
 
@@ -38,7 +39,10 @@ class OwnTrainerClient(ClientAlgorithm):
         from fedmoo_app.client.own_loop import own_update
 
         function = load_trainer(self.settings.local.trainer)
-        return own_update(function, visit, reply, self.settings.model.seed)
+        update, has_read_rate = own_update(function, visit, reply, self.settings.model.seed)
+        if visit.request.get(RateFactor) and not has_read_rate:
+            reply.metrics[IGNORES_RATE] = 1.0
+        return update
 
 
 class OwnTrainer(GradientTraining):

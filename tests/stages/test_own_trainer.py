@@ -67,6 +67,12 @@ def test_a_loss_of_its_own_learns_a_regression_in_the_right_units(fit):
     assert summary["test"]["r2"] > 0.99 and summary["test"]["rmse"] < 2
 
 
+def test_a_function_that_ignores_the_rate_is_not_raced(fit, config):
+    keys = config | {"trainer": NOISY, "num-server-rounds": 4, "n-ac": 2, "n-sc": 1}
+    raced, plain = (fit(**keys, pilot=pilot) for pilot in (True, False))
+    assert raced["weights_sha256"] == plain["weights_sha256"] and not raced.get("pilot")
+
+
 def test_what_the_function_is_given(train, config):
     own_loops.seen.clear()
     keys = {"lambda": 0.2, "criteria": "l2:0.1", "learning-rate-decay": 0.5}
