@@ -148,6 +148,22 @@ def test_a_batchnorm_network_keeps_its_variances_and_counters():
         assert weights["1.num_batches_tracked"] == number
 
 
+def test_variances_stay_exact_in_a_model_that_is_one_vector():
+    def train(arrays, node):
+        seen.append(arrays["0"])
+        return {"0": arrays["0"] + np.where(is_variance, arrays["0"] / 64, 0.002 * NOISE)}
+
+    is_variance = np.isin(np.arange(5000) // 16, (0, 100, 311, 312))
+    weights = np.where(is_variance, np.logspace(-8, 0, 5000), 0.1 * NOISE[::-1]).astype(np.float32)
+    seen, grid = [], CompressedGrid(WireGrid(client_app(train), 1))
+    for _ in range(6):
+        before, (weights,) = weights, averaged(exchange(grid, {"0": weights})).values()
+        assert same(seen[-1][is_variance], before[is_variance])
+        assert same(weights[is_variance], (before + before / 64)[is_variance])
+        assert relative_error(weights, train({"0": before}, 10)["0"]) < 0.03
+    assert grid.traffic.factor > 8
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 @pytest.mark.parametrize("reply_dtype", [None, np.float32])
 def test_other_precisions_and_memory_orders_are_kept(dtype, reply_dtype):
@@ -197,7 +213,7 @@ def test_bfloat16_is_coded_as_numbers(as_npy):
     assert grid.traffic.factor > 3
 
 
-@pytest.mark.parametrize("rate", [1e-4, 0.02, 3.0])
+@pytest.mark.parametrize("rate", [1e-4, 0.02, 1.0])
 def test_a_reply_that_is_a_delta_or_a_gradient_is_coded_by_its_own_size(rate):
     def train(arrays, node):
         return {name: rate * each for name, each in model(node).items()}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fedmoo_app.codecs.arrays import payloads
+from fedmoo_app.codecs.arrays import flat, payloads
 from fedmoo_app.codecs.arrays.averaging import FINE_UPLOADS, Aggregation, AveragingTest
 from fedmoo_app.codecs.arrays.payloads import PayloadError, Section, decoding
 from fedmoo_app.codecs.arrays.rounded import NOTHING, RoundedModel
@@ -161,6 +161,7 @@ class ServerEnd:
     ) -> Outgoing:
         """Round a record for these clients, unless it has been rounded before."""
         names = self._roundable(name, record) if is_model else []
+        record = flat.with_runs(record) if names else record
         key = _hash(record, names)
         stored = self._stored.pop(key, None)
         stored = stored or self._rounded(key, record, names, clients, allowance)
@@ -208,6 +209,7 @@ class ServerEnd:
                 models = {name: each.record for name, each in download.records.items()}
                 records = {name: rebuild(each, models) for name, each in sections.items()}
                 parts = [described(sections[name], each) for name, each in records.items()]
+                records = {name: flat.without_runs(flat.restored(r)) for name, r in records.items()}
         if not has_trained:
             return records
         for each in download.records.values():
@@ -287,10 +289,11 @@ class Request:
         available = {**{each.digest: each for each in models.values()}, **known}
         # These are the models that the client should have from now on.
         self.kept = {digest: available[digest] for digest in kept if digest in available}
-        self.records = {
-            name: {key: each.tensor() for key, each in model.tensors.items()}
+        self._models = {
+            name: flat.restored({key: each.tensor() for key, each in model.tensors.items()})
             for name, model in models.items()
         }
+        self.records = {name: flat.without_runs(each) for name, each in self._models.items()}
         self._rounded = {
             name: {key for key, each in model.tensors.items() if each.exponent is not None}
             for (name, model), is_model in zip(models.items(), are_models, strict=True)
@@ -299,8 +302,12 @@ class Request:
 
     def updates(self, records: Mapping[str, Record]) -> dict[str, Update]:
         terms = self.terms
-        models = {name: Received(self.records[name], keys) for name, keys in self._rounded.items()}
-        is_alone = sum(has_shapes_of(record, models) for record in records.values()) == 1
+        models = {name: Received(self._models[name], keys) for name, keys in self._rounded.items()}
+        alike = [name for name, record in records.items() if has_shapes_of(record, models)]
+        if not terms.clip:
+            # Exact runs on top of a rounded update could take it beyond its norm.
+            records = {**records, **{name: flat.with_runs(records[name]) for name in alike}}
+        is_alone = len(alike) == 1
         return {
             name: Update(record, models, matching(terms.exact, name, record), terms, is_alone)
             for name, record in records.items()
