@@ -1,7 +1,8 @@
 """`CompressedGrid` on plain Flower apps, against float32, float16 and 8-bit rounding.
 
     python -m benchmarks.any_app table DATA           # run what is not yet stored, and print it
-    python -m benchmarks.any_app ray DATA APP METHOD...    # the time of a round on Ray
+    python -m benchmarks.any_app ray DATA APP METHOD...    # one run each, and its time
+    python -m benchmarks.any_app in-process DATA APP METHOD...  # the same without Ray
     python -m benchmarks.any_app sites DATA APP METHOD...  # real SuperNodes, behind the proxy
 
 The apps are in `plain_apps.py`. Timings are printed and never stored.
@@ -156,24 +157,28 @@ def store(row: dict[str, Any]) -> None:
     RESULTS.write_text("".join(f"{json.dumps(each)}\n" for each in rows.values()))
 
 
-def table(folder: Path, apps: Iterable[str]) -> Iterator[str]:
-    yield "| app | method | accuracy, % | against float32 | loss | MB | factor |"
-    yield "|---|---|---|---|---|---|---|"
+def table(folder: Path, apps: Iterable[str], engine: str) -> Iterator[str]:
+    yield "| App | Method | Engine | Accuracy, % | Against float32 | Loss | MB | Factor |"
+    yield "|---|---|---|---|---|---|---|---|"
     for app in apps:
         rows: dict[str, list[dict[str, Any]]] = {method: [] for method in METHODS}
         for method, seed in itertools.product(METHODS, range(SEEDS[app])):
-            identity = ("in-process", app, method, seed, NODES[app], ROUNDS)
-            if identity not in stored():
+            on_ray, in_process = (
+                (each, app, method, seed, NODES[app], ROUNDS) for each in ("ray", "in-process")
+            )
+            if not stored().keys() & {on_ray, in_process}:
+                identity = on_ray if engine == "ray" else in_process
                 store(measure(folder, **dict(zip(_IDENTITY, identity, strict=True))))
-            rows[method].append(stored()[identity])
+            rows[method].append(stored().get(on_ray) or stored()[in_process])
         exact = np.array([row["test"]["accuracy"] for row in rows["float32"]])
         for method, own in rows.items():
             accuracy, loss, nbytes, plain = (
                 np.array([(row | row["test"])[key] for row in own])
                 for key in ("accuracy", "loss", "bytes", "float32_bytes")
             )
+            engines = ", ".join(dict.fromkeys(row["engine"] for row in own))
             yield (
-                f"| {app} | {method} | {_spread(100 * accuracy, '.2f')} "
+                f"| {app} | {method} | {engines} | {_spread(100 * accuracy, '.2f')} "
                 f"| {_spread(100 * (accuracy - exact), '+.2f')} | {loss.mean():.3f} "
                 f"| {nbytes.mean() / 1e6:,.1f} | {plain.sum() / nbytes.sum():.1f} |"
             )
@@ -187,11 +192,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("engine", choices=("table", "ray", "sites"))
+    parser.add_argument("engine", choices=("table", "ray", "in-process", "sites"))
     parser.add_argument("data", type=Path)
     parser.add_argument("app", choices=list(NODES), nargs="?")
     parser.add_argument("methods", nargs="*", default=["float32", "default"], metavar="METHOD")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--in-process", action="store_true", help="for the missing runs of a table")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batches", type=int, default=0, help="of a node in each round")
     options = parser.parse_args()
     if not set(options.methods) <= set(METHODS):
@@ -200,13 +207,14 @@ def main() -> None:
     # The apps import fedmoo from this checkout.
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     if options.engine == "table":
-        for line in table(options.data, [options.app] if options.app else NODES):
+        engine = "in-process" if options.in_process else "ray"
+        for line in table(options.data, [options.app] if options.app else NODES, engine):
             print(line, flush=True)
         return
     app = options.app or "cnn"
     nodes = 2 if options.engine == "sites" else NODES[app]
     for method in options.methods:
-        identity = (options.engine, app, method, 0, nodes, options.rounds)
+        identity = (options.engine, app, method, options.seed, nodes, options.rounds)
         row = measure(options.data, options.batches, **dict(zip(_IDENTITY, identity, strict=True)))
         if not options.batches and (options.rounds == ROUNDS or options.engine == "sites"):
             store(row)

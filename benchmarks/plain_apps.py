@@ -24,8 +24,8 @@ from torch.nn import functional
 from fedmoo_app import CompressedGrid, compression_mod
 
 BERT = "google/bert_uncased_L-2_H-128_A-2"
-# The batch size, and the batches that a node trains on in a round.
-WORK = {"cnn": (32, 8), "resnet18": (16, 2), "bert": (16, 4)}
+# The batch size, the batches that a node trains on in a round, and the first learning rate.
+WORK = {"cnn": (32, 8, 0.03), "resnet18": (16, 4, 0.06), "bert": (16, 4, 5e-4)}
 
 
 def build(name: str) -> nn.Module:
@@ -111,12 +111,12 @@ def train(message: Message, context: Context) -> Message:
     model, (x, y) = built(config["app"]).train(), load(config, str(node))
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     torch.manual_seed(config["seed"] * 10**6 + number * 1000 + node)
-    decay = 1 - (number - 1) / config["rounds"]
+    size, batches, rate = WORK[config["app"]]
+    rate *= 1 - (number - 1) / config["rounds"]
     if config["app"] == "bert":
-        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4 * decay, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     else:
-        optimizer = torch.optim.SGD(model.parameters(), 0.03 * decay, momentum=0.9, fused=True)
-    size, batches = WORK[config["app"]]
+        optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9, fused=True)
     for batch in torch.randperm(len(y)).split(size)[: config["batches"] or batches]:
         optimizer.zero_grad()
         functional.cross_entropy(logits(model, x[batch]), y[batch]).backward()

@@ -19,6 +19,8 @@ from fedmoo_app.compression.exchanges import LOGGER, Exchange, Exchanges
 
 # The pause between two polls is this share of the wait so far, within these seconds.
 _PAUSE_PER_WAIT, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 0.01, 3.0
+# It is also this many times as long as a poll, so that polls take little of the SuperLink's time.
+_PAUSE_PER_POLL = 20
 
 
 class CompressedGrid(Grid):
@@ -169,7 +171,9 @@ class CompressedGrid(Grid):
             for reply in replies:
                 awaited.pop(reply.metadata.reply_to_message_id, None)
             if not replies:
-                time.sleep(min(max(_PAUSE_PER_WAIT * waited, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                polled = time.monotonic() - start - waited
+                pause = max(_PAUSE_PER_WAIT * waited, _PAUSE_PER_POLL * polled, _SHORTEST_PAUSE)
+                time.sleep(min(pause, _LONGEST_PAUSE))
 
     def _push(self, exchanges: list[Exchange]) -> set[str]:
         """Return the ids of the messages that the grid accepted."""

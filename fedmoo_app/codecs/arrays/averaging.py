@@ -109,4 +109,4 @@ def _probe(samples: Mapping[str, Floats], otherwise: Mapping[str, Floats]) -> Fl
     for name, other in otherwise.items():
         values = samples[name] if len(samples.get(name, ())) == len(other) else other
         pieces.append(values[:: len(values) // count | 1][:count])
-    return np.nan_to_num(np.concatenate(pieces).clip(-1e30, 1e30)).astype(np.float32)
+    return np.asarray(np.nan_to_num(np.concatenate(pieces).clip(-1e30, 1e30)), np.float32)

@@ -305,7 +305,7 @@ def _parts_of(value: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
 def _sequences(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     for key, each in (parts := _parts_of(value, path)).items():
         yield from _sequences(each, (*path, key))
-    if not parts and (isinstance(value, str | list) or getattr(value, "ndim", 0)):
+    if not parts and (isinstance(value, str | list) or getattr(value, "shape", None)):
         yield path, value
 
 
