@@ -33,8 +33,11 @@ class Input(Record):
     # None if the samples share the tensor. The axis varies if they are concatenated along it.
     batch_axis: NonNegativeInt | None = 0
     varying: tuple[NonNegativeInt, ...] = ()
-    # What fills it in a trial batch, where not any values would do: a mask, lengths or offsets.
-    fill: tuple[Annotated[int, Field(ge=0, le=_MOST_INPUT_VALUES)], ...] = ()
+    # What fills it in a trial batch, where not any values would do: a mask, lengths or offsets,
+    # or a Dataset's `trial_item`.
+    fill: tuple[
+        Annotated[int | float, Field(ge=-_MOST_INPUT_VALUES, le=_MOST_INPUT_VALUES)], ...
+    ] = ()
     # The id that ends every sequence, where a model may look for it. 0 stands for none.
     end_id: Annotated[int, Field(ge=0, lt=2**63)] = 0
 

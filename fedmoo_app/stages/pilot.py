@@ -14,13 +14,14 @@ from fedmoo_app.base.keys import Keys, Topic, key
 from fedmoo_app.base.traffic import MOST_TRIALS
 from fedmoo_app.client.stage import ClientStage, Visit
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import NOT_FINITE, Transport
+from fedmoo_app.protocol.exchange import NOT_FINITE, Reply, Transport
 from fedmoo_app.protocol.message import Message
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.stages.base import Need, Run, Stage
 
 if TYPE_CHECKING:
     from fedmoo_app.backends.base import Start
+    from fedmoo_app.server.round import Round
     from fedmoo_app.server.round_result import RoundResult
     from fedmoo_app.server.server import Server
 
@@ -30,6 +31,8 @@ _RATIO = 3.0
 _TRIAL_SHARE, _MOST_SHARE = 0.05, 0.5
 # A short trial favours a high rate, so a higher one must lower the loss by this factor.
 _HANDICAP = 1.03
+# A client sends this metric if a `trainer` never read the rate.
+IGNORES_RATE = "ignores_rate"
 
 
 class PilotKeys(Keys):
@@ -65,6 +68,7 @@ class Pilot(Stage):
     """
 
     name, Config, Client = "pilot", PilotKeys, PilotClient
+    metrics = (IGNORES_RATE,)
 
     def __init__(self, run: Run) -> None:
         self._model, rounds = run.model, run.schedule.num_server_rounds
@@ -80,6 +84,7 @@ class Pilot(Stage):
         # Those of the first trial. A site that joins later would make the losses incomparable.
         self._scorers: list[int] = []
         self._has_diverged, self.is_trial = False, self._most_trials > 1
+        self._ignoring: set[int] = set()
 
     @classmethod
     def build(cls, config: PilotKeys, run: Run) -> Self | None:
@@ -133,7 +138,15 @@ class Pilot(Stage):
     def broadcast(self) -> Sequence[Message]:
         return [RateFactor(self._model.local.factor)]
 
+    def on_reply(self, current: Round, reply: Reply) -> None:
+        if IGNORES_RATE in reply.metrics:
+            self._ignoring.add(reply.client)
+
     def record(self, result: RoundResult) -> RoundResult:
+        # No other trial would differ from the first, so the run simply goes on.
+        if not self._losses and self._ignoring and self._ignoring >= result.train_losses.keys():
+            self.is_trial = False
+        self._ignoring.clear()
         # If the round counts, an update that is not finite may be its client's fault alone.
         is_lost = result.skipped and NOT_FINITE in result.failures.values()
         self._has_diverged = self.is_trial and is_lost

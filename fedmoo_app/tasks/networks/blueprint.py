@@ -77,6 +77,7 @@ class Blueprint:
             how = "by position" if are_positions(each.name for each in inputs) else "by name"
             hint = f". Its forward gets made-up values for these, {how}: {described(inputs)}"
             spare = ". Name in drop-columns any that it does not take" * (how == "by name")
+            spare += ". If it needs particular values, give the Dataset a `trial_item`"
             return blaming("model", self.model, "my_models:build", hint + spare)
         kind, shape = self.schema.input_kind, self.schema.input_shape
         meant = [_KIND_OF_LAYER.get(type(layer), kind) for layer in module.modules()]
