@@ -93,7 +93,7 @@ class Autograd(Backend):
         return outputs[torch.cat(groups).argsort()]
 
     def _suit_the_cpu(self, input_shape: tuple[int, ...]) -> None:
-        speed_up_frozen_linears(self.model.module)
+        speed_up_frozen_linears(self.model.module, self.model.may_round_frozen)
         if len(input_shape) == 3:
             speed_up_small_maps(self.model.module)
             self._channels_last = self._takes_channels_last(input_shape)

@@ -49,7 +49,7 @@ def build_backend(
     task = build_task(settings.task, schema)
     blueprint, x = blueprint_of(settings, task), trial_inputs(schema).to(device)
     try:
-        model = FlatModel(blueprint.build, x, settings.precision == "bfloat16")
+        model = FlatModel(blueprint.build, x, settings.precision)
     except SettingError:
         raise
     except FedmooError as error:
@@ -63,6 +63,8 @@ def build_backend(
     if (personal := parse_personalisation(settings.personalise)) and personal.local:
         _keep_local(model, personal.local, blueprint, initial)
     is_head = parse_trainable(settings.trainable) == Trainable(freezes=True) and x.is_dense
+    # A tagger's features would be a vector for every token.
+    is_head &= not schema.has_marks
     if is_head and dataset and not settings.augment.strip() and not _varies(dataset):
         head = blueprint.head(model.module)
         if backend := CachedHead.of(model, task, head):

@@ -21,6 +21,7 @@ from fedmoo_app.backends.roles import (
     state_of,
     trainable_of,
 )
+from fedmoo_app.backends.shared_tensors import is_shareable, share
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.layout import Layout, Role
@@ -52,19 +53,20 @@ class FlatModel:
     """Rebinds the model's tensors to views of `vector`, so that one operation updates them all.
 
     Where it has local tensors, `vector` is longer than the weights that travel: see `whole`.
-    Frozen tensors stay where they are. `trial` is a batch on the device to use.
+    Large frozen tensors are shared with other models. `trial` is a batch on the device to use.
     `build` is called a second time only for a model with frozen tensors that cannot be copied.
     """
 
     def __init__(
-        self, build: Callable[[], nn.Module], trial: NamedTensors, is_mixed: bool = False
+        self, build: Callable[[], nn.Module], trial: NamedTensors, precision: str = "float32"
     ) -> None:
         module = build()
         check_state(module)
         self.module, self.device = module.to(trial.device), trial.device
         if self.device.type != "cpu":
             suit_recurrent_layers(module)
-        self.modes, self.is_mixed = Modes(module), is_mixed
+        self.modes, self.is_mixed = Modes(module), precision == "bfloat16"
+        self.may_round_frozen = precision == "frozen-bfloat16"
         self.input_dtype = input_dtype(module, trial)
         self.layout = layout = layout_of(module, trial.cast(self.input_dtype), build)
         self.trainable, state = trainable_of(module), state_of(module)
@@ -84,7 +86,6 @@ class FlatModel:
         self.is_float32 = not self._cast and self.input_dtype == torch.float32
         self._bindings = self._bindings_of(tensors)
         self._frozen = {entry.name: state[entry.name] for entry in layout.having(Role.FROZEN)}
-        self._frozen_bindings = self._bindings_of(list(self._frozen.values()))
         self._note_frozen()
         # A mask over `vector`, if it has local tensors, and their values before any training.
         self.is_local: NDArray[np.bool_] = np.empty(0, bool)
@@ -205,6 +206,7 @@ class FlatModel:
 
     def load_frozen(self, values: Payload) -> None:
         start = 0
+        self._unshare_frozen()
         for tensor in self._frozen.values():
             if tensor.nbytes:
                 raw = torch.tensor(values[start : start + tensor.nbytes])
@@ -216,6 +218,7 @@ class FlatModel:
     def load_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
         """Take on all of it, frozen tensors too, and return the weights."""
         self.rebind(keep_values=False)
+        self._unshare_frozen()
         self.module.load_state_dict(state, strict)
         for each in self._cast:
             each.view.copy_(each.tensor.detach())
@@ -243,17 +246,20 @@ class FlatModel:
                     "training mode"
                 )
 
+    def _unshare_frozen(self) -> None:
+        for tensor in filter(is_shareable, self._frozen.values()):
+            tensor.data = tensor.data.clone()
+
     def _note_frozen(self) -> None:
+        tensors = list(self._frozen.values())
+        self._shared = [share(each, int(_checksum(each))) for each in filter(is_shareable, tensors)]
+        self._frozen_bindings = self._bindings_of(tensors)
         self._frozen_sums = self._checksums()
         vars(self).pop("frozen_digest", None)
 
     def _checksums(self) -> list[int]:
         """Of the values' bits, since a write through `.data` leaves no other trace."""
-        sums = []
-        for binding in self._frozen_bindings:
-            tensor = getattr(binding.layer, binding.name).detach()
-            bits = _WHOLE_NUMBERS.get(tensor.itemsize, torch.int64)
-            sums.append(tensor.view(bits).sum(dtype=bits).long())
+        sums = [_checksum(getattr(each.layer, each.name)) for each in self._frozen_bindings]
         return torch.stack(sums).tolist() if sums else []
 
     def _bindings_of(self, tensors: list[Tensor]) -> list[_Binding]:
@@ -265,6 +271,11 @@ class FlatModel:
             for name, tensor in named(recurse=False)
             if id(tensor) in wanted
         ]
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    bits = _WHOLE_NUMBERS.get(tensor.itemsize, torch.int64)
+    return tensor.detach().view(bits).sum(dtype=bits).long()
 
 
 def frozen_values(module: nn.Module, layout: Layout, local: Vector | None = None) -> Payload:

@@ -1,10 +1,12 @@
-"""Frozen linear layers through a generated product, where that is faster than torch's."""
+"""Faster products for frozen linear layers: in bfloat16, or generated where torch's are slow."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+
+from fedmoo_app.backends.shared_tensors import in_bfloat16, is_shareable
 
 _FEWEST_WEIGHTS, _FEWEST_ROWS = 2**16, 32
 
@@ -45,8 +47,39 @@ class FrozenLinear(nn.Linear):
         return product if self.bias is None else product.add_(self.bias)
 
 
-def speed_up_frozen_linears(model: nn.Module) -> None:
-    """Change the class of the wide ones; their tensors and names stay."""
+class _RoundedProduct:
+    """A layer's `forward` that multiplies in bfloat16 while it trains. Scores stay exact."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._source, self._rounded = torch.empty(0), torch.empty(0)
+
+    def __call__(self, input: Tensor) -> Any:
+        layer = self._layer
+        if not (torch.is_grad_enabled() and input.dtype == torch.float32) or input.is_nested:
+            return type(layer).forward(layer, input)
+        if self._source.data_ptr() != layer.weight.data_ptr():
+            self._source, self._rounded = in_bfloat16(layer.weight)
+        # GPT-2's Conv1D has its weight transposed.
+        right = self._rounded.T if isinstance(layer, nn.Linear) else self._rounded
+        product = (input.bfloat16() @ right).float()
+        return product if layer.bias is None else product.add_(layer.bias)
+
+
+def has_bfloat16_products() -> bool:
+    """Without these instructions, bfloat16 is far slower than float32."""
+    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, name, bool)() for name in checks)
+
+
+def speed_up_frozen_linears(model: nn.Module, may_round: bool = False) -> None:
+    """Change how the wide ones compute; their tensors and names stay."""
+    if may_round and has_bfloat16_products():
+        for each in model.modules():
+            if type(each) is nn.Linear or type(each).__name__ == "Conv1D":
+                weight = cast(Tensor, each.weight)
+                if is_shareable(weight) and not weight.requires_grad:
+                    vars(each)["forward"] = _RoundedProduct(each)
     layers = [
         layer
         for layer in model.modules()

@@ -84,12 +84,18 @@ def _frozen_names(
     """Those that look frozen, less any that a trial on a twin of the model changes all the same."""
     if not _idle(module):
         return set()
+    # A pretrained base is too large to copy, and `check_frozen` would notice a change to it.
+    parameters = module.parameters() if isinstance(module, Pretrained) else ()
+    base = {id(each): each for each in parameters if not each.requires_grad}
     try:
-        twin = copy.deepcopy(module)
+        twin = copy.deepcopy(module, dict(base))
     except Exception:
         twin = rebuild().to(trial.device)
         Modes(twin)
-    before = {name: each.detach().clone() for name, each in state_of(twin).items()}
+    before = {
+        name: each if id(each) in base else each.detach().clone()
+        for name, each in state_of(twin).items()
+    }
     # The detached tensors keep the old memory, so that no new tensor gets its address.
     stamps = {name: (_stamp(each), each.detach()) for name, each in state_of(twin).items()}
     idle, size = _idle(twin), sum(each.numel() for each in before.values())

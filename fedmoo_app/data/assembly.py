@@ -31,7 +31,8 @@ from fedmoo_app.data.labels import (
 from fedmoo_app.data.lazy import LazySamples
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.readers.cells import ranked
-from fedmoo_app.data.readers.tables import check_dropped
+from fedmoo_app.data.readers.tables import Columns, check_dropped
+from fedmoo_app.data.readers.text_records import as_records
 from fedmoo_app.data.tables.as_typed import as_typed
 from fedmoo_app.data.tables.columns import Rows, read_columns
 from fedmoo_app.data.tables.gaps import complete_rows
@@ -43,7 +44,9 @@ from fedmoo_app.data.tables.subjects import (
     subjects_of,
 )
 from fedmoo_app.data.tables.typed_table import TypedTable
+from fedmoo_app.data.tags import tag_numbers, tags_among
 from fedmoo_app.data.targets import precision_notes, target_array
+from fedmoo_app.records.schema import MARKED_KINDS
 
 
 def make_dataset(
@@ -80,6 +83,8 @@ def make_dataset(
 def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
     if options.is_private and options.target_kind == "class":
         check_named_directly(content)
+    if options.target_kind in MARKED_KINDS:
+        content = as_records(content, Columns(options=options))
     content = as_typed(with_label_map(content, options), options)
     if holds_tables(content):
         check_dropped([cast(Table, piece.inputs) for piece in content.pieces], options.drop_columns)
@@ -91,6 +96,9 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         notes += class_notes(y)
     notes += precision_notes(y)
     encoded = fit_transform(content, options, y if has_classes else None, sites, is_test, notes)
+    tag_names: tuple[str, ...] = ()
+    if options.target_kind == "tag":
+        y = tag_numbers(y.tolist(), tag_names := tags_among(y, notes))
     y_train, y_test = y[~is_test], y[is_test]
     class_names: tuple[str, ...] = ()
     if has_classes:
@@ -112,6 +120,8 @@ def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) ->
         feature_names=encoded.feature_names,
         gap_codes=encoded.gap_codes,
         text_column=content.text_column,
+        is_pair=encoded.is_pair,
+        tag_names=tag_names,
         target_names=() if has_classes else content.target_names,
     )
     dataset = replace(dataset, notes=tuple(notes), guess=encoded.guess, columns=encoded.columns)
@@ -237,7 +247,9 @@ def _targets(piece: Piece, options: ReadOptions) -> np.ndarray:
     split, role = "test" if piece.is_test else "train", label_role(piece)
     if options.target_kind == "class":
         y = label_vector(role, piece.labels)
-    elif isinstance(piece.inputs, LazySamples) and not piece.labels.size:
+    elif options.target_kind in MARKED_KINDS or (
+        isinstance(piece.inputs, LazySamples) and not piece.labels.size
+    ):
         y = piece.labels
     else:
         y = target_array(role, piece.labels, options.target_kind, options.masks_labels)

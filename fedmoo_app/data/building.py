@@ -11,8 +11,9 @@ from fedmoo_app.data import targets, text
 from fedmoo_app.data.dataset import Dataset, Stored, read_only
 from fedmoo_app.data.inputs import full_brightness, moments, torch_shape
 from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw, arrays_of, spaced
+from fedmoo_app.data.marked_text import language_tokenizer, word_tokenizer
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.records.schema import UNSCALED_KINDS, InputKind, Schema
+from fedmoo_app.records.schema import MARKED_KINDS, UNSCALED_KINDS, InputKind, Schema
 
 # Lazy samples are described from a few of them.
 _PROBED_SAMPLES, _PROBED_VALUES = 256, 2**24
@@ -39,7 +40,12 @@ def build_dataset(
             f"training samples have shape {train.shape[1:]}, "
             f"but test samples have shape {test.shape[1:]}"
         )
-    if options.target_kind != "class":
+    shape = (1,) if isinstance(train, NamedArrays) else torch_shape(train)
+    if options.target_kind in MARKED_KINDS:
+        # Sites agree on the model's limit, and need not disclose their longest text.
+        tokenizer = word_tokenizer if options.target_kind == "tag" else language_tokenizer
+        shape = 2, tokenizer(options.pretrained).limit
+    elif options.target_kind != "class":
         names |= targets.described(train_targets, test_targets)
     if isinstance(x[0], LazySamples):
         names["vocabulary"] = x[0].vocabulary
@@ -54,7 +60,7 @@ def build_dataset(
     mean, std = _scaling(train, kind, options)
     schema = Schema(
         input_kind=kind,
-        input_shape=(1,) if isinstance(train, NamedArrays) else torch_shape(train),
+        input_shape=shape,
         mean=mean.tolist(),
         std=std.tolist(),
         target_kind=options.target_kind,

@@ -15,6 +15,7 @@ from fedmoo_app.data.lazy import LazySamples, Raw
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.data.tables.spellings import matched
+from fedmoo_app.data.tags import renumbered
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.schema import Schema
 
@@ -28,6 +29,12 @@ def column_kinds(schema: Schema) -> dict[str, str]:
     return {column: "numbers" if column in names else "categories" for column in columns}
 
 
+def text_form(schema: Schema) -> str:
+    if schema.target_kind == "token":
+        return "prompts with answers" if schema.target_names else "plain text"
+    return "pairs of texts" if schema.is_pair else "single texts"
+
+
 def check_fits(own: Schema, fixed: Schema) -> None:
     """Raises, in words about "the data" and "its model", unless `conformed` can bridge them."""
     if unknown := sorted(set(own.class_names) - {*fixed.class_names, MISSING}):
@@ -36,6 +43,13 @@ def check_fits(own: Schema, fixed: Schema) -> None:
             f"{listed(unknown)}. To learn other classes, start from its weights alone, which "
             "`fedmoo export` writes"
         )
+    if fixed.tag_names and (unknown := sorted({*own.tag_names} - {*fixed.tag_names})):
+        raise FedmooError(
+            f"its model knows the tags {listed(fixed.tag_names)}, but the data also have "
+            f"{listed(unknown)}"
+        )
+    if text_form(own) != text_form(fixed) and own.input_kind == fixed.input_kind:
+        raise FedmooError(f"its model takes {text_form(fixed)}, but the data have {text_form(own)}")
     if (own.target_kind, own.target_shape) != (fixed.target_kind, fixed.target_shape):
         raise FedmooError(
             f"its model has {fixed.target_kind} targets of shape {fixed.target_shape}, but the "
@@ -70,7 +84,7 @@ def check_mostly_fits(dataset: Dataset, fixed: Schema) -> None:
     if dataset.cells is not None:
         raise FedmooError("its model has no names for the columns of a table")
     if own.target_kind == fixed.target_kind and has_few_strangers(dataset, fixed):
-        own = own.changed(class_names=fixed.class_names, target_levels=0)
+        own = own.changed(class_names=fixed.class_names, tag_names=fixed.tag_names, target_levels=0)
     check_fits(own, fixed)
 
 
@@ -96,6 +110,10 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
     positions = {name: number for number, name in enumerate(schema.class_names)}
     numbers = np.array([positions.get(name, 0) for name in own.class_names])
     y_train, y_test = (numbers[y] if positions else y for y in (dataset.y_train, dataset.y_test))
+    if schema.tag_names:
+        y_train, y_test = (
+            renumbered(y, own.tag_names, schema.tag_names) for y in (y_train, y_test)
+        )
     return replace(
         dataset,
         schema=schema,
@@ -115,14 +133,19 @@ def note_lost_classes(own: Dataset, conforming: Dataset) -> None:
         tell_once(
             f"Note: the model lacks the rare classes {listed(lost)}, so their rows are unused."
         )
+    if lost := sorted({*own.schema.tag_names} - {*conforming.schema.tag_names}):
+        tell_once(f"Note: the model lacks the rare tags {listed(lost)}, so their rows are unused.")
 
 
 def _strangers(dataset: Dataset, split: str, schema: Schema) -> np.ndarray:
-    """The rows whose class, or whole-number target, the schema lacks."""
+    """The rows whose class, tag or whole-number target the schema lacks."""
     y = dataset.split(split)[1]
     if dataset.class_names:
         known = set(schema.class_names)
         return np.flatnonzero(np.array([name not in known for name in dataset.class_names])[y])
+    if tags := dataset.schema.tag_names:
+        unknown = [number for number, name in enumerate(tags) if name not in schema.tag_names]
+        return np.flatnonzero(np.isin(y, unknown).any(axis=1))
     if schema.target_levels and y.size:
         return np.flatnonzero(y.reshape(len(y), -1).max(axis=1) >= schema.target_levels)
     return np.empty(0, np.int64)

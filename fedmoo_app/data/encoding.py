@@ -17,6 +17,7 @@ from fedmoo_app.data.content import Content, Inputs, Picture, Piece
 from fedmoo_app.data.dataset import Column, Stored, features_of
 from fedmoo_app.data.inputs import check_images_share_a_unit, kind_of, sample_array, torch_shape
 from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw
+from fedmoo_app.data.marked_text import language_tokenizer, word_tokenizer
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.tables import kept_columns
 from fedmoo_app.data.tables import features, gaps
@@ -24,7 +25,7 @@ from fedmoo_app.data.tables.columns import Rows, read_columns
 from fedmoo_app.data.tables.gap_codes import as_stored, doubtful_code
 from fedmoo_app.data.tables.private import PrivateTable, read_privately
 from fedmoo_app.data.tables.typed_table import TypedTable
-from fedmoo_app.records.schema import Input, InputKind, Schema, described
+from fedmoo_app.records.schema import MARKED_KINDS, Input, InputKind, Schema, TargetKind, described
 
 Mask = NDArray[np.bool_]
 
@@ -39,11 +40,14 @@ class Encoder:
     inputs: tuple[Input, ...] = ()
     pretrained: str = ""
     refuses_gaps: bool = False
+    # These two decide how texts are tokenized.
+    target_kind: TargetKind = "class"
+    is_pair: bool = False
 
     @classmethod
     def of(cls, schema: Schema, pretrained: str = "", refuses_gaps: bool = False) -> "Encoder":
         layout = schema.input_kind, schema.input_shape, schema.feature_names, schema.inputs
-        return cls(*layout, pretrained, refuses_gaps)
+        return cls(*layout, pretrained, refuses_gaps, schema.target_kind, schema.is_pair)
 
     def transform(self, inputs: Inputs, notes: list[str], role: str = "the input") -> Raw:
         """For all but tables, whose parts are counted together in `rows`."""
@@ -57,14 +61,34 @@ class Encoder:
                 f"the model takes {self}, as its data gave them; apply their transform to the "
                 "images first"
             )
-        if isinstance(inputs, np.ndarray) and kind == "text" and text.is_text(inputs):
-            return text.token_ids(inputs.ravel().tolist(), self.pretrained, notes)
+        is_marked = self.target_kind in MARKED_KINDS
+        if (
+            isinstance(inputs, np.ndarray)
+            and kind == "text"
+            and (is_marked or text.is_text(inputs))
+        ):
+            return self.token_ids(inputs, notes)
         if isinstance(inputs, np.ndarray) and kind not in ("text", "tensors"):
             # An array that cannot be an image is left to `conform`, which names the model's shape.
             is_other = kind == "image" and self.shape and inputs.ndim not in (3, 4)
             return self.conform(sample_array(role, inputs, "raw" if is_other else kind), notes)
         given = {list: "images", np.ndarray: "numbers"}.get(type(inputs), "a table")
         raise FedmooError(f"the model takes {self}, not {given}")
+
+    def token_ids(
+        self, texts: np.ndarray, notes: list[str], is_private: bool = False
+    ) -> np.ndarray:
+        """Of texts, of rows of texts that make pairs, or of what `text_records` reads."""
+        if self.target_kind == "token":
+            return language_tokenizer(self.pretrained).encode(texts.tolist(), notes, is_private)
+        if self.target_kind == "tag":
+            return word_tokenizer(self.pretrained).encode(texts.tolist(), notes)
+        if not self.is_pair:
+            return text.token_ids(texts.ravel().tolist(), self.pretrained, notes)
+        if texts.ndim != 2 or texts.shape[1] < 2:
+            raise FedmooError("the model takes pairs of texts")
+        seconds = list(map(" ".join, texts[:, 1:].tolist()))
+        return text.token_ids(texts[:, 0].tolist(), self.pretrained, notes, seconds)
 
     def rows(self, tables: Sequence[TypedTable], counts: features.Encoder) -> np.ndarray:
         """`counts` adds up the gaps and the unknown categories."""
@@ -82,7 +106,7 @@ class Encoder:
         if feature_names and self.feature_names:
             return aligned(x, feature_names, self.feature_names)
         shape = torch_shape(x)
-        if self.shape in ((), shape) and not self.inputs:
+        if (self.shape in ((), shape) and not self.inputs) or self.target_kind in MARKED_KINDS:
             return x
         if not self.can_resize(shape):
             given = x.shape[1:] if self.kind == "image" else shape
@@ -141,6 +165,7 @@ class Encoded:
     columns: tuple[Column, ...] = ()
     private: PrivateTable | None = None
     gap_codes: tuple[str, ...] = ()
+    is_pair: bool = False
 
 
 def fit_transform(
@@ -160,7 +185,9 @@ def fit_transform(
         raise FedmooError(f'it holds {forms[0]}, and so no text-column="{options.text_column}"')
     if known := content.prepared:
         splits = _split(cast(list[np.ndarray], inputs), is_test)
-        return Encoded(splits, known.input_kind, known.feature_names)
+        return Encoded(splits, known.input_kind, known.feature_names, is_pair=known.is_pair)
+    if content.text_column or options.target_kind in MARKED_KINDS:
+        return _from_texts(inputs, options, is_test, notes)
     if forms == ["datasets"]:
         parts = cast(list[LazySamples], inputs)
         whole = replace(parts[0], items=np.concatenate([each.items for each in parts]))
@@ -178,16 +205,25 @@ def fit_transform(
         return _from_tables(content, options, labels, sites, is_test, notes)
     kind, guess = kind_of(cast(np.ndarray, inputs[0]), options.input_kind)
     if kind == "text":
-        texts = np.concatenate(
-            [part.ravel().astype(object) for part in cast(list[np.ndarray], inputs)]
-        )
-        ids = Encoder(kind, pretrained=options.pretrained).transform(texts, notes)
-        return Encoded(_split([cast(np.ndarray, ids)], is_test), kind)
+        return _from_texts([cast(np.ndarray, x).ravel() for x in inputs], options, is_test, notes)
     return Encoded(_split(_arrays(content.pieces, kind), is_test), kind, guess=guess)
 
 
 def holds_tables(content: Content) -> bool:
     return all(_form(piece.inputs) == "tables" for piece in content.pieces)
+
+
+def _from_texts(
+    parts: Sequence[Inputs], options: ReadOptions, is_test: Mask, notes: list[str]
+) -> Encoded:
+    if options.input_kind != "auto":
+        setting = f"input-kind={options.input_kind}"
+        raise FedmooError(f"its samples are text, which {setting} does not take")
+    texts = np.concatenate([cast(np.ndarray, part).astype(object) for part in parts])
+    encoder = Encoder("text", pretrained=options.pretrained, target_kind=options.target_kind)
+    encoder = replace(encoder, is_pair=texts.ndim == 2)
+    ids = encoder.token_ids(texts, notes, options.is_private)
+    return Encoded(_split([ids], is_test), "text", is_pair=encoder.is_pair)
 
 
 def _from_tables(

@@ -48,7 +48,11 @@ class ColumnKeys(Keys):
         "This column of a table holds the target. Separate several targets with commas.",
         guesses="target label target-column outcome",
     )
-    text_column: str = key("", "This column of a table holds the text to learn from.")
+    text_column: str = key(
+        "",
+        "This column of a table holds the text to learn from. Separate the columns of a pair of "
+        "texts with a comma.",
+    )
     subject_column: str = key(
         "",
         "This column says which subject, such as a patient, each row belongs to. Empty means an "

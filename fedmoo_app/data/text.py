@@ -27,7 +27,7 @@ _LONGEST_TOKEN = 64
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\S")
 # A tokenizer keeps its truncation as state.
-_ONE_AT_A_TIME = threading.Lock()
+TOKENIZING = threading.Lock()
 
 
 def is_text(x: np.ndarray) -> bool:
@@ -40,15 +40,21 @@ def vocabulary(pretrained: str) -> int:
     return len(tokenizer_of(pretrained)[0]) if pretrained else HASHED_WORDS
 
 
-def token_ids(texts: Sequence[str], pretrained: str, notes: list[str]) -> np.ndarray:
-    """N x T int32, padded at the end."""
+def token_ids(
+    texts: Sequence[str], pretrained: str, notes: list[str], seconds: Sequence[str] = ()
+) -> np.ndarray:
+    """N x T int32, padded at the end. `seconds` has the second text of each pair."""
     length = tokenizer_of(pretrained)[1] if pretrained else MOST_TOKENS
     limits.check_decoded_size(f"{len(texts):,} texts", 4 * len(texts) * length)
     ids = np.full((len(texts), length), NO_TOKEN if pretrained else 0, np.int32)
     full = 0
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = [text[: _LONGEST_TOKEN * length] for text in texts[start : start + _TEXTS_AT_ONCE]]
-        rows = _by_tokenizer(some, pretrained) if pretrained else map(_hashed_words, some)
+        sides = [
+            [text[: _LONGEST_TOKEN * length] for text in side[start : start + _TEXTS_AT_ONCE]]
+            for side in filter(None, (texts, seconds))
+        ]
+        joined = map(" ".join, zip(*sides, strict=True))
+        rows = _by_tokenizer(sides, pretrained) if pretrained else map(_hashed_words, joined)
         for row, tokens in zip(ids[start:], rows, strict=False):
             row[: len(tokens)] = tokens
             full += len(tokens) == length
@@ -64,19 +70,30 @@ def tokenizer_of(pretrained: str) -> tuple[Any, int]:
     if name is None or name.library != "hf":
         raise SettingError("model", pretrained, "takes images, not text", "cnn")
     with name.loading() as transformers:
-        config = name.loaded_by(transformers.AutoConfig)
-        if not takes_text(transformers, config):
-            raise FedmooError("does not take text")
-        tokenizer = name.loaded_by(transformers.AutoTokenizer)
-        # Without its files, transformers makes one that knows no word.
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-            raise FedmooError("has no tokenizer; save one into its folder")
+        tokenizer, config = new_tokenizer(transformers, name)
+    return tokenizer, min(MOST_TOKENS, context_length(tokenizer, config) or MOST_TOKENS)
+
+
+def new_tokenizer(transformers: Any, name: ModelName, **options: Any) -> tuple[Any, Any]:
+    """With the model's config."""
+    config = name.loaded_by(transformers.AutoConfig)
+    if not takes_text(transformers, config):
+        raise FedmooError("does not take text")
+    tokenizer = name.loaded_by(transformers.AutoTokenizer, **options)
+    # Without its files, transformers makes one that knows no word.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise FedmooError("has no tokenizer; save one into its folder")
+    return tokenizer, config
+
+
+def context_length(tokenizer: Any, config: Any) -> int:
+    """The most tokens that a model takes, or 0 if it states no limit."""
     # RoBERTa's positions start after its padding id.
     spare = 2 * ("roberta" in config.model_type)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
-    # XLNet's -1 means that there is no limit.
-    most = positions - spare if positions > 0 else MOST_TOKENS
-    return tokenizer, min(MOST_TOKENS, tokenizer.model_max_length, most)
+    # XLNet's -1 means that there is no limit, and so does a tokenizer's 10^30.
+    stated = (positions - spare, tokenizer.model_max_length)
+    return int(min((each for each in stated if 0 < each < 2**30), default=0))
 
 
 def takes_images(transformers: Any, config: Any) -> bool:
@@ -91,10 +108,10 @@ def takes_text(transformers: Any, config: Any) -> bool:
     return has_words and not takes_images(transformers, config)
 
 
-def _by_tokenizer(texts: list[str], pretrained: str) -> list[list[int]]:
+def _by_tokenizer(sides: list[list[str]], pretrained: str) -> list[list[int]]:
     tokenizer, length = tokenizer_of(pretrained)
-    with _ONE_AT_A_TIME:
-        rows: list[list[int]] = tokenizer(texts, truncation=True, max_length=length)["input_ids"]
+    with TOKENIZING:
+        rows: list[list[int]] = tokenizer(*sides, truncation=True, max_length=length)["input_ids"]
     return rows
 
 

@@ -10,13 +10,18 @@ from fedmoo_app.base import limits
 from fedmoo_app.records.base import Record
 
 InputKind = Literal["image", "table", "signal", "volume", "tokens", "raw", "text", "tensors"]
-# A class a sample; or arrays of real numbers, of whole numbers, or of 0 and 1.
-TargetKind = Literal["class", "real", "whole", "flag"]
+# A class a sample; or arrays of real numbers, of whole numbers, or of 0 and 1. A language model's
+# targets are the "token"s of its own text, and a tagger's are a "tag" for each word.
+TargetKind = Literal["class", "real", "whole", "flag", "token", "tag"]
 Shape = tuple[Annotated[int, Field(ge=1)], ...]
 
 ID_KINDS = ("tokens", "text")
+# With these targets, each token id of a text has a mark: see `data.marked_text`.
+MARKED_KINDS = ("token", "tag")
 UNSCALED_KINDS = (*ID_KINDS, "raw", "tensors")
 TRIAL_SAMPLES = 2
+# Of a made-up text with marks.
+TRIAL_TOKENS = 8
 _MOST_INPUT_VALUES = 2**30
 
 
@@ -85,13 +90,16 @@ class Schema(Record):
     gap_codes: tuple[Annotated[str, Field(pattern=r"=(-?\d+\.\d+(,|$))*$")], ...] = ()
     # Of tokens and text: the highest id, plus one.
     vocabulary: NonNegativeInt = 0
+    # Several are separated by commas, and make each sample a pair of texts.
     text_column: str = ""
+    is_pair: bool = False
     # Of the kind "tensors", whose `input_shape` is (1,) and whose values are never scaled.
     inputs: tuple[Input, ...] = ()
 
     target_kind: TargetKind = "class"
     class_names: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
-    # The columns that the targets came from, if from any.
+    tag_names: tuple[str, ...] = Field(default=(), max_length=limits.CLASSES)
+    # The columns that the targets came from, if from any. A language model of plain text has none.
     target_names: tuple[str, ...] = ()
     target_shape: Shape = ()
     # One typical sample's, if a collate function pads the targets. `target_shape` is then (1,).
@@ -104,6 +112,11 @@ class Schema(Record):
 
     # Only a site's card may withhold them all.
     needs_class_names: ClassVar[bool] = True
+
+    @property
+    def has_marks(self) -> bool:
+        """If so, `input_shape` is (2, the model's limit), and samples may have any length."""
+        return self.target_kind in MARKED_KINDS
 
     @property
     def target_size(self) -> int:
@@ -121,8 +134,9 @@ class Schema(Record):
         return names == theirs.keys() and all(each.fits(theirs[each.name]) for each in self.inputs)
 
     def schema_fields(self) -> dict[str, Any]:
-        """Without those of collated batches where it has none, as earlier releases stored it."""
-        absent = () if self.inputs else ("inputs", "padded_target_shape")
+        """Without those of batches, pairs and tags where it has none, as releases stored it."""
+        absent = [name for name in ("inputs", "is_pair", "tag_names") if not getattr(self, name)]
+        absent += [] if self.inputs else ["padded_target_shape"]
         return {name: getattr(self, name) for name in Schema.model_fields if name not in absent}
 
     def with_features(self, positions: Sequence[int]) -> "Schema":
@@ -161,7 +175,10 @@ class Schema(Record):
         has_classes = self.target_kind == "class"
         if bool(self.class_names) != has_classes and (self.class_names or self.needs_class_names):
             raise ValueError("needs class names if and only if its targets are classes")
-        due = 0 if has_classes else self.target_size if len(self.target_shape) == 1 else 1
+        if bool(self.tag_names) != (self.target_kind == "tag"):
+            raise ValueError("needs tag names if and only if its targets are tags")
+        due = self.target_size if len(self.target_shape) == 1 else 1
+        due *= not (has_classes or self.has_marks)
         if not len(self.target_mean) == len(self.target_std) == due:
             raise ValueError("the targets' scaling does not fit their shape")
         return self

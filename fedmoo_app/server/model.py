@@ -1,6 +1,8 @@
 """The server's own copy of the model: its start, its frozen tensors and its central scores."""
 
+import contextlib
 import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -27,7 +29,7 @@ from fedmoo_app.strategies.fairness import measure_groups
 from fedmoo_app.strategies.local_training import LocalTraining
 from fedmoo_app.tasks.metrics.tally import Tally
 from fedmoo_app.tasks.networks.trainable import parse_trainable
-from fedmoo_app.tasks.pretrained.base import Pretrained
+from fedmoo_app.tasks.pretrained.base import Pretrained, digest_of, is_within, library_parts
 from fedmoo_app.tasks.trial import trial_batch
 
 _CPU = torch.device("cpu")
@@ -87,13 +89,25 @@ class ServerModel:
         return self._data is not None
 
     @property
+    def is_quick_to_test(self) -> bool:
+        return self._test is not None and len(self._test) <= self.task.affordable_samples
+
+    @property
     def has_held_out(self) -> bool:
         return self._data is not None and len(self._data.held_out) > 0
 
     @property
     def keeps_published_base(self) -> bool:
-        """Whether its frozen tensors can be had again from the pretrained model's name."""
-        return bool(self.base_digest) and self.frozen_digest == self._built_digest
+        """Whether its frozen tensors can be had again, from a model's name or its factory."""
+        return self.frozen_digest == self._built_digest and bool(self._published)
+
+    @property
+    def published_digest(self) -> str:
+        """Of the tensors that a saved model leaves out, if it leaves any."""
+        if not self.keeps_published_base:
+            return ""
+        state = self._model.module.state_dict()
+        return self.base_digest or digest_of(state[name] for name in self._published)
 
     @property
     def frozen_download_bytes(self) -> int:
@@ -177,8 +191,10 @@ class ServerModel:
             return self.state_dict(weights)
         self._model.load(weights)
         state = self._model.module.state_dict()
-        trained = (entry.name for entry in self.layout.entries if entry.role is not Role.FROZEN)
-        return {name: state[name].cpu().clone() for name in trained}
+        trained = (entry.name for entry in self.layout.entries if entry.name not in self._published)
+        return {
+            name: state[name].cpu().clone(memory_format=torch.contiguous_format) for name in trained
+        }
 
     def take_state_dict(self, state: dict[str, Tensor], strict: bool = True) -> Vector:
         """Return its weights. Its frozen tensors become the run's."""
@@ -214,6 +230,24 @@ class ServerModel:
     def _point(self, weights: Vector, previous: Vector) -> Point:
         self._model.load(weights)
         return self._backend.point(self._model.anchor(previous), self._reference)
+
+    @cached_property
+    def _published(self) -> set[str]:
+        """The frozen tensors of a pretrained base. Ask only while they are those that were built.
+
+        In a factory's model, they are those of a library's model that no seed changes.
+        """
+        module, frozen = self._model.module, {e.name for e in self.layout.having(Role.FROZEN)}
+        if isinstance(module, Pretrained):
+            return frozen if self.base_digest else set()
+        parts, own, same = library_parts(module), module.state_dict(), set()
+        if (names := {name for name in frozen if is_within(name, parts)}) and self._is_repeatable:
+            with contextlib.suppress(KeyError):
+                other = replace(self.blueprint, seed=self.blueprint.seed + 1).build().state_dict()
+                same = {name for name in names if torch.equal(own[name].cpu(), other[name].cpu())}
+        # An untrained model has constants too, such as the scales of its norms.
+        is_loaded = 2 * sum(own[n].numel() for n in same) > sum(own[n].numel() for n in names)
+        return same if is_loaded else set()
 
     @cached_property
     def _is_repeatable(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -77,6 +78,8 @@ class Task(ABC):
     longest_gradient = 0.0
     # So many test samples count as one in an interval.
     rows_per_subject = 1.0
+    # The most samples that a client's objective, or a test score for the curve, is measured on.
+    affordable_samples = sys.maxsize
 
     @property
     def is_ranked(self) -> bool:

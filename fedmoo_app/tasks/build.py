@@ -4,16 +4,19 @@ from typing import get_args
 
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.plugins import load_callable
-from fedmoo_app.records.schema import Schema, TargetKind
+from fedmoo_app.records.schema import MARKED_KINDS, Schema, TargetKind
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.multilabel import Multilabel
 from fedmoo_app.tasks.regression import Regression
+from fedmoo_app.tasks.token_tasks import LanguageModelling, TokenClassification
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
     "multilabel": Multilabel,
+    "language-model": LanguageModelling,
+    "token-classification": TokenClassification,
 }
 _EXAMPLE = "my_tasks:Segmentation"
 
@@ -27,8 +30,9 @@ def task_class(spec: str) -> type[Task]:
     found = load_callable("task", spec, _EXAMPLE)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise SettingError("task", spec, "is no subclass of fedmoo_app.Task", _EXAMPLE)
-    if found.target_kind not in get_args(TargetKind):
-        problem = f"its target_kind is not one of {', '.join(get_args(TargetKind))}"
+    kinds = [kind for kind in get_args(TargetKind) if kind not in MARKED_KINDS]
+    if found.target_kind not in kinds:
+        problem = f"its target_kind is not one of {', '.join(kinds)}"
         raise SettingError("task", spec, problem, _EXAMPLE)
     return found
 

@@ -1,6 +1,12 @@
 """The run-config keys that say what is learned, by which model, and how it decides."""
 
-from fedmoo_app.base.keys import Keys, Topic, When, key
+from collections.abc import Mapping
+
+from fedmoo_app.base.keys import Keys, Topic, Value, When, key
+from fedmoo_app.base.registry import is_none
+
+# These always fine-tune a pretrained model.
+_FINE_TUNED = ("language-model", "token-classification")
 
 
 class ModelKeys(Keys):
@@ -8,7 +14,8 @@ class ModelKeys(Keys):
 
     task: str = key(
         "classification",
-        "The task is `classification`, `regression`, `multilabel`, or your own `module:Name`.",
+        "The task is `classification`, `regression`, `multilabel`, `language-model`, "
+        "`token-classification`, or your own `module:Name`.",
         min_length=1,
         names_code=True,
         inspected=True,
@@ -21,8 +28,31 @@ class ModelKeys(Keys):
         names_code=True,
     )
     trainable: str = key(
-        "all", "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`."
+        "all",
+        "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`. With "
+        "`auto` it is `all`, unless the task has [its own defaults](language.md#defaults).",
+        derived=True,
     )
+
+
+def task_defaults(task: str, chosen: Mapping[str, object]) -> dict[str, Value]:
+    """The values that keys take under this task, unless they are `chosen` or planned."""
+    if task not in _FINE_TUNED:
+        return {}
+    trains_all = str(chosen.get("trainable")).strip() == "all"
+    defaults: dict[str, Value] = {
+        "trainable": "lora:4",
+        "learning-rate": 0.00005 if trains_all else 0.003,
+        "batch-size": 16,
+        "num-server-rounds": 20,
+    }
+    if is_none(str(chosen.get("trainer", ""))):
+        defaults |= {
+            "optimizer": "adamw",
+            "precision": "float32" if trains_all else "frozen-bfloat16",
+        }
+        defaults |= {} if "local-epochs" in chosen else {"local-steps": 8}
+    return {name: value for name, value in defaults.items() if name not in chosen}
 
 
 class WarmStartKeys(Keys):

@@ -57,6 +57,9 @@ def build_objective(
 ) -> Objective:
     """`cross-entropy`, the key's default, stands for the loss of whichever task."""
     if names_user_code(spec, OBJECTIVES):
+        if task.target_kind == "token":
+            problem = "does not go with task=language-model, whose model computes its own loss"
+            raise SettingError(key, spec, problem, "cross-entropy")
         return task.own_objective(load_callable(key, spec, "my_losses:hinge"))
     factory, numbers = look_up(key, spec, OBJECTIVES, " or module:function")
     objective = factory(label_counts, *numbers)

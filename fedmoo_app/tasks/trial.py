@@ -13,7 +13,7 @@ from fedmoo_app.base.errors import FedmooError, SettingError, is_out_of_memory
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.records.results import NO_SCORES
-from fedmoo_app.records.schema import ID_KINDS, TRIAL_SAMPLES, Input, Schema
+from fedmoo_app.records.schema import ID_KINDS, TRIAL_SAMPLES, TRIAL_TOKENS, Input, Schema
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
@@ -25,6 +25,10 @@ def trial_inputs(schema: Schema, draw: int = 0) -> NamedTensors:
     if schema.inputs:
         made_up = {each.name: _ended(each, _made_up(each, rng)) for each in schema.inputs}
         return NamedTensors({name: torch.tensor(x) for name, x in made_up.items()}, TRIAL_SAMPLES)
+    if schema.has_marks:
+        ids = rng.integers(max(1, schema.vocabulary), size=(TRIAL_SAMPLES, TRIAL_TOKENS))
+        marks = np.broadcast_to(np.arange(TRIAL_TOKENS) >= TRIAL_TOKENS // 2, ids.shape)
+        return NamedTensors.of_dense(torch.from_numpy(np.stack([ids, marks], axis=2)))
     if schema.input_kind in ID_KINDS:
         ids = rng.integers(max(1, schema.vocabulary), size=shape)
         return NamedTensors.of_dense(torch.from_numpy(ids))

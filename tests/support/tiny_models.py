@@ -82,6 +82,64 @@ def text_model(folder, kind="bert", seed=0):
     return f"hf:{folder}"
 
 
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+
+
+def language_model(folder, kind="chat", positions=96):
+    """Each byte is a token, so any text decodes to itself."""
+    import transformers as hf
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    special = ["<pad>", "</s>", "<end>", "<s>"]
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    letters = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, []))
+    letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    letters.decoder = decoders.ByteLevel()
+    letters.add_special_tokens(special)
+    if form := {"t5": "$A </s>", "llama": "<s> $A"}.get(kind):
+        marks = [("</s>", 1), ("<s>", 3)]
+        letters.post_processor = processors.TemplateProcessing(form, special_tokens=marks)
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="</s>", model_max_length=positions
+    )
+    tokenizer.chat_template = CHAT_TEMPLATE if kind == "chat" else None
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": len(tokens), "eos_token_id": 1, "bos_token_id": 3}
+    if kind == "t5":
+        sizes |= {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+        net = hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **sizes))
+    elif kind == "gpt2":
+        sizes |= {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": positions}
+        net = hf.GPT2LMHeadModel(hf.GPT2Config(initializer_range=0.2, **sizes))
+    else:
+        sizes |= {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        config = hf.LlamaConfig(num_attention_heads=2, initializer_range=0.2, **sizes)
+        net = hf.LlamaForCausalLM(config)
+    net.save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def questions(count):
+    """Records whose answer follows from the prompt's last letter."""
+    prompts = ["x" * (n % 5) + "ab"[n % 2] for n in range(count)]
+    return [{"prompt": each, "answer": "no" if "a" in each else "yes"} for each in prompts]
+
+
+def tagged(count):
+    texts = reviews(count)[0]
+    tag_of = dict.fromkeys(GOOD, "B-good") | dict.fromkeys(BAD, "B-bad") | {"plot": "I-good"}
+    return [{"tokens": t.split(), "tags": [tag_of.get(w, "O") for w in t.split()]} for t in texts]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    return str(path)
+
+
 def image_model(folder, kind="timm", seed=0):
     torch.manual_seed(seed)
     if kind == "timm":

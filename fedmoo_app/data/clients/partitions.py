@@ -250,6 +250,8 @@ def _classes(dataset: Dataset, kind: str, rule: object) -> tuple[np.ndarray, np.
     if not y_train.size:
         problem = "needs all targets in memory, and this dataset's are too large"
         raise SettingError("partition", kind, problem, "iid")
+    if dataset.schema.tag_names:
+        y_train, y_test = y_train.max(axis=1), y_test.max(axis=1)
     train, test = strata(y_train, y_test)
     return train, test, int(max(train.max(), test.max())) + 1
 

@@ -20,16 +20,18 @@ from fedmoo_app.data.dataset import Scaling
 from fedmoo_app.data.encoding import Encoder
 from fedmoo_app.data.inputs import UNIT_RATIO, pixel_level, untracked
 from fedmoo_app.data.lazy import LazySamples, NamedArrays, Raw
+from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.prediction.dataset_shift import ShiftCheck
-from fedmoo_app.data.readers import image_folder, parquet, table_files
+from fedmoo_app.data.readers import image_folder, parquet, table_files, text_records
 from fedmoo_app.data.readers.cells import columns_with_gaps
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.own_batches import Fields, as_batch
-from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.readers.tables import Columns, names_among
 from fedmoo_app.data.tables import features
 from fedmoo_app.data.tables.gap_codes import codes_of
 from fedmoo_app.data.tables.typed_table import TypedTable
+from fedmoo_app.data.text import is_text
 from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import USUAL_KEYS, TableKeys
@@ -78,14 +80,22 @@ class Preprocessing:
     @property
     def sought(self) -> Sought:
         """What a table of new samples must have."""
-        is_text = self.schema.input_kind == "text"
-        text = self.schema.text_column or USUAL_TEXT_COLUMN
-        expected = {text} if is_text else set(map(features.column_of, self.feature_names))
-        labels = Columns(self.label_column).label_names
-        sought = Sought(
-            expected, self.keys, labels, is_text, plain_layout=self.conventions.plain_layout
-        )
+        has_text, columns = self.schema.input_kind == "text", self._text_columns
+        expected = columns.text_names if has_text else map(features.column_of, self.feature_names)
+        labels, plain_layout = columns.label_names, self.conventions.plain_layout
+        sought = Sought(set(expected), self.keys, labels, has_text, plain_layout=plain_layout)
+        if self.schema.has_marks:
+            return replace(sought, takes_lists=True, line_column=self._usual_columns.text_names[-1])
         return replace(sought, sparse=columns_with_gaps(self.feature_names))
+
+    @property
+    def _text_columns(self) -> Columns:
+        text = self.schema.text_column or USUAL_TEXT_COLUMN
+        return Columns(self.label_column, "", ReadOptions("auto", self.schema.target_kind, text))
+
+    @property
+    def _usual_columns(self) -> Columns:
+        return Columns(options=ReadOptions(target_kind=self.schema.target_kind))
 
     def for_items(self, columns: Columns) -> Columns:
         """A Dataset's items lose the keys that they lost in training."""
@@ -161,10 +171,25 @@ class Preprocessing:
         return TypedTable(table, given, is_literal, lambda name: codes.get(name, ()))
 
     def _texts_of(self, table: Table) -> np.ndarray:
-        (column,) = self.sought.expected
-        if column not in table.header:
-            raise FedmooError(f'{table.path} lacks the text column "{column}"')
-        return table.column(column)
+        schema, columns = self.schema, self._text_columns
+        # A model that learned from chats also answers prompts, and the other way round.
+        if schema.has_marks and not names_among(table, columns.options.text_column):
+            usual = self._usual_columns
+            columns = usual if {*usual.text_names} & {*table.header} else columns
+        try:
+            names = columns.texts_in(table)
+        except FedmooError:
+            text = columns.options.text_column
+            raise FedmooError(f'{table.path} lacks the text column "{text}"') from None
+        if schema.has_marks:
+            return text_records.new_records(table, names, *self._record_form)
+        texts = list(map(table.column, names))
+        return np.column_stack(texts) if schema.is_pair else texts[0]
+
+    @property
+    def _record_form(self) -> tuple[bool, bool]:
+        """Whether the samples are words to tag, and whether they are plain text to continue."""
+        return bool(self.schema.tag_names), not self.schema.target_names
 
     def _texts(self, samples: NewSamples) -> np.ndarray:
         """A string is a text, unless it names a table that exists."""
@@ -177,9 +202,19 @@ class Preprocessing:
             return self._texts_of(table)
         is_one = isinstance(samples, str) or not isinstance(samples, Iterable)
         texts = [samples] if is_one else list(cast(Iterable[object], samples))
-        if not (texts and all(isinstance(each, str) for each in texts)):
-            raise FedmooError("the model takes one or more texts")
-        return np.array(texts, dtype=object)
+        if texts and self.schema.has_marks:
+            # A list of words, or of messages, is one sample.
+            is_one = isinstance(texts[0], str if self.schema.tag_names else Mapping) and not is_one
+            is_one = is_one and not (self.schema.tag_names and any(" " in str(t) for t in texts))
+            rows = [[texts]] if is_one else [[each] for each in texts]
+            return text_records.new_samples(rows, *self._record_form, "sample {}".format)
+        array = np.array(texts, dtype=object)
+        if self.schema.is_pair and isinstance(samples, tuple) and array.ndim == 1:
+            array = array[np.newaxis]
+        if not (is_text(array) and array.ndim == 1 + self.schema.is_pair):
+            what = "pairs of texts, as tuples" if self.schema.is_pair else "texts"
+            raise FedmooError(f"the model takes one or more {what}")
+        return array
 
     def _is_one_sample(self, shape: tuple[int, ...]) -> bool:
         if self.schema.input_kind != "image":

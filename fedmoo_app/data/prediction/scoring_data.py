@@ -17,8 +17,10 @@ from fedmoo_app.data.loading import find_source, names_function
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.prediction.preprocessing import USUAL_TEXT_COLUMN, Preprocessing
 from fedmoo_app.data.readers.tables import Columns
+from fedmoo_app.data.readers.text_records import as_records
 from fedmoo_app.data.tables.gaps import complete_rows
 from fedmoo_app.data.tables.spellings import matched
+from fedmoo_app.data.tags import tag_numbers
 from fedmoo_app.data.targets import check_same_order, target_array
 
 
@@ -68,6 +70,8 @@ class ScoringData:
 
     def _targets(self, labels: np.ndarray) -> np.ndarray:
         schema = self.preprocessing.schema
+        if schema.has_marks:
+            return tag_numbers(labels.tolist(), schema.tag_names) if schema.tag_names else labels
         if not schema.class_names:
             y = target_array(
                 "the targets", labels, schema.target_kind, self.preprocessing.masks_labels
@@ -143,12 +147,12 @@ def scoring_data(
                 given, preprocessing.for_items(columns), by_site, known=schema.inputs
             )
         else:
-            if schema.input_kind == "text" and not schema.text_column:
+            if schema.input_kind == "text" and not (schema.text_column or schema.has_marks):
                 columns = replace(columns, options=replace(options, text_column=USUAL_TEXT_COLUMN))
             content = find_source(name, data_dir, columns, by_site).read()
     except OSError as error:
         raise FedmooError(f"{name} cannot be read ({error})") from error
-    content = with_label_map(content, options)
+    content = with_label_map(as_records(content, columns) if schema.has_marks else content, options)
     check_same_order(schema.target_names, content.target_names, name)
     has_test = any(piece.is_test for piece in content.pieces)
     notes = list(content.notes)

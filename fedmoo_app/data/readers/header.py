@@ -51,6 +51,10 @@ class Sought:
     has_classes: bool = True
     # Columns that had gaps in training. JSON records may omit these keys, even all records.
     sparse: Collection[str] = ()
+    # Whether a label may be a list, such as a sentence's tags.
+    takes_lists: bool = False
+    # If set, a .txt file without a header is this one column, with a text on each line.
+    line_column: str = ""
 
     @cached_property
     def names(self) -> set[str]:

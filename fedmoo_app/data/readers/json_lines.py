@@ -38,7 +38,7 @@ def body(file: TextFile, sought: Sought) -> Body:
         for name, value in record.items():
             if isinstance(value, float) and not value.is_integer():
                 pointed.add(name)
-            elif isinstance(value, list) and not sought.is_private:
+            elif isinstance(value, list) and not (sought.is_private or sought.takes_lists):
                 _refuse_listed_labels(file, line, name, sought)
     if not names:
         raise NoSamplesError(f"{file.path} is empty")
@@ -113,5 +113,6 @@ def _refuse_listed_labels(file: TextFile, line: int, name: str, sought: Sought) 
     if normalise_name(name) in sought.names.intersection(sought.optional):
         raise FedmooError(
             f'"{name}" in line {line} of {file.path} is a list, but a label is one value. For '
-            "several labels, give each a key of its own, with 0 or 1, and set task=multilabel"
+            "several labels, give each a key of its own, with 0 or 1, and set task=multilabel. "
+            "For the tags of words, set task=token-classification"
         )

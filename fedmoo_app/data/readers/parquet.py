@@ -77,8 +77,13 @@ class ArrowTable:
         numbers = [np.nan if "," in text else parse_numeral(text)[0] for text in distinct]
         return np.array(numbers, dtype=np.float64)[codes]
 
+    def values(self, name: str) -> list[Any]:
+        """As Python objects, whatever their type."""
+        values: list[Any] = self._values(name).to_pylist()
+        return values
+
     def labels(self, name: str) -> np.ndarray:
-        values = self._values(name).to_pylist()
+        values = self.values(name)
         return np.array(values, dtype=TEXT if isinstance(values[0], str) else None)
 
     def is_marked_unlabelled(self, name: str) -> NDArray[np.bool_]:
@@ -90,7 +95,10 @@ class ArrowTable:
         with reading(self.path):
             metadata = json.loads((self._table.schema.metadata or {}).get(b"huggingface", b"{}"))
             features = metadata.get("info", {}).get("features", {})
-            names = features.get(self.spellings[name], {}).get("names")
+            feature = features.get(self.spellings[name], {})
+            # A list of tags has them in its items' feature.
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            names = feature.get("names")
         return [str(each) for each in names] if names else None
 
     def pictures(self) -> list[Picture] | None:

@@ -23,10 +23,12 @@ from fedmoo_app.data.readers import (
     split_among_words,
     split_of,
     statistical,
+    text_records,
     visible,
     workbook,
 )
-from fedmoo_app.data.readers.header import Sought
+from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.data.readers.header import Header, Sought
 from fedmoo_app.data.readers.named_images import ImageFiles
 from fedmoo_app.data.readers.tables import Columns, check_dropped
 from fedmoo_app.data.readers.text_files import TextFile
@@ -37,6 +39,7 @@ from fedmoo_app.data.tables.targets import (
     table_labels,
     table_targets,
 )
+from fedmoo_app.records.schema import MARKED_KINDS
 
 _ENDINGS = (".csv", ".tsv", ".parquet")
 # In a folder, these may as well be a readme, a codebook or a copy.
@@ -73,7 +76,9 @@ def read_parts(path: Path, sought: Sought) -> Iterator[Table]:
 
 def has_labels(path: Path, columns: Columns) -> bool:
     try:
-        return columns.label_in(next(read_parts(path, columns.sought))) is not None
+        # A readme would pass for plain text.
+        sought = replace(columns.sought, line_column="")
+        return not sought.names.isdisjoint(next(read_parts(path, sought)).header)
     except FedmooError:
         return False
 
@@ -85,6 +90,11 @@ def _body(path: Path, sought: Sought, most_bytes: int) -> Body:
         return workbook.body(path, sought)
     file = TextFile(path, sought, most_bytes)
     is_json = _ending(path) in json_lines.ENDINGS or json_lines.starts_with_object(file)
+    if not is_json and sought.line_column and _ending(path) == ".txt" and not sought.columns:
+        first = next(filter(str.strip, file.lines()), "")
+        if sought.names.isdisjoint(map(normalise_name, re.split("[\t,;|]", first))):
+            rows = ((number, [line]) for number, line in enumerate(file.lines(), 1))
+            return Body(path, "", Header([sought.line_column], 1, file.notes, 1), rows, sought)
     return json_lines.body(file, sought) if is_json else delimited.body(file, sought)
 
 
@@ -165,6 +175,8 @@ def content_of(
     train: list[Table], test: list[Table], columns: Columns, images: ImageFiles | None = None
 ) -> Content:
     """The labelled samples of tables: their rows, or the images or texts in them."""
+    if columns.options.target_kind in MARKED_KINDS:
+        return text_records.content_of(train, test, columns)
     notes = [note for table in train + test for note in table.notes]
     is_private = columns.options.is_private
     # Competitions publish their test samples without labels.
@@ -180,7 +192,9 @@ def content_of(
     mapping, is_mapped = LabelMap.of(columns.options), True
     for number, whole in enumerate(train + test):
         table = whole if is_private else labelled_rows(whole, columns, mapping, notes)
-        names, text = columns.labels_in(table), columns.text_in(table)
+        names, text = columns.labels_in(table), columns.texts_in(table)
+        if both := {*names} & {*text}:
+            raise FedmooError(f'"{min(both)}" cannot be both text-column and label-column')
         label = names[0]
         arrow = table if isinstance(table, parquet.ArrowTable) else None
         pictures = arrow.pictures() if arrow and not text else None
@@ -206,15 +220,22 @@ def content_of(
     non_features = frozenset[str]().union(*map(columns.non_features, train + test))
     if inputs is not table:
         check_dropped(train, columns.options.drop_columns)
-    if text and (others := [n for n in train[0].header if n != text and n not in non_features]):
+    if text and (others := [n for n in train[0].header if n not in {*text, *non_features}]):
         notes.append(f"beside text-column, these columns are left out: {listed(others)}")
     if kind == "class":
         distinct = {str(each) for piece in pieces for each in set(piece.labels.tolist())}
         notes += mapping.notes(distinct) * is_mapped
-    return Content(pieces, class_names, notes, non_features, names, text, is_mapped=is_mapped)
+    joined = ",".join(text)
+    return Content(pieces, class_names, notes, non_features, names, joined, is_mapped=is_mapped)
 
 
-def _texts(table: Table, column: str, notes: list[str]) -> np.ndarray:
+def _texts(table: Table, names: tuple[str, ...], notes: list[str]) -> np.ndarray:
+    """N texts, or N x K from several columns."""
+    columns = [_text_column(table, name, notes) for name in names]
+    return np.column_stack(columns) if names[1:] else columns[0]
+
+
+def _text_column(table: Table, column: str, notes: list[str]) -> np.ndarray:
     texts = table.column(column)
     empty = np.flatnonzero(texts == "")
     if len(empty) == len(texts):

@@ -21,8 +21,19 @@ from fedmoo_app.data.readers.cells import (
 )
 from fedmoo_app.data.readers.header import Sought
 from fedmoo_app.data.tables.typed_table import TypedTable
+from fedmoo_app.records.schema import MARKED_KINDS
 
 _USUAL_LABELS = ("label", "labels", "fine_label")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# By the kind of target: where a task finds its text and its targets if no key names them.
+_USUAL_TEXTS = {
+    "token": (*CHAT_COLUMNS, "prompt", "instruction", "question", "input", "text"),
+    "tag": ("tokens", "words", "text"),
+}
+_USUAL_TARGETS = {
+    "token": ("answer", "completion", "response", "output", "label"),
+    "tag": ("tags", "ner_tags", "labels", "label"),
+}
 _PROBED_ROWS = 1000
 _PROBED_CELLS = 5_000_000
 _LIKELY_CLASSES = 50
@@ -40,16 +51,28 @@ class Columns:
     def label_names(self) -> tuple[str, ...]:
         """The names under which a header may have the label."""
         name = normalise_name(self.label)
-        return _USUAL_LABELS if name == "label" else (name, *listed_names(self.label))
+        usual = _USUAL_TARGETS.get(self.options.target_kind, _USUAL_LABELS)
+        return usual if name == "label" else (name, *listed_names(self.label))
+
+    @property
+    def text_names(self) -> tuple[str, ...]:
+        """Likewise for the text."""
+        if text := self.options.text_column:
+            return tuple(dict.fromkeys([normalise_name(text), *listed_names(text)]))
+        return _USUAL_TEXTS.get(self.options.target_kind, ())
 
     @property
     def sought(self) -> Sought:
         options = self.options
+        has_marks = options.target_kind in MARKED_KINDS
+        takes_lines = options.target_kind == "token" and options.text_column in ("", "text")
         return Sought(
-            expected=self.label_names,
+            expected=self.label_names + self.text_names * has_marks,
             keys=options.table,
             optional=self.label_names,
-            has_prose=bool(options.text_column),
+            has_prose=bool(self.text_names),
+            takes_lists=has_marks,
+            line_column="text" * takes_lines,
             is_private=options.is_private,
             plain_layout=options.conventions.plain_layout,
             has_classes=options.target_kind == "class",
@@ -71,16 +94,22 @@ class Columns:
             )
         return names
 
-    def text_in(self, table: Table) -> str:
-        name = normalise_name(self.options.text_column)
-        if name and name not in table.header:
+    def texts_in(self, table: Table) -> tuple[str, ...]:
+        names, unknown = _matched(table, self.options.text_column)
+        if unknown:
             raise FedmooError(
-                f'{table.path} has no text-column "{self.options.text_column}"; '
-                f"it has {listed(table.header)}"
+                f'{table.path} has no text-column "{unknown[0]}"; it has {listed(table.header)}'
             )
-        if name in self.labels_in(table):
-            raise FedmooError(f'"{name}" cannot be both text-column and label-column')
-        return name
+        if names or not self.text_names:
+            return names
+        own = {*table.header} - names_among(table, self.options.drop_columns)
+        if not (usual := [name for name in self.text_names if name in own]):
+            raise FedmooError(
+                f"{table.path} has {listed(table.header)}; set text-column to the one with the text"
+            )
+        # Alpaca's records have both.
+        is_alpaca = usual[0] == "instruction" and "input" in usual
+        return ("instruction", "input") if is_alpaca else (usual[0],)
 
     def non_features(self, table: Table) -> frozenset[str]:
         dropped = names_among(table, self.options.drop_columns)

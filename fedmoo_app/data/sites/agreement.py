@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation, Roster
-from fedmoo_app.data.conforming import column_kinds
+from fedmoo_app.data.conforming import column_kinds, text_form
 from fedmoo_app.data.encoding import aligned
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.readers.cells import MISSING
@@ -21,6 +21,7 @@ from fedmoo_app.data.tables.gap_codes import united_codes
 from fedmoo_app.data.tables.label_copies import copy_warning
 from fedmoo_app.data.tables.respelling import respelt_cards
 from fedmoo_app.data.tables.subjects import not_for_new_subjects
+from fedmoo_app.data.tags import in_tag_order
 from fedmoo_app.data.targets import check_same_order
 from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.records.schema import UNSCALED_KINDS, Schema, described
@@ -195,7 +196,9 @@ def _pooled(every: Sequence[SiteCard], cards: Sequence[SiteCard], warnings: list
     if cards[0].input_kind in UNSCALED_KINDS:
         std[:] = 1
     targets: dict[str, Any] = {}
-    if not class_names:
+    if cards[0].tag_names:
+        targets = {"tag_names": in_tag_order(tag for card in every for tag in card.tag_names)}
+    elif cards[0].target_mean:
         moments = _pooled_moments(_target_measures(cards))
         targets = {"target_mean": moments[0].tolist(), "target_std": moments[1].tolist()}
     return cards[0].changed(
@@ -233,6 +236,7 @@ def _check_compatible(cards: Sequence[SiteCard]) -> None:
             "inputs of the kind": [first.input_kind, card.input_kind],
             "targets of the kind": [first.target_kind, card.target_kind],
             "targets of shape": [first.target_shape, card.target_shape],
+            "texts in the form of": [text_form(first), text_form(card)],
         }
         if not card.has_inputs_of(first):
             found = [described(c.inputs) or c.input_kind for c in (first, card)]

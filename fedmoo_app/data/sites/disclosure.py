@@ -12,6 +12,7 @@ from fedmoo_app.data.dataset import Dataset, rows_by
 from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.tables.features import column_of, feature_name
 from fedmoo_app.data.tables.label_copies import copies_among
+from fedmoo_app.data.tags import OUTSIDE, common_tags
 
 
 def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) -> dict[str, Any]:
@@ -21,6 +22,8 @@ def disclosed(dataset: Dataset, std: list[float], least_rows: int, fills: bool) 
     """
     x, names = dataset.x_train, dataset.feature_names
     fields: dict[str, Any] = dataset.schema.schema_fields() | {"std": std, "column_terms": {}}
+    if tags := dataset.schema.tag_names:
+        fields["tag_names"] = common_tags(dataset.y_train, tags, least_rows)
     if not (names and isinstance(x, np.ndarray)):
         return fields
     terms, fields["label_copies"] = fields["column_terms"], tuple(copies_among(dataset.columns))
@@ -58,6 +61,7 @@ def layout_of(dataset: Dataset) -> dict[str, Any]:
     width, targets = schema.input_shape[0], len(schema.target_mean)
     fields = schema.schema_fields() | {"mean": [0] * width, "std": [1] * width, "class_names": ()}
     fields |= {"target_mean": [0] * targets, "target_std": [1] * targets, "target_levels": 0}
+    fields |= {"tag_names": (OUTSIDE,)} if schema.tag_names else {}
     fields["vocabulary"] = schema.vocabulary if schema.input_kind == "text" else 0
     terms = {each.name: each.role for each in dataset.columns if each.role != "numbers"}
     return fields | {"column_terms": dict(sorted(terms.items()))}

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -33,6 +33,7 @@ from fedmoo_app.tasks.networks.trainable import (
 )
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
 from fedmoo_app.tasks.pretrained.from_transformers import Texts
+from fedmoo_app.tasks.pretrained.token_models import LanguageModel
 from fedmoo_app.tasks.regression import Regression
 from fedmoo_app.tasks.trial import trial_inputs
 
@@ -56,6 +57,8 @@ _ADAPTER = """\
 # The adapters are merged into that model. Or, with `base` as published and a head of this size:
 model = peft.PeftModel.from_pretrained(base, f"{folder}/adapter")"""
 _PADDING = "base.config.get_text_config().pad_token_id = {}  # and use this folder's tokenizer"
+_GREEDY = "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)"
+_OWN_ADAPTER = "# {0}/ has the adapters that the factory added, for peft.PeftModel.from_pretrained."
 _NO_ADAPTER = """\
 # The adapters are merged into that model. They are not here on their own, because peft would
 # answer otherwise with them: it skips an adapter where the model reads the layer's weight."""
@@ -135,7 +138,13 @@ def _write_plain(
                     raise
             else:
                 _compare(_answer(merged, task, some), due, max(_TOLERANCE, 16 * epsilon))
-    return [_PLAIN, _COLLATED if task.schema.inputs else _SCALED]
+    lines = [_PLAIN, _COLLATED if task.schema.inputs else _SCALED]
+    wrapped = [each for each in module.modules() if type(each).__module__ == "peft.peft_model"]
+    for number, each in enumerate(wrapped):
+        name = f"adapter-{number}" if number else "adapter"
+        cast(Any, each).save_pretrained(folder / name, save_embedding_layers=False)
+        lines.append(_OWN_ADAPTER.format(name))
+    return lines
 
 
 def _answer(module: nn.Module, task: Task, x: NamedTensors) -> list[Tensor]:
@@ -161,7 +170,7 @@ def _write_pretrained(
     if has_adapter_folder:
         _save_adapter(changed, folder / "adapter")
     merge_adapters(changed)
-    names = schema.class_names or schema.target_names
+    names = schema.class_names or schema.tag_names or schema.target_names
     labels = names if len(names) == task.outputs else list(map(str, range(task.outputs)))
     lines = [changed.save(folder, labels, _PROBLEMS.get(schema.target_kind, ""))]
     config = getattr(changed.net, "config", None)
@@ -181,6 +190,8 @@ def _write_pretrained(
         try:
             check(_under_peft(module, config, folder / "adapter"))
             lines.append(_ADAPTER)
+            if isinstance(module, LanguageModel):
+                lines.append(_GREEDY)
             if isinstance(module, Texts):
                 lines.append(_PADDING.format(config and config.get_text_config().pad_token_id))
         except FedmooError:
@@ -265,6 +276,8 @@ def _save_adapter(module: Pretrained, folder: Path) -> None:
     config.modules_to_save, config.inference_mode = head or None, True
     config.base_model_name_or_path = getattr(net, "name_or_path", None)
     config.revision = module.commit or None
+    if isinstance(module, LanguageModel):
+        config.task_type = "SEQ_2_SEQ_LM" if net.config.is_encoder_decoder else "CAUSAL_LM"
     config.save_pretrained(folder)
     named = {f"base_model.model.{name}": each.contiguous() for name, each in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -45,6 +45,8 @@ from fedmoo_app.tasks.metrics.tally import total
 from fedmoo_app.tasks.networks.blueprint import Blueprint
 from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype, trying, with_batch_axis
 from fedmoo_app.tasks.networks.models import MODELS
+from fedmoo_app.tasks.pretrained.token_models import NEW_TOKENS, LanguageModel
+from fedmoo_app.tasks.token_tasks import TokenClassification
 from fedmoo_app.tasks.trial import blaming, trial_inputs
 
 OwnData = Dataset[Any] | DataLoader[Any]
@@ -100,12 +102,24 @@ class SavedModel:
     def predict(self, samples: NewSamples | OwnData) -> Any:
         """A list of class names; or, for a task without classes, an array.
 
-        Where targets vary in length, it is a list with an array for each sample.
+        Where targets vary in length, it is a list with an array for each sample. A language
+        model gives the texts of `generate`, and a tagger a list of tags for each sentence.
         """
+        if isinstance(self.module, LanguageModel):
+            return self.generate(samples)
+        if self.preprocessing.schema.tag_names:
+            return [tags for raw in self._parts(samples, 0) for tags in self._tags(raw)]
         predicted = self._joined(self._task.predictions, samples)
         if self.class_names and predicted.ndim == 1 and predicted.dtype.kind == "i":
             return [self.class_names[best] for best in predicted]
         return predicted
+
+    def generate(self, prompts: NewSamples | Any, max_new_tokens: int = NEW_TOKENS) -> list[str]:
+        """A language model's answer to each prompt or chat, by greedy decoding."""
+        if not isinstance(self.module, LanguageModel):
+            raise FedmooError("only a model of task=language-model generates text; use predict")
+        texts = self._generated(self._parts(prompts, 0), max_new_tokens)
+        return [text for part in texts for text in part]
 
     def evaluate(
         self,
@@ -186,6 +200,27 @@ class SavedModel:
             yield self.preprocessing.raw(self.preprocessing.inputs_of(samples), notes)
         for note in notes:
             tell_once(f"Note: {note}.")
+
+    def _generated(self, parts: Iterable[Raw], most: int) -> Iterator[list[str]]:
+        if isinstance(most, bool) or not isinstance(most, int) or most < 1:
+            raise FedmooError(f"max_new_tokens must be a whole number from 1, not {most!r}")
+        unfinished = 0
+        for raw in parts:
+            x = cast(torch.Tensor, self._tensors(raw).to(self._device).plain())
+            found = cast(LanguageModel, self.module).generate(x, most)
+            unfinished += sum(not has_ended for _, has_ended in found)
+            yield [text for text, _ in found]
+        if unfinished:
+            tell_once(
+                f"Note: {unfinished:,} of the texts had not ended after {most:,} new tokens, or "
+                "when the model's context was full."
+            )
+
+    @torch.no_grad()
+    def _tags(self, raw: Raw) -> list[list[str]]:
+        task = cast(TokenClassification, self._task)
+        numbers = (task.predictions(each).cpu().numpy() for each in self._batches([raw]))
+        return [tags for rows in numbers for tags in task.named(rows)]
 
     def _tensors(self, raw: Raw) -> NamedTensors:
         return NamedTensors.of(raw, self.preprocessing.standardised).cast(self._input_dtype)
@@ -290,6 +325,10 @@ def load_model(
             Decision(positive, description.threshold, description.threshold_log_odds)
         )
     column = description.label_column or _label_column(file, built)
+    if schema.has_marks and not {*schema.target_names} - {schema.text_column}:
+        column = "none"
+    elif schema.has_marks:
+        column = schema.target_names[0]
     keys = description.table.for_new_files(table_keys)
     preprocessing = Preprocessing(
         schema,

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
+from fedmoo_app.backends.roles import state_of
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.files import reading
 from fedmoo_app.base.locations import expanded
@@ -23,7 +24,7 @@ from fedmoo_app.records.run_folder import (
 )
 from fedmoo_app.runs.folder import weights_sha256
 from fedmoo_app.tasks.networks.blueprint import Blueprint
-from fedmoo_app.tasks.pretrained.base import Pretrained
+from fedmoo_app.tasks.pretrained.base import Pretrained, digest_of
 
 _RESTORE = "Restore it from a copy, or resume its run, which writes its models again."
 
@@ -82,18 +83,19 @@ def blueprint_in(file: Path, description: ModelDescription, model: str, outputs:
     with safe_open(file, "pt") as tensors:
         may_pool = "classifier.weight" in tensors.keys()  # noqa: SIM118 - no dict
     rest = description.changed(), outputs, description.conventions, may_pool
-    return Blueprint(model, description.trainable, description.seed, *rest)
+    return Blueprint(model, description.trainable, description.seed, *rest, trains=False)
 
 
 def restored(file: Path, description: ModelDescription, model: str, outputs: int) -> nn.Module:
     module = blueprint_in(file, description, model, outputs).build()
     is_partial = bool(description.base_digest)
-    if is_partial and not (
-        isinstance(module, Pretrained) and module.base_digest() == description.base_digest
-    ):
+    if is_partial and _base_digest(module, file) != description.base_digest:
+        remedy = "Name a folder with the same ones as the model"
+        if not isinstance(module, Pretrained):
+            remedy = "Its factory must load the same pretrained base as it did for the run"
         raise FedmooError(
             f"{file} holds only what was trained on top of {description.model!r}, and {model!r} "
-            "has other weights or preprocessing. Name a folder with the same ones as the model"
+            f"has other weights or preprocessing. {remedy}"
         )
     try:
         absent, unknown = module.load_state_dict(load_file(file), strict=not is_partial)
@@ -106,3 +108,12 @@ def restored(file: Path, description: ModelDescription, model: str, outputs: int
             f"the weights in {file} do not fit the model {model!r}: {cause}"
         ) from error
     return module.eval()
+
+
+def _base_digest(module: nn.Module, file: Path) -> str:
+    """A factory's base is whatever the file leaves out."""
+    if isinstance(module, Pretrained):
+        return module.base_digest()
+    with safe_open(file, "pt") as tensors:
+        saved = set(tensors.keys())
+    return digest_of(each for name, each in state_of(module).items() if name not in saved)

@@ -1,17 +1,21 @@
 """A model's predictions as CSV, written as its input is read."""
 
 import csv
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import TextIO
 
 import numpy as np
 
+from fedmoo_app.data.lazy import Raw
 from fedmoo_app.data.prediction.new_data import Part
 from fedmoo_app.records.base import finite_only
 from fedmoo_app.runs.saved.model import SavedModel
+from fedmoo_app.tasks.pretrained.token_models import NEW_TOKENS
 
 _MOST_COLUMNS = 1000
 _FORMULA = re.compile(r"[\s\x00-\x1f]*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
@@ -20,11 +24,14 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 Columns = dict[str, list[str]]
 
 
-def write_predictions(model: SavedModel, parts: Iterable[Part], file: TextIO) -> int:
+def write_predictions(
+    model: SavedModel, parts: Iterable[Part], file: TextIO, max_new_tokens: int = NEW_TOKENS
+) -> int:
     """Returns the number of rows."""
     writer, count = csv.writer(file, lineterminator="\n"), 0
-    for ids, raw in parts:
-        own = _columns(model, *model._answers(raw))
+    parts, again = itertools.tee(parts)
+    answers = _answers(model, (raw for _, raw in again), max_new_tokens)
+    for own, (ids, raw) in zip(answers, parts, strict=True):
         taken = {name.casefold() for name in own}
         if not count:
             names = (f"input_{name}" if name.casefold() in taken else name for name in ids)
@@ -39,6 +46,17 @@ def as_text(cell: str) -> str:
     """With an apostrophe where a spreadsheet would take it for a formula."""
     cell = cell.replace("\r\n", "\n").replace("\r", "\n")
     return f"'{cell}" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
+
+
+def _answers(model: SavedModel, parts: Iterable[Raw], max_new_tokens: int) -> Iterator[Columns]:
+    kind = model.preprocessing.schema.target_kind
+    if kind == "token":
+        texts = model._generated(parts, max_new_tokens)
+        return ({"prediction": list(map(as_text, each))} for each in texts)
+    if kind == "tag":
+        as_json = partial(json.dumps, ensure_ascii=False)
+        return ({"prediction": list(map(as_json, model._tags(raw)))} for raw in parts)
+    return (_columns(model, *model._answers(raw)) for raw in parts)
 
 
 def _columns(model: SavedModel, predicted: np.ndarray, chances: np.ndarray | None) -> Columns:

@@ -40,7 +40,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         model=settings.model,
         task=settings.task,
         trainable=settings.trainable,
-        base_digest=model.base_digest if model.keeps_published_base else "",
+        base_digest=model.published_digest,
         untrained=personal.local if personal else "",
         base_revision=model.base_revision,
         seed=settings.seed,

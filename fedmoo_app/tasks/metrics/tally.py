@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import add
 
+# A task that has this sum takes the mean of its loss over these, and not over the samples.
+TOKENS = "scored tokens"
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -25,7 +28,7 @@ class Tally:
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.samples
+        return self.loss_sum / (max(1, *self.sums[TOKENS]) if TOKENS in self.sums else self.samples)
 
     def unranked(self) -> "Tally":
         """Much quicker to score, where the AUC is not wanted."""

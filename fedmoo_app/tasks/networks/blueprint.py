@@ -36,6 +36,8 @@ class Blueprint:
     conventions: Conventions = USUAL_CONVENTIONS
     # False where a saved model shows that its base was no sentence encoder.
     may_pool: bool = True
+    # False for a model that only predicts, and so needs less memory.
+    trains: bool = True
 
     def build(self) -> nn.Module:
         """It does not disturb torch's generator."""
@@ -48,7 +50,11 @@ class Blueprint:
                 "each item one tensor"
             )
             raise SettingError("model", self.model, problem, "my_models:build")
-        rules = self.conventions, self.may_pool
+        if self.schema.target_kind == "token" and trainable.freezes and not trainable.rank:
+            problem = "a language model has no new head to train"
+            raise SettingError("trainable", self.trainable, problem, "lora:4")
+        use = "predict" if not self.trains else "frozen" if trainable.freezes else "all"
+        rules = self.conventions, self.may_pool, use
         pretrained = load_pretrained(name, self.schema, self.outputs, *rules) if name else None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(integer_seed(self.seed, "model"))

@@ -143,10 +143,12 @@ def _add_adapters(module: nn.Module, head: list[str], rank: int, only_called: bo
     except FedmooError as error:
         raise SettingError("trainable", f"lora:{rank}", str(error), "head") from None
     net, prefix = (module.net, "net.") if isinstance(module, Pretrained) else (module, "")
+    # A language model's output layer may share its weight with the embeddings.
+    output = net.get_output_embeddings() if prefix and not head else None
     layers = [
         name
         for name, layer in net.named_modules()
-        if _is_adaptable(layer) and not is_within(prefix + name, head)
+        if _is_adaptable(layer) and layer is not output and not is_within(prefix + name, head)
     ]
     model_type = getattr(getattr(net, "config", None), "model_type", "")
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type)

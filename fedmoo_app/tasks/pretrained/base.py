@@ -60,7 +60,7 @@ class Pretrained(nn.Module, ABC):
 
     def renew_head(self, labels: Iterable[str], schema: Schema, outputs: int) -> None:
         """A published head of the right size is of use only if it is for the very same classes."""
-        own = [name.casefold() for name in schema.class_names]
+        own = [name.casefold() for name in schema.class_names or schema.tag_names]
         if not own or own != [str(label).casefold() for label in labels]:
             for layer in self.output_layers(outputs):
                 nn.init.normal_(layer.weight, std=0.02)
@@ -81,14 +81,31 @@ class Pretrained(nn.Module, ABC):
 
     def base_digest(self) -> str:
         """Of what it was published with. Names play no part, as a library may change them."""
-        digests = [
-            hashlib.sha256(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+        tensors = (
+            tensor
             for name, tensor in self.state_dict().items()
             if ".lora_" not in name and not is_within(name, self.head)
-        ]
-        return hashlib.sha256(
-            b"".join([ascii(self.reading()).encode(), *sorted(digests)])
-        ).hexdigest()
+        )
+        return digest_of(tensors, ascii(self.reading()))
+
+
+def digest_of(tensors: Iterable[Tensor], prefix: str = "") -> str:
+    """Of their values, in any order."""
+    digests = [
+        hashlib.sha256(each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).digest()
+        for each in tensors
+    ]
+    return hashlib.sha256(b"".join([prefix.encode(), *sorted(digests)])).hexdigest()
+
+
+def library_parts(module: nn.Module) -> list[str]:
+    """The layers of a user's model that are whole models of transformers, timm or torchvision."""
+    return [
+        name
+        for name, layer in module.named_modules()
+        if hasattr(layer, "pretrained_cfg")
+        or type(layer).__module__.startswith(("transformers.models.", "torchvision.models."))
+    ]
 
 
 def _sizes(samples: int) -> list[int]:

@@ -28,15 +28,17 @@ _CLASSIFIER = ["classifier"]
 _BILINEAR = 2
 _MARKS = ("pad", "eos", "bos")
 # Of the largest output: what another order of summing may change.
-_ROUNDING = 1e-4
+ROUNDING = 1e-4
 # One more pass takes about as long as this many tokens would in a model of width 1.
 _PASS_COST = 2**23
 
 
-class _Transformer(Pretrained):
+class Transformer(Pretrained):
     """`processor` is the tokenizer or the image processor, where one is used."""
 
     auto_class = ""
+    # Whether its checkpoint must have a head too.
+    keeps_own_head = False
 
     def __init__(self, net: Any, head: list[str], processor: Any) -> None:
         super().__init__(net, head)
@@ -53,10 +55,10 @@ class _Transformer(Pretrained):
 
     def reloaded(self, folder: Path) -> Any:
         with quiet_transformers() as transformers:
-            return _loaded(transformers, type(self), ModelName("hf", str(folder)))[0]
+            return loaded(transformers, type(self), ModelName("hf", str(folder)))[0]
 
 
-class Images(_Transformer):
+class Images(Transformer):
     auto_class = "AutoModelForImageClassification"
     steps: ImageSteps | None = None
 
@@ -81,7 +83,7 @@ class Images(_Transformer):
             yield some, net(pixel_values=steps(some) if steps else some).logits
 
 
-class Texts(_Transformer):
+class Texts(Transformer):
     """Its samples are rows of token ids, padded at the end."""
 
     auto_class = "AutoModelForSequenceClassification"
@@ -93,6 +95,10 @@ class Texts(_Transformer):
     shortest = 1
     # The name of the base, whose tokenizer the run used.
     name = ""
+    # Whether its samples are pairs of texts, and whether it is told where the second begins.
+    is_pair = takes_segments = False
+    # The end marks in a pair.
+    ends = 0
 
     @property
     def text_config(self) -> Any:
@@ -114,7 +120,7 @@ class Texts(_Transformer):
         """Texts of like length need less padding."""
         lengths, order = self._lengths(x).sort(stable=True)
         width = getattr(self.text_config, "hidden_size", 1)
-        return list(order.split_with_sizes(_cheapest_cuts(lengths.tolist(), _PASS_COST / width**2)))
+        return list(order.split_with_sizes(cheapest_cuts(lengths.tolist(), width)))
 
     def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
         def last(hidden: Tensor, ids: Tensor) -> Tensor:
@@ -141,7 +147,7 @@ class Texts(_Transformer):
             with contextlib.suppress(Exception):
                 alone = self.outputs(x)
                 for self.side in ("right", "left"):
-                    if (self.outputs(x) - alone).abs().max() <= _ROUNDING * alone.abs().max():
+                    if (self.outputs(x) - alone).abs().max() <= ROUNDING * alone.abs().max():
                         return
         self.side = None
 
@@ -150,7 +156,7 @@ class Texts(_Transformer):
             self._save_tokenizer(folder)
         lines = [super().save(folder, labels, problem)]
         if self.processor is not None:
-            padding = "padding=True, " * bool(self.side)
+            padding = "second_texts, " * self.is_pair + "padding=True, " * bool(self.side)
             lines += [
                 "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)",
                 f'inputs = tokenizer(texts, {padding}truncation=True, return_tensors="pt")',
@@ -176,8 +182,11 @@ class Texts(_Transformer):
         texts = [" ".join((words * count)[:count]) for count in counts]
         batches = [[text] for text in texts] + [texts] * (tokenizer.pad_token is not None)
         for some in batches:
-            inputs = tokenizer(some, padding=len(some) > 1, truncation=True, return_tensors="pt")
-            x = torch.from_numpy(token_ids(some, self.name, [])).long()
+            seconds = some[::-1] * self.is_pair
+            inputs = tokenizer(
+                some, seconds or None, padding=len(some) > 1, truncation=True, return_tensors="pt"
+            )
+            x = torch.from_numpy(token_ids(some, self.name, [], seconds)).long()
             yield x, self._answers(net, dict(inputs), folder)
 
     def _answers(self, net: Any, inputs: dict[str, Tensor], folder: Path | None = None) -> Tensor:
@@ -200,13 +209,30 @@ class Texts(_Transformer):
         ids = ids.where(ids >= 0, config.pad_token_id)
         if getattr(config, "is_encoder_decoder", False):
             # Their heads read the end mark, and insist on one a text.
-            ids = ids.where(ids != config.eos_token_id, config.pad_token_id)
+            is_end = ids == config.eos_token_id
+            # Each pair has the same number of them between its texts.
+            kept = is_end.cumsum(dim=1) < (self.ends if self.is_pair else 0)
+            ids = ids.where(~is_end | kept, config.pad_token_id)
             ids = ids.scatter(1, ends, config.eos_token_id)
         ids, mask = ids[:, :length], mask[:, :length]
         if self.side == "left":
             sources = (places[:length] + ends + 1) % length
             ids, mask = ids.gather(1, sources), mask.gather(1, sources)
-        return {"input_ids": ids, "attention_mask": mask.long()}
+        segments = {"token_type_ids": self._segments(ids) * mask} if self.takes_segments else {}
+        return {"input_ids": ids, "attention_mask": mask.long(), **segments}
+
+    def take_pairs(self) -> None:
+        """BERT's kind has an embedding for the second text, which begins after a separator."""
+        self.is_pair, pair = True, self.processor("a", "a", return_token_type_ids=True)
+        self.ends = pair["input_ids"].count(getattr(self.text_config, "eos_token_id", None))
+        if getattr(self.text_config, "type_vocab_size", 0) > 1 and self.processor.sep_token:
+            derived = self._segments(torch.tensor([pair["input_ids"]]))
+            self.takes_segments = derived.tolist() == [pair["token_type_ids"]]
+
+    def _segments(self, ids: Tensor) -> Tensor:
+        is_separator = (ids == self.processor.sep_token_id).long()
+        segments: Tensor = (is_separator.cumsum(dim=1) - is_separator).clamp(max=1)
+        return segments
 
     def _ordinary_ids(self, schema: Schema, count: int) -> list[int]:
         """Spread over the vocabulary, without the marks that a model treats apart."""
@@ -241,7 +267,8 @@ class Texts(_Transformer):
         settings = {
             "padding_side": self.side or "right",
             "model_max_length": tokenizer_of(self.name)[1],
-            "model_input_names": ["input_ids", "attention_mask"],
+            "model_input_names": ["input_ids", "attention_mask"]
+            + ["token_type_ids"] * self.takes_segments,
             "pad_token": tokenizer.pad_token,
         }
         for key, value in settings.items():
@@ -288,13 +315,13 @@ class Sentences(Texts):
         return logits
 
 
-def _cheapest_cuts(lengths: list[int], per_pass: float) -> list[int]:
+def cheapest_cuts(lengths: list[int], width: float) -> list[int]:
     """The sizes of consecutive groups of rising `lengths`, each padded to its longest."""
     savings = [(lengths[-1] - length) * count for count, length in enumerate(lengths, start=1)]
-    if max(savings) <= per_pass:
+    if max(savings) <= _PASS_COST / width**2:
         return [len(lengths)]
     cut = savings.index(max(savings)) + 1
-    return _cheapest_cuts(lengths[:cut], per_pass) + _cheapest_cuts(lengths[cut:], per_pass)
+    return cheapest_cuts(lengths[:cut], width) + cheapest_cuts(lengths[cut:], width)
 
 
 def load(
@@ -312,7 +339,7 @@ def load(
         if kind not in ("image", "raw"):
             raise FedmooError(f"takes images, but the inputs are {kind}, {schema.input_shape}")
         processor = None if kind == "raw" else _image_processor(transformers, name)
-        images = Images(*_with_head(transformers, Images, name, outputs, conventions), processor)
+        images = Images(*with_head(transformers, Images, name, outputs, conventions), processor)
         images.steps = processor and _checked(_image_steps(processor), processor).suited_to(schema)
         images.renew_head(labels, schema, outputs)
         return images
@@ -324,9 +351,9 @@ def load(
     tokenizer = tokenizer_of(str(name))[0] if kind == "text" else None
     model: Texts
     if modes := may_pool and pooling_of(name, conventions.first_or_mean_pooling):
-        model = Sentences(_loaded(transformers, Sentences, name)[0], tokenizer, outputs, modes)
+        model = Sentences(loaded(transformers, Sentences, name)[0], tokenizer, outputs, modes)
     else:
-        model = Texts(*_with_head(transformers, Texts, name, outputs, conventions), tokenizer)
+        model = Texts(*with_head(transformers, Texts, name, outputs, conventions), tokenizer)
         model.renew_head(labels, schema, outputs)
     model.name, config = str(name), model.text_config
     # CANINE takes any character.
@@ -337,6 +364,8 @@ def load(
         config.pad_token_id = _spare_token(config, tokenizer, conventions)
     elif kind == "tokens":
         model.padding = config.pad_token_id
+    if schema.is_pair:
+        model.take_pairs()
     if not conventions.plain_padding:
         model.choose_side(schema)
     return model
@@ -352,8 +381,8 @@ def _spare_token(config: Any, tokenizer: Any, conventions: Conventions) -> int:
     return next((mark for mark in marks if isinstance(mark, int) and mark not in ending), 0)
 
 
-def _loaded(
-    transformers: Any, kind: type[_Transformer], name: ModelName, **options: Any
+def loaded(
+    transformers: Any, kind: type[Transformer], name: ModelName, **options: Any
 ) -> tuple[Any, list[str]]:
     """With the layers of its body that the checkpoint lacks, which may only be a pooler."""
     net, info = name.loaded_by(
@@ -364,7 +393,7 @@ def _loaded(
         output_loading_info=True,
         **options,
     )
-    prefix = "" if net.base_model is net else f"{net.base_model_prefix}."
+    prefix = "" if net.base_model is net or kind.keeps_own_head else f"{net.base_model_prefix}."
     new = [*info["missing_keys"], *(each[0] for each in info["mismatched_keys"])]
     absent = sorted(
         key for key in new if key.startswith(prefix) and not is_within(key, _CLASSIFIER)
@@ -374,14 +403,14 @@ def _loaded(
     return net, [f"{prefix}pooler"] if absent else []
 
 
-def _with_head(
+def with_head(
     transformers: Any,
-    kind: type[_Transformer],
+    kind: type[Transformer],
     name: ModelName,
     outputs: int,
     conventions: Conventions,
 ) -> tuple[Any, list[str]]:
-    net, new = _loaded(transformers, kind, name, num_labels=outputs, ignore_mismatched_sizes=True)
+    net, new = loaded(transformers, kind, name, num_labels=outputs, ignore_mismatched_sizes=True)
     has_body = net.base_model is not net or conventions.head_is_all_children
     for child, layer in net.named_children():
         is_head = layer is not net.base_model if has_body else child in _CLASSIFIER
