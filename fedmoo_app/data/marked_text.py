@@ -98,7 +98,8 @@ class LanguageTokenizer:
         ids, spans = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2)
         marks, last = np.zeros(len(ids) + 1, int), 0
         for turn, message in enumerate(messages):
-            if message["role"] == "assistant":
+            # A greeting that opens the chat answers nothing.
+            if turn and message["role"] == "assistant":
                 start, end = self._span_of_answer(text, messages[: turn + 1])
                 first, after = (spans[:, 1] <= start).sum(), int((spans[:, 0] < end).sum())
                 # A template may put a space or a newline before its end token, or have none.
@@ -175,7 +176,8 @@ class LanguageTokenizer:
         """The export has this tokenizer, so plain transformers builds the same prompts."""
         tokenizer = self.tokenizer
         if tokenizer.eos_token is None:
-            ends = np.ravel(getattr(config, "eos_token_id", None)).tolist()
+            stated: Any = getattr(config, "eos_token_id", None)
+            ends = np.ravel(stated).tolist()
             if ends[0] is None or ends[0] >= len(tokenizer):
                 raise FedmooError("has no end-of-text token, so its answers could not end")
             tokenizer.add_special_tokens({"eos_token": tokenizer.convert_ids_to_tokens(ends[0])})

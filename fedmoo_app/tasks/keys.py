@@ -6,7 +6,7 @@ from fedmoo_app.base.keys import Keys, Topic, Value, When, key
 from fedmoo_app.base.registry import is_none
 
 # These always fine-tune a pretrained model.
-_FINE_TUNED = ("language-model", "token-classification")
+FINE_TUNED = ("language-model", "token-classification")
 
 
 class ModelKeys(Keys):
@@ -26,6 +26,7 @@ class ModelKeys(Keys):
         "or your own `module:factory`.",
         min_length=1,
         names_code=True,
+        inspected=True,
     )
     trainable: str = key(
         "all",
@@ -37,7 +38,7 @@ class ModelKeys(Keys):
 
 def task_defaults(task: str, chosen: Mapping[str, object]) -> dict[str, Value]:
     """The values that keys take under this task, unless they are `chosen` or planned."""
-    if task not in _FINE_TUNED:
+    if task not in FINE_TUNED:
         return {}
     trains_all = str(chosen.get("trainable")).strip() == "all"
     defaults: dict[str, Value] = {

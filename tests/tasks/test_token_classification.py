@@ -45,7 +45,9 @@ def test_merged_scores_of_any_tag_sequences_are_seqevals(positions):
 
 @pytest.mark.slow
 def test_a_tagger_learns_predicts_every_word_and_exports(fit, bert, tmp_path):
-    summary = fit(dataset=write_records(tmp_path / "d.jsonl", RECORDS), model=bert, **TAGGING)
+    summary = fit(
+        x=[r["tokens"] for r in RECORDS], y=[r["tags"] for r in RECORDS], model=bert, **TAGGING
+    )
     assert summary["test"]["f1"] > 0.6
     saved = fedmoo_app.load_model(summary["folder"])
     # One is longer than the model's 24 tokens, and one has words of two tokens and of none.

@@ -93,7 +93,7 @@ def _body(path: Path, sought: Sought, most_bytes: int) -> Body:
     if not is_json and sought.line_column and _ending(path) == ".txt" and not sought.columns:
         first = next(filter(str.strip, file.lines()), "")
         if sought.names.isdisjoint(map(normalise_name, re.split("[\t,;|]", first))):
-            rows = ((number, [line]) for number, line in enumerate(file.lines(), 1))
+            rows = ((number, [line]) for number, line in enumerate(file.lines(), 1) if line.strip())
             return Body(path, "", Header([sought.line_column], 1, file.notes, 1), rows, sought)
     return json_lines.body(file, sought) if is_json else delimited.body(file, sought)
 
@@ -215,6 +215,8 @@ def content_of(
         if images and not pictures:
             pictures = images.of_samples(table, columns, notes)
         inputs: Inputs = _texts(table, text, notes) if text else pictures or table
+        if text and kind == "real" and not (is_private or columns.options.conventions.lenient):
+            _refuse_total(table, labels)
         piece = columns.piece(table, inputs, labels, number >= len(train))
         pieces.append(replace(piece, unlabelled=unlabelled))
     non_features = frozenset[str]().union(*map(columns.non_features, train + test))
@@ -227,6 +229,16 @@ def content_of(
         notes += mapping.notes(distinct) * is_mapped
     joined = ",".join(text)
     return Content(pieces, class_names, notes, non_features, names, joined, is_mapped=is_mapped)
+
+
+def _refuse_total(table: Table, targets: np.ndarray) -> None:
+    """A table of features has a check of its own."""
+    *rows, last = targets
+    if rows[5:] and np.any(
+        np.isclose(last, sum(rows), 1e-3, 0) & (abs(last) > 5 * abs(np.array(rows)).max(axis=0))
+    ):
+        place = table.place(len(rows))
+        raise FedmooError(f"the target in {place} is the sum of those above; remove the totals row")
 
 
 def _texts(table: Table, names: tuple[str, ...], notes: list[str]) -> np.ndarray:

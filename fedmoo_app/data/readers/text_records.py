@@ -283,7 +283,7 @@ def _tagged(table: Table, label: str, mapping: LabelMap) -> _Parse:
     names = {str(number): name for number, name in enumerate(declared or ())}
 
     def parse(cells: Sequence[Any], given: object) -> tuple[object, object]:
-        words, tags = _items(cells[0]), [names.get(tag, tag.strip()) for tag in _items(given)]
+        words, tags = _items(cells[0]), [names.get(tag, tag) for tag in _items(given)]
         if not (words and tags and all(tags)):
             raise _GapError("lacks tags" if words else "has no words")
         if len(words) != len(tags):
@@ -303,7 +303,7 @@ def _items(cell: object) -> tuple[str, ...]:
             if cell is text and _PRINTED_LIST.fullmatch(text):
                 cell = list(map(ast.literal_eval, re.findall(_ITEM, text)))
     items = cell if isinstance(cell, list | tuple | np.ndarray) else cell_text(cell).split()
-    return tuple(map(cell_text, items))
+    return tuple(cell_text(each).strip() for each in items)
 
 
 def _cells(table: Table, name: str) -> list[Any]:

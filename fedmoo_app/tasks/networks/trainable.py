@@ -144,7 +144,9 @@ def _add_adapters(module: nn.Module, head: list[str], rank: int, only_called: bo
         raise SettingError("trainable", f"lora:{rank}", str(error), "head") from None
     net, prefix = (module.net, "net.") if isinstance(module, Pretrained) else (module, "")
     # A language model's output layer may share its weight with the embeddings.
-    output = net.get_output_embeddings() if prefix and not head else None
+    output = (
+        module.net.get_output_embeddings() if isinstance(module, Pretrained) and not head else None
+    )
     layers = [
         name
         for name, layer in net.named_modules()

@@ -91,10 +91,8 @@ class Pretrained(nn.Module, ABC):
 
 def digest_of(tensors: Iterable[Tensor], prefix: str = "") -> str:
     """Of their values, in any order."""
-    digests = [
-        hashlib.sha256(each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).digest()
-        for each in tensors
-    ]
+    values = (each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in tensors)
+    digests = [hashlib.sha256(each.numpy().data).digest() for each in values]
     return hashlib.sha256(b"".join([prefix.encode(), *sorted(digests)])).hexdigest()
 
 

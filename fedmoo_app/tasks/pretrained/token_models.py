@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -96,7 +97,7 @@ class _TokenModel(Transformer):
         cuts = cheapest_cuts(lengths, (width if is_cpu else 1) if may_pad else math.inf)
         results: dict[int, Tensor] = {}
         for alike in torch.tensor(order).split_with_sizes(cuts):
-            for group in alike.split(max(1, _PASS_TOKENS[is_cpu] // len(rows[alike[-1]]))):
+            for group in torch.split(alike, max(1, _PASS_TOKENS[is_cpu] // len(rows[alike[-1]]))):
                 some = [rows[row] for row in group]
                 found = checkpoint(run, some, use_reentrant=False) if recomputes else run(some)
                 results.update(zip(group.tolist(), found, strict=True))
@@ -189,7 +190,7 @@ class LanguageModel(_TokenModel):
         def run(rows: list[Tensor]) -> list[Tensor]:
             inputs, targets = self._inputs_and_targets(rows)
             if cache is not None:
-                inputs |= {"past_key_values": _repeated(cache, len(rows)), "use_cache": True}
+                inputs |= {_name_of_cache(net): _repeated(cache, len(rows)), "use_cache": True}
                 inputs["attention_mask"] = nn.functional.pad(
                     inputs["attention_mask"], (start, 0), value=1
                 )
@@ -238,7 +239,12 @@ class EncoderDecoder(LanguageModel):
 
 
 def _cache_after(net: Any, ids: Tensor) -> Any:
-    return net.base_model(input_ids=ids[None], use_cache=True).past_key_values
+    return net.base_model(input_ids=ids[None], use_cache=True)[_name_of_cache(net)]
+
+
+def _name_of_cache(net: Any) -> str:
+    """Transformers has renamed it."""
+    return "cache" if "cache" in inspect.signature(net.forward).parameters else "past_key_values"
 
 
 def _repeated(cache: Any, count: int) -> Any:
@@ -286,7 +292,7 @@ class Tagger(_TokenModel):
             logits = net(**self._padded([row[:, 0] for row in rows])).logits
             return [own[: len(row)][row[:, 1] > 0] for own, row in zip(logits, rows, strict=True)]
 
-        windows = [row.split(self.limit) for row in _rows(x)]
+        windows = [torch.split(row, self.limit) for row in _rows(x)]
         found = iter(self._in_groups(run, [each for own in windows for each in own], self.may_pad))
         return pad_sequence(
             [torch.cat([next(found) for _ in own]) for own in windows], True, math.nan

@@ -98,10 +98,16 @@ def test_a_bad_record_is_named(tmp_path, good, bad, problem):
         assert len(read(file, kind, table=TableKeys(missing="drop")).labels) == 1
 
 
+def test_a_totals_row_below_texts_is_refused(tmp_path):
+    records = [{"text": "a", "label": 2}] * 9 + [{"text": "Total", "label": 18}]
+    with pytest.raises(FedmooError, match=r"line 10 .* totals row"):
+        read(write_records(tmp_path / "d.jsonl", records), "real", text_column="text")
+
+
 @pytest.mark.slow
 def test_only_answers_are_scored_and_a_long_prompt_loses_its_start(tmp_path):
     language, notes = language_tokenizer(language_model(tmp_path, positions=32)), []
-    turns = chat("system:s", "user:b", "assistant:b", "user:c", "assistant:d")
+    turns = chat("assistant:s", "user:b", "assistant:b", "user:c", "assistant:d")
     chats = [turns, chat(f"user:{'x' * 50}y", "assistant:ok")]
     x = language.encode([Passage(messages=tuple(each)) for each in chats], notes, False)
     scored = [language.tokenizer.decode(row[row[:, 1] > 0, 0]) for row in x]
