@@ -30,8 +30,8 @@ class ModelKeys(Keys):
     )
     trainable: str = key(
         "all",
-        "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`. With "
-        "`auto` it is `all`, unless the task has [its own defaults](language.md#defaults).",
+        "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`. By "
+        "default it is `all`, unless the task has [its own defaults](language.md#defaults).",
         derived=True,
     )
 
