@@ -52,7 +52,7 @@ from fedmoo_app.stages.privacy.stage import PrivacyKeys
 from fedmoo_app.stages.weight_average import WeightAverageKeys
 from fedmoo_app.strategies.keys import AggregatorKeys, SelectorKeys
 from fedmoo_app.surrogate.keys import PlanKeys
-from fedmoo_app.tasks.keys import DecisionKeys, ModelKeys, WarmStartKeys
+from fedmoo_app.tasks.keys import DecisionKeys, ModelKeys, WarmStartKeys, task_defaults
 
 Part = TypeVar("Part")
 
@@ -113,6 +113,12 @@ class Settings(
         """Those that the user or a plan has set."""
         given = (self.declared[key_name(field)] for field in self.model_fields_set)
         return {k.name for k in given if not (k.takes_auto and getattr(self, k.field) == AUTO)}
+
+    @property
+    def task_defaults(self) -> Config:
+        """Of the keys that nobody has set, those whose default depends on the task."""
+        values = self._values()
+        return dict(task_defaults(self.task, {name: values[name] for name in self.chosen_keys}))
 
     @property
     def goal(self) -> str:
@@ -219,13 +225,22 @@ class Settings(
             settings = cls.model_validate(given)
         except ValidationError as invalid:
             raise _invalid_value(invalid, config, keys) from None
-        # Only a task of the user's own may have scores above 1.
-        if settings.target_accuracy > 1 and ":" not in settings.task:
+        # Only a perplexity, or a score of the user's own, may be above 1.
+        is_unbounded = ":" in settings.task or settings.task == "language-model"
+        if settings.target_accuracy > 1 and not is_unbounded:
             name = "target-accuracy"
             raise SettingError(name, config[name], "must be less than or equal to 1", 0.9)
         if settings.plan_goal == CHOSEN_GOAL_OF_AC60215:
             settings = settings.replaced(plan_goal=keys["plan-goal"].default)
-        return settings._without_listed_defaults() if AUTO_KEYS in config else settings
+        settings = settings._without_listed_defaults() if AUTO_KEYS in config else settings
+        return settings._with_task_defaults()
+
+    def _with_task_defaults(self) -> Self:
+        """They do not count as set."""
+        own = {self.declared[name].field: value for name, value in self.task_defaults.items()}
+        settings = self.replaced(**own)
+        settings.model_fields_set.difference_update(own.keys() - self.model_fields_set)
+        return settings
 
     def _without_listed_defaults(self) -> Self:
         """A config that has `auto-keys` lists keys that nobody chose, and they count as not set."""
@@ -234,7 +249,9 @@ class Settings(
             problem = f"{wrong[0]} is not a key whose default is auto"
             raise SettingError(AUTO_KEYS, self.auto_keys, problem, "learning-rate,codec")
         kept = {name for name in self.chosen_keys if keys[name].takes_auto and name not in listed}
-        kept |= self.changed().keys() - {AUTO_KEYS}
+        values = self._values()
+        usual = task_defaults(self.task, {name: values[name] for name in kept | {"trainer"}})
+        kept |= {n for n, value in self.changed().items() if value != usual.get(n)} - {AUTO_KEYS}
         return self.model_validate({keys[n].field: getattr(self, keys[n].field) for n in kept})
 
 
@@ -326,7 +343,7 @@ def _names(listed: str) -> list[str]:
 
 
 def _restored(values: dict[str, Any]) -> Settings:
-    return settings_class().model_construct(**values)
+    return settings_class().model_construct(**values)._with_task_defaults()
 
 
 # The value of each key if neither the user nor a plan sets it, as a stored config has them.

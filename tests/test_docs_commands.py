@@ -12,7 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from tiny_models import image_model, pictures, reviews, text_model
+from tiny_models import (
+    image_model,
+    language_model,
+    pictures,
+    questions,
+    reviews,
+    tagged,
+    text_model,
+    write_records,
+)
 from typer.testing import CliRunner
 
 from fedmoo_app.cli.main import app
@@ -75,6 +84,14 @@ def write_stand_ins():
     write_table("applicants.csv", "income,office,sex,label", dose, place, sex, ill)
     write_table("homes.csv", "area,price", dose, 9 + dose + dose[::-1] / 2)
     write_table("reviews.csv", "text,label", *reviews(120))
+    write_table("pairs.csv", "sentence1,sentence2,score", reviews(240)[0], place, dose)
+    write_records(Path("entities.jsonl"), tagged(120))
+    write_records(Path("prompts.jsonl"), questions(1))
+    Path("top").mkdir()
+    write_records(
+        Path("top/train.jsonl"),
+        [q | {"domain": d} for q, d in zip(questions(60), place, strict=False)],
+    )
     for name in ("cleveland", "hungarian", "switzerland", "va"):
         write_table(f"heart/processed.{name}.data", "", *rng.random((13, 60)), np.arange(60) % 5)
     for number, (image, colour) in enumerate(zip(*pictures(120), strict=True)):
@@ -96,7 +113,8 @@ def write_stand_ins():
 def made_small(command):
     command = re.sub(r"dataset=(fashion-)?mnist", "dataset=tiny.npz", command)
     command = re.sub(r"TIMM|timm:\S+", lambda _: image_model(Path("timm").absolute()), command)
-    command = re.sub(r"hf:\S+", lambda _: text_model(Path("hf").absolute()), command)
+    make, folder = (language_model, "lm") if "task=language" in command else (text_model, "hf")
+    command = re.sub(r"hf:\S+", lambda _: make(Path(folder).absolute()), command)
     words = shlex.split(command, comments=True)
     is_long = "num-server-rounds=300" in words
     rounds = [f"num-server-rounds={3 + is_long}"] * (words[0] in ("run", "federation"))

@@ -79,7 +79,9 @@ def _disclosure(site: dict[str, Any]) -> Iterator[Part]:
     if card["target_kind"] == "class":
         counts = list(zip(card["class_names"], card["label_counts"], strict=True))
         yield Table("classes", "", {"class": "", "training samples": ","}, counts)
-    else:
+    elif tags := card.get("tag_names"):
+        yield Table("tags", "", {"tag": ""}, [[tag] for tag in tags])
+    elif card["target_mean"]:
         yield _moments("target", card["target_names"], card["target_mean"], card["target_std"])
     if any(card["mean"]) or set(card["std"]) != {1} or card["feature_names"]:
         word = "feature" if len(card["input_shape"]) == 1 else "channel"

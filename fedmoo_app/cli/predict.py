@@ -28,6 +28,9 @@ def predict(
         str, typer.Option(help="The columns to copy; by default all that the model does not read.")
     ] = "",
     data_dir: Annotated[str, typer.Option(help="Where datasets lie.")] = "",
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens that a language model writes for a row.")
+    ] = 256,
     client: OwnClient = None,
     model: OwnModel = "",
     task: OwnTask = "",
@@ -50,10 +53,10 @@ def predict(
         _check_output(output, locate_dataset(data, data_dir))
         with replacing_own(output, overwrite) as file:
             text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-            count = write_predictions(saved, parts, text)
+            count = write_predictions(saved, parts, text, max_new_tokens)
             text.detach()
     else:
-        count = write_predictions(saved, parts, sys.stdout)
+        count = write_predictions(saved, parts, sys.stdout, max_new_tokens)
     for note in notes:
         tell_once(f"Note: {note}.")
     if output:

@@ -37,7 +37,8 @@ class Scorer:
         self, backend: Backend, shard: Shard, objective: Objective, work: Work, reply: Reply
     ) -> None:
         if Work.OBJECTIVE in work:
-            reply.metrics["objective"] = self.mean_objective(backend, objective, shard.train)
+            rows = shard.train[:: 1 + len(shard.train) // (backend.task.affordable_samples + 1)]
+            reply.metrics["objective"] = self.mean_objective(backend, objective, rows)
         for flag, split in ((Work.VALIDATE, "validation"), (Work.TEST, "test")):
             if flag in work:
                 self._tally(backend, shard, split, split, work, reply)

@@ -20,6 +20,7 @@ from fedmoo_app.data.sites.agreement import PRESUMED_CLASSES, in_natural_order
 from fedmoo_app.data.tables.features import feature_name
 from fedmoo_app.data.tables.spellings import merged_counts
 from fedmoo_app.data.tables.typed_table import is_gap_word, limit_in
+from fedmoo_app.data.tags import in_tag_order
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.statistics import COUNTER, EXPONENTS, GAP, ZERO, deviation_of
 from fedmoo_app.protocol.protection import Terms
@@ -130,7 +131,7 @@ class _Estimator:
 
     def _name_channel(self) -> tuple[Channel, ...]:
         kind = self._layout.target_kind
-        if kind == "class" and not self._needs.classes:
+        if kind in ("class", "tag") and not self._needs.classes:
             return (Channel("class"),)
         return (Channel("level"),) if kind == "whole" else ()
 
@@ -189,6 +190,10 @@ class _Estimator:
             if not levels:
                 raise self._too_few("which targets there are")
             return {"target_levels": max(*levels, 1) + 1}
+        if kind == "tag":
+            if len(tags := in_tag_order([*names, *self._needs.named_classes])) < 2:
+                raise self._too_few("which tags there are")
+            return {"tag_names": tags}
         if kind != "class":
             return {}
         classes = self._needs.classes or in_natural_order({*names, *self._needs.named_classes})

@@ -25,6 +25,7 @@ from fedmoo_app.data.tables.spellings import matched
 from fedmoo_app.data.tables.typed_table import cells_where, limit_in
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.statistics import Answer, Channel, Query
+from fedmoo_app.records.schema import MARKED_KINDS
 
 # A histogram has a bin for each sign and exponent e, of the sizes in (2^(e - 1), 2^e]. Three
 # follow: for 0, for a gap, and for a number that counts the rows.
@@ -99,12 +100,12 @@ class Statistics:
         """Otherwise one row could move the others' values, as it does the numbers of classes."""
         kind, counts = self._dataset.schema.target_kind, query.kind == "histogram"
         suits = {
-            "class": counts and kind == "class",
+            "class": counts and kind in ("class", "tag"),
             "level": counts and kind == "whole",
             "stranger": kind == "class",
-            "target": kind != "class",
+            "target": kind not in ("class", *MARKED_KINDS),
         }
-        if not suits.get(channel.source, True):
+        if not suits.get(channel.source, kind not in MARKED_KINDS):
             raise FedmooError(f'its data have no {query.kind} of "{channel.source}"')
 
     def _moment(self, query: Query, channel: Channel) -> float:
@@ -121,7 +122,9 @@ class Statistics:
         """A unit adds the root of each bin's or name's share of its values."""
         codes, names = self._codes(channel)
         width = BINS + len(names)
-        pairs, counts = np.unique(self._units[:, None] * width + codes, return_counts=True)
+        # Padding is no value, or the longest row would change the others' shares.
+        pairs = (self._units[:, None] * width + codes)[codes >= 0]
+        pairs, counts = np.unique(pairs, return_counts=True)
         units, codes = np.divmod(pairs, width)
         weights = np.sqrt(counts / np.bincount(units, counts)[units])
         is_name = codes >= BINS
@@ -136,6 +139,9 @@ class Statistics:
     def _codes(self, channel: Channel) -> tuple[NDArray[np.int64], list[str]]:
         """Rows x places: a bin, or BINS plus the position of one of the names."""
         dataset = self._dataset
+        if channel.source == "class" and (tags := dataset.schema.tag_names):
+            y = dataset.y_train[self._rows]
+            return np.where(y >= 0, BINS + y, y), list(tags)
         if channel.source == "class":
             codes = BINS + dataset.y_train[self._rows]
             return np.where(self._is_labelled, codes, GAP)[:, None], list(dataset.class_names)

@@ -44,7 +44,10 @@ class TrainingKeys(Keys):
         label="Trainer",
     )
     optimizer: Literal["sgd", "adam", "adamw"] = key(
-        "sgd", "Clients train with `sgd`, `adam` or `adamw`, whose state is reset in every round."
+        "sgd",
+        "Clients train with `sgd`, `adam` or `adamw`, whose state is reset in every round. With "
+        "`auto` it is `sgd`, unless the task has [its own defaults](language.md#defaults).",
+        derived=True,
     )
     momentum: float = key(0.0, "This is the momentum of `sgd` on the clients.", ge=0, lt=1)
     weight_decay: float = key(
@@ -56,8 +59,8 @@ class TrainingKeys(Keys):
     )
     clip_gradient: float = key(
         0.0,
-        "Each batch's gradient is clipped to this L2 norm. 0 means 1 for regression, and no "
-        "clipping otherwise.",
+        "Each batch's gradient is clipped to this L2 norm. 0 means 1 for regression, language "
+        "models and tagging, and no clipping otherwise.",
         ge=0,
         le=1e15,
         planned=True,
@@ -151,10 +154,12 @@ class ComputeKeys(Keys):
         local=True,
         guesses="gpu",
     )
-    precision: Literal["float32", "bfloat16"] = key(
+    precision: Literal["float32", "bfloat16", "frozen-bfloat16"] = key(
         "float32",
-        "Local training uses `float32`, or [mixed precision](../how-to/run.md#gpus) with "
-        "`bfloat16`.",
+        "Local training uses `float32`, [mixed precision](../how-to/run.md#gpus) with `bfloat16`, "
+        "or [`frozen-bfloat16`](models.md#a-frozen-base). With `auto` it is `float32`, unless the "
+        "task has [its own defaults](language.md#defaults).",
+        derived=True,
         resume="free",
     )
     threads: int = key(

@@ -16,6 +16,7 @@ _EARLIER_AUTO_KEYS = (
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
     *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
+    *("trainable", "optimizer", "precision"),
 )
 # Every summary, checkpoint, design point and full Flower app of those releases has these.
 _ALWAYS_STORED = {

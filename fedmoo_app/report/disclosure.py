@@ -141,7 +141,10 @@ def _described(run: Run) -> Iterator[str]:
     if run.has_classes and run.config.get("privacy"):
         yield "class names"
     yield "class counts" if run.has_classes and not run.config.get("privacy") else "sample counts"
-    if scaled := _scaled(kind, run.has_classes):
+    if any(card.tag_names for card in cards):
+        yield "the names of their tags"
+    has_marks = any(card.has_marks for card in cards)
+    if scaled := _scaled(kind, run.has_classes or has_marks):
         yield f"the average and spread of each {scaled}"
     if any(card.complexity for card in cards):
         yield "a few scores of how hard their data are to learn"
@@ -223,7 +226,8 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
     else:
         yield "sample count", f"{card.label_counts[0]:,}"
     yield "samples in classes too rare to name", f"{card.unnamed:,}" * bool(card.unnamed)
-    if scaled := _scaled(card.input_kind, card.target_kind == "class"):
+    yield "tags", joined(list(card.tag_names), _MOST_LISTED)
+    if scaled := _scaled(card.input_kind, not card.target_mean):
         yield "average and spread", f"of each {scaled}"
     yield "complexity scores", joined(list(card.complexity or ()))
     for terms, what in COLUMN_TERMS.items():

@@ -14,6 +14,7 @@ _LABELS = {
     "f1": "F1",
     "micro_f1": "micro F1",
     "auc": "AUC",
+    "exact_match": "exact match",
     "average_precision": "average precision",
     "balanced_accuracy": "balanced accuracy",
 }

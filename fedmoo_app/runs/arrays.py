@@ -1,5 +1,6 @@
 """`x=`, `y=` and `clients=`: data that the caller holds in memory."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from fedmoo_app.data.clients.partitions import SiteRule, site_rule
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.inputs import as_array
 from fedmoo_app.settings import Settings
+from fedmoo_app.tasks.keys import FINE_TUNED
 
 NAME = "arrays"
 
@@ -38,6 +40,8 @@ class Arrays:
             return None
         if x is None or y is None or "dataset" in config:
             raise FedmooError("Give either both x and y, or dataset.")
+        if config.get("task") in FINE_TUNED:
+            x, y = _as_texts(x), _as_texts(y)
         if isinstance(clients, int):
             raise FedmooError("clients names each sample's client; their number is num_partitions.")
         return cls(
@@ -80,6 +84,15 @@ class Arrays:
         arrays: dict[str, Any] = {k: v for k, v in named.items() if v is not None}
         np.savez(folder / f"{NAME}.npz", **arrays)
         return folder / f"{NAME}.npz"
+
+
+def _as_texts(values: ArrayLike) -> ArrayLike:
+    """Lists of words, tags or messages differ in length, so they become JSON, as in a table."""
+    if not isinstance(values, list | tuple):
+        return values
+    return [
+        json.dumps(each, default=str) if isinstance(each, list | tuple) else each for each in values
+    ]
 
 
 def _plain(role: str, values: ArrayLike) -> np.ndarray:

@@ -6,11 +6,12 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.data.loading import load_dataset
+from fedmoo_app.data.marked_text import transformers_name
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.tables.features import column_of
-from fedmoo_app.records.schema import NoisedSchema, Schema
+from fedmoo_app.records.schema import MARKED_KINDS, NoisedSchema, Schema
 from fedmoo_app.runs.clashes import needs_of, refuse_banned, terms_of
 from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.runs.saved.warm_start import inherited_schema
@@ -25,6 +26,8 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
     refuse_banned(settings := as_it_began(settings))
     conventions, noised = settings.conventions, noised or settings.origin.noised
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
+    if task_class(settings.task).target_kind in MARKED_KINDS:
+        transformers_name(settings.model)
     inherited = inherited_schema(settings)
     kind: str = settings.input_kind
     if kind == "auto" and inherited and inherited.input_kind not in ("text", "tensors"):

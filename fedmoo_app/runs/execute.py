@@ -172,7 +172,7 @@ class _Recorder(Observer):
             return
         rounds, numbers = job.settings.num_server_rounds, range(1, _CURVE_POINTS)
         due = {math.ceil(rounds * number**2 / _CURVE_POINTS**2) for number in numbers}
-        if result.server_round in due and model.has_data and not model.layout.local:
+        if result.server_round in due and model.is_quick_to_test and not model.layout.local:
             scored = replace(result, test=model.test_scores(self._server.model_to_save))
             # The line has only the scores that a private run may store.
             published = self._server.line(scored).test

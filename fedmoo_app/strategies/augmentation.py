@@ -110,7 +110,7 @@ class Augmentation:
             raise SettingError("augment", self._spec, problem, "")
         axes, kind = len(schema.input_shape) - 1, schema.input_kind
         for change in self._changes:
-            is_spatial = axes >= (2 if change is flip else 1) and kind != "tokens"
+            is_spatial = axes >= (2 if change is flip else 1) and kind not in ("tokens", "text")
             if not (isinstance(change, UserChange) or is_spatial):
                 problem = (
                     f"flips are for images and volumes, crops also for signals; not for {kind}"

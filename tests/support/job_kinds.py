@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from tiny_models import image_model, pictures, reviews, text_model
+from tiny_models import (
+    image_model,
+    language_model,
+    pictures,
+    questions,
+    reviews,
+    tagged,
+    text_model,
+    write_records,
+)
 
 from fedmoo_app.server.server import Server
 
@@ -12,6 +21,13 @@ FIXED = {
 }
 JOBS = ["regression", "multilabel", "own task", "signal", "tokens", "text", "lazy", "half"]
 JOBS += ["timm head", "hf head", "hf lora"]
+
+
+def token_job(task, folder):
+    is_tagged = task == "token-classification"
+    data = write_records(folder / "data.jsonl", (tagged if is_tagged else questions)(90))
+    model = (text_model if is_tagged else language_model)(folder / "m")
+    return FIXED | {"dataset": data, "task": task, "model": model, "local-steps": 2}
 
 
 def job(name, folder):

@@ -98,7 +98,8 @@ def load_own(
                 raise SettingError("data-path", name, problem, "/data/ward.csv") from None
     options = options_at(config, settings.options)
     _check_groups_may_leave(options.group_columns, config)
-    is_dropped = normalise_name(options.text_column) in listed_names(config.drop_columns)
+    texts = {normalise_name(options.text_column), *listed_names(options.text_column)}
+    is_dropped = texts & {*listed_names(config.drop_columns)}
     if is_dropped and not config.text_column:
         problem = "is among this site's drop-columns, so the run may not train on it"
         raise SettingError("text-column", options.text_column, problem, "review")
@@ -128,9 +129,8 @@ def load_own(
             problem = "has no samples" if _cause(error, NoSamplesError) else _UNREADABLE
         raise SettingError("data-path", config.data_path, problem, "/data/ward.csv") from None
     # Under privacy, only the classes that pass the noise are judged, as no row may cause a refusal.
-    check_classes_may_leave(
-        config, settings, dataset, () if settings.privacy else dataset.class_names
-    )
+    named = dataset.class_names or dataset.schema.tag_names
+    check_classes_may_leave(config, settings, dataset, () if settings.privacy else named)
     if dataset.guess and not has_joined:
         tell_once(f"Note on {dataset.name}: its inputs are {dataset.guess}.")
     return _with_discreet_errors(dataset) if discreet else dataset

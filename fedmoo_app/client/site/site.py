@@ -32,6 +32,7 @@ from fedmoo_app.data.sites.disclosure import disclosed, layout_of, without_rare_
 from fedmoo_app.data.sites.label_codings import is_another_coding
 from fedmoo_app.data.tables.respelling import respelt
 from fedmoo_app.data.tables.subjects import refuse_subjects_as_clients, rows_per_subject
+from fedmoo_app.data.tags import common_tags
 from fedmoo_app.privacy.accounting import noise_for_one_step
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.privacy.statistics import Statistics
@@ -262,6 +263,9 @@ class Site:
 
     def _named(self, dataset: Dataset, fixed: Schema) -> Schema:
         """Its schema without the rare classes, whose rows it does not use if `fixed` lacks them."""
+        if tags := dataset.schema.tag_names:
+            common = common_tags(dataset.y_train, tags, self.least_rows)
+            return dataset.schema.changed(tag_names=common)
         if not (dataset.class_names and fixed.class_names):
             return dataset.schema
         names = tuple(itertools.compress(dataset.class_names, self._is_common()))
@@ -289,7 +293,8 @@ class Site:
 def _with_labels_of(own: Schema, fixed: Schema) -> Schema:
     if own.target_kind != fixed.target_kind:
         return own
-    return own.changed(class_names=fixed.class_names, target_levels=fixed.target_levels)
+    names = {"class_names": fixed.class_names, "tag_names": fixed.tag_names}
+    return own.changed(**names, target_levels=fixed.target_levels)
 
 
 def _uses_label_counts(objective: str) -> bool:

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from fedmoo_app.base.text import counted, listed
+from fedmoo_app.data.conforming import text_form
 from fedmoo_app.report.settings import has_criteria, model_name
 from fedmoo_app.runs.diagnostics.selection import selection_warnings
 from fedmoo_app.runs.guarantee import noise_notes
@@ -29,6 +30,11 @@ def opening_lines(setup: Setup) -> Iterator[str]:
     if not schema.class_names:
         unnamed = f"targets of shape {schema.target_shape}" if schema.target_shape else "one target"
         targets = f"{settings.task} of {listed(schema.target_names, 10) or unnamed}"
+    if schema.tag_names:
+        targets = f"{len(schema.tag_names)} tags ({listed(schema.tag_names, 10)})"
+    elif schema.has_marks:
+        answers = f' in "{schema.target_names[0]}"' if schema.target_names else ""
+        targets = f"{text_form(schema)}{answers}"
     source, holders = f"{federation.name}, ", counted(len(roster), "simulated client")
     holders += f" (partition={settings.partition})"
     if not federation.data:

@@ -151,6 +151,8 @@ def _head_inputs(setup: Setup, hidden: Hidden) -> tuple[torch.Tensor, np.ndarray
 
 def _target_skew(setup: Setup) -> float:
     federation, eligible = setup.federation, np.flatnonzero(setup.admission.eligible)
+    if federation.schema.has_marks:
+        return 0.0
     if federation.data and federation.data.dataset.y_train.size:
         y, clients = federation.data.dataset.y_train, federation.data.clients
         own = (
