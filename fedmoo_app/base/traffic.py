@@ -15,6 +15,8 @@ import numpy as np
 Amount = Any
 # Of learning rates, in a pilot.
 MOST_TRIALS = 6
+# What Flower, HTTP and TLS add to a message and its reply.
+ENVELOPE = 1800
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,6 +84,11 @@ class MessageTransport:
             replies |= failed(dispatch.clients, result) if isinstance(result, str) else result
         return [replies[client] for client in sorted(replies)]
 
+    def _pay_to_resend(self, dispatch: Dispatch) -> bool:
+        """Charge the run for sending it once more. False, and no charge, if the budget forbids."""
+        meter, site = self._channel.meter, self._roster.names[dispatch.clients[0]]
+        return meter.repeat(site, wire.content_bytes(dispatch.message.content), meter.reply_bytes)
+
     def _timeout(self, request: Request) -> float:
         return self._round_timeout * request.span
 

@@ -80,6 +80,12 @@ def payload_bytes(content: RecordDict) -> int:
     return len(_flat(content))
 
 
+def content_bytes(content: RecordDict) -> int:
+    """The arrays and the JSON."""
+    text = content.config_records.get("fedmoo", ConfigRecord()).get("json")
+    return payload_bytes(content) + (len(text) if isinstance(text, bytes) else 0)
+
+
 def _flat(content: RecordDict) -> memoryview:
     if array := content.array_records.get("arrays", ArrayRecord()).get("flat"):
         return memoryview(array.data)[max(0, len(array.data) - math.prod(array.shape)) :]
