@@ -46,6 +46,7 @@ class SiteDirectory:
         """Never waits for a node."""
         before, online = self._online, self._channel.online()
         self._online = online
+        self._channel.names |= {node: name for name, node in self.nodes.items()}
         steady = {node for node, since in online.items() if before.get(node) == since}
         self.briefed &= steady
         for name, node in list(self.nodes.items()):

@@ -143,7 +143,9 @@ class SiteTransport(MessageTransport):
     def _refresh(self) -> None:
         """A late reply is dropped, and only shows that its site is free again."""
         self.directory.refresh()
-        arrived = self._channel.collect(each.message for each, _ in self._overdue.values())
+        arrived = self._channel.collect(
+            [each.message for each, _ in self._overdue.values()], is_needed=False
+        )
         for client, (dispatch, limit) in list(self._overdue.items()):
             name, message = self._roster.names[client], arrived.get(dispatch.id)
             if message and message.has_content():

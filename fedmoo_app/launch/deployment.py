@@ -55,6 +55,7 @@ server {{
     ssl_certificate {config}/server.crt;
     ssl_certificate_key {config}/server.key;
     ssl_protocols TLSv1.2 TLSv1.3;
+    server_tokens off;
     client_max_body_size 100m;
     location /v1/fleet/ {{ proxy_pass https://127.0.0.1:{superlink}; }}
     location / {{ return 404; }}
@@ -151,7 +152,8 @@ class Deployment:
 
     def _server(self, keys: KeyFolder) -> _Files:
         command = (
-            f"flower-superlink --host 127.0.0.1 --port {_SUPERLINK_PORT}",
+            "python -P -m fedmoo_app.launch.eager_superlink",
+            f"--host 127.0.0.1 --port {_SUPERLINK_PORT}",
             f"--ssl-ca-certfile {CONFIG_FOLDER}/ca.crt --ssl-certfile {CONFIG_FOLDER}/server.crt",
             f"--ssl-keyfile {CONFIG_FOLDER}/server.key --enable-supernode-auth",
             f"--database {STATE_FOLDER}/superlink.db --disable-runtime-dependency-installation",

@@ -1,4 +1,4 @@
-"""Runs `flower-supernode` with quicker polling, and pins it if its PATH marks the site as pinned.
+"""Runs `flower-supernode` with fedmoo's connection, and pins it if its PATH marks it as pinned.
 
 Users' systemd units start this module by its name.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.internals import run_supernode
-from fedmoo_app.launch.pinned import marks_as_pinned, pin_supernode
+from fedmoo_app.launch.pinned import has_own_superexec, marks_as_pinned, pin_supernode
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         except FedmooError as error:
             sys.exit(f"Error: {error}.")
         print("This SuperNode is pinned: it runs only the installed fedmoo.", flush=True)
-    run_supernode()
+    run_supernode(has_own_superexec())
 
 
 if __name__ == "__main__":

@@ -101,7 +101,8 @@ class KeyFolder:
             self.site_key(site), self.public_key(site)
         ):
             return {}
-        key = _new_key()
+        # Every request carries the public key and a signature, which are shorter than with P-384.
+        key = ec.generate_private_key(ec.SECP256R1())
         public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
         return {
             self.site_key(site): _private_bytes(key, PrivateFormat.OpenSSH),

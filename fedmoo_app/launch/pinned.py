@@ -3,7 +3,7 @@
 A SuperNode starts a SuperExec, which starts a program of the server's choice for each message. On a
 pinned site each of the two can start only the next role of this module, whichever program it names
 and whatever is on PATH. The last role runs the installed ClientApp, and never unpacks the server's.
-Flower has no options for this, so it takes the patches in `flower/internals.py`.
+Flower has no options for this, so it takes the patches in `flower/internals/pinning.py`.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.plugins import TRUSTED_MODULES
-from fedmoo_app.flower import internals
+from fedmoo_app.flower.internals import pinning
 
 MODULE = "fedmoo_app.launch.pinned"
 RESTART = (
@@ -34,13 +34,18 @@ def marks_as_pinned(folder: Path) -> bool:
     return folder == _PINNED_FOLDER or target.name == "fedmoo-pinned-clientapp"
 
 
-def pin_supernode() -> None:
-    """Call this before Flower's SuperNode starts in this process."""
+def has_own_superexec() -> bool:
+    """Return whether this process's options make a SuperNode start its own SuperExec."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--isolation", default="subprocess")
-    if parser.parse_known_args()[0].isolation != "subprocess":
+    return bool(parser.parse_known_args()[0].isolation == "subprocess")
+
+
+def pin_supernode() -> None:
+    """Call this before Flower's SuperNode starts in this process."""
+    if not has_own_superexec():
         raise FedmooError("a pinned SuperNode must start its own SuperExec; leave out --isolation")
-    internals.pin_supernode(_command("superexec"))
+    pinning.pin_supernode(_command("superexec"))
 
 
 def main() -> None:
@@ -53,11 +58,11 @@ def main() -> None:
     def refuse(**_: object) -> NoReturn:
         raise FedmooError(f"This site's SuperNode should be pinned, but is not. {RESTART}")
 
-    internals.run_pinned_clientapp(refuse)
+    pinning.run_pinned_clientapp(refuse)
 
 
 def _superexec() -> None:
-    internals.run_pinned_superexec(_command("clientapp"))
+    pinning.run_pinned_superexec(_command("clientapp"))
 
 
 def _clientapp() -> None:
@@ -66,7 +71,7 @@ def _clientapp() -> None:
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     from fedmoo_app.client_app import app
 
-    internals.run_pinned_clientapp(app)
+    pinning.run_pinned_clientapp(app)
 
 
 def _command(role: str) -> list[str]:

@@ -21,10 +21,14 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.flower.handover import VARIABLE, Handover
 from fedmoo_app.launch.isolation import offline_environment, require_reachable_cluster
 from fedmoo_app.launch.keys import KeyFolder
+from fedmoo_app.launch.staging import IMPORT_THIS_PACKAGE
 
 START_SECONDS = 180.0
 # Ray adds some 70 characters for its sockets, whose paths may have 103.
 _LONGEST_RAY_FOLDER = 32
+_PROGRAM = IMPORT_THIS_PACKAGE + (
+    "from fedmoo_app.launch.eager_superlink import run_superlink\n\nrun_superlink()"
+)
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,11 @@ def starting_superlink(
     port, environment = free_port(), _environment(scratch) | dict(variables or {})
     address, trust = f"127.0.0.1:{port}", None
     connection: dict[str, object] = {"address": address, "insecure": True}
-    flags = ["--insecure", "--simulation"]
+    command = ["flower-superlink", "--insecure", "--simulation"]
     if keys:
         connection = {"address": address, "root-certificates": str(keys.authority)}
-        flags = [
+        command = [
+            *(sys.executable, "-P", "-c", _PROGRAM),
             *("--enable-supernode-auth", "--ssl-ca-certfile", str(keys.authority)),
             *("--ssl-certfile", str(keys.certificate), "--ssl-keyfile", str(keys.server_key)),
         ]
@@ -82,8 +87,7 @@ def starting_superlink(
     home.mkdir()
     config = {"superlink": {"default": "private", "private": connection}}
     (home / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-    command = [
-        *("flower-superlink", *flags),
+    command += [
         *("--host", "127.0.0.1", "--port", str(port)),
         "--disable-runtime-dependency-installation",
     ]

@@ -5,7 +5,12 @@ import time
 from pathlib import Path
 
 import pytest
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE, ErrorCode
+from flwr.common.constant import (
+    HEARTBEAT_PATIENCE,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_TOLERANCE,
+    ErrorCode,
+)
 from flwr.simulation.ray_transport import ray_actor
 from flwr.supernode import start_client_internal
 
@@ -28,13 +33,15 @@ def test_no_other_module_imports_more_than_flowers_public_api():
             names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
             names += [node.module] if isinstance(node, ast.ImportFrom) else []
             if any(name.startswith("flwr.") and name not in PUBLIC for name in names):
-                importers.add(file.relative_to(package).as_posix())
-    assert importers == {"flower/internals.py"}
+                importers.add(file.parent.relative_to(package).as_posix())
+    assert importers == {"flower/internals"}
 
 
 def test_the_copied_constants_are_those_of_the_installed_flower():
     assert internals.check_version("")
     assert internals.CLIENT_APP_ERROR == ErrorCode.CLIENT_APP_RAISED_EXCEPTION
+    assert internals.MESSAGE_UNAVAILABLE == ErrorCode.MESSAGE_UNAVAILABLE
+    assert internals.HEARTBEAT_PATIENCE == HEARTBEAT_PATIENCE
     assert internals.NODE_UNAVAILABLE == ErrorCode.NODE_UNAVAILABLE
     assert internals.MOST_SECONDS_AHEAD == SYSTEM_TIME_TOLERANCE
     assert internals.MOST_SECONDS_BEHIND == SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE
@@ -43,13 +50,14 @@ def test_the_copied_constants_are_those_of_the_installed_flower():
 def test_a_supernode_always_starts_but_is_patched_only_if_supported(
     is_supported, monkeypatch, capsys
 ):
+    for name in ("time", "http_request_response", "_push_messages"):
+        monkeypatch.setattr(start_client_internal, name, getattr(start_client_internal, name))
     clocks = []
-    monkeypatch.setattr(start_client_internal, "time", time)
     monkeypatch.setattr(
         "flwr.supernode.cli.flower_supernode", lambda: clocks.append(start_client_internal.time)
     )
-    internals.run_supernode()
-    assert [isinstance(each, internals.EagerPolling) for each in clocks] == [is_supported]
+    internals.run_supernode(has_superexec=True)
+    assert [each is not time for each in clocks] == [is_supported]
     warning = "supports Flower 1.42, but 1.43.0 is installed, so this SuperNode polls"
     assert (warning in capsys.readouterr().out) != is_supported
 
@@ -60,13 +68,3 @@ def test_rays_workers_are_limited_only_if_supported(is_supported, monkeypatch, c
     sizes = [ray_actor.pool_size_from_resources(needs) for needs in (1, 32)]
     assert sizes == [3 if is_supported else 64, 2]
     assert ("Warning" in capsys.readouterr().out) != is_supported
-
-
-def test_a_node_polls_often_only_after_it_has_worked(clock, monkeypatch):
-    monkeypatch.setattr(internals, "time", clock)
-    polling, lengths = internals.EagerPolling(), []
-    for asked in (3, 0.5, *[3] * 40):
-        before = clock.now
-        polling.sleep(asked)
-        lengths.append(round(clock.now - before, 2))
-    assert lengths == [3, 0.05, *[0.3] * 34, *[3] * 6]

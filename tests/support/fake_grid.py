@@ -12,6 +12,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedmoo_app.client_app import app
 from fedmoo_app.flower import channel, handshake, wire
+from fedmoo_app.flower.internals import LONG_POLL_HEARTBEAT
 from fedmoo_app.flower.messages import RequestMessage
 from fedmoo_app.flower.shared_memory import SharedExchange
 from fedmoo_app.flower.strategy import FedMooStrategy
@@ -29,7 +30,7 @@ class FakeGrid:
             primary_task_type="flwr-simulation" if on_ray else "other", override_config={}
         )
         self.contexts, self.orders, self.received, self.mute = {}, [], [], set()
-        self.restarts = collections.Counter()
+        self.restarts, self.heartbeat_interval = collections.Counter(), LONG_POLL_HEARTBEAT
         self.interfere = lambda node, order, serve: serve()
         self._replies, self._ids = {}, itertools.count(100)
         for config in node_configs:
@@ -45,7 +46,12 @@ class FakeGrid:
 
     def get_nodes(self):
         return [
-            SimpleNamespace(node_id=node, last_activated_at=str(self.restarts[node]))
+            SimpleNamespace(
+                node_id=node,
+                last_activated_at=str(self.restarts[node]),
+                heartbeat_interval=self.heartbeat_interval,
+                online_until=time.time() + 2 * self.heartbeat_interval,
+            )
             for node in self.contexts
         ]
 

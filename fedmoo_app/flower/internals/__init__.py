@@ -5,22 +5,20 @@ It was checked against the source of Flower `VERSION`. With any other version:
 | part | what happens |
 |---|---|
 | pinning a site | it is refused, since that version may have other ways to run the server's code |
-| quicker polling, and the limit on Ray's workers | the patch is left out, with a warning |
+| fedmoo's SuperNode and SuperLink | Flower's own run in their place, with a warning |
+| the limit on Ray's workers | the patch is left out, with a warning |
 | fields, codes, names and log lines | they are used as they are, and the ServerApp warns |
 
-To support a new version, check everything here against its source and then change `VERSION`. Light
-sites import this module, so Flower's own modules are imported only where they are needed.
+To support a new version, check this package against its source and then change `VERSION`. Every
+ClientApp imports this module, so it imports Flower's own modules only where they are needed.
 """
 
-import math
+import os
 import re
-import subprocess
 import sys
-import time
-from collections.abc import Callable, Sequence
 from importlib import metadata
-from types import FrameType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import print_now
@@ -30,8 +28,9 @@ if TYPE_CHECKING:
 
 VERSION = "1.42"
 
-# Error codes: one that the ClientApp reports, and the SuperLink's reply for a node that has died.
-CLIENT_APP_ERROR, NODE_UNAVAILABLE = 2, 5
+# Error codes: one that the ClientApp reports, and the SuperLink's replies for a message that it no
+# longer has and for a node that has died.
+CLIENT_APP_ERROR, MESSAGE_UNAVAILABLE, NODE_UNAVAILABLE = 2, 3, 5
 # The SuperLink refuses a request that was signed further in its future or in its past.
 MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
 # A SuperNode logs this once it is connected.
@@ -42,7 +41,14 @@ BANNER = re.compile(
     r"|\W*Successfully (started run|installed)|.*Manually terminating ClientAppActor"
 )
 
-_EAGER_SECONDS, _EAGER_PAUSE, _LOCAL_PAUSE = 10.0, 0.3, 0.05
+# A node is online until this many of its heartbeat intervals have passed without a heartbeat.
+HEARTBEAT_PATIENCE = 2
+# The interval of fedmoo's SuperNode with fedmoo's SuperLink, and with Flower's own, whose nodes
+# have 30 s. The SuperLink lists it with each node, so a ServerApp can tell how a node is connected.
+LONG_POLL_HEARTBEAT, SHORT_POLL_HEARTBEAT = 36.0, 37.0
+# fedmoo's SuperLink and SuperNode set this variable, and their apps inherit it.
+LONG_POLL_VARIABLE = "FEDMOO_LONG_POLL"
+UPLOAD_CHUNK_BYTES = 2**19
 
 _PRIVACY_MODULES = (
     "flwr.serverapp.strategy.dp_",
@@ -85,6 +91,26 @@ def is_simulation(grid: "Grid") -> bool:
     return grid.run.primary_task_type == "flwr-simulation"
 
 
+class NodeLink(NamedTuple):
+    """How a SuperNode is connected, as the SuperLink lists it."""
+
+    # When it last connected, which tells of a restart.
+    connected: str
+    # In seconds since the epoch.
+    last_heartbeat: float
+    heartbeat_interval: float
+
+    @classmethod
+    def of(cls, node: Any) -> "NodeLink":
+        """A grid of the user's own may list less than Flower's."""
+        interval, until = (getattr(node, key, 0) for key in ("heartbeat_interval", "online_until"))
+        return cls(node.last_activated_at, until - HEARTBEAT_PATIENCE * interval, interval)
+
+    @property
+    def has_long_poll(self) -> bool:
+        return self.heartbeat_interval == LONG_POLL_HEARTBEAT
+
+
 def run_overrides(grid: "Grid") -> dict[str, object]:
     """Return what `--run-config` set."""
     return dict(getattr(grid.run, "override_config", ()))
@@ -116,87 +142,45 @@ def limit_ray_workers(most: int) -> None:
         from flwr.simulation.ray_transport import ray_actor
 
         fitting = ray_actor.pool_size_from_resources
-        _replace(ray_actor, pool_size_from_resources=lambda needs: min(most, fitting(needs)))
+        patch(ray_actor, pool_size_from_resources=lambda needs: min(most, fitting(needs)))
 
 
-class EagerPolling:
-    """Replaces the `time` module in a SuperNode's main loop.
+def run_superlink() -> None:
+    """Run `flower-superlink` in this process, with the long poll."""
+    from flwr.superlink.cli import flower_superlink
 
-    Flower sleeps for 3 s whenever it finds no message, as it does after every reply, and has no
-    setting for that. This polls more often for a while after each message. An idle node keeps
-    Flower's pace, since each poll costs traffic.
-    """
+    if check_version("sites poll this SuperLink, which costs them time and traffic"):
+        from fedmoo_app.flower.internals.superlink import add_long_poll
 
-    def __init__(self) -> None:
-        self._worked_at = -math.inf
-
-    def sleep(self, seconds: float) -> None:
-        # With a pause under 1 s, the loop is waiting for the node's own ClientApp.
-        if seconds < 1:
-            self._worked_at, seconds = time.monotonic(), _LOCAL_PAUSE
-        elif time.monotonic() < self._worked_at + _EAGER_SECONDS:
-            seconds = _EAGER_PAUSE
-        time.sleep(seconds)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(time, name)
+        add_long_poll()
+        os.environ[LONG_POLL_VARIABLE] = "1"
+    flower_superlink()
 
 
-def run_supernode() -> None:
-    """Run `flower-supernode` in this process, with eager polling."""
+def run_supernode(has_superexec: bool) -> None:
+    """Run `flower-supernode` in this process, with fedmoo's connection."""
     from flwr.supernode.cli import flower_supernode
 
-    if check_version("this SuperNode polls at Flower's own pace and rounds take longer"):
-        from flwr.supernode import start_client_internal
+    if check_version("this SuperNode polls at Flower's own pace and recovers from fewer faults"):
+        from fedmoo_app.flower.internals.supernode import SuperNode
 
-        _replace(start_client_internal, time=EagerPolling())
+        SuperNode(has_superexec).install()
+        os.environ[LONG_POLL_VARIABLE] = "1"
     flower_supernode()
 
 
-def pin_supernode(superexec: Sequence[str]) -> None:
-    """Make a SuperNode in this process start the command `superexec`, and no other program."""
-    require_version_for_pinning()
-    from flwr.supernode import start_client_internal
+def upload_in_small_chunks() -> None:
+    """The SuperLink abandons an upload after 180 s without a finished chunk.
 
-    _start_only(superexec, start_client_internal)
+    Flower sends two chunks of 5 MiB at a time, which needs an uplink of 470 kbit/s.
+    """
+    if not _other_version() and "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE" not in os.environ:
+        from flwr.app.message import array
 
-
-def run_pinned_superexec(clientapp: Sequence[str]) -> None:
-    """Run `flower-superexec`, which starts the command `clientapp` for every type of task."""
-    require_version_for_pinning()
-    from flwr.supercore.cli import flower_superexec
-    from flwr.supercore.superexec.executor import subprocess_executor
-
-    _start_only(clientapp, subprocess_executor)
-    flower_superexec()
+        patch(array, FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE=UPLOAD_CHUNK_BYTES)
 
 
-def run_pinned_clientapp(app: Callable[..., object]) -> None:
-    """Run `flwr-clientapp` with `app`. The server's bundle is neither unpacked nor installed."""
-    require_version_for_pinning()
-    from flwr.supernode.cli import flwr_clientapp
-    from flwr.supernode.runtime import run_clientapp
-
-    def refuse_dependencies(*_: object, **__: object) -> NoReturn:
-        raise FedmooError("A pinned site installs nothing that an app asks for.")
-
-    _replace(
-        run_clientapp,
-        install_from_fab=lambda *_, **__: None,
-        install_app_dependencies=refuse_dependencies,
-        get_load_client_app_fn=lambda **_: lambda *_: app,
-    )
-    flwr_clientapp()
-
-
-def _start_only(program: Sequence[str], starter: ModuleType) -> None:
-    def start(command: Sequence[str], **options: Any) -> object:
-        return subprocess.Popen([*program, *command[1:]], **options)
-
-    _replace(starter, subprocess=SimpleNamespace(Popen=start, DEVNULL=subprocess.DEVNULL))
-
-
-def _replace(module: ModuleType, **replacements: object) -> None:
+def patch(module: ModuleType, **replacements: object) -> None:
     """Raises AttributeError for a name that Flower lacks, so that no patch is silently lost."""
     for name, replacement in replacements.items():
         getattr(module, name)
