@@ -73,7 +73,7 @@ class Channel:
         self.meter = Meter()
         # By node: its site's name once that is known, and its link as last listed.
         self.names: dict[int, str] = {}
-        self.links: dict[int, NodeLink] = {}
+        self.connections: dict[int, NodeLink] = {}
         self.repeats = Counter[int]()
         self._deliveries = WeakKeyDictionary[Message, _Delivery]()
         self._usual_seconds: dict[tuple[int, str], float] = {}
@@ -83,7 +83,7 @@ class Channel:
         if self.on_ray:
             return dict.fromkeys(sorted(self._grid.get_node_ids()), "")
         links = {node.node_id: NodeLink.of(node) for node in _retried(self._grid.get_nodes)}
-        self.links |= links
+        self.connections |= links
         return {node: links[node].connected for node in sorted(links)}
 
     def send(self, messages: Collection[Message]) -> None:
@@ -91,7 +91,7 @@ class Channel:
         if messages:
             _retried(lambda: self._grid.push_messages(list(messages)))
         for each in () if self.on_ray else messages:
-            link = self.links.get(each.metadata.dst_node_id)
+            link = self.connections.get(each.metadata.dst_node_id)
             connected = link.connected if link else ""
             self._deliveries[each] = _Delivery(
                 each.metadata.message_id, connected, time.monotonic()
@@ -153,7 +153,7 @@ class Channel:
             return
         usual = self._usual_seconds.get(_kind(message), _LEAST_PATIENCE)
         patience = min(max(2 * usual, _LEAST_PATIENCE), _MOST_PATIENCE)
-        link = self.links.get(node)
+        link = self.connections.get(node)
         if not link or link.has_long_poll or time.monotonic() < delivery.sent_at + patience:
             return
         life = min(_PROBE_SECONDS * (delivery.probes + 1), _MOST_PATIENCE)
