@@ -53,14 +53,16 @@ class CountingProxy:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def __call__(self, address: str, keys: KeyFolder) -> Iterator[str]:
+    def __call__(
+        self, address: str, keys: KeyFolder, listen: tuple[str, int] = _LOOPBACK
+    ) -> Iterator[str]:
         with (
             _serving(self._reader(address, keys)) as reader_port,
-            _serving(self._relay(reader_port)) as port,
+            _serving(self._relay(listen, reader_port)) as port,
         ):
-            yield f"127.0.0.1:{port}"
+            yield f"{listen[0]}:{port}"
 
-    def _relay(self, port: int) -> socketserver.TCPServer:
+    def _relay(self, listen: tuple[str, int], port: int) -> socketserver.TCPServer:
         def pump(source: socket.socket, sink: socket.socket, is_slow: bool = False) -> None:
             with contextlib.suppress(OSError):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -82,7 +84,7 @@ class CountingProxy:
                     pump(self.request, onward, is_slow)
                     back.join()
 
-        server = socketserver.ThreadingTCPServer(_LOOPBACK, Handler)
+        server = socketserver.ThreadingTCPServer(listen, Handler)
         server.daemon_threads = True
         return server
 
@@ -104,7 +106,7 @@ class CountingProxy:
                     super().handle()
 
             def do_POST(self) -> None:
-                asked = self.rfile.read(length := int(self.headers["Content-Length"]))
+                asked = self.rfile.read(length := int(self.headers["Content-Length"] or 0))
                 if len(asked) < length:
                     raise ConnectionError
                 name = self.path.rpartition("/")[2]
@@ -115,7 +117,7 @@ class CountingProxy:
                     with contextlib.closing(
                         http.client.HTTPSConnection(address, context=trust)
                     ) as link:
-                        link.request("POST", self.path, asked, dict(self.headers))
+                        link.request(self.command, self.path, asked, dict(self.headers))
                         response = link.getresponse()
                         status, headers = response.status, response.getheaders()
                         answer = response.read()
@@ -125,6 +127,8 @@ class CountingProxy:
                 self.wfile.write(head + answer)
                 heads = len(head) + len(_head(self.requestline, self.headers.items()))
                 proxy._count(name, heads, asked, answer, status == 200)
+
+            do_GET = do_POST
 
         server = ThreadingHTTPServer(_LOOPBACK, Handler)
         identity = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,9 +1,11 @@
-"""Eight light SuperNodes behind the proxy on a bad network, and then on a good one.
+"""Eight light SuperNodes behind the proxy on a bad network, against a simulation of them.
 
-    python -m experiments.edge_sites MNIST.npz [PROGRAMS]
+    python -m experiments.edge_sites MNIST.npz [PROGRAMS] [--short]
 
 Everything runs as `fedmoo federation-setup` wrote it, but from a scratch folder and without
 systemd. PROGRAMS is the `bin` of a light installation for the sites. It also needs nginx.
+A second proxy in front of that loses responses and answers with errors. `--short` has the same
+events in fewer rounds, and stores no results.
 """
 
 import contextlib
@@ -14,12 +16,15 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 
 import fedmoo_app
+from experiments import faulty_proxy
 from experiments.namespaces import SERVER_ADDRESS, Network
+from fedmoo_app.base.log import silent
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, STATE_FOLDER, Deployment
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.launch.staging import write_thin_app
@@ -29,9 +34,10 @@ from fedmoo_app.settings import parse_settings
 
 RESULTS = Path(__file__).with_name("results") / "edge-sites.jsonl"
 SITES = {f"site{number}": number + 2 for number in range(8)}
-ROUNDS, BUDGET_MB, LOSS_PERCENT, DELAY_MS = 30, 3.0, 2, "40+10"
+ROUNDS, SHORT_ROUNDS, LONGEST_ROUND_SECONDS = 30, 12, 60
+BUDGET_MB, LOSS_PERCENT, DELAY_MS, FAULT_RATE = 3.0, 2, "40+10", 0.05
 JOB = {
-    **{"partition": "dirichlet:1", "samples-per-client": 1000, "num-server-rounds": ROUNDS},
+    **{"partition": "dirichlet:1", "samples-per-client": 1000},
     **{"codec": "lattice", "downlink-codec": "lattice", "schedule": "cosine", "device": "cpu"},
     **{"budget-mb": BUDGET_MB, "pace-mb": BUDGET_MB, "round-deadline": 40, "round-timeout": 90},
 }
@@ -43,6 +49,7 @@ EVENTS = {
     13: ("is reconnected", "site1"),
     17: ("is stopped", "site3"),
 }
+SHORT_EVENTS = dict(zip((1, 3, 2, 4, 5), EVENTS.values(), strict=True))
 
 
 class Unit:
@@ -54,8 +61,9 @@ class Unit:
         text = self.moved(next(folder.glob("*.service")).read_text()).replace("\\\n", "")
         pairs = " ".join(re.findall("^Environment=(.+)", text, re.MULTILINE)).split()
         self.environment = dict(pair.split("=", 1) for pair in pairs) | {"PYTHONUNBUFFERED": "1"}
+        self.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
         self._command = shlex.split(re.search("^ExecStart=(.+)", text, re.MULTILINE)[1])
-        self._stack, self.process = contextlib.ExitStack(), None
+        self._stack, self.process, self.starts = contextlib.ExitStack(), None, 0
 
     def moved(self, text):
         text = text.replace(CONFIG_FOLDER, f"{self.folder}/config")
@@ -77,7 +85,7 @@ class Unit:
         self.stop()
         log = self._stack.enter_context((self.folder / "log").open("a"))
         self.process = self._stack.enter_context(self.running(self._command, log))
-        self._started = time.monotonic()
+        self._started, self.starts = time.monotonic(), self.starts + 1
 
     def keep_up(self):
         if (
@@ -99,10 +107,14 @@ def start_server(stack, server):
         f"{kind}_temp_path {folder}/state/{kind};" for kind in ("client_body", "proxy")
     )
     proxy = server.moved((folder / "fedmoo.conf").read_text())
+    proxy = proxy.replace("listen 443", f"listen {faulty_proxy.BEHIND}")
     head = f"daemon off; user root; pid {folder}/state/pid; events {{}}"
     (folder / "nginx.conf").write_text(f"{head} http {{ access_log off; {temporary}\n{proxy} }}")
     command = ["/usr/sbin/nginx", "-e", f"{folder}/nginx.log", "-c", f"{folder}/nginx.conf"]
     stack.enter_context(server.running(command, subprocess.DEVNULL))
+    command = [sys.executable, "-m", faulty_proxy.__name__, str(folder), str(FAULT_RATE)]
+    root = str(Path(__file__).resolve().parents[1])
+    stack.enter_context(server.running(command, subprocess.DEVNULL, PYTHONPATH=root))
     connections = folder / "config/flwr/config.toml"
     connections.write_text(server.moved(connections.read_text()))
     server.environment["FLWR_HOME"] = str(connections.parent)
@@ -125,12 +137,12 @@ def befall(event, unit, network, host):
         network.lose(host, 100 if event == "is cut off" else LOSS_PERCENT)
 
 
-def on_sites(dataset, programs, is_disturbed):
-    events, count = dict(EVENTS) if is_disturbed else {}, len(SITES) - is_disturbed
+def on_sites(job, programs, events):
+    count = len(SITES) - 1
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-        network = Network(stack, scratch, range(2, 10), DELAY_MS if is_disturbed else "0")
+        network = Network(stack, scratch, range(2, 10), DELAY_MS)
         Deployment(SERVER_ADDRESS, 443, "/venv", is_pinned=True).write(scratch, list(SITES))
-        keys = JOB | {"dataset": dataset, "sites": count, "n-ac": count, "n-sc": count}
+        keys = job | {"sites": count, "n-ac": count, "n-sc": count}
         keys["output-dir"] = str(scratch / "run")
         settings, configs = split_into_sites(parse_settings(keys), 8, scratch / "data")
         write_thin_app(settings, scratch / "app")
@@ -146,9 +158,9 @@ def on_sites(dataset, programs, is_disturbed):
             (own / "pinned").mkdir()
             (own / "pinned/flwr-clientapp").symlink_to(Path(programs, "fedmoo-pinned-clientapp"))
             stack.callback(unit.stop)
-            if is_disturbed:
-                network.lose(host, LOSS_PERCENT)
+            network.lose(host, LOSS_PERCENT)
         print(units["site0"].said("fedmoo", "check-site", "--folder", "config"))
+        (server.folder / faulty_proxy.COUNTS).touch()
         for unit in list(units.values())[:count]:
             unit.start()
         log, began = stack.enter_context((scratch / "log").open("w")), time.monotonic()
@@ -161,14 +173,25 @@ def on_sites(dataset, programs, is_disturbed):
                 if event := events.pop(number, None):
                     print(f"-- {event[1]} {event[0]}")
                     befall(event[0], units[event[1]], network, SITES[event[1]])
+                    print(server.said("fedmoo", "status", "../run"))
             for unit in units.values():
                 unit.keep_up()
             time.sleep(0.5)
         errors = re.findall(r"^[\w.]*Error\b.*", (server.folder / "log").read_text(), re.MULTILINE)
         print("The SuperLink's errors:", *set(errors) or ["none"], sep="\n")
-        found = outcome(scratch / "run", dataset) | {"seconds": round(time.monotonic() - began)}
-    assert len(found["trained"]) == ROUNDS and found["total_bytes"] <= BUDGET_MB * 1e6
-    return found
+        print(server.said("fedmoo", "status", "../run"))
+        return outcome(scratch / "run", job["dataset"]) | {
+            "seconds": round(time.monotonic() - began),
+            "faults": json.loads((server.folder / faulty_proxy.COUNTS).read_text()),
+            "starts": {name: unit.starts for name, unit in units.items()},
+        }
+
+
+def simulated(job):
+    with scratch_folder() as scratch:
+        counts = dict.fromkeys(("num-partitions", "n-ac", "n-sc"), len(SITES))
+        fedmoo_app.run(job | counts | {"output-dir": str(scratch / "run")}, log=silent)
+        return outcome(scratch / "run", job["dataset"])
 
 
 def outcome(folder, dataset):
@@ -179,18 +202,24 @@ def outcome(folder, dataset):
         "total_bytes": summary["cost"]["total_bytes"],
         "skipped_rounds": summary["skipped_rounds"],
         "trained": [len(set(line["cohort"]) - line["failures"].keys()) for line in rounds],
+        "failures": Counter(why for line in rounds for why in line["failures"].values()),
+        "round_seconds": [round(line["seconds"], 1) for line in rounds],
     }
 
 
-def main(dataset, programs=""):
+def main(dataset, programs="", is_short=False):
     exit_on_sigterm()
-    dataset, programs = os.path.realpath(dataset), programs or str(Path(sys.executable).parent)
-    run, reference = (on_sites(dataset, programs, is_disturbed) for is_disturbed in (True, False))
-    with RESULTS.open("w") as file:
-        print(line := json.dumps({"disturbed": run, "undisturbed": reference}), file=file)
-    print(line)
+    rounds, events = (SHORT_ROUNDS, SHORT_EVENTS) if is_short else (ROUNDS, EVENTS)
+    job = JOB | {"dataset": os.path.realpath(dataset), "num-server-rounds": rounds}
+    run = on_sites(job, programs or str(Path(sys.executable).parent), dict(events))
+    reference = simulated(job)
+    print(line := json.dumps({"disturbed": run, "simulated": reference}))
+    if not is_short:
+        RESULTS.write_text(f"{line}\n")
+    assert len(run["trained"]) == rounds and run["total_bytes"] <= BUDGET_MB * 1e6
     assert run["trained"][-1] == len(SITES) and run["accuracy"] > reference["accuracy"] - 0.02
+    assert max(run["round_seconds"]) <= LONGEST_ROUND_SECONDS
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*(word for word in sys.argv[1:] if word != "--short"), is_short="--short" in sys.argv)

@@ -22,13 +22,14 @@ from fedmoo_app.cli import (
     report,
     run,
     sites,
+    status,
     surrogate,
     sweep,
 )
 from fedmoo_app.cli.arguments import TAKES_PAIRS
 
 _GROUPS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (run.run, plan.plan, inspect.inspect, keys.keys),
+    "Train": (run.run, status.status, plan.plan, inspect.inspect, keys.keys),
     "Use a model": (predict.predict, evaluate.evaluate, report.report, export.export),
     "Real sites": (
         *(sites.federation, sites.federation_setup, sites.check_site, sites.check_server),

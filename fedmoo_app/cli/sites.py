@@ -63,7 +63,7 @@ def federation_setup(
 
 
 def check_site(pairs: Pairs = None, folder: _Installed = Path("/etc/fedmoo")) -> None:
-    """Test this site's data, key, pinning, connection, certificate and clock."""
+    """Test this site's data, key, pinning, connection, certificate, clock and registration."""
     from fedmoo_app.launch import checks
 
     _report(checks.check_site(folder, parse_pairs(pairs)))

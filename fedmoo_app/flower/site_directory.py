@@ -31,7 +31,7 @@ class SiteDirectory:
         self._is_closed = bool(expected_sites(settings.sites)[1])
         self._newcomers: dict[str, tuple[int, SiteCard]] = {}
         self.cards = {card.name: card for card in attendance.sites}
-        self._online = attendance.nodes
+        self.online = attendance.nodes
         self.nodes = {card.name: node for node, card in attendance.cards.items()}
         self.why_away: dict[str, str] = {}
         # For the summary, by site: on those whose data changed.
@@ -44,8 +44,8 @@ class SiteDirectory:
 
     def refresh(self) -> None:
         """Never waits for a node."""
-        before, online = self._online, self._channel.online()
-        self._online = online
+        before, online = self.online, self._channel.online()
+        self.online = online
         self._channel.names |= {node: name for name, node in self.nodes.items()}
         steady = {node for node, since in online.items() if before.get(node) == since}
         self.briefed &= steady

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 
 import httpx
@@ -28,6 +28,7 @@ from fedmoo_app.protocol.exchange import (
     Work,
     is_quorum,
 )
+from fedmoo_app.records.run_folder import SiteState
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.server.stops import MOST_SKIPS_IN_A_ROW
 
@@ -55,10 +56,23 @@ class SiteTransport(MessageTransport):
         self._waits_in_vain = 0
         # The clients that have been sent a closing request.
         self._closed: set[int] = set()
+        # The clients whose replies the current exchange waits for.
+        self._working: set[int] = set()
+        # By round: when its training requests left, and each site's seconds until its reply.
+        self._trained_from: dict[int, float] = {}
+        self._seconds = defaultdict[int, dict[str, float]](dict)
+        self._replied_at: dict[str, float] = {}
+        self._nodes_by_name = dict(self.directory.nodes)
+        self.site_states: Mapping[str, SiteState] = {}
+        self._note_states()
 
     @property
     def sites(self) -> list[SiteCard]:
         return list(self.directory.cards.values())
+
+    def training_seconds(self, server_round: int) -> dict[str, float]:
+        self._trained_from.pop(server_round, None)
+        return dict(sorted(self._seconds.pop(server_round, {}).items()))
 
     def welcome(self, card: SiteCard, federation: Federation) -> None:
         self.directory.admit(card.name)
@@ -101,6 +115,10 @@ class SiteTransport(MessageTransport):
         for client in request.work.keys() - {dispatch.clients[0] for dispatch in waiting}:
             replies |= failed([client], self.directory.why_away[self._roster.names[client]])
         due, trained = deque(sorted(request.work)), 0
+        self._working = {dispatch.clients[0] for dispatch in waiting}
+        trainers = {client for client, work in request.work.items() if Work.TRAIN in work}
+        if trainers:
+            self._trained_from[request.server_round] = began
         while due:
             if due[0] in replies:
                 yield replies.pop(due.popleft())
@@ -116,7 +134,12 @@ class SiteTransport(MessageTransport):
                 arrived |= failed(dispatch.clients, LATE)
             for reply in arrived.values() if request.is_timed else ():
                 reply.metrics[ROUND_TRIP_SECONDS] = elapsed
+            for client in arrived.keys() & trainers:
+                if arrived[client].failure in ("", LATE):
+                    self._time(request.server_round, client)
             replies |= arrived
+            self._working -= arrived.keys()
+            self._note_states()
 
     def dispatches(self, request: Request) -> list[Dispatch]:
         self._refresh()
@@ -130,6 +153,8 @@ class SiteTransport(MessageTransport):
 
     def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
         result, briefed = super()._read(dispatch, message), self.directory.briefed
+        if message.has_content():
+            self._replied_at[self._roster.names[dispatch.clients[0]]] = time.time()
         (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
         if isinstance(result, str) and CHANGED in result:
             self.directory.note_change(self._roster.names[dispatch.clients[0]])
@@ -150,11 +175,36 @@ class SiteTransport(MessageTransport):
             name, message = self._roster.names[client], arrived.get(dispatch.id)
             if message and message.has_content():
                 self.message_bytes += wire.payload_bytes(message.content)
+                self._replied_at[name] = time.time()
+                if name in self._seconds.get(dispatch.server_round, ()):
+                    self._time(dispatch.server_round, client)
             if message is None and self.directory.nodes.get(name) == dispatch.node:
                 if time.monotonic() < limit:
                     continue
                 self.directory.lose(name, "no reply within round-timeout")
             del self._overdue[client]
+        self._note_states()
+
+    def _time(self, server_round: int, client: int) -> None:
+        seconds = time.monotonic() - self._trained_from[server_round]
+        self._seconds[server_round][self._roster.names[client]] = round(seconds, 2)
+
+    def _note_states(self) -> None:
+        directory, states = self.directory, {}
+        self._nodes_by_name |= directory.nodes
+        for client, name in enumerate(self._roster.names):
+            node, reason = self._nodes_by_name.get(name, 0), None
+            if name in directory.nodes:
+                is_late, is_working = client in self._overdue, client in self._working
+                state = "late" if is_late else "working" if is_working else "idle"
+            else:
+                state = "away" if node in directory.online else "offline"
+                reason = directory.why_away.get(name) if state == "away" else None
+            link = self._channel.connections.get(node)
+            contact = max(self._replied_at.get(name, 0), link.last_heartbeat if link else 0)
+            fields = {"state": state, "reason": reason, "last_contact": contact or None}
+            states[name] = SiteState.model_validate(fields)
+        self.site_states = states
 
     def _has_quorum(self, pool: set[int], is_free: bool = False) -> bool:
         self._refresh()

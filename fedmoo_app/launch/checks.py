@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained
@@ -49,16 +50,22 @@ class Finding(NamedTuple):
 
 
 def check_site(folder: Path, run_config: Mapping[str, str]) -> Iterator[Finding]:
-    folder = _installed(folder)
+    folder, key = _installed(folder), None
     try:
         config = parse_site_config(_toml(folder / SITE_FILE))
     except FedmooError as error:
         yield Finding("node config", False, str(error))
     else:
         yield _tried("data", lambda: _data(config, run_config))
-        yield _tried("key", lambda: _key(KeyFolder(folder).site_key(config.name)))
+        path = KeyFolder(folder).site_key(config.name)
+        try:
+            key = _key(path)
+        except FedmooError as error:
+            yield Finding("key", False, str(error))
+        else:
+            yield Finding("key", True, f"{path} is a valid key")
     yield _tried("code", lambda: _pinning(folder))
-    yield from _link(folder)
+    yield from _link(folder, key)
 
 
 def check_server(folder: Path) -> Iterator[Finding]:
@@ -102,12 +109,14 @@ def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
     return f"{card.size:,} samples for training in {config.data_path}"
 
 
-def _key(path: Path) -> str:
+def _key(path: Path) -> EllipticCurvePrivateKey:
     if not os.path.lexists(path):
         raise FedmooError(f"there is no {path}; the site's `name` must be that of its key")
     with _reading(path):
-        load_ssh_private_key(path.read_bytes(), None)
-    return f"{path} is a valid key; only the server knows whether it is registered"
+        key = load_ssh_private_key(path.read_bytes(), None)
+    if not isinstance(key, EllipticCurvePrivateKey):
+        raise FedmooError(f"{path} is not an ECDSA key, which Flower needs")
+    return key
 
 
 def _pinning(folder: Path) -> str:
@@ -155,7 +164,7 @@ def _is_pinned(process: psutil.Process) -> bool:
     return False
 
 
-def _link(folder: Path) -> Iterator[Finding]:
+def _link(folder: Path, key: EllipticCurvePrivateKey | None = None) -> Iterator[Finding]:
     authority = KeyFolder(folder).authority
     try:
         address = str(_toml(folder / LINK_FILE).get("address", ""))
@@ -163,6 +172,10 @@ def _link(folder: Path) -> Iterator[Finding]:
             trust = ssl.create_default_context(cafile=authority)
         fleet, certificate = _ask(address, trust, "POST", "/v1/fleet/pull-messages")
         health, _ = _ask(address, trust, "GET", "/health")
+        clock, registration = _clock(fleet.getheader("Date")), []
+        # The SuperLink refuses a signature from a wrong clock before it looks at the key.
+        if key and clock.is_fine and fleet.status == http.client.UNAUTHORIZED:
+            registration = _registration(address, trust, key)
     except ssl.SSLCertVerificationError as error:
         problem = (
             f"{address} cannot be verified with {authority}: {error.verify_message.rstrip('.')}"
@@ -176,7 +189,8 @@ def _link(folder: Path) -> Iterator[Finding]:
     else:
         yield _connection(address, fleet.status)
         yield _expiry(certificate)
-        yield _clock(fleet.getheader("Date"))
+        yield clock
+        yield from registration
         is_open = health.status == http.client.OK
         exposed = (
             f"{address} is the SuperLink's own port, or a proxy that forwards every path; {DANGER}"
@@ -186,13 +200,41 @@ def _link(folder: Path) -> Iterator[Finding]:
         )
 
 
+def _registration(
+    address: str, trust: ssl.SSLContext, key: EllipticCurvePrivateKey
+) -> list[Finding]:
+    if not internals.is_supported():
+        return [
+            Finding("registration", True, f"not checked, as that needs Flower {internals.VERSION}")
+        ]
+    from fedmoo_app.flower.internals.connection import registration_request
+
+    status = _ask(address, trust, "POST", *registration_request(key))[0].status
+    if status == http.client.BAD_REQUEST:
+        return [Finding("registration", True, "the server knows this site's key")]
+    problem = f"the server answers with status {status} when it is asked about this site's key"
+    if status == http.client.PRECONDITION_FAILED:
+        problem = (
+            "the server does not know this site's key. Its operator must run the server's "
+            "install.sh with the site's .pub file, or `flwr supernode register` with that file"
+        )
+    return [Finding("registration", False, problem)]
+
+
 def _ask(
-    address: str, trust: ssl.SSLContext, method: str, path: str
+    address: str,
+    trust: ssl.SSLContext,
+    method: str,
+    path: str,
+    body: bytes = b"",
+    signature: Mapping[str, str] | None = None,
 ) -> tuple[http.client.HTTPResponse, x509.Certificate]:
-    """Send an unsigned request, which changes nothing on the server."""
+    """Send a request that changes nothing on the server."""
     connection = http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=trust)
     with contextlib.closing(connection):
-        connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
+        connection.request(
+            method, path, body, {"Content-Type": "application/protobuf", **(signature or {})}
+        )
         certificate = x509.load_der_x509_certificate(connection.sock.getpeercert(True) or b"")
         return connection.getresponse(), certificate
 

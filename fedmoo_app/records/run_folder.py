@@ -24,6 +24,8 @@ FINISHED_SUMMARY, FINISHED_REPORT = "summary.finished.json", "report.finished.ht
 OWN_MODELS, CLIENT_STATE = "personal", "client-state"
 # A line for each round that a private run has begun.
 PRIVACY_LOG = "privacy.log"
+# Of a run that is going on, that was killed, or that had real sites.
+STATUS = "status.json"
 # The key of a `ModelDescription` in the model file's metadata.
 DESCRIPTION = "fedmoo"
 
@@ -73,6 +75,38 @@ class RoundLine(Versioned):
     spend: float = 0.0
     modelled_seconds: float = 0.0
     seconds: float = 0.0
+    # Of real sites that trained: from the request to the reply, or to the end of the wait for it.
+    site_seconds: dict[str, float] | None = None
+
+
+class SiteState(Record):
+    """An `away` site is online but takes no part, for a `reason`. `online` tells nothing more."""
+
+    state: Literal["working", "idle", "late", "away", "offline", "online"]
+    reason: str | None = None
+    # Its latest heartbeat or reply, in seconds since the epoch.
+    last_contact: float | None = None
+
+
+class Writer(Record):
+    """The process that is training a run."""
+
+    host: str
+    pid: PositiveInt
+    began: float
+
+
+class LiveStatus(Versioned):
+    """It has no `writer` once the run has ended in good order."""
+
+    written_at: float
+    writer: Writer | None
+    rounds: NonNegativeInt
+    most_rounds: PositiveInt
+    total_bytes: NonNegativeInt
+    budget_mb: float
+    seconds_left: float | None
+    sites: dict[str, SiteState]
 
 
 class ClientEntry(Record):

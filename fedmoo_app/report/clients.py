@@ -1,5 +1,6 @@
 """A run's clients: their curves, who was selected when, and each one's label mix."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from fedmoo_app.report.charts import (
     clients_chart,
 )
 from fedmoo_app.report.page import Cell, Chart, Part, Section, Table
+from fedmoo_app.report.status import seconds_by_site
 from fedmoo_app.report.stored import Run
 
 _MOST_ROWS_NAMED = 30
@@ -38,6 +40,8 @@ _MOST_CLASSES = 20
 def client_sections(run: Run) -> Iterator[Section]:
     if parts := [*_curves(run), *_scores(run)]:
         yield Section("Clients in detail", parts)
+    if seconds := seconds_by_site(run.rounds):
+        yield Section("Time by site", [_times(run, seconds)])
     if any(record.cohort for record in run.rounds):
         yield Section("Selection", [_selection(run)])
     if run.roster and run.roster.class_names:
@@ -105,6 +109,18 @@ def _scores(run: Run) -> Iterator[Part]:
     columns |= dict.fromkeys(titles, metric.style)
     columns |= {"bytes down": ",", "bytes up": ",", "failures": ",", "last failure": ""}
     yield Table("clients", "Enrolled clients", columns, rows)
+
+
+def _times(run: Run, seconds: dict[str, list[float]]) -> Table:
+    timed = (record.site_seconds for record in run.rounds if record.site_seconds)
+    slowest = Counter(max(each, key=each.__getitem__) for each in timed)
+    rows: list[list[Cell]] = [
+        [name, len(own), statistics.median(own), max(own), slowest[name]]
+        for name, own in sorted(seconds.items(), key=lambda each: -statistics.median(each[1]))
+    ]
+    columns = {"site": "", "rounds": ",", "median seconds": ",.1f", "most seconds": ",.1f"}
+    title = "Seconds from a training request to its reply, with the slowest site first"
+    return Table("site-times", title, columns | {"times the slowest": ","}, rows)
 
 
 def _selection(run: Run) -> Chart:

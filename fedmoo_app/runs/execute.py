@@ -36,6 +36,7 @@ from fedmoo_app.runs.progress import ProgressReporter
 from fedmoo_app.runs.resume import Checkpointer
 from fedmoo_app.runs.saved.own_models import save_own_models
 from fedmoo_app.runs.saved.saving import save_models
+from fedmoo_app.runs.status import HasSites, StatusFile
 from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes
 from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.keys import Limits
@@ -76,7 +77,9 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
         for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
             log(line)
         told = len(job.warnings)
-        summary = _Recorder(job, transport, folder, log, progress, hooks or Hooks()).train()
+        recorder = _Recorder(job, transport, folder, log, progress, hooks or Hooks())
+        with contextlib.closing(recorder.status):
+            summary = recorder.train()
         for warning in summary.warnings[told:]:
             log(_remark("Warning", warning))
         run = Run("", summary, ClientList.load(folder.path / CLIENTS), [])
@@ -106,10 +109,13 @@ class _Recorder(Observer):
             self._count(line)
         self._checkpoints = self._checkpointer()
         self._to_tensorboard: Callable[[RoundLine], None] = lambda line: None
+        self._sites = transport if isinstance(transport, HasSites) else None
+        self.status = StatusFile(folder.path, self._sites, job.server.hides_cohort)
 
     def train(self) -> Summary:
         self._checkpoints.write()
         try:
+            self._update_status()
             self._list_clients()
             with contextlib.ExitStack() as stack:
                 if self._job.settings.tensorboard:
@@ -149,6 +155,7 @@ class _Recorder(Observer):
         self._score_for_the_curve(result)
         self._hooks.on_model()
         self._checkpoints.note_boundary()
+        self._update_status()
         if (job := self._hooks.successor(self._job)) is not self._job:
             self._job = job
             self._checkpoints = self._checkpointer()
@@ -157,10 +164,21 @@ class _Recorder(Observer):
 
     def on_result(self, result: RoundResult) -> None:
         line = self._server.line(result)
+        seconds = self._sites.training_seconds(line.round) if self._sites else {}
+        if seconds and not self._server.hides_cohort:
+            line = line.model_copy(update={"site_seconds": seconds})
         self._count(line)
         self._folder.append_round(line)
         self._to_tensorboard(line)
         self._progress.add(line, self._job.settings.num_server_rounds)
+        self._update_status()
+
+    def _update_status(self) -> None:
+        settings, server = self._job.settings, self._server
+        most, left = settings.num_server_rounds, self._progress.seconds_left
+        if left is None and self._seconds:
+            left = self._seconds[-1] * max(0, most - server.rounds)
+        self.status.update(server.rounds, most, server.ledger.total_bytes, settings.megabytes, left)
 
     def _score_for_the_curve(self, result: RoundResult) -> None:
         """A plan makes evaluations rare to save bytes, but a simulation's test set costs none.

@@ -39,6 +39,8 @@ class ProgressReporter:
         self._constraints: dict[str, float] = {}
         self._named: dict[str, set[str]] = {}
         self._mishaps = Counter[str]()
+        # As of the latest line.
+        self.seconds_left: float | None = None
 
     def add(self, line: RoundLine, rounds: int) -> None:
         """`rounds` is the most that the run will have."""
@@ -49,11 +51,12 @@ class ProgressReporter:
         self._remember(line)
         left = min([max(0, rounds - line.round), *self._rounds_within_budgets(first, line)])
         timed = line.round - first.round
+        self.seconds_left = seconds = (now - began) / timed * left if timed else None
         progress = Progress(
             share=line.round / (line.round + left),
             rounds=f"round {line.round:>{len(str(rounds))}}/{rounds}",
             figures=" | ".join(self._figures(line)),
-            time_left=_time_left((now - began) / timed * left) if timed and left >= 1 else "",
+            time_left=_time_left(seconds) if seconds is not None and left >= 1 else "",
         )
         step = int(_LINES * line.round // (line.round + left))
         if self._live:

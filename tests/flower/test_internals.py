@@ -13,6 +13,7 @@ from flwr.common.constant import (
 )
 from flwr.simulation.ray_transport import ray_actor
 from flwr.supernode import start_client_internal
+from flwr.supernode.servicer.runtime import runtime_handlers
 
 import fedmoo_app
 from fedmoo_app.flower import internals
@@ -52,6 +53,7 @@ def test_a_supernode_always_starts_but_is_patched_only_if_supported(
 ):
     for name in ("time", "http_request_response", "_push_messages"):
         monkeypatch.setattr(start_client_internal, name, getattr(start_client_internal, name))
+    monkeypatch.setattr(runtime_handlers, "acquire_task", runtime_handlers.acquire_task)
     clocks = []
     monkeypatch.setattr(
         "flwr.supernode.cli.flower_supernode", lambda: clocks.append(start_client_internal.time)

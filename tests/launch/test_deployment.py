@@ -115,11 +115,13 @@ def test_a_sites_unit_makes_the_gpus_files_before_it_gives_up_privileges(tmp_pat
 @pytest.fixture
 def link(tmp_path):
     """A site's folder, and a stand-in for its proxy."""
-    state = SimpleNamespace(fleet=401, health=404, ahead=0)
+    state = SimpleNamespace(fleet=401, health=404, ahead=0, activation=400)
 
     class Proxy(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(state.fleet if self.path.startswith("/v1/fleet/") else state.health)
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            fleet = state.activation if self.path.endswith("activate-node") else state.fleet
+            self.send_response(fleet if self.path.startswith("/v1/fleet/") else state.health)
             self.end_headers()
 
         do_POST = do_GET
@@ -169,6 +171,7 @@ FAULTS = {
     "connection: .*cannot reach the SuperLink": lambda link: setattr(link, "fleet", 502),
     r"clock: \d+ s ahead": lambda link: setattr(link, "ahead", -60),
     r"clock: \d+ s behind": lambda link: setattr(link, "ahead", 900),
+    "registration: .*does not know": lambda link: setattr(link, "activation", 412),
     "control API: .*run code at every site": lambda link: setattr(link, "health", 200),
 }
 
@@ -176,7 +179,7 @@ FAULTS = {
 def test_a_sound_site_passes(link):
     for folder in (link.folder, link.folder.parent):
         done = fedmoo("check-site", "--folder", folder)
-        assert done.exit_code == 0 and done.output.count("ok  ") == 7, done.output
+        assert done.exit_code == 0 and done.output.count("ok  ") == 8, done.output
 
 
 @pytest.mark.parametrize(
@@ -204,12 +207,13 @@ def test_the_check_names_what_is_wrong_and_nothing_else(link, fault):
 
 
 def test_the_server_is_warned_of_a_control_api_beyond_loopback(link):
-    def superlink(ip):
+    def superlink(ip, command="python /bin/flower-superlink"):
         socket = SimpleNamespace(status=psutil.CONN_LISTEN, laddr=SimpleNamespace(ip=ip, port=8000))
-        command = ["python", "/bin/flower-superlink"]
-        return SimpleNamespace(cmdline=lambda: command, net_connections=lambda _: [socket])
+        return SimpleNamespace(cmdline=command.split, net_connections=lambda _: [socket])
 
     (warning,) = exposure_warnings([superlink("127.0.0.1"), superlink("0.0.0.0")])
     assert "listens on 0.0.0.0, port 8000" in warning
+    own = superlink("0.0.0.0", "python -P -m fedmoo_app.launch.eager_superlink")
+    assert exposure_warnings([own]) == [warning]
     link.health = 200
     assert "WRONG control API" in fedmoo("check-server", "--folder", link.folder).output

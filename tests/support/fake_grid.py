@@ -91,7 +91,7 @@ def clock(monkeypatch):
     """Time that passes only while the server waits, so that no test depends on the machine."""
     from fedmoo_app.flower import simulation_transport, site_directory, site_transport
 
-    fake = SimpleNamespace(now=0.0, perf_counter=time.perf_counter)
+    fake = SimpleNamespace(now=0.0, perf_counter=time.perf_counter, time=time.time)
     fake.monotonic = lambda: fake.now
     fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
     for module in (handshake, channel, simulation_transport, site_transport, site_directory):

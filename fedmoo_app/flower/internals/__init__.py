@@ -76,6 +76,10 @@ def check_version(consequence: str) -> bool:
     return not found
 
 
+def is_supported() -> bool:
+    return not _other_version()
+
+
 def require_version_for_pinning() -> None:
     if found := _other_version():
         raise FedmooError(f"this fedmoo can pin only Flower {VERSION}, and {found} is installed")
@@ -174,7 +178,7 @@ def upload_in_small_chunks() -> None:
 
     Flower sends two chunks of 5 MiB at a time, which needs an uplink of 470 kbit/s.
     """
-    if not _other_version() and "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE" not in os.environ:
+    if is_supported() and "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE" not in os.environ:
         from flwr.app.message import array
 
         patch(array, FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE=UPLOAD_CHUNK_BYTES)

@@ -361,6 +361,17 @@ class Connection:
         return response.raise_for_status().content
 
 
+def registration_request(key: ec.EllipticCurvePrivateKey) -> tuple[str, bytes, dict[str, str]]:
+    """Return the path, body and headers of a request that asks whether the key is registered.
+
+    It is an activation with an invalid interval, so it changes nothing. The SuperLink checks the
+    key first, and answers 412 if it does not know it, and 400 otherwise.
+    """
+    public = key.public_key()
+    request = fleet_pb2.ActivateNodeRequest(public_key=public_key_to_bytes(public))
+    return "/v1/fleet/activate-node", request.SerializeToString(), signature((key, public))
+
+
 def described(error: Exception) -> str:
     if isinstance(error, httpx.HTTPStatusError):
         text = " ".join(error.response.text.split())[:300]

@@ -4,6 +4,7 @@ Whatever it cannot recover from ends its process, so that its systemd unit resta
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from logging import ERROR, INFO, WARNING
@@ -20,13 +21,14 @@ from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.run import RunNotRunningException
 from flwr.supernode import start_client_internal
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
+from flwr.supernode.servicer.runtime import runtime_handlers
 
 from fedmoo_app.flower.internals import patch
 from fedmoo_app.flower.internals.connection import Connection, Keys, described, http_client
 from fedmoo_app.flower.internals.long_poll import Upload
 
 _UNFINISHED = [Status.PENDING, Status.STARTING, Status.RUNNING]
-_PAUSE, _WATCH_SECONDS, _MOST_STARTS = 0.05, 2.0, 3
+_PAUSE, _TASK_WAIT_SECONDS, _WATCH_SECONDS, _MOST_STARTS = 0.05, 1.0, 2.0, 3
 
 
 class SuperNode:
@@ -34,6 +36,7 @@ class SuperNode:
 
     def __init__(self, has_superexec: bool) -> None:
         self._has_superexec = has_superexec
+        self._has_task = threading.Event()
 
     def install(self) -> None:
         """Call this before Flower's SuperNode starts in this process."""
@@ -44,6 +47,15 @@ class SuperNode:
             # The connection sets the pace of the polls.
             time=SimpleNamespace(sleep=lambda _: self._check_superexec()),
         )
+        acquire = runtime_handlers.acquire_task
+
+        def acquire_when_ready(*arguments: Any) -> object:
+            # The SuperExec asks ten times a second, which would keep an idle site busy.
+            self._has_task.wait(_TASK_WAIT_SECONDS)
+            self._has_task.clear()
+            return acquire(*arguments)
+
+        patch(runtime_handlers, acquire_task=acquire_when_ready)
 
     @contextlib.contextmanager
     def _connected(
@@ -101,6 +113,7 @@ class SuperNode:
 
         Flower takes up to a minute to notice a ClientApp that has died.
         """
+        self._has_task.set()
         due, absences = time.monotonic() + _WATCH_SECONDS, 0
         while tasks := state.get_tasks(statuses=_UNFINISHED):
             time.sleep(_PAUSE)
