@@ -31,7 +31,7 @@ from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import internals
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
-from fedmoo_app.launch import eager_supernode, pinned
+from fedmoo_app.launch import eager_superlink, eager_supernode, pinned
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.protocol.settings import HostSettings
@@ -41,6 +41,8 @@ from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
 from fedmoo_app.settings import parse_settings
 
 _TIMEOUT_SECONDS, _RENEWAL_DAYS = 10, 30
+# A signature ages while a poll is held, or while a chunk crosses a slow uplink.
+_SECONDS_ON_THE_WAY = 90
 
 
 class Finding(NamedTuple):
@@ -171,6 +173,7 @@ def _link(folder: Path, key: EllipticCurvePrivateKey | None = None) -> Iterator[
         with _reading(authority):
             trust = ssl.create_default_context(cafile=authority)
         fleet, certificate = _ask(address, trust, "POST", "/v1/fleet/pull-messages")
+        polled, _ = _ask(address, trust, "POST", internals.LONG_POLL_PATH)
         health, _ = _ask(address, trust, "GET", "/health")
         clock, registration = _clock(fleet.getheader("Date")), []
         # The SuperLink refuses a signature from a wrong clock before it looks at the key.
@@ -187,7 +190,7 @@ def _link(folder: Path, key: EllipticCurvePrivateKey | None = None) -> Iterator[
     except FedmooError as error:
         yield Finding("connection", False, str(error))
     else:
-        yield _connection(address, fleet.status)
+        yield _connection(address, fleet.status, polled.status == http.client.BAD_REQUEST)
         yield _expiry(certificate)
         yield clock
         yield from registration
@@ -239,9 +242,13 @@ def _ask(
         return connection.getresponse(), certificate
 
 
-def _connection(address: str, status: int) -> Finding:
+def _connection(address: str, status: int, has_long_poll: bool) -> Finding:
     if status == http.client.UNAUTHORIZED:
-        return Finding("connection", True, f"a SuperLink answers at {address}")
+        advice = (
+            ", but without the long poll, which saves time and traffic. For that, start "
+            f"`python -P -m {eager_superlink.__name__}` in place of `flower-superlink`"
+        ) * (not has_long_poll)
+        return Finding("connection", True, f"a SuperLink answers at {address}{advice}")
     cause = "the proxy cannot reach the SuperLink" if status > 500 else "it is not a SuperLink"
     return Finding("connection", False, f"{address} answers with status {status}: {cause}")
 
@@ -259,9 +266,9 @@ def _clock(servers: str | None) -> Finding:
     except (ValueError, TypeError):
         return Finding("clock", False, "the server does not report its time")
     text = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
-    if -internals.MOST_SECONDS_BEHIND < ahead < internals.MOST_SECONDS_AHEAD:
+    if _SECONDS_ON_THE_WAY - internals.MOST_SECONDS_BEHIND < ahead < internals.MOST_SECONDS_AHEAD:
         return Finding("clock", True, text)
-    return Finding("clock", False, f"{text}, so Flower will refuse it. Set both by NTP.")
+    return Finding("clock", False, f"{text}, so Flower may refuse it. Set both by NTP.")
 
 
 def _now() -> datetime:

@@ -27,7 +27,7 @@ from flwr.superlink.grid.http_grid import HttpGrid
 from flwr.superlink.main import create_app
 
 from fedmoo_app.flower import channel
-from fedmoo_app.flower.internals import UPLOAD_CHUNK_BYTES, connection, long_poll
+from fedmoo_app.flower.internals import LONG_POLL_PATH, UPLOAD_CHUNK_BYTES, connection
 from fedmoo_app.flower.internals.long_poll import Poll, Upload
 from fedmoo_app.flower.internals.superlink import LongPolling
 from fedmoo_app.flower.repeats import at_most_once
@@ -305,7 +305,7 @@ def test_heartbeats_go_on_after_an_error(federation):
 
 
 def test_a_long_poll_needs_the_nodes_own_signature_and_a_sound_body(federation, superlink):
-    site, url = federation.start(has_long_poll=True), f"http://{superlink.address}{long_poll.PATH}"
+    site, url = federation.start(has_long_poll=True), f"http://{superlink.address}{LONG_POLL_PATH}"
     body = Poll(site.link.node.node_id, 1, "").encoded()
     for headers in ({}, connection.signature(generate_key_pairs())):
         assert site.client.post(url, content=body, headers=headers).status_code == 401

@@ -41,6 +41,7 @@ BANNER = re.compile(
     r"|\W*Successfully (started run|installed)|.*Manually terminating ClientAppActor"
 )
 
+LONG_POLL_PATH = "/v1/fleet/next"
 # A node is online until this many of its heartbeat intervals have passed without a heartbeat.
 HEARTBEAT_PATIENCE = 2
 # The interval of fedmoo's SuperNode with fedmoo's SuperLink, and with Flower's own, whose nodes

@@ -43,6 +43,7 @@ from flwr.supercore.runtime_version_compatibility import RuntimeVersionMetadata
 from fedmoo_app.flower.internals import (
     HEARTBEAT_PATIENCE,
     LONG_POLL_HEARTBEAT,
+    LONG_POLL_PATH,
     SHORT_POLL_HEARTBEAT,
     long_poll,
 )
@@ -254,7 +255,7 @@ class Connection:
             if len(body) <= _QUICK_BYTES:
                 self._beat_due = next_due
             try:
-                answer = self._post(long_poll.PATH, body, wait=wait)
+                answer = self._post(LONG_POLL_PATH, body, wait=wait)
             except httpx.HTTPError as error:
                 self._beat_due, self._interval = due, interval
                 if upload:
@@ -349,7 +350,7 @@ class Connection:
     def _post(
         self, path: str, body: bytes, headers: dict[str, str] | None = None, wait: float = 0
     ) -> bytes:
-        if headers is None and path != long_poll.PATH:
+        if headers is None and path != LONG_POLL_PATH:
             headers = {"content-type": PROTOBUF_MEDIA_TYPE}
         limit = _RESPONSE_SECONDS + max(wait, _RESPONSE_SECONDS) + len(body) / _SLOWEST_UPLINK
         response = self._client.post(

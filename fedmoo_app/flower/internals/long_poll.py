@@ -18,7 +18,6 @@ from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import get_object_id, get_object_tree
 
-PATH = "/v1/fleet/next"
 # A proxy such as nginx gives up on a response after 60 s.
 LONGEST_WAIT_SECONDS = 45
 # A message with an array has at least five objects.

@@ -27,7 +27,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fedmoo_app.flower.internals import LONG_POLL_HEARTBEAT, MESSAGE_UNAVAILABLE, long_poll, patch
+from fedmoo_app.flower.internals import (
+    LONG_POLL_HEARTBEAT,
+    LONG_POLL_PATH,
+    MESSAGE_UNAVAILABLE,
+    long_poll,
+    patch,
+)
 from fedmoo_app.flower.internals.long_poll import Download, Poll, Proto, Upload
 
 _SIGNATURE = (FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER, TIMESTAMP_HEADER)
@@ -69,7 +75,7 @@ class LongPolling:
         self._mailboxes: dict[int, _Mailbox] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("path") == long_poll.PATH:
+        if scope.get("path") == LONG_POLL_PATH:
             with contextlib.suppress(ClientDisconnect):
                 response = await self._answer(Request(scope, receive))
                 await response(scope, receive, send)
@@ -143,8 +149,9 @@ class LongPolling:
                 # they never arrived.
                 for name, lost in earlier.items():
                     reason, message = "the message was lost", message_from_proto(lost)
-                    await fleet.push(Upload.of_error(MESSAGE_UNAVAILABLE, reason, message))
-                    mailbox.unanswered.pop(name, None)
+                    with contextlib.suppress(httpx.HTTPStatusError):
+                        await fleet.push(Upload.of_error(MESSAGE_UNAVAILABLE, reason, message))
+                        mailbox.unanswered.pop(name, None)
                 await wake.wait()
         finally:
             ending.cancel()
