@@ -5,7 +5,7 @@
 Everything runs as `fedmoo federation-setup` wrote it, but from a scratch folder and without
 systemd. PROGRAMS is the `bin` of a light installation for the sites. It also needs nginx.
 A second proxy in front of that loses responses and answers with errors. `--short` has the same
-events in fewer rounds, and stores no results.
+events in fewer rounds.
 """
 
 import contextlib
@@ -214,8 +214,7 @@ def main(dataset, programs="", is_short=False):
     run = on_sites(job, programs or str(Path(sys.executable).parent), dict(events))
     reference = simulated(job)
     print(line := json.dumps({"disturbed": run, "simulated": reference}))
-    if not is_short:
-        RESULTS.write_text(f"{line}\n")
+    RESULTS.with_stem(RESULTS.stem + "-short" * is_short).write_text(f"{line}\n")
     assert len(run["trained"]) == rounds and run["total_bytes"] <= BUDGET_MB * 1e6
     assert run["trained"][-1] == len(SITES) and run["accuracy"] > reference["accuracy"] - 0.02
     assert max(run["round_seconds"]) <= LONGEST_ROUND_SECONDS

@@ -33,7 +33,7 @@ def main():
         stage_app(settings, scratch / "app", is_local=True)
         with local_federation(scratch, scratch, [site], proxy) as superlink:
             summary = stream_run(superlink, scratch / "app", [], print)
-        line = json.loads((scratch / "run" / "rounds.jsonl").read_text())
+            line = json.loads((scratch / "run" / "rounds.jsonl").read_text())
     assert not line["failures"] and summary["cost"]["up_bytes"] >= 10**7
     print(
         f"The site sent {summary['cost']['up_bytes']:,} bytes in {line['site_seconds']['slow']} s. "

@@ -1,10 +1,13 @@
 """A site whose ClientApp or SuperExec has died, and a site that is sent a message twice."""
 
+from datetime import UTC, datetime, timedelta
+
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode, Status, SubStatus
 from flwr.supercore.constant import TaskType
+from flwr.supercore.corestate import in_memory_corestate
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 from flwr.supernode.start_client_internal import _insert_message
@@ -60,6 +63,24 @@ def test_a_clientapp_that_dies_before_it_reads_its_message_is_started_again(awai
 )
 def test_otherwise_the_site_answers_with_an_error_within_seconds(awaited, fates):
     assert awaited(list(fates)).error.code == ErrorCode.CLIENT_APP_CRASHED
+
+
+def test_a_clientapp_may_take_minutes_to_start(make_grid, clock, monkeypatch):
+    state, began = InMemoryNodeState(InMemoryObjectStore()), datetime.now(UTC)
+    monkeypatch.setattr(in_memory_corestate, "now", lambda: began + timedelta(seconds=clock.now))
+    task = state.create_task(TaskType.CLIENT_APP, 1, fab_hash="app")
+    state.claim_task(task)
+
+    def sleep(_):
+        clock.now += 1
+        if clock.now == 200:
+            assert state.activate_task(task) and state.finish_task(task, SubStatus.COMPLETED, "")
+
+    clock.sleep = sleep
+    monkeypatch.setattr(supernode, "time", clock)
+    monkeypatch.setattr(supernode, "_living_children", lambda parent: ["a process"])
+    supernode.SuperNode(has_superexec=True)._await_clientapp(state)
+    assert clock.now == 200
 
 
 def test_a_site_without_its_superexec_ends(awaited):

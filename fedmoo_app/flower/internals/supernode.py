@@ -111,7 +111,8 @@ class SuperNode:
     def _await_clientapp(self, state: InMemoryNodeState) -> None:
         """Its task finishes after its reply, when it has saved its context.
 
-        Flower takes up to a minute to notice a ClientApp that has died.
+        Flower takes up to a minute to notice a ClientApp that has died. And it replaces one that
+        needs over 30 s to start, so that on a slow machine none would ever get to work.
         """
         self._has_task.set()
         due, absences = time.monotonic() + _WATCH_SECONDS, 0
@@ -122,6 +123,8 @@ class SuperNode:
                 is_claimed = tasks[0].status.status != Status.PENDING
                 has_clientapp = any(map(_living_children, self._check_superexec()))
                 absences = absences + 1 if is_claimed and not has_clientapp else 0
+                if has_clientapp and tasks[0].status.status == Status.STARTING:
+                    state.acknowledge_task_heartbeat(tasks[0].task_id)
                 if absences > 1:
                     state.finish_task(tasks[0].task_id, SubStatus.FAILED, "Its process has ended.")
 
