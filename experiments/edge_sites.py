@@ -1,6 +1,6 @@
 """Eight light SuperNodes behind the proxy on a bad network, against a simulation of them.
 
-    python -m experiments.edge_sites MNIST.npz [PROGRAMS] [--short]
+    python -m experiments.edge_sites MNIST.npz [PROGRAMS] [--short] [KEY=VALUE ...]
 
 Everything runs as `fedmoo federation-setup` wrote it, but from a scratch folder and without
 systemd. PROGRAMS is the `bin` of a light installation for the sites. It also needs nginx.
@@ -25,6 +25,7 @@ import fedmoo_app
 from experiments import faulty_proxy
 from experiments.namespaces import SERVER_ADDRESS, Network
 from fedmoo_app.base.log import silent
+from fedmoo_app.cli.arguments import parse_pairs
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, STATE_FOLDER, Deployment
 from fedmoo_app.launch.local_sites import split_into_sites
 from fedmoo_app.launch.staging import write_thin_app
@@ -207,18 +208,23 @@ def outcome(folder, dataset):
     }
 
 
-def main(dataset, programs="", is_short=False):
+def main(words):
     exit_on_sigterm()
+    is_short, changes = "--short" in words, parse_pairs([each for each in words if "=" in each])
+    dataset, *programs = (each for each in words if "=" not in each and each != "--short")
     rounds, events = (SHORT_ROUNDS, SHORT_EVENTS) if is_short else (ROUNDS, EVENTS)
-    job = JOB | {"dataset": os.path.realpath(dataset), "num-server-rounds": rounds}
-    run = on_sites(job, programs or str(Path(sys.executable).parent), dict(events))
+    job = JOB | {"dataset": os.path.realpath(dataset), "num-server-rounds": rounds} | changes
+    run = on_sites(job, programs[0] if programs else str(Path(sys.executable).parent), dict(events))
     reference = simulated(job)
-    print(line := json.dumps({"disturbed": run, "simulated": reference}))
+    print(line := json.dumps({"changes": changes, "disturbed": run, "simulated": reference}))
     RESULTS.with_stem(RESULTS.stem + "-short" * is_short).write_text(f"{line}\n")
-    assert len(run["trained"]) == rounds and run["total_bytes"] <= BUDGET_MB * 1e6
+    assert (
+        len(run["trained"]) == int(job["num-server-rounds"])
+        and run["total_bytes"] <= BUDGET_MB * 1e6
+    )
     assert run["trained"][-1] == len(SITES) and run["accuracy"] > reference["accuracy"] - 0.02
     assert max(run["round_seconds"]) <= LONGEST_ROUND_SECONDS
 
 
 if __name__ == "__main__":
-    main(*(word for word in sys.argv[1:] if word != "--short"), is_short="--short" in sys.argv)
+    main(sys.argv[1:])

@@ -60,7 +60,7 @@ Keys = tuple[ec.EllipticCurvePrivateKey, ec.EllipticCurvePublicKey]
 _BEAT_SECONDS = 50.0
 # A response that never comes is noticed only after the wait, so a site in a run waits less long.
 _IN_A_RUN_SECONDS, _WAIT_IN_A_RUN = 120.0, 20
-_RESPONSE_SECONDS, _KEEP_ALIVE_SECONDS, _LONGEST_BACKOFF = 10.0, 70.0, 20.0
+_RESPONSE_SECONDS, _KEEP_ALIVE_SECONDS, _LONGEST_BACKOFF = 15.0, 70.0, 20.0
 # A request's time limit allows for so few bytes a second, as the system buffers what is sent.
 _SLOWEST_UPLINK = 2500
 # A larger poll may take too long to arrive for it to stand in for a heartbeat.
@@ -132,7 +132,7 @@ class Connection:
             self._register(key)
         self._activate(key)
         # The first poll stands in for the first heartbeat.
-        self._beat_due = time.monotonic() + _RESPONSE_SECONDS / 2
+        self._beat_due = time.monotonic() + HEARTBEAT_MIN_INTERVAL / 2
         threading.Thread(target=self._keep_beating, args=[leaving], daemon=True).start()
         try:
             yield
@@ -357,7 +357,7 @@ class Connection:
             path,
             content=body,
             headers=signature(self._keys) | (headers or {}),
-            timeout=httpx.Timeout(limit, connect=2 * _RESPONSE_SECONDS),
+            timeout=httpx.Timeout(limit, connect=_RESPONSE_SECONDS),
         )
         return response.raise_for_status().content
 

@@ -7,6 +7,7 @@ still authenticates and checks everything. Nodes that do not use it are served a
 import asyncio
 import contextlib
 import sys
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -114,17 +115,21 @@ class LongPolling:
             fleet = _Fleet(self._flower, Node(node_id=poll.node), request.headers)
         except (ValueError, zlib.error, DecodeError):
             return Response(status_code=httpx.codes.BAD_REQUEST)
+        # The node's own time limit runs from now, however busy the SuperLink is.
+        deadline = time.monotonic() + poll.wait
         try:
             # This also authenticates the node, before anything is kept for it.
             await fleet.heartbeat()
             if poll.upload:
                 await fleet.push(poll.upload)
-            download = await self._next(poll, fleet, request.receive)
+            download = await self._next(poll, fleet, request.receive, deadline)
         except httpx.HTTPStatusError as error:
             return Response(error.response.content, error.response.status_code)
         return Response(download.encoded())
 
-    async def _next(self, poll: Poll, fleet: "_Fleet", receive: Receive) -> Download:
+    async def _next(
+        self, poll: Poll, fleet: "_Fleet", receive: Receive, deadline: float
+    ) -> Download:
         mailbox = self._mailboxes.setdefault(poll.node, _Mailbox())
         mailbox.unanswered.pop(poll.answered, None)
         mailbox.wake.set()
@@ -133,7 +138,7 @@ class LongPolling:
         async def end() -> None:
             # After the body, the only event is that the node has hung up.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(receive(), poll.wait)
+                await asyncio.wait_for(receive(), deadline - time.monotonic())
             wake.set()
 
         ending = asyncio.create_task(end())
