@@ -191,7 +191,8 @@ def on_sites(job, programs, events):
 def simulated(job):
     with scratch_folder() as scratch:
         counts = dict.fromkeys(("num-partitions", "n-ac", "n-sc"), len(SITES))
-        fedmoo_app.run(job | counts | {"output-dir": str(scratch / "run")}, log=silent)
+        own = {"round-deadline": 0, "output-dir": str(scratch / "run")}
+        fedmoo_app.run(job | counts | own, log=silent)
         return outcome(scratch / "run", job["dataset"])
 
 
