@@ -215,8 +215,8 @@ def main(words):
     dataset, *programs = (each for each in words if "=" not in each and each != "--short")
     rounds, events = (SHORT_ROUNDS, SHORT_EVENTS) if is_short else (ROUNDS, EVENTS)
     job = JOB | {"dataset": os.path.realpath(dataset), "num-server-rounds": rounds} | changes
-    run = on_sites(job, programs[0] if programs else str(Path(sys.executable).parent), dict(events))
     reference = simulated(job)
+    run = on_sites(job, programs[0] if programs else str(Path(sys.executable).parent), dict(events))
     print(line := json.dumps({"changes": changes, "disturbed": run, "simulated": reference}))
     RESULTS.with_stem(RESULTS.stem + "-short" * is_short).write_text(f"{line}\n")
     assert (
