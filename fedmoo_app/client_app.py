@@ -3,10 +3,21 @@
 Flower loads it before it starts Ray, so all that is slow to import waits for the first message.
 """
 
+from collections.abc import Callable
+
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-app = ClientApp()
+
+def _at_most_once(
+    message: Message, context: Context, handle: Callable[[Message, Context], Message]
+) -> Message:
+    from fedmoo_app.flower.repeats import at_most_once
+
+    return at_most_once(message, context, handle)
+
+
+app = ClientApp(mods=[_at_most_once])
 
 
 @app.query()

@@ -88,6 +88,8 @@ def test_it_gives_what_it_gave(make_grid, on_grid, tmp_path, keys, engine):
     found = {key: summary.get(key) for key in ("weights_sha256", "rounds", "test", "stop_reason")}
     found["bytes"] = [summary["cost"][key] for key in ("train_bytes", "total_bytes")]
     found["lines"] = [json.loads(line) | {"seconds": 0} for line in lines]
+    for line in found["lines"]:
+        line.pop("site_seconds", None)
     path = Path(os.environ["FEDMOO_MATRIX"], f"{engine} {keys.replace('/', '-')}.json")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import psutil
 
 DANGER = "whoever reaches it can register a key or start a run, and so run code at every site"
+_PROGRAMS = ("flower-superlink", "fedmoo_app.launch.eager_superlink")
 
 
 def exposure_warnings(processes: Iterable[psutil.Process] | None = None) -> list[str]:
@@ -14,7 +15,7 @@ def exposure_warnings(processes: Iterable[psutil.Process] | None = None) -> list
     warnings = []
     for process in psutil.Process().parents() if processes is None else processes:
         with contextlib.suppress(psutil.Error):
-            if any(word.endswith("flower-superlink") for word in process.cmdline()[:2]):
+            if any(word.endswith(_PROGRAMS) for word in process.cmdline()[:4]):
                 warnings += [
                     f"Warning: the SuperLink's control API listens on {each.laddr.ip}, port "
                     f"{each.laddr.port}; {DANGER}. Use --host 127.0.0.1, behind the proxy."

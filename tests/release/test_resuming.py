@@ -14,7 +14,14 @@ from torch import nn
 import fedmoo_app
 from fedmoo_app.client_app import app as client_app
 
-CLOCK_AND_PLACE = {"seconds", "seconds_per_round", "folder", "config", "weights_sha256"}
+CLOCK_AND_PLACE = {
+    "seconds",
+    "site_seconds",
+    "seconds_per_round",
+    "folder",
+    "config",
+    "weights_sha256",
+}
 # A resumed run counts only the messages since it resumed.
 PER_SESSION = CLOCK_AND_PLACE | {"message_bytes"}
 PLANNING = {"plan", "planned"}
