@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedmoo_app.base.errors import FedmooError, light_install_explained
@@ -30,7 +31,7 @@ from fedmoo_app.data.clients.federation import DataSettings
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.flower import internals
 from fedmoo_app.flower.exposure import DANGER, exposure_warnings
-from fedmoo_app.launch import eager_supernode, pinned
+from fedmoo_app.launch import eager_superlink, eager_supernode, pinned
 from fedmoo_app.launch.deployment import CONFIG_FOLDER, LINK_FILE, SITE_FILE
 from fedmoo_app.launch.keys import KeyFolder
 from fedmoo_app.protocol.settings import HostSettings
@@ -40,6 +41,8 @@ from fedmoo_app.runs.light_sites import setting_that_plainly_needs_torch
 from fedmoo_app.settings import parse_settings
 
 _TIMEOUT_SECONDS, _RENEWAL_DAYS = 10, 30
+# A signature ages while a poll is held, or while a chunk crosses a slow uplink.
+_SECONDS_ON_THE_WAY = 90
 
 
 class Finding(NamedTuple):
@@ -49,16 +52,22 @@ class Finding(NamedTuple):
 
 
 def check_site(folder: Path, run_config: Mapping[str, str]) -> Iterator[Finding]:
-    folder = _installed(folder)
+    folder, key = _installed(folder), None
     try:
         config = parse_site_config(_toml(folder / SITE_FILE))
     except FedmooError as error:
         yield Finding("node config", False, str(error))
     else:
         yield _tried("data", lambda: _data(config, run_config))
-        yield _tried("key", lambda: _key(KeyFolder(folder).site_key(config.name)))
+        path = KeyFolder(folder).site_key(config.name)
+        try:
+            key = _key(path)
+        except FedmooError as error:
+            yield Finding("key", False, str(error))
+        else:
+            yield Finding("key", True, f"{path} is a valid key")
     yield _tried("code", lambda: _pinning(folder))
-    yield from _link(folder)
+    yield from _link(folder, key)
 
 
 def check_server(folder: Path) -> Iterator[Finding]:
@@ -102,12 +111,14 @@ def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
     return f"{card.size:,} samples for training in {config.data_path}"
 
 
-def _key(path: Path) -> str:
+def _key(path: Path) -> EllipticCurvePrivateKey:
     if not os.path.lexists(path):
         raise FedmooError(f"there is no {path}; the site's `name` must be that of its key")
     with _reading(path):
-        load_ssh_private_key(path.read_bytes(), None)
-    return f"{path} is a valid key; only the server knows whether it is registered"
+        key = load_ssh_private_key(path.read_bytes(), None)
+    if not isinstance(key, EllipticCurvePrivateKey):
+        raise FedmooError(f"{path} is not an ECDSA key, which Flower needs")
+    return key
 
 
 def _pinning(folder: Path) -> str:
@@ -155,14 +166,19 @@ def _is_pinned(process: psutil.Process) -> bool:
     return False
 
 
-def _link(folder: Path) -> Iterator[Finding]:
+def _link(folder: Path, key: EllipticCurvePrivateKey | None = None) -> Iterator[Finding]:
     authority = KeyFolder(folder).authority
     try:
         address = str(_toml(folder / LINK_FILE).get("address", ""))
         with _reading(authority):
             trust = ssl.create_default_context(cafile=authority)
         fleet, certificate = _ask(address, trust, "POST", "/v1/fleet/pull-messages")
+        polled, _ = _ask(address, trust, "POST", internals.LONG_POLL_PATH)
         health, _ = _ask(address, trust, "GET", "/health")
+        clock, registration = _clock(fleet.getheader("Date")), []
+        # The SuperLink refuses a signature from a wrong clock before it looks at the key.
+        if key and clock.is_fine and fleet.status == http.client.UNAUTHORIZED:
+            registration = _registration(address, trust, key)
     except ssl.SSLCertVerificationError as error:
         problem = (
             f"{address} cannot be verified with {authority}: {error.verify_message.rstrip('.')}"
@@ -174,9 +190,10 @@ def _link(folder: Path) -> Iterator[Finding]:
     except FedmooError as error:
         yield Finding("connection", False, str(error))
     else:
-        yield _connection(address, fleet.status)
+        yield _connection(address, fleet.status, polled.status == http.client.BAD_REQUEST)
         yield _expiry(certificate)
-        yield _clock(fleet.getheader("Date"))
+        yield clock
+        yield from registration
         is_open = health.status == http.client.OK
         exposed = (
             f"{address} is the SuperLink's own port, or a proxy that forwards every path; {DANGER}"
@@ -186,20 +203,52 @@ def _link(folder: Path) -> Iterator[Finding]:
         )
 
 
+def _registration(
+    address: str, trust: ssl.SSLContext, key: EllipticCurvePrivateKey
+) -> list[Finding]:
+    if not internals.is_supported():
+        return [
+            Finding("registration", True, f"not checked, as that needs Flower {internals.VERSION}")
+        ]
+    from fedmoo_app.flower.internals.connection import registration_request
+
+    status = _ask(address, trust, "POST", *registration_request(key))[0].status
+    if status == http.client.BAD_REQUEST:
+        return [Finding("registration", True, "the server knows this site's key")]
+    problem = f"the server answers with status {status} when it is asked about this site's key"
+    if status == http.client.PRECONDITION_FAILED:
+        problem = (
+            "the server does not know this site's key. Its operator must run the server's "
+            "install.sh with the site's .pub file, or `flwr supernode register` with that file"
+        )
+    return [Finding("registration", False, problem)]
+
+
 def _ask(
-    address: str, trust: ssl.SSLContext, method: str, path: str
+    address: str,
+    trust: ssl.SSLContext,
+    method: str,
+    path: str,
+    body: bytes = b"",
+    signature: Mapping[str, str] | None = None,
 ) -> tuple[http.client.HTTPResponse, x509.Certificate]:
-    """Send an unsigned request, which changes nothing on the server."""
+    """Send a request that changes nothing on the server."""
     connection = http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=trust)
     with contextlib.closing(connection):
-        connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
+        connection.request(
+            method, path, body, {"Content-Type": "application/protobuf", **(signature or {})}
+        )
         certificate = x509.load_der_x509_certificate(connection.sock.getpeercert(True) or b"")
         return connection.getresponse(), certificate
 
 
-def _connection(address: str, status: int) -> Finding:
+def _connection(address: str, status: int, has_long_poll: bool) -> Finding:
     if status == http.client.UNAUTHORIZED:
-        return Finding("connection", True, f"a SuperLink answers at {address}")
+        advice = (
+            ", but without the long poll, which saves time and traffic. For that, start "
+            f"`python -P -m {eager_superlink.__name__}` in place of `flower-superlink`"
+        ) * (not has_long_poll)
+        return Finding("connection", True, f"a SuperLink answers at {address}{advice}")
     cause = "the proxy cannot reach the SuperLink" if status > 500 else "it is not a SuperLink"
     return Finding("connection", False, f"{address} answers with status {status}: {cause}")
 
@@ -217,9 +266,9 @@ def _clock(servers: str | None) -> Finding:
     except (ValueError, TypeError):
         return Finding("clock", False, "the server does not report its time")
     text = f"{abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's"
-    if -internals.MOST_SECONDS_BEHIND < ahead < internals.MOST_SECONDS_AHEAD:
+    if _SECONDS_ON_THE_WAY - internals.MOST_SECONDS_BEHIND < ahead < internals.MOST_SECONDS_AHEAD:
         return Finding("clock", True, text)
-    return Finding("clock", False, f"{text}, so Flower will refuse it. Set both by NTP.")
+    return Finding("clock", False, f"{text}, so Flower may refuse it. Set both by NTP.")
 
 
 def _now() -> datetime:
