@@ -16,6 +16,7 @@ from fedmoo_app.protocol.exchange import (
     GroupStatistics,
     Reply,
     Work,
+    fineness_for,
 )
 from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.strategies.fairness import GroupCriterion, measure_groups
@@ -84,9 +85,7 @@ class Scorer:
         samples, rows = self._split(shard, split)
         if len(rows):
             tally = backend.tally(samples.chunks(rows))
-            reply.tallies[name] = replace(
-                tally, ranks=sealed(tally.ranks, Work.EXACT_RANKS in work)
-            )
+            reply.tallies[name] = replace(tally, ranks=sealed(tally.ranks, fineness_for(work)))
 
     def _statistics(self, backend: Backend, shard: Shard, split: str) -> GroupStatistics:
         samples, rows = self._split(shard, split)

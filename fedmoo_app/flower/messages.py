@@ -11,6 +11,8 @@ from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 
+LOST_SETTINGS = "it has lost the run's settings"
+
 
 class NodeSettings(WireModel):
     """All that a node learns of the run's settings."""
@@ -25,7 +27,8 @@ class NodeSettings(WireModel):
 
 class Greeting(WireModel):
     code: str
-    settings: NodeSettings
+    # Only the first greeting has them, and a site keeps them for the later ones.
+    settings: NodeSettings | None
     wanted_scores: tuple[str, ...] = ()
     # Of a run that has begun.
     agreed: Schema | None = None
@@ -68,13 +71,31 @@ class Briefing(WireModel):
 class RequestMessage(WireModel):
     """A site keeps the briefing under its `name`, so that it travels once."""
 
+    usual_text = (
+        b'"amendment":"","request":{"server_round":1,"weights":["float32",0,"uint8",0,1],"work":{'
+        b'"0":1},"client_state":{},"frozen_digest":"","frozen":null,"baseline":null,"upload_cap":0'
+        b',"upload_coarseness":0.0,"own_weights":{},"state_tags":{},"secrets":{},"messages":{'
+        b'"PlainDescent":"[{\\"descent\\":[\\"sgd\\",0.05,0.0,0.0,0.0]}]"},"closing":null,'
+        b'"is_timed":false,"withholds_loss":false,"keeps_model":false},"is_closing":false}'
+        b'{"name":"","briefing":null,'
+    )
+
     name: str
     briefing: Briefing | None
+    # In place of `briefing`: its JSON, deflated against the settings of the site's greeting.
+    amendment: bytes = b""
     request: Request
     # The run has had its last round, so a site may prune.
     is_closing: bool = False
 
 
 class ReplyMessage(WireModel):
+    usual_text = (
+        b'{"server_round":1,"replies":[{"client":0,"update":["uint8",0,1],"metrics":{"objective":0.'
+        b'"work_seconds":0."train_loss":0.},"tallies":{},"failure":"","client_state":{},'
+        b'"lacks_frozen":false,"lacks":"","group_statistics":{},"state_tag":"","keyed":null,'
+        b'"secrets":"","noised_counts":[]}]}'
+    )
+
     server_round: int
     replies: list[Reply]

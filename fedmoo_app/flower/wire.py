@@ -10,7 +10,7 @@ import io
 import math
 import zlib
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -30,6 +30,8 @@ _MOST_INFLATION, _ALWAYS_INFLATED = 100, 2**22
 
 class WireModel(BaseModel):
     model_config = WIRE_CONFIG | ConfigDict(frozen=True)
+    # Text that both sides know, and that most such messages repeat. Deflate refers to it.
+    usual_text: ClassVar[bytes] = b""
 
 
 Kind = TypeVar("Kind", bound=WireModel)
@@ -42,7 +44,7 @@ class MalformedError(FedmooError):
 def pack(value: WireModel) -> RecordDict:
     writer = ArrayWriter()
     text = value.model_dump_json(context=writer).encode()
-    record = ConfigRecord({"format": FORMAT, "json": _deflated(text)})
+    record = ConfigRecord({"format": FORMAT, "json": deflated(text, value.usual_text)})
     content, size = RecordDict({"fedmoo": record}), writer.nbytes
     if size <= _INLINE_BYTES:
         record["arrays"] = b"".join(array.data for array in writer.arrays)
@@ -62,7 +64,8 @@ def unpack(kind: type[Kind], content: RecordDict) -> Kind:
         if record["format"] != FORMAT:
             raise ValueError(f"format {record['format']!r} instead of {FORMAT}")
         reader = ArrayReader(_flat(content))
-        value = kind.model_validate_json(_inflated(record["json"]), strict=True, context=reader)
+        text = inflated(record["json"], kind.usual_text)
+        value = kind.model_validate_json(text, strict=True, context=reader)
         if unused := len(reader.data) - reader.used:
             raise ValueError(f"{unused} bytes too many")
     return value
@@ -93,15 +96,16 @@ def _flat(content: RecordDict) -> memoryview:
     return memoryview(inline if isinstance(inline, bytes) else b"")
 
 
-def _deflated(text: bytes) -> bytes:
-    packed = zlib.compress(text, 1 if len(text) > 2**16 else 9)
+def deflated(text: bytes, known: bytes = b"") -> bytes:
+    deflater = zlib.compressobj(1 if len(text) > 2**16 else 9, zdict=known)
+    packed = deflater.compress(text) + deflater.flush()
     return packed if len(text) < _longest_text(packed) else zlib.compress(text, 0)
 
 
-def _inflated(packed: object) -> bytes:
+def inflated(packed: object, known: bytes = b"") -> bytes:
     if not isinstance(packed, bytes):
         raise ValueError("its JSON is not deflated")
-    inflater = zlib.decompressobj()
+    inflater = zlib.decompressobj(zdict=known)
     text = inflater.decompress(packed, _longest_text(packed))
     if not inflater.eof:
         raise ValueError("its JSON is cut short, or inflates too far")

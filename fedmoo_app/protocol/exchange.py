@@ -2,16 +2,21 @@
 
 import enum
 import hashlib
+import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
+from pydantic import TypeAdapter
+
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector, Vector
 from fedmoo_app.protocol.descent import Descent
-from fedmoo_app.protocol.message import Message, Messages
+from fedmoo_app.protocol.message import WIRE_CONFIG, Message, Messages
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings
-from fedmoo_app.tasks.metrics.tally import Tally
+from fedmoo_app.protocol.tallies import SentTally
+from fedmoo_app.tasks.metrics.ranking import FINENESS
 
 Value = TypeVar("Value")
 Kind = TypeVar("Kind", bound=Message)
@@ -41,6 +46,8 @@ NOISED = "noised"
 # Of `Reply.metrics` in a timed round: by the site's own clock, and by the server's.
 WORK_SECONDS, ROUND_TRIP_SECONDS = "work_seconds", "round_trip_seconds"
 LATE = "the round closed before it answered (round-deadline, over-select)"
+# How the failure of a client begins whose reply may yet arrive, after the server has given it up.
+NO_REPLY = "no reply within"
 
 
 class Work(enum.IntFlag):
@@ -61,8 +68,13 @@ class Work(enum.IntFlag):
     PERSONALISE = enum.auto()
     # Its `Keying` alone. Such a request has no model.
     KEYS = enum.auto()
+    # To save bytes, the tallies' ranks are thinned further, or left out.
+    COARSE_RANKS = enum.auto()
+    NO_RANKS = enum.auto()
 
 
+_FINENESS = {Work.EXACT_RANKS: math.inf, Work.COARSE_RANKS: 8, Work.NO_RANKS: 0}
+OF_RANKS = Work.EXACT_RANKS | Work.COARSE_RANKS | Work.NO_RANKS
 # They tell of the training samples without noise.
 OF_TRAINING = Work.OBJECTIVE | Work.RMS_LOSS | Work.GRADIENT_NORM | Work.GROUP_STATISTICS
 # By split: any of these brings its group statistics.
@@ -71,6 +83,10 @@ STATISTICS_BY_SPLIT = {
     "validation": Work.GROUP_STATISTICS | Work.VALIDATE,
     "test": Work.TEST,
 }
+
+
+def fineness_for(work: Work) -> float:
+    return next((fineness for flag, fineness in _FINENESS.items() if flag in work), FINENESS)
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,8 @@ class Request:
     is_timed: bool = False
     # A site sets it by its own terms, whatever the server sent.
     withholds_loss: bool = False
+    # A site keeps the model of such a request. The round's later ones then come without `weights`.
+    keeps_model: bool = False
 
     @property
     def span(self) -> int:
@@ -219,7 +237,7 @@ class Reply:
     client: int
     update: SentPayload | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, SentTally] = field(default_factory=dict)
     failure: str = ""
     client_state: ClientState = field(default_factory=dict)
     lacks_frozen: bool = False
@@ -232,6 +250,17 @@ class Reply:
     secrets: bytes = b""
     # The answer to a `ScoreQuery`.
     noised_counts: list[float] = field(default_factory=list)
+
+
+_SCORES = TypeAdapter(
+    tuple[dict[str, SentTally], dict[str, GroupStatistics], list[float]], config=WIRE_CONFIG
+)
+
+
+def scores_nbytes(reply: Reply) -> int:
+    """What its scores and its constraints' sums add to a message."""
+    scores = reply.tallies, reply.group_statistics, reply.noised_counts
+    return len(zlib.compress(_SCORES.dump_json(scores))) if any(scores) else 0
 
 
 class BadReplyError(Exception):

@@ -1,5 +1,6 @@
 """What a stage on the server tells the same stage on the clients."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -31,6 +32,11 @@ class Message:
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in vars(self).values() if isinstance(each, np.ndarray))
+
+    @property
+    def text_bytes(self) -> int:
+        """What a message without arrays adds to a request."""
+        return len(zlib.compress(_adapter(type(self).__name__).dump_json((self,))))
 
     def only(self, clients: Mapping[int, object]) -> Self:
         """The part that these clients may see."""

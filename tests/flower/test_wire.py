@@ -85,7 +85,7 @@ def test_an_order_keeps_its_settings_tasks_and_dtypes(dtype):
 )
 def test_anything_out_of_place_is_malformed(field, value):
     content = wire.pack(answer())
-    plain = json.loads(zlib.decompress(content["fedmoo"]["json"]))
+    plain = json.loads(wire.inflated(content["fedmoo"]["json"], ReplyMessage.usual_text))
     plain["replies"][0][field] = value
     content["fedmoo"]["json"] = zlib.compress(json.dumps(plain).encode())
     with pytest.raises(wire.MalformedError):

@@ -24,7 +24,7 @@ from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.kernels.architecture import Architecture
 from fedmoo_app.kernels.stacked import architecture_of
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import PlainDescent, Reply, Request, Work
+from fedmoo_app.protocol.exchange import PlainDescent, Reply, Request, Work, fineness_for
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.schema import ID_KINDS, Schema
@@ -144,7 +144,7 @@ class LightHost:
             if flag in work and len(rows := getattr(self._shard, split)):
                 scored = self._logits(weights, samples, rows)
                 tally = total(class_tally(each, y, each.argmax(axis=1)) for each, y in scored)
-                ranks = sealed(tally.ranks, Work.EXACT_RANKS in work)
+                ranks = sealed(tally.ranks, fineness_for(work))
                 reply.tallies[split] = replace(tally, ranks=ranks)
 
     def _logits(

@@ -112,6 +112,7 @@ class Site:
             tried = np.ones(len(schema.class_names) or 1, np.int64) if self._is_private else counts
             digest = tried_base_digest(model, schema, self.objective, tried)
         scores = scores_sent(self.config, host.terms)
+        held_out = len(self._shard.validation), len(self._shard.test)
         return SiteCard(
             **self._disclosed(counts),
             name=self.config.name,
@@ -119,6 +120,7 @@ class Site:
             is_one_subject=self.dataset.clients_are_subjects,
             rows_per_subject=1 if self._is_private else rows_per_subject(self.dataset.subject_test),
             scores=scores,
+            held_out=held_out if scores == "all" and not self._is_private else None,
             priority=self.config.priority,
             costs=self.config.model_dump(include=_COST_KEYS, exclude_none=True),
             complexity=complexity if scores == "all" else None,
