@@ -1,10 +1,10 @@
 """Waiting for the nodes, and learning what each one is before anything is trained."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from flwr.app import Message, MessageType
+from flwr.app import Message, MessageType, RecordDict
 
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.log import Log
@@ -68,13 +68,24 @@ class Greeter:
         self._greeting = Greeting(
             code=code_fingerprint(), settings=for_nodes, wanted_scores=wanted_scores, agreed=agreed
         )
+        self._settings = for_nodes.model_dump_json().encode()
         self.awaited: dict[int, Message] = {}
 
+    @property
+    def most_bytes(self) -> int:
+        """Of greeting a node that has just started."""
+        return self._channel.links.most_bytes(wire.pack(self._greeting))
+
     def greet(self, nodes: list[int]) -> None:
-        new = {
-            node: addressed(wire.pack(self._greeting), node, MessageType.QUERY, self._timeout)
-            for node in nodes
-        }
+        """Leaves out those that the budget cannot pay for greeting and briefing."""
+        links, meter, new = self._channel.links, self._channel.meter, {}
+        for node in nodes:
+            content = wire.pack(self._greeting)
+            nbytes = links.most_bytes(content, links.lacks_app(node))
+            if meter.allows(nbytes + meter.briefing_bytes):
+                links.note_greeted(node, self._settings)
+                links.note_sent(node, content)
+                new[node] = addressed(content, node, MessageType.QUERY, self._timeout)
         self._channel.send(new.values())
         self.awaited |= new
 
@@ -82,13 +93,25 @@ class Greeter:
         """Those who answered since the last call. Every fault is in `problem`."""
         replies = self._channel.collect(self.awaited.values())
         arrived = {
-            node: _checked(opened(Introduction, replies[sent.metadata.message_id]))
+            node: _checked(_read(self._channel, node, replies[sent.metadata.message_id]))
             for node, sent in self.awaited.items()
             if sent.metadata.message_id in replies
         }
         for node in arrived:
             del self.awaited[node]
         return arrived
+
+
+def _read(channel: Channel, node: int, reply: Message) -> Introduction | str:
+    answer = opened(Introduction, reply)
+    if reply.has_content():
+        channel.links.note_answer(node, reply.content, answer)
+    return answer
+
+
+def _follow_up(greeting: Greeting) -> RecordDict:
+    """For a site that has the settings."""
+    return wire.pack(greeting.model_copy(update={"settings": None}))
 
 
 def who(node: int, introduction: Introduction) -> str:
@@ -103,8 +126,12 @@ def gather(
     known: Mapping[str, SiteCard],
     wanted_scores: tuple[str, ...],
     late: int = 0,
+    require: Callable[[int], None] = lambda nbytes: None,
 ) -> Attendance:
-    """`known` has the sites of the run to resume, of which so many joined `late`."""
+    """`known` has the sites of the run to resume, of which so many joined `late`.
+
+    `require` raises if the budget cannot pay for so many bytes of greetings.
+    """
     count, names = expected_sites(settings.sites)
     if known and not names and count in (0, len(known), len(known) - late):
         count, names = len(known), list(known)
@@ -114,6 +141,7 @@ def gather(
     online: dict[int, str] = {}
     greeted: set[int] = set()
     welcome: dict[int, Introduction] = {}
+    require(count * greeter.most_bytes)
     if not channel.on_ray:
         log(f"Waiting up to {settings.wait_timeout:g} s for {_wanted(count, names)}.")
     while True:
@@ -123,7 +151,9 @@ def gather(
             # A node that comes back under its old id is greeted anew.
             greeted = {node for node in greeted if online.get(node) == before[node]}
             welcome = {node: each for node, each in welcome.items() if node in greeted}
-        greeter.greet([node for node in online if node not in greeted])
+        if new := [node for node in online if node not in greeted]:
+            require(len(new) * greeter.most_bytes)
+            greeter.greet(new)
         greeted.update(online)
         for node, introduction in greeter.arrivals().items():
             if introduction.problem == OFFLINE or node not in online:
@@ -155,13 +185,19 @@ def gather(
 
 
 def inquire(
-    channel: Channel, greetings: Mapping[int, Greeting], sites: Mapping[int, str], timeout: float
+    channel: Channel,
+    greetings: Mapping[int, Greeting],
+    sites: Mapping[int, str],
+    timeout: float,
+    require: Callable[[int], None],
 ) -> dict[str, Introduction]:
     """The answers to further greetings, by the sites' names and in their order."""
-    sent = {
-        node: addressed(wire.pack(greeting), node, MessageType.QUERY, timeout)
-        for node, greeting in greetings.items()
-    }
+    contents = {node: _follow_up(greeting) for node, greeting in greetings.items()}
+    require(sum(channel.links.most_bytes(each, with_app=False) for each in contents.values()))
+    sent = {}
+    for node, content in contents.items():
+        channel.links.note_sent(node, content)
+        sent[node] = addressed(content, node, MessageType.QUERY, timeout)
     channel.send(sent.values())
     found: dict[int, Introduction] = {}
     deadline = time.monotonic() + timeout
@@ -170,7 +206,7 @@ def inquire(
         for node, message in waiting.items():
             answer: Introduction | str = f"no reply within {timeout:g} s (round-timeout)"
             if reply := replies.get(message.metadata.message_id):
-                answer = opened(Introduction, reply)
+                answer = _read(channel, node, reply)
             elif time.monotonic() < deadline:
                 continue
             if isinstance(answer, str) or answer.problem:
@@ -183,9 +219,12 @@ def inquire(
 
 
 def notify(channel: Channel, greetings: Mapping[int, Greeting], timeout: float) -> None:
-    """Waits for the answers only because Flower drops a run's messages when it ends."""
+    """Waits for the answers only because Flower drops a run's messages when it ends.
+
+    The server has paid for these in advance.
+    """
     waiting = [
-        addressed(wire.pack(greeting), node, MessageType.QUERY, timeout)
+        addressed(_follow_up(greeting), node, MessageType.QUERY, timeout)
         for node, greeting in greetings.items()
     ]
     channel.send(waiting)

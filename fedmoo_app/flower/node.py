@@ -7,7 +7,13 @@ from fedmoo_app.base.machine import importing_torch
 from fedmoo_app.flower import site_node, wire
 from fedmoo_app.flower.fingerprint import PACKAGE, code_fingerprint
 from fedmoo_app.flower.internals import CLIENT_APP_ERROR, refuse_flowers_privacy
-from fedmoo_app.flower.messages import Greeting, Introduction, ReplyMessage, RequestMessage
+from fedmoo_app.flower.messages import (
+    LOST_SETTINGS,
+    Greeting,
+    Introduction,
+    ReplyMessage,
+    RequestMessage,
+)
 from fedmoo_app.flower.shared_memory import OUT_OF_REACH, SharedExchange
 from fedmoo_app.records.site_config import is_site, site_name
 
@@ -22,6 +28,8 @@ def introduce(message: Message, context: Context) -> Message:
             _check_origin(greeting.code)
             if name:
                 own = site_node.introduced(own, greeting, context)
+            elif greeting.settings is None:
+                raise FedmooError(LOST_SETTINGS)
             else:
                 with importing_torch():
                     from fedmoo_app.flower.simulation_node import host_for

@@ -1,17 +1,22 @@
 """From a grid and settings to a job and the transport that suits its nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.text import counted, listed
+from fedmoo_app.base.traffic import LONG_POLL
 from fedmoo_app.client.site.data import check_dropped_somewhere
 from fedmoo_app.data.clients.federation import DataSettings, Federation
 from fedmoo_app.data.sites.agreement import classes_to_compare
 from fedmoo_app.data.sites.disagreements import Tolerance
+from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel, one_line
 from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.fingerprint import code_fingerprint
@@ -33,6 +38,8 @@ from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.planning.traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
+from fedmoo_app.server.ledger import too_small
+from fedmoo_app.server.meter import TRAFFIC
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.privacy.stage import Privacy
 
@@ -40,6 +47,14 @@ from fedmoo_app.stages.privacy.stage import Privacy
 MakeJob = Callable[[Settings, Federation | None], Job]
 # Greets nodes again, each with these fields, and returns their answers by name.
 _Inquiry = Callable[[Mapping[int, Mapping[str, object]]], dict[str, Introduction]]
+# A larger app has more than its settings.
+_MINIMAL_APP_BYTES = 50_000
+# What a plan expects of a briefing, beside its schema.
+_USUAL_BRIEFING = 300
+_NO_LONG_POLL = (
+    "Note: a site does not use fedmoo's long poll, so each exchange counts {:g} kB. The SuperLink "
+    "and the SuperNodes of `fedmoo federation-setup` take far fewer bytes."
+)
 
 
 def connect(
@@ -54,7 +69,7 @@ def connect(
     )
     settings = resolved_by_daemon(settings, log)
     job, files, known, late, run = None, None, {}, [], ""
-    noised = planned.noised if planned else None
+    noised, meter, sent = planned.noised if planned else None, channel.meter, 0
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
@@ -68,6 +83,10 @@ def connect(
             {name: cards[name] for name in saved.clients if name in cards},
             saved.late_sites,
         )
+        if settings.ledger != "payload" and (known or Path(settings.output_dir, TRAFFIC).exists()):
+            sent = max(
+                meter.keep_in(Path(settings.output_dir)), saved.server["ledger"]["total_bytes"]
+            )
     if not channel.on_ray:
         for warning in exposure_warnings():
             log(warning)
@@ -77,7 +96,10 @@ def connect(
     for_nodes = _for_nodes(job.settings if job else settings, data, noised.run if noised else run)
     waiting = settings.pick(WaitSettings)
     wanted = () if planned or known else scores_wanted(settings)
-    attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late))
+    require = partial(_require, channel, settings, sent)
+    # Until they answer, other nodes may be hosts of simulated clients.
+    on_greeting = require if settings.sites or known else lambda nbytes: None
+    attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late), on_greeting)
     if attendance.cards:
         names = {node: card.name for node, card in attendance.cards.items()}
 
@@ -85,7 +107,7 @@ def connect(
 
         def inquiry(fields: Mapping[int, Mapping[str, object]]) -> dict[str, Introduction]:
             greetings = {node: greeting.model_copy(update=own) for node, own in fields.items()}
-            return inquire(channel, greetings, names, settings.round_timeout)
+            return inquire(channel, greetings, names, settings.round_timeout, require)
 
         def ask(asked: Sequence[str], queries: Sequence[Query]) -> list[list[Answer]]:
             nodes = [node for node, name in names.items() if name in asked]
@@ -98,13 +120,21 @@ def connect(
         sites = of_sites(settings, present, noised, late)
         if not known:
             _check_unnamed_classes(attendance.cards, sites, data.tolerance, inquiry)
-        with naming_changed(present.cards, known):
-            job = make_job(settings, replace(sites, validates=attendance.validates))
+        briefing = _USUAL_BRIEFING + len(wire.deflated(sites.schema.model_dump_json().encode()))
+        channel.links.provide_for(names)
+        link, link.opening = meter.link, meter.pending + len(sites.roster) * briefing
+        with naming_changed(present.cards, known), _naming_the_app(channel, settings):
+            job = make_job(settings, replace(sites, validates=attendance.validates, link=link))
         _reopen_states(job, names, inquiry)
         privacy = job.server.stages.get(Privacy)
         data = for_sites(job.settings, sites.noised)
         for_nodes = _for_nodes(job.settings, data, privacy.run if privacy else "")
-        return job, SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
+        to_sites = SiteTransport(channel, for_nodes, waiting, job.federation, log, attendance)
+        if job.server.overheads.link:
+            job.server.connect(meter, sent)
+            if link.connection != LONG_POLL:
+                log(_NO_LONG_POLL.format(link.connection.envelope / 1000))
+        return job, to_sites
     job = job or make_job(settings, None)
     nodes, model_bytes = list(attendance.nodes), job.server.weights.nbytes
     log(f"Engine: Flower, {counted(len(nodes), 'node')} hosting simulated clients.")
@@ -119,6 +149,34 @@ def connect(
         files,
     )
     return job, transport
+
+
+def _require(channel: Channel, settings: Settings, sent: int, nbytes: int) -> None:
+    """Refuse a budget that cannot pay for these greetings, after all that has been `sent`."""
+    needed = sent + channel.meter.pending + nbytes
+    limits = {"budget-mb": settings.budget_mb} | ({} if sent else {"pace-mb": settings.pace_mb})
+    purpose = "the traffic so far, " * bool(sent) + "the app and the greetings alone"
+    for key, megabytes in limits.items() if settings.ledger != "payload" else ():
+        if 0 < megabytes * MEGABYTE < needed:
+            with _naming_the_app(channel, settings):
+                raise too_small(key, megabytes, needed, purpose)
+
+
+@contextlib.contextmanager
+def _naming_the_app(channel: Channel, settings: Settings) -> Iterator[None]:
+    """The checkout as an app can take more than a whole run."""
+    try:
+        yield
+    except SettingError as error:
+        key, value, problem, example = error.args
+        nbytes = channel.links.app_bytes * (settings.ledger != "payload")
+        if key not in ("budget-mb", "pace-mb") or nbytes <= _MINIMAL_APP_BYTES:
+            raise
+        problem += (
+            f". Each site fetches an app of {nbytes / MEGABYTE:.2g} MB, where "
+            "`fedmoo federation-app` writes one of a few kilobytes"
+        )
+        raise SettingError(key, value, problem, example) from None
 
 
 def _check_unnamed_classes(

@@ -1,9 +1,11 @@
 """A node that is one real site. It imports torch only for a run that needs it."""
 
 import time
+import zlib
 from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context
 
 from fedmoo_app.base.errors import FedmooError
@@ -23,7 +25,9 @@ from fedmoo_app.client.site.terms import (
 )
 from fedmoo_app.client.stage import own_answer
 from fedmoo_app.data.clients.federation import HostData
+from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import (
+    LOST_SETTINGS,
     Briefing,
     Greeting,
     Introduction,
@@ -38,10 +42,11 @@ from fedmoo_app.stages import check_at_a_site, client_stages
 
 _STATE, _SECRETS = "fedmoo-client-state", "fedmoo-secrets"
 _NOTES, _LACKED = "fedmoo-data-notes", "fedmoo-lacked-columns"
+_SETTINGS, _MODEL = "fedmoo-greeting-settings", "fedmoo-queried-model"
 
 
 def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Introduction:
-    config, settings = parse_site_config(context.node_config), greeting.settings
+    config = parse_site_config(context.node_config)
     if greeting.finished_state:
         tag, most = greeting.finished_state, config.keep_finished_runs
         finish_run(tag, config.name, greeting.finished_by, most)
@@ -49,6 +54,10 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
     if greeting.resumed_state:
         has_pruned = not reopen_run(greeting.resumed_state)
         return bare.model_copy(update={"has_pruned": has_pruned})
+    if settings := greeting.settings:
+        context.state[_SETTINGS] = ConfigRecord({"json": settings.model_dump_json()})
+    else:
+        settings = NodeSettings.model_validate_json(_kept_text(context, _SETTINGS))
     if not (greeting.agreed or greeting.queries):
         # A run begins or resumes.
         context.state[_NOTES], context.state[_LACKED] = ConfigRecord(), ConfigRecord()
@@ -65,7 +74,15 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
         if greeting.queries:
             site = Site(settings.data, config, has_joined=True)
             return bare.model_copy(update={"answers": site.answers(greeting.queries, terms)})
-        return _with_card(bare, greeting, _unchanged_site(config, settings, context, False))
+        return _with_card(
+            bare, greeting, settings, _unchanged_site(config, settings, context, False)
+        )
+
+
+def _kept_text(context: Context, key: str) -> str:
+    if key not in context.state.config_records:
+        raise FedmooError(LOST_SETTINGS)
+    return str(context.state.config_records[key]["json"])
 
 
 def _check_stages(settings: NodeSettings) -> None:
@@ -96,8 +113,10 @@ def _watch(config: SiteConfig, settings: NodeSettings, context: Context) -> Data
     return DataWatch(config, settings.data, settings.run, notes)
 
 
-def _with_card(bare: Introduction, greeting: Greeting, site: Site) -> Introduction:
-    config, settings, scores = site.config, greeting.settings, None
+def _with_card(
+    bare: Introduction, greeting: Greeting, settings: NodeSettings, site: Site
+) -> Introduction:
+    config, scores = site.config, None
     obstacle = _obstacle(settings, config, site.objective, site.tried_schema)
     if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
         with importing_torch():
@@ -122,9 +141,32 @@ def briefing_for(asked: RequestMessage, context: Context) -> Briefing:
     if asked.briefing:
         context.state[key] = ConfigRecord({"json": asked.briefing.model_dump_json()})
         return asked.briefing
-    if key not in context.state.config_records:
-        raise FedmooError("it has lost the run's settings")
-    return Briefing.model_validate_json(str(context.state.config_records[key]["json"]))
+    if asked.amendment:
+        try:
+            text = wire.inflated(asked.amendment, _kept_text(context, _SETTINGS).encode())
+            context.state[key] = ConfigRecord({"json": text.decode()})
+        except (zlib.error, ValueError):
+            raise FedmooError(LOST_SETTINGS) from None
+    with wire.malformed():
+        return Briefing.model_validate_json(_kept_text(context, key))
+
+
+def _with_model(request: Request, context: Context) -> Request | None:
+    """A round's model travels once. None if it was left out, and the site has not kept it."""
+    if request.is_keying or request.baseline:
+        return request
+    kept, weights = context.state.config_records.get(_MODEL, ConfigRecord()), request.weights
+    if not weights.size:
+        values = kept.get("values")
+        if kept.get("round") != request.server_round or not isinstance(values, bytes):
+            return None
+        weights = np.frombuffer(values, str(kept["dtype"])).copy()
+    context.state[_MODEL] = ConfigRecord(
+        {"round": request.server_round, "dtype": weights.dtype.name, "values": weights.tobytes()}
+        if request.keeps_model
+        else {}
+    )
+    return replace(request, weights=weights)
 
 
 def answer(
@@ -143,7 +185,9 @@ def answer(
     check_terms(config, settings.host, settings.data, settings.run)
     # Before it spends any of its privacy budget on the request.
     _watch(config, settings, context).check_files()
-    if request.is_keying:
+    if not (complete := _with_model(request, context)):
+        return Reply(client, lacks="base")
+    if (request := complete).is_keying:
         reply = own_answer(stages, request, client)
     else:
         _check_stages(settings)

@@ -1,7 +1,6 @@
 """The whole method as one Flower strategy, for fedmoo's ServerApp or anyone else's."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,11 +93,16 @@ class FedMooStrategy(Strategy):
             evaluate()
             if isinstance(transport, SiteTransport):
                 transport.is_closing = lambda: self._has_ended(job)
-            on_folder = partial(self._on_folder, transport=transport)
+
+            def on_folder(folder: Path) -> None:
+                if job.server.overheads.link:
+                    channel.meter.keep_in(folder)
+                self._on_folder(folder, transport)
+
             hooks = Hooks(on_folder, evaluate, successor, warnings=warnings)
             summary = execute(job, transport, self._log, hooks)
             if isinstance(transport, SiteTransport):
-                transport.finish(job.server.states.staged_tags | job.server.states.tags)
+                transport.finish(job.server.farewells)
             self.run_summary, result.arrays = summary.plain(), _arrays(job)
         for line in read_rounds(Path(summary.folder)):
             result.train_metrics_clientapp[line.round] = _train_metrics(line)

@@ -12,9 +12,13 @@ from fedmoo_app.data.sites.agreement import Agreement
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel, addressed, by_request, one_line, opened
 from fedmoo_app.flower.fingerprint import code_fingerprint
+from fedmoo_app.flower.links import padded
 from fedmoo_app.flower.messages import Briefing, NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.flower.shared_memory import SharedExchange
-from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.exchange import NO_REPLY, Reply, Request, Work
+
+# Bytes in base64 deflate to a little more than they were.
+_BASE64 = 1.15
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,28 @@ class MessageTransport:
         self._briefing = Briefing(
             code=code_fingerprint(), settings=self._for_nodes, agreement=agreement
         )
-        self._name = hashlib.sha256(self._briefing.model_dump_json().encode()).hexdigest()[:16]
+        self._text = self._briefing.model_dump_json().encode()
+        self._name = hashlib.sha256(self._text).hexdigest()[:16]
+        # Paid in advance, so that the ledger does not tell when a site was first selected.
+        self._prepaid = set() if federation.data else set(range(len(self._roster)))
+        meter, held = self._channel.meter, {*self._channel.links.settings.values()}
+        meter.briefing_bytes = len(wire.deflated(self._text)) if self._prepaid else 0
+        longest = max((len(wire.deflated(self._text, each)) for each in held), default=0)
+        for client in sorted(self._prepaid):
+            meter.add("greetings", self._roster.names[client], padded(_BASE64 * longest))
+
+    def _briefed(self, asked: RequestMessage, client: int, node: int) -> RequestMessage:
+        """A site's first briefing has only what its greeting did not. A later one is whole."""
+        meter, held = self._channel.meter, self._channel.links.settings.get(node)
+        if client in self._prepaid and held:
+            self._prepaid.remove(client)
+            return asked.model_copy(update={"amendment": wire.deflated(self._text, held)})
+        if meter.briefing_bytes:
+            if not meter.allows(meter.briefing_bytes):
+                # After most failures, it still has it.
+                return asked
+            meter.add("repeats", self._roster.names[client], meter.briefing_bytes)
+        return asked.model_copy(update={"briefing": self._briefing})
 
     def exchange(self, request: Request) -> Iterator[Reply]:
         raise NotImplementedError
@@ -84,26 +109,23 @@ class MessageTransport:
             replies |= failed(dispatch.clients, result) if isinstance(result, str) else result
         return [replies[client] for client in sorted(replies)]
 
-    def _pay_to_resend(self, dispatch: Dispatch) -> bool:
-        """Charge the run for sending it once more. False, and no charge, if the budget forbids."""
-        meter, site = self._channel.meter, self._roster.names[dispatch.clients[0]]
-        return meter.repeat(site, wire.content_bytes(dispatch.message.content), meter.reply_bytes)
-
     def _timeout(self, request: Request) -> float:
         return self._round_timeout * request.span
 
     def _too_late(self, request: Request) -> str:
         times = f"{request.span} times " * (request.span > 1)
-        return f"no reply within {self._timeout(request):g} s ({times}round-timeout)"
+        return f"{NO_REPLY} {self._timeout(request):g} s ({times}round-timeout)"
 
     def _dispatch(
         self, request: Request, clients: list[int], node: int, is_briefed: bool = False
     ) -> Dispatch:
-        part, briefing = request.only(clients), None if is_briefed else self._briefing
+        part = request.only(clients)
+        self._channel.links.provide_for([node])
         trains = part.baseline or any(Work.TRAIN in work for work in part.work.values())
         asked = RequestMessage(
-            name=self._name, briefing=briefing, request=part, is_closing=self.is_closing()
+            name=self._name, briefing=None, request=part, is_closing=self.is_closing()
         )
+        asked = asked if is_briefed else self._briefed(asked, clients[0], node)
         shared = self._shared(asked)
         content = shared.name() if shared else wire.pack(asked)
         kind = MessageType.TRAIN if trains else MessageType.EVALUATE

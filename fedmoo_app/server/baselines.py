@@ -17,11 +17,13 @@ from fedmoo_app.protocol.exchange import (
 )
 from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
+from fedmoo_app.server.ledger import Outlay
 from fedmoo_app.server.server import Server
 
 # A baseline gets up to this many times the steps and the rounds, so as not to be under-trained.
 _MOST_EXTRA = 4
 _UNAFFORDABLE = f"{LACKS_START}, and what is left of budget-mb cannot pay for sending those"
+_NO_ROOM = "what is left of the budget cannot pay for asking it"
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Alone:
 def ask_alone(server: Server, transport: Transport, plan: BaselinePlan) -> Alone:
     """It spends only what training has left of a budget, so the run is as without baselines."""
     alone, start = Alone(), server.model.initial_weights
+    if server.overheads.is_on and _spare_bytes(server, list(plan.steps), start[:0]) < 0:
+        return Alone(failures=dict.fromkeys(plan.steps, _NO_ROOM))
     _ask(server, transport, plan, start[:0], list(plan.steps), alone)
     if lacking := [client for client, why in alone.failures.items() if why == LACKS_START]:
         if _spare_bytes(server, lacking, start) >= 0:
@@ -78,8 +82,9 @@ def _plan(
 
 def _spare_bytes(server: Server, clients: list[int], start: Vector) -> float:
     """Once each of them has been sent it."""
-    room = server.ledger.room(np.array(clients, np.int64))
-    return room.beyond(np.full(len(clients), start.nbytes))
+    asked, overheads = np.array(clients, np.int64), server.overheads
+    room = server.ledger.room(asked, Outlay(seconds=overheads.seconds))
+    return room.beyond(np.full(len(clients), start.nbytes + overheads.baselines(asked)))
 
 
 def _ask(
@@ -90,7 +95,7 @@ def _ask(
     clients: list[int],
     alone: Alone,
 ) -> None:
-    work = Work.VALIDATE | Work.TEST | (Work(0) if server.threshold.is_argmax else Work.EXACT_RANKS)
+    work = Work.VALIDATE | Work.TEST | server.overheads.ranking[1]
     spare = _spare_bytes(server, clients, start)
     traffic = server.traffic(transport, Download.exactly(start), RoundLimits(0, spare))
     request = traffic.request(dict.fromkeys(clients, work), plan)
@@ -99,5 +104,5 @@ def _ask(
             alone.replies[each.reply.client] = each.reply
             alone.failures.pop(each.reply.client, None)
     finally:
-        traffic.settle(server.ledger, {}, None)
+        server.settle(traffic)
     alone.failures |= traffic.failures

@@ -17,8 +17,10 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.ledger import Ledger, Outlay, Room
+from fedmoo_app.server.overheads import KEY_MARGIN, Overheads
 from fedmoo_app.server.pacing import Lengths, Pace
 from fedmoo_app.server.schedule import Schedule
+from fedmoo_app.server.stage import Duties
 from fedmoo_app.strategies.selectors.base import Demand, Selector
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
 from fedmoo_app.strategies.update_path import UpdatePath
@@ -42,6 +44,8 @@ class Progress(NamedTuple):
     beside: int = 0
     # The most validations that are still to come.
     validations: int = 0
+    # The most exchanges of keys that each client adds by training.
+    key_exchanges: int = 0
 
 
 class RoundLimits(NamedTuple):
@@ -54,6 +58,10 @@ class RoundLimits(NamedTuple):
     upload_coarseness: float = 0.0
     # The clients that the round can afford, if money or time is limited.
     clients: Clients | None = None
+    # The most bytes of its exchanges, as far as they are forecast.
+    nbytes: int = 0
+    # The clients that may be contacted a second time before `spare_bytes` pay for that.
+    revisits: int = 0
 
 
 class ChargedRound(Protocol):
@@ -113,7 +121,14 @@ class Budget:
         downlink: Downlink,
         frozen: FrozenDownloads,
         pace: Pace | None,
+        overheads: Overheads,
+        duties: Duties,
+        hides_cohort: bool,
     ) -> None:
+        self._overheads, self._hides_cohort = overheads, hides_cohort
+        self._training_sums = overheads.scores(duties.train)
+        self._scores = overheads.scores(duties.score, scorers)
+        self._final_scores = overheads.final_scores(duties.final, scorers)
         self._ledger, self._selector, self._schedule = ledger, selector, schedule
         self._scorers, self._downlink, self._frozen = scorers, downlink, frozen
         self._path = selector.enrolment.update_path
@@ -125,6 +140,12 @@ class Budget:
     def stateful(self) -> dict[str, UploadSizes | Pace]:
         """The parts that have state, by their names in a checkpoint."""
         return {"uploads": self.uploads, **({"pace": self.pace} if self.pace else {})}
+
+    @property
+    def broadcasts(self) -> bool:
+        """On the wire, a site without work is sent a model only if later deltas build on it."""
+        is_sent = not self._overheads.is_on or self._path.sends_differences or self._hides_cohort
+        return self._schedule.broadcasts and is_sent
 
     def open(self, progress: Progress) -> tuple[Download, RoundLimits] | None:
         """Return None if the budget cannot pay for one more round and the final evaluation."""
@@ -150,37 +171,57 @@ class Budget:
             download = is_trained * (down / max(1, paced.downloads) - buffers)
             self.pace.note(paced.targets, Lengths(download, up - buffers))
 
-    def room_to_validate(self, progress: Progress, scorers: Clients) -> Room | None:
-        """A validation may take as much as the final evaluation, and must leave that much."""
+    def final_room(self, scorers: Clients) -> Room:
+        """For the model of the final evaluation."""
+        return self._ledger.room(scorers, self._closing())
+
+    def room_to_validate(self, progress: Progress, scorers: Clients) -> tuple[Room, float] | None:
+        """A validation may take as much as the final evaluation, and must leave that much.
+
+        Return the room for its model, and the further bytes that repeated messages may take.
+        """
         forecast = self._downlink.final_reserve(progress.to_save, progress.trained, scorers, True)
         final = self._final_bytes(progress, True, 0) - self._downlink.starts_owed(scorers)
-        total, each = self._ledger.room(self._scorers)
+        total, each = self._ledger.room(self._scorers, self._closing(validations=1))
         if total - self._frozen.bytes_in_advance() < forecast + final:
             return None
         each -= final / len(self._scorers)
-        return Room(forecast, each) if each * len(scorers) >= forecast else None
+        spare = min(total - self._frozen.bytes_in_advance() - final, each * len(scorers)) - forecast
+        return (Room(forecast, each), spare * self._overheads.is_on) if spare >= 0 else None
 
-    def check_first_round(self, progress: Progress) -> None:
+    def check_end(self, progress: Progress) -> None:
+        """Refuse to resume on sites that the budget cannot greet and send the saved model."""
+        closing, final = self._closing(), self._final_bytes(progress, True, 0)
+        needed = closing._replace(nbytes=closing.nbytes + final)
+        self._ledger.require(needed, "the traffic so far, the greetings and the final evaluation")
+
+    def check_first_round(self, progress: Progress, is_greeted: bool = False) -> None:
+        """Once `is_greeted`, the ledger has the greetings of real sites."""
         if self.pace:
             self._steer(self.pace, self.pace.bounded(Lengths(0, 0)), progress)
         if self._ledger.is_limited:
             download = self._downlink.download(progress.weights, 1)
             # A warm start is validated before the first round.
             longest = self._longest(download, progress, validations=2)
-            needed = self._costs.least(self._demand(0), longest)
+            needed = self._costs.least(self._demand(0), longest, self._beside(progress, 2))
             nbytes = self._bytes_to_finish(download, progress, True, validations=2)
-            needed = needed._replace(nbytes=nbytes)
-            self._ledger.require(needed, "one round and the final evaluation")
+            overheads, purpose = self._overheads, "one round and the final evaluation"
+            opening = overheads.opening if overheads.link and not is_greeted else 0
+            spend = opening * float(self._ledger.costs.price.mean()) / MEGABYTE
+            needed = Outlay(nbytes + opening, needed.spend + spend, needed.seconds)
+            self._ledger.require(needed, "the app, the greetings, " * overheads.is_on + purpose)
 
     def _participation(self, done: int, rounds: int, evaluations: int) -> Participation:
         """The `rounds` that follow `done`, if each asks what the selector asks for the first."""
         downloads, uploads = self._selector.demand(done + 1)
+        again = min(downloads, uploads + len(self._scorers) * bool(evaluations))
         return Participation(
             n_ac=self._selector.enrolment.n_ac,
             n_sc=uploads,
             probed=downloads - uploads,
             rounds=float(rounds),
-            broadcasts=self._schedule.broadcasts,
+            revisited=again * (downloads > uploads),
+            broadcasts=self.broadcasts,
             scorers=len(self._scorers),
             evaluations=float(evaluations),
         )
@@ -193,20 +234,55 @@ class Budget:
 
     def _outside_the_rounds(self, progress: Progress, final_bytes: int) -> Traffic:
         """The traffic that no step changes. Clients' sizes may differ, so these are means."""
+        overheads, keys = self._overheads, progress.key_exchanges
+        margin = math.ceil(KEY_MARGIN * progress.beside) if overheads.is_on and keys else 0
         return Traffic(
-            extra=progress.beside,
+            extra=progress.beside + margin + keys * overheads.exchange + self._training_sums,
             final=final_bytes / max(1, len(self._scorers)),
             enrolment=self._frozen.bytes_in_advance() // len(self._selector.pool),
+            exchange=overheads.exchange,
+            scores=self._scores,
         )
+
+    def _closing(self, validations: int = 0) -> Outlay:
+        """The overheads of the final evaluation, the baselines and so many validations."""
+        overheads, costs = self._overheads, self._ledger.costs
+        each = (1 + validations) * overheads.exchange + validations * self._scores
+        pool = self._selector.pool
+        stages = (self._scorers, each + self._final_scores), (pool, overheads.baselines(pool))
+        exchanges = 1 + validations + overheads.has_baselines
+        return Outlay(
+            sum(len(who) * nbytes for who, nbytes in stages),
+            sum(float(costs.price[who].sum()) * nbytes for who, nbytes in stages) / MEGABYTE,
+            sum(float(costs.transfer_seconds(*stage).max(initial=0)) for stage in stages)
+            + exchanges * overheads.seconds,
+        )
+
+    def _beside(self, progress: Progress, validations: int = 1) -> Outlay:
+        """`_closing`, and the time that the next round's exchanges take whatever they carry."""
+        closing = self._closing(min(validations, progress.validations))
+        revisits = bool(self._next_round(progress.rounds).revisited)
+        waiting = (1 + progress.key_exchanges + revisits) * self._overheads.seconds
+        return closing._replace(seconds=closing.seconds + waiting)
 
     def _bytes_to_finish(
         self, download: Download, progress: Progress, is_tight: bool, validations: int = 1
     ) -> int:
         """The bytes within which one more round and the final evaluation can be kept."""
+        final = self._final_bytes(progress, is_tight, validations)
+        closing = self._closing(min(validations, progress.validations))
+        return self._round_bytes(download, progress, is_tight, final) + int(closing.nbytes)
+
+    def _round_bytes(
+        self, download: Download, progress: Progress, is_tight: bool, final_bytes: int = 0
+    ) -> int:
         run = self._next_round(progress.rounds)
+        if self._hides_cohort and self._overheads.is_on:
+            # The ledger charges the scorers as if none of them were in the secret cohort.
+            run = replace(run, n_ac=run.n_ac + run.scorers * (not run.broadcasts))
         downloads = _transfers(run).downloads
         traffic = replace(
-            self._outside_the_rounds(progress, self._final_bytes(progress, is_tight, validations)),
+            self._outside_the_rounds(progress, final_bytes),
             download=download.most_bytes(self._selector.pool, downloads, is_tight)
             / max(1, downloads),
             upload=self.uploads.expected,
@@ -225,10 +301,14 @@ class Budget:
         """The most bytes that any one client moves."""
         owed = self._downlink.starts_owed(self._scorers)
         final = self._final_bytes(progress, False, validations)
-        mean = self._outside_the_rounds(progress, final - owed)
+        mean, run = (
+            self._outside_the_rounds(progress, final - owed),
+            self._next_round(progress.rounds),
+        )
+        overhead = (1 + bool(run.revisited)) * mean.exchange + run.evaluations * mean.scores
         return replace(
             mean,
-            download=download.most_bytes(self._selector.pool, 1, False),
+            download=download.most_bytes(self._selector.pool, 1, False) + int(overhead),
             upload=self.uploads.expected,
             final=math.ceil(mean.final) + 4 * self._path.parameters * bool(owed),
         )
@@ -245,12 +325,17 @@ class Budget:
                 break
         else:
             return None
-        if not self._ledger.limits_costs:
-            return download, self.uploads.limits(demand, surplus)
-        if not (found := self._costs.affordable(demand, self._longest(download, progress))):
-            return None
-        limits = self.uploads.limits(demand, min(surplus, found[1]))
-        return download, limits._replace(clients=found[0])
+        clients = None
+        if self._ledger.limits_costs:
+            longest, beside = self._longest(download, progress), self._beside(progress)
+            if not (found := self._costs.affordable(demand, longest, beside)):
+                return None
+            clients, surplus = found[0], min(surplus, found[1])
+        return download, self.uploads.limits(demand, surplus)._replace(
+            clients=clients,
+            nbytes=self._round_bytes(download, progress, is_tight) if self._overheads.link else 0,
+            revisits=self._next_round(progress.rounds).revisited,
+        )
 
     def _targets(self, pace: Pace, progress: Progress) -> Lengths:
         """Share the bytes that the steps control among the remaining transfers."""
@@ -260,6 +345,7 @@ class Budget:
         final_bytes = self._final_bytes(progress, False, progress.validations)
         fixed = self._outside_the_rounds(progress, final_bytes)
         reserved = round(float(total_bytes(replace(fixed, download=buffers, upload=buffers), rest)))
+        reserved += int(self._closing(progress.validations).nbytes)
         # Even the shortest last round must be able to send zeros.
         last_round = _transfers(self._participation(done, 1, 0))
         reserved += sum(last_round) * least_cap(self._path.parameters)
@@ -293,7 +379,7 @@ class Budget:
 
     def _bytes_charged_or_owed(self) -> int:
         owed = self._downlink.starts_owed(self._selector.pool) + self._frozen.bytes_in_advance()
-        return self._ledger.total_bytes + owed
+        return self._ledger.payload_bytes + owed
 
 
 def _transfers(run: Participation) -> Demand:
@@ -309,11 +395,13 @@ class _CostLimits:
         self._ledger, self._enrolment, self._costs = ledger, enrolment, ledger.costs
         self._pool, self._scorers = pool[np.argsort(ledger.costs.price[pool], stable=True)], scorers
 
-    def affordable(self, demand: Demand, longest: Traffic) -> tuple[Clients, float] | None:
+    def affordable(
+        self, demand: Demand, longest: Traffic, overheads: Outlay
+    ) -> tuple[Clients, float] | None:
         """Return the clients that cannot exceed a limit, and the further bytes that any one of
         them could move. Return None if they are too few for a cohort.
         """
-        left = self._ledger.left_after(self._outside_the_round(longest))
+        left = self._ledger.left_after(self._outside_the_round(longest, overheads))
         spare_seconds = left.seconds - self._seconds(self._pool, longest)
         clients, spare_seconds = self._pool[spare_seconds >= 0], spare_seconds[spare_seconds >= 0]
         spare_spend = left.spend - self._spend_of_cheapest(clients, demand, longest)
@@ -325,9 +413,10 @@ class _CostLimits:
             float(spare_spend[count - 1]) * MEGABYTE / float(price), in_time.min()
         )
 
-    def least(self, demand: Demand, longest: Traffic) -> Outlay:
+    def least(self, demand: Demand, longest: Traffic, overheads: Outlay) -> Outlay:
         """The time of the fastest cohort, and the spend of the cheapest that is fast enough."""
-        seconds, beside = self._seconds(self._pool, longest), self._outside_the_round(longest)
+        seconds = self._seconds(self._pool, longest)
+        beside = self._outside_the_round(longest, overheads)
         enough = np.sort(seconds)[self._enrolment.n_sc - 1]
         in_time = self._ledger.left_after(beside).seconds >= seconds
         clients = self._pool[in_time | (seconds <= enough)]
@@ -346,11 +435,11 @@ class _CostLimits:
         price = min(paid, max(float(prices[self._pool].mean()), 1e-300))
         return final_bytes + ledger.left_after(Outlay(spend=final)).spend / price
 
-    def _outside_the_round(self, longest: Traffic) -> Outlay:
+    def _outside_the_round(self, longest: Traffic, overheads: Outlay) -> Outlay:
         stages = ((self._scorers, longest.final), (self._pool, longest.enrolment))
         spend = sum(float(self._costs.price[who].sum()) * nbytes for who, nbytes in stages)
         seconds = sum(self._costs.transfer_seconds(*stage).max(initial=0) for stage in stages)
-        return Outlay(0, spend / MEGABYTE, float(seconds))
+        return Outlay(0, spend / MEGABYTE + overheads.spend, float(seconds) + overheads.seconds)
 
     def _seconds(self, clients: Clients, longest: Traffic) -> np.ndarray:
         nbytes = longest.download + longest.upload + longest.extra

@@ -1,46 +1,82 @@
 """Traffic that only a transport to real sites sees: the app, greetings, and repeated messages."""
 
 import math
+from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fedmoo_app.base.traffic import ENVELOPE
+from pydantic import NonNegativeInt
+
+from fedmoo_app.base.files import write_atomically
+from fedmoo_app.base.traffic import Link
+from fedmoo_app.records.base import Versioned
 
 Part = Literal["models", "keys", "scores", "greetings", "app", "repeats", "envelopes"]
+TRAFFIC = "traffic.json"
 
 
 class Charge(NamedTuple):
     part: Part
-    # Empty for a node that has not told its name.
     site: str
     down: int
     up: int
+
+
+class _Journal(Versioned):
+    total_bytes: NonNegativeInt
 
 
 class Meter:
     """The transport asks it before it sends, and the server moves its charges to the ledger."""
 
     def __init__(self) -> None:
-        # Flower's bytes for each exchange.
-        self.envelope = ENVELOPE
+        self.link = Link()
         # The bytes that remain after all that the run still needs.
         self.spare = math.inf
         # The expected length of a reply to the request that is under way.
         self.reply_bytes = 0
-        self._charges: list[Charge] = []
+        # The length of the run's settings and schema, which a site is sent with its first request.
+        self.briefing_bytes = 0
+        self.charges: list[Charge] = []
+        # Sites' names, by what their charges were made under before they had told them.
+        self.aliases: dict[str, str] = {}
+        self._file: Path | None = None
+        self.promised = 0
+
+    @property
+    def pending(self) -> int:
+        """The bytes that are not yet in the ledger."""
+        return sum(charge.down + charge.up for charge in self.charges)
 
     def allows(self, nbytes: float) -> bool:
         return nbytes <= max(0, self.spare)
 
     def add(self, part: Part, site: str, down: int, up: int = 0) -> None:
-        self._charges.append(Charge(part, site, down, up))
+        self.charges.append(Charge(part, site, down, up))
         self.spare -= down + up
+        self.promise(self.promised)
 
     def repeat(self, site: str, nbytes: int, reply_bytes: int) -> bool:
         """Charge an exchange that is made again, unless the budget cannot pay for it."""
-        if is_allowed := self.allows(nbytes + reply_bytes + self.envelope):
-            self.add("repeats", site, nbytes, reply_bytes + self.envelope)
+        reply_bytes += self.link.connection.envelope
+        if is_allowed := self.allows(nbytes + reply_bytes):
+            self.add("repeats", site, nbytes, reply_bytes)
         return is_allowed
 
     def taken(self) -> list[Charge]:
-        charges, self._charges = self._charges, []
-        return charges
+        charges, self.charges = self.charges, []
+        return [each._replace(site=self.aliases.get(each.site, each.site)) for each in charges]
+
+    def keep_in(self, folder: Path) -> int:
+        """Return the bytes that the run in this folder has sent, which its checkpoint may lag."""
+        file = folder / TRAFFIC
+        if file != self._file and file.exists():
+            self.promised = _Journal.load(file).total_bytes
+        self._file = file
+        return self.promised
+
+    def promise(self, total_bytes: int) -> None:
+        """Record the bytes that will have been sent by the end of the exchanges that now begin."""
+        self.promised = total_bytes
+        if self._file:
+            journal = _Journal(format=1, total_bytes=total_bytes + self.pending)
+            write_atomically(self._file, f"{journal.model_dump_json()}\n".encode())

@@ -73,6 +73,8 @@ class MeteredProbe:
         if len(away := np.setdiff1d(clients, self._present)):
             raise FedmooError(f"The selector probed client {away[0]}, which is not present.")
         traffic = self._traffic
-        request = traffic.request(dict.fromkeys(sorted(map(int, clients)), work))
-        checked = traffic.checked(request, traffic.transport.exchange(request))
+        request = traffic.request(dict.fromkeys(sorted(map(int, clients)), work), is_query=True)
+        checked = traffic.checked(
+            request, traffic.transport.exchange(request) if request.work else ()
+        )
         return {each.reply.client: each for each in checked}

@@ -118,7 +118,8 @@ class ReplyChecker:
                 # The shared model lacks the local layers, so its loss may be any.
                 excused = [BadReplyError] if split == "test" and self._has_local else []
                 with contextlib.suppress(*excused):
-                    sound.tallies[split] = self._tally(reply.tallies[split], split, reply.client)
+                    tally = reply.tallies[split]
+                    sound.tallies[split] = self._tally(tally, split, reply.client, work)
         for split, flags in STATISTICS_BY_SPLIT.items():
             if split in reply.group_statistics and flags & work:
                 sound.group_statistics[split] = self._statistics(
@@ -179,11 +180,11 @@ class ReplyChecker:
         # Generous, since a simulated client's test set is a share of the official one.
         return 10**6 + 100 * int(self._roster.sizes[client])
 
-    def _tally(self, tally: Tally, split: str, client: int) -> Tally:
+    def _tally(self, tally: Tally, split: str, client: int, work: Work) -> Tally:
         is_count = 0 < tally.samples <= self._most_samples(client)
         if is_count and not abs(tally.loss_sum) < self._task.diverged_loss * tally.samples:
             raise BadReplyError(NOT_FINITE)
-        is_whole = bool(tally.ranks) == self._task.is_ranked
+        is_whole = bool(tally.ranks) == (self._task.is_ranked and Work.NO_RANKS not in work)
         if not (is_count and is_whole and self._task.is_possible(tally)):
             raise BadReplyError(f"its {split} counts are impossible")
         return tally

@@ -8,6 +8,7 @@ import numpy as np
 from fedmoo_app.protocol.exchange import Lack, Reply, Request, Transport, Work
 from fedmoo_app.server.downloads import Download, FrozenDownloads
 from fedmoo_app.server.ledger import Ledger
+from fedmoo_app.server.meter import Meter, Part
 
 _OTHER_LAYOUT = "its model has other tensors than the server's"
 _NO_ROOM_FOR_FROZEN = (
@@ -19,14 +20,16 @@ _STILL_LACKING = "it cannot rebuild the model even from a whole one"
 
 @dataclass
 class Retransmission:
-    """For one round, whose budget has `spare_bytes` beyond the run's needs."""
+    """For one round. It spends the meter's spare bytes, which the run does not otherwise need."""
 
     transport: Transport
     download: Download
     frozen: FrozenDownloads
-    spare_bytes: float
+    meter: Meter
+    # The bytes of an exchange beside its model, where the ledger counts them.
+    exchange_bytes: int
     _frozen_payers: list[int] = field(default_factory=list)
-    _whole_models: list[tuple[int, int]] = field(default_factory=list)
+    _repeats: list[tuple[int, int]] = field(default_factory=list)
 
     def completed(self, request: Request, replies: Iterable[Reply]) -> Iterator[Reply]:
         lacking: dict[Lack, list[int]] = {"base": [], "start": []}
@@ -42,16 +45,20 @@ class Retransmission:
     def settle(self, ledger: Ledger, payer: int | None = None) -> None:
         """A `payer` stands in for clients whose part in the round is secret."""
         frozen = [(client, self.frozen.values.nbytes) for client in self._frozen_payers]
-        for charges in filter(None, (frozen, self._whole_models)):
-            clients, nbytes = np.array(charges).T
-            ledger.charge(clients if payer is None else np.full_like(clients, payer), nbytes)
+        repeats: Part = "repeats" if self.exchange_bytes else "models"
+        parts: list[Part] = ["models", repeats]
+        for part, charges in zip(parts, (frozen, self._repeats), strict=True):
+            if charges:
+                clients, nbytes = np.array(charges).T
+                payers = clients if payer is None else np.full_like(clients, payer)
+                ledger.charge(payers, nbytes, part=part)
 
     def _with_whole(self, request: Request, lack: Lack) -> Iterator[Reply]:
         whole, paid = self.download.whole(with_start=lack == "start"), []
         for client in request.work:
-            nbytes = whole.nbytes + request.message_bytes * (Work.TRAIN in request.work[client])
+            nbytes = whole.nbytes + self._beside_the_model(request, client)
             if self._spend(nbytes):
-                self._whole_models.append((client, nbytes))
+                self._repeats.append((client, nbytes))
                 paid.append(client)
             else:
                 yield Reply(client, failure=_NO_ROOM_FOR_WHOLE)
@@ -69,18 +76,26 @@ class Retransmission:
                 yield reply
         for client in sorted(lacking):
             payers = self.frozen.payers_for(client)
-            if self._spend(len(payers) * self.frozen.values.nbytes):
+            model = request.own_weights.get(client, request.weights)
+            again = bool(self.exchange_bytes) * (
+                model.nbytes + self._beside_the_model(request, client)
+            )
+            if self._spend(len(payers) * self.frozen.values.nbytes + again):
+                self._repeats += [(client, again)] * bool(again)
                 self._frozen_payers += payers
                 self.frozen.note_paid()
             else:
                 lacking.remove(client)
                 yield Reply(client, failure=_NO_ROOM_FOR_FROZEN)
         if lacking:
-            again = replace(request.only(sorted(lacking)), frozen=self.frozen.values)
-            for reply in self.transport.exchange(again):
+            completed = replace(request.only(sorted(lacking)), frozen=self.frozen.values)
+            for reply in self.transport.exchange(completed):
                 yield Reply(reply.client, failure=_OTHER_LAYOUT) if reply.lacks_frozen else reply
 
+    def _beside_the_model(self, request: Request, client: int) -> int:
+        return self.exchange_bytes + request.message_bytes * (Work.TRAIN in request.work[client])
+
     def _spend(self, nbytes: int) -> bool:
-        if is_affordable := nbytes <= max(0, self.spare_bytes):
-            self.spare_bytes -= nbytes
+        if is_affordable := self.meter.allows(nbytes):
+            self.meter.spare -= nbytes
         return is_affordable

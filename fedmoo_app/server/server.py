@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fedmoo_app.base.errors import SettingError
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Attentive, BadReplyError, Reply, Request, Transport, Work
 from fedmoo_app.protocol.protection import Terms
@@ -25,7 +26,9 @@ from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.ledger import Ledger
+from fedmoo_app.server.meter import Charge, Meter
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.overheads import OverheadCount, Overheads
 from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.probe import MeteredProbe
 from fedmoo_app.server.replies import ReplyChecker, all_finite
@@ -56,6 +59,7 @@ class Rules:
     terms: Terms
     # Whether a checkpoint must hold the initial weights.
     keeps_start: bool
+    overheads: Overheads
 
 
 class Server:
@@ -75,10 +79,9 @@ class Server:
         suspects = ", or ".join(stage.suspect for stage in reversed(stages) if stage.suspect)
         self.health = Health(rules.stops.quorum, suspects, self._algorithm.least_outvoting)
         self._early_stop, self.states = EarlyStop(rules.stops, model.task), ClientStates()
+        self.overheads, self._meter = rules.overheads, Meter()
+        self._duties = self._duties_with(selector)
         self._enrol(selector, downlink)
-        self._duties = self._usual_duties()
-        for stage in stages:
-            self._duties = stage.duties(self._duties)
 
         self.rounds, self.stop_reason = 0, ""
         # The latest round that was a trial.
@@ -92,6 +95,9 @@ class Server:
         self._centrally_scored: Vector | None = None
         if model.reference_bytes:
             self.ledger.charge(selector.pool, model.reference_bytes)
+        self.ledger.charge_sites(self.overheads.usual_opening(), self.enrolment.roster.names)
+        # By client: the tag of a site's state, if the site is to be told that the run has ended.
+        self.farewells: dict[int, str] = {}
 
     def run(self, transport: Transport, observer: Observer) -> RoundResult:
         """Train until a stop; return the last result, with the clients' final scores."""
@@ -120,10 +126,12 @@ class Server:
             self._between_rounds(transport, is_last=False)
         if self.stop_reason:
             return None
+        self._read_meter()
         if not (opened := self._budget.open(self._before_round())):
             self.stop_reason = "budget"
             return None
         download, limits = opened
+        self._meter.spare = limits.spare_bytes
         self._frozen_downloads.pay_in_advance(self.ledger)
 
         reachable = self.enrolment.present(self.selector.pool, number)
@@ -258,10 +266,17 @@ class Server:
 
     def _charge(self, current: Round) -> None:
         if not any(stage.charge(current, self.ledger) for stage in self.stages):
-            audience = current.present if self.schedule.broadcasts else None
+            audience = current.present if self._budget.broadcasts else None
             current.traffic.settle(
                 self.ledger, {} if self.stop_reason else current.cohort, audience
             )
+        elif self.overheads.is_on:
+            # The stage has charged the cohort's exchanges. These do not depend on who was in it.
+            scores = self.overheads.scores(self._duties.score, current.scorers)
+            self.ledger.charge(current.listeners, self.overheads.exchange, part="envelopes")
+            self.ledger.charge(current.scorers, 0, scores, part="scores")
+            self.ledger.modelled_seconds += self.overheads.seconds
+        self._read_meter()
         self._budget.note(current.traffic, is_trained=self._progress().trained > 0)
 
     def _advance(self, current: Round) -> None:
@@ -296,17 +311,19 @@ class Server:
         progress = self._progress()
         scorers = self.scorers if scorers is None else scorers
         scorers = self._without_absentees(scorers, transport, or_busy=True)
-        if not (len(scorers) and (room := self._budget.room_to_validate(progress, scorers))):
+        self._read_meter()
+        if not (len(scorers) and (found := self._budget.room_to_validate(progress, scorers))):
             return progress.to_save, None
+        room, surplus = found
         self._frozen_downloads.pay_in_advance(self.ledger)
         download = self._downlink.final(progress.to_save, scorers, room)
-        spare = room.beyond(download.nbytes(scorers))
-        traffic = self.traffic(transport, download, RoundLimits(0, spare))
+        spare = surplus + room.beyond(download.nbytes(scorers))
+        traffic = self.traffic(transport, download, self._to_score(download, scorers, spare))
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._duties.score))
         result = (is_recorded and self._latest) or RoundResult(self.rounds, [])
         for each in traffic.checked(request, transport.exchange(request)):
             result.add_scores(each.reply)
-        traffic.settle(self.ledger, {}, None)
+        self.settle(traffic)
         self._final = None
         if is_recorded:
             self._keep_if_best(result, len(scorers), download, self.rounds)
@@ -336,7 +353,7 @@ class Server:
     def _stopped_at(self, scored: RoundResult, download: Download) -> RoundResult:
         if self.stop_reason == "target":
             # That very model met the target; the exact one, or an average, might just miss it.
-            room = self.ledger.room(self.scorers)
+            room = self._budget.final_room(self.scorers)
             final = self._downlink.final_as_scored(download, self.scorers, room)
             self.weights = final.kept
             self._final = final, self.weights
@@ -356,9 +373,10 @@ class Server:
         """The clients score the very model that is saved."""
         self.conclude(transport)
         scorers = self._without_absentees(self.scorers, transport, or_busy=False)
+        self._read_meter()
         download = self._final_download()
-        spare = self.ledger.room(scorers).beyond(download.nbytes(scorers))
-        traffic = self.traffic(transport, download, RoundLimits(0, spare))
+        spare = self._budget.final_room(scorers).beyond(download.nbytes(scorers))
+        traffic = self.traffic(transport, download, self._to_score(download, scorers, spare))
         final = Round(traffic, scorers, scorers, self._latest)
         final.request = traffic.request(dict.fromkeys(scorers.tolist(), self._duties.final))
         for stage in self.stages:
@@ -386,16 +404,26 @@ class Server:
             self._keep_if_best(
                 result, final.scorers_due, traffic.download, next(saved, self.rounds)
             )
-        traffic.settle(self.ledger, {}, None)
+        self._pay_for_farewells(final)
+        self.settle(traffic)
         result.failures = traffic.failures | result.failures
         if not result.scorers and not self.model.has_data:
             self.health.check_final_failures(self.rounds, traffic.failures)
         self._note_costs(result)
         return result
 
+    def _pay_for_farewells(self, final: Round) -> None:
+        """A site that did not score needs a message of its own. Without one it keeps its state."""
+        self.farewells, nbytes = self.states.staged_tags | self.states.tags, self.overheads.exchange
+        for client in sorted(self.farewells.keys() - final.request.work.keys()) if nbytes else ():
+            if self._meter.allows(nbytes):
+                self._meter.add("greetings", self.enrolment.roster.names[client], nbytes)
+            else:
+                del self.farewells[client]
+
     def _final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:
-            room = self.ledger.room(self.scorers)
+            room = self._budget.final_room(self.scorers)
             self._final = self._downlink.final(self._to_save(), self.scorers, room), self.weights
         return self._final[0]
 
@@ -407,13 +435,15 @@ class Server:
 
     # Scores
 
-    def _usual_duties(self) -> Duties:
-        score = Work.OBJECTIVE | Work.VALIDATE
-        if not self.threshold.is_argmax:
-            score |= Work.EXACT_RANKS
+    def _duties_with(self, selector: Selector) -> Duties:
+        score, (earlier, final) = Work.OBJECTIVE | Work.VALIDATE, self.overheads.ranking
         if not (self.model.has_data or self.model.layout.local):
             score |= Work.TEST
-        return Duties(Work.TRAIN | self.selector.signals, score, score | Work.TEST)
+        train = Work.TRAIN | selector.signals
+        duties = Duties(train, score | earlier, score | Work.TEST | final)
+        for stage in self.stages:
+            duties = stage.duties(duties)
+        return duties
 
     def _keep_if_best(
         self, scored: RoundResult, asked: int, download: Download, server_round: int
@@ -463,6 +493,43 @@ class Server:
 
     # Traffic
 
+    def connect(self, meter: Meter, sent_before: int) -> None:
+        """Count what a transport to real sites meters, and what the run has sent since the
+        checkpoint that it resumes from. Refuse a budget that cannot pay for that.
+        """
+        self._meter, before = meter, self.ledger.total_bytes
+        self._charge_lost(sent_before)
+        self._read_meter()
+        if sent_before:
+            self.ledger.resumed_bytes += self.ledger.total_bytes - before
+        if self.rounds:
+            self._budget.check_end(self._progress())
+        else:
+            self._budget.check_first_round(self._before_round(), is_greeted=True)
+        meter.spare = 0 if self.ledger.is_limited else math.inf
+
+    def settle(self, traffic: RoundTraffic) -> None:
+        """Charge an exchange in which no client trained for the global model."""
+        traffic.settle(self.ledger, {}, None)
+        self._read_meter()
+
+    def _read_meter(self) -> None:
+        if (charges := self._meter.taken()) and self.stop_reason != "target":
+            # Less is left for the final download.
+            self._final = None
+        # A site's price would tell that it was in a secret cohort.
+        names = self.enrolment.roster.names if charges and not self.hides_cohort else ()
+        self.ledger.charge_sites(charges, names)
+        self._meter.promise(self.ledger.total_bytes)
+
+    def _charge_lost(self, sent: int) -> None:
+        if (lost := sent - self.ledger.total_bytes) > 0:
+            self.ledger.charge_sites([Charge("repeats", "", lost - lost // 2, lost // 2)], ())
+
+    def _to_score(self, download: Download, scorers: Clients, spare: float) -> RoundLimits:
+        each = self.overheads.exchange + self.overheads.scores(self._duties.final, scorers)
+        return RoundLimits(0, spare, nbytes=int((download.nbytes(scorers) + each).sum()))
+
     def traffic(
         self, transport: Transport, download: Download, limits: RoundLimits
     ) -> RoundTraffic:
@@ -479,28 +546,45 @@ class Server:
             state_tags=self.states.tags,
             is_timed=self.enrolment.measured is not None,
         ).including(*(message for stage in self.stages for message in stage.broadcast()))
-        roster = self.enrolment.roster
+        roster, meter, overheads = self.enrolment.roster, self._meter, self.overheads
+        meter.spare = limits.spare_bytes - meter.pending
+        duty = self._duties.train if cap else self._duties.final
+        meter.reply_bytes = min(cap, self._budget.uploads.expected) + overheads.scores(duty)
+        meter.promise(self.ledger.total_bytes + limits.nbytes)
         return RoundTraffic(
             template,
             download,
             transport,
             self.enrolment,
             ReplyChecker(model, path, roster, self.weights, cap, self.terms, self.stages),
-            Retransmission(transport, download, self._frozen_downloads, limits.spare_bytes),
+            Retransmission(transport, download, self._frozen_downloads, meter, overheads.exchange),
             limits,
             bool(model.layout.local),
             self._budget.uploads.expected,
+            OverheadCount(overheads),
+            not model.has_data,
             self.hides_cohort,
         )
 
     def check_budget(self) -> None:
-        """Refuse one that cannot pay for a first round."""
-        self._budget.check_first_round(self._before_round())
+        """Refuse one that cannot pay for a first round, even with the shortest scores."""
+        try:
+            self._budget.check_first_round(self._before_round())
+        except SettingError:
+            if self.overheads.ranking == self.overheads.frugal().ranking:
+                raise
+            self.overheads = self.overheads.frugal()
+            self._duties = self._duties_with(self.selector)
+            self._budget = self._new_budget()
+            self._budget.check_first_round(self._before_round())
 
     def _before_round(self) -> Progress:
         for stage in self.stages:
             stage.prepare(self.rounds + 1)
-        return self._progress()._replace(beside=sum(stage.extra_bytes() for stage in self.stages))
+        return self._progress()._replace(
+            beside=sum(stage.extra_bytes() for stage in self.stages),
+            key_exchanges=sum(stage.key_exchanges for stage in self.stages),
+        )
 
     def _progress(self) -> Progress:
         trained = self.rounds - self.health.skipped_rounds
@@ -520,24 +604,30 @@ class Server:
 
     # Late sites and checkpoints
 
-    def add_client(self, selector: Selector, downlink: Downlink) -> bool:
+    def add_client(self, selector: Selector, downlink: Downlink, overheads: Overheads) -> bool:
         """Go on with these, which have one client more. If the budget cannot pay for that, return
         False and change nothing.
         """
-        before, scorers = (self.selector, self._downlink), self.scorers
+        self._read_meter()
+        before, scorers = (self.selector, self._downlink, self.overheads), self.scorers
         state = {name: part.state() for name, part in self._by_client().items()}
 
-        def enrol(selector: Selector, downlink: Downlink) -> None:
+        def enrol(selector: Selector, downlink: Downlink, overheads: Overheads) -> None:
+            self.overheads = overheads
             self._enrol(selector, downlink)
             for name, part in self._by_client().items():
                 part.restore(state[name])
 
-        enrol(selector, downlink)
-        is_affordable = self._budget.open(self._before_round()) is not None
+        enrol(selector, downlink, overheads)
+        opened = self._budget.open(self._before_round())
+        # Every site is then sent the new list of sites.
+        briefings = len(selector.enrolment.roster) * self._meter.briefing_bytes
+        is_affordable = opened is not None and opened[1].spare_bytes >= briefings
         # Once more, as opening a round steers the steps.
-        enrol(*(selector, downlink) if is_affordable else before)
-        if not is_affordable:
+        enrol(*(selector, downlink, overheads) if is_affordable else before)
+        if not (opened and is_affordable):
             return False
+        self._meter.spare = opened[1].spare_bytes
         if not np.array_equal(scorers, self.scorers):
             # The losses so far are of other validation samples.
             self._early_stop, self.best = EarlyStop(self._rules.stops, self.model.task), None
@@ -552,10 +642,23 @@ class Server:
         self.selector, self.enrolment, self._downlink = selector, enrolment, downlink
         prices = enrolment.costs.price if rules.limits.budget_spend else None
         self.scorers = self.schedule.scorers(pool, enrolment.seed, prices)
-        self.ledger, self.health.pool_size = Ledger(rules.limits, enrolment.costs), len(pool)
-        self._frozen_downloads = frozen = FrozenDownloads(self.model, pool)
-        self._budget = Budget(
-            self.ledger, selector, self.schedule, self.scorers, downlink, frozen, rules.pace
+        self.ledger = Ledger(rules.limits, enrolment.costs, self.overheads.surcharge)
+        self.health.pool_size = len(pool)
+        self._frozen_downloads = FrozenDownloads(self.model, pool)
+        self._budget = self._new_budget()
+
+    def _new_budget(self) -> Budget:
+        return Budget(
+            self.ledger,
+            self.selector,
+            self.schedule,
+            self.scorers,
+            self._downlink,
+            self._frozen_downloads,
+            self._rules.pace,
+            self.overheads,
+            self._duties,
+            self.hides_cohort,
         )
 
     def state(self) -> State:
@@ -583,9 +686,12 @@ class Server:
         self.states.restore(state)
         self._latest = state["record"] and RoundResult.restored(state["record"])
         self._unreported = deque([self._latest] if self._latest else [], maxlen=2)
+        sent = self._meter.promised
         for name, part in self._stateful().items():
             # Earlier checkpoints lack the parts that their runs had no use for.
             part.restore(state.get(name, {}))
+        if self.overheads.link:
+            self._charge_lost(sent)
         self._final = None
 
     def _stateful(self) -> dict[str, Stateful]:

@@ -46,6 +46,8 @@ class ServerStage:
     name: ClassVar[str]
     # The entries of `Reply.metrics` that its clients may send with an update.
     metrics: ClassVar[tuple[str, ...]] = ()
+    # The most exchanges of keys that it adds for each client that trains.
+    key_exchanges: ClassVar[int] = 0
     # No smaller cohort trains.
     least_cohort = 1
     # If True, nothing that the run stores may depend on who was selected.

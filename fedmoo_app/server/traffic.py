@@ -9,6 +9,7 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.exchange import (
     LATE,
+    NO_REPLY,
     ROUND_TRIP_SECONDS,
     WORK_SECONDS,
     BadReplyError,
@@ -22,10 +23,13 @@ from fedmoo_app.protocol.exchange import (
 from fedmoo_app.server.budget import RoundLimits
 from fedmoo_app.server.downloads import Download
 from fedmoo_app.server.ledger import Ledger
+from fedmoo_app.server.overheads import KEY_MARGIN, OverheadCount
 from fedmoo_app.server.replies import CheckedReply, ReplyChecker, in_client_order
 from fedmoo_app.server.retransmission import Retransmission
 from fedmoo_app.strategies.selectors.base import Demand
 from fedmoo_app.strategies.selectors.enrolment import Clients, Enrolment
+
+_NO_ROOM_TO_ASK = "budget-mb cannot pay for asking it once more in this round"
 
 
 @dataclass
@@ -41,6 +45,9 @@ class RoundTraffic:
     limits: RoundLimits
     scores_need_state: bool
     expected_upload: int
+    overhead: OverheadCount
+    # Real sites keep the model of a selector's query for the rest of the round.
+    is_on_sites: bool
     # Then no client is noted to hold the model, unless all do.
     hides_cohort: bool = False
     failures: dict[int, str] = field(default_factory=dict)
@@ -50,6 +57,8 @@ class RoundTraffic:
     downloads: dict[int, int] = field(default_factory=dict)
     _uploads: dict[int, int] = field(default_factory=dict)
     _trainers: set[int] = field(default_factory=set)
+    _keepers: set[int] = field(default_factory=set)
+    _revisits: int = 0
     # Down and up.
     _extra_bytes: dict[int, tuple[int, int]] = field(default_factory=dict)
 
@@ -69,9 +78,13 @@ class RoundTraffic:
         """Those of them that no request of this round has gone to."""
         return clients[~np.isin(clients, list(self.downloads))]
 
-    def request(self, work: dict[int, Work], baseline: BaselinePlan | None = None) -> Request:
+    def request(
+        self, work: dict[int, Work], baseline: BaselinePlan | None = None, is_query: bool = False
+    ) -> Request:
+        work = {client: each for client, each in work.items() if self._may_ask(client)}
         trainers = [client for client in work if Work.TRAIN in work[client]]
         held, own = self.template.client_state, self.download.own_payloads(list(work))
+        own |= dict.fromkeys(self._keepers.intersection(work), np.empty(0, np.uint8))
         self._meter(np.array(list(work.keys() - self.downloads.keys()), np.int64))
         if nbytes := self.template.message_bytes:
             for client in set(trainers) - self._trainers:
@@ -87,6 +100,7 @@ class RoundTraffic:
             baseline=baseline,
             own_weights=own,
             messages=self.template.messages_for(work),
+            keeps_model=is_query and self.is_on_sites,
         )
 
     def checked(self, request: Request, replies: Iterable[Reply]) -> Iterator[CheckedReply]:
@@ -100,6 +114,7 @@ class RoundTraffic:
             elif reply.failure == LATE and Work.TRAIN in work:
                 self._uploads[reply.client] = min(self.expected_upload, self.limits.upload_cap)
             self._measure(reply)
+            self._count_overhead(request, reply)
             if self.failures.get(reply.client) == LATE:
                 answered.append(reply.client)
                 continue
@@ -109,6 +124,7 @@ class RoundTraffic:
                 self.failures[reply.client] = str(reason)
             else:
                 answered.append(reply.client)
+                self._keepers.update([reply.client] * request.keeps_model)
                 yield sound
         # Any other may not have got the model, so it counts as holding the one before.
         if not self.hides_cohort:
@@ -116,12 +132,16 @@ class RoundTraffic:
 
     def unchecked(self, request: Request) -> Iterator[Reply]:
         """The replies to a stage's own exchange, which that stage checks and meters."""
-        return in_client_order(request, self.transport.exchange(request) if request.work else ())
+        replies = self.transport.exchange(request) if request.work else ()
+        for reply in in_client_order(request, replies):
+            self.overhead.note(request, reply)
+            yield reply
 
     def meter_extra(self, client: int, down: int, up: int) -> None:
         """For a stage's own exchanges, such as those of keys."""
         before = self._extra_bytes.get(client, (0, 0))
         self._extra_bytes[client] = before[0] + down, before[1] + up
+        self.overhead.add("envelopes", client, int(KEY_MARGIN * down), int(KEY_MARGIN * up))
 
     def settle(self, ledger: Ledger, cohort: Collection[int], audience: Clients | None) -> None:
         """Charge the round. `audience` is who gets the model unasked, where it is broadcast."""
@@ -133,6 +153,8 @@ class RoundTraffic:
             down[~is_unasked] = asked_down
             down[is_unasked] = self.download.nbytes(audience[is_unasked])
             self.download.note_received(audience[is_unasked])
+            for client in audience[is_unasked].tolist() if self.overhead.overheads.is_on else ():
+                self.overhead.note(self.template, Reply(client))
         up, seconds = np.zeros_like(down), np.zeros(len(clients))
         senders = list(self._uploads)
         rows = np.searchsorted(clients, senders)
@@ -145,7 +167,33 @@ class RoundTraffic:
         self.retransmission.settle(ledger)
         if self._extra_bytes:
             down, up = np.array(list(self._extra_bytes.values())).T
-            ledger.charge(np.array(list(self._extra_bytes)), down, up, int(down.sum() + up.sum()))
+            clients = np.array(list(self._extra_bytes))
+            ledger.charge(clients, down, up, int(down.sum() + up.sum()), part="keys")
+        self.overhead.settle(ledger)
+
+    def _may_ask(self, client: int) -> bool:
+        """Exchanges beyond those that the round was forecast to need are paid from spare bytes."""
+        nbytes, meter = self.overhead.overheads.exchange, self.retransmission.meter
+        if not (nbytes and client in self.downloads):
+            return True
+        self._revisits += 1
+        if self._revisits <= self.limits.revisits:
+            return True
+        if is_affordable := meter.allows(nbytes):
+            meter.spare -= nbytes
+        else:
+            self.failures[client] = _NO_ROOM_TO_ASK
+        return is_affordable
+
+    def _count_overhead(self, request: Request, reply: Reply) -> None:
+        """A reply that the server no longer waits for is charged at its expected length."""
+        self.overhead.note(request, reply)
+        client, is_late = reply.client, reply.failure == LATE
+        if is_late or reply.failure.startswith(NO_REPLY):
+            work = request.work[client]
+            scores = self.overhead.overheads.scores(work, np.array([client]))
+            upload = min(self.expected_upload, self.limits.upload_cap) * (Work.TRAIN in work)
+            self.overhead.add("repeats", client, 0, scores + upload * (not is_late))
 
     def _measure(self, reply: Reply) -> None:
         measured, client, times = self.enrolment.measured, reply.client, reply.metrics

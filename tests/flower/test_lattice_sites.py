@@ -19,6 +19,8 @@ CONFIG = {
     **{"model": "mlp", "n-ac": 3, "n-sc": 2, "num-server-rounds": 6, "device": "cpu"},
     **{"codec": "lattice", "downlink-codec": "lattice", "downlink": "selected"},
     **{"selector": "cyclic", "weight-average": 0.5, "eval-every": 0, "batch-size": 8},
+    # These tests compare the ledger with the models and updates in the messages.
+    "ledger": "payload",
 }
 FIRST = 100
 

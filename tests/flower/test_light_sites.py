@@ -63,7 +63,9 @@ def test_light_sites_give_the_weights_and_scores_of_full_ones(
     assert "without torch" in ours.log and "without torch" not in full.log
     for key in ("weights_sha256", "test", "validation"):
         assert ours.summary[key] == full.summary[key]
-    assert ours.summary["cost"]["total_bytes"] == full.summary["cost"]["total_bytes"]
+    # A greeting names the reason for torch.
+    own, other = (run.summary["cost"]["parts"] | {"greetings": 0} for run in (ours, full))
+    assert own == other
 
 
 @pytest.mark.parametrize(

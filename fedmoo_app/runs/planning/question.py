@@ -6,8 +6,9 @@ from typing import Literal
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.registry import is_none
-from fedmoo_app.base.traffic import Traffic
+from fedmoo_app.base.traffic import EXCHANGE_SECONDS, Traffic
 from fedmoo_app.data.model_names import ModelName
+from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.records.plan import Scope
 from fedmoo_app.records.traits import Traits
@@ -34,8 +35,8 @@ from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.search.prices import Prices
 
 Engine = Literal["local", "flower", "sites"]
-# What a round takes beside its training. A SuperNode sleeps for 3 s between its polls.
-_ROUND_SECONDS: dict[Engine, float] = {"local": 0.003, "flower": 0.1, "sites": 4.0}
+# What a round takes beside its training.
+_ROUND_SECONDS: dict[Engine, float] = {"local": 0.003, "flower": 0.1, "sites": EXCHANGE_SECONDS}
 # A plan of both counts saves a weight average over about this share of the rounds.
 _AVERAGED_SHARE = 0.05
 # It stands for the partition where nothing is simulated.
@@ -48,18 +49,35 @@ _ADAM_RATE = 0.001
 _LEAST_SCORERS, _LEAST_EVALUATIONS = 8, 9
 # The cohort of an aggregator that looks at single updates, such as a median.
 _LEAST_TO_COMPARE = 3
+# A cohort that changes makes an offer and then unmasks. One that stays does both at once.
+_KEY_EXCHANGES = 2
+# Of a criterion of fairness.
+_USUAL_GROUPS = 4
 
 
 def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     """The sizes that the ledger charges. A lattice's are its usual ones, which a run may miss."""
-    path = setup.path
+    path, overheads, is_masked = setup.path, setup.overheads, setup.settings.secure_aggregation
+    exchange, (earlier, last) = overheads.exchange, overheads.ranking
+    tested = Work(0) if setup.model.has_data else Work.TEST
+    scores = overheads.scores(Work.VALIDATE | tested | earlier, groups=_USUAL_GROUPS)
+    final = Work.VALIDATE | Work.TEST | last
+    final |= Work.PERSONALISE if setup.model.local.personalisation else Work(0)
+    if setup.settings.privacy and not setup.schedule.clients_score:
+        scores, final = 0, Work(0)
+    sums = overheads.scores(Work.GROUP_STATISTICS, groups=_USUAL_GROUPS)
     return Traffic(
         download=path.usual_download_nbytes,
         # A masked value takes about 16 bits.
-        upload=path.usual_nbytes // (2 if setup.settings.secure_aggregation else 1),
-        extra=setup.extra_bytes(n_sc),
-        final=path.usual_final_nbytes,
+        upload=path.usual_nbytes // (2 if is_masked else 1),
+        extra=setup.extra_bytes(n_sc) + is_masked * _KEY_EXCHANGES * exchange + sums,
+        final=path.usual_final_nbytes + exchange + scores,
         enrolment=setup.enrolment_bytes,
+        exchange=exchange,
+        exchange_seconds=overheads.seconds,
+        scores=scores,
+        closing=overheads.final_scores(final) - scores + overheads.baselines(),
+        opening=overheads.opening,
     )
 
 
@@ -87,7 +105,9 @@ def question_of(setup: Setup, traits: Traits, scope: Scope, engine: Engine = "lo
         budget_bytes=settings.megabytes * MEGABYTE or math.inf,
         budget_spend=settings.budget_spend or math.inf,
         budget_seconds=settings.budget_seconds or math.inf,
-        round_seconds=_ROUND_SECONDS[engine if federation.data else "sites"],
+        round_seconds=_ROUND_SECONDS[
+            "sites" if setup.overheads.is_on or not federation.data else engine
+        ],
         is_warm=bool(settings.init_from),
     )
     if is_guarded(settings):
