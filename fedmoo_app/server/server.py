@@ -81,6 +81,7 @@ class Server:
         self._early_stop, self.states = EarlyStop(rules.stops, model.task), ClientStates()
         self.overheads, self._meter = rules.overheads, Meter()
         self._duties = self._duties_with(selector)
+        self._budget: Budget
         self._enrol(selector, downlink)
 
         self.rounds, self.stop_reason = 0, ""
