@@ -78,7 +78,7 @@ def test_it_gives_what_it_gave(make_grid, on_grid, tmp_path, keys, engine):
     config, nodes = config_of(keys, tmp_path) | {"output-dir": str(tmp_path / "run")}, 2
     if engine == "sites":
         settings, sites = split_into_sites(parse_settings(config), 6, tmp_path / "sites")
-        config = settings.as_config()
+        config = settings.as_config() | {"ledger": "payload"}
         nodes = [site.model_dump(by_alias=True, exclude_unset=True) for site in sites]
     if engine == "local":
         summary = fedmoo_app.run(config, log=lambda line: None)

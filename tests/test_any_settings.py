@@ -125,5 +125,11 @@ def test_draws_are_refused_until_one_trains_and_resumes(
     for key in ("weights_sha256", "rounds", "test"):
         assert resumed[key] == whole[key], key
     # A resume exchanges keys anew.
-    keys = resumed["cost"]["total_bytes"] - whole["cost"]["total_bytes"]
+    own, other = resumed["cost"], whole["cost"]
+    keys = own["total_bytes"] - other["total_bytes"]
+    if nodes != 2:
+        # It also greets real sites again. A run with a secret cohort does not count that apart.
+        assert keys > 0
+        parts = ("models", "keys") if "parts" in own else ()
+        keys = sum(own["parts"][part] - other["parts"][part] for part in parts)
     assert keys in (range(0, 1024, 32) if "secure-aggregation" in drawn else [0])

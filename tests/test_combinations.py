@@ -94,7 +94,13 @@ def test_sites_resume_and_their_scores_are_those_of_their_pooled_samples(
     run_until_round_two(lambda: on_grid(grid, config), monkeypatch)
     resumed = on_grid(grid, config).summary
     assert resumed["weights_sha256"] == whole["weights_sha256"]
-    assert resumed["clients"] == whole["clients"]
+    # A resume greets the sites again.
+    assert resumed["cost"]["parts"]["greetings"] > whole["cost"]["parts"]["greetings"]
+    assert resumed["cost"]["parts"]["models"] == whole["cost"]["parts"]["models"]
+    for name, own in whole["clients"].items():
+        assert (
+            resumed["clients"][name] | {key: own[key] for key in ("down_bytes", "up_bytes")} == own
+        )
     assert resumed["baselines"] == whole["baselines"] and whole["baselines"]["alone"]
     if config["personalise"] == "head":
         for name, own in whole["clients"].items():

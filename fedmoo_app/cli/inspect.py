@@ -103,6 +103,8 @@ def _disclosed(site: dict[str, Any]) -> Iterator[str]:
 def _exact(card: dict[str, Any], least_rows: int) -> Iterator[str]:
     from fedmoo_app.report.disclosure import COLUMN_TERMS
 
+    if held_out := card["held_out"]:
+        yield "that it has {:,} validation and {:,} test samples".format(*held_out)
     if card["input_kind"] == "tokens":
         yield f"its highest token id, {card['vocabulary'] - 1:,}"
     for term, which in COLUMN_TERMS.items():

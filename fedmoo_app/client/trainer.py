@@ -8,7 +8,7 @@ from fedmoo_app.client.model import ClientModel
 from fedmoo_app.client.stage import ClientAlgorithm, ClientStage, Visit, active
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import Reply, Request, Work
+from fedmoo_app.protocol.exchange import OF_RANKS, Reply, Request, Work
 from fedmoo_app.strategies.update_path import UpdatePath
 
 _SCORES = Work.OBJECTIVE | Work.VALIDATE | Work.TEST | Work.RMS_LOSS | Work.GROUP_STATISTICS
@@ -61,7 +61,7 @@ class Trainer:
             return reply
         state = {} if request.baseline else request.client_state.get(client, {})
         own = model.with_local(backend, start, state)
-        parts = [(own, work & ~Work.TEST), (start, work & (Work.TEST | Work.EXACT_RANKS))]
+        parts = [(own, work & ~Work.TEST), (start, work & (Work.TEST | OF_RANKS))]
         objective = model.assigner.objective(backend.task, client)
         with model.seeded(backend, request.server_round, client):
             for version, part in [(start, work)] if own is start else parts:

@@ -19,10 +19,12 @@ from fedmoo_app.flower.internals import (
     MESSAGE_UNAVAILABLE,
     NODE_UNAVAILABLE,
     NodeLink,
+    app_folder,
     explained,
     is_simulation,
     run_overrides,
 )
+from fedmoo_app.flower.links import Links
 from fedmoo_app.flower.repeats import PROBE, REPEAT
 from fedmoo_app.server.meter import Meter
 
@@ -74,6 +76,7 @@ class Channel:
         # By node: its site's name once that is known, and its link as last listed.
         self.names: dict[int, str] = {}
         self.connections: dict[int, NodeLink] = {}
+        self.links = Links(self.meter, self.connections, None if self.on_ray else app_folder(grid))
         self.repeats = Counter[int]()
         self._deliveries = WeakKeyDictionary[Message, _Delivery]()
         self._usual_seconds: dict[tuple[int, str], float] = {}

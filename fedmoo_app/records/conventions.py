@@ -85,6 +85,7 @@ def migrated_checkpoint(state: Mapping[str, Any]) -> dict[str, Any]:
     conventions = dict.fromkeys(_OF_AC60215, True) | {"unstratified_split": privacy == "sample"}
     conventions |= {name: state.get(flag, True) for name, flag in _FLAGS.items()}
     keys: Config = {"subject-column": "none"} | ({"exact-scores": True} if privacy else {})
+    keys |= {"ledger": "payload"}
     # A pilot then ran before the first round, and raced no rates.
     keys |= {"pilot": False} if state["config"].get("pilot") else {}
     config = state["config"] | keys

@@ -137,6 +137,9 @@ class Cost(Record):
     priced: bool = False
     modelled_seconds: float | None = None
     message_bytes: NonNegativeInt | None = None
+    # Under `ledger=wire`: `total_bytes` by purpose, and an estimate of the polling beside it.
+    parts: dict[str, NonNegativeInt] | None = None
+    idle_bytes: NonNegativeInt | None = None
 
 
 class RunSize(Versioned):

@@ -19,7 +19,8 @@ SITES = "sites.json"
 # Exact scores of all its samples or of its test samples, noised ones of those, or none.
 ScoresSent = Literal["all", "test", "noised", "none"]
 # They say nothing of a site's samples, or may change between the parts of a run.
-_TERMS = ("priority", "costs", "complexity", "scores")
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
+_TERMS = ("priority", "costs", "complexity", "scores", "held_out")
 
 
 class SiteCard(Schema):
@@ -42,6 +43,8 @@ class SiteCard(Schema):
     rows_per_subject: float = Field(1.0, ge=1, le=1e9)
     # Those that it sends in this run.
     scores: ScoresSent = "all"
+    # Its validation and test samples, if it sends all scores without privacy.
+    held_out: tuple[_Count, _Count] | None = None
     priority: float = Field(ge=1e-9, le=1e9)
     costs: dict[str, Annotated[float, Field(ge=0)]]
     complexity: dict[str, float] | None = None

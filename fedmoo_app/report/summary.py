@@ -28,6 +28,13 @@ from fedmoo_app.report.words import (
 _OF_CLASSES = ("accuracy", "balanced_accuracy", "auc", "f1", "loss")
 # Between accuracy and balanced accuracy, beyond which the rarer classes do notably worse.
 _NOTABLE_GAP = 0.03
+_PARTS = {
+    "models": "models and updates",
+    "greetings": "greetings and settings",
+    "app": "the app",
+    "repeats": "repeated or lost messages",
+    "envelopes": "Flower's envelopes",
+}
 
 
 def summary_page(run: Run) -> Page:
@@ -190,6 +197,12 @@ def _traffic(summary: Summary, noun: str) -> Iterator[str]:
     else:
         down, up = (traffic_text(each / MEGABYTE) for each in (cost.down_bytes, cost.up_bytes))
         yield f"The run sent {total}: {down} to the {noun}s and {up} to the server."
+    if cost.parts:
+        parts = ((_PARTS.get(part, part), n / MEGABYTE) for part, n in cost.parts.items() if n)
+        yield f"Of that, {', '.join(f'{name} took {traffic_text(mb)}' for name, mb in parts)}."
+    if cost.idle_bytes:
+        idle = traffic_text(cost.idle_bytes / MEGABYTE)
+        yield f"Polling by waiting {noun}s added about {idle}, which no budget counts."
 
 
 def _cost(summary: Summary, noun: str) -> Iterator[str]:

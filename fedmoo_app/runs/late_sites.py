@@ -29,7 +29,7 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     n_sc = counts.n_sc + (counts.n_sc == counts.n_ac)
     counts = counts.model_copy(update={"n_ac": counts.n_ac + 1, "n_sc": n_sc})
     selector = setup.selector(counts.n_ac, counts.n_sc, np.append(pool, len(before.roster)))
-    if not job.server.add_client(selector, setup.downlink(selector.enrolment)):
+    if not job.server.add_client(selector, setup.downlink(selector.enrolment), setup.overheads):
         raise FedmooError("what is left of the budget cannot pay for one more site")
     return replace(job, setup=setup, counts=counts)
 

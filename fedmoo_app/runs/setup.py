@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmoo_app.base.cost import receivers
+from fedmoo_app.base.cost import MEGABYTE, receivers
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.codecs.step_size import RateControlledStep, StepSize
 from fedmoo_app.data.clients.costs import ClientCosts, load_costs
@@ -18,6 +18,7 @@ from fedmoo_app.runs.saved.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.keys import Limits, StopSettings
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.overheads import Overheads
 from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Rules, Server
@@ -48,6 +49,7 @@ class Setup:
     model: ServerModel
     path: UpdatePath
     schedule: Schedule
+    overheads: Overheads
 
     @property
     def start_bytes(self) -> int:
@@ -83,7 +85,10 @@ class Setup:
         roster = federation.roster
         admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
         costs = load_costs(settings.client_costs, roster, settings.seed)
-        return replace(self, federation=federation, admission=admission, costs=costs)
+        overheads = replace(self.overheads, federation=federation)
+        return replace(
+            self, federation=federation, admission=admission, costs=costs, overheads=overheads
+        )
 
     def selector(self, n_ac: int, n_sc: int, resumed_pool: Clients | None = None) -> Selector:
         settings, roster, costs = self.settings, self.federation.roster, self.costs
@@ -150,6 +155,7 @@ class Setup:
             threshold,
             terms,
             keeps_start=settings.baselines or settings.pilot or self.path.sends_differences,
+            overheads=self.overheads,
         )
         server = Server(self.model, selector, self.downlink(selector.enrolment), run.stages, rules)
         refuse_unvalidated(settings, self.federation, server.scorers.tolist())
@@ -187,9 +193,19 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     refuse_running_statistics(settings.privacy, settings.model, model.layout)
     if settings.init_from:
         start_from(settings, model)
-    return Setup(
-        settings, federation, admission, costs, model, *_traffic(settings, model, federation)
+    is_on_the_wire = settings.ledger == "wire" or not (settings.ledger or federation.data)
+    overheads = Overheads(
+        model,
+        federation,
+        is_on=is_on_the_wire,
+        limit=settings.megabytes * MEGABYTE,
+        needs_exact_ranks=not ThresholdRule.parse(settings.threshold).is_argmax,
+        is_private=bool(settings.privacy),
+        has_baselines=settings.baselines,
+        link=federation.link if is_on_the_wire else None,
     )
+    path, schedule = _traffic(settings, model, federation)
+    return Setup(settings, federation, admission, costs, model, path, schedule, overheads)
 
 
 def _with_bounded_weights(settings: Settings, federation: Federation) -> Federation:

@@ -35,8 +35,12 @@ def progress_so_far(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
             "modelled_bits": modelled_bits(n_ac, n_sc, parameters, server.rounds, downlink),
             "train_bytes": ledger.train_bytes,
             "total_bytes": ledger.total_bytes,
-            **(_directed(ledger.directions, slice(None)) if ledger.directions else {}),
-            **({"is_upper_bound": True} if is_secret else {}),
+            **(
+                _directed(ledger.directions, slice(None), ledger.unassigned)
+                if ledger.directions
+                else {}
+            ),
+            **({"is_upper_bound": True} if is_secret else _on_the_wire(server, seconds)),
             "spend": ledger.spend,
             "priced": ledger.costs.priced,
             "modelled_seconds": ledger.modelled_seconds,
@@ -131,9 +135,22 @@ def deciding_task(server: Server, validation_ranks: bytes) -> Task:
     return task.deciding(decision) if decision else task
 
 
-def _directed(directions: Directions, clients: int | slice) -> dict[str, int]:
+def _directed(
+    directions: Directions, clients: int | slice, others: Sequence[int] = (0, 0)
+) -> dict[str, int]:
     down, up = (int(each[clients].sum()) for each in directions)
-    return {"down_bytes": down, "up_bytes": up}
+    return {"down_bytes": down + others[0], "up_bytes": up + others[1]}
+
+
+def _on_the_wire(server: Server, seconds: Sequence[float]) -> dict[str, Any]:
+    ledger, overheads = server.ledger, server.overheads
+    if not overheads.is_on:
+        return {}
+    if not overheads.link:
+        seconds = [ledger.modelled_seconds / max(1, server.rounds)] * server.rounds
+    enrolment = server.enrolment
+    idle = overheads.connection.idle_bytes(seconds, len(enrolment.roster), enrolment.n_sc)
+    return {"parts": ledger.by_part, "idle_bytes": idle}
 
 
 def _evidence_by_client(last: RoundResult, task: Task) -> dict[int, dict[str, Any]]:

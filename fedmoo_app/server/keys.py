@@ -59,6 +59,13 @@ class Limits(Keys):
         0.35, "Uploads get this share of `pace-mb`.", gt=0, lt=1, planned=True, needs="pace-mb"
     )
 
+    ledger: Literal["", "wire", "payload"] = key(
+        "",
+        "The run [counts](costs.md#on-the-wire) all its bytes on the `wire`, or only the `payload` "
+        "of models, updates and keys. Empty means `wire` on real sites, and `payload` in a "
+        "simulation.",
+    )
+
     @property
     def megabytes(self) -> float:
         """The tighter of the two limits on bytes; 0 is none."""

@@ -136,7 +136,8 @@ class Question:
     def cost_percent(self, n_ac: Amount, n_sc: Amount) -> Amount:
         """The paper's cost: the training traffic of that run, relative to `full_bytes`."""
         training = replace(self.participation(n_ac, n_sc), scorers=0)
-        return 100 * total_bytes(replace(self.traffic, enrolment=0), training) / self.full_bytes
+        payload = replace(self.traffic, enrolment=0, exchange=0, opening=0)
+        return 100 * total_bytes(payload, training) / self.full_bytes
 
     def designs(self, n_ac: Amount, n_sc: Amount, rounds: Amount = None) -> Designs:
         """Runs with these counts, and otherwise with the settings of `config`."""

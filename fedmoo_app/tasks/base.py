@@ -179,6 +179,11 @@ class Task(ABC):
             abs(value) < math.inf for values in tally.sums.values() for value in values
         )
 
+    @property
+    def sum_count(self) -> int:
+        """The numbers that `sums` has returned for a batch, or 0 if it has not been called."""
+        return sum(shape.numel() for shape in self._sum_shapes.values())
+
     @cached_property
     def _sum_shapes(self) -> dict[str, torch.Size]:
         return {}

@@ -137,8 +137,9 @@ class Classification(BuiltIn):
                 return False
             actual[was] += count
             predicted[said] += count
-        return (actual, predicted) == (sums["actual"], sums["predicted"]) and are_possible(
-            tally.ranks, tally.samples, actual[1:] if classes == 2 else actual
+        positives = actual[1:] if classes == 2 else actual
+        return (actual, predicted) == (sums["actual"], sums["predicted"]) and (
+            not tally.ranks or are_possible(tally.ranks, tally.samples, positives)
         )
 
     def _guesses(self, logits: np.ndarray) -> np.ndarray:

@@ -84,8 +84,9 @@ def test_a_late_site_that_cannot_join_changes_nothing(
 
 
 def test_a_late_site_that_the_budget_cannot_pay_for_changes_nothing(make_grid, on_grid, sites):
-    spent = on_grid(make_grid(sites[:2]), TWO | {"num-server-rounds": 3}).summary["cost"]
-    config = TWO | {"budget-mb": 1.01 * spent["total_bytes"] / 1e6}
+    payload = TWO | {"ledger": "payload"}
+    spent = on_grid(make_grid(sites[:2]), payload | {"num-server-rounds": 3}).summary["cost"]
+    config = payload | {"budget-mb": 1.01 * spent["total_bytes"] / 1e6}
     run = on_grid(with_arrival(make_grid, sites, sites[2]), config)
     assert "is left out: what is left of the budget cannot pay" in run.log
     undisturbed = on_grid(make_grid(sites[:2]), config).summary
@@ -143,7 +144,7 @@ def test_a_site_that_is_away_is_not_charged(make_grid, on_grid, sites):
 
     grid = make_grid(sites)
     grid.interfere = interfere
-    summary = on_grid(grid, CONFIG).summary
+    summary = on_grid(grid, CONFIG | {"ledger": "payload"}).summary
     north = summary["clients"]["north"]
     assert north["down_bytes"] == north["up_bytes"] == 4 * summary["parameters"]
 
@@ -168,7 +169,7 @@ def test_a_round_closes_without_a_slow_site_whose_work_is_paid_for(
     make_grid, on_grid, sites, clock, closing
 ):
     grid = with_delays(make_grid, sites, clock, {EAST: 1, NORTH: 1, WEST: 100})
-    run = on_grid(grid, CONFIG | closing | {"sites": 3})
+    run = on_grid(grid, CONFIG | closing | {"sites": 3, "ledger": "payload"})
     assert failures(run.summary) == [{"west": LATE}, {}, {}, {}] and "1 late" in run.log
     assert run.summary["clients"]["west"]["up_bytes"] == 4 * run.summary["parameters"]
     assert sum(line["cohort"].count("west") for line in rounds(run.summary)) == 1

@@ -71,6 +71,8 @@ def train(stored, folder, tmp_path, monkeypatch):
             shutil.copytree(source, output, ignore=shutil.ignore_patterns(without))
         config = folder(source).summary["config"] | (changes or {})
         config |= {"output-dir": str(output), "resume": resume}
+        # The upgrade step for a new run whose budget counts what the release's did.
+        config |= {} if resume else {"ledger": "payload"}
         if config["sites"]:
             data = stored / "data/sites"
             nodes = [{"data-path": str(data / f"{site}.csv"), **SITES[site]} for site in sites]

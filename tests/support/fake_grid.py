@@ -1,6 +1,8 @@
 """A Flower grid in this process, and the fixtures that use it."""
 
 import collections
+import contextlib
+import copy
 import itertools
 import time
 from types import SimpleNamespace
@@ -10,11 +12,13 @@ import pytest
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client_app import app
 from fedmoo_app.flower import channel, handshake, wire
 from fedmoo_app.flower.internals import LONG_POLL_HEARTBEAT
 from fedmoo_app.flower.messages import RequestMessage
 from fedmoo_app.flower.shared_memory import SharedExchange
+from fedmoo_app.flower.site_node import briefing_for
 from fedmoo_app.flower.strategy import FedMooStrategy
 
 
@@ -82,6 +86,10 @@ class FakeGrid:
         order = (
             shared.read(RequestMessage) if shared else wire.unpack(RequestMessage, message.content)
         )
+        if order.amendment:
+            with contextlib.suppress(FedmooError):
+                briefing = briefing_for(order, copy.deepcopy(self.contexts[node]))
+                order = order.model_copy(update={"briefing": briefing, "amendment": b""})
         self.orders.append((node, order))
         return self.interfere(node, order, lambda: app(message, self.contexts[node]))
 

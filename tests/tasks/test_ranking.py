@@ -24,7 +24,7 @@ SHAPES = {
 def sent(task, logits, labels, clients=1):
     parts = zip(np.array_split(logits, clients), np.array_split(labels, clients), strict=True)
     tallies = [task.tally(torch.tensor(x), torch.tensor(y)) for x, y in parts]
-    tallies = [replace(each, ranks=sealed(each.ranks, exact=False)) for each in tallies]
+    tallies = [replace(each, ranks=sealed(each.ranks)) for each in tallies]
     assert all(map(task.is_possible, tallies))
     return total(tallies)
 

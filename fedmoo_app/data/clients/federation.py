@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.notes import tell_and_keep, tell_once
 from fedmoo_app.base.text import finite_number, listed
+from fedmoo_app.base.traffic import Link
 from fedmoo_app.data.clients.exclusion import without_clients
 from fedmoo_app.data.clients.partitions import Shard, is_iid, partition, site_rule
 from fedmoo_app.data.conforming import check_fits, check_mostly_fits, conformed, note_lost_classes
@@ -163,6 +164,8 @@ class Federation:
     subject_columns: frozenset[str] = frozenset({""})
     # The test samples' design effect, by which the effective sample size is smaller.
     rows_per_subject: float = 1.0
+    # Of real sites that have been greeted.
+    link: Link | None = None
 
 
 def load_simulated(settings: DataSettings) -> Dataset:

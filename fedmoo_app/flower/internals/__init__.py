@@ -17,6 +17,7 @@ import os
 import re
 import sys
 from importlib import metadata
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -119,6 +120,16 @@ class NodeLink(NamedTuple):
 def run_overrides(grid: "Grid") -> dict[str, object]:
     """Return what `--run-config` set."""
     return dict(getattr(grid.run, "override_config", ()))
+
+
+def app_folder(grid: "Grid") -> Path | None:
+    """Return where the ServerApp's process has unpacked the run's bundle, if there is one."""
+    from flwr.common.config import get_project_dir
+
+    run = grid.run
+    if not getattr(run, "fab_hash", ""):
+        return None
+    return get_project_dir(run.fab_id, run.fab_version, run.fab_hash)
 
 
 def refuse_flowers_privacy() -> None:

@@ -47,6 +47,8 @@ _BANS = {
 
 class SecureAggregation(Stage):
     name, Config, Client = "masks", SecureAggregationKeys, MaskingClient
+    # A channel's key, an offer and the unmasking.
+    key_exchanges = 3
     least_cohort = LEAST_SUM
 
     def __init__(self, run: Run) -> None:

@@ -312,6 +312,7 @@ class Privacy(Stage):
         ledger.charge(listeners, down, 0, int(down.sum()) * is_broadcast)
         model_bytes = 0 if is_broadcast else traffic.download.most_bytes(pool, 1, False)
         each = traffic.limits.upload_cap + traffic.template.message_bytes + model_bytes
+        each += 0 if is_broadcast else traffic.overhead.overheads.exchange
         self._costs.charge(ledger, each)
         if is_broadcast:
             traffic.download.note_received(listeners)

@@ -274,7 +274,7 @@ class RunSpace:
         question, ones = self.question, np.ones(len(n_ac))
         traffic = self._traffic(drawn["bits"], drawn["upload_share"])
         run = Participation(n_ac=n_ac, n_sc=n_sc, rounds=1, broadcasts=self._broadcasts)
-        each_round = total_bytes(replace(traffic, enrolment=0), run)
+        each_round = total_bytes(replace(traffic, enrolment=0, opening=0), run)
         reserve = (run.downloads + run.uploads) * least_cap(self._size) * question.is_paced
 
         def bytes_for_rounds(run: Participation) -> Floats:
@@ -294,10 +294,11 @@ class RunSpace:
         # Under keep-best, evaluations are validations, and no scorer is sent a round's own model.
         idle = run.idle_scorers * question.clients_score * ~keeps_best
         available = bytes_for_rounds(run)
-        each_evaluation = idle * traffic.download
+        each_evaluation = idle * (traffic.download + traffic.exchange)
+        each_evaluation += run.scorers * traffic.scores * ~keeps_best
         paid = np.minimum(_EARLIER * most_bytes, slack / 4) / np.maximum(each_evaluation, 1e-9)
         evaluations = np.floor(paid).clip(question.least_evaluations, _MOST_EVALUATIONS)
-        rounds = (available - evaluations * idle * traffic.download) / each_round
+        rounds = (available - evaluations * each_evaluation) / each_round
         if every := self._fixed("eval-every", 0):
             each_evaluation += keeps_best * run.scorers * traffic.final
             rounds = available / (each_round + each_evaluation / every)
@@ -310,9 +311,9 @@ class RunSpace:
         every = ones * self._fixed("eval-every", every)
         evaluations = evaluations_in(rounds, every)
         validations = validations_in(evaluations, keeps_best, question.is_warm, races)
-        run = replace(
-            run, rounds=rounds, evaluations=evaluations * (idle > 0), validations=validations
-        )
+        evaluations = evaluations * question.clients_score * ~keeps_best
+        evaluations = evaluations * ((idle > 0) | (traffic.scores > 0))
+        run = replace(run, rounds=rounds, evaluations=evaluations, validations=validations)
         return _Schedule(run, every, keeps_best, races, reserve)
 
     def _validation(
@@ -347,8 +348,8 @@ class RunSpace:
     def _filled(self, drawn: dict[str, Floats], run: Participation, nbytes: Floats) -> Traffic:
         """The traffic whose bits use up `nbytes`. A limit on time allows no finer steps."""
         bits, share = drawn["bits"], drawn["upload_share"]
-        once, downloads, uploads = bytes_by_part(self._traffic(bits, share), run)
-        spare = nbytes - once - downloads - uploads
+        once, downloads, uploads, overheads = bytes_by_part(self._traffic(bits, share), run)
+        spare = nbytes - once - downloads - uploads - overheads
         bits = bits * (1 + spare / np.maximum(total_bytes(self._paced(bits, share), run), 1e-9))
         finest = _MOST_BITS if self.question.budget_seconds == math.inf else drawn["bits"]
         return self._traffic(bits.clip(self._least_bits, finest), share)
@@ -361,6 +362,7 @@ class RunSpace:
         )
         rounds = run.rounds + _RESERVED_ROUNDS * (self.question.budget_seconds < math.inf)
         seconds: Floats = rounds * self._round_seconds(run.n_sc, traffic, samples)
+        seconds += (1 + run.validations) * traffic.exchange_seconds
         return seconds + self._prices.stage_seconds(run.scorers, scored, 0 * scored)
 
     def _work(self, drawn: dict[str, Floats]) -> tuple[Floats, Floats]:
@@ -406,10 +408,10 @@ class RunSpace:
         )
 
     def _round_seconds(self, n_sc: Floats, traffic: Traffic, samples: Floats) -> Floats:
-        nbytes = traffic.download + traffic.upload + traffic.extra
+        nbytes = traffic.download + traffic.upload + traffic.extra + traffic.exchange
         seconds = self._prices.stage_seconds(n_sc, nbytes, samples)
         listening = self._prices.slowest(traffic.download, 0 * samples) * self._broadcasts
-        return np.asarray(np.maximum(seconds, listening))
+        return np.asarray(np.maximum(seconds, listening) + traffic.exchange_seconds)
 
     def _rounds_in_time(self, n_sc: Floats, traffic: Traffic, samples: Floats) -> Floats:
         if (seconds := self.question.budget_seconds) == math.inf:

@@ -30,7 +30,7 @@ _COUNT_MASK, _CODE_MASK = 2**16 - 1, 2**32 - 1
 _LARGEST = np.finfo(np.float32).max
 # A thinned entry stands for at most 1/128 of the samples between it and the nearer end. That moves
 # no rank by more than 1/256 of itself, and so neither the AUC nor a precision by more than 0.002.
-_FINENESS = 128
+FINENESS = 128
 
 
 def ranks_of(log_odds: NDArray[Any], is_positive: NDArray[np.bool_]) -> bytes:
@@ -43,19 +43,27 @@ def ranks_of(log_odds: NDArray[Any], is_positive: NDArray[np.bool_]) -> bytes:
     return entries.tobytes()
 
 
-def sealed(ranks: bytes, exact: bool) -> bytes:
-    """One client's, fit to send: in no sample's order, and thinned to a few thousand entries a
-    column unless `exact`.
+def sealed(ranks: bytes, fineness: float = FINENESS) -> bytes:
+    """One client's, fit to send: in no sample's order, and thinned. A `fineness` of 0 leaves
+    nothing, and an infinite one leaves all.
     """
-    entries = np.sort(np.frombuffer(ranks, _ENTRY))
-    if exact or not len(entries) or len(entries) <= 4 * _FINENESS * (1 + (entries[-1] >> _COLUMN)):
+    entries = np.sort(np.frombuffer(ranks if fineness else b"", _ENTRY))
+    if not len(entries) or len(entries) <= 4 * fineness * (1 + (entries[-1] >> _COLUMN)):
         return entries.tobytes()
     columns = np.split(entries, np.flatnonzero(np.diff(entries >> _COLUMN)) + 1)
     return b"".join(
-        _thinned(column[column >> _POSITIVE & 1 == side]).tobytes()
+        _thinned(column[column >> _POSITIVE & 1 == side], int(fineness)).tobytes()
         for column in columns
         for side in (0, 1)
     )
+
+
+def most_entries(samples: Entries, fineness: float) -> Floats:
+    """Of one column, once it is sealed."""
+    if fineness in (0, math.inf):
+        return samples.astype(np.float64) * (fineness > 0)
+    thinned = 4 + fineness * (10 + 4 * np.log(np.maximum(samples / (8 * fineness), 1)))
+    return np.asarray(np.minimum(samples, thinned))
 
 
 def are_possible(ranks: bytes, samples: int, positives: Sequence[float], known: float = 0) -> bool:
@@ -144,11 +152,11 @@ def _log_odds(entries: Entries) -> NDArray[np.float32]:
     return _in_order(((entries >> _CODE & _CODE_MASK) - 2**31).astype(np.int32)).view(np.float32)
 
 
-def _thinned(entries: Entries) -> Entries:
+def _thinned(entries: Entries, fineness: int) -> Entries:
     """Sorted entries of one sample each, in runs that the middle one stands for."""
     size, lower = len(entries), [0]
     while lower[-1] < size // 2:
-        width = min(max(1, lower[-1] // _FINENESS), _COUNT_MASK)
+        width = min(max(1, lower[-1] // fineness), _COUNT_MASK)
         lower.append(min(lower[-1] + width, size // 2))
     edges = np.union1d(lower, size - np.array(lower))
     widths = np.diff(edges)
