@@ -96,7 +96,7 @@ def read_status(folder: Path) -> RunStatus:
         budget, most = (live.budget_mb, live.most_rounds) if live else (0.0, None)
     state, reason = _state(summary, live, is_running, now)
     return RunStatus(
-        state=state,  # type: ignore[arg-type]
+        state=state,
         reason=reason,
         rounds=rounds,
         most_rounds=most,
