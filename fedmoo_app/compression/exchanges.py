@@ -325,6 +325,8 @@ class Exchanges:
 
     def _failed(self, exchange: Exchange, reply: Message) -> None:
         node, reason = exchange.node, reply.error.reason or ""
+        # The SuperLink answers for a node that is offline, and for a message that has expired.
+        is_from_node = reply.metadata.src_node_id == node
         self._end.undo(node, exchange.download)
         if reason.startswith(records.RESEND):
             self._have_the_mod.add(node)
@@ -343,7 +345,7 @@ class Exchanges:
         elif records.PACKED in reason:
             self._lacks_the_mod(exchange, "could not read a compressed message")
             return
-        elif exchange.terms and node not in self._have_the_mod:
+        elif exchange.terms and node not in self._have_the_mod and is_from_node:
             advice = f"If node {node} failed to read the model, its ClientApp {_ADD_THE_MOD}"
             exchange.fail(f"{reason}\n{advice}", reply.error.code)
             return

@@ -159,17 +159,21 @@ class CompressedGrid(Grid):
 
     def _poll(self, unsent: list[Exchange], timeout: float | None) -> None:
         """Decode each reply as it comes, while other nodes still train."""
-        start, awaited = time.monotonic(), dict[str, Exchange]()
-        while True:
-            accepted = self._push(unsent)
-            awaited |= {each.wire_id: each for each in unsent if each.wire_id in accepted}
+        accepted = self._push(unsent)
+        awaited = {each.wire_id: each for each in unsent if each.wire_id in accepted}
+        # As in Flower's grids, the time runs from the end of the push.
+        start = time.monotonic()
+        while awaited:
             waited = time.monotonic() - start
-            if not awaited or (timeout is not None and waited >= timeout):
-                return
             replies = list(self._grid.pull_messages(list(awaited)))
-            unsent = self._received(replies, awaited)
+            again = self._received(replies, awaited)
+            # The last poll begins after the timeout, so that slow decoding loses no timely reply.
+            if timeout is not None and waited >= timeout:
+                return
             for reply in replies:
                 awaited.pop(reply.metadata.reply_to_message_id, None)
+            accepted = self._push(again)
+            awaited |= {each.wire_id: each for each in again if each.wire_id in accepted}
             if not replies:
                 polled = time.monotonic() - start - waited
                 pause = max(_PAUSE_PER_WAIT * waited, _PAUSE_PER_POLL * polled, _SHORTEST_PAUSE)

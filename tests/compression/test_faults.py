@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.server.superlink.linkstate.utils import (
+    MESSAGE_UNAVAILABLE_ERROR_REASON,
+    create_message_error_unavailable_ins_message,
+)
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from wire_grid import (
@@ -133,6 +137,35 @@ def test_flowers_own_grid_is_polled_until_each_reply_has_come_or_the_time_is_up(
     for node, reply in ((10, restarted), (12, other)):
         assert distance(arrays_of(reply.content["arrays"]), stepped(weights, node)) < 0.04 * WAY
     assert 60 <= now[0] < 63 and len(inner.requests) == 7
+
+
+@pytest.mark.parametrize("slow", ["push_messages", "pull_messages"])
+def test_a_slow_push_or_a_slow_first_reply_loses_no_other_reply(monkeypatch, slow):
+    now, inner = [0.0], WireGrid(client_app(), 2)
+    clock = SimpleNamespace(monotonic=lambda: now[0])
+    monkeypatch.setattr("fedmoo_app.compression.grid.time", clock)
+    inner.send_and_receive, pull = Grid.send_and_receive, inner.pull_messages
+    inner.pull_messages = lambda ids: pull(ids[:1])
+    prompt = getattr(inner, slow)
+    setattr(inner, slow, lambda batch: now.append(now.pop() + 100) or prompt(batch))
+    grid = CompressedGrid(inner)
+    replies = grid.send_and_receive(messages(grid, model()), timeout=60)
+    assert [each.has_content() for each in replies] == [True, True]
+
+
+def test_the_superlinks_error_for_a_reply_that_it_lost_passes_unchanged():
+    inner = WireGrid(client_app(), 2)
+    grid = CompressedGrid(inner)
+    inner.send_and_receive = Grid.send_and_receive
+    inner.on_reply = lambda reply: create_message_error_unavailable_ins_message(
+        reply.metadata.reply_to_message_id, 1
+    )
+    reasons = [each.error.reason for each in grid.send_and_receive(messages(grid, model()))]
+    assert reasons == [MESSAGE_UNAVAILABLE_ERROR_REASON] * 2
+    # The nodes have kept a model that the server takes for lost.
+    inner.on_reply = lambda reply: reply
+    found = arrays_of(exchange(grid, model(2))[10].content["arrays"])
+    assert distance(found, stepped(model(2), 10)) < 0.04 * WAY
 
 
 def test_a_link_that_always_corrupts_gives_an_error_after_one_more_try():
