@@ -302,22 +302,27 @@ class Server:
         self.health.is_trial = any(stage.is_trial for stage in self.stages)
 
     def validate(
-        self, transport: Transport, is_recorded: bool, scorers: Clients | None = None
+        self,
+        transport: Transport,
+        is_recorded: bool,
+        scorers: Clients | None = None,
+        weights: Vector | None = None,
     ) -> tuple[Vector, Tally | None]:
-        """Have the scorers validate the model that would be saved now, and return it with their
-        tally. There is none if too few answer, or if the budget cannot pay.
+        """Have the scorers validate `weights`, or else the model that would be saved now, and
+        return it with their tally. There is none if too few answer, or if the budget cannot pay.
 
         If it `is_recorded`, the scores go to the latest round's line, and may stop the run.
         """
         progress = self._progress()
+        weights = progress.to_save if weights is None else weights
         scorers = self.scorers if scorers is None else scorers
         scorers = self._without_absentees(scorers, transport, or_busy=True)
         self._read_meter()
         if not (len(scorers) and (found := self._budget.room_to_validate(progress, scorers))):
-            return progress.to_save, None
+            return weights, None
         room, surplus = found
         self._frozen_downloads.pay_in_advance(self.ledger)
-        download = self._downlink.final(progress.to_save, scorers, room)
+        download = self._downlink.final(weights, scorers, room)
         spare = surplus + room.beyond(download.nbytes(scorers))
         traffic = self.traffic(transport, download, self._to_score(download, scorers, spare))
         request = traffic.request(dict.fromkeys(scorers.tolist(), self._duties.score))
@@ -332,7 +337,7 @@ class Server:
             self.stop_reason = self._early_stop.verdict(result, len(scorers))
             if self.stop_reason == "target":
                 self._stopped_at(result, download)
-        return progress.to_save, validated(result, len(scorers), self._rules.stops.quorum)
+        return weights, validated(result, len(scorers), self._rules.stops.quorum)
 
     def restart(self, weights: Vector) -> None:
         """Go on from these weights, with clients that remember nothing."""

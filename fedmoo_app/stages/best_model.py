@@ -75,22 +75,40 @@ class KeepBest(Stage):
 
     def validations_to_come(self, rounds: int) -> int:
         evaluations = self._schedule.evaluations_from(max(rounds, self._validated + 1))
-        return evaluations + 1 + (self._is_warm and self._validated < 0)
+        return evaluations + 1 + (self._lacks_start and self._validated < rounds)
 
     def between_rounds(self, server: Server, transport: Transport, is_last: bool) -> None:
         rounds = server.rounds
-        is_start = self._is_warm and not rounds
-        is_due = is_last or is_start or server.is_evaluated(rounds)
-        if is_due and self._validated < rounds and (self._best or not is_last):
+        is_due = is_last or server.is_evaluated(rounds) or (self._is_warm and not rounds)
+        has_rival = self._best or self._is_warm or not is_last
+        if is_due and has_rival and self._validated < rounds:
             self._validated = rounds
-            weights, tally = server.validate(transport, is_recorded=True)
-            if tally:
-                new, start = self._standing(rounds, tally), self._start
-                if self._compare(new, weights) and server.stop_reason == "plateau":
-                    server.stop_reason = ""
-                is_worse = start is not None and new.main_score < start.main_score
-                self._is_on_target = server.stop_reason == "target" and not is_worse
+            if self._lacks_start:
+                self._validate_start(server, transport)
+            if rounds and not self._lacks_start:
+                self._validate_latest(server, transport)
         self._has_ended = is_last and not self._is_on_target
+
+    @property
+    def _lacks_start(self) -> bool:
+        """Whether the present scorers have yet to validate a warm start."""
+        return self._is_warm and not self._start
+
+    def _validate_start(self, server: Server, transport: Transport) -> None:
+        start = server.model.initial_weights
+        _, tally = server.validate(transport, is_recorded=not server.rounds, weights=start)
+        if tally:
+            self._start = self._best = self._standing(0, tally)
+            self._weights = start
+
+    def _validate_latest(self, server: Server, transport: Transport) -> None:
+        weights, tally = server.validate(transport, is_recorded=True)
+        if tally:
+            new, start = self._standing(server.rounds, tally), self._start
+            if self._compare(new, weights) and server.stop_reason == "plateau":
+                server.stop_reason = ""
+            is_worse = start is not None and new.main_score < start.main_score
+            self._is_on_target = server.stop_reason == "target" and not is_worse
 
     def to_save(self, weights: Vector) -> Vector:
         return self._weights if self._has_ended and self._weights is not None else weights
@@ -100,7 +118,10 @@ class KeepBest(Stage):
 
     def add_client(self, selector: Selector) -> None:
         # The scores so far may be of other validation samples.
-        self._start = self._best = self._weights = None
+        self._start = None
+        # After a warm start, the best model stands until the start has been validated again.
+        if not self._is_warm:
+            self._best = self._weights = None
 
     def state(self) -> State:
         start, best = (each and list(each) for each in (self._start, self._best))
@@ -130,6 +151,5 @@ class KeepBest(Stage):
             return False
         if best and not (new.loss < best.loss or new.score > best.score):
             return False
-        self._start = start if new.server_round else new
         self._best, self._weights = new, weights
         return True

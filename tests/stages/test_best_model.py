@@ -151,6 +151,29 @@ def test_sites_save_the_model_that_they_validated_best(make_grid, on_grid, tmp_p
     assert summary["saved_round"] < 12 and summary["weights_sha256"] == then["weights_sha256"]
 
 
+@pytest.mark.parametrize("mishap", ["late site", "lost scores"])
+@pytest.mark.parametrize("more", [{}, LATTICE | {"budget-mb": 2, "eval-every": 0}])
+def test_a_warm_start_is_validated_again_if_it_must_be(make_grid, on_grid, tmp_path, mishap, more):
+    sites = hospitals(tmp_path, (40, 40, 40))
+    config = KEEPING | {"model": "mlp", "n-ac": 3, "n-sc": 3, "device": "cpu"}
+    by_heart = {"validation-fraction": 0, "keep-best": False, "local-epochs": 10}
+    start = on_grid(make_grid(sites), config | by_heart)
+    grid = make_grid(sites[:2])
+
+    def interfere(node, order, serve):
+        if mishap == "late site" and (order.request.server_round, len(grid.contexts)) == (2, 2):
+            grid.join(sites[2])
+        return "lost" if mishap == "lost scores" and len(grid.orders) <= 2 else serve()
+
+    grid.interfere = interfere
+    config |= {"init-from": start.summary["folder"], "sites": 2, "n-ac": 2, "n-sc": 2}
+    config |= {"learning-rate": 3, "clip-gradient": 1, "num-server-rounds": 6}
+    summary = on_grid(grid, config | more).summary
+    assert summary["n_ac"] == (3 if mishap == "late site" else 2)
+    assert summary["saved_round"] == 0
+    assert summary["weights_sha256"] == start.summary["weights_sha256"]
+
+
 @pytest.mark.parametrize(
     "clash",
     [
