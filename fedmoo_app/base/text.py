@@ -40,11 +40,13 @@ def finite_number(text: str) -> float | None:
 
 
 def score_text(value: float, interval: tuple[float, float] | None = None) -> str:
-    """Four decimals, unless they would hide it, or the interval supports fewer."""
+    """Four decimals, unless they would hide it, or its size or its interval supports fewer."""
     if interval and 0 < (margin := (interval[1] - interval[0]) / 2) < math.inf:
         decimals = -math.floor(math.log10(min(margin, 0.05) if abs(value) <= 1 else margin))
         if decimals < 4:
             return f"{value:.{max(0, decimals)}f}"
+    if 1000 <= abs(value) < 1e9:
+        return f"{value:,.1f}"
     return f"{value:.3e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
 
 

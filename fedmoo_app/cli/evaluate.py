@@ -55,20 +55,22 @@ def _parts(result: dict[str, Any], class_names: Sequence[str]) -> Iterator[Part]
             f"Scored all {count} samples of {data}, including any that the run trained on."
         )
     scores = {name: result[name] for name in sorted(result.keys() - NO_SCORES)}
-    for line in score_lines(scores, result.get("intervals", {}), result["metric"]):
+    intervals = result.get("intervals", {})
+    if "classes" in result:
+        accuracy, interval = scores.pop("accuracy"), intervals.get("accuracy")
+        ends = " to ".join(f"{end:.4f}" for end in interval or ())
+        yield Paragraph(
+            f"The model is right for {round(accuracy * result['samples']):,} of them, which is an "
+            f"accuracy of {accuracy:.4f}{ends and f' ({ends})'}."
+        )
+    for line in score_lines(scores, intervals, result["metric"]):
         yield Paragraph(f"{line[0].upper()}{line[1:]}.")
     if "intervals" in result:
         yield Paragraph("The brackets hold 95% intervals.")
     if "threshold" in result:
         yield Paragraph(threshold_sentence(result["positive_class"], result["threshold"]))
-    if "classes" in result:
-        right = round(result["accuracy"] * result["samples"])
-        yield Paragraph(
-            f"The model is right for {right:,} of the {count} samples, which is an accuracy of "
-            f"{result['accuracy']:.4f}."
-        )
-        if len(result["classes"]) <= _LISTED_CLASSES:
-            yield _by_class(result["classes"])
+    if "classes" in result and len(result["classes"]) <= _LISTED_CLASSES:
+        yield _by_class(result["classes"])
     if "confusion" in result and len(class_names) <= _CLASSES_IN_A_MATRIX:
         title = (
             "Confusion matrix, with a row for each actual class and a column for each prediction"

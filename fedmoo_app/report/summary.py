@@ -179,7 +179,7 @@ def saved_round_sentences(results: Results) -> Iterator[str]:
 
 def _best(summary: Summary) -> Iterator[str]:
     yield from saved_round_sentences(summary)
-    if (best := summary.best) and best.round != summary.rounds:
+    if (best := summary.best) and best.round not in (summary.rounds, summary.saved_round):
         yield (
             f"The model of round {best.round} had the lowest validation loss, "
             f"{score_text(best.validation_loss)}, and is saved as {BEST_MODEL}."

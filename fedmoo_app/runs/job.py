@@ -79,7 +79,7 @@ def prepare(
         setup.model.initial_weights, saved = setup.model.take_state_dict(initial), None
     if saved:
         counts = saved.counts
-        log(f"Counts: n_ac={counts.n_ac} and n_sc={counts.n_sc}, as in the run to resume.")
+        log(f"Counts: n-ac={counts.n_ac} and n-sc={counts.n_sc}, as in the run to resume.")
     else:
         counts = choose_counts(setup, log, engine).model_copy(
             update={"noised": setup.federation.noised}

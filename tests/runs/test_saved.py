@@ -104,7 +104,8 @@ def test_the_command(table, tmp_path):
     file.write_text("animal,limb,age\ncat,paw,1\ncat,fin,2\n")
     arguments = ["evaluate", str(table), str(file)]
     text = CliRunner().invoke(app, arguments).stdout
-    assert "Scored all 2 samples" in text and "Accuracy 0.50 (0.09 to 0.91)" in text
+    assert "Scored all 2 samples" in text and "Accuracy 0.5" not in text
+    assert "right for 1 of them, which is an accuracy of 0.5000 (0.0945 to 0.9055)" in text
     assert "        cat  fish\n  cat     1     1\n  fish    0     0" in text
     assert json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["accuracy"] == 0.5
 

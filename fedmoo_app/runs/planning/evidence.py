@@ -135,6 +135,6 @@ def traffic_warnings(setup: Setup) -> Iterator[str]:
         )
     if not selector_class(settings.selector).draws_plainly:
         yield (
-            f"The plan counts n_sc updates per round. If selector={settings.selector} probes "
+            f"The plan counts n-sc updates per round. If selector={settings.selector} probes "
             "clients or grows its cohort, the run costs more, and a budget ends it early."
         )

@@ -83,10 +83,10 @@ def choose_counts(setup: Setup, log: Log, engine: Engine = "local") -> Counts:
     _check_keys(setup)
     n_ac, n_sc = settings.fixed_counts
     if settings.scope == "counts" and n_ac and n_sc:
-        log(f"Counts: n_ac={n_ac} and n_sc={n_sc}, as set.")
+        log(f"Counts: n-ac={n_ac} and n-sc={n_sc}, as set.")
         return Counts(n_ac=n_ac, n_sc=n_sc)
     if settings.scope == "counts" and 1 in (n_ac, setup.admission.eligible.sum()):
-        log("Counts: n_ac=1 and n_sc=1; one client leaves nothing to plan.")
+        log("Counts: n-ac=1 and n-sc=1, because one client leaves nothing to plan.")
         return Counts(n_ac=1, n_sc=1)
     found, counts = _planned(setup, engine)
     for line in plan_lines(found, counts.settings):

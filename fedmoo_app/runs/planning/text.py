@@ -63,7 +63,7 @@ def _front(plan: Plan) -> list[str]:
     front, is_whole = plan.front, plan.scope == "all"
     shares = ((i / _FRONT_ROWS) ** (1 if is_whole else 2) for i in range(_FRONT_ROWS + 1))
     rows = [
-        ("", "n_ac", "n_sc", *["rounds"] * is_whole, "cost", "MB", "loss", plan.metric, _of(plan)),
+        ("", "n-ac", "n-sc", *["rounds"] * is_whole, "cost", "MB", "loss", plan.metric, _of(plan)),
         _row("chosen", plan.chosen),
         _row("trade-off", plan.trade_off),
         _row("diminishing returns", plan.diminishing_returns),
@@ -96,7 +96,7 @@ def _cost(plan: Plan | SafePlan) -> str:
         text += (
             f", or {share} of what all clients would send uncompressed in {rounds}"
             if plan.scope == "all"
-            else f" in {rounds}, and its training {share} of what all clients would send"
+            else f" in {rounds}. Its training takes {share} of what all clients would send"
         )
     # Without the user's own prices and speeds, these would rest on arbitrary defaults.
     given = {key for key, value in chosen.settings.items() if value}
