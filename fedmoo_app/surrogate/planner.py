@@ -100,8 +100,8 @@ def _points(solutions: list[Solution], errors: HeldOutErrors, reference: float) 
 
 def _limits(question: Question) -> str:
     limits = {
-        "n_ac fixed at {}": question.given("n-ac", math.inf),
-        "n_sc fixed at {}": question.given("n-sc", math.inf),
+        "n-ac fixed at {}": question.given("n-ac", math.inf),
+        "n-sc fixed at {}": question.given("n-sc", math.inf),
         "a budget of {:g} MB": question.budget_bytes / MEGABYTE,
         "a spend of {:g}": question.budget_spend,
         "{:g} seconds": question.budget_seconds,
@@ -121,4 +121,4 @@ def _notes(question: Question, chosen: PlanPoint, largest: PlanPoint) -> Iterato
         )
     clients = question.traits.clients
     if unused := clients - chosen.n_ac:
-        yield f"n_ac={chosen.n_ac} leaves the data of {unused} of {clients} clients unused."
+        yield f"n-ac={chosen.n_ac} leaves the data of {unused} of {clients} clients unused."

@@ -108,7 +108,7 @@ class CountSpace:
     def _refuse_impossible(self) -> None:
         question = self.question
         if question.traits.clients < FEWEST_CLIENTS:
-            problem = "one client leaves nothing to plan; a run takes n_ac=1 and n_sc=1"
+            problem = "one client leaves nothing to plan; a run takes n-ac=1 and n-sc=1"
             raise SettingError("num-partitions", question.traits.clients, problem, 10)
         if self._is_affordable(*self.smallest_pair):
             return
