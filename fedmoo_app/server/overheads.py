@@ -34,6 +34,8 @@ HEADERS = 260
 KEY_MARGIN = 0.2
 # TLS adds the first share to every byte. A larger message takes further requests, in chunks.
 _SURCHARGES, _LARGE_BYTES = (0.002, 0.02), 2**19
+# For what the server cannot see, such as TLS handshakes. A proxy has counted up to half as much.
+_MARGIN = 0.02
 # Before any site has answered: a minimal app, and a greeting with its answer and the briefing.
 _USUAL_APP, _USUAL_GREETING = 8000, 1300
 # Deflated: a tally's names and loss, a count, a float, an entry of the ranks, and a group's sums.
@@ -74,7 +76,8 @@ class Overheads:
 
     @property
     def surcharge(self) -> float:
-        return self.is_on * _SURCHARGES[self.model.initial_weights.nbytes > _LARGE_BYTES]
+        is_large = self.model.initial_weights.nbytes > _LARGE_BYTES
+        return self.is_on * (_SURCHARGES[is_large] + _MARGIN)
 
     @property
     def opening(self) -> int:

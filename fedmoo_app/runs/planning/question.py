@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.registry import is_none
@@ -67,7 +67,7 @@ def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     if setup.settings.privacy and not setup.schedule.clients_score:
         scores, final = 0, Work(0)
     sums = overheads.scores(Work.GROUP_STATISTICS, groups=_USUAL_GROUPS)
-    return Traffic(
+    traffic = Traffic(
         download=path.usual_download_nbytes,
         # A masked value takes about 16 bits.
         upload=path.usual_nbytes // (2 if is_masked else 1),
@@ -80,6 +80,14 @@ def traffic_of(setup: Setup, n_sc: int) -> Traffic:
         closing=overheads.final_scores(final) - scores + overheads.baselines(),
         opening=overheads.opening,
     )
+    # A lattice is paced, and so makes room for its own surcharge.
+    fixed = traffic.download * (not path.sends_differences) + traffic.extra
+    fixed += traffic.upload * (not path.codec.coarsens)
+    factor = 1 + overheads.surcharge
+    once = ("final", "enrolment", "scores", "closing", "opening")
+    charged: dict[str, Any] = {name: math.ceil(factor * getattr(traffic, name)) for name in once}
+    exchange = math.ceil(factor * exchange + overheads.surcharge * fixed)
+    return replace(traffic, exchange=exchange, **charged) if overheads.is_on else traffic
 
 
 def question_of(setup: Setup, traits: Traits, scope: Scope, engine: Engine = "local") -> Question:
