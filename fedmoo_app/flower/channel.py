@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -77,7 +76,6 @@ class Channel:
         self.names: dict[int, str] = {}
         self.connections: dict[int, NodeLink] = {}
         self.links = Links(self.meter, self.connections, None if self.on_ray else app_folder(grid))
-        self.repeats = Counter[int]()
         self._deliveries = WeakKeyDictionary[Message, _Delivery]()
         self._usual_seconds: dict[tuple[int, str], float] = {}
 
@@ -141,7 +139,6 @@ class Channel:
         if not self._pay_for(copy):
             return False
         _retried(lambda: self._grid.push_messages([copy]))
-        self.repeats[node] += 1
         self._deliveries[message] = _Delivery(
             copy.metadata.message_id, delivery.connected, time.monotonic(), delivery.repeats + 1
         )
@@ -169,8 +166,8 @@ class Channel:
     def _pay_for(self, message: Message) -> bool:
         about, meter = message.metadata, self.meter
         reply_bytes = 0 if about.message_type == MessageType.QUERY else meter.reply_bytes
-        site = self.names.get(about.dst_node_id, "")
-        return meter.repeat(site, wire.content_bytes(message.content), reply_bytes)
+        down, up = wire.content_bytes(message.content), reply_bytes + meter.link.connection.envelope
+        return meter.repeat(self.names.get(about.dst_node_id, ""), down, up)
 
     def _pulled(self, message_id: str) -> Message | None:
         if message_id not in self._pulls:

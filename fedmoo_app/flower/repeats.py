@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 
 from fedmoo_app.flower.internals import CLIENT_APP_ERROR, upload_in_small_chunks
 from fedmoo_app.records.site_config import is_site
 
 # Group ids. A repeat's ends in the original's id, and a probe only asks whether the node is free.
 REPEAT, PROBE = "repeat of ", "probe"
-REPLY_LOST = "its reply was lost on the way"
+REPLY_LOST, RESTARTED = "its reply was lost on the way", "it restarted during the round"
 
 _SEEN, _LAST_REPLY = "fedmoo-seen-messages", "fedmoo-last-reply-"
 _MOST_SEEN = 16
@@ -30,6 +30,9 @@ def at_most_once(
     name = group.removeprefix(REPEAT) if group.startswith(REPEAT) else message.metadata.message_id
     seen = str(state.config_records.get(_SEEN, ConfigRecord()).get("ids", "")).split()
     kept = [key for key in state if key.startswith(_LAST_REPLY)]
+    if group.startswith(REPEAT) and not seen and message.metadata.message_type != MessageType.QUERY:
+        # A greeting precedes all work, so it has restarted, and may have done this work before.
+        return Message(Error(CLIENT_APP_ERROR, RESTARTED), reply_to=message)
     if group.startswith(REPEAT) and name in seen:
         if not (kept and name == seen[-1]):
             return Message(Error(CLIENT_APP_ERROR, REPLY_LOST), reply_to=message)

@@ -17,6 +17,7 @@ from fedmoo_app.flower import wire
 from fedmoo_app.flower.channel import Channel
 from fedmoo_app.flower.handshake import Attendance, WaitSettings, notify
 from fedmoo_app.flower.messages import Greeting, NodeSettings
+from fedmoo_app.flower.repeats import RESTARTED
 from fedmoo_app.flower.site_directory import SiteDirectory
 from fedmoo_app.flower.transport import Dispatch, MessageTransport, failed
 from fedmoo_app.protocol.exchange import (
@@ -237,7 +238,7 @@ class SiteTransport(MessageTransport):
             elif name not in directory.nodes:
                 result = directory.why_away[name]
             elif directory.nodes[name] != dispatch.node:
-                result = "it restarted during the round"
+                result = RESTARTED
             elif elapsed >= self._timeout(request):
                 result = self._too_late(request)
                 directory.lose(name, result)

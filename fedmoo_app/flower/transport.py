@@ -82,11 +82,10 @@ class MessageTransport:
         if client in self._prepaid and held:
             self._prepaid.remove(client)
             return asked.model_copy(update={"amendment": wire.deflated(self._text, held)})
-        if meter.briefing_bytes:
-            if not meter.allows(meter.briefing_bytes):
-                # After most failures, it still has it.
-                return asked
-            meter.add("repeats", self._roster.names[client], meter.briefing_bytes)
+        nbytes = meter.briefing_bytes
+        if nbytes and not meter.repeat(self._roster.names[client], nbytes):
+            # After most failures, it still has it.
+            return asked
         return asked.model_copy(update={"briefing": self._briefing})
 
     def exchange(self, request: Request) -> Iterator[Reply]:

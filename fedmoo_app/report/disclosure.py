@@ -225,6 +225,8 @@ def _card(card: SiteCard) -> Iterator[tuple[str, str]]:
         yield "class counts", joined([f"{n:,} of “{name}”" for name, n in counts], _MOST_LISTED)
     else:
         yield "sample count", f"{card.label_counts[0]:,}"
+    if card.held_out:
+        yield "held-out samples", "{:,} for validation and {:,} for testing".format(*card.held_out)
     yield "samples in classes too rare to name", f"{card.unnamed:,}" * bool(card.unnamed)
     yield "tags", joined(list(card.tag_names), _MOST_LISTED)
     if scaled := _scaled(card.input_kind, not card.target_mean):

@@ -12,6 +12,8 @@ from fedmoo_app.records.base import Versioned
 
 Part = Literal["models", "keys", "scores", "greetings", "app", "repeats", "envelopes"]
 TRAFFIC = "traffic.json"
+# Of the spare bytes, for repeats under a secret cohort.
+_ALLOWED_SHARE = 0.03
 
 
 class Charge(NamedTuple):
@@ -39,6 +41,7 @@ class Meter:
         self.charges: list[Charge] = []
         # Sites' names, by what their charges were made under before they had told them.
         self.aliases: dict[str, str] = {}
+        self._allowance: float | None = None
         self._file: Path | None = None
         self.promised = 0
 
@@ -55,12 +58,24 @@ class Meter:
         self.spare -= down + up
         self.promise(self.promised)
 
-    def repeat(self, site: str, nbytes: int, reply_bytes: int) -> bool:
-        """Charge an exchange that is made again, unless the budget cannot pay for it."""
-        reply_bytes += self.link.connection.envelope
-        if is_allowed := self.allows(nbytes + reply_bytes):
-            self.add("repeats", site, nbytes, reply_bytes)
+    def repeat(self, site: str, down: int, up: int = 0) -> bool:
+        """Charge for something that is sent again, unless the budget cannot pay for it."""
+        if self._allowance is not None:
+            is_allowed = down + up <= self._allowance
+            self._allowance -= (down + up) * is_allowed
+        elif is_allowed := self.allows(down + up):
+            self.add("repeats", site, down, up)
         return is_allowed
+
+    def hide_repeats(self) -> None:
+        """Their bytes would tell who was in a secret cohort, so a fixed allowance pays for them.
+
+        It is charged once, whether it is used or not. Without a budget, repeats are free.
+        """
+        if self._allowance is None:
+            self._allowance = _ALLOWED_SHARE * max(0, self.spare)
+            if self._allowance < math.inf:
+                self.add("repeats", "", math.ceil(self._allowance))
 
     def taken(self) -> list[Charge]:
         charges, self.charges = self.charges, []

@@ -133,6 +133,8 @@ class Server:
             return None
         download, limits = opened
         self._meter.spare = limits.spare_bytes
+        if self.hides_cohort and self.overheads.link:
+            self._meter.hide_repeats()
         self._frozen_downloads.pay_in_advance(self.ledger)
 
         reachable = self.enrolment.present(self.selector.pool, number)

@@ -86,6 +86,9 @@ class Site:
         self.client = httpx.Client(base_url=f"http://{address}", transport=self.network)
         self.link = connection.Connection(self.client, None)
         self.context = Context(1, 1, {"data-path": "north.csv"}, RecordDict(), {})
+        greeting = Message(RecordDict(), 1, "query")
+        greeting.metadata.__dict__["_message_id"] = "greeting"
+        at_most_once(greeting, self.context, lambda each, _: Message(RecordDict(), reply_to=each))
 
     def work(self, message, context):
         self.before_work()
@@ -212,9 +215,8 @@ def test_a_lost_message_is_sent_again_and_paid_for(federation, monkeypatch, has_
     monkeypatch.setattr(channel, "_LEAST_PATIENCE", 0.1)
     assert federation.exchange(site).content["own"]["worked"] == 1
     assert site.network.fault.hits and site.worked == 1
-    assert federation.server.repeats == {site.link.node.node_id: 1}
     # Without the long poll, it also pays for a probe.
-    assert repeats(federation.server) >= 1 + (not has_long_poll)
+    assert repeats(federation.server) == 1 if has_long_poll else repeats(federation.server) > 1
 
 
 @pytest.mark.parametrize("is_needed", [True, False])
@@ -249,7 +251,7 @@ def test_any_other_request_is_repeated_by_the_site_alone(federation, request_nam
     assert federation.exchange(site, arrays).content["own"]["worked"] == 1
     until(lambda: fault.hits)
     assert federation.exchange(site).content["own"]["worked"] == 2
-    assert not federation.server.repeats
+    assert not repeats(federation.server)
 
 
 def test_a_reply_that_the_server_lost_is_sent_again_without_new_work(federation, monkeypatch):

@@ -88,17 +88,22 @@ def test_a_site_without_its_superexec_ends(awaited):
         awaited([], processes=lambda parent: [])
 
 
-def test_a_large_reply_is_not_kept_and_its_work_is_not_repeated(make_grid):
+def test_work_is_not_repeated_even_after_a_large_reply_or_a_restart(make_grid):
     context, calls = Context(1, 1, {"data-path": "north.csv"}, RecordDict(), {}), []
 
     def work(message, _):
         calls.append(message)
         return Message(RecordDict({"arrays": ArrayRecord([np.ones(2)])}), reply_to=message)
 
-    first, again = (Message(RecordDict(), 7, "train", group_id="repeat of first") for _ in "ab")
+    first, again = (Message(RecordDict(), 7, "train", group_id=n) for n in ("", "repeat of first"))
+    first.metadata.__dict__["_message_id"] = "first"
     assert repeats.at_most_once(first, context, work).has_content()
     assert repeats.at_most_once(again, context, work).error.reason == repeats.REPLY_LOST
-    assert len(calls) == 1 and not context.state.array_records
+    assert not context.state.array_records
+    # A restart empties the context.
+    context.state = RecordDict()
+    assert repeats.at_most_once(again, context, work).error.reason == repeats.RESTARTED
+    assert len(calls) == 1
 
 
 @pytest.mark.slow

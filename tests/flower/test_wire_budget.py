@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from flwr.app import Error, Message
 from flwr.cli.build import build_fab_from_disk
 from flwr.common.serde import recorddict_to_proto
 from three_sites import failures, rounds
@@ -15,7 +16,7 @@ import fedmoo_app
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.traffic import LONG_POLL, SHORT_POLL, STOCK
 from fedmoo_app.flower import channel, wire
-from fedmoo_app.flower.internals import LONG_POLL_VARIABLE, NodeLink
+from fedmoo_app.flower.internals import LONG_POLL_VARIABLE, MESSAGE_UNAVAILABLE, NodeLink
 from fedmoo_app.flower.links import Links
 from fedmoo_app.flower.messages import Greeting, RequestMessage
 from fedmoo_app.launch.staging import write_thin_app
@@ -60,7 +61,9 @@ def on_the_wire(*grids):
 
 def assert_true(summary, *grids, most=1.1):
     cost, budget = summary["cost"], 1e6 * summary["config"]["budget-mb"]
-    assert on_the_wire(*grids) <= cost["total_bytes"] <= min(budget, most * on_the_wire(*grids))
+    # A proxy has counted up to 1% more than this.
+    sent = 1.01 * on_the_wire(*grids)
+    assert sent <= cost["total_bytes"] <= min(budget, most * sent)
     assert (
         cost["is_upper_bound"] if most > 2 else sum(cost["parts"].values()) == cost["total_bytes"]
     )
@@ -101,6 +104,32 @@ def test_the_budget_ends_a_run_within_it(grid_of, on_grid, folder, keys):
     assert summary["stop_reason"] == "budget" and not any(failures(summary))
     assert_true(summary, grid, most=5 if is_secret else 1.1)
     assert "baselines" not in keys or summary["baselines"]["alone"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [0, 0.4])
+def test_repeats_tell_nothing_of_a_secret_cohort(grid_of, on_grid, folder, budget):
+    keys = CONFIG | PRIVATE | {"n-sc": 2, "downlink": "selected", "num-server-rounds": 6}
+    keys |= {"budget-mb": budget, "schema-from": str(folder / "public.npz")}
+    grid, lost = grid_of(), []
+    serve = grid._serve
+
+    def losing(message):
+        about = message.metadata
+        if about.message_type != "train" or about.group_id:
+            return serve(message)
+        lost.append(message)
+        return Message(Error(MESSAGE_UNAVAILABLE, "lost"), reply_to=message)
+
+    grid._serve = losing
+    lossy, sound = (on_grid(each, keys).summary for each in (grid, grid_of()))
+    assert [line["bytes"] for line in rounds(lossy)] == [line["bytes"] for line in rounds(sound)]
+    assert lossy["cost"]["total_bytes"] == sound["cost"]["total_bytes"]
+    repeated = sum(bool(each.metadata.group_id) for each in grid.sent)
+    if budget:
+        assert 0 < repeated < len(lost) and on_the_wire(grid) <= lossy["cost"]["total_bytes"]
+    else:
+        assert repeated == len(lost) and lossy["weights_sha256"] == sound["weights_sha256"]
 
 
 def test_a_site_is_sent_its_settings_once_and_each_model_once(grid_of, on_grid):
