@@ -141,7 +141,8 @@ def gather(
     online: dict[int, str] = {}
     greeted: set[int] = set()
     welcome: dict[int, Introduction] = {}
-    require(count * greeter.most_bytes)
+    if count:
+        require(count * greeter.most_bytes)
     if not channel.on_ray:
         log(f"Waiting up to {settings.wait_timeout:g} s for {_wanted(count, names)}.")
     while True:
@@ -152,9 +153,15 @@ def gather(
             greeted = {node for node in greeted if online.get(node) == before[node]}
             welcome = {node: each for node, each in welcome.items() if node in greeted}
         if new := [node for node in online if node not in greeted]:
-            require(len(new) * greeter.most_bytes)
+            try:
+                require(len(new) * greeter.most_bytes)
+            except SettingError:
+                if count or any(each.card for each in welcome.values()):
+                    raise
+                # Hosts of simulated clients are not charged, so one node is asked what it is.
+                new = new if welcome else new[: not greeter.awaited.keys() & online.keys()]
             greeter.greet(new)
-        greeted.update(online)
+            greeted.update(new)
         for node, introduction in greeter.arrivals().items():
             if introduction.problem == OFFLINE or node not in online:
                 continue
@@ -167,7 +174,8 @@ def gather(
         if count:
             complete = len(cards) >= count and set(names) <= {card.name for card in cards.values()}
         else:
-            complete = bool(present) and not silent and time.monotonic() - changed >= settle
+            has_settled = greeted >= online.keys() and time.monotonic() - changed >= settle
+            complete = bool(present) and not silent and has_settled
         nodes = {node: online[node] for node in present}
         if complete:
             for backend in sorted({each.backend for each in present.values()} - {""}):

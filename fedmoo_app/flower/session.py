@@ -97,8 +97,7 @@ def connect(
     waiting = settings.pick(WaitSettings)
     wanted = () if planned or known else scores_wanted(settings)
     require = partial(_require, channel, settings, sent)
-    # Until they answer, other nodes may be hosts of simulated clients.
-    on_greeting = require if settings.sites or known else lambda nbytes: None
+    on_greeting = (lambda nbytes: None) if channel.on_ray else require
     attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late), on_greeting)
     if attendance.cards:
         names = {node: card.name for node, card in attendance.cards.items()}

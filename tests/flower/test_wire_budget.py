@@ -169,9 +169,18 @@ def needed(on_grid, grid, config):
 def test_too_small_a_budget_is_refused_with_one_that_works(grid_of, on_grid):
     least, said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": 0.005})
     assert "greetings alone" in said and not grid.sent
+    # Without `sites`, one node has to show that it is a site.
+    said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": 0.005, "sites": ""})[1]
+    assert "greetings alone" in said and len(grid.sent) == 1
     least, said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": least})
     assert "one round" in said and not grid.orders
     assert_true(on_grid(grid := grid_of(), CONFIG | {"budget-mb": least}).summary, grid)
+
+
+def test_hosts_of_simulated_clients_do_not_pay_for_the_app(make_grid, on_grid, small, app):
+    grid = make_grid([{"partition-id": n, "num-partitions": 3} for n in range(3)])
+    run = on_grid(grid, small | {"budget-mb": 0.2, "trainable": "head", "num-server-rounds": 1})
+    assert "3 nodes hosting" in run.log and run.summary["rounds"] == 1
 
 
 @pytest.fixture
