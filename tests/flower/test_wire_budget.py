@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from flwr.app import Error, Message
 from flwr.cli.build import build_fab_from_disk
 from flwr.common.serde import recorddict_to_proto
 from three_sites import failures, rounds
@@ -15,7 +16,7 @@ import fedmoo_app
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.base.traffic import LONG_POLL, SHORT_POLL, STOCK
 from fedmoo_app.flower import channel, wire
-from fedmoo_app.flower.internals import LONG_POLL_VARIABLE, NodeLink
+from fedmoo_app.flower.internals import LONG_POLL_VARIABLE, MESSAGE_UNAVAILABLE, NodeLink
 from fedmoo_app.flower.links import Links
 from fedmoo_app.flower.messages import Greeting, RequestMessage
 from fedmoo_app.launch.staging import write_thin_app
@@ -60,7 +61,9 @@ def on_the_wire(*grids):
 
 def assert_true(summary, *grids, most=1.1):
     cost, budget = summary["cost"], 1e6 * summary["config"]["budget-mb"]
-    assert on_the_wire(*grids) <= cost["total_bytes"] <= min(budget, most * on_the_wire(*grids))
+    # A proxy has counted up to 1% more than this.
+    sent = 1.01 * on_the_wire(*grids)
+    assert sent <= cost["total_bytes"] <= min(budget, most * sent)
     assert (
         cost["is_upper_bound"] if most > 2 else sum(cost["parts"].values()) == cost["total_bytes"]
     )
@@ -103,6 +106,32 @@ def test_the_budget_ends_a_run_within_it(grid_of, on_grid, folder, keys):
     assert "baselines" not in keys or summary["baselines"]["alone"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [0, 0.4])
+def test_repeats_tell_nothing_of_a_secret_cohort(grid_of, on_grid, folder, budget):
+    keys = CONFIG | PRIVATE | {"n-sc": 2, "downlink": "selected", "num-server-rounds": 6}
+    keys |= {"budget-mb": budget, "schema-from": str(folder / "public.npz")}
+    grid, lost = grid_of(), []
+    serve = grid._serve
+
+    def losing(message):
+        about = message.metadata
+        if about.message_type != "train" or about.group_id:
+            return serve(message)
+        lost.append(message)
+        return Message(Error(MESSAGE_UNAVAILABLE, "lost"), reply_to=message)
+
+    grid._serve = losing
+    lossy, sound = (on_grid(each, keys).summary for each in (grid, grid_of()))
+    assert [line["bytes"] for line in rounds(lossy)] == [line["bytes"] for line in rounds(sound)]
+    assert lossy["cost"]["total_bytes"] == sound["cost"]["total_bytes"]
+    repeated = sum(bool(each.metadata.group_id) for each in grid.sent)
+    if budget:
+        assert 0 < repeated < len(lost) and on_the_wire(grid) <= lossy["cost"]["total_bytes"]
+    else:
+        assert repeated == len(lost) and lossy["weights_sha256"] == sound["weights_sha256"]
+
+
 def test_a_site_is_sent_its_settings_once_and_each_model_once(grid_of, on_grid):
     keys = CONFIG | {"selector": "power-of-choice", "n-sc": 2, "num-server-rounds": 2}
     summary = on_grid(grid := grid_of(), keys).summary
@@ -140,9 +169,18 @@ def needed(on_grid, grid, config):
 def test_too_small_a_budget_is_refused_with_one_that_works(grid_of, on_grid):
     least, said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": 0.005})
     assert "greetings alone" in said and not grid.sent
+    # Without `sites`, one node has to show that it is a site.
+    said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": 0.005, "sites": ""})[1]
+    assert "greetings alone" in said and len(grid.sent) == 1
     least, said = needed(on_grid, grid := grid_of(), CONFIG | {"budget-mb": least})
     assert "one round" in said and not grid.orders
     assert_true(on_grid(grid := grid_of(), CONFIG | {"budget-mb": least}).summary, grid)
+
+
+def test_hosts_of_simulated_clients_do_not_pay_for_the_app(make_grid, on_grid, small, app):
+    grid = make_grid([{"partition-id": n, "num-partitions": 3} for n in range(3)])
+    run = on_grid(grid, small | {"budget-mb": 0.2, "trainable": "head", "num-server-rounds": 1})
+    assert "3 nodes hosting" in run.log and run.summary["rounds"] == 1
 
 
 @pytest.fixture
