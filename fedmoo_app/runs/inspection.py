@@ -1,4 +1,4 @@
-"""How a site's data are read and what it would disclose, found without contacting anyone."""
+"""How a site's data are read and what it would disclose, found without any run."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.settings import DEFAULTS, Settings, all_keys, parse_settings
+from fedmoo_app.tasks.keys import FINE_TUNED
 
 _NODE_KEYS = {field.alias for field in SiteConfig.model_fields.values()} - {"data-path"}
 _RUN_KEYS = {name for name, key in all_keys().items() if key.inspected}
@@ -30,8 +31,10 @@ _RUN_KEYS = {name for name, key in all_keys().items() if key.inspected}
 
 def inspect(data: str, config: Mapping[str, str]) -> dict[str, Any]:
     """`config` is node config, and run config where a site has no such key."""
-    if unknown := sorted(config.keys() - _NODE_KEYS - _RUN_KEYS):
-        known = ", ".join(sorted(map(str, _NODE_KEYS | _RUN_KEYS)))
+    # Only a tokenizer is worth a download.
+    keys = _NODE_KEYS | _RUN_KEYS - (set() if config.get("task") in FINE_TUNED else {"model"})
+    if unknown := sorted(config.keys() - keys):
+        known = ", ".join(sorted(map(str, keys)))
         raise FedmooError(f"{unknown[0]} is no key of inspect. The keys are {known}.")
     for_run = {key: value for key, value in config.items() if key in DEFAULTS}
     settings = parse_settings(for_run)

@@ -148,6 +148,8 @@ def on_the_local_engine(config, node_configs):
 
 def test_three_sites_match_the_local_engine_and_a_stranger_is_refused(folder):
     config = {**CONFIG, "n-ac": 3, "n-sc": 3, "num-server-rounds": 2, "codec": "topk:0.5"}
+    # The local engine has no wire to compare with.
+    config |= {"ledger": "payload"}
     terms = {"east": {"objective": "focal:2"}, "north": {"priority": 4}, "west": {"price": 7}}
 
     def expected(without=""):
