@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import Attentive, BadReplyError, Reply, Request, Transport, Work
 from fedmoo_app.protocol.protection import Terms
@@ -371,6 +372,11 @@ class Server:
 
     def conclude(self, transport: Transport) -> None:
         """Settle `model_to_save` after the last round. A second call changes nothing."""
+        if self.stop_reason == "budget" and not self.rounds:
+            raise FedmooError(
+                f"After {self.ledger.total_bytes / MEGABYTE:.3g} MB for setting up the clients, "
+                "the budget cannot pay for a first round. Raise budget-mb or pace-mb."
+            )
         self.health.check_trained(self.rounds)
         self.stop_reason, to_save = self.stop_reason or "rounds", self._to_save()
         self._between_rounds(transport, is_last=True)

@@ -123,7 +123,7 @@ def test_under_a_supernode_that_missed_the_mark_no_app_runs(started):
 
 
 def test_the_check_tells_whether_a_site_is_set_up_to_be_pinned(tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "_link", lambda _: [])
+    monkeypatch.setattr(checks, "_link", lambda *_: [])
 
     def finding(folder):
         (found,) = (each for each in checks.check_site(folder, {}) if each.subject == "code")

@@ -52,7 +52,7 @@ def test_keys_are_private_valid_and_never_overwritten(tmp_path):
         verify(keys, "other.example.org")
     private = serialization.load_ssh_private_key(keys.site_key("north").read_bytes(), None)
     public = serialization.load_ssh_public_key(keys.public_key("north").read_bytes())
-    assert private.public_key() == public and public.curve.name == "secp384r1"
+    assert private.public_key() == public and public.curve.name == "secp256r1"
 
     before = contents(keys.path)
     assert CliRunner().invoke(app, [*command, "--site", "south"]).output.count("Wrote") == 2

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,8 +49,9 @@ def counts_of(config, change=lambda federation: federation):
 
 
 def as_sites(complexities):
+    cards = [SimpleNamespace(size=27, held_out=(3, 10), scores=None)] * 10
     return lambda federation: replace(
-        federation, data=None, iid=False, site_complexities=complexities
+        federation, data=None, iid=False, site_complexities=complexities, cards=cards
     )
 
 

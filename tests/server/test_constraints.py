@@ -181,7 +181,10 @@ def test_sites_meet_a_limit_and_keep_the_groups_names(make_grid, on_grid, hiring
     summary = on_grid(grid, config | {"constraints": "parity:Sex<=0.1"}).summary
     assert summary["constraints"]["parity:Sex"]["met"]
     assert summary["constraints"]["parity:Sex"]["test"] < 0.2
-    sent = b"".join(wire._inflated(each.content["fedmoo"]["json"]) for each in grid.received)
+    packed = (each.content["fedmoo"]["json"] for each in grid.received)
+    sent = b"".join(wire.inflated(each, ReplyMessage.usual_text) for each in packed)
+    # In base64, the AUC's numbers spell any short word by chance.
+    sent = re.sub(rb'"ranks":"[^"]*"', b"", sent)
     assert b"region" in sent and b"xle" not in sent.lower() and b"xmale" not in sent.lower()
     assert wire.unpack(ReplyMessage, grid.received[-1].content).replies[0].group_statistics["test"]
 

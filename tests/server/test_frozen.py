@@ -166,6 +166,7 @@ class TestASiteWithAnotherBase:
             grid.interfere = interfere
             monkeypatch.setattr(user_code, "own_model", user_code.Adapted, raising=False)
             config = {"model": "user_code:own_model", "n-ac": 2, "n-sc": 2, "device": "cpu"}
+            config |= {"ledger": "payload"}
             summary = on_grid(grid, {**config, "num-server-rounds": 3, **changes}).summary
             lines = Path(summary["folder"], "rounds.jsonl").read_text().splitlines()
             failures = [json.loads(line)["failures"] for line in lines]

@@ -67,13 +67,16 @@ def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     if setup.settings.privacy and not setup.schedule.clients_score:
         scores, final = 0, Work(0)
     sums = overheads.scores(Work.GROUP_STATISTICS, groups=_USUAL_GROUPS)
+    # A site is sent frozen tensors once it has said that it lacks them, with its first model again.
+    is_asked_twice = overheads.is_on and setup.model.frozen_download_bytes > 0
+    again = is_asked_twice * (exchange + setup.start_bytes + path.usual_download_nbytes)
     traffic = Traffic(
         download=path.usual_download_nbytes,
         # A masked value takes about 16 bits.
         upload=path.usual_nbytes // (2 if is_masked else 1),
         extra=setup.extra_bytes(n_sc) + is_masked * _KEY_EXCHANGES * exchange + sums,
         final=path.usual_final_nbytes + exchange + scores,
-        enrolment=setup.enrolment_bytes,
+        enrolment=setup.enrolment_bytes + again,
         exchange=exchange,
         exchange_seconds=overheads.seconds,
         scores=scores,
