@@ -38,7 +38,7 @@ from fedmoo_app.records.site_config import SiteConfig
 RESULTS = Path(__file__).with_name("any_app.jsonl")
 METHODS = ("float32", "float16", "8-bit", "default", "budget")
 NODES = {"cnn": 8, "resnet18": 2, "bert": 4}
-SEEDS = {"cnn": 3, "resnet18": 1, "bert": 1}
+SEEDS = {"cnn": 3, "resnet18": 3, "bert": 1}
 ROUNDS = 30
 
 _IDENTITY = ("engine", "app", "method", "seed", "nodes", "rounds")
