@@ -53,6 +53,12 @@ class Meter:
     def allows(self, nbytes: float) -> bool:
         return nbytes <= max(0, self.spare)
 
+    def set_aside(self, nbytes: int) -> bool:
+        """Take them from the spare bytes if those reach. The caller charges the ledger."""
+        if is_affordable := self.allows(nbytes):
+            self.spare -= nbytes
+        return is_affordable
+
     def add(self, part: Part, site: str, down: int, up: int = 0) -> None:
         self.charges.append(Charge(part, site, down, up))
         self.spare -= down + up

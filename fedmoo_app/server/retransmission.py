@@ -57,7 +57,7 @@ class Retransmission:
         whole, paid = self.download.whole(with_start=lack == "start"), []
         for client in request.work:
             nbytes = whole.nbytes + self._beside_the_model(request, client)
-            if self._spend(nbytes):
+            if self.meter.set_aside(nbytes):
                 self._repeats.append((client, nbytes))
                 paid.append(client)
             else:
@@ -80,7 +80,7 @@ class Retransmission:
             again = bool(self.exchange_bytes) * (
                 model.nbytes + self._beside_the_model(request, client)
             )
-            if self._spend(len(payers) * self.frozen.values.nbytes + again):
+            if self.meter.set_aside(len(payers) * self.frozen.values.nbytes + again):
                 self._repeats += [(client, again)] * bool(again)
                 self._frozen_payers += payers
                 self.frozen.note_paid()
@@ -94,8 +94,3 @@ class Retransmission:
 
     def _beside_the_model(self, request: Request, client: int) -> int:
         return self.exchange_bytes + request.message_bytes * (Work.TRAIN in request.work[client])
-
-    def _spend(self, nbytes: int) -> bool:
-        if is_affordable := self.meter.allows(nbytes):
-            self.meter.spare -= nbytes
-        return is_affordable

@@ -177,13 +177,10 @@ class RoundTraffic:
         if not (nbytes and client in self.downloads):
             return True
         self._revisits += 1
-        if self._revisits <= self.limits.revisits:
+        if self._revisits <= self.limits.revisits or meter.set_aside(nbytes):
             return True
-        if is_affordable := meter.allows(nbytes):
-            meter.spare -= nbytes
-        else:
-            self.failures[client] = _NO_ROOM_TO_ASK
-        return is_affordable
+        self.failures[client] = _NO_ROOM_TO_ASK
+        return False
 
     def _count_overhead(self, request: Request, reply: Reply) -> None:
         """A reply that the server no longer waits for is charged at its expected length."""
