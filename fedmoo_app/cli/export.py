@@ -15,7 +15,7 @@ def export(
     model: OwnModel = "",
     task: OwnTask = "",
 ) -> None:
-    """Write a run's model in a form that plain timm, transformers, peft or torch loads."""
+    """Write a run's model so that it runs without fedmoo, as ONNX or with its own library."""
     from fedmoo_app.base.log import print_now
     from fedmoo_app.runs.saved.model import load_model
 

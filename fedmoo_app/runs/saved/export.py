@@ -1,4 +1,4 @@
-"""A saved model in a form that plain timm, transformers, peft or torch loads."""
+"""A saved model in forms that onnxruntime, and plain timm, transformers, peft or torch load."""
 
 import contextlib
 import copy
@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
+import jinja2
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -18,11 +19,18 @@ from torch import Tensor, nn
 from fedmoo_app.base.errors import FedmooError, is_out_of_memory
 from fedmoo_app.base.files import writing
 from fedmoo_app.base.locations import expanded
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.base.seeds import global_generators
+from fedmoo_app.data import text
 from fedmoo_app.data.extras import import_extra
-from fedmoo_app.data.prediction.preprocessing import PathLike
+from fedmoo_app.data.prediction.preprocessing import FAR_DEVIATIONS, PathLike
+from fedmoo_app.data.readers.cells import DASHES_AND_DOTS, GAPS
+from fedmoo_app.data.tables.typed_table import GAP_WORD
 from fedmoo_app.records.run_folder import MODEL
+from fedmoo_app.report.page import Notice, Page, Table
+from fedmoo_app.report.render.markdown import as_markdown
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.build import TASKS
 from fedmoo_app.tasks.networks.blueprint import Blueprint
 from fedmoo_app.tasks.networks.calling import NamedTensors, input_dtype, trying
 from fedmoo_app.tasks.networks.trainable import (
@@ -32,11 +40,17 @@ from fedmoo_app.tasks.networks.trainable import (
     parse_trainable,
 )
 from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
+from fedmoo_app.tasks.pretrained.from_timm import TimmImages
 from fedmoo_app.tasks.pretrained.from_transformers import Texts
 from fedmoo_app.tasks.pretrained.token_models import LanguageModel
 from fedmoo_app.tasks.regression import Regression
 from fedmoo_app.tasks.trial import trial_inputs
 
+if TYPE_CHECKING:
+    from fedmoo_app.runs.saved.model import SavedModel
+
+_ONNX = "model.onnx"
+_MOST_COLUMNS_LISTED = 50
 # Of the largest output.
 _TOLERANCE = 1e-3
 _PROBLEMS = {
@@ -44,40 +58,27 @@ _PROBLEMS = {
     "flag": "multi_label_classification",
     "real": "regression",
 }
-_PLAIN = """\
-model = ...  # built as the run built it
-model.load_state_dict(safetensors.torch.load_file(f"{folder}/model.safetensors"))"""
-_COLLATED = (
-    "# It takes batches as the run's dataset collated them; schema.json lists their tensors."
-)
-_SCALED = """\
-# It takes (x - mean) / std, with the values of schema.json for each channel or feature.
-# A table's gap is the mean, with 1 in its feature "COLUMN=(missing)" if there is one."""
+_COLLATED = "It takes batches as the run's dataset collated them; schema.json lists their tensors."
+_SCALED = "It takes (x - mean) / std, with the values of schema.json for each channel or feature."
+_GAPS = 'A gap is the mean, with 1 in its feature "COLUMN=(missing)" if there is one.'
 _ADAPTER = """\
 # The adapters are merged into that model. Or, with `base` as published and a head of this size:
 model = peft.PeftModel.from_pretrained(base, f"{folder}/adapter")"""
 _PADDING = "base.config.get_text_config().pad_token_id = {}  # and use this folder's tokenizer"
 _GREEDY = "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)"
-_OWN_ADAPTER = "# {0}/ has the adapters that the factory added, for peft.PeftModel.from_pretrained."
+_OWN_ADAPTER = "{0}/ has the adapters that the factory added, for peft.PeftModel.from_pretrained."
 _NO_ADAPTER = """\
 # The adapters are merged into that model. They are not here on their own, because peft would
 # answer otherwise with them: it skips an adapter where the model reads the layer's weight."""
-_THRESHOLD = """\
-# Do not take the likelier class: the run chose another threshold, which schema.json has.
-# Predict the second class where its logit less the first's, or a single logit, is above {!r}."""
+_THRESHOLD = (
+    "Do not take the likelier class: the run chose another threshold, which schema.json has.",
+    "Predict the second class where its logit less the first's, or a single logit, is above {!r}.",
+)
 
 
-def export(
-    module: nn.Module,
-    task: Task,
-    folder: PathLike,
-    has_published_base: bool,
-    blueprint: Blueprint | None = None,
-) -> Path:
-    """The folder appears whole and checked, or not at all.
-
-    Adapters alone suit only the published base. `blueprint` is what built the module.
-    """
+def export(model: "SavedModel", folder: PathLike) -> Path:
+    """The folder appears whole and checked, or not at all."""
+    module, task = model.module, model._task
     target = expanded(os.fspath(folder)).absolute()
     with writing(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -92,17 +93,52 @@ def export(
                 module = copy.deepcopy(module).cpu()
             with trying(module), torch.no_grad():
                 if isinstance(module, Pretrained):
-                    lines, is_folded = _write_pretrained(module, task, draft, has_published_base)
+                    is_published = model.has_published_base
+                    lines, is_folded = _write_pretrained(module, task, draft, is_published)
                 else:
-                    lines, is_folded = _write_plain(module, task, draft, blueprint), False
-            _describe(task, draft, lines, is_folded)
+                    lines, is_folded = _write_plain(module, task, draft, model.blueprint), False
+                takes_onnx = isinstance(module, TimmImages) or not isinstance(module, Pretrained)
+                note = _write_onnx(replace(model, module=module), draft) if takes_onnx else None
+            _describe(model, draft, lines, is_folded, note)
             draft.replace(target)
+    if note:
+        tell_once(f"Note: {note}")
     return target
+
+
+def _write_onnx(model: "SavedModel", folder: Path) -> str:
+    """Returns why it is not there, or "". The other files are of use without it."""
+    try:
+        # The exporter takes seconds to import.
+        from fedmoo_app.runs.saved.onnx_model import write_onnx
+
+        write_onnx(model, folder / _ONNX)
+    except Exception as error:
+        if is_out_of_memory(error) or (isinstance(error, OSError) and error.errno):
+            raise
+        for file in folder.glob(f"{_ONNX}*"):
+            file.unlink()
+        return f"This export has no {_ONNX}, because {_reason(error)}."
+    return ""
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, FedmooError):
+        return str(error)
+    # Torch wraps the cause in pages of advice.
+    while error.__cause__:
+        error = error.__cause__
+    first = str(error).strip().partition("\n")[0]
+    return (
+        "the model could not be converted into a graph that onnxruntime runs on any batch "
+        f"({type(error).__name__}: {first:.200})"
+    )
 
 
 def _write_plain(
     module: nn.Module, task: Task, folder: Path, blueprint: Blueprint | None
 ) -> list[str]:
+    """Returns the README's notes. `blueprint` is what built the module."""
     merged = module
     # Adapters that the factory itself adds are part of the model that it builds again.
     if has_adapters(module) and (not blueprint or parse_trainable(blueprint.trainable).rank):
@@ -138,7 +174,8 @@ def _write_plain(
                     raise
             else:
                 _compare(_answer(merged, task, some), due, max(_TOLERANCE, 16 * epsilon))
-    lines = [_PLAIN, _COLLATED if task.schema.inputs else _SCALED]
+    lines = [_COLLATED if task.schema.inputs else _SCALED]
+    lines += [_GAPS] if task.schema.feature_names else []
     wrapped = [each for each in module.modules() if type(each).__module__ == "peft.peft_model"]
     for number, each in enumerate(wrapped):
         name = f"adapter-{number}" if number else "adapter"
@@ -163,7 +200,10 @@ def _tensors_in(outputs: object) -> list[Tensor]:
 def _write_pretrained(
     module: Pretrained, task: Task, folder: Path, has_published_base: bool
 ) -> tuple[list[str], bool]:
-    """Returns the README's lines, and whether it answers in a regression's own units."""
+    """Returns the README's code, and whether it answers in a regression's own units.
+
+    Adapters alone suit only the published base.
+    """
     schema, changed = task.schema, copy.deepcopy(module)
     is_folded = isinstance(task, Regression) and _folded_in(changed, task)
     has_adapter_folder = has_adapters(module) and has_published_base
@@ -240,18 +280,67 @@ def _refusing(cause: str) -> Iterator[None]:
         ) from error
 
 
-def _describe(task: Task, folder: Path, lines: list[str], is_folded: bool) -> None:
+def _describe(
+    model: "SavedModel", folder: Path, lines: list[str], is_folded: bool, note: str | None
+) -> None:
+    """`note` is that of `_write_onnx`, or None for a model that only its library loads."""
+    task, remarks = model._task, []
     described = {"format": 1, **task.schema.model_dump(include={*task.schema.schema_fields()})}
     if not is_folded and isinstance(task, Regression):
         described |= {"shift": task.scaling[0].tolist(), "scale": task.scaling[1].tolist()}
-        lines.append("# The targets are shift + scale * outputs, with the values of schema.json.")
+        remarks.append("The targets are shift + scale * outputs, with the values of schema.json.")
     described |= task.decision_fields(with_log_odds=True)
     if task.decision and task.decision.log_odds:
-        lines.append(_THRESHOLD.format(task.decision.margin))
+        remarks += [line.format(task.decision.margin) for line in _THRESHOLD]
+    is_pretrained = isinstance(model.module, Pretrained)
+    code = "\n".join([*lines, *(f"# {line}" for line in remarks)]) if is_pretrained else ""
+    if note is None:
+        readme = f"A model trained with fedmoo. With this as `folder`:\n\n```python\n{code}\n```\n"
+    else:
+        fields, for_code = ({}, {}) if note else _about_onnx(model)
+        described |= for_code
+        fields["note"] = note and as_markdown(Page.of(Notice(note)))
+        readme = _readme().render(fields, library_code=code, torch_notes=lines + remarks)
     (folder / "schema.json").write_text(json.dumps(described, indent=1), encoding="utf-8")
-    code = "\n".join(lines)
-    readme = f"A model trained with fedmoo. With this as `folder`:\n\n```python\n{code}\n```\n"
     (folder / "README.md").write_text(readme, encoding="utf-8")
+
+
+def _about_onnx(model: "SavedModel") -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of the README's template, and those that its code needs in schema.json."""
+    from fedmoo_app.runs.saved.onnx_model import sample_input
+    from fedmoo_app.runs.saved.onnx_table import columns_of, fills_gaps
+
+    preprocessing, task, schema = model.preprocessing, model._task, model.preprocessing.schema
+    name, dtype, shape = sample_input(schema)
+    columns = [each.described(schema) for each in columns_of(preprocessing)]
+    rows = [(each["input"], each["type"]) for each in columns[:_MOST_COLUMNS_LISTED]]
+    title = f"These are the first {len(rows)}." if len(rows) < len(columns) else ""
+    fields = {
+        "schema": schema,
+        "form": "columns" if columns else schema.input_kind,
+        "input": name,
+        "dtype": dtype.__name__,
+        "shape": shape,
+        "batch": " x ".join(map(str, ("N", *shape))),
+        "columns": as_markdown(Page.of(Table("", title, {"Input": "", "Type": ""}, rows))),
+        "fills_gaps": fills_gaps(preprocessing),
+        "is_literal": preprocessing.conventions.literal_values,
+        "has_decimal_comma": preprocessing.keys.decimal_mark == "comma",
+        "far": FAR_DEVIATIONS,
+        "word_pattern": ascii(text.WORD.pattern),
+        "longest_text": text.LONGEST_TOKEN * text.MOST_TOKENS,
+        "task": next((name for name, kind in TASKS.items() if type(task) is kind), ""),
+        "has_threshold": bool(task.decision and task.decision.log_odds),
+    }
+    gaps = {"missing_marks": sorted(GAPS | DASHES_AND_DOTS), "missing_pattern": GAP_WORD.pattern}
+    return fields, {"columns": columns, **gaps} if columns else {}
+
+
+def _readme() -> jinja2.Template:
+    environment = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.from_string(Path(__file__).with_name("export_readme.md").read_text("utf-8"))
 
 
 @torch.no_grad()
