@@ -229,7 +229,9 @@ def _write_pretrained(
     if has_adapter_folder:
         try:
             check(_under_peft(module, config, folder / "adapter"))
-            lines.append(_ADAPTER)
+            # The code that loads a timm model runs as it stands, without a `base`.
+            is_timm = isinstance(module, TimmImages)
+            lines.append(_ADAPTER.replace("\n", "\n# ") if is_timm else _ADAPTER)
             if isinstance(module, LanguageModel):
                 lines.append(_GREEDY)
             if isinstance(module, Texts):
