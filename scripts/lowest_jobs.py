@@ -264,7 +264,7 @@ def use_a_model():
     assert len(fedmoo("predict", run, "patients.xlsx").splitlines()) == 361
     assert json.loads(fedmoo("evaluate", run, "patients.parquet", "--json"))["accuracy"] > 0.9
     fedmoo("export", run, "exported")
-    assert Path("exported/README.md").is_file()
+    assert Path("exported/model.onnx").is_file()
     fedmoo("report", run, "--output", "page.html", "--figures", "figures")
     assert {path.suffix for path in Path("figures").iterdir()} == {".png", ".pdf", ".csv"}
 

@@ -8,6 +8,9 @@ from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
 import fedmoo_app
 from fedmoo_app.settings import parse_settings, run_config
 
+# Otherwise onnxruntime reports its use, from the moment that it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 FOUR_CLIENTS = {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "num-server-rounds": 2, "device": "cpu"}
 
 
@@ -37,6 +40,13 @@ def reports_only_where_tested(request, monkeypatch):
     """Drawing a page takes far longer than the small runs of most tests."""
     if request.path.parent.name != "report":
         monkeypatch.setattr("fedmoo_app.runs.execute._write_report", lambda folder: "")
+
+
+@pytest.fixture(autouse=True)
+def onnx_only_where_tested(request, monkeypatch):
+    """Converting a model takes seconds."""
+    if request.path.name != "test_export.py":
+        monkeypatch.setattr("fedmoo_app.runs.saved.export._write_onnx", lambda *_: "Not tested.")
 
 
 @pytest.fixture(scope="session")

@@ -22,10 +22,10 @@ HASHED_WORDS = 8192
 NO_TOKEN = -1
 
 _TEXTS_AT_ONCE = 1024
-_LONGEST_TOKEN = 64
+LONGEST_TOKEN = 64
 # Scripts without spaces go letter by letter. Marks are no `\w`, but belong to their word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\S")
+WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\S")
 # A tokenizer keeps its truncation as state.
 TOKENIZING = threading.Lock()
 
@@ -50,7 +50,7 @@ def token_ids(
     full = 0
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         sides = [
-            [text[: _LONGEST_TOKEN * length] for text in side[start : start + _TEXTS_AT_ONCE]]
+            [text[: LONGEST_TOKEN * length] for text in side[start : start + _TEXTS_AT_ONCE]]
             for side in filter(None, (texts, seconds))
         ]
         joined = map(" ".join, zip(*sides, strict=True))
@@ -116,7 +116,7 @@ def _by_tokenizer(sides: list[list[str]], pretrained: str) -> list[list[int]]:
 
 
 def _hashed_words(text: str) -> list[int]:
-    words = _WORD.finditer(unicodedata.normalize("NFKC", text).casefold())
+    words = WORD.finditer(unicodedata.normalize("NFKC", text).casefold())
     return [
         1 + zlib.crc32(word[0].encode(errors="replace")) % (HASHED_WORDS - 1)
         for word in itertools.islice(words, MOST_TOKENS)

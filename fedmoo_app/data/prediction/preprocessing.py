@@ -44,9 +44,9 @@ NewSamples = (
 # For a model whose texts came without a table.
 USUAL_TEXT_COLUMN = "text"
 # Pixels this far from the training data's are in another unit, such as 0..1 against 0..255.
-_LARGEST_DEVIATIONS = 15
+LARGEST_DEVIATIONS = 15
 # Skewed columns, such as capital gains, reach about 15.
-_FAR_DEVIATIONS = 20
+FAR_DEVIATIONS = 20
 
 
 class Preprocessing:
@@ -232,7 +232,7 @@ class Preprocessing:
         deviations = np.sqrt(np.square(self.standardised(x[:: len(x) // 256 + 1])).mean())
         # Whole bytes that are merely dark are in the right unit.
         is_dark = 0 < peak < level / UNIT_RATIO and (x.dtype != np.uint8 or level > 510)
-        if is_dark or deviations > _LARGEST_DEVIATIONS:
+        if is_dark or deviations > LARGEST_DEVIATIONS:
             raise FedmooError(
                 f"the pixels run from {x.min():g} to {x.max():g}, but those of the training data "
                 f"had mean {self.mean.mean():.3g} and deviation {self.std.mean():.3g}; "
@@ -269,7 +269,7 @@ class Reading:
         self._notes += [*self._shifts.judge(self._counts.unknown_columns()), *self._counts.notes()]
         if far := [f"{count:,} in {name}" for name, count in self._far.items()]:
             self._notes.append(
-                f"values lie over {_FAR_DEVIATIONS} standard deviations from the training mean: "
+                f"values lie over {FAR_DEVIATIONS} standard deviations from the training mean: "
                 f"{listed(far)}. Check their units and the order of the columns"
             )
 
@@ -304,7 +304,7 @@ def _far_values(raw: np.ndarray, preprocessing: Preprocessing) -> Counter[str]:
     """By feature. The 1 of a rare flag is far from its mean too, and does not count."""
     if preprocessing.schema.input_kind != "table":
         return Counter()
-    is_far = np.abs(raw - preprocessing.mean) / _FAR_DEVIATIONS > preprocessing.std
+    is_far = np.abs(raw - preprocessing.mean) / FAR_DEVIATIONS > preprocessing.std
     counts = (is_far & (raw != 0) & (raw != 1)).sum(axis=0)
     return Counter({preprocessing.feature_names[n]: int(counts[n]) for n in np.flatnonzero(counts)})
 

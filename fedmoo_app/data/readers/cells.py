@@ -12,12 +12,12 @@ TEXT = np.dtypes.StringDType()
 # The category of a gap, and the site of a row that names none.
 MISSING = "(missing)"
 
-_GAPS = {
+GAPS = {
     *("", "?", "na", "n/a", "<na>", "nan", "null"),
     *("#n/a", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#null!", "#error!"),
 }
 # Gaps among numbers, but "-" is also the category beside "+".
-_DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
+DASHES_AND_DOTS = {"-", "--", "\u2013", "\u2014", ".", "..", "..."}
 # R writes NA for a gap beside these.
 _ANSWERS = {"TRUE", "FALSE", "YES", "MALE", "FEMALE", "POS", "NEG", "POSITIVE", "NEGATIVE"}
 _PROBED_VALUES = 1000
@@ -77,7 +77,7 @@ def category_of(text: str) -> str:
 
 
 def is_gap(text: str) -> bool:
-    return text.lower() in _GAPS
+    return text.lower() in GAPS
 
 
 def is_missing(
@@ -87,7 +87,7 @@ def is_missing(
     distinct, codes = ranked(text)
     values = distinct.tolist()
     gaps = set(filter(is_gap, values))
-    if marks := _DASHES_AND_DOTS.intersection(values):
+    if marks := DASHES_AND_DOTS.intersection(values):
         is_other = np.array([value not in gaps and value not in marks for value in values])
         others = text[is_other[codes]][:_PROBED_VALUES].tolist()
         if among_numbers or 2 * sum(map(is_numeral, others)) > len(others):

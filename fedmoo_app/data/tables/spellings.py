@@ -11,14 +11,14 @@ from fedmoo_app.data.readers.cells import category_of
 # So many letters that each come in both cases are an alphabet, and no slips of typing.
 _LETTERS_OF_AN_ALPHABET = 10
 # Full-width letters, and characters without a width. NFKC would also make 102 of ten squared.
-_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
+PLAIN_LETTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
     (0xAD, 0x200B, 0x2060, 0xFEFF)
 )
 
 
 def spelling_key(name: str) -> str:
     """The same for all spellings of a name. A space between digits counts: "1 2" is not "12"."""
-    words = " ".join(unicodedata.normalize("NFC", name.translate(_PLAIN)).casefold().split())
+    words = " ".join(unicodedata.normalize("NFC", name.translate(PLAIN_LETTERS)).casefold().split())
     key = re.sub(r"(?<!\d) | (?!\d)", "", words)
     return category_of(key.rstrip(".") or key)
 

@@ -26,7 +26,7 @@ from fedmoo_app.data.tables.spellings import spelling_key
 
 _LIMIT = re.compile("(?:[<>]=?|[\u2264\u2265])\\s*(.+)")
 # Among numbers only, and as `spelling_key` gives them. Stata and SAS write .a to .z.
-_GAP_WORD = re.compile(
+GAP_WORD = re.compile(
     r"\.[a-z_]|n[./]?a|n[./]?d|unk|unknown|missing|pending|nodata"
     r"|not(done|measured|recorded|tested|known|available|applicable)"
 )
@@ -39,7 +39,7 @@ def limit_in(text: str) -> str:
 
 
 def is_gap_word(text: str) -> bool:
-    return bool(_GAP_WORD.fullmatch(spelling_key(text)))
+    return bool(GAP_WORD.fullmatch(spelling_key(text)))
 
 
 def cells_where(text: np.ndarray, test: Callable[[str], object]) -> NDArray[np.bool_]:

@@ -34,7 +34,6 @@ from fedmoo_app.records.run_folder import (
     Summary,
     finished_summary,
 )
-from fedmoo_app.runs.saved.export import export
 from fedmoo_app.runs.saved.model_file import blueprint_in, description_in, model_file, restored
 from fedmoo_app.runs.saved.own_models import own_tensors, untrained_layers
 from fedmoo_app.tasks.base import Task
@@ -168,7 +167,9 @@ class SavedModel:
 
     def export(self, folder: PathLike) -> Path:
         """Write it into a new folder, in a form that loads without fedmoo; its README says how."""
-        written = export(self.module, self._task, folder, self.has_published_base, self.blueprint)
+        from fedmoo_app.runs.saved.export import export
+
+        written = export(self, folder)
         # By these, `init-from` notices a damaged export.
         for file in sorted(written.rglob("*.safetensors")):
             with reading(file):
