@@ -66,7 +66,7 @@ class FlatModel:
         if self.device.type != "cpu":
             suit_recurrent_layers(module)
         self.modes, self.is_mixed = Modes(module), precision == "bfloat16"
-        self.may_round_frozen = precision == "frozen-bfloat16"
+        self.may_round_frozen = precision == "frozen-16-bit"
         self.input_dtype = input_dtype(module, trial)
         self.layout = layout = layout_of(module, trial.cast(self.input_dtype), build)
         self.trainable, state = trainable_of(module), state_of(module)

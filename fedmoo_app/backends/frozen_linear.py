@@ -1,106 +1,169 @@
-"""Faster products for frozen linear layers: in bfloat16, or generated where torch's are slow."""
+"""Faster products for frozen linear layers: in 16 bits, or generated where torch's are slow."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fedmoo_app.backends.shared_tensors import in_bfloat16, is_shareable
+from fedmoo_app.backends.shared_tensors import derived, is_shareable
+from fedmoo_app.protocol.arrays import Vector
 
 _FEWEST_WEIGHTS, _FEWEST_ROWS = 2**16, 32
+# A sum over more than this, and over this many times the columns, is taken for one over a
+# vocabulary. Such a gradient has so many small values that integers would lose their total.
+_DEEPEST, _WIDEST_EXPANSION = 1024, 6
+
+# Multiplies rows by a matrix, or by its transpose if the flag is set.
+_Product = Callable[[Tensor, bool], Tensor]
 
 
 class _Multiply(torch.autograd.Function):
     """By a matrix that needs no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
-        from fedmoo_app.kernels.wide_product import multiply
-
-        ctx.right, out = right, left.new_empty(*left.shape[:-1], right.shape[1])
-        rows = left.detach().reshape(-1, len(right)).contiguous()
-        multiply(rows.numpy(), right.numpy(), out.view(len(rows), -1).numpy())
-        return out
+    def forward(ctx: Any, left: Tensor, product: _Product, is_transposed: bool) -> Tensor:
+        ctx.backwards = product, not is_transposed
+        return product(left.detach(), is_transposed)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _times(gradients[0], ctx.right.T), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _times(gradients[0], *ctx.backwards), None, None
 
 
-def _times(left: Tensor, right: Tensor) -> Tensor:
-    return _Multiply.apply(left, right)  # type: ignore[no-any-return]
+def _times(left: Tensor, product: _Product, is_transposed: bool) -> Tensor:
+    return _Multiply.apply(left, product, is_transposed)  # type: ignore[no-any-return]
+
+
+def _by_kernel(kernel: Callable[..., None], left: Tensor, columns: int, *right: object) -> Tensor:
+    rows = left.reshape(-1, left.shape[-1]).contiguous()
+    out = left.new_empty(*left.shape[:-1], columns)
+    kernel(rows.numpy(), *right, out.view(len(rows), columns).numpy())
+    return out
+
+
+class _InFloats:
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix: Vector = matrix.detach().numpy()
+
+    def __call__(self, left: Tensor, is_transposed: bool) -> Tensor:
+        from fedmoo_app.kernels.wide_product import multiply
+
+        right = self._matrix.T if is_transposed else self._matrix
+        return _by_kernel(multiply, left, right.shape[1], right)
+
+
+class _InBfloat16:
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix.bfloat16()
+
+    def __call__(self, left: Tensor, is_transposed: bool) -> Tensor:
+        return (left.bfloat16() @ (self._matrix.T if is_transposed else self._matrix)).float()
+
+
+class _InIntegers:
+    def __init__(self, matrix: Tensor) -> None:
+        from fedmoo_app.kernels.integer_product import rounded_columns
+
+        self._matrices = matrix, matrix.T
+        self._rounded = [
+            rounded_columns(each.numpy())
+            if len(each) <= max(_DEEPEST, _WIDEST_EXPANSION * each.shape[1])
+            else None
+            for each in self._matrices
+        ]
+
+    def __call__(self, left: Tensor, is_transposed: bool) -> Tensor:
+        from fedmoo_app.kernels.integer_product import multiply
+
+        right, rounded = self._matrices[is_transposed], self._rounded[is_transposed]
+        return _by_kernel(multiply, left, right.shape[1], *rounded) if rounded else left @ right
 
 
 class FrozenLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if not (
-            input.dtype == weight.dtype == torch.float32
-            and not (input.is_nested or weight.requires_grad or torch.is_autocast_enabled("cpu"))
-            and input.shape[-1] == weight.shape[1]
+            _is_plain(input, weight, weight.shape[1])
             and input.numel() >= _FEWEST_ROWS * weight.shape[1]
             and weight.is_contiguous()
         ):
             return super().forward(input)
-        product = _times(input, weight.detach().T)
+        product = _times(input, _InFloats(weight), True)
         return product if self.bias is None else product.add_(self.bias)
 
 
 class _RoundedProduct:
-    """A layer's `forward` that multiplies in bfloat16 while it trains. Scores stay exact."""
+    """A layer's `forward` that multiplies in 16 bits while it trains. Scores stay exact."""
 
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self._source, self._rounded = torch.empty(0), torch.empty(0)
+    def __init__(self, layer: Any, rounding: Callable[[Tensor], _Product]) -> None:
+        self._layer, self._rounding = layer, rounding
+        self._source, self._product = torch.empty(0), cast(_Product, None)
 
     def __call__(self, input: Tensor) -> Any:
-        layer = self._layer
-        if not (torch.is_grad_enabled() and input.dtype == torch.float32) or input.is_nested:
-            return type(layer).forward(layer, input)
-        if self._source.data_ptr() != layer.weight.data_ptr():
-            self._source, self._rounded = in_bfloat16(layer.weight)
+        layer, weight = self._layer, self._layer.weight
         # GPT-2's Conv1D has its weight transposed.
-        right = self._rounded.T if isinstance(layer, nn.Linear) else self._rounded
-        product = (input.bfloat16() @ right).float()
+        is_linear = isinstance(layer, nn.Linear)
+        if not (torch.is_grad_enabled() and _is_plain(input, weight, weight.shape[is_linear])):
+            return type(layer).forward(layer, input)
+        if self._source.data_ptr() != weight.data_ptr():
+            self._source = weight.detach()
+            self._product = derived(self._source, self._rounding)
+        product = _times(input, self._product, is_linear)
         return product if layer.bias is None else product.add_(layer.bias)
 
 
-def has_bfloat16_products() -> bool:
-    """Without these instructions, bfloat16 is far slower than float32."""
+def _is_plain(input: Tensor, weight: Tensor, features: int) -> bool:
+    return (
+        input.dtype == weight.dtype == torch.float32
+        and not (input.is_nested or weight.requires_grad or torch.is_autocast_enabled("cpu"))
+        and input.shape[-1] == features
+    )
+
+
+def faster_rounding() -> Callable[[Tensor], _Product] | None:
+    """The 16-bit format, if any, in which this CPU multiplies faster than in float32."""
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, name, bool)() for name in checks)
+    if any(getattr(torch.cpu, name, bool)() for name in checks):
+        return _InBfloat16
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return _InIntegers if is_avx2 and _can_generate(_InIntegers) else None
 
 
 def speed_up_frozen_linears(model: nn.Module, may_round: bool = False) -> None:
     """Change how the wide ones compute; their tensors and names stay."""
-    if may_round and has_bfloat16_products():
-        for each in model.modules():
-            if type(each) is nn.Linear or type(each).__name__ == "Conv1D":
-                weight = cast(Tensor, each.weight)
-                if is_shareable(weight) and not weight.requires_grad:
-                    vars(each)["forward"] = _RoundedProduct(each)
-    layers = [
+    frozen = [
         layer
         for layer in model.modules()
-        if type(layer) is nn.Linear
-        and not layer.weight.requires_grad
-        and layer.weight.numel() >= _FEWEST_WEIGHTS
+        if (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D")
+        and not cast(Tensor, layer.weight).requires_grad
+        and cast(Tensor, layer.weight).numel() >= _FEWEST_WEIGHTS
     ]
-    if layers and torch.get_num_threads() == 1 and _beats_torch():
-        for layer in layers:
+    if frozen and may_round and (rounding := faster_rounding()):
+        for layer in frozen:
+            if is_shareable(cast(Tensor, layer.weight)):
+                vars(layer)["forward"] = _RoundedProduct(layer, rounding)
+    linear = [layer for layer in frozen if type(layer) is nn.Linear]
+    if linear and _can_generate(_InFloats) and _is_amd_with_wide_vectors():
+        for layer in linear:
             layer.__class__ = FrozenLinear
 
 
-def _beats_torch() -> bool:
-    """Torch's library for products, MKL, leaves AVX-512 unused on AMD's processors."""
-    try:
-        from fedmoo_app.kernels.jit import this_processor
+def _is_amd_with_wide_vectors() -> bool:
+    """Torch's library for products, MKL, leaves AVX-512 unused on those."""
+    from fedmoo_app.kernels.jit import this_processor
 
-        processor = this_processor()
-        if not (processor.name.startswith("znver") and processor.has_wide_vectors):
-            return False
-        _times(torch.ones(2, 2), torch.ones(2, 2))
+    processor = this_processor()
+    return processor.name.startswith("znver") and processor.has_wide_vectors
+
+
+def _can_generate(product: Callable[[Tensor], _Product]) -> bool:
+    """The kernels have one thread, so torch on several outruns them."""
+    if torch.get_num_threads() > 1:
+        return False
+    try:
+        product(torch.ones(2, 2))(torch.ones(2, 2), False)
     except Exception as error:
         logging.getLogger("fedmoo").debug("No generated products: %r", error)
         return False

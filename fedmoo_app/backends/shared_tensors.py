@@ -2,6 +2,8 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,7 +11,9 @@ from torch import Tensor
 # A smaller tensor is not worth sharing.
 FEWEST_VALUES = 2**16
 
-_SHARED: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+Derived = TypeVar("Derived")
+
+_SHARED: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
@@ -21,18 +25,18 @@ def share(tensor: Tensor, checksum: int) -> Tensor:
     """Move it into the memory of an equal tensor. Others find it while the result is kept."""
     key = tensor.shape, tensor.dtype, checksum
     with _LOCK:
-        known = _SHARED.get(key)
+        known: Tensor | None = _SHARED.get(key)
         if known is None or not torch.equal(known, tensor):
             known = _SHARED[key] = tensor.detach()
     tensor.data = known
     return known
 
 
-def in_bfloat16(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A shared tensor, and its rounded copy. Keeping the first keeps its address from reuse."""
-    key = weight.data_ptr(), weight.shape
+def derived(weight: Tensor, make: Callable[[Tensor], Derived]) -> Derived:
+    """What `make` makes of a shared tensor. Keep that too, so that its address is not reused."""
+    key = weight.data_ptr(), weight.shape, make
     with _LOCK:
-        rounded = _SHARED.get(key)
-        if rounded is None:
-            rounded = _SHARED[key] = weight.detach().bfloat16()
-    return weight.detach(), rounded
+        known: Derived | None = _SHARED.get(key)
+        if known is None:
+            known = _SHARED[key] = make(weight)
+    return known

@@ -154,10 +154,10 @@ class ComputeKeys(Keys):
         local=True,
         guesses="gpu",
     )
-    precision: Literal["float32", "bfloat16", "frozen-bfloat16"] = key(
+    precision: Literal["float32", "bfloat16", "frozen-16-bit"] = key(
         "float32",
         "Local training uses `float32`, [mixed precision](../how-to/run.md#gpus) with `bfloat16`, "
-        "or [`frozen-bfloat16`](models.md#a-frozen-base). With `auto` it is `float32`, unless the "
+        "or [`frozen-16-bit`](models.md#a-frozen-base). With `auto` it is `float32`, unless the "
         "task has [its own defaults](language.md#defaults).",
         derived=True,
         resume="free",

@@ -50,7 +50,7 @@ def task_defaults(task: str, chosen: Mapping[str, object]) -> dict[str, Value]:
     if is_none(str(chosen.get("trainer", ""))):
         defaults |= {
             "optimizer": "adamw",
-            "precision": "float32" if trains_all else "frozen-bfloat16",
+            "precision": "float32" if trains_all else "frozen-16-bit",
         }
         defaults |= {} if "local-epochs" in chosen else {"local-steps": 8}
     return {name: value for name, value in defaults.items() if name not in chosen}

@@ -50,23 +50,64 @@ def test_models_share_a_large_frozen_tensor_until_one_is_given_another():
     one.check_frozen()
 
 
+HAS_AVX2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+needs_avx2 = pytest.mark.skipif(not HAS_AVX2, reason="the integer kernel needs AVX2")
+
+
 @pytest.mark.parametrize("layer", [nn.Linear, transformers.pytorch_utils.Conv1D])
-def test_frozen_layers_train_in_bfloat16_where_the_cpu_has_it(monkeypatch, layer):
+@pytest.mark.parametrize(
+    ("rounding", "least", "most"),
+    [
+        (None, 0, 1e-5),
+        (frozen_linear._InBfloat16, 1e-4, 0.02),
+        pytest.param(frozen_linear._InIntegers, 1e-5, 1e-3, marks=needs_avx2),
+    ],
+)
+def test_frozen_layers_train_in_16_bits_where_that_is_faster(
+    monkeypatch, layer, rounding, least, most
+):
     def gradient(net):
         return torch.autograd.grad(net(X).square().sum(), net[0].weight)[0]
 
     model = flat(layer)
     net = model.module
     exact, due = net(X).detach(), gradient(net)
-    for has_products in (False, True):
-        monkeypatch.setattr(frozen_linear, "has_bfloat16_products", lambda has=has_products: has)
-        frozen_linear.speed_up_frozen_linears(net, may_round=True)
-        error = (gradient(net) - due).norm() / due.norm()
-        assert 1e-4 < error < 0.02 if has_products else error < 1e-5
+    monkeypatch.setattr(frozen_linear, "faster_rounding", lambda: rounding)
+    frozen_linear.speed_up_frozen_linears(net, may_round=True)
+    assert least <= (gradient(net) - due).norm() / due.norm() < most
     with torch.no_grad():
         torch.testing.assert_close(net(X), exact)
     model.load_frozen(np.zeros_like(model.frozen()))
     assert not net(X).any()
+
+
+@needs_avx2
+@pytest.mark.parametrize("shape", [(1, 1, 1), (29, 37, 83), (0, 16, 16), (300, 1030, 200)], ids=str)
+def test_an_integer_product_is_near_the_exact_one_at_any_scale(shape):
+    (rows, depth, columns), rng = shape, torch.Generator().manual_seed(0)
+    left = torch.randn(rows, depth, generator=rng) * torch.logspace(-9, 9, rows)[:, None]
+    right = torch.randn(depth, columns, generator=rng) * torch.logspace(-4, 4, columns)
+    # These give the largest sums that there can be.
+    left[:1], right[:, 0] = 1, -1
+    error = frozen_linear._InIntegers(right)(left, False) - left.double() @ right.double()
+    assert (error.abs() <= 1.1e-3 * left.norm(dim=1)[:, None] * right.norm(dim=0)).all()
+
+
+@needs_avx2
+def test_an_integer_product_keeps_zeros_and_values_that_are_not_finite():
+    left = torch.tensor([[0.0, 0], [1, torch.nan], [torch.inf, 1], [1, 2]])
+    product = frozen_linear._InIntegers(torch.ones(2, 3))(left, False)
+    assert not product[0].any() and not product[1:3].isfinite().any()
+    torch.testing.assert_close(product[3], torch.full((3,), 3.0), atol=1e-3, rtol=0)
+
+
+@needs_avx2
+def test_a_gradient_over_a_vocabulary_keeps_its_many_small_values():
+    embeddings = torch.randn(32_000, 16, generator=torch.Generator().manual_seed(0)) + 10
+    gradient = torch.full((1, 32_000), 1e-5)
+    gradient[0, :2] = torch.tensor([-1, 0.68])
+    product = frozen_linear._InIntegers(embeddings)(gradient, False)
+    torch.testing.assert_close(product, gradient @ embeddings)
 
 
 @pytest.mark.slow
