@@ -116,9 +116,8 @@ class Settings(
 
     @property
     def task_defaults(self) -> Config:
-        """Of the keys that nobody has set, those whose default depends on the task."""
-        values = self._values()
-        return dict(task_defaults(self.task, {name: values[name] for name in self.chosen_keys}))
+        """Of the keys that nobody has set, those whose default depends on the task or the model."""
+        return dict(task_defaults(self._values(), self.chosen_keys))
 
     @property
     def goal(self) -> str:
@@ -249,8 +248,7 @@ class Settings(
             problem = f"{wrong[0]} is not a key whose default is auto"
             raise SettingError(AUTO_KEYS, self.auto_keys, problem, "learning-rate,codec")
         kept = {name for name in self.chosen_keys if keys[name].takes_auto and name not in listed}
-        values = self._values()
-        usual = task_defaults(self.task, {name: values[name] for name in kept | {"trainer"}})
+        usual = task_defaults(self._values(), kept)
         kept |= {n for n, value in self.changed().items() if value != usual.get(n)} - {AUTO_KEYS}
         return self.model_validate({keys[n].field: getattr(self, keys[n].field) for n in kept})
 

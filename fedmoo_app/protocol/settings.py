@@ -46,7 +46,7 @@ class TrainingKeys(Keys):
     optimizer: Literal["sgd", "adam", "adamw"] = key(
         "sgd",
         "Clients train with `sgd`, `adam` or `adamw`, whose state is reset in every round. With "
-        "`auto` it is `sgd`, unless the task has [its own defaults](language.md#defaults).",
+        "`auto` it is `sgd`, except [for a pretrained model](../how-to/fine-tune.md#the-defaults).",
         derived=True,
     )
     momentum: float = key(0.0, "This is the momentum of `sgd` on the clients.", ge=0, lt=1)
@@ -77,7 +77,9 @@ class TrainingKeys(Keys):
         1.0, "The learning rate is multiplied by this factor after every round.", gt=0, le=1
     )
     schedule: Literal["constant", "cosine"] = key(
-        "constant", "The learning rate stays `constant`, or follows a `cosine` over the rounds."
+        "constant",
+        "The learning rate stays `constant`, or follows a `cosine` over the rounds.",
+        planned=True,
     )
     warmup_rounds: int = key(0, "The learning rate rises over this many first rounds.", ge=0)
     batch_size: int = key(
@@ -157,8 +159,8 @@ class ComputeKeys(Keys):
     precision: Literal["float32", "bfloat16", "frozen-16-bit"] = key(
         "float32",
         "Local training uses `float32`, [mixed precision](../how-to/run.md#gpus) with `bfloat16`, "
-        "or [`frozen-16-bit`](models.md#a-frozen-base). With `auto` it is `float32`, unless the "
-        "task has [its own defaults](language.md#defaults).",
+        "or [`frozen-16-bit`](models.md#a-frozen-base). With `auto` it is `float32`, unless a "
+        "pretrained model trains adapters.",
         derived=True,
         resume="free",
     )

@@ -16,7 +16,7 @@ _EARLIER_AUTO_KEYS = (
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
     *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
-    *("trainable", "optimizer", "precision"),
+    *("trainable", "optimizer", "precision", "schedule"),
 )
 # Every summary, checkpoint, design point and full Flower app of those releases has these.
 _ALWAYS_STORED = {
@@ -52,6 +52,10 @@ def migrated(config: Mapping[str, Value]) -> dict[str, Value | str]:
     if config["plan-goal"] == CHOSEN_GOAL_OF_AC60215:
         result["plan-goal"] = "keep:0.99"
         unchosen.remove("plan-goal")
+    if str(config["model"]).strip().lower().startswith(("hf:", "timm:")):
+        # A pretrained model has other defaults now.
+        result = {"trainable": "all", "precision": "float32"} | result
+        unchosen = [key for key in unchosen if key not in ("trainable", "optimizer", "precision")]
     if not config.get("privacy"):
         # What was then the default has to be asked for now.
         result.setdefault("plan-scope", "counts")

@@ -43,6 +43,12 @@ def earlier_rate(settings: Settings) -> float | None:
     return float(f"{rate:.3g}")
 
 
+def earlier_trainable(settings: Settings) -> str:
+    """That of the run of `init-from`."""
+    summary = _earlier_summary(settings)
+    return str(summary.config.get("trainable", "all")) if summary else "all"
+
+
 def _still_apt(settings: Settings, earlier: Config) -> set[str]:
     """The keys whose meaning the user's own keys have not changed."""
     now, names = settings.as_config(), set(_OF_THE_MODEL)

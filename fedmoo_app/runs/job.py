@@ -11,15 +11,18 @@ from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
 from fedmoo_app.records.schema import NoisedSchema
+from fedmoo_app.runs.diagnostics.duration import time_lines
 from fedmoo_app.runs.diagnostics.opening import opening_lines, opening_notes, opening_warnings
 from fedmoo_app.runs.diagnostics.selection import selection_lines
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
+from fedmoo_app.runs.planning.adapter import trainable_of
 from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.planning.question import Engine
 from fedmoo_app.runs.resume import (
     as_it_began,
+    as_it_trained,
     as_resumed,
     check_same_clients,
     checkpoint_to_resume,
@@ -72,6 +75,8 @@ def prepare(
     log = one_plain_line(log)
     if settings.tensorboard:
         check_tensorboard()
+    if initial and "trainable" in settings.task_defaults:
+        settings = settings.updated({"trainable": trainable_of(initial)})
     setup, saved, notes = _loaded(settings, sites)
     for line in opening_lines(setup):
         log(line)
@@ -88,6 +93,8 @@ def prepare(
     for line in selection_lines(job.setup, job.server):
         log(line)
     for line in protection_lines(job.settings, job.server):
+        log(line)
+    for line in time_lines(job.setup, job.server):
         log(line)
     if saved:
         log(f"Resuming after round {job.server.rounds}.")
@@ -114,6 +121,7 @@ def _loaded(
     settings: Settings, sites: Federation | None, noised: NoisedSchema | None = None
 ) -> tuple[Setup, Checkpoint | None, list[str]]:
     saved, settings = checked_folder(settings), as_it_began(settings)
+    settings = as_it_trained(settings, saved) if saved else settings
     with kept_notes(is_private=bool(settings.privacy)) as notes:
         federation = sites or simulated(settings, noised)
         if saved:

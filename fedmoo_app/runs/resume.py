@@ -68,7 +68,17 @@ def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
     if is_of_counts and settings.scope == "all" and "plan-scope" not in settings.chosen_keys:
         # Earlier releases planned only the counts by default.
         planned["plan-scope"] = "counts"
-    return as_it_began(settings).updated(planned)
+    return as_it_trained(as_it_began(settings), saved).updated(planned)
+
+
+def as_it_trained(settings: Settings, saved: Checkpoint) -> Settings:
+    """With the values that it had, where a default depends on the budget or on the release."""
+    then = _config_of(saved, settings)
+    if "trainable" in settings.task_defaults:
+        settings = settings.updated({"trainable": then["trainable"]})
+    defaults = settings.task_defaults
+    unplanned = defaults.keys() - saved.counts.settings.keys()
+    return settings.updated({key: then[key] for key in unplanned if then[key] != defaults[key]})
 
 
 def _config_of(saved: Checkpoint, settings: Settings) -> dict[str, Any]:
@@ -119,7 +129,9 @@ def _check_settings(settings: Settings, saved: Checkpoint) -> None:
         if others:
             problem += f", which also had {', '.join(f'{each}={then[each]}' for each in others)}"
         raise SettingError(key, now[key], problem, then[key])
-    if settings.schedule == "cosine" and settings.num_server_rounds != then["num-server-rounds"]:
+    # A plan's cosine is stretched with the budget, and its rate rises again.
+    is_own_cosine = settings.schedule == "cosine" and "schedule" not in saved.counts.settings
+    if is_own_cosine and settings.num_server_rounds != then["num-server-rounds"]:
         problem = (
             "differs from the run to resume, whose schedule=cosine is stretched over its rounds"
         )

@@ -14,6 +14,7 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
+from fedmoo_app.runs.planning.adapter import with_adapter
 from fedmoo_app.runs.saved.warm_start import start_from
 from fedmoo_app.server.downloads import DeltaDownlink, Downlink
 from fedmoo_app.server.keys import Limits, StopSettings
@@ -183,7 +184,7 @@ class Setup:
 def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     """Without a federation, the clients are simulated from the settings' dataset."""
     federation = _with_bounded_weights(settings, federation or simulated(settings))
-    roster = federation.roster
+    settings, roster = with_adapter(settings, federation), federation.roster
     refuse_unmet(needs_of(settings), settings, federation)
     admission = Admission.of(roster, settings.required_clients, settings.excluded_clients)
     admission.check_counts(*settings.fixed_counts)

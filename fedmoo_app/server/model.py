@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.build import blueprint_of, build_backend
 from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.devices import choose_device
@@ -18,6 +20,7 @@ from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.registry import is_none
+from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.arrays import Payload, Vector
@@ -33,6 +36,7 @@ from fedmoo_app.tasks.pretrained.base import Pretrained, digest_of, is_within, l
 from fedmoo_app.tasks.trial import trial_batch
 
 _CPU = torch.device("cpu")
+_TIMED_BATCHES, _TIMED_SECONDS = 4, 4.0
 
 
 class ServerModel:
@@ -87,6 +91,10 @@ class ServerModel:
     @property
     def has_data(self) -> bool:
         return self._data is not None
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._model.vector.is_cpu
 
     @property
     def is_quick_to_test(self) -> bool:
@@ -151,6 +159,24 @@ class ServerModel:
         chunks = Samples(self._data.dataset, "train", _CPU).chunks(rows)
         device = self._model.device
         return torch.cat([self._backend.head_inputs(x.to(device)).cpu() for x, _ in chunks])
+
+    def seconds_a_sample(self) -> float:
+        """To train a pretrained model on the data, from a few typical batches. Otherwise 0."""
+        is_timed = isinstance(self._model.module, Pretrained) and type(self._backend) is Autograd
+        if not (self._data and is_timed):
+            return 0.0
+        rows = np.concatenate([each.shard.train for each in self._data.clients.values()])
+        size = min(self.local.settings.batch_size, max(1, len(rows) // len(self._data.clients)))
+        rows = generator(0, "timing").choice(rows, (_TIMED_BATCHES, size))
+        samples = Samples(self._data.dataset, "train", self._model.device)
+        gradient, seconds = torch.empty_like(self._model.parameters), 0.0
+        self._model.load(self.initial_weights)
+        for done, some in enumerate(rows, start=1):  # noqa: B007
+            began = time.perf_counter()
+            float(self._backend.gradient(*samples.fetch(some), self.task.loss, gradient, False))
+            if (seconds := seconds + time.perf_counter() - began) > _TIMED_SECONDS:
+                break
+        return seconds / done / size
 
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
         return self.local.scalarization.values(self._point(weights, previous))

@@ -33,7 +33,7 @@ class Question:
     config: Mapping[str, Any]
     fixed: frozenset[str]
     # The fixed keys whose values come from a rule and not from the user. The plan lists them.
-    presets: Mapping[str, float] = field(default_factory=dict)
+    presets: Mapping[str, Any] = field(default_factory=dict)
 
     traits: Traits
     # Only the paper's regressors predict from it, but any plan of the counts reports it.
@@ -63,7 +63,12 @@ class Question:
     covering_pool: int = 1
     least_cohort: int = 1
     least_scorers: int = 1
+    most_scorers: float = math.inf
     least_evaluations: int = 0
+    # The limit on computation shortens the local work to this before it takes rounds away.
+    least_steps: int = 1
+    # Per weight, for one download and one upload together.
+    most_bits: float = 20.0
     budget_bytes: float = math.inf
     budget_spend: float = math.inf
     budget_seconds: float = math.inf

@@ -1,9 +1,11 @@
 """The run-config keys that say what is learned, by which model, and how it decides."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from typing import Any
 
 from fedmoo_app.base.keys import Keys, Topic, Value, When, key
 from fedmoo_app.base.registry import is_none
+from fedmoo_app.data.model_names import ModelName
 
 # These always fine-tune a pretrained model.
 FINE_TUNED = ("language-model", "token-classification")
@@ -30,29 +32,41 @@ class ModelKeys(Keys):
     )
     trainable: str = key(
         "all",
-        "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`. By "
-        "default it is `all`, unless the task has [its own defaults](language.md#defaults).",
+        "Training changes `all` weights, only the `head`, or adapters with `lora:RANK`. With "
+        "`auto` it is `all`, except [for a pretrained model](../how-to/fine-tune.md#the-defaults).",
         derived=True,
     )
 
 
-def task_defaults(task: str, chosen: Mapping[str, object]) -> dict[str, Value]:
-    """The values that keys take under this task, unless they are `chosen` or planned."""
-    if task not in FINE_TUNED:
-        return {}
-    trains_all = str(chosen.get("trainable")).strip() == "all"
-    defaults: dict[str, Value] = {
-        "trainable": "lora:4",
-        "learning-rate": 0.00005 if trains_all else 0.003,
-        "batch-size": 16,
-        "num-server-rounds": 20,
-    }
-    if is_none(str(chosen.get("trainer", ""))):
-        defaults |= {
-            "optimizer": "adamw",
-            "precision": "float32" if trains_all else "frozen-16-bit",
-        }
-        defaults |= {} if "local-epochs" in chosen else {"local-steps": 8}
+def has_adapters(model: str, trainable: str) -> bool:
+    """Whether they are those of a pretrained model."""
+    return bool(ModelName.parse(model)) and trainable.strip().lower().startswith("lora")
+
+
+def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Value]:
+    """The values that keys take under this task and model, unless they are `chosen` or planned.
+
+    `runs.planning.adapter` may then choose another `trainable`.
+    """
+    is_token_task, has_own_loop = values["task"] in FINE_TUNED, not is_none(values["trainer"])
+    # A rate, or a method that goes with SGD, suits only the training that the user had in mind.
+    is_tuned = values["momentum"] or not is_none(values["correction"])
+    is_tuned = is_tuned or has_own_loop or chosen & {"optimizer", "learning-rate"}
+    trains_norms = values["personalise"].strip().lower() == "batchnorm"
+    defaults: dict[str, Value] = {}
+    if is_token_task or (ModelName.parse(values["model"]) and not (is_tuned or trains_norms)):
+        defaults["trainable"] = "lora:4"
+    trainable = values["trainable"] if "trainable" in chosen else defaults.get("trainable", "all")
+    adapts = has_adapters(values["model"], str(trainable))
+    if not has_own_loop:
+        defaults |= {"precision": "frozen-16-bit"} if adapts else {}
+        defaults |= {"optimizer": "adamw"} if is_token_task or (adapts and not is_tuned) else {}
+    optimizer = values["optimizer"] if "optimizer" in chosen else defaults.get("optimizer", "sgd")
+    if is_token_task or (adapts and optimizer != "sgd"):
+        defaults["learning-rate"] = 0.00005 if str(trainable).strip() == "all" else 0.002
+    if is_token_task:
+        defaults |= {"batch-size": 16, "num-server-rounds": 20}
+        defaults |= {} if has_own_loop or "local-epochs" in chosen else {"local-steps": 8}
     return {name: value for name, value in defaults.items() if name not in chosen}
 
 

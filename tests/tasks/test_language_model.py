@@ -163,18 +163,14 @@ def test_a_planned_run_on_nodes_resumes_locally(
     make_grid, on_grid, monkeypatch, made, data, tmp_path
 ):
     config = {"dataset": data, "task": "language-model", "model": made["chat"], "device": "cpu"}
-    config |= {"num-partitions": 3, "budget-mb": 0.1, "compute-limit": 0.05}
+    config |= {"num-partitions": 3, "budget-mb": 0.1, "compute-limit": 0.25}
     config |= {"output-dir": str(tmp_path / "run"), "resume": True}
     run_until_round_two(
         lambda: on_grid(make_grid(2), parse_settings(config).as_config()), monkeypatch
     )
     used = fedmoo_app.run(config)["config"]
-    assert (used["trainable"], used["optimizer"], used["learning-rate"]) == (
-        "lora:4",
-        "adamw",
-        0.003,
-    )
-    assert used["num-server-rounds"] * used["n-sc"] * used["local-steps"] * 11 <= 0.05 * 8192
+    assert (used["trainable"], used["optimizer"]) == ("lora:8", "adamw")
+    assert used["num-server-rounds"] * used["n-sc"] * used["local-steps"] * 7 <= 0.25 * 8 * 60
 
 
 @pytest.mark.parametrize("unit", ["client", "sample"])
@@ -195,7 +191,6 @@ def test_the_tasks_defaults_are_not_chosen_and_survive_a_stored_config():
         assert (each.trainable, each.optimizer, each.local_steps) == ("lora:4", "sgd", 0)
         assert not each.chosen_keys & {"trainable", "learning-rate", "num-server-rounds"}
     assert settings.updated({"trainable": "all"}).learning_rate == 0.00005
-    assert parse_settings({"model": "hf:any/model"}).trainable == "all"
 
 
 def test_what_cannot_work_is_refused_before_training(fit, made, data, tmp_path, monkeypatch):

@@ -1,33 +1,151 @@
-"""Limits a plan to the computation that suits a large pretrained model."""
+"""The rule for a run that fine-tunes a large model, of which the measured runs say nothing.
 
-from dataclasses import replace
+Its constants were chosen on validation samples: see docs/measurements/fine-tuning.md.
+"""
 
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedmoo_app.base.cost import MEGABYTE
+from fedmoo_app.protocol.layout import Role
+from fedmoo_app.records.base import Config
+from fedmoo_app.records.plan import SafePlan, SafePoint
+from fedmoo_app.runs.inherited_keys import earlier_rate
+from fedmoo_app.runs.planning.adapter import BITS, MOST_PASSES, most_samples
+from fedmoo_app.runs.setup import Setup
 from fedmoo_app.settings import Settings
+from fedmoo_app.surrogate import keys
+from fedmoo_app.surrogate.predictor import Rule
 from fedmoo_app.surrogate.question import Question
-from fedmoo_app.surrogate.search.space import FEWEST_ROUNDS
+from fedmoo_app.surrogate.rules import selecting
+from fedmoo_app.surrogate.search.space import FEWEST_ROUNDS, Runs, RunSpace
+from fedmoo_app.surrogate.search.whole_run import affordable_space
+from fedmoo_app.tasks.keys import FINE_TUNED, has_adapters
 
-# The samples that all clients together train on, at compute-limit=1.
-_SAMPLES = 8192
-# The measured runs of small networks say nothing about these.
-_LEFT_ALONE = frozenset({"aggregator", "pilot"})
-_USUAL_COHORT = 2
+_BATCH = 8
+# Adam starts afresh in each round, so a shorter visit learns less from its samples.
+_FEWEST_STEPS = 8
+# Small clients train in cohorts, so that a round has about this many distinct samples.
+_ROUND_SAMPLES = 64
+_UPLOAD_SHARE, _MOST_BITS = 0.4, 10.0
+# Adam moves each weight by about the rate, so a layer's output changes with its inputs' number.
+_RATE_TIMES_WIDTH, _HIGHEST_RATE = 2.0, 0.006
+# After more passes over the data, the last model may not be the best.
+_HARMLESS_EPOCHS = 3
+_VALIDATION_SAMPLES = 500
+_POOLS = (1, 0.5, 0.25, 0.1, 0)
 
 
-def for_fine_tuning(question: Question, settings: Settings) -> Question:
-    """The task's default rate stands, as a race of rates would take as long as the run."""
-    visits = question.given("num-server-rounds", FEWEST_ROUNDS) * question.given(
-        "n-sc", _USUAL_COHORT
-    )
-    # What the user has fixed may need more.
-    samples = max(_SAMPLES, visits * settings.local_steps * settings.batch_size)
-    presets = (
-        {} if "learning-rate" in settings.chosen_keys else {"learning-rate": settings.learning_rate}
-    )
-    return replace(
-        question,
-        config={**question.config, **presets},
-        presets=presets,
-        fixed=question.fixed | _LEFT_ALONE,
-        lacks_rate=settings.pilot,
-        most_samples=settings.compute_limit * samples,
-    )
+@dataclass(frozen=True)
+class FineTuningRule(Rule):
+    """Train on all the samples that the limit allows, in as many rounds as the bytes pay for."""
+
+    setup: Setup
+
+    def recommend(self, question: Question) -> SafePlan:
+        space = affordable_space(self._narrowed(question))
+        question, (runs, row) = space.question, _largest_run(space)
+        designs, trainable = runs.designs, self.setup.settings.trainable
+        n_ac, n_sc, rounds = (
+            int(each[row]) for each in (designs.n_ac, designs.n_sc, designs.rounds)
+        )
+        samples, nbytes = float(runs.samples[row]), float(runs.nbytes[row])
+        notes = []
+        if samples < n_ac * question.traits.samples_per_client and not space.is_work_fixed:
+            is_limit = samples > question.most_samples / 2
+            advice = "compute-limit" if is_limit else "the budget"
+            notes.append(f"The run does not see all of the data. Raise {advice} to train on more.")
+        return SafePlan(
+            format=2,
+            scope="all",
+            chosen=SafePoint(
+                n_ac=n_ac,
+                n_sc=n_sc,
+                rounds=rounds,
+                cost_percent=100 * nbytes / question.full_bytes,
+                megabytes=nbytes / MEGABYTE,
+                spend=float(runs.spend[row]),
+                modelled_seconds=float(runs.seconds[row]),
+                settings=space.settings(runs, row),
+                predicted_loss=None,
+                predicted_accuracy=None,
+            ),
+            reason=f"{selecting(n_ac, n_sc, rounds)} fine-tunes with trainable={trainable} on "
+            f"about {samples:,.0f} samples.",
+            warnings=(),
+            notes=("A plan for fine-tuning follows rules, so it predicts no score.", *notes),
+            dataset="",
+        )
+
+    def _narrowed(self, question: Question) -> Question:
+        """With the keys that the rule sets without regard to the limits."""
+        settings, size = self.setup.settings, question.traits.samples_per_client
+        presets: Config = {**question.presets, "batch-size": _BATCH, "schedule": "cosine"}
+        if settings.optimizer != "sgd":
+            presets["optimizer"] = settings.optimizer
+            presets["learning-rate"] = earlier_rate(settings) or self._rate()
+        presets = {key: value for key, value in presets.items() if key not in settings.chosen_keys}
+        config = {**question.config, **presets}
+        # What the user has fixed may need more.
+        visits = question.given("num-server-rounds", FEWEST_ROUNDS) * question.given("n-sc", 1)
+        samples = most_samples(settings, self.setup.federation)
+        samples = max(samples, visits * question.least_cohort * min(config["batch-size"], size))
+        may_overfit = samples > _HARMLESS_EPOCHS * size * question.traits.clients
+        lacks_rate = question.lacks_rate and settings.optimizer == "sgd"
+        left_alone = {"aggregator", "patience", "weight-average", *keys.OF_THE_OPTIMISER}
+        if not (may_overfit or question.is_warm or question.least_evaluations):
+            # Scoring a sample takes half as long as training on it.
+            left_alone.add("keep-best")
+            if "eval-every" not in question.fixed:
+                config["eval-every"] = presets["eval-every"] = 0
+                left_alone.add("eval-every")
+        return replace(
+            question,
+            config=config,
+            presets=presets,
+            fixed=question.fixed | left_alone,
+            lacks_rate=lacks_rate,
+            most_samples=samples,
+            most_scorers=math.ceil(_VALIDATION_SAMPLES / (question.validation_samples or 1)),
+            least_steps=_FEWEST_STEPS,
+            most_bits=_MOST_BITS,
+        )
+
+    def _rate(self) -> float:
+        entries = self.setup.model.layout.having(Role.SHARED)
+        shapes = [entry.shape for entry in entries if ".lora_A." in entry.name]
+        if not shapes:
+            return self.setup.settings.learning_rate
+        width = np.mean([math.prod(shape[1:]) for shape in shapes])
+        return float(f"{min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / width / shapes[0][0] ** 0.5):.2g}")
+
+
+def _largest_run(space: RunSpace) -> tuple[Runs, int]:
+    """Among those with the largest pool that the limits pay for. Rounds count beside samples."""
+    question, size = space.question, space.question.traits.samples_per_client
+    longest = MOST_PASSES * math.ceil(size / question.config["batch-size"])
+    steps = np.geomspace(longest, 1, 24).round()
+    design = {
+        "cohort": max(1 if question.is_iid else 2, _ROUND_SAMPLES / size),
+        "bits": BITS,
+        "upload_share": _UPLOAD_SHARE,
+        "steps": steps,
+        "awareness": 2 * (question.budget_spend < math.inf),
+        # The question has fixed these.
+        **dict.fromkeys(("batch", "rate", "damping", "decay", "memory"), 1),
+    }
+    ones = np.ones(len(steps))
+    for pool in _POOLS:
+        drawn = {name: ones * value for name, value in (design | {"pool": pool}).items()}
+        runs = space.runs_with(drawn, ones * min(question.budget_bytes, 1e15))
+        if not runs.excess.all():
+            shortness = np.minimum(1, runs.designs.steps / _FEWEST_STEPS) ** 0.5
+            merit = (runs.excess == 0) * runs.samples * runs.designs.rounds**0.25 * shortness
+            return runs, int(merit.argmax())
+    return space.smallest, 0
+
+
+def is_fine_tuning(settings: Settings) -> bool:
+    return settings.task in FINE_TUNED or has_adapters(settings.model, settings.trainable)

@@ -13,7 +13,7 @@ from fedmoo_app.runs.planning.evidence import (
     novelty_of,
     outside_of,
 )
-from fedmoo_app.runs.planning.fine_tuning import for_fine_tuning
+from fedmoo_app.runs.planning.fine_tuning import FineTuningRule, is_fine_tuning
 from fedmoo_app.runs.planning.guarded import GuardedRule
 from fedmoo_app.runs.planning.traits import complexity_of
 from fedmoo_app.runs.setup import Setup
@@ -43,9 +43,9 @@ def approach_for(setup: Setup, question: Question) -> Approach:
         return Approach(question, GuardedRule(setup))
     if question.scope == "counts":
         return _for_counts(setup, question)
+    if is_fine_tuning(setup.settings):
+        return Approach(question, FineTuningRule(setup))
     traits, network = question.traits, shipped_network()
-    if setup.federation.schema.has_marks:
-        question = for_fine_tuning(question, setup.settings)
     return Approach(question, NetworkPredictor(network, traits, outside_of(setup, traits, network)))
 
 

@@ -26,6 +26,7 @@ from fedmoo_app.runs.planning.evidence import (
     covering_pool_size,
     novelty_of,
 )
+from fedmoo_app.runs.planning.fine_tuning import is_fine_tuning
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.stages.base import Need
 from fedmoo_app.strategies.aggregators import aggregator_class
@@ -201,7 +202,7 @@ def _with_needs(question: Question, setup: Setup) -> Question:
     else:
         least_scorers = _LEAST_SCORERS if Need.VALIDATION_SAMPLES in needs else 1
     # A lone site's failure would lose the round.
-    needs_two = not setup.federation.data or not question.is_familiar
+    needs_two = not setup.federation.data or not (question.is_familiar or is_fine_tuning(settings))
     needs_two |= len(local.group_criteria) > len(local.fairness)
     compares = not aggregator_class(settings.aggregator).needs_only_sum()
     compares |= settings.aggregator.strip().startswith(("mgda", "qffl"))

@@ -44,7 +44,6 @@ _CAUTIOUS = {"bits": (2.5, 9), "steps": (2, 60), "damping": (0.5, 1.1)}
 _APART = {"steps": (1, 12)}
 FEWEST_ROUNDS, MOST_ROUNDS = 6, 800
 _ROUNDS = "num-server-rounds"
-_MOST_BITS = 20
 # A small model pays these bytes of headers per transfer. The measured bits per weight of larger
 # models already include them.
 _HEADERS, _HEADERS_FADE = 64, 16
@@ -147,9 +146,13 @@ class RunSpace:
         return float(self.runs(genes, np.full(len(genes), 1e30)).nbytes.max())
 
     def runs(self, genes: Floats, most_bytes: Floats) -> Runs:
+        low, high = self._ranges.T
+        values = np.exp(low + genes * (high - low)).T
+        return self.runs_with(dict(zip(RANGES, values, strict=True)), most_bytes)
+
+    def runs_with(self, drawn: dict[str, Floats], most_bytes: Floats) -> Runs:
         """Each run takes as many rounds as its limits allow, and then the finest steps."""
-        question, (low, high) = self.question, self._ranges.T
-        drawn = dict(zip(RANGES, np.exp(low + genes * (high - low)).T, strict=True))
+        question = self.question
         drawn["upload_share"] = self._fixed("upload-share", drawn["upload_share"])
         n_ac, n_sc, is_aware = self._counts(drawn)
         price = self._prices.per_byte(n_ac, n_ac if self._broadcasts else n_sc, is_aware)
@@ -285,7 +288,8 @@ class RunSpace:
         scorers = np.floor(np.minimum(share * most_bytes, slack / 4) / traffic.final)
         length = self._fixed(_ROUNDS, bytes_for_rounds(run) / each_round / 2)
         validators, keeps_best, races = self._validation(n_ac, most_bytes, slack, length)
-        scorers = np.maximum(scorers, validators).clip(min=self._least_scorers)
+        scorers = np.maximum(scorers, validators).clip(max=question.most_scorers)
+        scorers = scorers.clip(min=self._least_scorers)
         scorers = self._fixed("eval-clients", scorers)
         run = replace(run, scorers=n_ac if isinstance(scorers, str) else np.minimum(scorers, n_ac))
         checks = _CHECKS[not question.is_familiar or question.least_evaluations > 0]
@@ -303,7 +307,7 @@ class RunSpace:
             each_evaluation += keeps_best * run.scorers * traffic.final
             rounds = available / (each_round + each_evaluation / every)
         rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
-        least_steps = steps if self.is_work_fixed else 1
+        least_steps = steps if self.is_work_fixed else np.minimum(steps, question.least_steps)
         rounds = np.minimum(rounds, question.most_samples / (n_sc * least_steps * batch))
         rounds = ones * self._fixed(_ROUNDS, np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS))
         evaluations = np.where(keeps_best, checks, evaluations)
@@ -351,7 +355,8 @@ class RunSpace:
         once, downloads, uploads, overheads = bytes_by_part(self._traffic(bits, share), run)
         spare = nbytes - once - downloads - uploads - overheads
         bits = bits * (1 + spare / np.maximum(total_bytes(self._paced(bits, share), run), 1e-9))
-        finest = _MOST_BITS if self.question.budget_seconds == math.inf else drawn["bits"]
+        question = self.question
+        finest = question.most_bits if question.budget_seconds == math.inf else drawn["bits"]
         return self._traffic(bits.clip(self._least_bits, finest), share)
 
     def _seconds(self, run: Participation, traffic: Traffic, samples: Floats) -> Floats:

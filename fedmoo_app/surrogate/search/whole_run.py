@@ -52,7 +52,7 @@ class RunSearch:
     """Its reference score is that of full participation with the user's own settings."""
 
     def __init__(self, question: Question, predictor: ScorePredictor) -> None:
-        space = _covering_space(question)
+        space = affordable_space(question)
         levels = _levels(space)
         genes = best_genes(space, predictor, levels)
         runs = space.runs(genes, levels)
@@ -158,7 +158,7 @@ def _refined(space: RunSpace, predictor: ScorePredictor, genes: Floats, levels: 
     return genes
 
 
-def _covering_space(question: Question) -> RunSpace:
+def affordable_space(question: Question) -> RunSpace:
     """Its pools hold every class, or else are the largest that the limits pay for."""
 
     def space_from(least_pool: int) -> RunSpace:
@@ -172,13 +172,14 @@ def _covering_space(question: Question) -> RunSpace:
         return False
 
     larger = range(question.least_pool + 1, question.covering_pool + 1)
-    return space_from(question.least_pool + bisect.bisect_left(larger, True, key=is_too_expensive))
+    space = space_from(question.least_pool + bisect.bisect_left(larger, True, key=is_too_expensive))
+    _refuse_unaffordable(space)
+    return space
 
 
 def _levels(space: RunSpace) -> Floats:
     """The numbers of bytes at which the front gets a point."""
     question = space.question
-    _refuse_unaffordable(space)
     if question.given("pace-mb"):
         return np.array([question.budget_bytes])
     least = float(space.smallest.nbytes[0])
