@@ -63,6 +63,8 @@ class Budget:
         # Training messages, and downloads of a new model: in this round, and in the earlier ones.
         self._uploads = self._downloads = self._earlier_uploads = self._earlier_downloads = 0
         self._cohort = 1
+        # Models to train on: in the first round, in later ones, and those that a node already had.
+        self._first_models = self._later_models = self._cached_models = 0
 
     def open(self, key: Hashable, messages: int, nodes: int) -> None:
         """Note a batch of training messages. Batches with the same `key` belong to one round."""
@@ -74,6 +76,14 @@ class Budget:
             # Legacy strategies send one message at a time, so their first cohort is unknown.
             self._cohort = max(1, nodes) if messages == 1 else messages
 
+    def note_model(self, is_cached: bool) -> None:
+        """Note a model to train on. A node that has just evaluated it needs no download."""
+        if self.round == 1:
+            self._first_models += not is_cached
+        else:
+            self._later_models += 1
+            self._cached_models += is_cached
+
     def count(self, uploads: int, downloads: int) -> None:
         self._uploads += uploads
         self._downloads += downloads
@@ -82,7 +92,9 @@ class Budget:
         """Return what a record may take that is this `share` of its message."""
         if self.rounds is None:
             return None
-        downloads = self._per_round(self._earlier_downloads) * (self._rounds_after + 1)
+        # A first round with an evaluation sends two models, where later rounds send one.
+        extra = self._first_models * self._cached_models / (self._later_models or 1)
+        downloads = self._per_round(self._earlier_downloads - extra) * (self._rounds_after + 1)
         newcomers = min(newcomers, math.ceil(downloads))
         return Allowance(share * self._unspent, newcomers, max(1.0, downloads - newcomers))
 
@@ -150,7 +162,7 @@ class Budget:
     def _rounds_after(self) -> float:
         return max(0, (self.rounds or 0) - self.round) + _SPARE_ROUNDS
 
-    def _per_round(self, earlier: int) -> float:
+    def _per_round(self, earlier: float) -> float:
         return max(1.0, earlier / (self.round - 1)) if self.round > 1 else self._cohort
 
 

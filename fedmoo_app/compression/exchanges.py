@@ -112,7 +112,7 @@ class Exchanges:
         return exchanges
 
     def _opened(self, messages: Sequence[Message], nodes: Sequence[int]) -> list[Exchange]:
-        training = [each for each in messages if _is_of_type(each, MessageType.TRAIN)]
+        training = [each for each in messages if _is_training(each)]
         if self._budget and training:
             self._budget.open(_round_of(training[0]), len(training), len(nodes))
         exchanges = [
@@ -123,6 +123,9 @@ class Exchanges:
             )
             for message, coded in zip(messages, self._prepared(messages, nodes), strict=True)
         ]
+        for each in exchanges:
+            if self._budget and each.download.records and _is_training(each.request):
+                self._budget.note_model(is_cached=each.download.before == each.download.after)
         if self._budget and any(each.download.is_averaged for each in exchanges):
             self._budget.refund_padding()
         if (
@@ -152,7 +155,7 @@ class Exchanges:
         if payload is None and exchange.terms and exchange.terms.confirm:
             self._lacks_the_mod(exchange, "ignored a compressed message")
             return
-        node, has_trained = exchange.node, _is_of_type(exchange.request, MessageType.TRAIN)
+        node, has_trained = exchange.node, _is_training(exchange.request)
         try:
             with decoding("reply"):
                 decoded = self._end.decode(payload, exchange.download, has_trained)
@@ -266,10 +269,12 @@ class Exchanges:
             is_first = not self._traffic.total_bytes or not (
                 budget.has_trained or budget.is_held or budget.round == 0
             )
+            newcomers = sum(not self._end.knows(node) for node in nodes)
             if is_first:
                 unsent = unsent * sharing // len(exchanges)
+                # That has counted the models of the other messages.
+                newcomers = max(0, newcomers - (sharing - len(exchanges)))
             forecasts = [each.stored.forecast for each in exchanges[0].download.records.values()]
-            newcomers = sum(not self._end.knows(node) for node in nodes)
             forecast = Forecast(*map(sum, zip(*forecasts, strict=True)))
             target, limit = budget.reply_bytes(
                 newcomers, forecast, unsent, sharing, not is_one_of_many
@@ -400,6 +405,10 @@ def _is_of_type(message: Message, category: str) -> bool:
     return message.metadata.message_type.partition(".")[0] == category
 
 
+def _is_training(message: Message) -> bool:
+    return _is_of_type(message, MessageType.TRAIN)
+
+
 def _round_of(message: Message) -> Hashable:
     number = records.setting(message.content, "server-round")
     return message.metadata.group_id or (number if isinstance(number, int) else None)
@@ -413,7 +422,7 @@ def _snapshot(content: RecordDict) -> RecordDict:
 def _padded_bytes(exchange: Exchange, reply: Message) -> int:
     """Return a length for a coded update that does not depend on the update, or else 0."""
     download, terms = exchange.download, exchange.terms
-    is_update = _is_of_type(exchange.request, MessageType.TRAIN) and download.records
+    is_update = _is_training(exchange.request) and download.records
     if not (terms and is_update and records.payload_in(reply.content)) or download.is_averaged:
         return 0
     weights = sum(t.size for each in download.records.values() for t in each.record.values())

@@ -250,6 +250,13 @@ def test_a_budget_lasts_all_rounds_and_is_mostly_spent(budget_mb, nodes, fractio
     assert left == pytest.approx(0.98**12 * WAY, rel=0.03)
 
 
+def test_an_evaluation_takes_nothing_from_the_second_rounds_uploads():
+    inner = WireGrid(client_app())
+    FedAvg().start(CompressedGrid(inner, 0.14, 8), record(model()), 3)
+    first, second, third = inner.replies[::8]
+    assert second == pytest.approx((first + third) / 2, rel=0.2)
+
+
 @pytest.mark.parametrize("num_rounds", [None, 2])
 def test_when_a_budget_runs_out_the_strategy_keeps_its_last_model(num_rounds, caplog):
     inner, models = WireGrid(client_app()), []

@@ -17,7 +17,7 @@ from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
+from flwr.server import LegacyContext, Server, ServerAppComponents, ServerConfig, SimpleClientManager
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp, strategy
@@ -207,23 +207,45 @@ def legacy_app(*mods):
     return ClientApp(lambda context: LegacyClient(context.node_id).to_client(), list(mods))
 
 
+class OrderedFedAvg(legacy.FedAvg):
+    """Flower adds the replies in any order, and the sum's last bits seed the later rounding."""
+
+    def aggregate_fit(self, number, results, failures):
+        return super().aggregate_fit(number, sorted(results, key=lambda r: r[0].cid), failures)
+
+
 def legacy_strategy(models, **options):
     def keep(number, parameters, config):
         models.append(dict(zip(model(), parameters, strict=True)))
 
-    return legacy.FedAvg(evaluate_fn=keep, min_available_clients=4, **options)
+    return OrderedFedAvg(evaluate_fn=keep, min_available_clients=4, **options)
+
+
+def run_legacy(grid, made, rounds, threads=1):
+    """With several threads, a message's share of the budget depends on which comes first."""
+    server = Server(client_manager=SimpleClientManager(), strategy=made)
+    server.set_max_workers(threads)
+    parts = ServerAppComponents(server=server, config=ServerConfig(rounds))
+    ServerApp(server_fn=lambda context: parts)(grid, Context(1, 1, {}, RecordDict(), {}))
 
 
 @pytest.mark.parametrize("budget", [{}, {"budget_mb": 0.2, "num_rounds": 8}])
 def test_a_legacy_app_runs_inside_a_main_function(budget):
     models, inner = [], WireGrid(legacy_app(compression_mod))
-    parts = {"strategy": legacy_strategy(models), "config": ServerConfig(8)}
-    app = ServerApp(server_fn=lambda context: ServerAppComponents(**parts))
     with CompressedGrid(inner, **budget) as grid:
-        app(grid, Context(1, 1, {}, RecordDict(), {}))
+        run_legacy(grid, legacy_strategy(models), 8)
     assert progress(models[-1]) == pytest.approx(1 - 0.98**8, rel=0.05)
     assert grid.traffic.factor > 15
     assert not budget or 160_000 < sum(inner.requests + inner.replies) <= 200_000
+    # No round's updates were scaled down to fit.
+    assert min(np.diff([progress(each) for each in models]) / 0.98 ** np.arange(8)) > 0.018
+
+
+def test_a_legacy_app_keeps_its_budget_in_any_order_of_its_threads():
+    models, inner = [], WireGrid(legacy_app(compression_mod))
+    run_legacy(grid := CompressedGrid(inner, 0.3, 4), legacy_strategy(models), 4, threads=4)
+    assert grid.traffic.total_bytes == sum(inner.requests + inner.replies) <= 300_000
+    assert len(inner.replies) == 1 + 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -232,10 +254,8 @@ def test_a_legacy_app_runs_inside_a_main_function(budget):
 )
 def test_a_legacy_apps_starting_model_is_within_the_budget(budget_mb, advice, caplog):
     inner = WireGrid(legacy_app(compression_mod))
-    parts = {"strategy": legacy_strategy([]), "config": ServerConfig(1)}
-    app = ServerApp(server_fn=lambda context: ServerAppComponents(**parts))
     with contextlib.suppress(ValueError):
-        app(CompressedGrid(inner, budget_mb, 1), Context(1, 1, {}, RecordDict(), {}))
+        run_legacy(CompressedGrid(inner, budget_mb, 1), legacy_strategy([]), 1)
     assert re.search(f"fedmoo: .*{advice}", caplog.text) and len(inner.requests) == 1
 
 
