@@ -53,7 +53,7 @@ class Budget:
     def __init__(self, traffic: GridTraffic, budget_mb: float, rounds: int | None) -> None:
         self._traffic, self.nbytes, self.rounds = traffic, int(budget_mb * 1e6), rounds
         # The number of replies that are awaited, and the sum of their limits.
-        self.awaited = self._reserved = self.longest_reply = 0
+        self.awaited = self._reserved = self.longest_reply = self._longest_update = 0
         # The limits of the replies that are awaited no longer, but may still travel.
         self._overdue = 0
         # The bytes that were charged beyond those that travelled.
@@ -118,6 +118,16 @@ class Budget:
         """
         self._padding += max(0, padded - nbytes)
         self.longest_reply = max(self.longest_reply, nbytes, padded)
+
+    def note_update(self, nbytes: int) -> None:
+        self._longest_update = max(self._longest_update, nbytes)
+
+    def splits_round(self, limit: int, is_batch: bool) -> bool:
+        """Return whether a round that starts with this limit might pay for only some replies.
+
+        Where messages come one at a time, the last ones get as little as half of the first's limit.
+        """
+        return not self._uploads and limit < (1.01 if is_batch else 2) * self._longest_update
 
     def refund_padding(self) -> None:
         self._padding = 0

@@ -28,8 +28,14 @@ _LEAST_REPLY_BYTES = 256
 # With the fine steps, an update takes less than this share of the model's bytes in float32.
 _USUAL_UPLOAD = 0.1
 _CANCELLED = (
-    "The replies cancel each other, as masked ones do. Those of the first round were rounded to "
-    "fit budget_mb, and that error stays. Later ones are not, so the budget may end early."
+    "The replies cancel each other, as masked ones do. They now get fine steps, so the budget may "
+    "end early. Masks that are not white noise were rounded to fit the first round: name their "
+    "record in exact."
+)
+_SPOILED = (
+    "The replies have masks that cancel each other, and budget_mb is too small for them: the "
+    "error of rounding them to fit would stay in the model. Masked replies take 8 to 32 bits per "
+    "weight in each round. Raise budget_mb, or leave it out."
 )
 _ADD_THE_MOD = (
     "needs compression_mod as the first of its mods: ClientApp(mods=[compression_mod, ...])"
@@ -94,6 +100,8 @@ class Exchanges:
         self._warned: set[Hashable] = set()
         # Why nothing is sent any more, once the budget has run out.
         self._refusal = ""
+        # Why the strategy's model cannot be trusted.
+        self.failure: FedmooError | None = None
 
     def open(self, messages: Sequence[Message]) -> list[Exchange]:
         """Encode a batch. If the budget cannot pay for all of it, each gets an error reply."""
@@ -148,6 +156,7 @@ class Exchanges:
         self._traffic.up_bytes += nbytes
         if self._budget and reply.has_content():
             self._budget.charge(nbytes, min(limit, _padded_bytes(exchange, reply)))
+            self._budget.note_update(nbytes * _is_training(exchange.request))
         if reply.has_error():
             self._failed(exchange, reply)
             return
@@ -165,6 +174,10 @@ class Exchanges:
             self._warn(node, reason := f"Node {node}: {error}{advice}")
             exchange.fail(reason)
             return
+        if self._budget and not self._budget.awaited and self._end.has_spoiled_masks():
+            self._refusal, self.failure = _SPOILED, FedmooError(_SPOILED)
+            self._warn(_SPOILED, _SPOILED)
+            raise self.failure
         if payload is not None:
             self._have_the_mod.add(node)
         self._traffic.plain_up_bytes += records.count_bytes(content)
@@ -279,7 +292,11 @@ class Exchanges:
             target, limit = budget.reply_bytes(
                 newcomers, forecast, unsent, sharing, not is_one_of_many
             )
-            if limit < _LEAST_REPLY_BYTES:
+            # Masks cancel only if every reply of the round arrives.
+            is_masked = any(e.download.has_cancelled and _is_training(e.request) for e in exchanges)
+            if limit < _LEAST_REPLY_BYTES or (
+                is_masked and budget.splits_round(limit, sharing == len(exchanges))
+            ):
                 refusal = self._run_out(budget, unsent, is_first, exchanges[0].was_resent)
         if refusal:
             for each in exchanges:

@@ -56,8 +56,11 @@ class CompressedGrid(Grid):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self._log_traffic()
+        # A legacy server takes an exception for one node's failure, and goes on.
+        if self._exchanges.failure and kind is None:
+            raise self._exchanges.failure
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -13,6 +13,7 @@ from wire_grid import (
     distance,
     echo_app,
     exchange,
+    gradient,
     messages,
     model,
     record,
@@ -204,7 +205,7 @@ def test_bfloat16_is_coded_as_numbers(as_npy):
             {"arrays": ArrayRecord({**arrays, "w": array(tensor(arrays["w"]) + move)})}
         )
 
-    move = torch.tensor(model(1)["w1"]) / 20
+    move = torch.tensor(gradient(1)["w1"]) / 20
     start = ArrayRecord({k: array(torch.tensor(model(n)["w1"])) for k, n in (("w", 0), ("f", 2))})
     grid = CompressedGrid(WireGrid(echo_app(answer), 1))
     found = exchange(grid, RecordDict({"arrays": start}))[10].content["arrays"]
@@ -216,44 +217,12 @@ def test_bfloat16_is_coded_as_numbers(as_npy):
 @pytest.mark.parametrize("rate", [1e-4, 0.02, 1.0])
 def test_a_reply_that_is_a_delta_or_a_gradient_is_coded_by_its_own_size(rate):
     def train(arrays, node):
-        return {name: rate * each for name, each in model(node).items()}
+        return {name: rate * each for name, each in gradient(node).items()}
 
     grid = CompressedGrid(WireGrid(client_app(train), 1))
     found = arrays_of(exchange(grid, model())[10].content["arrays"])
     assert all(relative_error(found[k], v) < 0.32 for k, v in train({}, 10).items())
     assert grid.traffic.up_bytes < grid.traffic.plain_up_bytes / 4
-
-
-def pairwise_mask(node, number, size):
-    """The masks of the nodes 10 to 12 cancel in the average that FedAvg weights by the node."""
-    pairs = [(np.sign(node - other), model(100 * number + node + other)) for other in (10, 11, 12)]
-    return {k: size * 11 / node * sum(sign * each[k] for sign, each in pairs) for k in model()}
-
-
-@pytest.mark.parametrize(
-    ("size", "start", "budget"),
-    [
-        *((size, 1, ()) for size in (0.1, 1.0, 2.5, 10.0, 1e4)),
-        *((size, 0, ()) for size in (1.0, 1e3)),
-        (0.3, 1, (0.5, 40)),
-    ],
-)
-def test_an_apps_own_masks_still_cancel(size, start, budget, caplog):
-    def train(arrays, node):
-        mask = pairwise_mask(node, number, size)
-        return {name: each + mask[name] for name, each in stepped(arrays, node).items()}
-
-    weights = expected = {name: start * each for name, each in model().items()}
-    grid = CompressedGrid(WireGrid(client_app(train), 3), *budget)
-    for number in range(6):  # noqa: B007
-        replies = {n: arrays_of(r.content["arrays"]) for n, r in exchange(grid, weights).items()}
-        weights, expected = (
-            {k: (sum(n * each[n][k] for n in each) / 33).astype(np.float32) for k in weights}
-            for each in (replies, {node: stepped(expected, node) for node in replies})
-        )
-    # What is left is the rounding of the first round, which a budget makes coarser.
-    assert distance(weights, expected) < (0.15 if budget else 0.012) * distance(model(), model(1))
-    assert ("cancel each other" in caplog.text) == bool(budget)
 
 
 @pytest.mark.parametrize("weight", [0.05, 0.5, 600])

@@ -12,15 +12,16 @@ import sys
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
-from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
-from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, Server, ServerAppComponents, ServerConfig, SimpleClientManager
-from flwr.server import strategy as legacy
+from flwr.server import (
+    LegacyContext,
+    ServerConfig,
+)
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
-from flwr.serverapp import ServerApp, strategy
+from flwr.serverapp import strategy
+from legacy_apps import legacy_app, legacy_strategy, run_legacy
 from wire_grid import (
     WireGrid,
     arrays_of,
@@ -186,47 +187,6 @@ def test_a_privacy_mod_before_compression_mod_fails_and_names_the_order():
     noisy = LocalDpMod(clipping_norm=1.0, sensitivity=0.01, epsilon=1.0, delta=1e-5)
     grid = CompressedGrid(WireGrid(client_app(mods=[noisy, compression_mod]), 1))
     assert "compression_mod as the first of its mods" in exchange(grid, model())[10].error.reason
-
-
-class LegacyClient(NumPyClient):
-    def __init__(self, node):
-        self._node = node
-
-    def get_parameters(self, config):
-        return list(model().values())
-
-    def fit(self, parameters, config):
-        arrays = dict(zip(model(), parameters, strict=True))
-        return list(stepped(arrays, self._node).values()), 1, {"note": "trained"}
-
-    def evaluate(self, parameters, config):
-        return 0.0, 1, {}
-
-
-def legacy_app(*mods):
-    return ClientApp(lambda context: LegacyClient(context.node_id).to_client(), list(mods))
-
-
-class OrderedFedAvg(legacy.FedAvg):
-    """Flower adds the replies in any order, and the sum's last bits seed the later rounding."""
-
-    def aggregate_fit(self, number, results, failures):
-        return super().aggregate_fit(number, sorted(results, key=lambda r: r[0].cid), failures)
-
-
-def legacy_strategy(models, **options):
-    def keep(number, parameters, config):
-        models.append(dict(zip(model(), parameters, strict=True)))
-
-    return OrderedFedAvg(evaluate_fn=keep, min_available_clients=4, **options)
-
-
-def run_legacy(grid, made, rounds, threads=1):
-    """With several threads, a message's share of the budget depends on which comes first."""
-    server = Server(client_manager=SimpleClientManager(), strategy=made)
-    server.set_max_workers(threads)
-    parts = ServerAppComponents(server=server, config=ServerConfig(rounds))
-    ServerApp(server_fn=lambda context: parts)(grid, Context(1, 1, {}, RecordDict(), {}))
 
 
 @pytest.mark.parametrize("budget", [{}, {"budget_mb": 0.2, "num_rounds": 8}])

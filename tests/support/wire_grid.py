@@ -95,6 +95,12 @@ def _model(seed, rows):
     return {name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
+def gradient(seed):
+    """It has a model's size, and the low rank that tells a layer's gradient from a mask."""
+    arrays = model(seed)
+    return arrays | {k: arrays[k][:, :4] @ arrays[k][-4:] * 5 for k in ("w1", "w2")}
+
+
 def stepped(arrays, node, rate=0.02):
     """One step towards an optimum of the node's own, which is near `model(1)`."""
     rows = len(arrays["b1"])

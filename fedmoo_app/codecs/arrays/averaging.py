@@ -2,16 +2,17 @@
 
 Averaging cancels unbiased rounding errors, but a median of sparse updates is zero, so coarse steps
 wait until the server has been seen to average. If the replies cancel each other, as masked ones
-do, the steps must follow their average and not their own size.
+do, the steps must follow their average and not their own size (see `masks.py`).
 """
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fedmoo_app.codecs.arrays.masks import CANCELLED, Noise, can_cancel, remainder
 from fedmoo_app.codecs.arrays.rounding import History
 from fedmoo_app.codecs.arrays.tensors import Floats, Record, rms, sum_of_squares
 
@@ -20,8 +21,8 @@ COARSE_UPLOADS, FINE_UPLOADS = 4.0, 0.7
 # With few replies the step is this multiple of the root of their number, so that the noise in
 # their mean has about half the energy of the change. Above all of it, training can diverge.
 _ONE_UPLOAD = 1.8
-# Replies cancel if their average is shorter than this share of that of independent ones.
-_CANCELLED = 0.5
+# Steps do not follow a smaller share of the replies than this, for which float32 has the digits.
+_LEAST_REMAINDER = 1e-5
 # The test uses so many replies, and so many values of each, or at least so many of each array.
 _MOST_REPLIES, _VALUES, _LEAST_VALUES = 1000, 4096, 8
 
@@ -46,6 +47,8 @@ class _Reply(NamedTuple):
     layout: int
     probe: Floats
     sketch: Floats | None
+    noise: Noise
+    answered: Mapping[str, Floats]
 
 
 class AveragingTest:
@@ -55,12 +58,17 @@ class AveragingTest:
         self._replies: deque[_Reply] = deque(maxlen=_MOST_REPLIES)
         self._are_used = False
 
-    def add(self, reply: Record, answered: History, sketch: Floats | None) -> None:
+    def add(self, reply: Record, answered: History, sketch: Floats | None, noise: Noise) -> None:
         if self._are_used:
             self._replies.clear()
             self._are_used = False
         if old := answered.samples:
-            self._replies.append(_Reply(_layout(old), _probe(_samples(reply, old), old), sketch))
+            probe = _probe(_samples(reply, old), old)
+            self._replies.append(_Reply(_layout(old), probe, sketch, noise, old))
+
+    def has_spoiled_masks(self) -> bool:
+        """Return whether the latest replies have masks that were rounded too coarsely."""
+        return not self._are_used and _are_masked(list(self._replies), Noise.WHITE_AND_COARSE)
 
     def result(self, model: Record, past: History, before: Aggregation) -> Aggregation:
         """Regress the move on the replies, the last model and its move, and see if that is all."""
@@ -84,15 +92,30 @@ class AveragingTest:
             or not shares.any()
         ):
             # The server may have added noise, and then nothing else of the replies may show.
+            if before.may_cancel and _are_masked(replies, Noise.WHITE):
+                return Aggregation(remainder=_LEAST_REMAINDER)
             return Aggregation(may_cancel=False)
         averaged = float(np.abs(shares).sum() ** 2 / sum_of_squares(shares))
-        pairs = zip(shares, replies, strict=True)
-        sketches = np.array([w * each.sketch for w, each in pairs if each.sketch is not None])
-        if before.may_cancel and sketches.any():
-            left = math.sqrt(sum_of_squares(sketches.sum(axis=0)) / np.square(sketches).sum())
-            if left < _CANCELLED:
-                return Aggregation(averaged, may_cancel=True, remainder=max(left, 1e-5))
+        sketches = {n: each.sketch for n, each in enumerate(replies) if each.sketch is not None}
+        if before.may_cancel and sketches:
+            left = remainder(shares[list(sketches)], list(sketches.values()))
+            if left < CANCELLED:
+                return Aggregation(averaged, may_cancel=True, remainder=max(left, _LEAST_REMAINDER))
         return Aggregation(averaged, may_cancel=False)
+
+
+def _are_masked(replies: Sequence[_Reply], noise: Noise) -> bool:
+    """Return whether a reply has at least this `noise`, and cancels with others.
+
+    Updates can cancel too, near an optimum, but those are not white.
+    """
+    if not (white := next((each for each in replies if each.noise >= noise), None)):
+        return False
+    alike = [
+        (e.probe, e.sketch) for e in replies if e.layout == white.layout and e.sketch is not None
+    ]
+    probes, sketches = zip(*alike, strict=True)
+    return can_cancel(np.array(probes, float), _probe({}, white.answered).astype(float), sketches)
 
 
 def _layout(samples: Mapping[str, Floats]) -> int:

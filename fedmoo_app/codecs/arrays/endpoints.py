@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fedmoo_app.codecs.arrays import flat, payloads
 from fedmoo_app.codecs.arrays.averaging import FINE_UPLOADS, Aggregation, AveragingTest
+from fedmoo_app.codecs.arrays.masks import Cancelling
 from fedmoo_app.codecs.arrays.payloads import PayloadError, Section, decoding
 from fedmoo_app.codecs.arrays.rounded import NOTHING, RoundedModel
 from fedmoo_app.codecs.arrays.rounding import (
@@ -41,6 +42,8 @@ _NEAR_ENOUGH = 4
 _HEADER_BYTES = 120
 # The rounded arrays of a reply get this share of its target, however long the exact ones are.
 _LEAST_ROUNDED_SHARE = 0.25
+# The factor on the steps of a change that may be masked, until the server knows what is beneath.
+_FACTOR_FOR_MASKS = 2**-5
 
 
 class MissingModelError(PayloadError):
@@ -108,8 +111,9 @@ class Download(NamedTuple):
         choose = min if self.has_cancelled else max
         coarseness = choose((each.coarseness for each in self._models), default=FINE_UPLOADS)
         # A record that no reply ever answers says nothing about the others.
-        may_cancel = self.has_cancelled or all(e.aggregation.may_cancel for e in self._models)
-        return Terms(float(f"{coarseness:.2g}"), int(may_cancel))
+        may_cancel = all(each.aggregation.may_cancel for each in self._models)
+        cancelling = Cancelling.YES if self.has_cancelled else Cancelling(may_cancel)
+        return Terms(float(f"{coarseness:.2g}"), cancelling)
 
     def payload(self, terms: Terms) -> bytes:
         models = [int(each.is_model) for each in self.records.values()]
@@ -144,6 +148,9 @@ class ServerEnd:
 
     def knows(self, client: Hashable) -> bool:
         return client in self._held
+
+    def has_spoiled_masks(self) -> bool:
+        return self._averaging.has_spoiled_masks()
 
     def gains(self, name: str, record: Record, is_model: bool) -> bool:
         """Return whether the record is any shorter when it is coded."""
@@ -216,11 +223,11 @@ class ServerEnd:
             if not each.stored.was_answered:
                 each.stored.history.replaced = set(each.stored.history.samples)
                 each.stored.was_answered = True
-        for record, (source, coded, sketch) in zip(records.values(), parts, strict=True):
+        for record, (source, coded, sketch, noise) in zip(records.values(), parts, strict=True):
             if source is not None:
                 history = download.records[source].stored.history
                 history.replaced -= coded
-                self._averaging.add(record, history, sketch)
+                self._averaging.add(record, history, sketch, noise)
         return records
 
     def _roundable(self, name: str, record: Record) -> list[str]:
@@ -316,6 +323,7 @@ class Request:
     def reply(self, updates: Mapping[str, Update], other_bytes: int = 0) -> bytes:
         """Keep within the terms' target, unless exact arrays leave too little of it.
 
+        What may be masked has at least the default steps, if those are within the terms' limit.
         `other_bytes` are those of the rest of the reply.
         """
 
@@ -326,11 +334,23 @@ class Request:
             sections = {name: each.section(factor) for name, each in updates.items()}
             return payloads.pack(payloads.UPLOAD, self._receipt, sections)
 
-        if not (target := self.terms.target):
+        target, limit = self.terms.target, self.terms.limit
+        has_cancelled = self.terms.cancelling == Cancelling.YES
+        may_be_masked = has_cancelled or any(each.is_white for each in updates.values())
+        if not (target or may_be_masked):
             return packed(1.0)
         fixed = other_bytes + _HEADER_BYTES + sum(each.exact_bytes for each in updates.values())
+        if may_be_masked:
+            finest = 1.0 if has_cancelled else _FACTOR_FOR_MASKS
+            if target:
+                finest = min(1.0, least_factor(lambda each: fixed + expected(each) <= target))
+            for payload in map(packed, sorted({finest, 1.0})):
+                if not limit or other_bytes + len(payload) <= limit:
+                    return payload
+            # Without this reply, the masks of the others would not cancel.
+            target = target or limit
         room = max(target - fixed, _LEAST_ROUNDED_SHARE * target)
-        most = min(max(target, fixed + room), self.terms.limit) - other_bytes
+        most = min(max(target, fixed + room), limit) - other_bytes
         payload = packed(factor := least_factor(lambda each: expected(each) <= room))
         while len(payload) > most and factor < FACTORS[-1]:
             payload = packed(factor := factor * min(4, 1.1 * len(payload) / max(most, 1)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedmoo_app.codecs.arrays.masks import Cancelling, Noise, is_white
 from fedmoo_app.codecs.arrays.payloads import (
     IntegerReader,
     Section,
@@ -61,9 +62,9 @@ class Terms(NamedTuple):
 
     # Steps are this multiple of the change.
     coarseness: float
-    # 1 while the replies may have masks that cancel. Steps are then small beside the model's
-    # weights, and the reply has a sketch of the exact change, from which the server can tell.
-    may_cancel: int = 0
+    # While the replies may have masks that cancel, steps are small beside the model's weights,
+    # and the reply has a sketch of the exact change, from which the server can tell.
+    cancelling: int = Cancelling.NO
     # The bytes to aim at, and those that the reply must not exceed.
     target: int = 0
     limit: int = 0
@@ -91,6 +92,8 @@ class _Change:
     base: Tensor | None
     scale: float
     step: float = 0.0
+    # The greatest step whose error the weights could bear, if the change were all mask.
+    bearable: float = math.inf
 
     def __post_init__(self) -> None:
         self.squares = self.largest = 0.0
@@ -133,7 +136,8 @@ class Update:
         self._known = {name: each.form for name, each in model.record.items()}
         bases = _counterparts(record, model.record)
         self._unchanged = {name for name, base in bases.items() if _is_same(record[name], base)}
-        self._sketch = _sketch(record, bases) if terms.may_cancel else []
+        self._sketch = _sketch(record, bases) if terms.cancelling else []
+        self._is_alone = is_alone
         overall = _overall_size(model.record)
         bases = {
             name: base
@@ -165,10 +169,15 @@ class Update:
             coarsest = (
                 COARSEST_STEP if is_near or is_bounded else _COARSEST_FAR_STEP
             ) * change.scale
-            if terms.may_cancel:
+            fine = fineness(change.tensor.size)
+            if terms.cancelling:
                 size = bases[name].scale or min(change.scale, overall or _USUAL_SIZES[0])
-                coarsest = min(coarsest, FIRST_STEP * size)
-            change.step = min(terms.coarseness * unit, coarsest * fineness(change.tensor.size))
+                change.bearable = FIRST_STEP * size * fine
+            change.step = min(terms.coarseness * unit, coarsest * fine, change.bearable)
+        # A change within its clipping norm has no mask.
+        self.is_white = (
+            bool(self._sketch) and not self._keeps_norm and _are_white(self._changes, bases)
+        )
         self._exact = [
             tensor.data
             for name, tensor in record.items()
@@ -177,8 +186,12 @@ class Update:
 
     @property
     def gains(self) -> bool:
-        """Whether the record is any shorter when it is coded."""
-        return bool(self._changes or self._unchanged) or is_compressible(self._exact)
+        """Whether the record is any shorter when it is coded, or the server needs its sketch.
+
+        A mask that is large enough to travel exactly may cancel the small ones of other clients.
+        """
+        is_needed = self._sketch and self._is_alone
+        return bool(self._changes or self._unchanged or is_needed) or is_compressible(self._exact)
 
     @property
     def exact_bytes(self) -> int:
@@ -217,12 +230,16 @@ class Update:
 
         section = Section.of(None, self._exact, integers())
         forms = write_forms({name: each.form for name, each in self._record.items()}, self._known)
-        return section._replace(header=[self._source, forms, list(modes.values()), self._sketch])
+        header: list[Any] = [self._source, forms, list(modes.values()), self._sketch]
+        if self.is_white:
+            is_coarse = any(factor * each.step > each.bearable for each in self._changes.values())
+            header.append(Noise.WHITE_AND_COARSE if is_coarse else Noise.WHITE)
+        return section._replace(header=header)
 
 
 def rebuild(section: Section, models: Mapping[str, Record]) -> dict[str, Tensor]:
     """Decode an update against the exact `models` that the client was sent."""
-    source, entries, modes, _ = section.header
+    source, entries, modes, *_ = section.header
     model = {} if source is None else models[source]
     forms = read_forms(entries, {name: each.form for name, each in model.items()})
     listed = list(zip(forms.items(), modes, strict=True))
@@ -242,13 +259,16 @@ def rebuild(section: Section, models: Mapping[str, Record]) -> dict[str, Tensor]
     return record
 
 
-def described(section: Section, record: Record) -> tuple[str | None, set[str], Floats | None]:
-    """Return an update's model, its tensors that did not travel exactly, and any sketch."""
-    source, _, modes, sketch = section.header
+def described(
+    section: Section, record: Record
+) -> tuple[str | None, set[str], Floats | None, Noise]:
+    """Return an update's model, its inexact tensors, any sketch, and whether it is white noise."""
+    source, _, modes, sketch, *noise = section.header
     coded = {name for name, mode in zip(record, modes, strict=True) if mode != _EXACT}
     values = np.array(sketch, float)
-    is_sketch = values.shape == (_SKETCH,) and np.abs(values).max() < 1e30
-    return source, coded, values if is_sketch else None
+    if values.shape != (_SKETCH,) or not np.abs(values).max() < 1e30:
+        return source, coded, None, Noise.NONE
+    return source, coded, values, Noise(noise[0]) if noise else Noise.NONE
 
 
 def has_shapes_of(record: Record, models: Mapping[str, Received]) -> bool:
@@ -298,6 +318,15 @@ def _bears_rounding(
         return True
     is_share = (tensor.sample * base.sample).mean() > _PARALLEL * own * old
     return is_alone and not (is_near or is_share)
+
+
+def _are_white(changes: Mapping[str, _Change], bases: Mapping[str, Tensor]) -> bool:
+    """Judge by most of the change. In a small tensor, such as a bias, no structure shows."""
+    large = {
+        n: each for n, each in changes.items() if each.tensor.size >= SMALLEST_MODEL
+    } or changes
+    white = sum(each.squares for name, each in large.items() if is_white(each.values, bases[name]))
+    return 2 * white > sum(each.squares for each in large.values())
 
 
 def _retains(values: Floats, base: Floats) -> bool:
