@@ -1,6 +1,7 @@
 """`python -m benchmarks.gpu`: check CUDA against the CPU, and time both.
 
-It needs neither Flower, Ray nor a download: the images are made up, in CIFAR-10's shape.
+It needs neither Flower, Ray nor a download. The images are made up, in CIFAR-10's shape, and so
+are the texts and the language model, a Llama with random weights.
 """
 
 import argparse
@@ -31,6 +32,8 @@ from fedmoo_app.base.files import write_atomically
 from fedmoo_app.base.locations import cache_in
 from fedmoo_app.base.log import silent
 from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.data.model_names import quiet_transformers
+from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.settings import parse_settings
@@ -41,18 +44,54 @@ _TOLERANCES = {"float32": 0.01, "bfloat16": 0.35}
 _SECONDS_IN_ALL, _SECONDS_A_TIMING, _WARM_UP, _MOST_ROUNDS = 450, 6, 2, 32
 # Each is a kind of backend and a precision.
 _ALONE, _BATCHED = ("one by one", "float32"), ("batched", "float32")
-_MIXED, _CPU = ("batched", "bfloat16"), ("all cores", "float32")
+_MIXED, _ALONE_MIXED = ("batched", "bfloat16"), ("one by one", "bfloat16")
+_CPU = ("all cores", "float32")
+_PRIVATE = {"privacy": "sample", "epsilon": 8.0, "clip": 1.0, "privacy-seed": "benchmark"}
 
 Result = dict[str, Any]
+# It writes a workload's files into a folder, and returns the settings that name them.
+Files = Callable[[Path, bool], Config]
 
 
-def _images(folder: Path, count: int) -> str:
-    rng, path = np.random.default_rng(0), folder / "images.npz"
+@functools.cache
+def _images(folder: Path, quick: bool) -> Config:
+    rng, path, count = np.random.default_rng(0), folder / "images.npz", 400 if quick else 50_000
     y = np.arange(count + 100) % 10
     x = rng.integers(0, 192, (len(y), 32, 32, 3), np.uint8)
     x += rng.integers(0, 64, (10, 32, 32, 3), np.uint8)[y]
     np.savez(path, x_train=x[:count], y_train=y[:count], x_test=x[count:], y_test=y[count:])
-    return str(path)
+    return {"dataset": str(path)}
+
+
+@functools.cache
+def _language_model(folder: Path, quick: bool) -> Config:
+    """A model of 34 million weights, and prompts and answers of 16 to 64 tokens each."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    vocabulary, width, layers = (100, 32, 1) if quick else (8192, 512, 8)
+    words = ["<end>", "<unknown>", *(f"w{number}" for number in range(vocabulary - 2))]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, words[1]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    with quiet_transformers():
+        transformers.LlamaForCausalLM(config).save_pretrained(model := folder / "llama")
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer, eos_token=words[0], unk_token=words[1]
+        ).save_pretrained(model)
+    rng, path = np.random.default_rng(0), folder / "texts.npz"
+    texts = [" ".join(rng.choice(words[2:], length)) for length in rng.integers(16, 65, 800)]
+    np.savez(path, x=texts[:400], y=texts[400:])
+    return {"dataset": str(path), "task": "language-model", "model": f"hf:{model}"}
 
 
 @contextlib.contextmanager
@@ -92,12 +131,16 @@ def _check(config: Config, kind: str, device: str, precision: str) -> Result:
     # W3's clients have one batch. A second step on it makes a flipped ReLU count ten times as much.
     steps = 1 if config["samples-per-client"] == 32 else 2
     config = config | {"n-sc": min(4, config["n-sc"]), "local-steps": steps, "learning-rate": 0.005}
+    # Adam would magnify the rounding of the smallest gradients.
+    config["optimizer"] = "sgd"
     config["model"] = config["model"].replace("ordinary_cnn", "ordinary_cnn_without_dropout")
     if "codec" in config:
         # Devices round with other draws, which a fine step makes harmless.
         config |= {"codec": "lattice:0.000001", "downlink-codec": "float32"}
-    expected, _ = _rounds(config | {"device": "cpu"}, "one by one", 0)
-    found, _ = _rounds(config | {"device": device, "precision": precision}, kind, 0)
+    # DP-SGD's noise is the same on both devices, and would hide a wrong gradient.
+    with mock.patch.object(Stream, "normal", lambda _, size: np.zeros(size)):
+        expected, _ = _rounds(config | {"device": "cpu", "precision": "float32"}, "one by one", 0)
+        found, _ = _rounds(config | {"device": device, "precision": precision}, kind, 0)
     errors = [
         float(np.linalg.norm(own - due) / np.linalg.norm(due))
         for own, due in zip(found, expected, strict=True)
@@ -118,25 +161,35 @@ def _timing(config: Config, kind: str, device: str, precision: str, seconds: flo
     return found | {"seconds": times, "peak_mb": peak}
 
 
-def _workloads(quick: bool) -> Iterator[tuple[str, Config, list[tuple[str, str]]]]:
+def _workloads(quick: bool) -> Iterator[tuple[str, Files, Config, list[tuple[str, str]]]]:
     cases = {case.name: case.config for case in all_cases(quick)}
     for name in ("w1", "w4", "w3"):
-        yield name, cases[f"{name}/local"], [_ALONE, _BATCHED, _MIXED]
-    yield "w1 with the lattice", cases["w1/local-lattice"], [_BATCHED]
+        yield name, _images, cases[f"{name}/local"], [_ALONE, _BATCHED, _MIXED]
+    yield "w1 with the lattice", _images, cases["w1/local-lattice"], [_BATCHED]
     plain = cases["w1/local"] | {"model": "cnn", "num-partitions": 5, "n-ac": 5, "n-sc": 5}
     plain |= {"samples-per-client": 64 if quick else 512, "batch-size": 64}
-    yield "cnn", plain, [_ALONE, _BATCHED]
-    private = {"privacy": "sample", "epsilon": 8.0, "clip": 1.0, "privacy-seed": "benchmark"}
-    yield "cnn with DP-SGD", plain | private, [_ALONE]
+    yield "cnn", _images, plain, [_ALONE, _BATCHED]
+    yield "cnn with DP-SGD", _images, plain | _PRIVATE, [_ALONE]
+    lora = cases["w1/local"] | {"num-partitions": 4, "n-ac": 4, "n-sc": 4, "samples-per-client": 64}
+    lora |= {"trainable": "lora:4", "optimizer": "adamw", "learning-rate": 0.003}
+    lora |= {"batch-size": 16, "local-steps": 2}
+    yield "language model, LoRA", _language_model, lora, [_ALONE, _ALONE_MIXED]
+    yield "language model, LoRA with DP-SGD", _language_model, lora | _PRIVATE, [_ALONE]
+    whole = lora | {"trainable": "all", "learning-rate": 0.00005}
+    yield "language model, all weights", _language_model, whole, [_ALONE, _ALONE_MIXED]
 
 
-def _tasks(dataset: str, device: str, quick: bool) -> Iterator[tuple[str, Callable[[], Result]]]:
+def _tasks(folder: Path, device: str, quick: bool) -> Iterator[tuple[str, Callable[[], Result]]]:
+    def run(function: Callable[..., Result], files: Files, config: Config, *way: str) -> Result:
+        # A library that one workload lacks then fails only its own lines.
+        return function(config | files(folder, quick), *way)
+
     timing = functools.partial(_timing, seconds=1e-9 if quick else _SECONDS_A_TIMING)
     for purpose, function, more in (("check", _check, []), ("time", timing, [_CPU])):
-        for name, config, ways in _workloads(quick):
+        for name, files, config, ways in _workloads(quick):
             for kind, precision in ways + more:
-                given = config | {"dataset": dataset}, kind, device, precision
-                yield f"{purpose} {name}, {kind}, {precision}", functools.partial(function, *given)
+                given = function, files, config, kind, device, precision
+                yield f"{purpose} {name}, {kind}, {precision}", functools.partial(run, *given)
 
 
 def main(*argv: str) -> int:
@@ -151,8 +204,7 @@ def main(*argv: str) -> int:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     results: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as folder, cache_in(Path(folder)):
-        dataset = _images(Path(folder), 400 if arguments.quick else 50_000)
-        for title, run in _tasks(dataset, device.type, arguments.quick):
+        for title, run in _tasks(Path(folder), device.type, arguments.quick):
             if arguments.only not in title:
                 continue
             try:

@@ -27,8 +27,9 @@ def choose_device(setting: str) -> torch.device:
     # The count includes GPUs on which CUDA does not start, whose fault is then told.
     for number in range(0 if setting == "cpu" else torch.cuda.device_count()):
         if not (fault := _fault_of(number)):
-            # By default cuDNN rounds float32 to TF32, which has three digits.
+            # TF32 has three digits. cuDNN uses it by default, and cuBLAS if the environment asks.
             torch.backends.cudnn.allow_tf32 = False
+            torch.set_float32_matmul_precision("highest")
             return torch.device("cuda", number)
         problems.append(f"torch {torch.__version__} cannot compute on GPU {number} ({fault})")
         if setting == "auto":

@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 import torch
 from applicants import offices, save_applicants
-from job_kinds import FIXED, JOBS, job, run_until_round_two
+from job_kinds import FIXED, JOBS, job, run_until_round_two, token_job
 from tiny_models import image_model, pictures
 
 import fedmoo_app
 from fedmoo_app.runs import job as jobs
+from fedmoo_app.tasks.keys import FINE_TUNED
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 PRIVATE = {"epsilon": 8.0, "privacy-seed": "7"}
 NORMED = {"model": "user_code:normed"}
 RECURRENT, FLATTENING = {"model": "gpu_models:Recurrent"}, {"model": "gpu_models:Flattening"}
+# Adam would magnify the rounding of the smallest gradients.
+PLAIN_STEPS = {"optimizer": "sgd", "precision": "float32"}
 # Each is a kind of job and changes to it.
 CASES = {name: (name, {}) for name in JOBS if name != "half"} | {
     "table": ("table", {}),
@@ -52,6 +55,10 @@ CASES = {name: (name, {}) for name in JOBS if name != "half"} | {
     "timm all": ("timm head", {"trainable": "all", "learning-rate": 0.001}),
     "timm lora": ("timm head", {"trainable": "lora:2"}),
     "vit lora": ("vit", {"trainable": "lora:2"}),
+    "language model": ("language-model", PLAIN_STEPS),
+    "whole language model": ("language-model", PLAIN_STEPS | {"trainable": "all"}),
+    "private language model": ("language-model", PLAIN_STEPS | PRIVATE | {"privacy": "sample"}),
+    "tagger": ("token-classification", PLAIN_STEPS),
 }
 
 
@@ -66,13 +73,15 @@ def config_of(name, folder):
         np.savez(folder / "data.npz", x=x, y=y)
         own = {"dataset": str(folder / "data.npz"), "model": image_model(folder / "m", "vit")}
         return FIXED | own | changes
-    return job(kind, folder) | changes
+    return (token_job if kind in FINE_TUNED else job)(kind, folder) | changes
 
 
 @pytest.fixture
 def run(monkeypatch, caplog):
     prepared, prepare = [], jobs.prepare
-    monkeypatch.setattr(jobs, "prepare", lambda *a: prepared.append(prepare(*a)) or prepared[-1])
+    monkeypatch.setattr(
+        jobs, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k)) or prepared[-1]
+    )
 
     def run(config, **changes):
         lines = []
@@ -93,7 +102,14 @@ def error(found, expected):
     return relative
 
 
+def test_the_comparison_also_runs_without_a_gpu(run, tmp_path):
+    """The others are mostly skipped, so they would not show that `run` had gone out of date."""
+    config = config_of("regression", tmp_path)
+    assert error(run(config, device="cpu"), run(config, device="cpu")) == 0
+
+
 @pytest.mark.parametrize("name", CASES)
+@on_a_gpu
 def test_a_run_takes_the_cpus_steps_and_its_saved_model_has_its_scores(run, tmp_path, name):
     config = config_of(name, tmp_path)
     expected, found = run(config, device="cpu"), run(config, device="cuda")
@@ -101,22 +117,28 @@ def test_a_run_takes_the_cpus_steps_and_its_saved_model_has_its_scores(run, tmp_
     summary = found.summary
     assert summary["test"]["loss"] == pytest.approx(expected.summary["test"]["loss"], 0.01)
     own = {key: str(summary["config"][key]) for key in ("model", "task")}
+    own |= {"client": "0"} if config.get("personalise") in ("head", "batchnorm") else {}
     saved = [fedmoo_app.load_model(each.summary["folder"], **own) for each in (expected, found)]
     saved[1].module.cuda()
     due, loss = (each.evaluate(summary["config"]["dataset"])["loss"] for each in saved)
     assert loss == pytest.approx(due, 0.01)
 
 
-@pytest.mark.parametrize("name", ["cnn", "unequal", "text", "lstm", "attention", "hf lora"])
+ALONE = ["lstm", "hf lora", "language model"]
+
+
+@pytest.mark.parametrize("name", ["cnn", "unequal", "text", "attention", *ALONE])
+@on_a_gpu
 def test_mixed_precision_stays_near(run, tmp_path, name):
     config = config_of(name, tmp_path)
     exact, mixed = (run(config, device="cuda", precision=each) for each in ("float32", "bfloat16"))
     assert 1e-5 < error(mixed, exact) < 0.2
-    assert ("Backend: clients in batches" in mixed.log) == (name not in ("lstm", "hf lora"))
+    assert ("Backend: clients in batches" in mixed.log) == (name not in ALONE)
 
 
 @pytest.mark.parametrize("name", ["cnn", "lattice up", "scaffold", "lstm", "hf lora"])
 @pytest.mark.parametrize("then", ["cuda", "cpu"])
+@on_a_gpu
 def test_a_run_resumes_on_either_device(run, monkeypatch, tmp_path, name, then):
     config = config_of(name, tmp_path)
     whole = run(config, device="cuda")
@@ -136,12 +158,14 @@ def test_a_run_resumes_on_either_device(run, monkeypatch, tmp_path, name, then):
     ],
     ids=str,
 )
+@on_a_gpu
 def test_where_draws_or_rounding_differ_it_learns_as_well(run, changes):
     config = FIXED | {"learning-rate": 0.05, "num-server-rounds": 20} | changes
     due, found = (run(config, device=each).summary["test"]["accuracy"] for each in ("cpu", "cuda"))
     assert found > 0.85 and found == pytest.approx(due, abs=0.03)
 
 
+@on_a_gpu
 def test_a_saved_model_predicts_alike_on_either_device(run, tmp_path):
     saved = fedmoo_app.load_model(
         run(config_of("table", tmp_path), device="cuda").summary["folder"]
@@ -152,6 +176,7 @@ def test_a_saved_model_predicts_alike_on_either_device(run, tmp_path):
 
 
 @pytest.mark.parametrize("has_sites", [False, True])
+@on_a_gpu
 def test_flowers_nodes_train_as_on_the_cpu(make_grid, on_grid, small, tmp_path, has_sites):
     config = {"n-ac": 3, "n-sc": 3, "num-server-rounds": 3, "sites": 3} if has_sites else small
     nodes = offices(tmp_path) if has_sites else 2

@@ -79,8 +79,13 @@ def test_auto_skips_a_gpu_that_torch_cannot_use(monkeypatch, faults, chosen):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(faults))
     monkeypatch.setattr(devices, "_fault_of", faults.__getitem__)
     torch.backends.cudnn.allow_tf32 = True
-    assert str(devices.choose_device("auto")) == chosen
-    assert torch.backends.cudnn.allow_tf32 == (chosen == "cpu")
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert str(devices.choose_device("auto")) == chosen
+        assert torch.backends.cudnn.allow_tf32 == (chosen == "cpu")
+        assert torch.backends.cuda.matmul.allow_tf32 == (chosen == "cpu")
+    finally:
+        torch.set_float32_matmul_precision("highest")
     if chosen == "cpu":
         with pytest.raises(SettingError, match=r"cannot compute on GPU 0 \(no kernel image"):
             devices.choose_device("cuda")
