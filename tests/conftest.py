@@ -1,8 +1,12 @@
 import gc
 import os
+import random
+from types import SimpleNamespace
 
 import harness
+import numpy as np
 import pytest
+import torch
 from fake_grid import clock, make_grid, on_grid, small  # noqa: F401
 
 import fedmoo_app
@@ -19,6 +23,23 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Otherwise each full collection walks all that torch and transformers have imported."""
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Flower's sampling and noise, and new torch layers, draw from the global generators."""
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_privacy_noise(request, monkeypatch):
+    """Sites refuse `privacy-seed`. Each draw is new, but a test gets the same ones in every run."""
+    draw = random.Random(request.node.nodeid).randbytes
+    seeded = SimpleNamespace(token_bytes=draw, token_hex=lambda size=32: draw(size).hex())
+    for module in ("privacy.randomness", "client.site.privacy_budget"):
+        monkeypatch.setattr(f"fedmoo_app.{module}.secrets", seeded)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,6 +1,3 @@
-import random
-
-import numpy as np
 import pytest
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -10,6 +7,3 @@ def inside_a_run(monkeypatch):
     # Flower sets these in a ServerApp's process; no Message can be built without them.
     for name in ("_task_id", "_run_id", "_node_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
-    # Flower samples nodes and draws noise from the global generators.
-    random.seed(0)
-    np.random.seed(0)  # noqa: NPY002
