@@ -28,8 +28,14 @@ _LEAST_REPLY_BYTES = 256
 # With the fine steps, an update takes less than this share of the model's bytes in float32.
 _USUAL_UPLOAD = 0.1
 _CANCELLED = (
-    "The replies cancel each other, as masked ones do. Those of the first round were rounded to "
-    "fit budget_mb, and that error stays. Later ones are not, so the budget may end early."
+    "The replies cancel each other, as masked ones do. They now get fine steps, so the budget may "
+    "end early. Masks that are not white noise were rounded to fit the first round: name their "
+    "record in exact."
+)
+_SPOILED = (
+    "The replies have masks that cancel each other, and budget_mb is too small for them: the "
+    "error of rounding them to fit would stay in the model. Masked replies take 8 to 32 bits per "
+    "weight in each round. Raise budget_mb, or leave it out."
 )
 _ADD_THE_MOD = (
     "needs compression_mod as the first of its mods: ClientApp(mods=[compression_mod, ...])"
@@ -94,6 +100,8 @@ class Exchanges:
         self._warned: set[Hashable] = set()
         # Why nothing is sent any more, once the budget has run out.
         self._refusal = ""
+        # Why the strategy's model cannot be trusted.
+        self.failure: FedmooError | None = None
 
     def open(self, messages: Sequence[Message]) -> list[Exchange]:
         """Encode a batch. If the budget cannot pay for all of it, each gets an error reply."""
@@ -112,7 +120,7 @@ class Exchanges:
         return exchanges
 
     def _opened(self, messages: Sequence[Message], nodes: Sequence[int]) -> list[Exchange]:
-        training = [each for each in messages if _is_of_type(each, MessageType.TRAIN)]
+        training = [each for each in messages if _is_training(each)]
         if self._budget and training:
             self._budget.open(_round_of(training[0]), len(training), len(nodes))
         exchanges = [
@@ -123,6 +131,9 @@ class Exchanges:
             )
             for message, coded in zip(messages, self._prepared(messages, nodes), strict=True)
         ]
+        for each in exchanges:
+            if self._budget and each.download.records and _is_training(each.request):
+                self._budget.note_model(is_cached=each.download.before == each.download.after)
         if self._budget and any(each.download.is_averaged for each in exchanges):
             self._budget.refund_padding()
         if (
@@ -145,6 +156,7 @@ class Exchanges:
         self._traffic.up_bytes += nbytes
         if self._budget and reply.has_content():
             self._budget.charge(nbytes, min(limit, _padded_bytes(exchange, reply)))
+            self._budget.note_update(nbytes * _is_training(exchange.request))
         if reply.has_error():
             self._failed(exchange, reply)
             return
@@ -152,7 +164,7 @@ class Exchanges:
         if payload is None and exchange.terms and exchange.terms.confirm:
             self._lacks_the_mod(exchange, "ignored a compressed message")
             return
-        node, has_trained = exchange.node, _is_of_type(exchange.request, MessageType.TRAIN)
+        node, has_trained = exchange.node, _is_training(exchange.request)
         try:
             with decoding("reply"):
                 decoded = self._end.decode(payload, exchange.download, has_trained)
@@ -162,6 +174,10 @@ class Exchanges:
             self._warn(node, reason := f"Node {node}: {error}{advice}")
             exchange.fail(reason)
             return
+        if self._budget and not self._budget.awaited and self._end.has_spoiled_masks():
+            self._refusal, self.failure = _SPOILED, FedmooError(_SPOILED)
+            self._warn(_SPOILED, _SPOILED)
+            raise self.failure
         if payload is not None:
             self._have_the_mod.add(node)
         self._traffic.plain_up_bytes += records.count_bytes(content)
@@ -266,15 +282,21 @@ class Exchanges:
             is_first = not self._traffic.total_bytes or not (
                 budget.has_trained or budget.is_held or budget.round == 0
             )
+            newcomers = sum(not self._end.knows(node) for node in nodes)
             if is_first:
                 unsent = unsent * sharing // len(exchanges)
+                # That has counted the models of the other messages.
+                newcomers = max(0, newcomers - (sharing - len(exchanges)))
             forecasts = [each.stored.forecast for each in exchanges[0].download.records.values()]
-            newcomers = sum(not self._end.knows(node) for node in nodes)
             forecast = Forecast(*map(sum, zip(*forecasts, strict=True)))
             target, limit = budget.reply_bytes(
                 newcomers, forecast, unsent, sharing, not is_one_of_many
             )
-            if limit < _LEAST_REPLY_BYTES:
+            # Masks cancel only if every reply of the round arrives.
+            is_masked = any(e.download.has_cancelled and _is_training(e.request) for e in exchanges)
+            if limit < _LEAST_REPLY_BYTES or (
+                is_masked and budget.splits_round(limit, sharing == len(exchanges))
+            ):
                 refusal = self._run_out(budget, unsent, is_first, exchanges[0].was_resent)
         if refusal:
             for each in exchanges:
@@ -400,6 +422,10 @@ def _is_of_type(message: Message, category: str) -> bool:
     return message.metadata.message_type.partition(".")[0] == category
 
 
+def _is_training(message: Message) -> bool:
+    return _is_of_type(message, MessageType.TRAIN)
+
+
 def _round_of(message: Message) -> Hashable:
     number = records.setting(message.content, "server-round")
     return message.metadata.group_id or (number if isinstance(number, int) else None)
@@ -413,7 +439,7 @@ def _snapshot(content: RecordDict) -> RecordDict:
 def _padded_bytes(exchange: Exchange, reply: Message) -> int:
     """Return a length for a coded update that does not depend on the update, or else 0."""
     download, terms = exchange.download, exchange.terms
-    is_update = _is_of_type(exchange.request, MessageType.TRAIN) and download.records
+    is_update = _is_training(exchange.request) and download.records
     if not (terms and is_update and records.payload_in(reply.content)) or download.is_averaged:
         return 0
     weights = sum(t.size for each in download.records.values() for t in each.record.values())

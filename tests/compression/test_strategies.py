@@ -12,15 +12,16 @@ import sys
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
-from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
-from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
 from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
-from flwr.server import strategy as legacy
+from flwr.server import (
+    LegacyContext,
+    ServerConfig,
+)
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
-from flwr.serverapp import ServerApp, strategy
+from flwr.serverapp import strategy
+from legacy_apps import legacy_app, legacy_strategy, run_legacy
 from wire_grid import (
     WireGrid,
     arrays_of,
@@ -188,42 +189,23 @@ def test_a_privacy_mod_before_compression_mod_fails_and_names_the_order():
     assert "compression_mod as the first of its mods" in exchange(grid, model())[10].error.reason
 
 
-class LegacyClient(NumPyClient):
-    def __init__(self, node):
-        self._node = node
-
-    def get_parameters(self, config):
-        return list(model().values())
-
-    def fit(self, parameters, config):
-        arrays = dict(zip(model(), parameters, strict=True))
-        return list(stepped(arrays, self._node).values()), 1, {"note": "trained"}
-
-    def evaluate(self, parameters, config):
-        return 0.0, 1, {}
-
-
-def legacy_app(*mods):
-    return ClientApp(lambda context: LegacyClient(context.node_id).to_client(), list(mods))
-
-
-def legacy_strategy(models, **options):
-    def keep(number, parameters, config):
-        models.append(dict(zip(model(), parameters, strict=True)))
-
-    return legacy.FedAvg(evaluate_fn=keep, min_available_clients=4, **options)
-
-
 @pytest.mark.parametrize("budget", [{}, {"budget_mb": 0.2, "num_rounds": 8}])
 def test_a_legacy_app_runs_inside_a_main_function(budget):
     models, inner = [], WireGrid(legacy_app(compression_mod))
-    parts = {"strategy": legacy_strategy(models), "config": ServerConfig(8)}
-    app = ServerApp(server_fn=lambda context: ServerAppComponents(**parts))
     with CompressedGrid(inner, **budget) as grid:
-        app(grid, Context(1, 1, {}, RecordDict(), {}))
+        run_legacy(grid, legacy_strategy(models), 8)
     assert progress(models[-1]) == pytest.approx(1 - 0.98**8, rel=0.05)
     assert grid.traffic.factor > 15
     assert not budget or 160_000 < sum(inner.requests + inner.replies) <= 200_000
+    # No round's updates were scaled down to fit.
+    assert min(np.diff([progress(each) for each in models]) / 0.98 ** np.arange(8)) > 0.018
+
+
+def test_a_legacy_app_keeps_its_budget_in_any_order_of_its_threads():
+    models, inner = [], WireGrid(legacy_app(compression_mod))
+    run_legacy(grid := CompressedGrid(inner, 0.3, 4), legacy_strategy(models), 4, threads=4)
+    assert grid.traffic.total_bytes == sum(inner.requests + inner.replies) <= 300_000
+    assert len(inner.replies) == 1 + 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -232,10 +214,8 @@ def test_a_legacy_app_runs_inside_a_main_function(budget):
 )
 def test_a_legacy_apps_starting_model_is_within_the_budget(budget_mb, advice, caplog):
     inner = WireGrid(legacy_app(compression_mod))
-    parts = {"strategy": legacy_strategy([]), "config": ServerConfig(1)}
-    app = ServerApp(server_fn=lambda context: ServerAppComponents(**parts))
     with contextlib.suppress(ValueError):
-        app(CompressedGrid(inner, budget_mb, 1), Context(1, 1, {}, RecordDict(), {}))
+        run_legacy(CompressedGrid(inner, budget_mb, 1), legacy_strategy([]), 1)
     assert re.search(f"fedmoo: .*{advice}", caplog.text) and len(inner.requests) == 1
 
 
