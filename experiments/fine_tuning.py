@@ -46,15 +46,15 @@ TUNING = UNPLANNED | {
 }
 # 8,192 samples each.
 REFERENCE = UNPLANNED | {"trainable": "lora:8", "n-sc": 2, "num-server-rounds": 64}
-REFERENCE |= {"local-steps": 4, "batch-size": 16}
+REFERENCE |= {"warmup-rounds": 4, "local-steps": 4, "batch-size": 16}
 POOLED = UNPLANNED | {
     **{"trainable": "lora:8", "partition": "iid", "num-partitions": 1, "n-ac": 1, "n-sc": 1},
-    **{"num-server-rounds": 16, "local-steps": 64, "batch-size": 8},
+    **{"num-server-rounds": 16, "warmup-rounds": 2, "local-steps": 64, "batch-size": 8},
 }
 # A change to the adapters, their rank, the rates to try at the first budget, and the budgets.
 KINDS = {
     "LoRA, rank 1": ("lora", 1, (0.003, 0.006), (0.3, 0.1, 1)),
-    "LoRA, rank 4": ("lora", 4, (0.0015, 0.003, 0.01), (1, 0.3)),
+    "LoRA, rank 4": ("lora", 4, (0.0015, 0.003), (1, 0.3)),
     "LoRA on all layers, rank 1": ("all-layers", 1, (0.003,), (0.3,)),
     "frozen A, rank 8": ("frozen-a", 8, (0.01, 0.02), (0.3, 1)),
     "cores of 32 x 32": ("cores", 32, (0.003, 0.01), (0.3, 0.1)),
@@ -169,6 +169,9 @@ class Study:
                 print_row(name, f"{run['parameters']:,}", [run], ("loss", "f1"))
             sizes, losses = [run["bytes"] / 1e6 for run in runs], [r["test"]["loss"] for r in runs]
             axes.plot(sizes, losses, marker="o", label=name)
+        for rate in (0.005, 0.01):
+            warmed = job | within(1) | {"trainable": "lora:4", "warmup-rounds": 3}
+            print_row("warmed up", "", [self.run(warmed | {"learning-rate": rate})], ("loss", "f1"))
         exact = self.run(job | {"trainable": "lora:4", "learning-rate": 0.003})
         label = f"LoRA, rank 4, in float32 ({exact['bytes'] / 1e6:.0f} MB)"
         axes.axhline(exact["test"]["loss"], color="grey", linestyle=":", label=label)
@@ -202,7 +205,7 @@ class Study:
         for job, megabytes, metric in ((SST2, 1, "accuracy"), (BC5CDR, 2, "f1"), (STSB, 2, "r2")):
             planned = self.repeated(job | {"budget-mb": megabytes})
             print_row(job["dataset"], "planned", planned, [metric])
-            rate = self.best_rate(job | POOLED, (0.001, 0.002))
+            rate = self.best_rate(job | POOLED, (0.0015, 0.003))
             print_row(job["dataset"], "pooled", self.repeated(job | POOLED | rate), [metric])
 
     def language(self):

@@ -81,7 +81,9 @@ class TrainingKeys(Keys):
         "The learning rate stays `constant`, or follows a `cosine` over the rounds.",
         planned=True,
     )
-    warmup_rounds: int = key(0, "The learning rate rises over this many first rounds.", ge=0)
+    warmup_rounds: int = key(
+        0, "The learning rate rises over this many first rounds.", ge=0, planned=True
+    )
     batch_size: int = key(
         32,
         "An epoch is cut into equal batches of at most this many samples.",

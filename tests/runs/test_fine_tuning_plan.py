@@ -23,7 +23,12 @@ def job(tmp_path, monkeypatch):
     texts, moods = reviews(200)
     np.savez(tmp_path / "d.npz", x=texts, y=moods)
     model = text_model(tmp_path / "m")
-    return {"dataset": str(tmp_path / "d.npz"), "model": model, "num-partitions": 4, "device": "cpu"}
+    return {
+        "dataset": str(tmp_path / "d.npz"),
+        "model": model,
+        "num-partitions": 4,
+        "device": "cpu",
+    }
 
 
 def planned(job, **keys):
@@ -61,11 +66,11 @@ def test_the_config_of_an_earlier_release_still_trains_all_weights():
 
 
 def test_a_larger_budget_buys_a_higher_rank_at_a_lower_rate(job, monkeypatch):
-    monkeypatch.setattr("fedmoo_app.runs.planning.fine_tuning._HIGHEST_RATE", 1)
     small, large = (planned(job, budget_mb=each) for each in (0.003, 1))
     assert (small["trainable"], large["trainable"]) == ("lora:1", "lora:8")
     assert small["learning-rate"] == pytest.approx(8**0.5 * large["learning-rate"], rel=0.05)
     assert small["optimizer"] == "adamw" and small["schedule"] == "cosine"
+    assert 2 <= small["warmup-rounds"] < small["num-server-rounds"]
     monkeypatch.setattr(adapter, "FEWEST_VISITS", 10_000)
     assert planned(job, budget_mb=0.1)["trainable"] == "head"
     monkeypatch.setattr(adapter, "_LARGE", 10**6)
@@ -99,8 +104,9 @@ def test_a_planned_run_resumes_with_its_adapter_when_the_budget_grows(
     assert any(line.startswith("Time: the run should take") for line in lines)
     assert tuple(whole["config"][key] for key in HOW) == ("lora:1", *ADAPTED[1:])
     assert whole["cost"]["total_bytes"] <= 0.2e6
-    assert fedmoo_app.run(whole["config"], output_dir=tmp_path / "again")["weights_sha256"] == (
-        whole["weights_sha256"]
+    assert (
+        fedmoo_app.run(whole["config"], output_dir=tmp_path / "again")["weights_sha256"]
+        == (whole["weights_sha256"])
     )
     job["output-dir"] = str(tmp_path / "cut")
     run_until_round_two(lambda: fedmoo_app.run(job), monkeypatch)

@@ -30,8 +30,11 @@ _FEWEST_STEPS = 8
 # Small clients train in cohorts, so that a round has about this many distinct samples.
 _ROUND_SAMPLES = 64
 _UPLOAD_SHARE, _MOST_BITS = 0.4, 10.0
-# Adam moves each weight by about the rate, so a layer's output changes with its inputs' number.
-_RATE_TIMES_WIDTH, _HIGHEST_RATE = 2.0, 0.006
+# For rank 1, in layers with at most this many inputs. Adam moves each weight by about the rate, so
+# more inputs, or a higher rank, need a lower one.
+_RATE, _WIDTH = 0.008, 512
+# This share of the rounds keeps a rate that is somewhat too high from wrecking the model.
+_WARM_UP = 0.1
 # After more passes over the data, the last model may not be the best.
 _HARMLESS_EPOCHS = 3
 _VALIDATION_SAMPLES = 500
@@ -52,7 +55,9 @@ class FineTuningRule(Rule):
             int(each[row]) for each in (designs.n_ac, designs.n_sc, designs.rounds)
         )
         samples, nbytes = float(runs.samples[row]), float(runs.nbytes[row])
-        notes = []
+        planned, notes = space.settings(runs, row), []
+        if "warmup-rounds" not in question.fixed:
+            planned["warmup-rounds"] = min(rounds // 2, max(2, round(_WARM_UP * rounds)))
         if samples < n_ac * question.traits.samples_per_client and not space.is_work_fixed:
             is_limit = samples > question.most_samples / 2
             advice = "compute-limit" if is_limit else "the budget"
@@ -68,7 +73,7 @@ class FineTuningRule(Rule):
                 megabytes=nbytes / MEGABYTE,
                 spend=float(runs.spend[row]),
                 modelled_seconds=float(runs.seconds[row]),
-                settings=space.settings(runs, row),
+                settings=planned,
                 predicted_loss=None,
                 predicted_accuracy=None,
             ),
@@ -119,7 +124,7 @@ class FineTuningRule(Rule):
         if not shapes:
             return self.setup.settings.learning_rate
         width = np.mean([math.prod(shape[1:]) for shape in shapes])
-        return float(f"{min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / width / shapes[0][0] ** 0.5):.2g}")
+        return float(f"{_RATE * min(1, _WIDTH / width) / shapes[0][0] ** 0.5:.2g}")
 
 
 def _largest_run(space: RunSpace) -> tuple[Runs, int]:
