@@ -1,6 +1,6 @@
 """What a client measures of a model, on its own samples."""
 
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,7 +8,10 @@ import torch
 from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
+from fedmoo_app.client.tallies import as_sent
+from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.data.clients.partitions import Shard
+from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.exchange import (
     PERSONAL_SPLITS,
@@ -16,22 +19,25 @@ from fedmoo_app.protocol.exchange import (
     GroupStatistics,
     Reply,
     Work,
-    fineness_for,
 )
 from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.strategies.fairness import GroupCriterion, measure_groups
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
-from fedmoo_app.tasks.metrics.ranking import sealed
 
 
 class Scorer:
     """Of the model that a backend holds."""
 
     def __init__(
-        self, train: Samples, test: Samples, group_criteria: dict[str, GroupCriterion]
+        self,
+        data: HostData,
+        train: Samples,
+        test: Samples,
+        group_criteria: dict[str, GroupCriterion],
     ) -> None:
+        self._data = data
         self._train, self._test, self._group_criteria = train, test, group_criteria
 
     def score(
@@ -86,7 +92,8 @@ class Scorer:
         samples, rows = self._split(shard, split)
         if len(rows):
             tally = backend.tally(samples.chunks(rows))
-            reply.tallies[name] = replace(tally, ranks=sealed(tally.ranks, fineness_for(work)))
+            losses = partial(_losses, backend)
+            reply.tallies[name] = as_sent(tally, name, work, self._data, shard, losses)
 
     def _statistics(self, backend: Backend, shard: Shard, split: str) -> GroupStatistics:
         samples, rows = self._split(shard, split)
@@ -101,3 +108,10 @@ class Scorer:
 
     def _split(self, shard: Shard, split: str) -> tuple[Samples, Indices]:
         return self._test if split == "test" else self._train, getattr(shard, split)
+
+
+@torch.no_grad()
+def _losses(backend: Backend, dataset: Dataset) -> np.ndarray:
+    chunks = Samples(dataset, "train", backend.model.device).chunks(np.arange(len(dataset.y_train)))
+    losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]
+    return torch.cat(losses).float().cpu().numpy()

@@ -94,7 +94,7 @@ class ReplyMessage(WireModel):
         b'{"server_round":1,"replies":[{"client":0,"update":["uint8",0,1],"metrics":{"objective":0.'
         b'"work_seconds":0."train_loss":0.},"tallies":{},"failure":"","client_state":{},'
         b'"lacks_frozen":false,"lacks":"","group_statistics":{},"state_tag":"","keyed":null,'
-        b'"secrets":"","noised_counts":[]}]}'
+        b'"secrets":"","noised_counts":[],"description":null}]}'
     )
 
     server_round: int

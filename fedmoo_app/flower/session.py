@@ -14,6 +14,7 @@ from fedmoo_app.base.text import counted, listed
 from fedmoo_app.base.traffic import LONG_POLL
 from fedmoo_app.client.site.data import check_dropped_somewhere
 from fedmoo_app.data.clients.federation import DataSettings, Federation
+from fedmoo_app.data.clients.outside import named_sites
 from fedmoo_app.data.sites.agreement import classes_to_compare
 from fedmoo_app.data.sites.disagreements import Tolerance
 from fedmoo_app.flower import wire
@@ -79,10 +80,9 @@ def connect(
         run = saved.privacy_run
         cards = read_cards(Path(settings.output_dir))
         settings = as_it_began(settings)
-        known, late = (
-            {name: cards[name] for name in saved.clients if name in cards},
-            saved.late_sites,
-        )
+        present_then = [*saved.clients, *named_sites(settings.test_clients, list(cards))]
+        known = {name: cards[name] for name in present_then if name in cards}
+        late = saved.late_sites
         if settings.ledger != "payload" and (known or Path(settings.output_dir, TRAFFIC).exists()):
             sent = max(
                 meter.keep_in(Path(settings.output_dir)), saved.server["ledger"]["total_bytes"]
@@ -95,7 +95,7 @@ def connect(
     )
     for_nodes = _for_nodes(job.settings if job else settings, data, noised.run if noised else run)
     waiting = settings.pick(WaitSettings)
-    wanted = () if planned or known else scores_wanted(settings)
+    wanted = () if planned or known or not settings.num_server_rounds else scores_wanted(settings)
     require = partial(_require, channel, settings, sent)
     on_greeting = (lambda nbytes: None) if channel.on_ray else require
     attendance = gather(channel, for_nodes, waiting, log, known, wanted, len(late), on_greeting)
@@ -118,10 +118,10 @@ def connect(
         present = Sites(as_at_the_start(attendance.sites, known), ask)
         sites = of_sites(settings, present, noised, late)
         if not known:
-            _check_unnamed_classes(attendance.cards, sites, data.tolerance, inquiry)
+            _check_fit(attendance.cards, sites, data.tolerance, inquiry)
         briefing = _USUAL_BRIEFING + len(wire.deflated(sites.schema.model_dump_json().encode()))
         channel.links.provide_for(names)
-        link, link.opening = meter.link, meter.pending + len(sites.roster) * briefing
+        link, link.opening = meter.link, meter.pending + len(sites.roster.addresses) * briefing
         with naming_changed(present.cards, known), _naming_the_app(channel, settings):
             job = make_job(settings, replace(sites, validates=attendance.validates, link=link))
         _reopen_states(job, names, inquiry)
@@ -178,11 +178,16 @@ def _naming_the_app(channel: Channel, settings: Settings) -> Iterator[None]:
         raise SettingError(key, value, problem, example) from None
 
 
-def _check_unnamed_classes(
+def _check_fit(
     cards: Mapping[int, SiteCard], sites: Federation, tolerance: Tolerance, inquiry: _Inquiry
 ) -> None:
-    """A site with classes too rare to name compares its labels with the others' itself."""
-    others = classes_to_compare(list(cards.values()), tolerance)
+    """A site with classes too rare to name compares its labels with the others' itself.
+
+    A test client had no say in the schema, and checks that its data fit it.
+    """
+    outside = sites.roster.outside
+    others = classes_to_compare([c for c in cards.values() if c.name not in outside], tolerance)
+    others |= dict.fromkeys(outside, ())
     fields = {
         node: {"agreed": sites.schema, "other_classes": others[card.name]}
         for node, card in cards.items()

@@ -22,9 +22,11 @@ from fedmoo_app.client.site.terms import (
     demands_privacy,
     discreetly,
     released,
+    tells_all,
 )
 from fedmoo_app.client.stage import own_answer
 from fedmoo_app.data.clients.federation import HostData
+from fedmoo_app.data.sites.description import Describer
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import (
     LOST_SETTINGS,
@@ -34,7 +36,7 @@ from fedmoo_app.flower.messages import (
     NodeSettings,
     RequestMessage,
 )
-from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request
+from fedmoo_app.protocol.exchange import WORK_SECONDS, Reply, Request, Work
 from fedmoo_app.protocol.protection import UNNOISED_REFUSAL
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_config import SiteConfig, parse_site_config
@@ -118,12 +120,13 @@ def _with_card(
 ) -> Introduction:
     config, scores = site.config, None
     obstacle = _obstacle(settings, config, site.objective, site.tried_schema)
-    if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
+    wanted = () if site.is_test_client else greeting.wanted_scores
+    if obstacle or (wanted and not light.is_only_light(config)):
         with importing_torch():
             from fedmoo_app.backends.devices import choose_device
             from fedmoo_app.surrogate.site_scores import site_scores
         choose_device(settings.host.model.device)
-        scores = site_scores(site.dataset, greeting.wanted_scores)
+        scores = site_scores(site.dataset, wanted)
     card = site.card(settings.host, scores)
     fields = {
         "card": card,
@@ -185,6 +188,12 @@ def answer(
     check_terms(config, settings.host, settings.data, settings.run)
     # Before it spends any of its privacy budget on the request.
     _watch(config, settings, context).check_files()
+    if Work.DESCRIBE in request.work[client]:
+        if not tells_all(config, terms):
+            return Reply(client)
+        data = _unchanged_site(config, settings, context, True).host_data(briefing.agreement)
+        describer, shard = Describer(data.dataset.schema), data.clients[client].shard
+        return Reply(client, description=describer.describe(data.dataset, shard, data.least_rows))
     if not (complete := _with_model(request, context)):
         return Reply(client, lacks="base")
     if (request := complete).is_keying:

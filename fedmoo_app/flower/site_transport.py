@@ -81,7 +81,7 @@ class SiteTransport(MessageTransport):
 
     def finish(self, state_tags: Mapping[int, str]) -> None:
         """Tell the sites that keep a state and had no closing request. This cannot fail the run."""
-        names = tuple(self._roster.names)
+        names = tuple(self._roster.addresses)
         greeting = Greeting(code=self._briefing.code, settings=self._for_nodes, finished_by=names)
         greetings = {
             node: greeting.model_copy(update={"finished_state": tag})
@@ -100,7 +100,7 @@ class SiteTransport(MessageTransport):
         if not self._await_quorum(pool) and or_busy:
             self._waits_in_vain += 1
             if self._waits_in_vain >= MOST_SKIPS_IN_A_ROW:
-                names = sorted(self._roster.names[each] for each in self._missing(pool, False))
+                names = sorted(self._roster.addresses[each] for each in self._missing(pool, False))
                 raise FedmooError(
                     f"{MOST_SKIPS_IN_A_ROW} rounds in a row had too few sites for quorum="
                     f"{self._settings.quorum:g}. Away: {listed(names)}."
@@ -114,7 +114,7 @@ class SiteTransport(MessageTransport):
         self._channel.send([dispatch.message for dispatch in waiting])
         replies: dict[int, Reply] = {}
         for client in request.work.keys() - {dispatch.clients[0] for dispatch in waiting}:
-            replies |= failed([client], self.directory.why_away[self._roster.names[client]])
+            replies |= failed([client], self.directory.why_away[self._roster.addresses[client]])
         due, trained = deque(sorted(request.work)), 0
         self._working = {dispatch.clients[0] for dispatch in waiting}
         trainers = {client for client, work in request.work.items() if Work.TRAIN in work}
@@ -144,8 +144,9 @@ class SiteTransport(MessageTransport):
 
     def dispatches(self, request: Request) -> list[Dispatch]:
         self._refresh()
-        self._closed.update(request.work if self.is_closing() else ())
-        nodes, names, briefed = self.directory.nodes, self._roster.names, self.directory.briefed
+        closed = (client for client, work in request.work.items() if Work.DESCRIBE not in work)
+        self._closed.update(closed if self.is_closing() else ())
+        nodes, names, briefed = self.directory.nodes, self._roster.addresses, self.directory.briefed
         return [
             self._dispatch(request, [client], node, node in briefed)
             for client in sorted(request.work)
@@ -155,14 +156,14 @@ class SiteTransport(MessageTransport):
     def _read(self, dispatch: Dispatch, message: Message) -> dict[int, Reply] | str:
         result, briefed = super()._read(dispatch, message), self.directory.briefed
         if message.has_content():
-            self._replied_at[self._roster.names[dispatch.clients[0]]] = time.time()
+            self._replied_at[self._roster.addresses[dispatch.clients[0]]] = time.time()
         (briefed.discard if isinstance(result, str) else briefed.add)(dispatch.node)
         if isinstance(result, str) and CHANGED in result:
-            self.directory.note_change(self._roster.names[dispatch.clients[0]])
+            self.directory.note_change(self._roster.addresses[dispatch.clients[0]])
         return result
 
     def _missing(self, pool: set[int], or_busy: bool) -> set[int]:
-        names, nodes = self._roster.names, self.directory.nodes
+        names, nodes = self._roster.addresses, self.directory.nodes
         absent = {client for client in pool if names[client] not in nodes}
         return absent | (pool & self._overdue.keys() if or_busy else set())
 
@@ -173,7 +174,7 @@ class SiteTransport(MessageTransport):
             [each.message for each, _ in self._overdue.values()], is_needed=False
         )
         for client, (dispatch, limit) in list(self._overdue.items()):
-            name, message = self._roster.names[client], arrived.get(dispatch.id)
+            name, message = self._roster.addresses[client], arrived.get(dispatch.id)
             if message and message.has_content():
                 self.message_bytes += wire.payload_bytes(message.content)
                 self._replied_at[name] = time.time()
@@ -188,12 +189,12 @@ class SiteTransport(MessageTransport):
 
     def _time(self, server_round: int, client: int) -> None:
         seconds = time.monotonic() - self._trained_from[server_round]
-        self._seconds[server_round][self._roster.names[client]] = round(seconds, 2)
+        self._seconds[server_round][self._roster.addresses[client]] = round(seconds, 2)
 
     def _note_states(self) -> None:
         directory, states = self.directory, {}
         self._nodes_by_name |= directory.nodes
-        for client, name in enumerate(self._roster.names):
+        for client, name in enumerate(self._roster.addresses):
             node, reason = self._nodes_by_name.get(name, 0), None
             if name in directory.nodes:
                 is_late, is_working = client in self._overdue, client in self._working
@@ -232,7 +233,7 @@ class SiteTransport(MessageTransport):
         arrived = self._channel.collect(dispatch.message for dispatch in waiting)
         replies: dict[int, Reply] = {}
         for dispatch in waiting:
-            name = self._roster.names[dispatch.clients[0]]
+            name = self._roster.addresses[dispatch.clients[0]]
             if dispatch.id in arrived:
                 result = self._read(dispatch, arrived[dispatch.id])
             elif name not in directory.nodes:

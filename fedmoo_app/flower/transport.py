@@ -69,12 +69,12 @@ class MessageTransport:
         self._text = self._briefing.model_dump_json().encode()
         self._name = hashlib.sha256(self._text).hexdigest()[:16]
         # Paid in advance, so that the ledger does not tell when a site was first selected.
-        self._prepaid = set() if federation.data else set(range(len(self._roster)))
+        self._prepaid = set() if federation.data else set(range(len(self._roster.addresses)))
         meter, held = self._channel.meter, {*self._channel.links.settings.values()}
         meter.briefing_bytes = len(wire.deflated(self._text)) if self._prepaid else 0
         longest = max((len(wire.deflated(self._text, each)) for each in held), default=0)
         for client in sorted(self._prepaid):
-            meter.add("greetings", self._roster.names[client], padded(_BASE64 * longest))
+            meter.add("greetings", self._roster.addresses[client], padded(_BASE64 * longest))
 
     def _briefed(self, asked: RequestMessage, client: int, node: int) -> RequestMessage:
         """A site's first briefing has only what its greeting did not. A later one is whole."""
@@ -83,7 +83,7 @@ class MessageTransport:
             self._prepaid.remove(client)
             return asked.model_copy(update={"amendment": wire.deflated(self._text, held)})
         nbytes = meter.briefing_bytes
-        if nbytes and not meter.repeat(self._roster.names[client], nbytes):
+        if nbytes and not meter.repeat(self._roster.addresses[client], nbytes):
             # After most failures, it still has it.
             return asked
         return asked.model_copy(update={"briefing": self._briefing})

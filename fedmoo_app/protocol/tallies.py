@@ -1,8 +1,9 @@
 """Tallies as fields of messages. Their ranks are packed without loss, to about 3 bytes an entry."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AfterValidator, WrapSerializer
@@ -14,6 +15,7 @@ _WIDTH, _LOW_BITS = 8, 16
 _LOW = np.uint64(2**_LOW_BITS - 1)
 # Ranks inflate to at most this many times their size, beyond a first megabyte.
 _MOST_INFLATION, _ALWAYS_INFLATED = 64, 2**20
+_ONLY_AT_THE_END = ("calibration", "importance")
 
 
 def packed(ranks: bytes) -> bytes:
@@ -47,8 +49,13 @@ def _longest(text: bytes) -> int:
     return _ALWAYS_INFLATED + _MOST_INFLATION * len(text)
 
 
+def _written(tally: Tally, write: Callable[[Tally], dict[str, Any]]) -> dict[str, Any]:
+    fields = write(replace(tally, ranks=tally.ranks and packed(tally.ranks)))
+    return {name: each for name, each in fields.items() if each or name not in _ONLY_AT_THE_END}
+
+
 SentTally = Annotated[
     Tally,
-    WrapSerializer(lambda t, write: write(replace(t, ranks=t.ranks and packed(t.ranks)))),
+    WrapSerializer(_written),
     AfterValidator(lambda t: replace(t, ranks=t.ranks and unpacked(t.ranks))),
 ]

@@ -35,6 +35,14 @@ class Scores(Record):
         return score
 
 
+class CalibrationBin(Record):
+    """The mean `predicted` probability of the answers in a bin, and how many of them came true."""
+
+    count: NonNegativeInt
+    predicted: float
+    observed: float
+
+
 class Evidence(Record):
     """The details behind the `test` scores of a finished run."""
 
@@ -43,6 +51,8 @@ class Evidence(Record):
     intervals: dict[str, tuple[float, float]] | None = None
     # A row for each actual class and a column for each predicted one, as the classes are listed.
     confusion: list[list[NonNegativeInt]] | None = None
+    brier: float | None = None
+    calibration: list[CalibrationBin] | None = None
 
 
 class ClientScores(Evidence):
@@ -52,6 +62,43 @@ class ClientScores(Evidence):
     test: Scores | None = None
     down_bytes: NonNegativeInt | None = None
     up_bytes: NonNegativeInt | None = None
+
+
+class OutsideTest(Evidence):
+    """The saved model's scores on all rows of the test clients, together and by client."""
+
+    test: Scores
+    clients: dict[str, ClientScores]
+
+
+class Importance(Record):
+    """How much the validation loss rises when a column is permuted."""
+
+    loss_increase: float
+    standard_error: float | None = None
+
+
+class ColumnSummary(Record):
+    """A column has `quartiles` or `categories`. Its `other` values count towards neither."""
+
+    values: NonNegativeInt
+    gaps: NonNegativeInt
+    quartiles: list[float] | None = None
+    categories: dict[str, NonNegativeInt] | None = None
+    other: NonNegativeInt = 0
+
+
+class DataSummary(Record):
+    rows: NonNegativeInt
+    columns: dict[str, ColumnSummary]
+
+
+class DataTable(Record):
+    """`pooled` is of the clients that may train, and so leaves out the test clients."""
+
+    pooled: DataSummary
+    clients: dict[str, DataSummary] = Field(default_factory=dict)
+    test_clients: dict[str, DataSummary] = Field(default_factory=dict)
 
 
 class ClientBaselines(Record):
@@ -189,6 +236,12 @@ class Results(RunSize, Evidence):
     positive_class: str | None = None
     threshold: float | None = None
     baselines: Baselines | None = None
+    outside_test: OutsideTest | None = None
+    data_table: DataTable | None = None
+    # By column, the most important first.
+    importance: dict[str, Importance] | None = None
+    # Whole sentences: which of those two is missing or partial, and why.
+    study_notes: list[str] = Field(default_factory=list)
     constraints: dict[str, Standing] | None = None
     personal: Personal | None = None
     privacy: Guarantee | None = None
@@ -205,7 +258,7 @@ class Results(RunSize, Evidence):
         """With the scores of the clients' own models, if any, in place of the shared one's."""
         if not (personal := self.personal):
             return self
-        unknown = {"intervals": None, "confusion": None}
+        unknown = dict.fromkeys(("intervals", "confusion", "brier", "calibration"))
         clients = {
             name: own.model_copy(update=unknown | {"test": personal.clients.get(name)})
             for name, own in self.clients.items()

@@ -13,7 +13,12 @@ from fedmoo_app.report.disclosure import privacy_sections
 from fedmoo_app.report.fronts import constraint_front_parts, constraint_sections, lambda_parts
 from fedmoo_app.report.methods import method_sections
 from fedmoo_app.report.metric import by_metric
-from fedmoo_app.report.opening import opening_section, remark_sections, result_sections
+from fedmoo_app.report.opening import (
+    described_sections,
+    opening_section,
+    remark_sections,
+    result_sections,
+)
 from fedmoo_app.report.page import Page, Section
 from fedmoo_app.report.plans import Forecast
 from fedmoo_app.report.seeds import (
@@ -25,6 +30,7 @@ from fedmoo_app.report.seeds import (
     with_defaults,
 )
 from fedmoo_app.report.stored import Point, Run, Source, Sweep
+from fedmoo_app.report.study import study_sections
 
 
 def compose(
@@ -38,6 +44,8 @@ def compose(
     """
     given = _told_apart([source for source in sources if isinstance(source, Run)])
     given = _with_defaults(given, defaults or {})
+    if len(sources) == len(given) == 1 and given[0].is_only_described:
+        return Page(_title(sources), [*study_sections(given[0]), *described_sections(given[0])])
     swept = [
         replace(source, points=with_defaults(source.points, defaults or {}))
         for source in sources
@@ -58,7 +66,12 @@ def compose(
     if given[1:]:
         sections += _comparisons(given, repeated)
     elif given:
-        for own_sections in (privacy_sections, constraint_sections, runs.personal_sections):
+        for own_sections in (
+            privacy_sections,
+            constraint_sections,
+            runs.personal_sections,
+            study_sections,
+        ):
             sections += own_sections(given[0])
     if len(repeated) == 1:
         sections += runs.method_sections(repeated[0])

@@ -43,6 +43,9 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         yield f"Real sites would keep their {sample}s, and send {described}."
         sent = "would send"
     yield BREAK
+    if run.is_only_described:
+        yield from _of_the_study(run, "sent" if run.has_sites else "would send")
+        return
     yield f"During training they {sent} their model updates. {_protection(run, sample)}"
     own = run.summary and run.summary.privacy
     if own and own.noised_scores:
@@ -56,12 +59,27 @@ def disclosure_sentences(run: Run) -> Iterator[str]:
         )
     else:
         yield f"For evaluation, they {sent} totals over their held-out {sample}s."
+    yield from _of_the_study(run, sent)
     criteria = f"{run.config.get('criteria')},{run.config.get('constraints')}".lower()
     if "parity:" in criteria or "opportunity:" in criteria:
         yield (
             f"For fairness, they {sent} each group's counts of {sample}s and of positive "
             "predictions, under a hash of the group's name."
         )
+
+
+def _of_the_study(run: Run, sent: str) -> Iterator[str]:
+    if not (summary := run.summary):
+        return
+    if summary.data_table:
+        yield (
+            f"For the table of the data, they {sent} each column's counts, and its quantiles as "
+            "means of at least five values."
+        )
+    if summary.importance:
+        yield f"They also {sent} how much their validation loss rises when a column is permuted."
+    if summary.outside_test:
+        yield f"The test clients {sent} no update, and evaluated the model on all their samples."
 
 
 def _has_exact_scores(run: Run) -> bool:
@@ -203,6 +221,8 @@ def disclosure_parts(run: Run) -> list[Part]:
         "aggregator asked for, and the text of any error. Every site received the model, the other "
         "sites' names, and the classes, categories, means and deviations of all sites combined."
     )
+    if run.is_only_described:
+        rest = "The run's sites.json has the full list, with each site's priority and costs."
     if run.config.get("privacy"):
         rest = "The run's sites.json has this list. The section on privacy says what else was sent."
     return [table, Paragraph(rest)]

@@ -38,7 +38,8 @@ _MODEL_KEYS = ("model", "trainable", "init-from")
 # To tune one of these would be to pick the easiest problem.
 _CONDITION_KEYS = (
     *("budget-mb", "budget-spend", "budget-seconds", "pace-mb", "client-costs"),
-    *("excluded-clients", "round-deadline", "constraints", "privacy", "epsilon", "delta", "attack"),
+    *("excluded-clients", "test-clients", "round-deadline", "constraints", "privacy", "epsilon"),
+    *("delta", "attack"),
 )
 
 

@@ -56,6 +56,16 @@ def result_sections(settings: Sequence[Repeats]) -> Iterator[Section]:
             yield Section(f"What each site disclosed{which}", disclosure_parts(best.first))
 
 
+def described_sections(run: Run) -> Iterator[Section]:
+    """What stands below the table of a run without rounds."""
+    settings, told = [Repeats(run.name, [run])], paragraphs(disclosure_sentences(run))
+    parts: list[Part] = [*_first_warnings(settings), Topic("What left the sites?", told)]
+    yield Section("In short", parts, folded=False)
+    yield from remark_sections(settings)
+    if run.cards:
+        yield Section("What each site disclosed", disclosure_parts(run))
+
+
 def _answer(
     question: str, settings: Sequence[Repeats], sentences: Callable[[Repeats], Iterable[str]]
 ) -> Topic:

@@ -9,6 +9,7 @@ from fedmoo_app.report.metric import ACCURACY, AUC, Interval, label_of
 from fedmoo_app.report.page import Cell, Facts, Paragraph, Part, Score, Table
 from fedmoo_app.report.seeds import Repeats, interval_of, mean
 from fedmoo_app.report.stored import Run
+from fedmoo_app.report.study import outside_sentences
 from fedmoo_app.report.words import amount, bounded, digits, with_interval
 
 # These have lines of their own, after that of all other scores.
@@ -53,6 +54,7 @@ def quality_sentences(setting: Repeats) -> Iterator[str]:
         yield "A perfect model would score 1, and always predicting the mean would score 0."
         yield from _usual_error(setting)
     yield from _two_classes(setting)
+    yield from () if finals[1:] else outside_sentences(finals[0])
     roster, scored = setting.first.roster, sum(bool(c.test) for c in finals[0].clients.values())
     if roster and roster.sites and scored < len(roster.clients):
         yield f"Only {scored:,} of the {len(roster.clients):,} sites were scored."

@@ -61,6 +61,10 @@ class Run:
         return self.roster.dataset if self.roster else str(self.config.get("dataset", ""))
 
     @property
+    def is_only_described(self) -> bool:
+        return self.config.get("num-server-rounds") == 0
+
+    @property
     def has_classes(self) -> bool:
         # A private run's list of clients has no classes.
         if self.roster and not self.config.get("privacy"):

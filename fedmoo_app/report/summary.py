@@ -11,11 +11,12 @@ from fedmoo_app.records.results import STOPS, Results
 from fedmoo_app.records.run_folder import BEST_MODEL, Summary
 from fedmoo_app.report.baselines import alone_sentences, pooled_sentences
 from fedmoo_app.report.metric import label_of
-from fedmoo_app.report.page import Page, Paragraph, Topic
+from fedmoo_app.report.page import Notice, Page, Paragraph, Topic
 from fedmoo_app.report.scores import threshold_sentence
 from fedmoo_app.report.seeds import Repeats
 from fedmoo_app.report.settings import has_modelled_time
 from fedmoo_app.report.stored import Run
+from fedmoo_app.report.study import importance_sentences, outside_sentences, table_parts
 from fedmoo_app.report.words import (
     bounded,
     duration_text,
@@ -28,6 +29,7 @@ from fedmoo_app.report.words import (
 _OF_CLASSES = ("accuracy", "balanced_accuracy", "auc", "f1", "loss")
 # Between accuracy and balanced accuracy, beyond which the rarer classes do notably worse.
 _NOTABLE_GAP = 0.03
+_MOST_SITES_PRINTED = 6
 _PARTS = {
     "models": "models and updates",
     "greetings": "greetings and settings",
@@ -42,10 +44,20 @@ def summary_page(run: Run) -> Page:
     summary = run.summary
     assert summary is not None
     setting = Repeats(run.name, [replace(run, summary=summary.as_used())])
+    if run.is_only_described:
+        return Page.of(
+            *table_parts(summary, _MOST_SITES_PRINTED),
+            *(Notice(each, "note") for each in summary.study_notes),
+            *[Topic("traffic", list(_traffic(summary, setting.noun)))]
+            * bool(summary.cost.total_bytes),
+            Topic("folder", [summary.folder]),
+        )
     topics = {
         "skipped": skipped_sentences(summary),
         "pilot": pilot_sentences(summary),
         "test": _test(summary),
+        "outside": outside_sentences(summary),
+        "columns": importance_sentences(summary),
         "planned": _plan(summary),
         "personal": _personal(summary, setting.noun),
         "clients": _clients(setting),

@@ -37,7 +37,8 @@ from fedmoo_app.runs.resume import Checkpointer
 from fedmoo_app.runs.saved.own_models import save_own_models
 from fedmoo_app.runs.saved.saving import save_models
 from fedmoo_app.runs.status import HasSites, StatusFile
-from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes
+from fedmoo_app.runs.study import outside_test, study_fields, table_alone
+from fedmoo_app.runs.summary import final_scores, progress_so_far, with_bytes, with_calibration
 from fedmoo_app.runs.tensorboard import tensorboard_log
 from fedmoo_app.server.keys import Limits
 from fedmoo_app.server.round import Observer
@@ -74,12 +75,13 @@ def execute(job: Job, transport: Transport, log: Log, hooks: Hooks | None = None
     log = one_plain_line(log)
     with contextlib.closing(RunFolder(job.settings.output_dir, job.settings.resume)) as folder:
         log(f"Run folder: {folder.path}")
-        for line in positive_class_lines(job.server.model.task, job.settings.positive_class):
+        task, given = job.server.model.task, job.settings.positive_class
+        for line in positive_class_lines(task, given) if job.settings.num_server_rounds else ():
             log(line)
         told = len(job.warnings)
         recorder = _Recorder(job, transport, folder, log, progress, hooks or Hooks())
         with contextlib.closing(recorder.status):
-            summary = recorder.train()
+            summary = recorder.train() if job.settings.num_server_rounds else recorder.describe()
         for warning in summary.warnings[told:]:
             log(_remark("Warning", warning))
         run = Run("", summary, ClientList.load(folder.path / CLIENTS), [])
@@ -112,8 +114,15 @@ class _Recorder(Observer):
         self._sites = transport if isinstance(transport, HasSites) else None
         self.status = StatusFile(folder.path, self._sites, job.server.hides_cohort)
 
+    def describe(self) -> Summary:
+        """A run without rounds has neither a model nor a checkpoint."""
+        self._list_clients()
+        self._server.stop_reason = "rounds"
+        return self._write_summary([], **table_alone(self._job, self._transport))
+
     def train(self) -> Summary:
         self._checkpoints.write()
+        self._server.is_studied = True
         try:
             self._update_status()
             self._list_clients()
@@ -123,8 +132,11 @@ class _Recorder(Observer):
                     self._to_tensorboard = stack.enter_context(logger)
                 last = self._server.run(self._transport, self)
             self._checkpoints.write()
-            scores = final_scores(self._server, last)
-            warnings = [*closing_warnings(self._job, last), *self._on_late_clients()]
+            scores = with_calibration(self._server, last, final_scores(self._server, last))
+            scores |= study_fields(self._job, self._transport, last)
+            outside, doubts = outside_test(self._job, self._transport, last)
+            scores |= outside
+            warnings = [*closing_warnings(self._job, last), *self._on_late_clients(), *doubts]
         except BaseException as error:
             self._salvage(error)
             raise

@@ -9,16 +9,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.locations import expanded
-from fedmoo_app.data.clients.federation import DataSettings, Federation, load_simulated, simulate
+from fedmoo_app.base.text import listed
+from fedmoo_app.data.clients.federation import (
+    DataSettings,
+    Federation,
+    load_simulated,
+    simulate,
+    with_test_clients,
+)
+from fedmoo_app.data.clients.outside import checked_test_clients, named_sites
+from fedmoo_app.data.clients.partitions import site_rule
 from fedmoo_app.data.conforming import has_few_strangers
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.label_map import LabelMap
 from fedmoo_app.data.model_names import ModelName
 from fedmoo_app.data.readers.builtin import canonical_name
 from fedmoo_app.data.readers.cells import category_of, is_gap, listed_names
-from fedmoo_app.data.sites.agreement import PRESUMED_CLASSES, federate, not_excluded, united_layout
+from fedmoo_app.data.sites.agreement import (
+    PRESUMED_CLASSES,
+    federate,
+    not_excluded,
+    united_layout,
+    with_test_sites,
+)
 from fedmoo_app.data.sites.disclosure import layout_of
 from fedmoo_app.privacy.randomness import Stream, secret_stream
 from fedmoo_app.privacy.schema import Holders, Needs, noised_schema
@@ -29,6 +44,7 @@ from fedmoo_app.records.schema import NoisedSchema, Schema
 from fedmoo_app.records.site_cards import SITES, SiteCard, read_cards
 from fedmoo_app.runs.data_settings import data_settings
 from fedmoo_app.settings import Settings
+from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.tasks.networks.models import MODELS
 
 
@@ -46,6 +62,7 @@ def simulated(
     load: Callable[[DataSettings], Dataset] = load_simulated,
 ) -> Federation:
     """`known` is the schema that another process has made for this run."""
+    _check_study_keys(settings, is_simulated=True)
     known = known or settings.origin.noised
     data = data_settings(settings, known)
     dataset = load(data)
@@ -53,7 +70,8 @@ def simulated(
         known = _of_one_holder(settings, data, dataset)
         data = data_settings(settings, known)
         dataset = dataset if dataset.cells is None else load(data)
-    return _with_schema(simulate(data, dataset), known)
+    federation = _with_schema(simulate(data, dataset), known)
+    return with_test_clients(federation, data, load) if _has_test_clients(settings) else federation
 
 
 def of_sites(
@@ -61,16 +79,21 @@ def of_sites(
 ) -> Federation:
     known = known or settings.origin.noised
     data = for_sites(settings, known)
+    outside = checked_test_clients(settings.test_clients, sorted(c.name for c in sites.cards))
+    tested = [card for card in sites.cards if card.name in outside]
+    sites = replace(sites, cards=[card for card in sites.cards if card.name not in outside])
     if data.options.is_private and not data.inherited:
         asked = replace(sites, cards=not_excluded(sites.cards, data.tolerance))
         known = _of_many_holders(settings, asked)
     fixed = known.data if known else data.inherited
     federation = federate(sites.cards, fixed, late, data.tolerance, settings.conventions)
-    return _with_schema(federation, known)
+    federation = _with_schema(federation, known)
+    return with_test_sites(federation, tested, data.tolerance) if tested else federation
 
 
 def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSettings:
     """A private run whose schema has no noise takes that schema from the stored cards."""
+    _check_study_keys(settings, is_simulated=False)
     data = data_settings(settings, known)
     if not data.privacy or data.options.is_private or data.inherited:
         return data
@@ -82,6 +105,35 @@ def for_sites(settings: Settings, known: NoisedSchema | None = None) -> DataSett
         return data
     schema = federate(cards, conventions=settings.conventions).schema
     return replace(data, inherited=schema, is_agreed=True)
+
+
+def _has_test_clients(settings: Settings) -> bool:
+    return bool(settings.test_clients.replace(",", "").strip())
+
+
+def _check_study_keys(settings: Settings, is_simulated: bool) -> None:
+    """Before any data are read, or any privacy is spent."""
+    if settings.privacy and not settings.num_server_rounds:
+        problem = "gives only a table of the data, which has no noise and does not go with privacy"
+        raise SettingError("num-server-rounds", 0, problem, 100)
+    if not _has_test_clients(settings):
+        return
+    names, personal = settings.test_clients, parse_personalisation(settings.personalise)
+    problems: dict[str, object] = {
+        f"needs real sites or partition=site, and partition={settings.partition} deals all "
+        "clients from one dataset": is_simulated and not site_rule(settings.partition),
+        "sends scores without noise, so under privacy it needs exact-scores=true": (
+            settings.privacy and not settings.exact_scores
+        ),
+        f"does not go with personalise={settings.personalise}, whose shared model has untrained "
+        "layers": personal and personal.local,
+    }
+    for key in ("required-clients", "excluded-clients"):
+        others = [each.strip() for each in str(settings.as_config()[key]).split(",")]
+        both = named_sites(names, list(filter(None, others)))
+        problems[f"names {listed(both)}, as {key} does"] = both
+    for problem in (problem for problem, applies in problems.items() if applies):
+        raise SettingError("test-clients", names, problem, "")
 
 
 def _with_schema(federation: Federation, known: NoisedSchema | None) -> Federation:

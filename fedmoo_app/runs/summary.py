@@ -1,7 +1,7 @@
 """The fields of a run's `Results`, for its summary or its design point."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedmoo_app.base.cost import modelled_bits
@@ -11,6 +11,8 @@ from fedmoo_app.server.ledger import Directions
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.server import Server
 from fedmoo_app.tasks.base import Task
+from fedmoo_app.tasks.metrics.calibration import calibration_fields
+from fedmoo_app.tasks.metrics.tally import Tally
 
 # In all the clients' confusion matrices together.
 _MOST_CLIENTS_CELLS = 20_000
@@ -93,6 +95,28 @@ def final_scores(server: Server, last: RoundResult) -> dict[str, Any]:
         **({"constraints": line.constraints} if line.constraints else {}),
         **({"personal": _personal(server, last)} if server.model.local.personalisation else {}),
     }
+
+
+def with_calibration(server: Server, last: RoundResult, scores: dict[str, Any]) -> dict[str, Any]:
+    """The `final_scores` with the test samples' calibration, and each client's Brier score."""
+    task, names = server.model.task, server.enrolment.roster.names
+    if last.noised_test or (server.terms.withholds_scores and last.central_test):
+        return scores
+    tallies, clients = last.tallies.get("test", {}), dict(scores["clients"])
+    for client, tally in tallies.items() if last.is_detailed else ():
+        if own := calibration_of([tally], task):
+            clients[names[client]] = clients[names[client]].model_copy(
+                update={"brier": own["brier"]}
+            )
+    overall = [last.central_test] if last.central_test else tallies.values()
+    return scores | calibration_of(overall, task) | {"clients": clients}
+
+
+def calibration_of(tallies: Iterable[Tally], task: Task) -> dict[str, Any]:
+    if not task.is_ranked:
+        return {}
+    is_mirrored = bool(task.decision and not task.decision.positive)
+    return calibration_fields(tallies, is_mirrored, bool(task.schema.class_names))
 
 
 def _overall_evidence(server: Server, last: RoundResult, task: Task) -> dict[str, Any]:

@@ -45,8 +45,10 @@ class Ledger:
         reports as left is what remains to be charged before it.
         """
         self.limits, self._surcharge = limits, surcharge
-        # What resuming has added, which `budget-mb` counts and `pace-mb` does not.
-        self.resumed_bytes = 0
+        # What resuming and the study have added, which `budget-mb` counts and `pace-mb` does not.
+        self.unpaced_bytes = 0
+        # What training must leave of `budget-mb` for the study.
+        self.held_back = 0
         self.limits_costs = bool(limits.budget_spend or limits.budget_seconds)
         self.is_limited = self.budget < math.inf or self.limits_costs
         self.costs = costs
@@ -69,9 +71,13 @@ class Ledger:
     def _budgets(self) -> dict[str, float]:
         limits = self.limits
         return {
-            "budget-mb": limits.budget_mb * MEGABYTE or math.inf,
-            "pace-mb": (limits.pace_mb * MEGABYTE or math.inf) + self.resumed_bytes,
+            "budget-mb": (limits.budget_mb * MEGABYTE or math.inf) - self._held_back,
+            "pace-mb": (limits.pace_mb * MEGABYTE or math.inf) + self.unpaced_bytes,
         }
+
+    @property
+    def _held_back(self) -> float:
+        return (1 + self._surcharge) * self.held_back
 
     @property
     def by_part(self) -> dict[Part, int]:
@@ -135,6 +141,18 @@ class Ledger:
             self.spend += float(self.costs.price.mean()) * (down + up) / MEGABYTE
         self.modelled_seconds = seconds
 
+    def charge_outside(self, part: Part, down: int, up: int) -> None:
+        """A test client's traffic, which has no price and takes none of the rounds' time."""
+        more = int(self._surcharge * (down + up))
+        self.parts[part] += (down + up) * (part != "models")
+        self.parts["envelopes"] += more
+        self.unassigned = [self.unassigned[0] + down + more, self.unassigned[1] + up]
+        self.total_bytes += down + up + more
+
+    def left_of(self, limit: float) -> float:
+        """Of a limit on all bytes, whatever is held back. 0 is no limit."""
+        return ((limit or math.inf) - self.total_bytes) / (1 + self._surcharge)
+
     @property
     def left(self) -> float:
         return (self.budget - self.total_bytes) / (1 + self._surcharge)
@@ -160,8 +178,8 @@ class Ledger:
         if left.nbytes < 0:
             needed = self.total_bytes + factor * outlay.nbytes
             if self.budget == self._budgets["budget-mb"]:
-                raise too_small("budget-mb", limits.budget_mb, needed, purpose)
-            raise too_small("pace-mb", limits.pace_mb, needed - self.resumed_bytes, purpose)
+                raise too_small("budget-mb", limits.budget_mb, needed + self._held_back, purpose)
+            raise too_small("pace-mb", limits.pace_mb, needed - self.unpaced_bytes, purpose)
         for key, given, rest in (
             ("budget-spend", limits.budget_spend, left.spend),
             ("budget-seconds", limits.budget_seconds, left.seconds),
@@ -176,13 +194,13 @@ class Ledger:
             "directions": directions,
             "parts": {**self.parts},
             "unassigned": self.unassigned,
-            "resumed_bytes": self.resumed_bytes,
+            "resumed_bytes": self.unpaced_bytes,
         }
 
     def restore(self, state: State) -> None:
         for name in _TOTALS:
             setattr(self, name, state[name])
-        self.parts, self.resumed_bytes = Counter(state.get("parts")), state.get("resumed_bytes", 0)
+        self.parts, self.unpaced_bytes = Counter(state.get("parts")), state.get("resumed_bytes", 0)
         self.unassigned = state.get("unassigned", [0, 0])
         stored = state.get("directions")
         if stored is None:

@@ -8,8 +8,9 @@ import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,19 +27,20 @@ from fedmoo_app.server.budget import Budget, Progress, RoundLimits
 from fedmoo_app.server.client_states import ClientStates
 from fedmoo_app.server.downloads import Downlink, Download, FrozenDownloads
 from fedmoo_app.server.keys import Limits, StopSettings
-from fedmoo_app.server.ledger import Ledger
+from fedmoo_app.server.ledger import Ledger, Room
 from fedmoo_app.server.meter import Charge, Meter
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.overheads import OverheadCount, Overheads
 from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.probe import MeteredProbe
-from fedmoo_app.server.replies import ReplyChecker, all_finite
+from fedmoo_app.server.replies import ReplyChecker, all_finite, in_client_order
 from fedmoo_app.server.retransmission import Retransmission
 from fedmoo_app.server.round import Observer, Round
 from fedmoo_app.server.round_result import RoundResult
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.stage import Duties, Stages, Stateful
 from fedmoo_app.server.stops import BestModel, EarlyStop, Health, validated
+from fedmoo_app.server.study import Study
 from fedmoo_app.server.traffic import RoundTraffic
 from fedmoo_app.strategies.aggregators.base import Contribution
 from fedmoo_app.strategies.selectors.base import Selector
@@ -83,6 +85,9 @@ class Server:
         self.overheads, self._meter = rules.overheads, Meter()
         self._duties = self._duties_with(selector)
         self._budget: Budget
+        self.study: Study
+        # Set by whoever reports the calibration and the columns' importance.
+        self.is_studied = False
         self._enrol(selector, downlink)
 
         self.rounds, self.stop_reason = 0, ""
@@ -94,6 +99,8 @@ class Server:
         self._unreported: deque[RoundResult] = deque(maxlen=2)
         # The download of the model to save, and the weights that it was made of.
         self._final: tuple[Download, Vector] | None = None
+        # Once the clients have scored that download, no further charge may change it.
+        self._is_scored = False
         self._centrally_scored: Vector | None = None
         if model.reference_bytes:
             self.ledger.charge(selector.pool, model.reference_bytes)
@@ -122,6 +129,9 @@ class Server:
 
         Its request has no work where a probe has brought every update, or nobody is present.
         """
+        if not self.schedule.num_server_rounds:
+            problem = "trains nothing, and only a whole run gives the table of the data"
+            raise SettingError("num-server-rounds", 0, problem, 100)
         opened_at, number = time.perf_counter(), self.rounds + 1
         self.stop_reason = self.stop_reason or self._reason_to_stop()
         if not self.stop_reason:
@@ -317,6 +327,7 @@ class Server:
         If it `is_recorded`, the scores go to the latest round's line, and may stop the run.
         """
         progress = self._progress()
+        self._hold_back()
         weights = progress.to_save if weights is None else weights
         scorers = self.scorers if scorers is None else scorers
         scorers = self._without_absentees(scorers, transport, or_busy=True)
@@ -357,13 +368,12 @@ class Server:
     @property
     def model_to_save(self) -> Vector:
         """Were the run to end now: `weights`, or their average, rounded as it would travel."""
-        return self._final_download().kept
+        return self.final_download().kept
 
     def _stopped_at(self, scored: RoundResult, download: Download) -> RoundResult:
         if self.stop_reason == "target":
             # That very model met the target; the exact one, or an average, might just miss it.
-            room = self._budget.final_room(self.scorers)
-            final = self._downlink.final_as_scored(download, self.scorers, room)
+            final = self._fitting(partial(self._downlink.final_as_scored, download))
             self.weights = final.kept
             self._final = final, self.weights
         if self.model_to_save is not self._centrally_scored:
@@ -388,11 +398,18 @@ class Server:
         self.conclude(transport)
         scorers = self._without_absentees(self.scorers, transport, or_busy=False)
         self._read_meter()
-        download = self._final_download()
-        spare = self._budget.final_room(scorers).beyond(download.nbytes(scorers))
+        download = self.final_download()
+        self.ledger.held_back = self.study.outside_bytes(download)
+        room = self._budget.final_room(scorers)
+        spare, more = room.beyond(download.nbytes(scorers)), dict[int, Work]()
+        if self.is_studied:
+            due = self._closing_bytes(room) + int(download.nbytes(scorers).sum())
+            more, rest = self.study.final_work(scorers, due)
+            spare = min(spare, rest)
         traffic = self.traffic(transport, download, self._to_score(download, scorers, spare))
         final = Round(traffic, scorers, scorers, self._latest)
-        final.request = traffic.request(dict.fromkeys(scorers.tolist(), self._duties.final))
+        duty = self._duties.final
+        final.request = traffic.request({c: duty | more.get(c, 0) for c in scorers.tolist()})
         for stage in self.stages:
             stage.open_final(final)
         return final
@@ -418,6 +435,7 @@ class Server:
             self._keep_if_best(
                 result, final.scorers_due, traffic.download, next(saved, self.rounds)
             )
+        self._is_scored = True
         self._pay_for_farewells(final)
         self.settle(traffic)
         result.failures = traffic.failures | result.failures
@@ -435,11 +453,64 @@ class Server:
             else:
                 del self.farewells[client]
 
-    def _final_download(self) -> Download:
+    def final_download(self) -> Download:
         if not self._final or self._final[1] is not self.weights:
-            room = self._budget.final_room(self.scorers)
-            self._final = self._downlink.final(self._to_save(), self.scorers, room), self.weights
+            self._final = (
+                self._fitting(partial(self._downlink.final, self._to_save())),
+                self.weights,
+            )
         return self._final[0]
+
+    def _fitting(self, encode: Callable[[Clients, Room], Download]) -> Download:
+        """The final download, which the test clients make coarser only where `budget-mb` binds."""
+        study, ledger = self.study, self.ledger
+        ledger.held_back = study.outside_bytes(None)
+        if study.reserved_bytes:
+            # The optional parts take nothing of what the saved model is forecast to need.
+            everyone, progress = np.concatenate([self.scorers, study.outside]), self._progress()
+            needed = self._downlink.final_reserve(
+                progress.to_save, progress.trained, everyone, True
+            )
+            closing = self._closing_bytes(self._budget.final_room(self.scorers))
+            beyond = study.left - ledger.held_back - needed - closing
+            ledger.held_back += int(np.clip(beyond, 0, study.reserved_bytes))
+        room = self._budget.final_room(self.scorers)
+        download = encode(self.scorers, room)
+        if len(study.outside):
+            everyone = np.concatenate([self.scorers, study.outside])
+            left = study.left - ledger.held_back - self._closing_bytes(room)
+            if download.nbytes(everyone).sum() > left:
+                download = encode(everyone, room._replace(total=left))
+        return download
+
+    def _closing_bytes(self, room: Room) -> float:
+        """Those that the budget keeps beside the final download, which has this room."""
+        return self.ledger.left - room.total if room.total < math.inf else 0
+
+    def _hold_back(self, is_frugal: bool = False) -> None:
+        """No run is refused, or denied its first round, for the study's optional parts."""
+        study, progress = self.study, self._progress()
+        nbytes = study.outside_bytes(None) + study.reserved_bytes * bool(
+            self.rounds and not is_frugal
+        )
+        if len(study.outside) and self._rules.limits.budget_mb:
+            weights, trained = progress.to_save, progress.trained
+            nbytes += self._downlink.final_reserve(weights, trained, study.outside, False)
+        self.ledger.held_back = nbytes
+
+    def ask_for_study(
+        self, transport: Transport, request: Request, nbytes: int, download: Download | None = None
+    ) -> list[Reply]:
+        """An exchange outside the rounds, for which `nbytes` have been found in the budget."""
+        if not request.work:
+            return []
+        self._meter.spare = self.study.spare - self._meter.pending - nbytes
+        self._meter.reply_bytes = nbytes // len(request.work)
+        self._meter.promise(self.ledger.total_bytes + nbytes)
+        replies = list(in_client_order(request, transport.exchange(request)))
+        self.study.charge(request, replies, download)
+        self._read_meter()
+        return replies
 
     def _to_save(self) -> Vector:
         weights = self.weights
@@ -515,11 +586,14 @@ class Server:
         self._charge_lost(sent_before)
         self._read_meter()
         if sent_before:
-            self.ledger.resumed_bytes += self.ledger.total_bytes - before
+            self.ledger.unpaced_bytes += self.ledger.total_bytes - before
         if self.rounds:
+            self._hold_back(is_frugal=True)
             self._budget.check_end(self._progress())
-        else:
+        elif self.schedule.num_server_rounds:
             self._budget.check_first_round(self._before_round(), is_greeted=True)
+        else:
+            self.study.require_table()
         meter.spare = 0 if self.ledger.is_limited else math.inf
 
     def settle(self, traffic: RoundTraffic) -> None:
@@ -528,7 +602,9 @@ class Server:
         self._read_meter()
 
     def _read_meter(self) -> None:
-        if (charges := self._meter.taken()) and self.stop_reason != "target":
+        if (charges := self._meter.taken()) and not (
+            self.stop_reason == "target" or self._is_scored
+        ):
             # Less is left for the final download.
             self._final = None
         # A site's price would tell that it was in a secret cohort.
@@ -582,6 +658,9 @@ class Server:
 
     def check_budget(self) -> None:
         """Refuse one that cannot pay for a first round, even with the shortest scores."""
+        if not self.schedule.num_server_rounds:
+            self.study.require_table()
+            return
         try:
             self._budget.check_first_round(self._before_round())
         except SettingError:
@@ -595,6 +674,7 @@ class Server:
     def _before_round(self) -> Progress:
         for stage in self.stages:
             stage.prepare(self.rounds + 1)
+        self._hold_back()
         return self._progress()._replace(
             beside=sum(stage.extra_bytes() for stage in self.stages),
             key_exchanges=sum(stage.key_exchanges for stage in self.stages),
@@ -660,6 +740,7 @@ class Server:
         self.health.pool_size = len(pool)
         self._frozen_downloads = FrozenDownloads(self.model, pool)
         self._budget = self._new_budget()
+        self.study = Study(self.overheads, self.ledger, enrolment, self.scorers, self.terms)
 
     def _new_budget(self) -> Budget:
         return Budget(
@@ -706,7 +787,7 @@ class Server:
             part.restore(state.get(name, {}))
         if self.overheads.link:
             self._charge_lost(sent)
-        self._final = None
+        self._final, self._is_scored = None, False
 
     def _stateful(self) -> dict[str, Stateful]:
         own: dict[str, Stateful] = {"health": self.health, "early_stop": self._early_stop}

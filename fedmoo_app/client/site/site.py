@@ -21,9 +21,15 @@ from fedmoo_app.client.site.data import (
     without_dropping,
 )
 from fedmoo_app.client.site.privacy_budget import SiteBudget
-from fedmoo_app.client.site.terms import demands_privacy, scores_sent
-from fedmoo_app.data.clients.federation import DataSettings, HostData, check_inherited, client_of
-from fedmoo_app.data.clients.partitions import partition
+from fedmoo_app.client.site.terms import demands_privacy, is_test_client, scores_sent
+from fedmoo_app.data.clients.federation import (
+    DataSettings,
+    HostData,
+    check_inherited,
+    client_of,
+    with_labels_of,
+)
+from fedmoo_app.data.clients.partitions import Shard, partition
 from fedmoo_app.data.conforming import check_fits, conformed, note_lost_classes
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.data.model_names import ModelName
@@ -65,6 +71,7 @@ class Site:
         self.config, self.lacked = config, tuple(lacked)
         self._discreet, self._has_joined = discreet, has_joined
         self._settings, self._is_private = settings, bool(settings.privacy)
+        self.is_test_client = is_test_client(config, settings)
         fixed, is_fixed = settings.inherited, settings.options.is_private
         self.dataset = self._load(fixed.feature_names if fixed and is_fixed else ())
         self.least_rows = max(config.min_category_rows, settings.options.min_category_rows)
@@ -74,7 +81,7 @@ class Site:
             own = own if is_fixed else replace(own, schema=self._named(own, fixed))
             if is_fixed and discreet and demands_privacy(config):
                 # From refusals, a server could count the rows of any classes that it names.
-                own = conformed(own, _with_labels_of(own.schema, fixed))
+                own = conformed(own, with_labels_of(own.schema, fixed))
             with _quietly() if discreet and settings.privacy else contextlib.nullcontext():
                 label = config.label_column or settings.label_column
                 check_inherited(own, replace(settings, label_column=label))
@@ -84,7 +91,7 @@ class Site:
             self.dataset,
             "iid",
             1,
-            samples_per_client=settings.samples_per_client,
+            samples_per_client=0 if self.is_test_client else settings.samples_per_client,
             validation_fraction=settings.validation_fraction,
             seed=settings.seed,
             caps_subjects=settings.privacy == "sample",
@@ -140,7 +147,7 @@ class Site:
 
     @property
     def validates(self) -> bool:
-        return len(self._shard.validation) > 0
+        return len(self._shard.validation) > 0 and not self.is_test_client
 
     def answers(self, queries: Sequence[Query], terms: Terms) -> list[Answer]:
         """Noised here under `privacy=sample`. Under `privacy=client`, the server adds the noise."""
@@ -173,12 +180,15 @@ class Site:
 
     def host_data(self, agreement: Agreement) -> HostData:
         dataset = self._under(agreement.data)
-        client = client_of(dataset, self._shard, self.objective, self._settings.privacy)
+        shard = self._shard
+        if self.is_test_client:
+            shard = Shard(shard.train[:0], np.arange(len(dataset.y_train)), shard.test)
+        client = client_of(dataset, shard, self.objective, self._settings.privacy)
         note_lost_classes(self.dataset, dataset)
-        if not (self._is_private or len(client.shard.train)):
+        if not (self._is_private or self.is_test_client or len(client.shard.train)):
             raise FedmooError("all its classes are too rare to name, here and at the other sites")
         number = agreement.names.index(self.config.name)
-        return HostData(dataset, {number: client}, np.empty(0, np.int64))
+        return HostData(dataset, {number: client}, np.empty(0, np.int64), 0, self.least_rows)
 
     def misfit(self, agreed: Schema, other_classes: Sequence[Sequence[str]] = ()) -> str:
         """Why its data cannot join a run that has begun. No site joins a private one."""
@@ -186,13 +196,19 @@ class Site:
             return ""
         try:
             own = self._with_features_of(agreed)
-            check_fits(self._named(own, agreed), agreed)
+            # A test client's rows of other classes are left out, and counted.
+            labelled = with_labels_of(own.schema, agreed) if self.is_test_client else None
+            check_fits(labelled or self._named(own, agreed), agreed)
             is_usable = len(self._under(agreed).usable("train", self._shard.train))
         except FedmooError as error:
             problem, is_of_classes, _ = str(error).partition(". To learn")
             return f"{problem}. {_RECODE}" if is_of_classes else problem
         column = self.config.label_column or self._settings.label_column
-        if is_usable and self._hides_another_coding(own, agreed, other_classes):
+        if (
+            is_usable
+            and not self.is_test_client
+            and self._hides_another_coding(own, agreed, other_classes)
+        ):
             return (
                 f'with the classes that are too rare to name, its labels in column "{column}" look '
                 f"like another coding than the other sites'. {_RECODE}. If the difference is real, "
@@ -200,10 +216,13 @@ class Site:
             )
         if is_usable:
             return ""
+        classes = listed(agreed.class_names, 6)
+        problem = f'none of its labels in column "{column}" is among the classes {classes}'
+        if self.is_test_client:
+            return f"{problem}. {_RECODE}"
         return (
-            f'none of its labels in column "{column}" is among the classes '
-            f"{listed(agreed.class_names, 6)}, and it has too few rows to name its own. {_RECODE}; "
-            "if not, lower min-category-rows there"
+            f"{problem}, and it has too few rows to name its own. {_RECODE}; if not, lower "
+            "min-category-rows there"
         )
 
     def _hides_another_coding(
@@ -227,9 +246,8 @@ class Site:
     def _under(self, agreed: Schema) -> Dataset:
         """The site's data under the agreed labels, features and scaling."""
         dataset = self._with_features_of(agreed)
-        if not (
-            self._is_private or {*self._named(dataset, agreed).class_names} <= {*agreed.class_names}
-        ):
+        is_known = {*self._named(dataset, agreed).class_names} <= {*agreed.class_names}
+        if not (is_known or self._is_private or self.is_test_client):
             raise FedmooError("it has a class that was not known when the run began")
         if dataset.columns and agreed.feature_names not in ((), dataset.feature_names):
             raise FedmooError("it leaves out a column that the run's model needs")
@@ -290,13 +308,6 @@ class Site:
                 if np.nanmin(x[..., channel]) == np.nanmax(x[..., channel]):
                     std[channel] = 0
         return list(map(float, std))
-
-
-def _with_labels_of(own: Schema, fixed: Schema) -> Schema:
-    if own.target_kind != fixed.target_kind:
-        return own
-    names = {"class_names": fixed.class_names, "tag_names": fixed.tag_names}
-    return own.changed(**names, target_levels=fixed.target_levels)
 
 
 def _uses_label_counts(objective: str) -> bool:

@@ -14,6 +14,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.site.privacy_budget import SiteBudget
 from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.data.clients.federation import DataSettings
+from fedmoo_app.data.clients.outside import named_sites
 from fedmoo_app.data.options import ReadOptions
 from fedmoo_app.protocol.exchange import OF_TRAINING, WORK_SECONDS, Reply, Request, Work
 from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Noising, Terms
@@ -45,11 +46,28 @@ def scores_sent(config: SiteConfig, terms: Terms) -> ScoresSent:
     return "noised" if terms.privacy == "sample" else "none"
 
 
+def is_test_client(config: SiteConfig, data: DataSettings) -> bool:
+    return bool(named_sites(data.options.test_clients, [config.name]))
+
+
+def tells_all(config: SiteConfig, terms: Terms) -> bool:
+    """Whether exact figures of its training rows may leave the site."""
+    return scores_sent(config, terms) == "all" and not terms.privacy
+
+
 def check_terms(config: SiteConfig, host: HostSettings, data: DataSettings, run: str) -> None:
     """At every message, since each may bring other settings."""
     terms, options = host.terms, data.options
     if config.secure_aggregation and not terms.secure_aggregation:
         raise FedmooError("it demands secure-aggregation=true")
+    if is_test_client(config, data) and (
+        demands_privacy(config) or config.scores not in (None, "all")
+    ):
+        # The run's key would turn the rows that its terms protect into test rows.
+        raise FedmooError(
+            "test-clients asks for exact scores of all its rows, which its privacy, max-epsilon "
+            "or scores forbids"
+        )
     if demands_privacy(config):
         if not terms.privacy or config.privacy not in ("", terms.privacy):
             raise FedmooError(f"it demands privacy={config.privacy or 'sample or privacy=client'}")
@@ -110,7 +128,8 @@ def admitted(
         request = request.without(ScoreQuery)
     if noising and Work.TRAIN in work and demands_privacy(config):
         SiteBudget(config, terms).take_turn(noising)
-    allowed = {client: work & ~_WITHHELD[sent]}
+    work &= ~_WITHHELD[sent]
+    allowed = {client: work if tells_all(config, terms) else work & ~Work.IMPORTANCE}
     return replace(request, work=allowed, withholds_loss=sent != "all")
 
 
@@ -129,16 +148,14 @@ def released(
         logging.getLogger("fedmoo").error("%s", reply.failure)
         return Reply(reply.client, failure=_FAILED)
     sent = scores_sent(config, terms)
-    tells_all = sent == "all" and not terms.privacy
+    is_open = tells_all(config, terms)
     declared = {name for stage in stages for name in stage.private_metrics}
     metrics = declared if terms.privacy else {WORK_SECONDS}
     group_statistics = {} if terms.privacy else reply.group_statistics
     return Reply(
         reply.client,
         update=reply.update,
-        metrics={
-            name: each for name, each in reply.metrics.items() if tells_all or name in metrics
-        },
+        metrics={name: each for name, each in reply.metrics.items() if is_open or name in metrics},
         tallies={split: each for split, each in reply.tallies.items() if sent in ("all", split)},
         group_statistics={
             split: each for split, each in group_statistics.items() if sent in ("all", split)

@@ -1,6 +1,5 @@
 """What each client costs: money for its traffic, time for its work, and its availability."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +65,7 @@ def load_costs(spec: str, roster: Roster, seed: int) -> ClientCosts:
     """`spec` overrides what sites declare; what neither gives takes its default."""
     given = _declared(roster)
     if names_file(spec):
-        given |= _from_file(spec, roster.names)
+        given |= _from_file(spec, roster)
     elif spec:
         given |= _lognormal(spec, len(roster), seed)
     defaults = {key: np.full(len(roster), value) for key, value in _DEFAULTS.items()}
@@ -101,12 +100,12 @@ def _lognormal(spec: str, clients: int, seed: int) -> dict[str, Values]:
     }
 
 
-def _from_file(spec: str, names: Sequence[str]) -> dict[str, Values]:
+def _from_file(spec: str, roster: Roster) -> dict[str, Values]:
     try:
         known = [header for headers in _HEADERS.values() for header in headers]
         table = read_delimited(expanded(spec), known)
         columns = _columns(table)
-        rows = _row_of_each_client(table, columns.pop("client"), names)
+        rows = _row_of_each_client(table, columns.pop("client"), roster)
         return {key: _values(table, key, column)[rows] for key, column in columns.items()}
     except FedmooError as error:
         raise SettingError("client-costs", spec, str(error), "lognormal:1") from None
@@ -133,10 +132,11 @@ def _columns(table: TextTable) -> dict[str, str]:
     return columns
 
 
-def _row_of_each_client(table: TextTable, column: str, names: Sequence[str]) -> list[int]:
+def _row_of_each_client(table: TextTable, column: str, roster: Roster) -> list[int]:
+    """A test client may have a row too, which is not used."""
     rows: dict[str, int] = {}
-    known = set(names)
-    for row, name in enumerate(matched(table.column(column).tolist(), names)):
+    names, known = roster.names, set(roster.addresses)
+    for row, name in enumerate(matched(table.column(column).tolist(), known)):
         line, number = table.lines[row], finite_number(name.replace(",", "."))
         # Spreadsheets turn client 7 into 7.0 or 07.
         if name not in known and number is not None and number.is_integer():

@@ -1,7 +1,7 @@
 """Who the clients are, and which samples they hold."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +21,12 @@ from fedmoo_app.data.loading import load_dataset
 from fedmoo_app.data.options import CLASSIFYING, ReadOptions
 from fedmoo_app.data.prediction.dataset_shift import refuse_shifted
 from fedmoo_app.data.readers.tables import Columns
-from fedmoo_app.data.sites.disagreements import STRICT, Tolerance, simulated_disagreements
+from fedmoo_app.data.sites.disagreements import (
+    STRICT,
+    Tolerance,
+    simulated_disagreements,
+    simulated_outside_disagreements,
+)
 from fedmoo_app.data.sites.disclosure import without_rare_classes
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.data.tables.label_copies import copies_among, copy_warning, private_copy_warnings
@@ -92,9 +97,16 @@ class Roster:
     unnamed: Sequence[int] = ()
     # The clients that do not report their training losses.
     withholding: frozenset[int] = frozenset()
+    # The names of the test clients. They have no rows here, and their numbers follow the others'.
+    outside: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @cached_property
+    def addresses(self) -> list[str]:
+        """By number, the names of all that can be sent a request."""
+        return [*self.names, *self.outside]
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
@@ -133,6 +145,17 @@ class HostData:
     clients: Mapping[int, ClientData]
     held_out: NDArray[np.int64]
     rows_of_unknown_classes: int = 0
+    # The `min-category-rows` that holds here.
+    least_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Outside:
+    """Of the test clients: each one's rows, or under privacy a bound, and a simulation's data."""
+
+    rows: Sequence[int] = ()
+    rows_per_subject: float = 1.0
+    data: HostData | None = None
 
 
 @dataclass(frozen=True)
@@ -166,6 +189,13 @@ class Federation:
     rows_per_subject: float = 1.0
     # Of real sites that have been greeted.
     link: Link | None = None
+    outside: Outside = Outside()
+
+    def with_outside(
+        self, names: Sequence[str], outside: Outside, warnings: Sequence[str] = ()
+    ) -> "Federation":
+        roster = replace(self.roster, outside=tuple(names))
+        return replace(self, roster=roster, outside=outside, warnings=[*self.warnings, *warnings])
 
 
 def load_simulated(settings: DataSettings) -> Dataset:
@@ -237,7 +267,8 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dataset = without_clients(
             dataset, split.shards, excluded, settings.options, bool(settings.inherited)
         )
-    data = HostData(dataset, clients, dataset.usable("train", split.reserved), unknown)
+    held_out = dataset.usable("train", split.reserved)
+    data = HostData(dataset, clients, held_out, unknown, settings.options.min_category_rows)
     # Clients that are subjects differ naturally, and their rows come from a single source.
     refuses = not (settings.options.conventions.lenient or dataset.clients_are_subjects)
     warnings = (
@@ -262,6 +293,47 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         subject_columns=frozenset({dataset.subject_column}),
         rows_per_subject=rows_per_subject(dataset.subject_test),
     )
+
+
+def with_test_clients(
+    federation: Federation, settings: DataSettings, load: Callable[[DataSettings], Dataset]
+) -> Federation:
+    """A simulation's test clients read their rows as real sites do, under the others' schema."""
+    assert federation.data is not None
+    schema, options = federation.schema, replace(settings.options, reads_test_clients=True)
+    try:
+        own = respelt(load(replace(settings, options=options, inherited=schema)), schema, options)
+        check_fits(with_labels_of(own.schema, schema), schema)
+    except FedmooError as error:
+        problem = error.args[2] if isinstance(error, SettingError) else str(error).rstrip(".")
+        problem = f"the model could not score their data: {problem}"
+        raise SettingError("test-clients", options.test_clients, problem, "") from None
+    dataset, clients, sizes = conformed(own, schema), {}, []
+    for site, name in enumerate(dataset.site_names):
+        rows = [np.flatnonzero(each == site) for each in (dataset.site_train, dataset.site_test)]
+        client = client_of(dataset, Shard(rows[0][:0], *rows), "cross-entropy")
+        if not (len(client.shard.validation) or len(client.shard.test)):
+            problem = (
+                f"no label of site {name} is among the classes {listed(schema.class_names, 6)}. "
+                "If they are codings of the same classes, match them with label-map"
+            )
+            raise SettingError("test-clients", options.test_clients, problem, "")
+        clients[len(federation.roster) + site] = client
+        sizes.append(sum(map(len, rows)))
+    data = replace(federation.data, dataset=dataset, clients=clients, held_out=rows[0][:0])
+    outside = Outside(sizes, rows_per_subject(dataset.subject_test), data)
+    # Under privacy, a warning would quote the data.
+    warnings = simulated_outside_disagreements(federation.data.dataset, dataset, settings.tolerance)
+    return federation.with_outside(
+        dataset.site_names, outside, () if settings.privacy else warnings
+    )
+
+
+def with_labels_of(own: Schema, fixed: Schema) -> Schema:
+    if own.target_kind != fixed.target_kind:
+        return own
+    names = {"class_names": fixed.class_names, "tag_names": fixed.tag_names}
+    return own.changed(**names, target_levels=fixed.target_levels)
 
 
 def check_inherited(dataset: Dataset, settings: DataSettings) -> None:

@@ -9,12 +9,17 @@ from pydantic import BaseModel
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
-from fedmoo_app.data.clients.federation import Federation, Roster
+from fedmoo_app.data.clients.federation import Federation, Outside, Roster
 from fedmoo_app.data.conforming import column_kinds, text_form
 from fedmoo_app.data.encoding import aligned
 from fedmoo_app.data.inputs import check_pixel_levels, pixel_level
 from fedmoo_app.data.readers.cells import MISSING
-from fedmoo_app.data.sites.disagreements import STRICT, Tolerance, disagreements
+from fedmoo_app.data.sites.disagreements import (
+    STRICT,
+    Tolerance,
+    disagreements,
+    outside_disagreements,
+)
 from fedmoo_app.data.sites.unit_differences import Measures
 from fedmoo_app.data.tables.features import column_of, feature_name
 from fedmoo_app.data.tables.gap_codes import united_codes
@@ -40,7 +45,7 @@ class Agreement(BaseModel):
 
     @classmethod
     def of(cls, federation: Federation) -> "Agreement":
-        return cls(names=tuple(federation.roster.names), data=federation.schema)
+        return cls(names=tuple(federation.roster.addresses), data=federation.schema)
 
 
 def federate(
@@ -97,10 +102,6 @@ def federate(
         unnamed=[card.unnamed for card in cards],
         withholding=frozenset(n for n, card in enumerate(cards) if card.scores != "all"),
     )
-    is_comparable = all(
-        schema.feature_names if c.feature_names else c.input_shape == schema.input_shape
-        for c in cards
-    )
     unnamed = sum(card.unnamed for card in cards) / sum(card.size for card in cards)
     if unnamed > _FEW_UNNAMED:
         warnings.append(
@@ -109,7 +110,9 @@ def federate(
             "scores. Lower min-category-rows in the sites' node configs, or set schema-from."
         )
     if has_statistics:
-        inputs = _measures_of(cards, schema.feature_names) if is_comparable else None
+        inputs = (
+            _measures_of(cards, schema.feature_names) if _are_comparable(cards, schema) else None
+        )
         targets = None if schema.class_names else _target_measures(cards)
         refuses = not conventions.lenient
         warnings += disagreements(roster.names, schema, holds, inputs, targets, tolerance, refuses)
@@ -135,6 +138,21 @@ def federate(
             np.average([c.rows_per_subject for c in cards], weights=roster.sizes)
         ),
     )
+
+
+def with_test_sites(
+    federation: Federation, cards: Sequence[SiteCard], tolerance: Tolerance
+) -> Federation:
+    """Their cards serve only to warn of other units, and to bound the bytes of their scores."""
+    cards, schema = sorted(cards, key=lambda card: card.name), federation.schema
+    every, warnings = [*federation.cards, *cards], []
+    _check_names(every)
+    if all(card.has_statistics for card in every) and _are_comparable(every, schema):
+        inputs, names = _measures_of(every, schema.feature_names), [card.name for card in every]
+        warnings = outside_disagreements(names, len(cards), schema, inputs, tolerance)
+    rows = [card.size + sum(card.held_out or (card.size,)) for card in cards]
+    outside = Outside(rows, float(np.average([c.rows_per_subject for c in cards], weights=rows)))
+    return federation.with_outside([card.name for card in cards], outside, warnings)
 
 
 def not_excluded(cards: Sequence[SiteCard], tolerance: Tolerance) -> Sequence[SiteCard]:
@@ -171,6 +189,13 @@ def united_layout(cards: Sequence[SiteCard], warnings: list[str]) -> Schema:
         std=[1] * shape[0],
         feature_names=features,
         class_names=PRESUMED_CLASSES if cards[0].target_kind == "class" else (),
+    )
+
+
+def _are_comparable(cards: Sequence[SiteCard], schema: Schema) -> bool:
+    return all(
+        schema.feature_names if c.feature_names else c.input_shape == schema.input_shape
+        for c in cards
     )
 
 

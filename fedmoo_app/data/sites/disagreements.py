@@ -107,6 +107,50 @@ def simulated_disagreements(
     return disagreements(dataset.site_names, schema, counts, inputs, targets, tolerance, refuses)
 
 
+def outside_disagreements(
+    sites: Sequence[str], tested: int, schema: Schema, inputs: Measures, tolerance: Tolerance
+) -> list[str]:
+    """Warnings on the units at the last `tested` sites, which are test clients.
+
+    They are never refused, as an outside test is there to show how the model fares on other data.
+    """
+    is_whole = not schema.feature_names and schema.input_shape[0] > _MOST_UNNAMED
+    if schema.input_kind != "table" or is_whole:
+        return []
+
+    def found(kept: np.ndarray) -> list[_Finding]:
+        names, no_classes = np.array(sites, object)[kept], np.zeros((len(kept), 0))
+        return list(_on_units(names, inputs[kept], input_columns(schema), no_classes))
+
+    def gist(finding: _Finding) -> str:
+        return finding.text.partition(" at site")[0]
+
+    kept = tolerance.compared(sites)
+    training = kept[kept < len(sites) - tested]
+    known = set(map(gist, found(training))) if len(training) > 1 else set()
+    return _first_few(
+        [
+            each
+            for each in found(kept)
+            if any(repr(name) in each.text for name in sites[-tested:])
+            and not (gist(each) in known or tolerance.accepts(each.key))
+        ]
+    )
+
+
+def simulated_outside_disagreements(
+    training: Dataset, tested: Dataset, tolerance: Tolerance
+) -> list[str]:
+    if training.schema.input_kind != "table" or training.is_lazy:
+        return []
+    parts = [_measured(np.asarray(d.x_train), rows_by(d.site_train)) for d in (training, tested)]
+    inputs = Measures(
+        *(np.concatenate([getattr(each, n) for each in parts]) for n in ("count", "mean", "std"))
+    )
+    sites = [*training.site_names, *tested.site_names]
+    return outside_disagreements(sites, len(tested.site_names), training.schema, inputs, tolerance)
+
+
 def _first_few(found: list[_Finding]) -> list[str]:
     texts = [each.text for each in found]
     if len(texts) > _MOST_FINDINGS:

@@ -43,9 +43,13 @@ def opening_lines(setup: Setup) -> Iterator[str]:
         f"Data: {source}{targets}, held by {holders} with {roster.sizes.mean():,.0f} training "
         f"samples{' on average' * (len(roster) > 1)}."
     )
+    if roster.outside:
+        yield f"Test clients, which only score the final model: {listed(roster.outside, 10)}."
     if federation.data and federation.data.dataset.guess:
         yield f"Inputs: {federation.data.dataset.guess}."
     yield from (f"Warning: {warning}" for warning in federation.warnings)
+    if not settings.num_server_rounds:
+        return
     frozen = f", and {layout.frozen:,} frozen values" if layout.frozen else ""
     criteria = (
         f" Its loss includes the criteria {settings.criteria}, at lambda={settings.lambda_:g}."

@@ -13,8 +13,11 @@ TOKENS = "scored tokens"
 class Tally:
     """`sums` are the task's own; `Task.scores` turns the whole into metrics.
 
-    The other two are sparse counts. `ranks` is as `ranking.py` packs it, and `mistakes` counts
+    The next two are sparse counts. `ranks` is as `ranking.py` packs it, and `mistakes` counts
     the wrong answers by actual class * classes + predicted class.
+
+    Only a client's tally of the final model has the last two. `calibration.py` and `importance.py`
+    merge them, and `total` leaves them out.
     """
 
     samples: int
@@ -22,6 +25,8 @@ class Tally:
     sums: dict[str, list[int | float]]
     ranks: bytes = b""
     mistakes: dict[int, int] = field(default_factory=dict)
+    calibration: list[float] = field(default_factory=list)
+    importance: dict[int, list[float]] = field(default_factory=dict)
 
     def __add__(self, other: "Tally") -> "Tally":
         return total((self, other))
