@@ -24,6 +24,7 @@ from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.strategies.fairness import GroupCriterion, measure_groups
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.classification import Classification
+from fedmoo_app.tasks.metrics.class_tally import cross_entropies
 from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
 
 
@@ -112,6 +113,13 @@ class Scorer:
 
 @torch.no_grad()
 def _losses(backend: Backend, dataset: Dataset) -> np.ndarray:
-    chunks = Samples(dataset, "train", backend.model.device).chunks(np.arange(len(dataset.y_train)))
-    losses = [backend.task.sample_losses(backend.outputs(x), y) for x, y in chunks]
-    return torch.cat(losses).float().cpu().numpy()
+    task, losses = backend.task, []
+    samples = Samples(dataset, "train", backend.model.device)
+    for x, y in samples.chunks(np.arange(len(samples))):
+        if type(task) is Classification:
+            # As a light site computes them, so that both send the same figures.
+            logits = task.logits(backend.outputs(x)).cpu().numpy()
+            losses.append(cross_entropies(logits, y.cpu().numpy()))
+        else:
+            losses.append(task.sample_losses(backend.outputs(x), y).float().cpu().numpy())
+    return np.concatenate(losses)

@@ -27,7 +27,7 @@ from fedmoo_app.report.words import bounded, joined, quoted
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_DRAWN, _MOST_NAMED = 20, 3
+_MOST_DRAWN, _MOST_NAMED = 12, 3
 _OUTSIDE_SCORES = ("auc", "sensitivity", "specificity", "balanced_accuracy", "rmse", "mae")
 _ON_THE_TABLE = (
     "A column of numbers has its median, with the first and third quartiles in brackets. They are "

@@ -43,7 +43,7 @@ def study_fields(job: Job, transport: Transport, last: RoundResult) -> dict[str,
         return {"study_notes": [_PRIVATE]}
     notes: list[str] = []
     found = {
-        "data_table": _table(job, transport, notes),
+        "data_table": job.server.study.has_table and _table(job, transport, notes),
         "importance": _importance(job, last, notes),
     }
     return {name: each for name, each in (found | {"study_notes": notes}).items() if each}

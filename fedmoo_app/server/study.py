@@ -48,6 +48,8 @@ class Study:
         self._schema, self._is_private = overheads.federation.schema, bool(terms.privacy)
         self.outside: Clients = np.arange(len(self._roster), len(self._roster.addresses))
         self.columns = len(table_columns(self._schema))
+        # Columns without names are not worth an exchange, unless the table is asked for alone.
+        self.has_table = bool(self.columns and self._schema.feature_names)
         # Whether the final evaluation went without the importance, for want of bytes.
         self.lacked_bytes = False
 
@@ -89,7 +91,11 @@ class Study:
         """In the order in which they are paid for: who does each, and its bytes for each one."""
         is_on, is_ranked = self._overheads.is_on, self._model.task.is_ranked
         return [
-            (Work.DESCRIBE, self.described[: None if self.columns else 0], self.description_bytes),
+            (
+                Work.DESCRIBE,
+                self.described[: None if self.has_table else 0],
+                self.description_bytes,
+            ),
             (Work.IMPORTANCE, self.explainers, is_on * importance_bytes(self.columns)),
             (Work.CALIBRATE, self._scorers[: None if is_ranked else 0], is_on * CALIBRATION_BYTES),
         ]
