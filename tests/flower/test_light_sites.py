@@ -61,7 +61,7 @@ def test_light_sites_give_the_weights_and_scores_of_full_ones(
     monkeypatch.setattr(session, "setting_that_needs_torch", lambda *_: "the test")
     full = on_grid(make_grid(sites), config)
     assert "without torch" in ours.log and "without torch" not in full.log
-    for key in ("weights_sha256", "test", "validation"):
+    for key in ("weights_sha256", "test", "validation", "importance", "calibration"):
         assert ours.summary[key] == full.summary[key]
     # A greeting names the reason for torch.
     own, other = (run.summary["cost"]["parts"] | {"greetings": 0} for run in (ours, full))

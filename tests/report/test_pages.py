@@ -65,7 +65,8 @@ def test_a_run_gets_a_page_in_which_names_are_plain_text(named):
     assert f">{stored(named, 'summary.json')['test']['accuracy']:.4f}</td>" in page
     assert "&lt;b&gt;R&amp;D" in page and "Run &lt;i&gt;run" in page
     assert not re.search(r"<b>|<i>|<script|https?:", page)
-    opening, _, clients, selection, mix, front = chart_texts(page)
+    opening, calibration, importance, _, clients, selection, mix, front = chart_texts(page)
+    assert "observed share" in calibration and "rise of the validation loss" in importance
     assert {"traffic (MB)", "test accuracy"} <= opening and "round" not in opening
     assert set(NAMES) <= clients & selection & mix
     assert {"measured", "predicted front"} <= front
@@ -115,7 +116,7 @@ def test_a_browser_shows_every_chart_within_the_screen_and_requests_nothing(name
     ]
     output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=600)
     seen = json.loads(re.search(r"<body>(.*)</body>", output, re.DOTALL)[1])
-    assert [frame.pop("legible") for frame in seen] == [6, 6, 6, 1]
+    assert [frame.pop("legible") for frame in seen] == [8, 8, 8, 1]
     assert seen == [{"links": ["data:"], "markup": 0, "overflows": False}] * 4
 
 
