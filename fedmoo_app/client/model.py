@@ -34,7 +34,7 @@ class ClientModel:
         self.samples = train = Samples(data.dataset, "train", first.model.device)
         test = Samples(data.dataset, "test", first.model.device)
         self.assigner = Assigner(data, train, self.local, self._seed)
-        self.scorer = Scorer(train, test, self.local.group_criteria)
+        self.scorer = Scorer(data, train, test, self.local.group_criteria)
         self._reference = train.fetch(data.held_out) if len(data.held_out) else None
         if not first.model.vector.is_cpu:
             # The server has tried all this, but perhaps on a CPU.

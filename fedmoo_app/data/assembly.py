@@ -12,6 +12,7 @@ from fedmoo_app.base import limits
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
 from fedmoo_app.data.building import build_dataset
+from fedmoo_app.data.clients.outside import own_side
 from fedmoo_app.data.content import Content, Piece, Table
 from fedmoo_app.data.dataset import Dataset, features_of
 from fedmoo_app.data.encoding import fit_transform, holds_tables
@@ -81,6 +82,7 @@ def make_dataset(
 
 
 def assemble(name: str, content: Content, options: ReadOptions = CLASSIFYING) -> Dataset:
+    content = own_side(content, options)
     if options.is_private and options.target_kind == "class":
         check_named_directly(content)
     if options.target_kind in MARKED_KINDS:

@@ -34,6 +34,9 @@ class ReadOptions:
     is_private: bool = False
     # Whether the task takes NaN for a label that is unknown.
     masks_labels: bool = False
+    # A simulation reads the rows of these sites apart from all the others.
+    test_clients: str = ""
+    reads_test_clients: bool = False
     conventions: Conventions = USUAL_CONVENTIONS
 
 

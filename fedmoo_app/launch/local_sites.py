@@ -37,7 +37,9 @@ def described_site(text: str) -> SiteConfig:
 def as_simulation(settings: Settings, count: int) -> Federation:
     # The sites themselves hold samples out and cap them.
     whole = settings.replaced(num_partitions=count, validation_fraction=0, samples_per_client=0)
-    return simulated(whole)
+    # Test clients get files like the others, but shape nothing of how those are written.
+    apart = ",".join(filter(None, (settings.excluded_clients, settings.test_clients)))
+    return simulated(whole.replaced(excluded_clients=apart, test_clients=""))
 
 
 def split_into_sites(

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar, cast, runtime_checkab
 
 from pydantic import TypeAdapter
 
+from fedmoo_app.data.sites.description import Description
 from fedmoo_app.protocol.arrays import SentEither, SentPayload, SentVector, Vector
 from fedmoo_app.protocol.descent import Descent
 from fedmoo_app.protocol.message import WIRE_CONFIG, Message, Messages
@@ -71,6 +72,11 @@ class Work(enum.IntFlag):
     # To save bytes, the tallies' ranks are thinned further, or left out.
     COARSE_RANKS = enum.auto()
     NO_RANKS = enum.auto()
+    # The test tally brings exact sums for calibration, and the validation tally the importances.
+    CALIBRATE = enum.auto()
+    IMPORTANCE = enum.auto()
+    # Its part of the table of the data, and nothing else. Such a request has no model.
+    DESCRIBE = enum.auto()
 
 
 _FINENESS = {Work.EXACT_RANKS: math.inf, Work.COARSE_RANKS: 8, Work.NO_RANKS: 0}
@@ -250,6 +256,7 @@ class Reply:
     secrets: bytes = b""
     # The answer to a `ScoreQuery`.
     noised_counts: list[float] = field(default_factory=list)
+    description: Description | None = None
 
 
 _SCORES = TypeAdapter(

@@ -109,8 +109,8 @@ class TrainingKeys(Keys):
     )
     num_server_rounds: int = key(
         100,
-        "Training lasts this many rounds.",
-        ge=1,
+        "Training lasts this many rounds. 0 gives only [a table of the data](../how-to/study.md).",
+        ge=0,
         planned=True,
         resume="checked",
         guesses="rounds num-rounds n-rounds",

@@ -38,6 +38,7 @@ def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> Dat
         cleared_columns=settings.category_columns,
         features=(),
         takes_image_ids=True,
+        reads_test_clients=False,
         is_private=bool(settings.privacy) and not conventions.exact_schema,
         group_columns=group_columns(terms_of(settings)),
         target_kind=task_class(settings.task).target_kind,

@@ -72,6 +72,8 @@ def holds_no_rounds(path: Path) -> bool:
     """True also for what a run leaves that dies before its first checkpoint."""
     if not path.is_dir():
         return not path.exists()
+    if (summary := summary_in(path)) and summary.config.get("num-server-rounds") == 0:
+        return True
     return all(
         entry.name == _LOCK
         or entry.name.endswith(PARTIAL)

@@ -168,6 +168,8 @@ def _not_covered(settings: Settings, federation: Federation, server: Server) -> 
         yield f"the validation and test samples, whose scores have no noise ({asker}){chosen}"
     elif federation.data:
         yield "the simulation's test set, whose overall scores have no noise"
+    if federation.roster.outside:
+        yield "the samples of test-clients, whose scores have no noise"
     for stage in server.stages:
         yield from stage.reveals()
     if settings.init_from:

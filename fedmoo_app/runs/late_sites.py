@@ -23,6 +23,7 @@ def with_late_site(job: Job, card: SiteCard) -> Job:
     late = [*before.roster.names[len(before.roster) - before.late :], card.name]
     tolerance, conventions = job.settings.pick(Tolerance), job.settings.conventions
     federation = federate([*before.cards, card], before.schema, late, tolerance, conventions)
+    federation = federation.with_outside(before.roster.outside, before.outside)
     warnings = list(dict.fromkeys([*before.warnings, *federation.warnings]))
     refuse_unmet(needs_of(job.settings), job.settings, federation)
     setup = job.setup.with_clients(replace(federation, warnings=warnings))

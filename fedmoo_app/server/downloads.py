@@ -153,7 +153,7 @@ class DeltaDownload(Download):
 class DeltaDownlink(Downlink):
     def __init__(self, model: ServerModel, enrolment: Enrolment, step: StepSize) -> None:
         super().__init__(enrolment.update_path, enrolment.seed)
-        self._model, self._clients, self._step = model, len(enrolment.roster), step
+        self._model, self._clients, self._step = model, len(enrolment.roster.addresses), step
         self._size, self._first_step = model.layout.parameters, step.state()
         self.encoder = self._new_encoder()
         self.needs_delivery = not model.has_data

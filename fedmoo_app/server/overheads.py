@@ -127,7 +127,10 @@ class Overheads:
         """The most bytes of scores and constraints for this work, as a mean over the clients."""
         if not self.is_on or (clients is not None and not len(clients)):
             return 0
-        held_out = self._held_out if clients is None else self._held_out[clients]
+        return self.scores_of(work, self._held_out[... if clients is None else clients], groups)
+
+    def scores_of(self, work: Work, held_out: np.ndarray, groups: int = GROUPS) -> int:
+        """Likewise, for clients with these numbers of validation and test samples."""
         total = np.zeros(len(held_out))
         for flag, samples in zip((Work.VALIDATE, Work.TEST), held_out.T, strict=True):
             count = (flag in work) + (Work.PERSONALISE in work)

@@ -36,6 +36,12 @@ class SelectorKeys(Keys):
     )
     required_clients: str = key("", "These comma-separated clients are always enrolled.")
     excluded_clients: str = key("", "These comma-separated clients are never enrolled.")
+    test_clients: str = key(
+        "",
+        "These comma-separated sites neither train nor shape the run, and score the final model "
+        "on all their rows as [an outside test](scores.md#an-outside-test).",
+        guesses="test-sites holdout-clients external-sites",
+    )
     measure_costs: bool = key(
         False, "Real sites are selected by their measured bandwidth and speed."
     )

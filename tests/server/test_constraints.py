@@ -186,7 +186,9 @@ def test_sites_meet_a_limit_and_keep_the_groups_names(make_grid, on_grid, hiring
     # In base64, the AUC's numbers spell any short word by chance.
     sent = re.sub(rb'"ranks":"[^"]*"', b"", sent)
     assert b"region" in sent and b"xle" not in sent.lower() and b"xmale" not in sent.lower()
-    assert wire.unpack(ReplyMessage, grid.received[-1].content).replies[0].group_statistics["test"]
+    # The last replies are the sites' parts of the table of the data.
+    final = grid.received[-1 - len(grid.contexts)]
+    assert wire.unpack(ReplyMessage, final.content).replies[0].group_statistics["test"]
 
 
 def test_a_site_without_the_column_says_so(make_grid, on_grid, tmp_path):

@@ -5,7 +5,7 @@ It reads the same batches and calls the same machine code as `ClientHost`, so th
 
 import importlib.util
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,21 @@ from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.site.terms import demands_privacy
 from fedmoo_app.client.stage import ClientStage, active
+from fedmoo_app.client.tallies import as_sent
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.clients.federation import HostData
+from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.kernels.architecture import Architecture
 from fedmoo_app.kernels.stacked import architecture_of
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import PlainDescent, Reply, Request, Work, fineness_for
+from fedmoo_app.protocol.exchange import PlainDescent, Reply, Request, Work
 from fedmoo_app.protocol.layout import Entry, Layout, Role
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tasks.metrics.class_tally import class_tally, cross_entropies
-from fedmoo_app.tasks.metrics.ranking import sealed
 from fedmoo_app.tasks.metrics.tally import total
 from fedmoo_app.tasks.networks.stacks import STACKS, Stack
 
@@ -96,7 +97,7 @@ class LightHost:
 
         stack, architecture = _shaped(settings.model.model, data.dataset.schema)
         self._settings, self._kernels = settings, CompiledNetwork(architecture)
-        ((self._client, own),) = data.clients.items()
+        self._data, ((self._client, own),) = data, data.clients.items()
         self._shard, self._seed, self._stages = own.shard, settings.model.seed, stages
         self._train, self._test = Rows(data.dataset, "train"), Rows(data.dataset, "test")
         layout = Layout((Entry("weights", (architecture.parameters,), Role.SHARED),))
@@ -144,8 +145,12 @@ class LightHost:
             if flag in work and len(rows := getattr(self._shard, split)):
                 scored = self._logits(weights, samples, rows)
                 tally = total(class_tally(each, y, each.argmax(axis=1)) for each, y in scored)
-                ranks = sealed(tally.ranks, fineness_for(work))
-                reply.tallies[split] = replace(tally, ranks=ranks)
+                of_rows = partial(self._losses, weights)
+                reply.tallies[split] = as_sent(tally, split, work, self._data, self._shard, of_rows)
+
+    def _losses(self, weights: Vector, dataset: Dataset) -> NDArray[Any]:
+        scored = self._logits(weights, Rows(dataset, "train"), np.arange(len(dataset.y_train)))
+        return np.concatenate([cross_entropies(*pair) for pair in scored])
 
     def _logits(
         self, weights: Vector, samples: Rows, rows: Indices

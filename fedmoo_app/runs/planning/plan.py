@@ -65,6 +65,8 @@ def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | Sa
     if settings.sites:
         problem = "a run on real sites is planned when it starts, and this plans only simulations"
         raise SettingError("sites", settings.sites, problem, "")
+    if not settings.num_server_rounds:
+        raise SettingError("num-server-rounds", 0, "leaves nothing to plan", 100)
     settings = with_inherited_keys(settings)
     with torch_threads(settings.threads):
         setup = set_up(settings, arrays.federation(settings) if arrays else None)
@@ -81,6 +83,9 @@ def choose_counts(setup: Setup, log: Log, engine: Engine = "local") -> Counts:
     """Return the counts that a run trains with, and any other keys that its plan sets."""
     settings = setup.settings
     _check_keys(setup)
+    if not settings.num_server_rounds:
+        everyone = int(setup.admission.eligible.sum())
+        return Counts(n_ac=everyone, n_sc=everyone)
     n_ac, n_sc = settings.fixed_counts
     if settings.scope == "counts" and n_ac and n_sc:
         log(f"Counts: n-ac={n_ac} and n-sc={n_sc}, as set.")

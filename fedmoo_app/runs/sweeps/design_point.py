@@ -26,6 +26,7 @@ from fedmoo_app.runs.job import Job, prepare
 from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.paths import refuse_sites
 from fedmoo_app.runs.planning.evidence import beyond_evidence
+from fedmoo_app.runs.study import outside_test
 from fedmoo_app.runs.summary import final_scores, progress_so_far
 from fedmoo_app.runs.sweeps.point_data import DataVersions
 from fedmoo_app.server.round import Observer
@@ -103,6 +104,7 @@ def train_point(settings: Settings) -> DesignPoint:
         curve = _Curve(server, fields)
         with local_transport(job.settings, job.federation, cores=1) as transport:
             last = server.run(transport, curve)
+            outside, doubts = outside_test(job, transport, last)
             baselines = settings.baselines and train_baselines(job, transport, last, silent)
         if server.model.layout.local and not last.test:
             problem = "leaves the shared model untrained, and no client sent its own model's scores"
@@ -110,8 +112,9 @@ def train_point(settings: Settings) -> DesignPoint:
         # Only the last round has scores of the clients' own layers.
         recent = list(curve.recent)[-1 if server.model.layout.local else 0 :]
         scores = [result.test or server.model.test_scores(model) for result, model in recent]
-    results = final_scores(server, last)
-    remarks = {"warnings": [*job.warnings, *closing_warnings(job, last)], "notes": _notes(job)}
+    results = final_scores(server, last) | outside
+    warnings = [*job.warnings, *closing_warnings(job, last), *doubts]
+    remarks = {"warnings": warnings, "notes": _notes(job)}
     results |= {field: texts for field, texts in remarks.items() if texts}
     results.pop("confusion", None)
     results["clients"] = {
