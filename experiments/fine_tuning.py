@@ -56,8 +56,8 @@ KINDS = {
     "LoRA, rank 1": ("lora", 1, (0.003, 0.006), (0.3, 0.1, 1)),
     "LoRA, rank 4": ("lora", 4, (0.0015, 0.003), (1, 0.3)),
     "LoRA on all layers, rank 1": ("all-layers", 1, (0.003,), (0.3,)),
-    "frozen A, rank 8": ("frozen-a", 8, (0.01, 0.02), (0.3, 1)),
-    "cores of 32 x 32": ("cores", 32, (0.003, 0.01), (0.3, 0.1)),
+    "frozen A, rank 8": ("frozen-a", 8, (0.005, 0.01, 0.02), (0.3, 1)),
+    "cores of 32 x 32": ("cores", 32, (0.003, 0.01, 0.02), (0.3, 0.1, 1)),
     "top-k of LoRA, rank 4": ("top-k", 4, (0.003,), (1, 0.3)),
 }
 

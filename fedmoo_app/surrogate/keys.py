@@ -37,7 +37,8 @@ class PlanKeys(Keys):
     compute_limit: float = key(
         1.0,
         "In a plan of the whole run, the clients compute at most this many times as much as under "
-        "full participation.",
+        "full participation, or as a "
+        "[plan for fine-tuning](../how-to/fine-tune.md#the-defaults) would.",
         gt=0,
         le=1e6,
         needs=When.WHOLE_RUN_PLANNED,
