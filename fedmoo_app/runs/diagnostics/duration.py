@@ -31,9 +31,8 @@ def time_lines(setup: Setup, server: Server) -> Iterator[str]:
     workers = max(1, cores // settings.threads)
     trained = rounds * math.ceil(cohort / workers) * model.local.samples_trained(sizes).mean()
     validated = sum(len(data.clients[client].shard.validation) for client in server.scorers)
-    validated /= max(1, min(workers, len(server.scorers)))
-    evaluations = evaluations_in(rounds, settings.eval_every)
-    scored = (1 + evaluations) * validated + len(data.dataset.usable("test"))
+    scored = (1 + evaluations_in(rounds, settings.eval_every)) * validated
+    scored = scored / max(1, min(workers, len(server.scorers))) + len(data.dataset.usable("test"))
     seconds = each * (trained + _SCORING_SHARE * scored)
     idle = cores // cohort > 2 * settings.threads and seconds > _WORTH_TELLING
     advice = f" Set threads={cores // cohort} to use all {cores} cores." * idle
