@@ -26,7 +26,7 @@ def body(file: TextFile, sought: Sought) -> Body:
     """Arrow's reader refuses a key that has both numbers and text, such as 0.5 and "<0.3"."""
     names: dict[str, None] = {}
     pointed = set()
-    for line, record in _records(file):
+    for line, record in _records(file, sought):
         # The names leave a site, so no single row may add one.
         if sought.is_private and names and record.keys() != names.keys():
             raise FedmooError(
@@ -46,7 +46,8 @@ def body(file: TextFile, sought: Sought) -> Body:
     if omitted := _omitted(names, sought):
         names |= dict.fromkeys(omitted)
         notes += (f"no record of {file.path} has {listed(omitted)}, which is read as a gap",)
-    rows = ((line, [_text(record.get(name)) for name in names]) for line, record in _records(file))
+    records = _records(file, sought)
+    rows = ((line, [_text(record.get(name)) for name in names]) for line, record in records)
     header = Header(list(names), 1, notes, rows_above=1)
     positions = {position for position, name in enumerate(names) if name in pointed}
     return Body(file.path, "", header, rows, sought, positions, has_only_samples=True)
@@ -64,13 +65,15 @@ def _first_line(file: TextFile) -> str:
     return next(filter(str.strip, file.lines()), "")
 
 
-def _records(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
+def _records(file: TextFile, sought: Sought) -> Iterator[tuple[int, dict[str, Any]]]:
+    # A language model's prompt or answer may be an object.
+    whole = sought.names if sought.takes_lists else set()
     for line, value in _values(file):
         if not isinstance(value, dict):
             raise FedmooError(
                 f'line {line} of {file.path} is no JSON object such as {{"age": 51, "label": 1}}'
             )
-        yield line, dict(_flattened(value))
+        yield line, dict(_flattened(value, whole))
 
 
 def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -90,17 +93,20 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
             ) from None
 
 
-def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The key "age" of the object "patient" becomes "patient.age"."""
+def _flattened(
+    record: dict[str, Any], whole: set[str], prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """The key "age" of the object "patient" becomes "patient.age", unless it stays `whole`."""
     for key, value in record.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+        if isinstance(value, dict) and normalise_name(prefix + key) not in whole:
+            yield from _flattened(value, whole, f"{prefix}{key}.")
         else:
             yield _text(prefix + key), value
 
 
 def _text(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else cell_text(value)
+    is_nested = isinstance(value, list | dict)
+    text = json.dumps(value, ensure_ascii=False) if is_nested else cell_text(value)
     # An escape can spell half of a surrogate pair, which is no text.
     return (
         text

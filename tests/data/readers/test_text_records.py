@@ -56,6 +56,15 @@ def test_the_usual_records_give_one_chat_in_every_format(tmp_path, record):
         assert found == Passage(messages=tuple(CHAT))
 
 
+def test_an_answer_that_is_an_object_is_its_json_text(tmp_path):
+    record = {"prompt": "a", "answer": {"city": "Köln", "days": [1, 2]}}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "d.parquet")
+    lines = write_records(tmp_path / "d.jsonl", [record])
+    for file in (tmp_path / "d.parquet", lines):
+        assert read(file).inputs[0].messages[1]["content"] == '{"city": "Köln", "days": [1, 2]}'
+    assert read(lines, label="answer.city").inputs[0].messages[1]["content"] == "Köln"
+
+
 @pytest.mark.parametrize(
     "written", [list, json.dumps, repr, lambda own: str(np.array(own)), " ".join]
 )
