@@ -4,8 +4,10 @@ Samples are stored as N x T x 2, where T is the length of the longest. Each id h
 the task scores it: a token of an answer, or the first token of a word.
 """
 
+import datetime
 import functools
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +32,9 @@ _PLAIN_TEMPLATE = (
     "{{ START }}{% for message in messages %}{{ message['content'] }}"
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
 )
+# Llama 3.2's template, among others, writes today's date into every prompt.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = datetime.date(2025, 1, 1)
 _EXAMPLE = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -52,7 +57,11 @@ class LanguageTokenizer:
             _check_generates(transformers, config)
             self.limit = context_length(self.tokenizer, config) or _USUAL_CONTEXT
             self._add_what_it_lacks(config.get_text_config())
-            self.end = self._end_of_turn()
+            self._fix_the_date()
+            self._before, after = ("", "") if self.is_seq2seq else self._around_an_answer()
+            self.end = self._end_among(self._ids(after))
+            # The model learns to write it, as Qwen3 does an empty thought, but it is no answer.
+            self.opening = self.tokenizer.decode(self._ids(self._before), skip_special_tokens=True)
 
     def encode(self, passages: Sequence[Passage], notes: list[str], is_private: bool) -> np.ndarray:
         """Under privacy a chat that the template refuses has no scored token, and is no error."""
@@ -100,7 +109,7 @@ class LanguageTokenizer:
         for turn, message in enumerate(messages):
             # A greeting that opens the chat answers nothing.
             if turn and message["role"] == "assistant":
-                start, end = self._span_of_answer(text, messages[: turn + 1])
+                start, _, end = self._span_of_answer(text, messages[: turn + 1], self._before)
                 first, after = (spans[:, 1] <= start).sum(), int((spans[:, 0] < end).sum())
                 # A template may put a space or a newline before its end token, or have none.
                 if self.end in (following := ids[after : after + 3]):
@@ -110,14 +119,19 @@ class LanguageTokenizer:
                 marks[max(1, first) : last + 1] = 1
         return [*ids[:last], self.end], marks[: last + 1].tolist()
 
-    def _span_of_answer(self, text: str, messages: Sequence[Message]) -> tuple[int, int]:
-        """Of the last of `messages`, in the `text` of a chat that begins with them."""
+    def _span_of_answer(
+        self, text: str, messages: Sequence[Message], before: str = ""
+    ) -> tuple[int, int, int]:
+        """In the `text` of a chat that begins with `messages`: where the prompt of the last one
+        ends, and where its content starts and ends. A short answer may also occur in `before`.
+        """
         prompt = self._rendered(messages[:-1], is_prompt=True)
         start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 - they are no paths
         answer = messages[-1]["content"].strip()
-        if (found := text.find(answer, start)) < 0:
+        skipped = len(before) * text.startswith(before + answer, start)
+        if (found := text.find(answer, start + skipped)) < 0:
             raise FedmooError("the model's chat template changes or leaves out an answer")
-        return start, found + len(answer)
+        return start, found, found + len(answer)
 
     def _source_and_target(self, passage: Passage) -> _Row:
         """The decoder learns a chat's last answer, and the encoder reads all that precedes it."""
@@ -188,13 +202,25 @@ class LanguageTokenizer:
             tokenizer.add_special_tokens({"extra_special_tokens": start}, False)
             tokenizer.chat_template = _PLAIN_TEMPLATE.replace("START", repr("".join(start)))
 
-    def _end_of_turn(self) -> int:
-        """The first special token that the template puts after an answer."""
-        tokenizer, following = self.tokenizer, []
-        if not self.is_seq2seq:
-            chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-            text = self._rendered(chat)
-            following = self._ids(text[self._span_of_answer(text, chat)[1] :])
+    def _fix_the_date(self) -> None:
+        """So that a sample has the same tokens at every site, on a resume and in the export."""
+        if self.tokenizer.chat_template and _TODAY.search(
+            own := self.tokenizer.get_chat_template()
+        ):
+            self.tokenizer.chat_template = _TODAY.sub(
+                lambda m: repr(_FIXED_DAY.strftime(m[2])), own
+            )
+
+    def _around_an_answer(self) -> tuple[str, str]:
+        """What the template puts between the prompt and an answer, and after that answer."""
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "qzx"}]
+        text = self._rendered(chat)
+        start, found, end = self._span_of_answer(text, chat)
+        return text[start:found], text[end:]
+
+    def _end_among(self, following: Sequence[int]) -> int:
+        """The first special token after an answer."""
+        tokenizer = self.tokenizer
         special = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
         ends = (each for each in following if each in special - {tokenizer.unk_token_id})
         return int(next(ends, tokenizer.eos_token_id))

@@ -9,7 +9,7 @@ import torch
 import transformers
 from job_kinds import run_until_round_two, token_job
 from safetensors.torch import load_file
-from tiny_models import language_model, questions, text_model, write_records
+from tiny_models import CHAT_TEMPLATE, language_model, questions, text_model, write_records
 from typer.testing import CliRunner
 
 import fedmoo_app
@@ -104,6 +104,24 @@ def test_exact_match_is_the_share_of_generated_answers_that_are_right(
     assert saved.evaluate(new)["exact_match"] == 6 / 8
     chat = [{"role": "user", "content": "xb"}, {"role": "assistant", "content": "no"}]
     assert saved.generate(chat) == saved.predict("xb") == ["yes"]
+
+
+def test_a_templates_date_and_what_it_puts_before_answers_change_no_answer(fit, tmp_path):
+    model = language_model(tmp_path / "m")
+    template = CHAT_TEMPLATE.replace(
+        "{{ m.content }}", "{{ '(no) ' * (m.role == 'assistant') }}{{ m.content }}"
+    )
+    (tmp_path / "m/chat_template.jinja").write_text("{{ strftime_now('%y') }}" + template)
+    data = write_records(tmp_path / "d.jsonl", [{"prompt": "a", "answer": "no"}] * 20)
+    more = {"trainable": "all", "learning_rate": 0.02, "local_steps": 15, "n_sc": 1}
+    summary = fit(dataset=data, model=model, **QUICK | more)
+    saved = fedmoo_app.load_model(summary["folder"])
+    assert (summary["test"]["exact_match"], saved.generate("a")) == (1, ["no"])
+    folder = saved.export(tmp_path / "out")
+    assert by_its_readme(folder, "a") == "no"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": "a"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False).startswith("25<u>a")
 
 
 def test_plain_text_has_no_exact_match_and_is_continued(fit, made, tmp_path):

@@ -124,6 +124,8 @@ class LanguageModel(_TokenModel):
     answers = True
     # Whether the start that all rows of a batch have, such as a system prompt, is computed once.
     shares_start = False
+    # What its chat template puts before each answer.
+    opening = ""
 
     def save(self, folder: Path, labels: Sequence[str], problem: str) -> str:
         with quiet_transformers():
@@ -132,6 +134,7 @@ class LanguageModel(_TokenModel):
         is_chat = self.answers and self.processor.chat_template
         new = "" if self.net.config.is_encoder_decoder else ', inputs["input_ids"].shape[1] :'
         code = _GENERATING.format(inputs=_FROM_CHAT if is_chat else _FROM_TEXT, new=new)
+        code += f".removeprefix({self.opening!r})" if self.opening else ""
         return f"model = transformers.{self.auto_class}.from_pretrained(folder)\n{code}"
 
     @torch.no_grad()
@@ -155,7 +158,7 @@ class LanguageModel(_TokenModel):
             for row, ids in zip(group, new, strict=True):
                 length = next((n + 1 for n, each in enumerate(ids) if each in ends), 0)
                 text = self.processor.decode(ids[: length or None], skip_special_tokens=True)
-                found[row] = text, length > 0
+                found[row] = text.removeprefix(self.opening), length > 0
         return [found[row] for row in range(len(prompts))]
 
     def _room(self, prompt: Tensor, most: int) -> int:
@@ -313,6 +316,7 @@ def load(transformers: Any, name: ModelName, schema: Schema, outputs: int) -> Tr
     net.generation_config = _greedy(transformers, net, language)
     model = kind(net, [], language.tokenizer, language.limit)
     model.answers = bool(schema.target_names)
+    model.opening = language.opening if model.answers else ""
     if not language.is_seq2seq:
         model.try_sharing(transformers, schema)
     return model
