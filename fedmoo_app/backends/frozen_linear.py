@@ -119,6 +119,8 @@ def _is_plain(input: Tensor, weight: Tensor, features: int) -> bool:
         input.dtype == weight.dtype == torch.float32
         and not (input.is_nested or weight.requires_grad or torch.is_autocast_enabled("cpu"))
         and input.shape[-1] == features
+        # The kernels read a tensor's memory, which `vmap` and `grad` of torch.func hide.
+        and not torch._C._are_functorch_transforms_active()
     )
 
 

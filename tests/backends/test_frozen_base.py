@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,25 @@ def test_frozen_layers_train_in_16_bits_where_that_is_faster(
         torch.testing.assert_close(net(X), exact)
     model.load_frozen(np.zeros_like(model.frozen()))
     assert not net(X).any()
+
+
+@needs_avx2
+def test_a_rounded_layer_can_be_copied_mapped_and_differentiated_twice(monkeypatch):
+    def curvature(net):
+        x = X.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    net = flat().module
+    exact, due = net(X).detach(), curvature(net)
+    monkeypatch.setattr(frozen_linear, "faster_rounding", lambda: frozen_linear._InIntegers)
+    frozen_linear.speed_up_frozen_linears(net, may_round=True)
+    assert 0 < (curvature(net) - due).norm() / due.norm() < 2e-3
+    torch.testing.assert_close(torch.func.vmap(net)(X), exact)
+    twin = copy.deepcopy(net)
+    twin[1].weight.zero_()
+    assert torch.equal(twin(X)[0], twin[1].bias)
+    torch.testing.assert_close(net(X), exact, atol=1e-3, rtol=0)
 
 
 @needs_avx2
