@@ -247,10 +247,19 @@ class Settings(
         if wrong := [name for name in listed if not (name in keys and keys[name].takes_auto)]:
             problem = f"{wrong[0]} is not a key whose default is auto"
             raise SettingError(AUTO_KEYS, self.auto_keys, problem, "learning-rate,codec")
-        kept = {name for name in self.chosen_keys if keys[name].takes_auto and name not in listed}
-        usual = task_defaults(self._values(), kept)
-        kept |= {n for n, value in self.changed().items() if value != usual.get(n)} - {AUTO_KEYS}
-        return self.model_validate({keys[n].field: getattr(self, keys[n].field) for n in kept})
+        values, given = self._values(), self.chosen_keys - {AUTO_KEYS}
+        kept = {name for name in given if keys[name].takes_auto and name not in listed}
+        # Such a config was stored for another model, so it does not list a pretrained one's values.
+        is_plain = "trainable" in listed and self.trainable == keys["trainable"].default
+        while True:
+            # A changed key may alter the default of another, which then keeps its listed value.
+            usual = {} if is_plain else task_defaults(values, kept)
+            changed = {
+                name for name in given if values[name] != usual.get(name, keys[name].default)
+            }
+            if changed <= kept:
+                return self.model_validate({keys[name].field: values[name] for name in kept})
+            kept |= changed
 
 
 def settings_class() -> type[Settings]:

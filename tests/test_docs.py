@@ -39,7 +39,9 @@ ROWS = re.findall(r"^\| `([a-z-]+)` \| `(.+?)` \| (.+) \|$", REFERENCE, re.MULTI
 )
 def test_the_reference_names_every_method(key, methods):
     (values,) = (values for name, _, values in ROWS if name == key)
-    assert set(re.findall(r"`([a-z][\w-]*)", values)) - {"module", "timm", "hf"} == set(methods)
+    assert set(re.findall(r"`([a-z][\w-]*)", values)) - {"module", "timm", "hf", "auto"} == {
+        *methods
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -158,7 +158,9 @@ def test_a_released_summary_chose_only_what_differs_from_the_defaults(path):
     config = json.loads(path.read_text())["config"]
     differing = {k for k in config if config[k] != AC60215[k]}
     scope = set() if config.get("privacy") else {"plan-scope"}
-    assert parse_settings(config).chosen_keys == differing | scope
+    # A pretrained model has other defaults now.
+    own = {"trainable", "optimizer", "precision"} if config["model"].startswith("hf:") else set()
+    assert parse_settings(config).chosen_keys == differing | scope | own
 
 
 def test_the_goal_that_ac60215_stored_as_chosen_stays_chosen():

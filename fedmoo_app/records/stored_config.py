@@ -16,8 +16,11 @@ _EARLIER_AUTO_KEYS = (
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
     *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
-    *("trainable", "optimizer", "precision", "schedule", "warmup-rounds"),
 )
+# No plan of an earlier release set these. The first three now depend on the model.
+_OF_THE_MODEL = ("trainable", "optimizer", "precision")
+_LATER_AUTO_KEYS = (*_OF_THE_MODEL, "schedule", "warmup-rounds")
+_LATER_TASKS = ("language-model", "token-classification")
 # Every summary, checkpoint, design point and full Flower app of those releases has these.
 _ALWAYS_STORED = {
     *("dataset", "label-column", "model", "partition", "num-partitions", "samples-per-client"),
@@ -48,14 +51,15 @@ def migrated(config: Mapping[str, Value]) -> dict[str, Value | str]:
     result: dict[str, Value | str] = dict(config)
     if AUTO_KEYS in config or not config.keys() >= _ALWAYS_STORED:
         return result
-    unchosen = list(_EARLIER_AUTO_KEYS)
+    unchosen = [*_EARLIER_AUTO_KEYS, *_LATER_AUTO_KEYS]
     if config["plan-goal"] == CHOSEN_GOAL_OF_AC60215:
         result["plan-goal"] = "keep:0.99"
         unchosen.remove("plan-goal")
-    if str(config["model"]).strip().lower().startswith(("hf:", "timm:")):
+    is_pretrained = str(config["model"]).strip().lower().startswith(("hf:", "timm:"))
+    if is_pretrained and config.get("task") not in _LATER_TASKS:
         # A pretrained model has other defaults now.
         result = {"trainable": "all", "precision": "float32"} | result
-        unchosen = [key for key in unchosen if key not in ("trainable", "optimizer", "precision")]
+        unchosen = [key for key in unchosen if key not in _OF_THE_MODEL]
     if not config.get("privacy"):
         # What was then the default has to be asked for now.
         result.setdefault("plan-scope", "counts")

@@ -68,8 +68,10 @@ def with_defaults(points: Sequence[Point], defaults: Point) -> list[Point]:
     """A key that a plan set becomes `auto`, since its stored default went unused."""
     settings = completed([point["settings"] for point in points], defaults)
     for point, own in zip(points, settings, strict=True):
-        planned = own.keys() & point.get("planned_settings", ()) & defaults.keys()
-        own |= {key: AUTO for key in planned if own[key] == defaults[key]}
+        used = point.get("planned_settings", {})
+        planned = own.keys() & used.keys() & defaults.keys()
+        # A pretrained model has defaults of its own.
+        own |= {key: AUTO for key in planned if own[key] == defaults[key] or own[key] != used[key]}
     return [{**point, "settings": own} for point, own in zip(points, settings, strict=True)]
 
 

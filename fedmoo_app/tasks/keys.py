@@ -63,7 +63,7 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
         defaults |= {"optimizer": "adamw"} if is_token_task or (adapts and not is_tuned) else {}
     optimizer = values["optimizer"] if "optimizer" in chosen else defaults.get("optimizer", "sgd")
     if is_token_task or (adapts and optimizer != "sgd"):
-        defaults["learning-rate"] = 0.00005 if str(trainable).strip() == "all" else 0.002
+        defaults["learning-rate"] = 0.00005 if str(trainable).strip().lower() == "all" else 0.002
     if is_token_task:
         defaults |= {"batch-size": 16, "num-server-rounds": 20}
         defaults |= {} if has_own_loop or "local-epochs" in chosen else {"local-steps": 8}

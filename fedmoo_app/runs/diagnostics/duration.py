@@ -36,4 +36,5 @@ def time_lines(setup: Setup, server: Server) -> Iterator[str]:
     seconds = each * (trained + _SCORING_SHARE * scored)
     idle = cores // cohort > 2 * settings.threads and seconds > _WORTH_TELLING
     advice = f" Set threads={cores // cohort} to use all {cores} cores." * idle
+    advice += " The baselines follow, and may take many times as long." * settings.baselines
     yield f"Time: the run should take about {duration_text(seconds)} on this machine.{advice}"

@@ -32,10 +32,13 @@ BITS = 5.0
 # The times that a client trains which the rank must leave bytes for, and the fewest that are of
 # any use. Privacy and masks need larger cohorts and fixed-length codes.
 VISITS, FEWEST_VISITS, _GUARDED_VISITS, _GUARDED_BITS = 32, 6, 100, 12.0
+# Those larger cohorts train on this many times the samples, in visits of at most these steps.
+_GUARDED_FACTOR, GUARDED_STEPS, GUARDED_BATCH = 4, 8, 16
 
 
 def most_samples(settings: Settings, federation: Federation) -> float:
-    return settings.compute_limit * min(_SAMPLES, _MOST_EPOCHS * int(federation.roster.sizes.sum()))
+    samples = min(_SAMPLES, _MOST_EPOCHS * int(federation.roster.sizes.sum()))
+    return settings.compute_limit * samples * (_GUARDED_FACTOR if is_guarded(settings) else 1)
 
 
 def with_adapter(settings: Settings, federation: Federation) -> Settings:
@@ -67,6 +70,8 @@ def _trainable(settings: Settings, federation: Federation) -> str:
             head += tensor.numel()
         else:
             frozen += tensor.numel()
+    if settings.personalise.strip().lower() == "head":
+        head = 0
     if frozen < _LARGE and not is_token_task:
         return "all"
     if not settings.megabytes:
@@ -87,6 +92,7 @@ def _transfers(settings: Settings, federation: Federation) -> tuple[float, float
         visits = rounds * (n_sc or 2)
     else:
         each = MOST_PASSES * float(federation.roster.sizes.mean())
+        each = min(each, GUARDED_STEPS * GUARDED_BATCH) if is_guarded(settings) else each
         visits = max(visits, math.ceil(most_samples(settings, federation) / each))
     codecs = settings.pick(CodecSettings)
     exact = sum(

@@ -87,7 +87,9 @@ class FineTuningRule(Rule):
     def _narrowed(self, question: Question) -> Question:
         """With the keys that the rule sets without regard to the limits."""
         settings, size = self.setup.settings, question.traits.samples_per_client
-        presets: Config = {**question.presets, "batch-size": _BATCH, "schedule": "cosine"}
+        presets: Config = {**question.presets, "batch-size": _BATCH}
+        if settings.learning_rate_decay == 1:
+            presets["schedule"] = "cosine"
         if settings.optimizer != "sgd":
             presets["optimizer"] = settings.optimizer
             presets["learning-rate"] = earlier_rate(settings) or self._rate()

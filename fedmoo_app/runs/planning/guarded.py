@@ -13,7 +13,9 @@ from fedmoo_app.privacy.clipping import usual_weight
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import SafePlan, SafePoint
+from fedmoo_app.runs.planning.adapter import GUARDED_BATCH, GUARDED_STEPS, MOST_PASSES, most_samples
 from fedmoo_app.runs.planning.evidence import beyond_evidence
+from fedmoo_app.runs.planning.fine_tuning import is_fine_tuning
 from fedmoo_app.runs.planning.question import traffic_of
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.stages.privacy.sampling import largest_cohort, margin_of
@@ -48,16 +50,21 @@ class GuardedRule(Rule):
         def unless_fixed(config: Config) -> Config:
             return {key: value for key, value in config.items() if key not in fixed}
 
-        keys = unless_fixed(_traffic_keys(self.setup) | _training_keys(self.setup))
+        keys = unless_fixed(_traffic_keys(self.setup) | _training_keys(self.setup, fixed))
         setup = self.setup.planned(settings.updated(keys))
         question = replace(question, config={**question.config, **keys})
         n_ac, rounds = question.given("n-ac", question.traits.clients), settings.num_server_rounds
         if settings.privacy and "num-server-rounds" not in fixed:
             rounds = _rounds(setup, n_ac)
         n_sc = question.given("n-sc") or _cohort(setup, n_ac, rounds)
-        # The limit on computation is relative to full participation with the user's own epochs.
-        work = setup.settings.local_epochs / settings.local_epochs
-        n_sc, rounds = _within_limits(setup, question, n_ac, n_sc, rounds, work)
+        updates = math.inf
+        if "num-server-rounds" not in fixed and is_fine_tuning(settings):
+            n_sc, rounds = _within_samples(setup, n_sc, rounds, fixed)
+        elif "num-server-rounds" not in fixed:
+            # The limit on computation is relative to full participation with the user's own epochs.
+            work = setup.settings.local_epochs / settings.local_epochs
+            updates = settings.compute_limit * settings.num_server_rounds * n_ac / work
+        n_sc, rounds = _within_limits(setup, question, n_ac, n_sc, rounds, updates)
         keys |= unless_fixed({"num-server-rounds": rounds})
         if settings.privacy:
             keys |= unless_fixed(_noise_keys(setup, n_ac, rounds, fixed))
@@ -100,15 +107,21 @@ def _traffic_keys(setup: Setup) -> Config:
     return keys
 
 
-def _training_keys(setup: Setup) -> Config:
+def _training_keys(setup: Setup, fixed: frozenset[str]) -> Config:
     """An update should reach the clip, and server momentum makes up for a small clip."""
     settings, usual_size = setup.settings, float(setup.federation.roster.sizes.mean())
-    if settings.privacy != "client":
-        return {}
-    keys: Config = {"aggregator": f"nesterov:{_MOMENTUM}"}
-    keys["batch-size"] = min(max(math.ceil(usual_size / _BATCHES), 4), 32)
-    if not settings.local_steps:
+    keys: Config = {}
+    if settings.privacy == "client":
+        keys["aggregator"] = f"nesterov:{_MOMENTUM}"
+        keys["batch-size"] = min(max(math.ceil(usual_size / _BATCHES), 4), 32)
+    if is_fine_tuning(settings) and not fixed & {"local-steps", "local-epochs"}:
+        batch = min(int(keys.get("batch-size", GUARDED_BATCH)), GUARDED_BATCH)
+        batches = math.ceil(usual_size / (settings.batch_size if "batch-size" in fixed else batch))
+        keys |= {"batch-size": batch, "local-steps": min(GUARDED_STEPS, MOST_PASSES * batches)}
+    elif settings.privacy == "client" and not settings.local_steps:
         keys["local-epochs"] = _LOCAL_EPOCHS
+    if settings.privacy != "client":
+        return keys
     is_familiar = settings.optimizer == "sgd" and not beyond_evidence(settings)
     return keys | ({"learning-rate": 0.1} if is_familiar else {})
 
@@ -154,13 +167,22 @@ def _secret_margin(setup: Setup, n_sc: int, rounds: int) -> float:
     return float(is_secret * margin_of(n_sc * rounds, 1))
 
 
+def _within_samples(setup: Setup, n_sc: int, rounds: int, fixed: frozenset[str]) -> tuple[int, int]:
+    """For fine-tuning. Rounds give way before the cohort, which hides each client's update."""
+    visit = float(setup.model.local.samples_trained(setup.federation.roster.sizes).mean())
+    updates = most_samples(setup.settings, setup.federation) / visit
+    rounds = min(rounds, max(_FEWEST_ROUNDS, int(updates / n_sc)))
+    if "n-sc" not in fixed:
+        n_sc = min(n_sc, max(2, _least_cohort(setup), int(updates / rounds)))
+    return n_sc, rounds
+
+
 def _within_limits(
-    setup: Setup, question: Question, n_ac: int, n_sc: int, rounds: int, work: float
+    setup: Setup, question: Question, n_ac: int, n_sc: int, rounds: int, updates: float
 ) -> tuple[int, int]:
     """Shrink the cohort and the rounds, unless they are fixed, until the run fits its limits."""
     settings, least = setup.settings, min(n_ac, max(2, _least_cohort(setup)))
     has_cohort, has_rounds = (key not in question.fixed for key in ("n-sc", "num-server-rounds"))
-    updates = settings.compute_limit * settings.num_server_rounds * n_ac if has_rounds else math.inf
 
     def needed(n_sc: int, rounds: int) -> float:
         # The run keeps the bytes of its largest round in reserve.
@@ -169,7 +191,7 @@ def _within_limits(
         spare = math.ceil((largest + margin) / n_sc)
         return _bytes(setup, question, n_ac, n_sc, rounds + spare)
 
-    while needed(n_sc, rounds) > question.budget_bytes or n_sc * rounds * work > updates:
+    while needed(n_sc, rounds) > question.budget_bytes or n_sc * rounds > updates:
         fewer = max(least, int(0.95 * n_sc)) if has_cohort else n_sc
         shorter = max(1, int(0.95 * rounds)) if has_rounds else rounds
         if (fewer, shorter) == (n_sc, rounds):

@@ -73,7 +73,7 @@ def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | Sa
         _check_keys(setup)
         found, counts = _planned(setup, "local")
         # Building the server refuses whatever the run could not start with.
-        setup.planned(settings.updated(counts.settings)).server(counts.n_ac, counts.n_sc)
+        setup.planned(setup.settings.updated(counts.settings)).server(counts.n_ac, counts.n_sc)
         data = setup.federation.data
         guesses = [f"The inputs are {data.dataset.guess}."] if data and data.dataset.guess else []
         return found.model_copy(update={"notes": (*found.notes, *guesses)})

@@ -133,8 +133,11 @@ def train_point(settings: Settings) -> DesignPoint:
     }
     if is_evidence:
         medians["complexity"] = dataset_complexity(dataset)
-    if job.counts.settings:
-        results["planned_settings"] = job.counts.settings
+    # The adapter is chosen before the plan, and other defaults follow from it.
+    used, listed = job.settings.as_config(), settings.as_config()
+    adapted = {key: used[key] for key in settings.task_defaults if used[key] != listed[key]}
+    if planned := adapted | job.counts.settings:
+        results["planned_settings"] = planned
     return DesignPoint(
         format=1 if is_evidence else 2,
         id=identity,
