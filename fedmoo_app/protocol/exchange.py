@@ -41,7 +41,7 @@ LACKS_START = "it builds other initial weights than the run's"
 NOT_FINITE = "its update or loss is not finite, or absurdly large"
 # Of `Reply.metrics` in a private round: the share of updates or gradients within the clip.
 WITHIN = "within"
-# Of a client's own `Reply.metrics`: DP-SGD sets it after its last step, and the upload demands it.
+# Of a client's own `Reply.metrics`: it is set once the noise is added, and the upload demands it.
 NOISED = "noised"
 # Of `Reply.metrics` in a timed round: by the site's own clock, and by the server's.
 WORK_SECONDS, ROUND_TRIP_SECONDS = "work_seconds", "round_trip_seconds"
@@ -104,6 +104,16 @@ class PlainDescent(Message):
     """For sites: their local training, if the kernels alone can do it."""
 
     descent: Descent
+
+
+@dataclass(frozen=True)
+class SumWeights(Message):
+    """What clients multiply their sums by, where that is not 1."""
+
+    by_client: dict[int, float] = field(default_factory=dict)
+
+    def only(self, clients: Mapping[int, object]) -> "SumWeights":
+        return SumWeights(among(self.by_client, clients))
 
 
 @dataclass(frozen=True)

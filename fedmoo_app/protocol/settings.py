@@ -8,13 +8,18 @@ from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.records.conventions import USUAL_CONVENTIONS, Conventions
 from fedmoo_app.tasks.keys import ModelKeys
 
+# Of these criteria, where `criteria` gives none.
+USUAL_COEFFICIENTS = {"l2": 0.001, "l1": 0.0001}
+
 
 class CriteriaKeys(Keys):
     topic = Topic.TRAINING
 
     lambda_: float = key(
         0.1,
-        "This is the weight of the criteria against the clients' objectives.",
+        "This is the weight of the criteria against the clients' objectives. With `auto` it is "
+        "0.1, but 0 for `model=linear` unless you set `criteria`.",
+        derived=True,
         ge=0,
         lt=1,
         needs="criteria",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +24,12 @@ class ServerAlgorithm(ServerStage):
 
     # The fewest updates among which it can outvote a hostile one; 1 if it does not try.
     least_outvoting = 1
+    # If not, its clients send sums along a `SumsPath`, which it resizes in `prepare`.
+    trains_networks: ClassVar[bool] = True
 
     def aggregation(self, current: Round) -> Aggregation:
-        size = current.traffic.enrolment.update_path.upload_size
-        return Aggregation(current.cohort, _DoubleSum(size))
+        path = current.traffic.enrolment.update_path
+        return Aggregation(current.cohort, _DoubleSum(path.upload_size + path.upload_buffers))
 
     def apply(self, current: Round, weights: Vector, sums: NDArray[Any]) -> Vector:
         """Return the next model as a new vector. It is called only for a round that counts.

@@ -36,7 +36,7 @@ _CPU = torch.device("cpu")
 
 
 class ServerModel:
-    """Building one also proves that the model, the objectives and the criteria work."""
+    """Of a network. Building one proves that it, the objectives and the criteria work."""
 
     def __init__(
         self,
@@ -122,6 +122,10 @@ class ServerModel:
         size = self.layout.parameters
         is_built = start is built or np.array_equal(start[:size], built[:size])
         return is_built and self._repeats_parameters
+
+    def name_of(self, weights: Vector) -> str:
+        """The `model` that its file names."""
+        return self._settings.model
 
     def test_scores(self, weights: Vector) -> dict[str, float]:
         return self.task.scores(self.test_tally(weights))

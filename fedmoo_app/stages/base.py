@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from fedmoo_app.base.keys import Keys
-from fedmoo_app.client.stage import ClientAlgorithm, ClientStage
+from fedmoo_app.client.stage import ClientStage
 from fedmoo_app.server.algorithm import ServerAlgorithm
 from fedmoo_app.server.stage import ServerStage, Stages
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.strategies.aggregators.base import Aggregator
     from fedmoo_app.strategies.selectors.base import Selector
     from fedmoo_app.strategies.update_path import UpdatePath
+    from fedmoo_app.tabular.fitting import Allowance
     from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 
@@ -60,8 +61,11 @@ class Need(enum.Flag):
     MODEL_UPDATES = enum.auto()
     # That loop is fedmoo's own.
     LOCAL_STEPS = enum.auto()
-    # A codec may round the uploads.
-    ROUNDED_UPLOADS = enum.auto()
+    # A client can fit the model by itself.
+    FITTING_ALONE = enum.auto()
+    # Clients can bound each sample's part in their upload, and add noise to it.
+    NOISED_SAMPLES = enum.auto()
+    L1_PENALTY = enum.auto()
 
     # The rest is what a setting reveals or relies on, and what some stage therefore forbids.
 
@@ -116,6 +120,8 @@ class Run:
     codec: str
     # Whether the run starts from a trained model.
     is_warm: bool
+    # The rounds and bytes by which an algorithm of sums chooses its sizes.
+    allowance: Allowance | None = None
     # Those that come before it in `STAGES`.
     stages: Stages = field(default_factory=Stages)
 
@@ -153,22 +159,13 @@ class Stage(ServerStage):
 
 
 class Algorithm(Stage, ServerAlgorithm):
-    """The one stage of a run that learns: the server `broadcast`s, each client makes sums in
-    `Client.on_client`, and the server makes the next model of their total in `apply`.
+    """The one stage of a run that learns: clients compute on the model, and `apply` makes the next
+    one of their total. One that trains networks has a `ClientAlgorithm` as its `Client`.
     """
 
     Config: ClassVar[type[Keys]] = Keys
-    Client: ClassVar[type[ClientAlgorithm]]
 
     @classmethod
     def trains(cls, model: str, trainer: str) -> bool:
         """Whether it is for these values of the two keys. A run takes the first that is."""
         raise NotImplementedError
-
-    @classmethod
-    def bans(cls, config: Any) -> Iterator[Ban]:
-        by = f"the algorithm {cls.name}"
-        for need in (Need.MODEL_UPDATES, Need.LOCAL_STEPS):
-            yield Ban(need, by, "its clients send sums, and do not train the model themselves")
-        if cls.Client.is_exact:
-            yield Ban(Need.ROUNDED_UPLOADS, by, "its sums need full precision")

@@ -16,7 +16,7 @@ from fedmoo_app.protocol.message import Message
 from fedmoo_app.protocol.recycling import empty_vector
 from fedmoo_app.server.algorithm import Aggregation
 from fedmoo_app.server.stage import Duties, Stateful
-from fedmoo_app.stages.base import Algorithm, Ban, Run
+from fedmoo_app.stages.base import Algorithm, Run
 from fedmoo_app.strategies.aggregators.base import Aggregator, Contribution
 from fedmoo_app.strategies.aggregators.robust import Robust, median
 from fedmoo_app.strategies.selectors.base import Cohort
@@ -167,10 +167,6 @@ class GradientTraining(Algorithm):
     @classmethod
     def build(cls, config: Any, run: Run) -> Self:
         return cls(run)
-
-    @classmethod
-    def bans(cls, config: Any) -> Iterator[Ban]:
-        return iter(())
 
     def duties(self, duties: Duties) -> Duties:
         if self._aggregator.needs_objective:

@@ -71,7 +71,8 @@ class OwnTrainer(GradientTraining):
     @classmethod
     def bans(cls, config: TrainingKeys) -> Iterator[Ban]:
         reason = "it needs fedmoo's own local training, which your function replaces"
-        yield Ban(Need.LOCAL_STEPS, f"trainer={config.trainer}", reason)
+        for need in (Need.LOCAL_STEPS, Need.FITTING_ALONE, Need.NOISED_SAMPLES):
+            yield Ban(need, f"trainer={config.trainer}", reason)
 
     def broadcast(self) -> Sequence[Message]:
         return ()

@@ -21,7 +21,7 @@ from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE, WITHIN, Reply, Request, Work
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.stages.privacy.client import update_clip
-from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.strategies.update_path import SumsPath, UpdatePath
 
 _LOST = "it has lost the secrets of this round"
 
@@ -144,10 +144,10 @@ class MaskingClient(ClientStage):
         keying = request.keying_for(reply.client)
         if not (keying and keying.masking):
             return None
-        size = rounded_size(path)
+        size = path.upload_size
         parameters, clip = update[:size], update_clip(self.settings.terms, request)
         figures = Figures(reply.metrics.pop("train_loss", 0.0), reply.metrics.pop(WITHIN, 0.0))
-        if size and not clip:
+        if size and not (clip or isinstance(path, SumsPath)):
             # The server sets the next round's step and reach by their means.
             figures = figures._replace(
                 root_mean_square=length_of(parameters) / math.sqrt(size),
@@ -155,11 +155,6 @@ class MaskingClient(ClientStage):
             )
         words = as_words(parameters, update[size:], figures, keying.masking, rng, clip)
         return Masker(request, reply).masked(keying.masking, words)
-
-
-def rounded_size(path: UpdatePath) -> int:
-    """How many of an upload's values are rounded to the step. The rest take 64 bits each."""
-    return 0 if path.is_exact else path.upload_size
 
 
 def as_words(

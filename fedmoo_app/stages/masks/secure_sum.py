@@ -32,9 +32,8 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import BadReplyError, Reply, Request, Work
 from fedmoo_app.protocol.protection import Keyed, Keying, Keyings, Masking, Offering, Unmasking
 from fedmoo_app.records.checkpoint import State
-from fedmoo_app.stages.masks.client import rounded_size
 from fedmoo_app.strategies.selectors.base import Cohort
-from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.strategies.update_path import SumsPath, UpdatePath
 
 if TYPE_CHECKING:
     from fedmoo_app.server.traffic import RoundTraffic
@@ -95,8 +94,8 @@ class SumScale:
 
 class SecureSum:
     def __init__(self, path: UpdatePath, codec: Codec, cohort_stays: bool) -> None:
-        self._path, self._rounded, self._cohort_stays = path, rounded_size(path), cohort_stays
-        self.scale = SumScale(codec, self._rounded)
+        self._path, self._cohort_stays = path, cohort_stays
+        self.scale = SumScale(codec, path.upload_size)
         self._channels: dict[int, bytes] = {}
         # Of simulated clients, which no host keeps from one message to the next.
         self._secrets: dict[int, bytes] = {}
@@ -110,8 +109,8 @@ class SecureSum:
 
     def open(self, cohort: Cohort, clip: float, traffic: RoundTraffic) -> dict[int, Keying]:
         """What those who can train are told. It is empty if they are too few."""
-        wide = self._path.upload_size + self._path.upload_buffers - self._rounded
-        self.survivors, self._total = set(), Words.zeros(self._rounded, wide)
+        path = self._path
+        self.survivors, self._total = set(), Words.zeros(path.upload_size, path.upload_buffers)
         newcomers = dict.fromkeys(cohort.keys() - self._channels.keys(), Keying())
         for client, keyed in self._asked(newcomers, traffic):
             # Shares that were sealed for its old channel are of no use.
@@ -123,7 +122,11 @@ class SecureSum:
         if not self._is_enough(set(self._offers)):
             return {}
         weights = {client: cohort[client] for client in self._offers}
-        self._masking = self.scale.masking(weights, clip)
+        if isinstance(path, SumsPath):
+            # They are integers already, so their total is the same as without masks.
+            self._masking = Masking({}, 0.0, path.reach, 1.0, path.masked_bits(len(weights)))
+        else:
+            self._masking = self.scale.masking(weights, clip)
         keying = {
             client: Keying(masking=replace(self._masking, peers=self._peers(client), weight=weight))
             for client, weight in weights.items()
@@ -137,7 +140,7 @@ class SecureSum:
         return replace(request, secrets=kept).including(Keyings(keying))
 
     def add(self, reply: Reply, traffic: RoundTraffic) -> None:
-        parameters, bits, payload = self._rounded, self._masking.bits, reply.update
+        parameters, bits, payload = self._path.upload_size, self._masking.bits, reply.update
         boundary = packed_nbytes(parameters, bits)
         if payload is None or len(payload) != boundary + self._total.wide.nbytes:
             raise BadReplyError("its masked update has the wrong length")
@@ -189,9 +192,10 @@ class SecureSum:
             traffic.failures |= dict.fromkeys(self.survivors, _WRONG_SUM)
             return None
         figures, wide = np.split(read[1], [len(Figures._fields)])
-        rounded = (read[0] * self._masking.step).astype(np.float32)
-        exact: NDArray[Any] = wide.astype(self._path.upload_dtype)
-        parameters, buffers = (exact, rounded) if self._path.is_exact else (rounded, exact)
+        parameters: NDArray[Any] = (read[0] * self._masking.step).astype(self._path.upload_dtype)
+        buffers: NDArray[Any] = wide.astype(self._path.upload_dtype)
+        if isinstance(self._path, SumsPath):
+            parameters, buffers = np.append(parameters, buffers), buffers[:0]
         return Sum(parameters, buffers, Figures(*figures.tolist()))
 
     def _offerings(self, members: set[int]) -> dict[int, Keying]:

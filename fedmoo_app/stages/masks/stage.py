@@ -22,11 +22,11 @@ from fedmoo_app.stages.masks.client import MaskingClient
 from fedmoo_app.stages.masks.secure_sum import SecureSum, most_key_bytes
 from fedmoo_app.stages.privacy.stage import Privacy
 from fedmoo_app.strategies.aggregators.base import Contribution
+from fedmoo_app.strategies.update_path import SumsPath, UpdatePath
 
 if TYPE_CHECKING:
     from fedmoo_app.server.model import ServerModel
     from fedmoo_app.server.round import Round
-    from fedmoo_app.strategies.update_path import UpdatePath
 
 
 class SecureAggregationKeys(Keys):
@@ -81,7 +81,9 @@ class SecureAggregation(Stage):
 
     def extra_bytes(self) -> int:
         enrolment = self._run.selector.enrolment
-        return most_key_bytes(enrolment.n_sc, enrolment.update_path.upload_buffers)
+        path = enrolment.update_path
+        # The cap of sums already allows for their 64 bits.
+        return most_key_bytes(enrolment.n_sc, 0 if isinstance(path, SumsPath) else path.buffers)
 
     def open(self, current: Round) -> None:
         clip = self._privacy.update_clip if self._privacy else 0.0

@@ -1,0 +1,81 @@
+"""What trees and linear models read from a table's schema."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmoo_app.data.readers.cells import MISSING
+from fedmoo_app.data.tables.features import column_of, feature_name
+from fedmoo_app.records.schema import Schema
+
+Integers = NDArray[np.int64]
+Doubles = NDArray[np.floating[Any]]
+
+
+class Features:
+    """A feature is a number, or else an indicator of a category or of a gap among numbers."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self.count = schema, schema.input_shape[0]
+        self.names = schema.feature_names or tuple(f"x{n}" for n in range(self.count))
+        self.mean, self.std = (
+            np.array(each, np.float32).astype(np.float64) for each in (schema.mean, schema.std)
+        )
+        places = {name: place for place, name in enumerate(self.names)}
+        # By feature: the indicator of its gaps, or -1.
+        self.gap_flags: Integers = np.array(
+            [places.get(feature_name(name, MISSING), -1) for name in self.names]
+        )
+        is_named = np.array(["=" in name for name in self.names])
+        # A column's own name may have an equals sign too.
+        fits = (abs(self.mean - 0.5) <= 0.5) & ((self.std <= 0.5001) | (self.std == 1))
+        self.is_indicator: NDArray[np.bool_] = is_named & fits & (self.gap_flags < 0)
+        self.numbers: Integers = np.flatnonzero(~self.is_indicator)
+        self.is_regression = not schema.class_names
+        classes = len(schema.class_names)
+        # Two classes share one output, the second's log-odds.
+        self.outputs = 1 if classes == 2 else classes or schema.target_size
+
+    @cached_property
+    def columns(self) -> dict[str, list[int]]:
+        """Each column's indicators."""
+        found: dict[str, list[int]] = {}
+        for place in np.flatnonzero(self.is_indicator).tolist():
+            found.setdefault(column_of(self.names[place]), []).append(place)
+        return found
+
+    @cached_property
+    def draw_weights(self) -> Integers:
+        """How often a split tries each feature at first. A column's categories share the weight
+        of at most two numbers, so that a column of many rare ones does not crowd out the rest.
+        """
+        weights = np.ones(self.count)
+        for places in self.columns.values():
+            spread = np.sqrt(self.mean[places] * (1 - self.mean[places]))
+            weights[places] = spread / max(1.0, math.fsum(spread) / 2)
+        return np.ceil(1024 * weights).astype(np.int64)
+
+    @cached_property
+    def halfway(self) -> NDArray[np.float32]:
+        """The standardised value between an indicator's 0 and its 1."""
+        return ((0.5 - self.mean) / self.std).astype(np.float32)
+
+    @cached_property
+    def target_scaling(self) -> tuple[Doubles, Doubles]:
+        """Of a regression: target = shift + scale * output."""
+        std = np.array(self.schema.target_std)
+        return np.array(self.schema.target_mean), np.where(std > 0, std, 1)
+
+    def standardised_targets(self, targets: NDArray[Any]) -> Doubles:
+        """Outputs x rows."""
+        shift, scale = self.target_scaling
+        return np.asarray((targets.reshape(len(targets), self.outputs) - shift) / scale).T
+
+    def as_task_outputs(self, margins: Doubles) -> NDArray[np.float32]:
+        """From outputs x rows to what a model returns: rows x targets, or rows x classes."""
+        if self.outputs == 1 and not self.is_regression:
+            margins = np.concatenate([np.zeros_like(margins), margins])
+        return np.ascontiguousarray(margins.T, np.float32)
