@@ -1,4 +1,4 @@
-"""The clients' side of a round. Every engine calls `ClientHost.answer` and nothing else."""
+"""The clients' side of a round. Every engine calls a host's `answer` and nothing else."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,8 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.downloads import FrozenFile, ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.model import ClientModel
-from fedmoo_app.client.stage import ClientAlgorithm, ClientStage, Visit, own_answer
+from fedmoo_app.client.stage import ClientStage, Visit, own_answer
+from fedmoo_app.client.table_host import TableHost
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
 from fedmoo_app.data.clients.federation import HostData
@@ -24,11 +25,25 @@ from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import LACKS_START, Reply, Request, digest_of
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.tabular import TABLE_MODELS
 
 _BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUPS_A_WORKER = 128 * 2**20, 2**20, 6
 
 # Does a request's work for a group of clients.
 Serve = Callable[[Backend, list[int]], list[Reply]]
+
+
+def build_host(
+    settings: HostSettings,
+    data: HostData,
+    stages: Sequence[ClientStage],
+    workers: int = 1,
+    beside_server: bool = False,
+) -> "ClientHost | TableHost":
+    """For simulated clients."""
+    if settings.model.model in TABLE_MODELS:
+        return TableHost(settings, data, stages, workers)
+    return ClientHost(settings, data, stages, workers, beside_server=beside_server)
 
 
 class ClientHost:
@@ -53,8 +68,7 @@ class ClientHost:
         self.backend = first = self._new_backend()
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
-        sums = ClientAlgorithm.among(stages).sums(layout)
-        self._path = UpdatePath(settings.codecs, layout, beside_server, sums)
+        self._path = UpdatePath(settings.codecs, layout, beside_server)
         self._held: DeltaDecoder | None = None
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
@@ -68,6 +82,10 @@ class ClientHost:
         self._idle.put(first)
         self._pool = ThreadPoolExecutor(self._workers, thread_name_prefix="fedmoo-client")
         self._is_closed = False
+
+    @property
+    def description(self) -> str:
+        return self.backend.description
 
     def answer(self, request: Request) -> Iterator[Reply]:
         """One reply a client, in client order; workers run a bounded distance ahead."""

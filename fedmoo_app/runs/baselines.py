@@ -10,7 +10,7 @@ import numpy as np
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.base.text import listed
-from fedmoo_app.client.host import ClientHost
+from fedmoo_app.client.host import build_host
 from fedmoo_app.data.clients.federation import HostData, client_of
 from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.protocol.exchange import PERSONAL_SPLITS, Reply, Request, Transport, Work
@@ -120,7 +120,7 @@ class _BaselineTrainer:
             # The clients may have a GPU where the server has none.
             settings = replace(settings, model=settings.model.replaced(device="auto"))
         with contextlib.closing(
-            ClientHost(settings, self._as_one_client(data, number), client_stages(settings))
+            build_host(settings, self._as_one_client(data, number), client_stages(settings))
         ) as host:
             weights, reply = host.baseline(request, number)
         test, validation = model.test_tally(weights), reply.tallies.get("validation")

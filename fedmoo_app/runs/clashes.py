@@ -17,7 +17,7 @@ from fedmoo_app.stages.norm_bound import defence_ban
 from fedmoo_app.strategies.aggregators import aggregator_class
 from fedmoo_app.strategies.aggregators.reducers import FedNova
 from fedmoo_app.strategies.aggregators.robust import Robust
-from fedmoo_app.strategies.criteria import Rate
+from fedmoo_app.strategies.criteria import L1, L2, Rate
 from fedmoo_app.strategies.fairness import Parity, WorstLoss
 from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
@@ -32,14 +32,17 @@ from fedmoo_app.tasks.objectives import uses_label_counts
 _NEEDS_IF_SET = {
     Need.LOCAL_STEPS: (
         *("optimizer", "momentum", "weight-decay", "clip-gradient", "local-steps", "augment"),
-        *("precision", "scalarization", "baselines"),
+        *("precision", "scalarization"),
     ),
+    Need.FITTING_ALONE: ("baselines",),
     Need.MODEL_UPDATES: (
         *("trainer", "learning-rate", "learning-rate-decay", "schedule", "warmup-rounds"),
         *("batch-size", "local-epochs", "aggregator", "pace-mb", "pilot"),
+        *("codec", "downlink-codec", "saved-step", "upload-share"),
+        *("trainable", "weight-average", "keep-best"),
     ),
-    Need.ROUNDED_UPLOADS: ("codec",),
 }
+NETWORK_KEYS = (*_NEEDS_IF_SET[Need.LOCAL_STEPS], *_NEEDS_IF_SET[Need.MODEL_UPDATES])
 
 
 def terms_of(settings: Settings) -> list[Term]:
@@ -141,7 +144,9 @@ def _needs_outside_stages(settings: Settings) -> Iterator[tuple[str, object, Nee
 
 
 def _needs_of_term(term: Term) -> Need:
-    need = Need(0) if term.limit is None else Need.ONE_MODEL
+    need = Need(0) if term.limit is None else Need.ONE_MODEL | Need.MODEL_UPDATES
+    if not isinstance(term.criterion, L2):
+        need |= Need.L1_PENALTY if isinstance(term.criterion, L1) else Need.MODEL_UPDATES
     of_samples = need | Need.TRAINING_FIGURES | Need.FIXED_CLIENTS
     if isinstance(term.criterion, Parity):
         return of_samples | Need.TWO_CLASSES | Need.NO_THRESHOLD | Need.LOCAL_STEPS

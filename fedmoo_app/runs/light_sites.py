@@ -7,6 +7,7 @@ from fedmoo_app.codecs import CODECS
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages import stages_for
 from fedmoo_app.stages.base import Need
+from fedmoo_app.tabular import TABLE_MODELS
 from fedmoo_app.tasks.networks.stacks import STACKS
 
 
@@ -37,5 +38,7 @@ def setting_that_plainly_needs_torch(settings: Settings) -> str:
 
 
 def setting_that_needs_torch(settings: Settings, needs: Mapping[str, Need]) -> str:
+    if settings.model in TABLE_MODELS:
+        return ""
     config = settings.as_config()
     return next((f"{key}={config[key]}" for key in needs if Need.TORCH in needs[key]), "")

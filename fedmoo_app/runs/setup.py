@@ -1,5 +1,6 @@
 """Builds the parts of a run, and passes each one only the settings that it uses."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,9 @@ from fedmoo_app.codecs.step_size import RateControlledStep, StepSize
 from fedmoo_app.data.clients.costs import ClientCosts, load_costs
 from fedmoo_app.data.clients.federation import Federation, most_credible
 from fedmoo_app.privacy.clipping import refuse_running_statistics
+from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.protocol.protection import Terms
-from fedmoo_app.protocol.settings import CodecSettings, HostSettings, LocalSettings, ModelSettings
+from fedmoo_app.protocol.settings import CodecSettings, LocalSettings, ModelSettings
 from fedmoo_app.runs.clashes import is_defended, needs_of, refuse_unmet, refuse_unvalidated
 from fedmoo_app.runs.federations import simulated
 from fedmoo_app.runs.saved.warm_start import start_from
@@ -22,8 +24,9 @@ from fedmoo_app.server.overheads import Overheads
 from fedmoo_app.server.pacing import Pace
 from fedmoo_app.server.schedule import Schedule
 from fedmoo_app.server.server import Rules, Server
+from fedmoo_app.server.table_model import HistoryDownlink, TableModel
 from fedmoo_app.settings import Settings
-from fedmoo_app.stages import algorithm_for, stages_for
+from fedmoo_app.stages import stages_for
 from fedmoo_app.stages.base import Run
 from fedmoo_app.stages.deadline import check_closing, over_selected
 from fedmoo_app.stages.privacy.sampling import private_selector
@@ -34,7 +37,9 @@ from fedmoo_app.strategies.selectors import build_selector
 from fedmoo_app.strategies.selectors.base import Selector
 from fedmoo_app.strategies.selectors.enrolment import Admission, Clients, Enrolment
 from fedmoo_app.strategies.selectors.measured import Measured
-from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.strategies.update_path import SumsPath, UpdatePath
+from fedmoo_app.tabular import LINEAR, TABLE_MODELS
+from fedmoo_app.tabular.fitting import NEWTON_ROUNDS, Allowance
 from fedmoo_app.tasks.metrics.threshold import ThresholdRule
 
 
@@ -69,6 +74,30 @@ class Setup:
     def enrolment_bytes(self) -> int:
         """All that each enrolled client is sent once."""
         return self.model.reference_bytes + self.model.frozen_download_bytes + self.start_bytes
+
+    @property
+    def byte_limit(self) -> float:
+        """Of the budgets in bytes and in money, at the clients' mean price."""
+        settings, price = self.settings, float(self.costs.price[self.admission.eligible].mean())
+        bought = settings.budget_spend / price if price else 0
+        return min(filter(None, (settings.megabytes, bought)), default=math.inf) * MEGABYTE
+
+    def round_overhead(self, n_sc: int) -> int:
+        """A client's bytes in a round of sums, beside those and the model."""
+        exchanges = 2 if self.settings.secure_aggregation else 1
+        return exchanges * self.overheads.exchange + self.extra_bytes(n_sc)
+
+    def allowance(self, n_ac: int, n_sc: int, rounds: int) -> Allowance:
+        """What the budget leaves a table's model for each client of a round."""
+        assert isinstance(self.model, TableModel)
+        overheads, is_masked = self.overheads, self.settings.secure_aggregation
+        scores = overheads.final_scores(Work.VALIDATE | Work.TEST | overheads.ranking[1])
+        once = overheads.exchange + scores + overheads.baselines() + len(self.model.start)
+        left = self.byte_limit / (1 + overheads.surcharge) - overheads.opening - n_ac * once
+        paid = min(rounds, NEWTON_ROUNDS) if self.settings.model == LINEAR else rounds
+        # The whole pool downloads the model, which is about a quarter of the bytes.
+        nbytes = left / (0.75 * n_sc + 0.25 * n_ac) - paid * self.round_overhead(n_sc)
+        return Allowance(rounds, max(0, nbytes), is_masked * SumsPath.masked_bits(n_sc) / 8)
 
     def planned(self, settings: Settings) -> "Setup":
         """With a plan's keys, which change neither the data nor the model."""
@@ -143,6 +172,9 @@ class Setup:
             settings.quorum,
             settings.codec,
             bool(settings.init_from),
+            self.allowance(n_ac, n_sc, settings.num_server_rounds)
+            if isinstance(self.model, TableModel)
+            else None,
         )
         for kind in stages_for(settings.model, settings.trainer):
             if stage := kind.build(settings.pick(kind.Config), run):
@@ -171,6 +203,8 @@ class Setup:
 
     def downlink(self, enrolment: Enrolment) -> Downlink:
         settings, n_ac = self.settings, enrolment.n_ac
+        if isinstance(self.path, SumsPath):
+            return HistoryDownlink(self.model, enrolment)
         if not self.path.sends_differences:
             return Downlink(self.path, settings.seed)
         if settings.pace_mb and self.path.steers_downloads:
@@ -189,7 +223,8 @@ def set_up(settings: Settings, federation: Federation | None = None) -> Setup:
     admission.check_counts(*settings.fixed_counts)
     costs = load_costs(settings.client_costs, roster, settings.seed)
     local = LocalTraining(settings.pick(LocalSettings))
-    model = ServerModel(settings.pick(ModelSettings), local, federation)
+    kind = TableModel if settings.model in TABLE_MODELS else ServerModel
+    model = kind(settings.pick(ModelSettings), local, federation)
     refuse_running_statistics(settings.privacy, settings.model, model.layout)
     if settings.init_from:
         start_from(settings, model)
@@ -225,8 +260,11 @@ def _traffic(
     clients_score = settings.validation_fraction > 0 or not model.has_data
     clients_score &= not settings.privacy or has_exact_scores(settings.exact_scores, federation)
     schedule = settings.pick(Schedule, clients_score=clients_score and settings.eval_clients != 0)
+    if isinstance(model, TableModel):
+        # A history is as long in parts as whole, so a broadcast would save nothing.
+        return SumsPath(is_masked=settings.secure_aggregation), schedule.replaced(
+            downlink="selected"
+        )
     # Masked updates have a packing of their own, which is no longer than float32.
     codec = "float32" if settings.secure_aggregation else settings.codec
-    algorithm = algorithm_for(settings.model, settings.trainer).Client(settings.pick(HostSettings))
-    codecs, sums = settings.pick(CodecSettings, codec=codec), algorithm.sums(model.layout)
-    return UpdatePath(codecs, model.layout, sums=sums), schedule
+    return UpdatePath(settings.pick(CodecSettings, codec=codec), model.layout), schedule

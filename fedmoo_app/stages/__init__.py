@@ -16,6 +16,7 @@ from fedmoo_app.stages.own_trainer import OwnTrainer
 from fedmoo_app.stages.personal_models import PersonalModels
 from fedmoo_app.stages.pilot import Pilot
 from fedmoo_app.stages.privacy.stage import Privacy
+from fedmoo_app.stages.tables import TableFitting
 from fedmoo_app.stages.weight_average import WeightAverage
 
 # Privacy depends on this order. A client clips its update after every other change to it, and then
@@ -23,6 +24,7 @@ from fedmoo_app.stages.weight_average import WeightAverage
 # stage goes above the last two.
 STAGES: list[type[Stage]] = [
     # The algorithms. Gradient training takes any model, so it is the last of them.
+    TableFitting,
     OwnTrainer,
     GradientTraining,
     # The features.

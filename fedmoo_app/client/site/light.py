@@ -30,6 +30,8 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.tabular import TABLE_MODELS
+from fedmoo_app.tabular.rows import is_own_objective
 from fedmoo_app.tasks.metrics.class_tally import class_tally, cross_entropies
 from fedmoo_app.tasks.metrics.ranking import sealed
 from fedmoo_app.tasks.metrics.tally import total
@@ -47,11 +49,17 @@ def refuse_if_only_light(config: SiteConfig, obstacle: str) -> None:
         raise FedmooError(f"it is a light site, and {obstacle} needs torch")
 
 
-def check_own_terms(config: SiteConfig) -> None:
+def has_table_model(settings: HostSettings, schema: Schema) -> bool:
+    """Under `model=auto`, a site is greeted with `trees-or-linear` whatever its data are."""
+    return settings.model.model in TABLE_MODELS and schema.input_kind == "table"
+
+
+def check_own_terms(config: SiteConfig, model: str) -> None:
     """Before its data are read, so that a light site names the key and not a missing module."""
-    if config.objective.strip() not in ("", "cross-entropy"):
+    is_network, objective = model not in TABLE_MODELS, config.objective.strip()
+    if is_own_objective(objective) or (is_network and objective not in ("", "cross-entropy")):
         refuse_if_only_light(config, f"objective={config.objective}")
-    if config.privacy == "sample":
+    if is_network and config.privacy == "sample":
         refuse_if_only_light(config, "privacy=sample")
     if demands_privacy(config) and not importlib.util.find_spec("dp_accounting"):
         raise FedmooError("its privacy or max-epsilon needs dp-accounting, which it lacks")
@@ -59,6 +67,10 @@ def check_own_terms(config: SiteConfig) -> None:
 
 def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, schema: Schema) -> str:
     """What of this site needs torch, in a run whose settings do not."""
+    if has_table_model(settings, schema):
+        return f"objective={objective}" if is_own_objective(objective) else ""
+    if settings.model.task != "classification":
+        return f"task={settings.model.task}"
     if settings.terms.privacy == "sample":
         return "privacy=sample"
     if objective.strip() != "cross-entropy":
@@ -80,7 +92,7 @@ def own_obstacle(settings: HostSettings, config: SiteConfig, objective: str, sch
 
 
 def _shaped(model: str, schema: Schema) -> tuple[Stack, Architecture]:
-    stack = STACKS[model](schema.input_shape, len(schema.class_names))
+    stack = STACKS.get(model, STACKS["cnn"])(schema.input_shape, len(schema.class_names))
     return stack, architecture_of(stack, schema.input_shape)
 
 

@@ -37,6 +37,7 @@ from fedmoo_app.records.run_folder import (
 from fedmoo_app.runs.saved.export import export
 from fedmoo_app.runs.saved.model_file import blueprint_in, description_in, model_file, restored
 from fedmoo_app.runs.saved.own_models import own_tensors, untrained_layers
+from fedmoo_app.tabular import TABLE_MODELS
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS, build_task
 from fedmoo_app.tasks.classification import Classification
@@ -344,8 +345,10 @@ def load_model(
     is_published = bool(description.base_digest)
     is_bounded = schema.input_kind == "tokens" and model in MODELS
     highest = schema.vocabulary - 1 if is_bounded and not description.takes_unknown_ids else None
+    # A table's model takes its shape from its file.
+    plan = None if model in TABLE_MODELS else blueprint
     return SavedModel(
-        module, schema.class_names, preprocessing, column, built, is_published, highest, blueprint
+        module, schema.class_names, preprocessing, column, built, is_published, highest, plan
     )
 
 
@@ -368,7 +371,7 @@ def _refuse_untrained(file: Path, description: ModelDescription) -> None:
 
 
 def _refuse_unnamed_code(file: Path, description: ModelDescription, model: str, task: str) -> None:
-    is_known = description.model in MODELS or ModelName.parse(description.model)
+    is_known = description.model in (*MODELS, *TABLE_MODELS) or ModelName.parse(description.model)
     unnamed = {} if model or is_known else {"model": description.model}
     unnamed |= {} if task or description.task in TASKS else {"task": description.task}
     if unnamed:

@@ -23,6 +23,8 @@ from fedmoo_app.records.run_folder import (
     summary_in,
 )
 from fedmoo_app.runs.folder import weights_sha256
+from fedmoo_app.tabular import TABLE_MODELS
+from fedmoo_app.tabular.modules import module_of
 from fedmoo_app.tasks.networks.blueprint import Blueprint
 from fedmoo_app.tasks.pretrained.base import Pretrained, digest_of
 
@@ -87,6 +89,13 @@ def blueprint_in(file: Path, description: ModelDescription, model: str, outputs:
 
 
 def restored(file: Path, description: ModelDescription, model: str, outputs: int) -> nn.Module:
+    if description.model in TABLE_MODELS or model in TABLE_MODELS:
+        if model != description.model:
+            raise FedmooError(f"{file} holds the model {description.model!r}, and not {model!r}")
+        try:
+            return module_of(model, load_file(file))
+        except KeyError as error:
+            raise FedmooError(f"{file} is damaged: it lacks the tensor {error}") from None
     module = blueprint_in(file, description, model, outputs).build()
     is_partial = bool(description.base_digest)
     if is_partial and _base_digest(module, file) != description.base_digest:

@@ -3,13 +3,23 @@
 from pathlib import Path
 from typing import Any
 
+from fedmoo_app.base.files import write_atomically
 from fedmoo_app.data.loading import names_function
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.records.run_folder import BEST_MODEL, MODEL, BestRound, ModelDescription
+from fedmoo_app.records.run_folder import (
+    BEST_MODEL,
+    MODEL,
+    XGBOOST_MODEL,
+    BestRound,
+    ModelDescription,
+)
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.folder import weights_sha256, write_model
 from fedmoo_app.runs.job import Job
 from fedmoo_app.runs.summary import deciding_task
+from fedmoo_app.tabular import TREES
+from fedmoo_app.tabular.features import Features
+from fedmoo_app.tabular.modules import Trees, as_xgboost
 from fedmoo_app.tasks.base import Task
 
 
@@ -37,7 +47,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
     drops_keys = settings.drop_columns and names_function(settings.dataset)
     description = ModelDescription(
         format=4 if schema.inputs else 3,
-        model=settings.model,
+        model=model.name_of(weights),
         task=settings.task,
         trainable=settings.trainable,
         base_digest=model.published_digest,
@@ -54,4 +64,7 @@ def _save(job: Job, file: Path, weights: Vector, task: Task) -> str:
         **task.decision_fields(with_log_odds=True),
     )
     write_model(file, state, description)
+    if description.model == TREES and file.name == MODEL:
+        content = as_xgboost(Trees(state), Features(schema))
+        write_atomically(file.with_name(XGBOOST_MODEL), content)
     return weights_sha256(state)

@@ -16,8 +16,11 @@ from fedmoo_app.records.schema import Schema
 from fedmoo_app.runs.saved.model_file import description_in, model_file, restored
 from fedmoo_app.runs.saved.own_models import shared_model_of, tensors_of_part, untrained_layers
 from fedmoo_app.server.model import ServerModel
+from fedmoo_app.server.table_model import TableModel
 from fedmoo_app.settings import Settings
 from fedmoo_app.strategies.personalisation import parse_personalisation
+from fedmoo_app.tabular import EITHER, TABLE_MODELS
+from fedmoo_app.tabular.modules import HISTORY
 from fedmoo_app.tasks.networks.trainable import merge_adapters, parse_trainable
 from fedmoo_app.tasks.pretrained.base import is_within
 from fedmoo_app.tasks.regression import Regression
@@ -36,6 +39,8 @@ def inherited_schema(settings: Settings) -> Schema | None:
 
 def start_from(settings: Settings, model: ServerModel) -> None:
     """Only the head, and adapters, may be left as they were built."""
+    if isinstance(model, TableModel):
+        return _go_on_from(settings, model)
     with _blamed(settings):
         given = {_plain(name): each for name, each in _tensors(settings, model).items()}
         own, head = model.state_dict(model.initial_weights), model.head_names()
@@ -64,6 +69,22 @@ def start_from(settings: Settings, model: ServerModel) -> None:
         note = f"the model has no use for {listed(unused, 3)} of init-from"
         tell_and_keep(note, quotes_data=False)
     model.initial_weights = model.take_state_dict(taken, strict=False)
+    return None
+
+
+def _go_on_from(settings: Settings, model: TableModel) -> None:
+    """Trees are added to the earlier ones, and Newton's method starts at the coefficients."""
+    with _blamed(settings):
+        description = description_in(file := model_file(settings.init_from))
+        if not description or description.model not in TABLE_MODELS:
+            raise FedmooError(f"it holds a network, which model={settings.model} cannot go on from")
+        if settings.model not in (description.model, EITHER):
+            problem = "differs from that of init-from"
+            raise SettingError("model", settings.model, problem, description.model)
+        try:
+            model.start = model.replay(load_file(file)[HISTORY].numpy().tobytes()).history
+        except (KeyError, ValueError) as error:
+            raise FedmooError(f"{file} is damaged ({error})") from None
 
 
 def _files(settings: Settings) -> tuple[Path, Path | None]:

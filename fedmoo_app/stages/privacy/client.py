@@ -89,7 +89,9 @@ class PrivateClient(ClientStage):
     def on_update(self, request: Request, reply: Reply, parameters: Vector) -> None:
         terms, noising = self.settings.terms, request.get(Noising)
         if terms.privacy == "sample" and not reply.metrics.pop(NOISED, 0):
-            raise FedmooError("under privacy=sample, it sends no update but one of DP-SGD")
+            raise FedmooError(
+                "under privacy=sample, it sends no update but one of DP-SGD or of noised sums"
+            )
         reply.metrics.pop("train_loss", None)
         if noising and (clip := update_clip(terms, request)):
             if noising.is_adaptive:

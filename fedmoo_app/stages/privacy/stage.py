@@ -37,6 +37,7 @@ from fedmoo_app.stages.privacy.sampling import Poisson, SecretCosts
 from fedmoo_app.stages.privacy.scores import ScoreRelease
 from fedmoo_app.strategies.aggregators.base import Contribution
 from fedmoo_app.strategies.aggregators.optimizers import Momentum
+from fedmoo_app.strategies.update_path import SumsPath
 
 if TYPE_CHECKING:
     from fedmoo_app.server.ledger import Ledger
@@ -152,7 +153,8 @@ class Privacy(Stage):
         self.scores: ScoreRelease | None = None
         self._n_sc, rounds = enrolment.n_sc, local.settings.num_server_rounds
         rate, steps = selector.highest_chance if isinstance(selector, Poisson) else 1.0, 1
-        if not self.is_of_clients:
+        # A round of sums is one step over all of a client's rows.
+        if not (self.is_of_clients or isinstance(enrolment.update_path, SumsPath)):
             # One rate for all, so that one multiplier serves them and one epsilon holds.
             pooled = enrolment.roster.sizes[selector.pool]
             # No claim of one client may set everyone's steps.
@@ -196,7 +198,9 @@ class Privacy(Stage):
 
     @classmethod
     def needs(cls, config: PrivacyKeys) -> dict[str, Need]:
-        needs = Need.TORCH | Need.LOCAL_STEPS if config.privacy == "sample" else Need.MODEL_UPDATES
+        needs = (
+            Need.TORCH | Need.NOISED_SAMPLES if config.privacy == "sample" else Need.MODEL_UPDATES
+        )
         return {"privacy": Need.FIXED_CLIENTS | needs} if config.privacy else {}
 
     @classmethod

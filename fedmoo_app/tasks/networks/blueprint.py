@@ -94,7 +94,8 @@ class Blueprint:
     def _from_factory(self) -> nn.Module:
         name, shape = self.model, _shape_for_factory(self.schema)
         if name not in MODELS and ":" not in name:
-            problem = f"is not one of {', '.join(MODELS)}, timm:NAME, hf:NAME or module:factory"
+            known = f"{', '.join(MODELS)}, trees, linear"
+            problem = f"is not one of {known}, timm:NAME, hf:NAME or module:factory"
             raise SettingError("model", name, problem, "cnn")
         factory = MODELS.get(name) or load_callable("model", name, "my_models:build")
         try:
