@@ -10,7 +10,6 @@ from fedmoo_app.base.notes import kept_notes
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.records.checkpoint import Checkpoint
 from fedmoo_app.records.plan import Counts
-from fedmoo_app.records.schema import NoisedSchema
 from fedmoo_app.runs.diagnostics.opening import opening_lines, opening_notes, opening_warnings
 from fedmoo_app.runs.diagnostics.selection import selection_lines
 from fedmoo_app.runs.federations import simulated
@@ -18,6 +17,7 @@ from fedmoo_app.runs.folder import check_output_dir
 from fedmoo_app.runs.guarantee import protection_lines
 from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.planning.question import Engine
+from fedmoo_app.runs.planning.table_plan import model_by_default
 from fedmoo_app.runs.resume import (
     as_it_began,
     as_resumed,
@@ -72,7 +72,7 @@ def prepare(
     log = one_plain_line(log)
     if settings.tensorboard:
         check_tensorboard()
-    setup, saved, notes = _loaded(settings, sites)
+    setup, saved, notes = _loaded(settings, sites, keeps_network=bool(initial))
     for line in opening_lines(setup):
         log(line)
     if initial and not (saved and saved.server["rounds"]):
@@ -98,7 +98,7 @@ def prepare(
 
 def take_over(settings: Settings, counts: Counts, sites: Federation | None = None) -> Job:
     """The job that another process has prepared, and whose counts it has handed over."""
-    setup, saved, notes = _loaded(settings, sites, counts.noised)
+    setup, saved, notes = _loaded(settings, sites, counts)
     return _job(setup, counts, saved, notes)
 
 
@@ -111,13 +111,20 @@ def checked_folder(settings: Settings) -> Checkpoint | None:
 
 
 def _loaded(
-    settings: Settings, sites: Federation | None, noised: NoisedSchema | None = None
+    settings: Settings,
+    sites: Federation | None,
+    counts: Counts | None = None,
+    keeps_network: bool = False,
 ) -> tuple[Setup, Checkpoint | None, list[str]]:
     saved, settings = checked_folder(settings), as_it_began(settings)
     with kept_notes(is_private=bool(settings.privacy)) as notes:
-        federation = sites or simulated(settings, noised)
+        federation = sites or simulated(settings, counts.noised if counts else None)
         if saved:
             check_same_clients(settings, federation, saved)
+        if counts := counts or (saved.counts if saved else None):
+            settings = settings.updated(counts.model)
+        elif not keeps_network:
+            settings = settings.updated(model_by_default(settings, federation))
         return set_up(settings, federation), saved, notes
 
 
