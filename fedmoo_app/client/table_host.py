@@ -113,9 +113,10 @@ class TableHost:
         client, seed, rows = reply.client, self._settings.model.seed, self._own(reply.client)[0]
         weight = (request.get(SumWeights) or SumWeights()).by_client.get(client, 1.0)
         rng = generator(seed, "sums", request.server_round, client)
+        reals: Doubles = np.zeros(0)
         if self._settings.terms.privacy:
             integers = rows.noised_sums(model, weight, rng, self._noise(request, client))
-            reals, reply.metrics[NOISED] = np.zeros(0), 1.0
+            reply.metrics[NOISED] = 1.0
         else:
             integers, reals = rows.sums(model, weight, rng, request.withholds_loss)
             reply.metrics["train_loss"] = rows.train_loss

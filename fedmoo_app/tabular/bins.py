@@ -116,7 +116,7 @@ def _share(counts: Doubles, bins: int, most: int) -> float:
 def _divided(counts: Doubles, bins: int) -> Integers:
     most = min(_MOST_PARTS, max(2, bins // 4))
     share = max(_LEAST_ROWS, _share(counts, bins, most))
-    parts = np.rint(counts / share).clip(1, most).astype(np.int64)
+    parts: Integers = np.rint(counts / share).clip(1, most).astype(np.int64)
     # A run of empty cells becomes one.
     parts[:-1][(counts[:-1] == 0) & (counts[1:] == 0)] = 0
     return parts

@@ -308,7 +308,8 @@ class _Splits(NamedTuple):
 
 
 def _parts(cohort: Cohort) -> int:
-    return math.ceil(cohort.rows / _ROWS_A_ROUND)
+    parts: int = math.ceil(cohort.rows / _ROWS_A_ROUND)
+    return parts
 
 
 @dataclass

@@ -79,10 +79,10 @@ class Fit:
     ) -> "Fit":
         """`name` is the value of `model`."""
         design, (rounds, nbytes, masked_bytes) = Design(features), allowance
+        rounds = max(1, rounds)
         if name == LINEAR:
-            has_hessian = newton_bytes(design) < max(
-                nbytes, _RIVAL_ROUNDS * linear_round_bytes(design, Derivatives.GRADIENT)
-            )
+            by_gradients = _RIVAL_ROUNDS * linear_round_bytes(design, Derivatives.GRADIENT)
+            has_hessian = newton_bytes(design) < max(nbytes, by_gradients)
             return cls(design, penalty, None, LinearFit(has_hessian, 10**9))
         if is_private:
             return cls(design, penalty, PrivateBoosting(0, rounds, _PRIVATE_BINS, 0), None)

@@ -31,7 +31,8 @@ class Inference:
         self._freedom = self._losses.rows - np.count_nonzero(~self._is_collinear)
         classes, count = features.schema.class_names, design.shape[0]
         self._outcomes = features.schema.target_names or tuple(f"y{n}" for n in range(count))
-        self._scale, self._reference_class = np.ones(count), None
+        self._scale: Doubles = np.ones(count)
+        self._reference_class: str | None = None
         if features.is_regression:
             self._scale = features.target_scaling[1]
         elif design.is_multinomial:

@@ -22,7 +22,7 @@ _COLLINEAR = 1e-9
 # Of the Newton decrement, which is the squared distance from the optimum in standard errors.
 _CONVERGED, _FLAT, _CLOSE = 1e-14, 1e-6, 1e-3
 # How many rounds a fit that has converged waits for a client that is away.
-_MOST_WAITS = 8
+_MOST_WAITS = 20
 _MEMORY = 10
 
 

@@ -206,7 +206,8 @@ class ClientRows:
         self, model: Model, weight: float, rng: np.random.Generator, withholds_loss: bool = False
     ) -> tuple[Doubles, Doubles]:
         """The integers and the real numbers that the model asks for, each times `weight`."""
-        integers, reals = np.zeros(0), [np.zeros(0)]
+        integers: Doubles = np.zeros(0)
+        reals = [integers]
         if model.bins and model.count_step:
             counts = model.bins.counts(self.train.standardised(), self._least_rows)
             integers = np.floor(counts / model.steps + rng.random(len(counts)))
@@ -255,7 +256,8 @@ class ClientRows:
         )
         self.train_loss = terms.loss / max(1, len(rows))
         own = len(rows), terms.loss, float(np.square(terms.gradients).sum()), float(hessians.sum())
-        losses = Losses(*(own if len(rows) >= least else (0, 0, 0, 0)), len(held_out), now, before)
+        own = own if len(rows) >= least else (0, 0.0, 0.0, 0.0)
+        losses = Losses(*own, len(held_out), now, before)
         return sums[:, :2].T * UNIT, losses
 
     def _linear_sums(self, model: Model, weight: float, withholds_loss: bool) -> Doubles:

@@ -27,6 +27,7 @@ _LINEAR_ROUNDS = _PRIVATE_ROUNDS = 100
 # Under a budget: a round's least payload, and what a client must be able to move to be worth it.
 _LEAST_ROUND_BYTES, _LEAST_CLIENT_BYTES = 700, 12_000
 _LEAST_ROUNDS, _FEW_CLIENTS = 4, 20
+_CROWD, _ROUNDS_OF_CROWDS = 200, 120
 _METHODS = {
     TREES: "Boosted trees are grown",
     LINEAR: "A linear model is fitted",
@@ -137,7 +138,9 @@ def _rounds(setup: Setup, n_ac: int, n_sc: int) -> int:
     settings = setup.settings
     if settings.model == LINEAR:
         return _LINEAR_ROUNDS
-    most = _PRIVATE_ROUNDS if settings.privacy else FULL_ROUNDS
+    # A round takes time for each of its clients.
+    most = max(_ROUNDS_OF_CROWDS, FULL_ROUNDS * min(1, math.sqrt(_CROWD / n_sc)))
+    most = _PRIVATE_ROUNDS if settings.privacy else most
     each: float = _LEAST_ROUND_BYTES + 2 * setup.round_overhead(n_sc)
     if settings.privacy:
         each = _LEAST_ROUND_BYTES * setup.model.task.outputs + 1.1 * setup.round_overhead(n_sc)
