@@ -8,7 +8,7 @@ because a site would draw other ones than a simulation does. It prints one line 
 
 import csv
 import json
-import signal
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +20,7 @@ import fedmoo_app
 from fedmoo_app.base.log import silent
 from fedmoo_app.launch.superlink import free_port, supervised
 
-KEYS = {"validation-fraction": 0, "min-category-rows": 5, "num-server-rounds": 20}
+KEYS = {"validation-fraction": 0, "min-category-rows": 5, "num-server-rounds": 40}
 SCORES = ("accuracy", "auc", "loss")
 
 
@@ -37,16 +37,26 @@ def write_sites(data, folder):
     return sorted(folder.iterdir())
 
 
-def restarted(launcher, folder):
-    """Ends one SuperNode, and starts it again with its own key and node config."""
-    nodes = [each for each in launcher.children() if "--superlink" in each.cmdline()]
-    command, environment = nodes[0].cmdline(), nodes[0].environ()
-    processes = [nodes[0], *nodes[0].children(recursive=True)]
-    nodes[0].send_signal(signal.SIGTERM)
-    psutil.wait_procs(processes, timeout=30)
+def echo_until(process, text):
+    for line in process.stdout:
+        print(line, end="", file=sys.stderr)
+        if text in line:
+            break
+
+
+def restarted(process, folder):
+    """Ends one SuperNode, and starts it again once the server has noticed."""
+    children = psutil.Process(process.pid).children()
+    node = next(each for each in children if "--superlink" in each.cmdline())
+    command, environment = node.cmdline(), node.environ() | {"FLWR_HOME": str(folder / "again")}
     command = command[command.index("-c") - 2 :]
     command[command.index("--port") + 1] = str(free_port())
-    return supervised(command, environment, folder, subprocess.DEVNULL)
+    # Its supervisor takes the node config away with it.
+    place = command.index("--node-config") + 1
+    command[place] = shutil.copy(command[place], folder / "again.toml")
+    node.terminate()
+    echo_until(process, "is away")
+    return supervised(list(map(str, command)), environment, folder, subprocess.DEVNULL)
 
 
 def on_sites(sites, config, folder):
@@ -56,11 +66,8 @@ def on_sites(sites, config, folder):
         command += ["--site", f"data-path={site} light=true"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            for line in process.stdout:
-                print(line, end="", file=sys.stderr)
-                if line.startswith("round"):
-                    break
-            with restarted(psutil.Process(process.pid), folder):
+            echo_until(process, "Run folder")
+            with restarted(process, folder):
                 sys.stderr.writelines(process.stdout)
         finally:
             process.terminate()
