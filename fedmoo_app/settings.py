@@ -250,7 +250,10 @@ class Settings(
             raise SettingError(AUTO_KEYS, self.auto_keys, problem, "learning-rate,codec")
         kept = {name for name in self.chosen_keys if keys[name].takes_auto and name not in listed}
         values = self._values()
-        usual = task_defaults(self.task, {name: values[name] for name in kept | {"trainer"}})
+        usual = task_defaults(
+            self.task,
+            {name: values[name] for name in kept | {"trainer", *self.changed()} - {*listed}},
+        )
         kept |= {n for n, value in self.changed().items() if value != usual.get(n)} - {AUTO_KEYS}
         return self.model_validate({keys[n].field: getattr(self, keys[n].field) for n in kept})
 

@@ -145,8 +145,8 @@ def test_the_goal_and_the_scope_follow_from_other_keys_only_while_they_are_auto(
 
 @pytest.mark.parametrize("stored", [DEFAULTS, AC60215], ids=["today", "ac60215"])
 def test_a_change_or_a_keyword_chooses_a_key_of_a_stored_config(stored):
-    # The earlier release's default scope has to be chosen now.
-    kept = {"plan-scope"} if stored is AC60215 else set()
+    # The earlier release's default scope and model have to be chosen now.
+    kept = {"plan-scope", "model"} if stored is AC60215 else set()
     assert parse_settings(stored).chosen_keys == kept
     assert parse_settings({k: str(value) for k, value in stored.items()}).chosen_keys == kept
     assert parse_settings(stored | {"codec": "lattice"}).chosen_keys == {"codec", *kept}
@@ -158,7 +158,7 @@ def test_a_released_summary_chose_only_what_differs_from_the_defaults(path):
     config = json.loads(path.read_text())["config"]
     differing = {k for k in config if config[k] != AC60215[k]}
     scope = set() if config.get("privacy") else {"plan-scope"}
-    assert parse_settings(config).chosen_keys == differing | scope
+    assert parse_settings(config).chosen_keys == differing | scope | {"model"}
 
 
 def test_the_goal_that_ac60215_stored_as_chosen_stays_chosen():

@@ -21,6 +21,8 @@ import fedmoo_app
 
 RUNS = Path(__file__).resolve().parents[1] / "results" / "planner-defaults.jsonl"
 SEEDS = (0, 1, 2)
+# These figures are of the planner of networks, which `model=auto` does not use for a table.
+NETWORK = {"model": "cnn"}
 # In bits for each of the model's weights.
 BUDGETS = (100, 1000, 10000)
 RATES = (0.005, 0.015, 0.05, 0.15, 0.5)
@@ -37,13 +39,15 @@ def start_of(name, seed):
     """The run that a warm start continues. With its counts fixed, each release trains it alike."""
     folder = Path("jobs", f"{name} {seed}")
     if not folder.exists():
-        fedmoo_app.run(JOBS[name].before, seed=seed, output_dir=folder, log=lambda _: None)
+        fedmoo_app.run(
+            NETWORK | JOBS[name].before, seed=seed, output_dir=folder, log=lambda _: None
+        )
     return str(folder)
 
 
 def trained(name, seed, keys):
     job = JOBS[name]
-    config = job.keys | keys | ({"init-from": start_of(name, seed)} if job.before else {})
+    config = NETWORK | job.keys | keys | ({"init-from": start_of(name, seed)} if job.before else {})
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         summary = fedmoo_app.run(config, seed=seed, output_dir=folder, log=lambda _: None)

@@ -56,7 +56,7 @@ def planned(config, point="chosen"):
 def trained(config):
     """The saved model's test scores."""
     torch.set_num_threads(1)
-    job = prepare(parse_settings(config | {"data-dir": "."}), silent)
+    job = prepare(parse_settings({"model": "cnn"} | config | {"data-dir": "."}), silent)
     scores = {"accuracy": 0.0, "loss": math.inf}
     with (
         contextlib.suppress(DivergenceError),

@@ -75,6 +75,13 @@ class ModelFiles:
             for path in by_use[:-CACHED_POINTS]:
                 path.unlink()
 
+    def history(self) -> bytes:
+        """Of a table's model. A download has the checksum of the part that it builds on."""
+        return self._read(self._folder / "history").get("bytes", np.empty(0)).tobytes()
+
+    def keep_history(self, history: bytes) -> None:
+        self._write(self._folder / "history", bytes=np.frombuffer(history, np.uint8))
+
     def _read(self, path: Path) -> dict[str, NDArray[Any]]:
         try:
             # The server uses a reference until a newer one is acknowledged, so a read renews it.

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import Reply, Request
-from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.message import Message
 from fedmoo_app.protocol.settings import HostSettings
-from fedmoo_app.strategies.update_path import Sums, UpdatePath
+from fedmoo_app.strategies.update_path import UpdatePath
 
 if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.backends.base import Assignment, Backend, Start
@@ -104,21 +103,14 @@ class ClientStage:
 
 
 class ClientAlgorithm(ClientStage):
-    """The first of a host's stages. It makes what a client uploads, and the others act on that."""
-
-    # Whether its `sums` travel in float64. Otherwise they are float32, and the codec encodes them.
-    is_exact: ClassVar[bool] = False
+    """The first of a host's stages. It trains a network, and the others act on the update."""
 
     @staticmethod
     def among(stages: Sequence[ClientStage]) -> ClientAlgorithm:
         return next(each for each in stages if isinstance(each, ClientAlgorithm))
 
-    def size(self, layout: Layout) -> int | None:
-        """The length of a client's sums, or None if it sends the change in the model's weights."""
-        return None
-
     def on_client(self, visit: Visit, reply: Reply) -> NDArray[Any]:
-        """Return one client's sums, and put its `train_loss` into the reply's metrics."""
+        """Return the change in a client's weights, and put its `train_loss` into the reply."""
         raise NotImplementedError
 
     def on_clients(self, visit: Visit, replies: Sequence[Reply]) -> Iterator[tuple[int, Exception]]:
@@ -131,11 +123,6 @@ class ClientAlgorithm(ClientStage):
                     reply.update = visit.uploader.upload_zeros(reply)
             except Exception as error:
                 yield reply.client, error
-
-    def sums(self, layout: Layout) -> Sums | None:
-        """Masks would clip values that the codec rounds, so under them all sums are exact."""
-        size, is_masked = self.size(layout), self.settings.terms.secure_aggregation
-        return None if size is None else Sums(size, self.is_exact or is_masked)
 
 
 def active(stages: Sequence[ClientStage], request: Request) -> list[ClientStage]:

@@ -102,7 +102,9 @@ class PartitionKeys(Keys):
     )
     validation_fraction: float = key(
         0.1,
-        "Each client holds out this fraction of its samples for validation.",
+        "Each client holds out this fraction of its samples for validation. With `auto` it is "
+        "0.1, but 0 for `model=linear` unless another key needs validation samples.",
+        derived=True,
         ge=0,
         lt=1,
         inspected=True,

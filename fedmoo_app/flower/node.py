@@ -33,7 +33,7 @@ def introduce(message: Message, context: Context) -> Message:
             else:
                 with importing_torch():
                     from fedmoo_app.flower.simulation_node import host_for
-                backend = host_for(greeting.settings).backend.description
+                backend = host_for(greeting.settings).description
                 own = own.model_copy(update={"backend": backend})
     except FedmooError as error:
         own = own.model_copy(update={"problem": str(error)})

@@ -36,12 +36,14 @@ from fedmoo_app.runs.job import Job, checked_folder
 from fedmoo_app.runs.late_sites import with_late_site
 from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
+from fedmoo_app.runs.planning.table_plan import may_take_tables
 from fedmoo_app.runs.planning.traits import scores_wanted
 from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.server.ledger import too_small
 from fedmoo_app.server.meter import TRAFFIC
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.privacy.stage import Privacy
+from fedmoo_app.tabular import EITHER
 
 # Takes the settings with their paths resolved, and the sites if there are any.
 MakeJob = Callable[[Settings, Federation | None], Job]
@@ -69,6 +71,7 @@ def connect(
     )
     settings = resolved_by_daemon(settings, log)
     job, files, known, late, run = None, None, {}, [], ""
+    counts = planned
     noised, meter, sent = planned.noised if planned else None, channel.meter, 0
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
@@ -76,7 +79,7 @@ def connect(
         job = make_job(settings, None)
         files = shared_files(job.server.weights.nbytes, job.counts.n_sc, len(channel.online()))
     elif saved := checked_folder(settings):
-        run = saved.privacy_run
+        run, counts = saved.privacy_run, saved.counts
         cards = read_cards(Path(settings.output_dir))
         settings = as_it_began(settings)
         known, late = (
@@ -93,7 +96,8 @@ def connect(
     data = (
         data_settings(job.settings, job.federation.noised) if job else for_sites(settings, noised)
     )
-    for_nodes = _for_nodes(job.settings if job else settings, data, noised.run if noised else run)
+    expected = job.settings if job else _with_likely_model(settings, counts)
+    for_nodes = _for_nodes(expected, data, noised.run if noised else run)
     waiting = settings.pick(WaitSettings)
     wanted = () if planned or known else scores_wanted(settings)
     require = partial(_require, channel, settings, sent)
@@ -148,6 +152,13 @@ def connect(
         files,
     )
     return job, transport
+
+
+def _with_likely_model(settings: Settings, counts: Counts | None) -> Settings:
+    """For the greeting, before the server knows whether the sites hold a table."""
+    if counts:
+        return settings.updated(counts.model)
+    return settings.updated({"model": EITHER}) if may_take_tables(settings) else settings
 
 
 def _require(channel: Channel, settings: Settings, sent: int, nbytes: int) -> None:

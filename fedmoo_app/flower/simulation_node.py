@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 from fedmoo_app.backends.devices import choose_device, torch_threads
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.client.host import ClientHost
+from fedmoo_app.client.host import ClientHost, build_host
+from fedmoo_app.client.table_host import TableHost
 from fedmoo_app.data.clients.federation import simulate
 from fedmoo_app.flower.messages import NodeSettings
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.stages import client_stages
 
 # One host a process, which all of a Ray actor's nodes share.
-_hosts: dict[NodeSettings, ClientHost] = {}
+_hosts: dict[NodeSettings, ClientHost | TableHost] = {}
 
 
 def replies_to(settings: NodeSettings, request: Request) -> Iterator[Reply]:
@@ -20,7 +21,7 @@ def replies_to(settings: NodeSettings, request: Request) -> Iterator[Reply]:
         yield from host_for(settings).answer(request)
 
 
-def host_for(settings: NodeSettings) -> ClientHost:
+def host_for(settings: NodeSettings) -> ClientHost | TableHost:
     if settings not in _hosts:
         while _hosts:
             _hosts.popitem()[1].close()
@@ -29,7 +30,7 @@ def host_for(settings: NodeSettings) -> ClientHost:
             data = simulate(settings.data).data
             assert data is not None
             workers = max(1, granted_cores() // settings.host.threads)
-            _hosts[settings] = ClientHost(
+            _hosts[settings] = build_host(
                 settings.host, data, client_stages(settings.host), workers
             )
     return _hosts[settings]

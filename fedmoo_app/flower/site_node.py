@@ -24,6 +24,7 @@ from fedmoo_app.client.site.terms import (
     released,
 )
 from fedmoo_app.client.stage import own_answer
+from fedmoo_app.client.table_host import TableHost
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import (
@@ -66,7 +67,7 @@ def introduced(bare: Introduction, greeting: Greeting, context: Context) -> Intr
     if terms.privacy and greeting.wanted_scores:
         raise FedmooError(UNNOISED_REFUSAL)
     light.refuse_if_only_light(config, settings.needs_torch)
-    light.check_own_terms(config)
+    light.check_own_terms(config, settings.host.model.model)
     _check_stages(settings)
     if demands_privacy(config) and not greeting.queries:
         SiteBudget(config, terms).check_room(settings.run)
@@ -118,16 +119,18 @@ def _with_card(
 ) -> Introduction:
     config, scores = site.config, None
     obstacle = _obstacle(settings, config, site.objective, site.tried_schema)
-    if obstacle or (greeting.wanted_scores and not light.is_only_light(config)):
+    is_table = light.has_table_model(settings.host, site.tried_schema)
+    if not is_table and (obstacle or (greeting.wanted_scores and not light.is_only_light(config))):
         with importing_torch():
             from fedmoo_app.backends.devices import choose_device
             from fedmoo_app.surrogate.site_scores import site_scores
         choose_device(settings.host.model.device)
         scores = site_scores(site.dataset, greeting.wanted_scores)
     card = site.card(settings.host, scores)
+    backend = TableHost.description if is_table else light.BACKEND
     fields = {
         "card": card,
-        "backend": f"torch, for {obstacle}" if obstacle else light.BACKEND,
+        "backend": f"torch, for {obstacle}" if obstacle else backend,
         "validates": site.validates and card.scores == "all",
         "lacked": site.lacked,
         "misfit": site.misfit(greeting.agreed, greeting.other_classes) if greeting.agreed else "",
@@ -216,12 +219,15 @@ def _worked(
     passing = context.state.array_records.get(_STATE + owner, ArrayRecord())
     state = {name: array.numpy() for name, array in passing.items()} or kept.state
     request, stages = replace(request, client_state={client: state}), client_stages(settings.host)
-    if _obstacle(settings, config, own.objective, data.dataset.schema):
+    obstacle = _obstacle(settings, config, own.objective, data.dataset.schema)
+    files = ModelFiles(config.name, settings.host.model.model)
+    if light.has_table_model(settings.host, data.dataset.schema):
+        (reply,) = TableHost(settings.host, data, stages, files=files).answer(request)
+    elif obstacle:
         with importing_torch():
             from fedmoo_app.client.site.round import answer_as_site
         reply = answer_as_site(request, data, config, settings.host, stages, settings.data, kept)
     else:
-        files = ModelFiles(config.name, settings.host.model.model)
         reply = light.LightHost(settings.host, data, stages, files).answer(request)
     reply = kept.keep_if_possible(reply, request.server_round)
     if reply.client_state or reply.state_tag:

@@ -81,5 +81,5 @@ def _run_here(settings: Settings, arrays: "Arrays | None", log: Log) -> dict[str
         torch_threads(settings.threads),
         local_transport(job.settings, job.federation) as transport,
     ):
-        log(f"Backend: {transport.host.backend.description}.")
+        log(f"Backend: {transport.host.description}.")
         return execute(job, transport, log).plain()

@@ -91,7 +91,7 @@ def _tried(subject: str, check: Callable[[], str]) -> Finding:
 
 def _data(config: SiteConfig, run_config: Mapping[str, str]) -> str:
     settings = parse_settings(run_config)
-    check_own_terms(config)
+    check_own_terms(config, settings.model)
     if is_light := is_only_light(config):
         refuse_if_only_light(config, setting_that_plainly_needs_torch(settings))
         options = ReadOptions(

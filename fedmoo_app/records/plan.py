@@ -130,3 +130,8 @@ class Counts(Record):
     settings: Config = Field(default_factory=dict)
     # What a private run was planned on. Its noise cannot be drawn again.
     noised: NoisedSchema | None = None
+
+    @property
+    def model(self) -> Config:
+        """That key alone, if the plan is of trees or a linear model."""
+        return {key: value for key, value in self.settings.items() if key == "model"}

@@ -6,12 +6,14 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from fedmoo_app.records.base import Record, Versioned
+from fedmoo_app.records.fitted import Fitted
 
 STOPS = {
     "rounds": "all rounds done",
     "budget": "another round would exceed the budget",
     "target": "the validation score reached its target",
     "privacy": "another round would pass epsilon",
+    "converged": "the fit has converged",
     "plateau": "the validation loss stopped falling",
 }
 # The keys of an evaluation that stand beside its scores.
@@ -193,6 +195,8 @@ class Results(RunSize, Evidence):
     personal: Personal | None = None
     privacy: Guarantee | None = None
     pilot: Race | None = None
+    # Of trees and linear models.
+    fitted: Fitted | None = None
     # Under keep-best, the round whose model is saved. 0 is the model that the run started from.
     saved_round: int | None = None
     # The names of the clients that `attack` made hostile.

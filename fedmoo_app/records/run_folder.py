@@ -18,6 +18,8 @@ from fedmoo_app.records.table_keys import TableKeys
 SUMMARY, ROUNDS, CLIENTS = "summary.json", "rounds.jsonl", "clients.json"
 MODEL, EARLIER_MODEL, REPORT = "model.safetensors", "model.earlier.safetensors", "report.html"
 BEST_MODEL, EARLIER_BEST_MODEL = "model.best.safetensors", "model.earlier.best.safetensors"
+# The trees of `MODEL`, if it has any, in XGBoost's format.
+XGBOOST_MODEL = "model.xgboost.json"
 # Of a finished run, for as long as a continuation has stopped early and its models remain.
 FINISHED_SUMMARY, FINISHED_REPORT = "summary.finished.json", "report.finished.html"
 # Folders: of each simulated client's own tensors, and of state that did not fit in memory.

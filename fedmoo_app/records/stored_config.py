@@ -16,7 +16,8 @@ _EARLIER_AUTO_KEYS = (
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
     *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
-    *("trainable", "optimizer", "precision"),
+    # Not `model`: a config that stored the network's name keeps that network.
+    *("trainable", "optimizer", "precision", "lambda", "validation-fraction"),
 )
 # Every summary, checkpoint, design point and full Flower app of those releases has these.
 _ALWAYS_STORED = {

@@ -9,6 +9,7 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Plan, SafePlan
 from fedmoo_app.report import plans, runs, sweeps
 from fedmoo_app.report.clients import client_sections
+from fedmoo_app.report.coefficients import coefficient_sections
 from fedmoo_app.report.disclosure import privacy_sections
 from fedmoo_app.report.fronts import constraint_front_parts, constraint_sections, lambda_parts
 from fedmoo_app.report.methods import method_sections
@@ -63,6 +64,7 @@ def compose(
     if len(repeated) == 1:
         sections += runs.method_sections(repeated[0])
     if len(given) == 1:
+        sections += coefficient_sections(given[0])
         sections += [runs.score_section(given[0]), *client_sections(given[0])]
     points = [*finished, *(point for sweep in swept for point in sweep.points)]
     sections += _plan_sections(asked, given, points)

@@ -18,6 +18,7 @@ from fedmoo_app.report.charts import (
     score_chart,
     traffic_chart,
 )
+from fedmoo_app.report.coefficients import model_sentences
 from fedmoo_app.report.metric import Metric
 from fedmoo_app.report.page import (
     ANY_SIZE,
@@ -62,7 +63,9 @@ def _sentences(run: Run, summary: Summary) -> Iterator[str]:
         clients = counted(len(roster.clients), "site" if roster.sites else "client")
         partition = f" (partition={config['partition']})" if "partition" in config else ""
         yield f"It is held by {clients}{partition}."
-    yield f"The model ({config.get('model', 'unknown')}) has {summary.parameters:,} parameters."
+    yield from model_sentences(summary.fitted)
+    if not summary.fitted:
+        yield f"The model ({config.get('model', 'unknown')}) has {summary.parameters:,} parameters."
     if has_criteria(run.config):
         yield f"The server's criteria are {config['criteria']}, with lambda={config['lambda']}."
     yield from (f"{label}: {value}." for label, value in labelled_settings(run).items())

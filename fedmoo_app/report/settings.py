@@ -10,9 +10,15 @@ from fedmoo_app.records.stored_config import AUTO_KEYS
 from fedmoo_app.report.page import Cell
 from fedmoo_app.report.stored import LOCAL_KEYS, Run
 from fedmoo_app.settings import all_keys
+from fedmoo_app.tabular import TABLE_MODELS
 
 # Tables of runs have columns of their own for the counts.
 _UNCOMPARED = (*LOCAL_KEYS, "n-ac", "n-sc")
+_OF_NETWORKS = {
+    *("trainable", "optimizer", "learning-rate", "learning-rate-decay", "schedule", "batch-size"),
+    *("local-epochs", "aggregator", "codec", "downlink-codec", "scalarization", "compute-limit"),
+    *("device", "precision", "threads"),
+}
 _DENSE = {"cnn": "one hidden layer", "mlp": "two hidden layers"}
 
 
@@ -92,6 +98,8 @@ def _idle_keys(run: Run) -> set[str]:
             idle.add(name)
     if not run.has_classes and config.get("objectives") == "cross-entropy":
         idle.add("objectives")
+    if config.get("model") in TABLE_MODELS:
+        idle |= _OF_NETWORKS
     if config.get("local-steps") not in (None, 0, AUTO):
         idle.add("local-epochs")
     if isinstance(plan, SafePlan):

@@ -10,6 +10,7 @@ from fedmoo_app.records.plan import Plan
 from fedmoo_app.records.results import STOPS, Results
 from fedmoo_app.records.run_folder import BEST_MODEL, Summary
 from fedmoo_app.report.baselines import alone_sentences, pooled_sentences
+from fedmoo_app.report.coefficients import model_sentences
 from fedmoo_app.report.metric import label_of
 from fedmoo_app.report.page import Page, Paragraph, Topic
 from fedmoo_app.report.scores import threshold_sentence
@@ -45,6 +46,7 @@ def summary_page(run: Run) -> Page:
     topics = {
         "skipped": skipped_sentences(summary),
         "pilot": pilot_sentences(summary),
+        "model": model_sentences(summary.fitted),
         "test": _test(summary),
         "planned": _plan(summary),
         "personal": _personal(summary, setting.noun),

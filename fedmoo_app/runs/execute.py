@@ -260,8 +260,7 @@ class _Recorder(Observer):
             warnings=[*self._job.warnings, *self._hooks.warnings(), *warnings],
             notes=self._job.notes,
             **protection_fields(self._job.settings, self._job.federation, self._server),
-            **progress,
-            **results,
+            **progress | results,
         )
         self._folder.write_summary(summary, draft)
         return summary

@@ -33,6 +33,7 @@ from fedmoo_app.records.run_folder import (
     REPORT,
     ROUNDS,
     SUMMARY,
+    XGBOOST_MODEL,
     ClientList,
     ModelDescription,
     RoundLine,
@@ -165,7 +166,9 @@ class RunFolder:
         with writing(self.path):
             if (draft / OWN_MODELS).exists() and (self.path / OWN_MODELS).exists():
                 (self.path / OWN_MODELS).replace(draft / "replaced")
-            for name in (OWN_MODELS, BEST_MODEL, MODEL, SUMMARY):
+            if (draft / MODEL).exists():
+                (self.path / XGBOOST_MODEL).unlink(missing_ok=True)
+            for name in (OWN_MODELS, BEST_MODEL, MODEL, XGBOOST_MODEL, SUMMARY):
                 if (draft / name).exists():
                     (draft / name).replace(self.path / name)
             for name in (FINISHED_SUMMARY, FINISHED_REPORT):

@@ -13,6 +13,7 @@ from fedmoo_app.server.server import Server
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.attack import Attack
 from fedmoo_app.stages.privacy.stage import Privacy
+from fedmoo_app.strategies.update_path import SumsPath
 
 # The length of the noise in the mean of all clients' updates, in clips, if one step spent epsilon.
 _BEARABLE_NOISE = 1.0
@@ -29,6 +30,7 @@ def protection_fields(settings: Settings, federation: Federation, server: Server
         participations = privacy.participations
         path = server.enrolment.update_path
         has_lengths = not (path.codec.fixed_length and path.downlink_codec.fixed_length)
+        has_lengths |= isinstance(path, SumsPath)
         if server.stop_reason in ("target", "plateau", *["budget"] * has_lengths):
             # A stop that the models decided proves no less than the whole budget.
             participations = privacy.noising.max_participations

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fedmoo_app.base.machine import usable_cores
-from fedmoo_app.client.host import ClientHost
+from fedmoo_app.client.host import build_host
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
 from fedmoo_app.protocol.settings import HostSettings
@@ -16,7 +16,7 @@ class LocalTransport:
     def __init__(self, settings: HostSettings, federation: Federation, cores: int = 0) -> None:
         assert federation.data is not None, "the local engine simulates its clients"
         workers = max(1, (cores or usable_cores()) // settings.threads)
-        self.host = ClientHost(
+        self.host = build_host(
             settings, federation.data, client_stages(settings), workers, beside_server=True
         )
         self.message_bytes = 0

@@ -29,6 +29,7 @@ from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.server import Server
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.privacy.stage import Privacy
+from fedmoo_app.tabular import TABLE_MODELS
 
 _CLOSE = 0.8
 _LEAST_SECONDS_BETWEEN = 5.0
@@ -175,7 +176,9 @@ def restore(server: Server, settings: Settings, saved: Checkpoint) -> None:
         raise SettingError("client-costs", settings.client_costs, problem, then)
     state, layout = saved.server, server.model.layout
     size, due = len(state["weights"]), layout.parameters + layout.buffers
-    if saved.weights_hold_frozen:
+    if settings.model in TABLE_MODELS:
+        state, fits = with_frozen(state, expanded(settings.output_dir), server.model), True
+    elif saved.weights_hold_frozen:
         fits = size == due + layout.frozen
     else:
         if size == due:

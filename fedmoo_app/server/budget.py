@@ -81,6 +81,11 @@ class UploadSizes:
         self._path = path
         self.expected = path.usual_nbytes if path.codec.coarsens else path.nbytes
 
+    def follow_path(self) -> None:
+        """The length of sums changes from round to round."""
+        if not self._path.codec.coarsens:
+            self.expected = self._path.nbytes
+
     def limits(self, demand: Demand, surplus: float) -> RoundLimits:
         """Up to half of the budget's surplus raises the cap above the expected length."""
         room = self._path.nbytes - self.expected
@@ -149,6 +154,7 @@ class Budget:
 
     def open(self, progress: Progress) -> tuple[Download, RoundLimits] | None:
         """Return None if the budget cannot pay for one more round and the final evaluation."""
+        self.uploads.follow_path()
         if not self.pace:
             return self._afforded(progress)
         targets = self.pace.bounded(self._targets(self.pace, progress))
@@ -197,6 +203,7 @@ class Budget:
 
     def check_first_round(self, progress: Progress, is_greeted: bool = False) -> None:
         """Once `is_greeted`, the ledger has the greetings of real sites."""
+        self.uploads.follow_path()
         if self.pace:
             self._steer(self.pace, self.pace.bounded(Lengths(0, 0)), progress)
         if self._ledger.is_limited:

@@ -27,7 +27,7 @@ from fedmoo_app.protocol.layout import LARGEST_STEP
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.model import ServerModel
 from fedmoo_app.server.stage import ServerStage
-from fedmoo_app.strategies.update_path import UpdatePath
+from fedmoo_app.strategies.update_path import SumsPath, UpdatePath
 from fedmoo_app.tasks.metrics.tally import Tally
 
 _LARGEST_METRIC = 1e15
@@ -89,7 +89,7 @@ class ReplyChecker:
         self._kept = dict.fromkeys(path.keeps, path.upload_size)
         for stage in stages:
             self._kept |= stage.client_state()
-        buffers = weights[path.parameters :].astype(float)
+        buffers = weights[len(weights) - path.buffers :].astype(float)
         self._highest = np.maximum(layout.largest_change, LARGEST_STEP * abs(buffers))
         self._lowest = np.where(layout.non_negative, -buffers.clip(0), -np.inf)
 
@@ -141,7 +141,8 @@ class ReplyChecker:
                 update = self._path.uploaded(payload)
         except ValueError as error:
             raise BadReplyError(f"its update cannot be decoded: {error}") from None
-        if not all_finite(update.parameters, _LARGEST_METRIC if self._path.sums else LARGEST_STEP):
+        limit = _LARGEST_METRIC if isinstance(self._path, SumsPath) else LARGEST_STEP
+        if not all_finite(update.parameters, limit):
             raise BadReplyError(NOT_FINITE)
         if len(update.buffers):
             if not (abs(update.buffers) < self._highest).all():

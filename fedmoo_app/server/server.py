@@ -473,7 +473,7 @@ class Server:
     def _score_centrally(self, result: RoundResult) -> None:
         weights = self._centrally_scored = self.model_to_save
         previous = self._previous_weights
-        if weights is not self.weights:
+        if weights is not self.weights and self._algorithm.trains_networks:
             # A moving criterion is about the round's step, whatever model is saved.
             previous = previous + (weights - self.weights)
         result.criteria = self.model.criteria(weights, previous)

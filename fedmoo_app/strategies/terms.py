@@ -9,6 +9,7 @@ from fedmoo_app.base.plugins import load_callable
 from fedmoo_app.base.registry import Method, Number, is_none, look_up, names_user_code
 from fedmoo_app.base.text import finite_number
 from fedmoo_app.data.readers.cells import normalise_name
+from fedmoo_app.protocol.settings import USUAL_COEFFICIENTS
 from fedmoo_app.strategies.criteria import (
     L1,
     L2,
@@ -32,8 +33,8 @@ _BY_COLUMN: dict[str, Method[Callable[..., Criterion | GroupCriterion]]] = {
     "opportunity": Method(Opportunity, _coefficient(1)),
 }
 CRITERIA: dict[str, Method[Callable[..., Criterion | GroupCriterion]]] = {
-    "l2": Method(L2, _coefficient(0.001)),
-    "l1": Method(L1, _coefficient(0.0001)),
+    "l2": Method(L2, _coefficient(USUAL_COEFFICIENTS["l2"])),
+    "l1": Method(L1, _coefficient(USUAL_COEFFICIENTS["l1"])),
     "proximal": Method(Proximal, _coefficient(0.05)),
     "rate": Method(Rate, _coefficient(0.005)),
     "reference": Method(Reference, _coefficient(1)),

@@ -1,7 +1,7 @@
 """A run's two codecs, built from its settings and bound to its model's layout."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,11 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.registry import names_user_code
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.codecs import CODECS, Codec, build_codec, build_downlink_codec
+from fedmoo_app.codecs.golomb import pack_integers, unpack_integers
 from fedmoo_app.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
 from fedmoo_app.codecs.uplink import SenderState, Update, UpdateCodec
 from fedmoo_app.protocol.arrays import Payload, Vector
+from fedmoo_app.protocol.exchange import NOT_FINITE
 from fedmoo_app.protocol.layout import Layout
 from fedmoo_app.protocol.settings import CodecSettings
 from fedmoo_app.strategies.vectors import as_vector
@@ -21,34 +23,21 @@ from fedmoo_app.strategies.vectors import as_vector
 _USUAL_BITS, USUAL_FINAL_BITS = 2.5, 4.0
 
 
-class Sums(NamedTuple):
-    """What clients upload in place of the change in the model. Exact ones travel in float64."""
-
-    size: int
-    is_exact: bool
-
-
 class UpdatePath:
     """A client that runs `beside_server`, in the same process, spares it the decoding."""
 
+    upload_dtype: type[np.floating[Any]] = np.float32
+
     def __init__(
-        self,
-        settings: CodecSettings,
-        layout: Layout,
-        beside_server: bool = False,
-        sums: Sums | None = None,
+        self, settings: CodecSettings, layout: Layout, beside_server: bool = False
     ) -> None:
-        self.sums, self.is_exact = sums, bool(sums and sums.is_exact)
-        self.codec = build_codec("float32" if self.is_exact else settings.codec)
+        self.codec = build_codec(settings.codec)
         _try_user_codec("codec", settings.codec, self.codec)
         self.downlink_codec = build_downlink_codec(settings.downlink_codec)
         _try_user_codec("downlink-codec", settings.downlink_codec, self.downlink_codec)
         sizes = self.parameters, self.buffers = layout.parameters, layout.buffers
-        self.upload_size, self.upload_buffers = (sums.size, 0) if sums else sizes
-        self.upload_dtype = np.float64 if self.is_exact else np.float32
-        # The verbatim codec carries each float64 as the bytes of two values.
-        self._coded = self.upload_size * (2 if self.is_exact else 1)
-        self._up = UpdateCodec(self.codec, self._coded, self.upload_buffers, None, beside_server)
+        self.upload_size, self.upload_buffers = sizes
+        self._up = UpdateCodec(self.codec, *sizes, None, beside_server)
         self._down = UpdateCodec(self.downlink_codec, *sizes, steps=())
         self.keeps = tuple(name for step in self._up.steps for name in step.keeps)
 
@@ -83,7 +72,7 @@ class UpdatePath:
     @property
     def usual_nbytes(self) -> int:
         """The length that a plan expects of an upload."""
-        return self.codec.usual_nbytes(self._coded) + 4 * self.upload_buffers
+        return self.codec.usual_nbytes(self.parameters) + 4 * self.upload_buffers
 
     @property
     def usual_download_nbytes(self) -> int:
@@ -97,7 +86,7 @@ class UpdatePath:
     @property
     def least_cap(self) -> int:
         """The smallest cap on an upload that a codec which `coarsens` can always keep to."""
-        return least_cap(self._coded) + 4 * self.upload_buffers
+        return least_cap(self.parameters) + 4 * self.upload_buffers
 
     @property
     def is_verbatim(self) -> bool:
@@ -117,7 +106,7 @@ class UpdatePath:
         coarseness: float = 0.0,
     ) -> Payload:
         """Encode an update on a client. This changes `delta` and `state`."""
-        return self._up.encode(delta.view(np.float32), state, rng, cap, coarseness)
+        return self._up.encode(delta, state, rng, cap, coarseness)
 
     def upload_roundable(
         self,
@@ -131,10 +120,7 @@ class UpdatePath:
 
     def uploaded(self, payload: Payload) -> Update:
         """Decode an update on the server. Raises ValueError for bytes that are not an update."""
-        update = self._up.decode(payload)
-        if self.is_exact:
-            return Update(update.parameters.view(self.upload_dtype), update.buffers)
-        return update
+        return self._up.decode(payload)
 
     def download(self, weights: Vector, seed: int, server_round: int) -> NDArray[Any]:
         """Encode the whole model, which is right for a client however many rounds it has missed."""
@@ -165,6 +151,71 @@ class UpdatePath:
 
     def _difference(self, bits: float) -> int:
         return usual_nbytes(self.parameters, bits) + 4 * self.buffers
+
+
+class SumsPath(UpdatePath):
+    """The uploads of an algorithm whose clients send sums: small integers, and then real numbers in
+    float64. Their numbers may change with every round. The model travels by a downlink of its own.
+    """
+
+    upload_dtype = np.float64
+    # Integers are clipped to this, so that the masks of their total need few bits.
+    reach = 2**12 - 1
+
+    def __init__(self, integers: int = 0, reals: int = 0, is_masked: bool = False) -> None:
+        super().__init__(CodecSettings(), Layout(()))
+        self._is_masked = is_masked
+        self.resize(integers, reals, 0)
+
+    def resize(self, integers: int, reals: int, most_growth: int) -> None:
+        """`most_growth` bounds the bytes by which the round can lengthen the final download."""
+        self.upload_size, self.upload_buffers, self.most_growth = integers, reals, most_growth
+
+    @classmethod
+    def masked_bits(cls, clients: int) -> int:
+        return (cls.reach * clients).bit_length() + 1
+
+    @property
+    def nbytes(self) -> int:
+        each = 4 if self._is_masked else 1.5
+        return 32 + int(each * self.upload_size) + 8 * self.upload_buffers
+
+    @property
+    def is_verbatim(self) -> bool:
+        return False
+
+    def upload(
+        self,
+        delta: NDArray[Any],
+        state: SenderState,
+        rng: np.random.Generator,
+        cap: int = 0,
+        coarseness: float = 0.0,
+    ) -> Payload:
+        """Integers that would be too long lose their lowest bits, and one byte says how many."""
+        reals = delta[self.upload_size :].astype("<f8").view(np.uint8)
+        if not np.isfinite(delta).all():
+            raise FedmooError(NOT_FINITE)
+        if not self.upload_size:
+            return reals
+        integers, shift = delta[: self.upload_size].clip(-self.reach, self.reach), 0
+        while len(code := pack_integers(np.rint(integers / 2**shift))) >= self.nbytes - len(reals):
+            shift += 1
+        return np.concatenate([reals, np.array([shift], np.uint8), code])
+
+    def uploaded(self, payload: Payload) -> Update:
+        """All the sums are its `parameters`."""
+        reals, code = np.split(payload, [8 * self.upload_buffers])
+        if len(reals) < 8 * self.upload_buffers or bool(len(code)) != bool(self.upload_size):
+            raise ValueError("it has the wrong length")
+        integers = unpack_integers(code[1:], self.upload_size) * 2.0 ** code[:1]
+        if (abs(integers) > 2 * self.reach + 2).any():
+            raise ValueError("a sum in it is too large")
+        sums: NDArray[Any] = np.append(integers, reals.copy().view("<f8"))
+        return Update(sums, np.zeros(0, np.float32))
+
+    def downloaded(self, download: NDArray[Any]) -> Vector:
+        return download
 
 
 def _try_user_codec(key: str, spec: str, codec: Codec) -> None:

@@ -22,8 +22,11 @@ class ModelKeys(Keys):
     )
     model: str = key(
         "cnn",
-        "The model is `cnn`, `lenet`, `mlp`, `resnet18`, `resnet18-gn`, `timm:NAME`, `hf:NAME`, "
-        "or your own `module:factory`.",
+        "The model is `trees`, `linear`, `trees-or-linear`, `cnn`, `lenet`, `mlp`, `resnet18`, "
+        "`resnet18-gn`, `timm:NAME`, `hf:NAME`, or your own `module:factory`. With `auto` it is "
+        "`trees-or-linear` for [a planned run on a table](table-models.md#the-default), and "
+        "otherwise `cnn`.",
+        derived=True,
         min_length=1,
         names_code=True,
         inspected=True,
@@ -37,7 +40,13 @@ class ModelKeys(Keys):
 
 
 def task_defaults(task: str, chosen: Mapping[str, object]) -> dict[str, Value]:
-    """The values that keys take under this task, unless they are `chosen` or planned."""
+    """The values that keys take under this task and model, unless they are `chosen` or planned."""
+    if chosen.get("model") == "linear":
+        # So that it is the plain fit to all training rows.
+        validates = any(chosen.get(name) for name in ("patience", "target-accuracy"))
+        validates |= any(map(str.isalpha, str(chosen.get("threshold", "")).replace("e-", "")))
+        unused = {"lambda": "criteria" not in chosen, "validation-fraction": not validates}
+        return {name: 0.0 for name, holds in unused.items() if holds and name not in chosen}
     if task not in FINE_TUNED:
         return {}
     trains_all = str(chosen.get("trainable")).strip() == "all"

@@ -240,7 +240,8 @@ def unequal_sites(folder, sizes):
     sites = np.repeat(range(len(sizes)), sizes)
     rows = (f"{a},{b},{int(a > b)},s{site}" for (a, b), site in zip(x, sites, strict=True))
     (folder / "sites.csv").write_text("\n".join(["a,b,label,site", *rows]))
-    return {"dataset": str(folder / "sites.csv"), "partition": "site:site", "plan-scope": "all"}
+    config = {"dataset": str(folder / "sites.csv"), "partition": "site:site"}
+    return config | {"plan-scope": "all", "model": "cnn"}
 
 
 def test_local_epochs_take_as_long_as_the_largest_client_needs(tmp_path):

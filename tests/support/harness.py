@@ -10,7 +10,7 @@ import torch
 import fedmoo_app
 from fedmoo_app.backends.base import Assignment, Start
 from fedmoo_app.backends.build import build_backend
-from fedmoo_app.client.host import ClientHost
+from fedmoo_app.client.host import build_host
 from fedmoo_app.codecs.deltas import Delta, Origin
 from fedmoo_app.data.clients.costs import load_costs
 from fedmoo_app.data.clients.federation import Roster, simulate
@@ -45,7 +45,7 @@ DEFAULT_HOST = parse_settings({}).pick(HostSettings)
 
 def host_of(settings, data, workers=1):
     own = settings.pick(HostSettings)
-    return ClientHost(own, data, client_stages(own), workers)
+    return build_host(own, data, client_stages(own), workers)
 
 
 class Hosts:
@@ -56,7 +56,7 @@ class Hosts:
     def __init__(self, job, hosts, workers, backwards, tamper):
         settings, data = job.settings.pick(HostSettings), job.federation.data
         self.hosts = [
-            ClientHost(settings, data, client_stages(settings), workers) for _ in range(hosts)
+            build_host(settings, data, client_stages(settings), workers) for _ in range(hosts)
         ]
         self.backwards, self.tamper = backwards, tamper
         self.exchanges = []

@@ -20,6 +20,7 @@ from fedmoo_app.client.site.data import (
     options_at,
     without_dropping,
 )
+from fedmoo_app.client.site.light import has_table_model
 from fedmoo_app.client.site.privacy_budget import SiteBudget
 from fedmoo_app.client.site.terms import demands_privacy, scores_sent
 from fedmoo_app.data.clients.federation import DataSettings, HostData, check_inherited, client_of
@@ -42,6 +43,8 @@ from fedmoo_app.protocol.statistics import Answer, Query
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.site_cards import SiteCard
 from fedmoo_app.records.site_config import SiteConfig
+from fedmoo_app.tabular.features import Features
+from fedmoo_app.tabular.rows import Objective, is_own_objective
 
 _COST_KEYS = {"price", "bandwidth", "speed", "availability"}
 _RECODE = "If they are codings of the same classes, match them with label-map in its node config"
@@ -105,7 +108,9 @@ class Site:
         counts, digest, model = self.dataset.label_counts(self._shard.train), "", host.model
         schema = self.tried_schema
         is_plain = (model.task, self.objective) == ("classification", "cross-entropy")
-        if not is_plain or ModelName.parse(model.model):
+        if has_table_model(host, schema) and not is_own_objective(self.objective):
+            Objective(self.objective, Features(schema), counts)
+        elif not is_plain or ModelName.parse(model.model):
             # Imported only here, as a light site has no torch.
             from fedmoo_app.client.site.trial import tried_base_digest
 
@@ -178,7 +183,7 @@ class Site:
         if not (self._is_private or len(client.shard.train)):
             raise FedmooError("all its classes are too rare to name, here and at the other sites")
         number = agreement.names.index(self.config.name)
-        return HostData(dataset, {number: client}, np.empty(0, np.int64))
+        return HostData(dataset, {number: client}, np.empty(0, np.int64), 0, self.least_rows)
 
     def misfit(self, agreed: Schema, other_classes: Sequence[Sequence[str]] = ()) -> str:
         """Why its data cannot join a run that has begun. No site joins a private one."""
@@ -300,9 +305,7 @@ def _with_labels_of(own: Schema, fixed: Schema) -> Schema:
 
 
 def _uses_label_counts(objective: str) -> bool:
-    from fedmoo_app.tasks.objectives import uses_label_counts
-
-    return uses_label_counts(objective)
+    return objective.partition(":")[0].strip().lower() == "class-weighted"
 
 
 @contextlib.contextmanager

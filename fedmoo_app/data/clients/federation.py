@@ -133,6 +133,8 @@ class HostData:
     clients: Mapping[int, ClientData]
     held_out: NDArray[np.int64]
     rows_of_unknown_classes: int = 0
+    # The `min-category-rows` that holds here.
+    least_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,13 @@ def simulate(settings: DataSettings, dataset: Dataset | None = None) -> Federati
         dataset = without_clients(
             dataset, split.shards, excluded, settings.options, bool(settings.inherited)
         )
-    data = HostData(dataset, clients, dataset.usable("train", split.reserved), unknown)
+    data = HostData(
+        dataset,
+        clients,
+        dataset.usable("train", split.reserved),
+        unknown,
+        settings.options.min_category_rows,
+    )
     # Clients that are subjects differ naturally, and their rows come from a single source.
     refuses = not (settings.options.conventions.lenient or dataset.clients_are_subjects)
     warnings = (

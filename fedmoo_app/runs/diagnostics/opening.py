@@ -14,6 +14,7 @@ from fedmoo_app.runs.diagnostics.selection import selection_warnings
 from fedmoo_app.runs.guarantee import noise_notes
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.server import Server
+from fedmoo_app.tabular import TABLE_MODELS
 from fedmoo_app.tasks.base import Task
 
 # In every private simulation, since even whether there is a note would tell of the data.
@@ -50,9 +51,10 @@ def opening_lines(setup: Setup) -> Iterator[str]:
     criteria = (
         f" Its loss includes the criteria {settings.criteria}, at lambda={settings.lambda_:g}."
     )
+    size = "" if settings.model in TABLE_MODELS else f", {layout.parameters:,} parameters{frozen}"
     yield (
-        f"Model: {model_name(settings.model, schema.input_kind)}, {layout.parameters:,} "
-        f"parameters{frozen}.{criteria * has_criteria(settings.as_config())}"
+        f"Model: {model_name(settings.model, schema.input_kind)}{size}."
+        f"{criteria * has_criteria(settings.as_config())}"
     )
     yield from _local_value_notes(setup)
 

@@ -24,6 +24,7 @@ from fedmoo_app.runs.planning.evidence import (
 )
 from fedmoo_app.runs.planning.predictors import approach_for
 from fedmoo_app.runs.planning.question import Engine, question_of
+from fedmoo_app.runs.planning.table_plan import model_by_default, plan_table_run
 from fedmoo_app.runs.planning.text import plan_lines
 from fedmoo_app.runs.planning.traits import traits_of
 from fedmoo_app.runs.setup import Setup, set_up
@@ -34,10 +35,15 @@ from fedmoo_app.surrogate.paper.regressors import check_names
 from fedmoo_app.surrogate.planner import described, make_plan, without_predictions
 from fedmoo_app.surrogate.rules import no_evidence
 from fedmoo_app.surrogate.search.goals import share_to_keep
+from fedmoo_app.tabular import TABLE_MODELS
 
 # Under a budget, the best pair may spend this multiple of its usual bytes on finer steps. Any more
 # would have paid for a larger pair, unless the budget is no limit.
 _MOST_STRETCH = 1.6
+_OF_THE_NETWORK = (
+    "This plan is for the network, model=cnn. A run that leaves the model open fits boosted trees "
+    "and a linear model to this table instead, as the plan for model=trees-or-linear shows."
+)
 
 
 def plan(
@@ -74,6 +80,10 @@ def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | Sa
         setup.planned(settings.updated(counts.settings)).server(counts.n_ac, counts.n_sc)
         data = setup.federation.data
         guesses = [f"The inputs are {data.dataset.guess}."] if data and data.dataset.guess else []
+        if model_by_default(settings, setup.federation):
+            # Programs read a plan's predictions, and only a network's plan has them.
+            found = _reproducible(found, settings.updated({"model": settings.model}))
+            guesses.append(_OF_THE_NETWORK)
         return found.model_copy(update={"notes": (*found.notes, *guesses)})
 
 
@@ -82,10 +92,11 @@ def choose_counts(setup: Setup, log: Log, engine: Engine = "local") -> Counts:
     settings = setup.settings
     _check_keys(setup)
     n_ac, n_sc = settings.fixed_counts
-    if settings.scope == "counts" and n_ac and n_sc:
+    is_of_counts = settings.scope == "counts" and settings.model not in TABLE_MODELS
+    if is_of_counts and n_ac and n_sc:
         log(f"Counts: n-ac={n_ac} and n-sc={n_sc}, as set.")
         return Counts(n_ac=n_ac, n_sc=n_sc)
-    if settings.scope == "counts" and 1 in (n_ac, setup.admission.eligible.sum()):
+    if is_of_counts and 1 in (n_ac, setup.admission.eligible.sum()):
         log("Counts: n-ac=1 and n-sc=1, because one client leaves nothing to plan.")
         return Counts(n_ac=1, n_sc=1)
     found, counts = _planned(setup, engine)
@@ -114,6 +125,11 @@ def plan_job(
 
 def _planned(setup: Setup, engine: Engine) -> tuple[Plan | SafePlan, Counts]:
     settings = setup.settings
+    if settings.model in TABLE_MODELS:
+        counts = plan_table_run(setup)
+        assert counts.plan is not None
+        found = _reproducible(counts.plan, settings)
+        return found, counts.model_copy(update={"plan": found})
     _check_limits(settings)
     traits = traits_of(setup)
     if settings.scope == "all" or is_guarded(settings):

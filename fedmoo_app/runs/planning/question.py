@@ -178,9 +178,7 @@ def _with_planned_codecs(question: Question, setup: Setup) -> Question:
         # The mean's bytes would follow the lattice's steps, in a way that was never measured.
         question = replace(question, fixed=question.fixed | {"codec", "downlink-codec"})
     up, down = (question.given(key, "lattice") for key in ("codec", "downlink-codec"))
-    path = UpdatePath(
-        CodecSettings(codec=up, downlink_codec=down), setup.model.layout, sums=setup.path.sums
-    )
+    path = UpdatePath(CodecSettings(codec=up, downlink_codec=down), setup.model.layout)
     may_pace = question.given("pace-mb") != 0
     return replace(
         question,

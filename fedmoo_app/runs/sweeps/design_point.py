@@ -91,7 +91,9 @@ def train_point(settings: Settings) -> DesignPoint:
     refuse_sites(settings)
     with torch_threads(settings.threads):
         identity = point_id(settings)
-        job = prepare(with_inherited_keys(settings), silent)
+        # A stored point is known by its settings, so `model=auto` stays the network in a sweep.
+        own = with_inherited_keys(settings)
+        job = prepare(own.updated({"model": own.model}), silent)
         assert job.federation.data is not None
         server, dataset = job.server, job.federation.data.dataset
         is_evidence = not beyond_evidence(settings, dataset.schema, dataset.is_lazy)
