@@ -251,6 +251,7 @@ class Settings(
         kept = {name for name in given if keys[name].takes_auto and name not in listed}
         # Such a config was stored for another model, so it does not list a pretrained one's values.
         is_plain = "trainable" in listed and self.trainable == keys["trainable"].default
+        is_plain &= self.model != "linear"
         while True:
             # A changed key may alter the default of another, which then keeps its listed value.
             usual = {} if is_plain else task_defaults(values, kept)

@@ -16,6 +16,8 @@ _EARLIER_AUTO_KEYS = (
     *("local-epochs", "local-steps", "num-server-rounds", "aggregator", "weight-average"),
     *("selector", "codec", "downlink-codec", "downlink", "pace-mb", "upload-share"),
     *("eval-every", "eval-clients", "patience", "pilot", "keep-best"),
+    # Not `model`: a config that stored the network's name keeps that network.
+    *("lambda", "validation-fraction"),
 )
 # No plan of an earlier release set these. The first three now depend on the model.
 _OF_THE_MODEL = ("trainable", "optimizer", "precision")

@@ -24,8 +24,11 @@ class ModelKeys(Keys):
     )
     model: str = key(
         "cnn",
-        "The model is `cnn`, `lenet`, `mlp`, `resnet18`, `resnet18-gn`, `timm:NAME`, `hf:NAME`, "
-        "or your own `module:factory`.",
+        "The model is `trees`, `linear`, `trees-or-linear`, `cnn`, `lenet`, `mlp`, `resnet18`, "
+        "`resnet18-gn`, `timm:NAME`, `hf:NAME`, or your own `module:factory`. With `auto` it is "
+        "`trees-or-linear` for [a planned run on a table](table-models.md#the-default), and "
+        "otherwise `cnn`.",
+        derived=True,
         min_length=1,
         names_code=True,
         inspected=True,
@@ -48,6 +51,12 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
 
     `runs.planning.adapter` may then choose another `trainable`.
     """
+    if values["model"] == "linear":
+        # So that it is the plain fit to all training rows.
+        validates = values["patience"] or values["target-accuracy"]
+        validates = validates or any(map(str.isalpha, values["threshold"].replace("e-", "")))
+        unused = {"lambda": "criteria" not in chosen, "validation-fraction": not validates}
+        return {name: 0.0 for name, holds in unused.items() if holds and name not in chosen}
     is_token_task, has_own_loop = values["task"] in FINE_TUNED, not is_none(values["trainer"])
     # A rate, or a method that goes with SGD, suits only the training that the user had in mind.
     is_tuned = values["momentum"] or not is_none(values["correction"])
