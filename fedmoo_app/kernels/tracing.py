@@ -33,11 +33,11 @@ class Call(NamedTuple):
 
 
 def _dropout(kind: type[nn.Module]) -> Callable[..., nn.Module]:
-    return lambda p=0.5, training=True, inplace=False: kind(p).train(training)
+    return lambda p=0.5, training=True, inplace=False: kind(p, inplace).train(training)
 
 
 _AS_LAYER: dict[object, Callable[..., nn.Module]] = {
-    **dict.fromkeys((functional.relu, torch.relu, "relu"), lambda inplace=False: nn.ReLU()),
+    **dict.fromkeys((functional.relu, torch.relu, "relu"), nn.ReLU),
     **dict.fromkeys(
         (torch.flatten, torch.reshape, "flatten", "reshape", "view"), lambda *_, **__: nn.Flatten()
     ),
@@ -138,6 +138,11 @@ def _calls(graph: fx.Graph, model: nn.Module) -> list[Call]:
         if layer is None or not all(isinstance(each, fx.Node) for each in sources):
             name = getattr(node.target, "__name__", node.target)
             raise UnsupportedError(f"the model's forward uses {name}")
+        # A trial on some samples need not show that the later reader gets other values.
+        if getattr(layer, "inplace", False) and any(
+            each > node and not _reads_shape(each) for each in node.all_input_nodes[0].users
+        ):
+            raise UnsupportedError("the model reads a tensor after changing it in place")
         calls.append(Call(layer, tuple(numbers[each] for each in sources)))
         numbers[node] = len(calls)
     if output.args[0] is not steps[-1] or not all(node.users for node in steps):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 RUN = {"model": "mlp", "num-server-rounds": 1, "n-ac": 1, "n-sc": 1, "sites": "1"}
 PRIVATE = RUN | {"privacy": "sample", "epsilon": 4}
 TERMS = {"privacy": "sample", "max-epsilon": 5}
-EVERYTHING = ~(Work.KEYS | Work.PERSONALISE | Work.GRADIENT_NORM)
+EVERYTHING = ~(Work.KEYS | Work.DESCRIBE | Work.PERSONALISE | Work.GRADIENT_NORM)
 
 
 def changed(value, path, new):
