@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,13 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.downloads import ModelFiles, failed_reply, unreadable
 from fedmoo_app.client.stage import ClientStage, active, own_answer
+from fedmoo_app.client.tallies import as_sent
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.clients.federation import HostData
+from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.privacy.randomness import secret_stream
 from fedmoo_app.protocol.arrays import Vector
-from fedmoo_app.protocol.exchange import NOISED, Reply, Request, SumWeights, Work, fineness_for
+from fedmoo_app.protocol.exchange import NOISED, Reply, Request, SumWeights, Work
 from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Noising
 from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import ScoreQuery
@@ -29,9 +30,8 @@ from fedmoo_app.tabular.fitting import Allowance, Fit
 from fedmoo_app.tabular.history import Model, Replay, joined
 from fedmoo_app.tabular.linear import Design
 from fedmoo_app.tabular.rows import ClientRows, Noise, Objective, OwnLoss, Rows, is_own_objective
-from fedmoo_app.tasks.metrics.class_tally import class_tally
+from fedmoo_app.tasks.metrics.class_tally import class_tally, cross_entropies
 from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
-from fedmoo_app.tasks.metrics.ranking import sealed
 from fedmoo_app.tasks.metrics.tally import Tally
 
 # Smaller clients spend their time in Python, where threads only get in each other's way.
@@ -147,15 +147,16 @@ class TableHost:
         if Work.OBJECTIVE in work:
             reply.metrics["objective"] = own.mean_objective(model)
         splits = (Work.VALIDATE, "validation", own.validation), (Work.TEST, "test", test)
+        shard, losses = self._data.clients[client].shard, functools.partial(self._losses, model)
         for flag, split, rows in splits:
             if flag in work and len(rows):
                 tally = self._tally(self._outputs(model, rows), rows.targets)
-                reply.tallies[split] = replace(tally, ranks=sealed(tally.ranks, fineness_for(work)))
+                reply.tallies[split] = as_sent(tally, split, work, self._data, shard, losses)
         if query := request.get(ScoreQuery):
             seed = self._settings.terms.privacy_seed
             stream = secret_stream(seed, "scores", request.server_round, client)
             counts = query.noise_multiplier * stream.normal(cell_count(query.edges))
-            shares = self._shares("test", test.rows)
+            shares = self._shares("test", shard.test)
             for logits, label, share in zip(
                 self._outputs(model, test), test.targets, shares, strict=True
             ):
@@ -165,6 +166,14 @@ class TableHost:
 
     def _outputs(self, model: Model, rows: Rows) -> Vector:
         return self._features.as_task_outputs(rows.margins(model))
+
+    def _losses(self, model: Model, dataset: Dataset) -> Doubles:
+        """The same as the task's own `sample_losses`, of each training row."""
+        rows = Rows(dataset, "train", np.arange(len(dataset.y_train)), self._design)
+        if not self._features.is_regression:
+            return cross_entropies(self._outputs(model, rows), rows.targets)
+        errors = rows.margins(model) - self._features.standardised_targets(rows.targets)
+        return np.asarray(np.square(errors).mean(axis=0))
 
     def _tally(self, outputs: Vector, targets: NDArray[Any]) -> Tally:
         """The same sums as the task's own `tally`."""

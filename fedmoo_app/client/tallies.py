@@ -7,7 +7,7 @@ from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.protocol.exchange import Work, fineness_for
 from fedmoo_app.tasks.metrics.calibration import calibration_sums
-from fedmoo_app.tasks.metrics.importance import Losses, permutation_importance
+from fedmoo_app.tasks.metrics.importance import Losses, importance_split, permutation_importance
 from fedmoo_app.tasks.metrics.ranking import sealed
 from fedmoo_app.tasks.metrics.tally import Tally
 
@@ -21,7 +21,7 @@ def as_sent(
     is_test = name == "test" or not len(shard.train)
     if Work.CALIBRATE in work and is_test and len(sent.ranks) < len(tally.ranks):
         sent = replace(sent, calibration=calibration_sums(tally.ranks))
-    if Work.IMPORTANCE in work and name == "validation":
+    if Work.IMPORTANCE in work and name == importance_split(shard):
         try:
             sent = replace(sent, importance=permutation_importance(data, shard, losses))
         except Exception:

@@ -155,7 +155,10 @@ def connect(
 
 
 def _with_likely_model(settings: Settings, counts: Counts | None) -> Settings:
-    """For the greeting, before the server knows whether the sites hold a table."""
+    """For the greeting, before the server knows whether the sites hold a table.
+
+    A run without rounds is greeted in the same way, so that light sites can describe any table.
+    """
     if counts:
         return settings.updated(counts.model)
     return settings.updated({"model": EITHER}) if may_take_tables(settings) else settings

@@ -74,7 +74,7 @@ class OutsideTest(Evidence):
 
 
 class Importance(Record):
-    """How much the validation loss rises when a column is permuted."""
+    """How much the held-out loss rises when a column is permuted."""
 
     loss_increase: float
     standard_error: float | None = None

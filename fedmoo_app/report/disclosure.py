@@ -77,7 +77,7 @@ def _of_the_study(run: Run, sent: str) -> Iterator[str]:
             "means of at least five values."
         )
     if summary.importance:
-        yield f"They also {sent} how much their validation loss rises when a column is permuted."
+        yield f"They also {sent} how much their held-out loss rises when a column is permuted."
     if summary.outside_test:
         yield f"The test clients {sent} no update, and evaluated the model on all their samples."
 

@@ -203,10 +203,10 @@ def _importance_parts(results: Results) -> Iterator[Part]:
         margins = [1.96 * (own.standard_error or 0) for _, own in drawn]
         axes.barh(places, [own.loss_increase for _, own in drawn], xerr=margins, color=BLUE)
         axes.set_yticks(places, [label(name) for name, _ in drawn])
-        axes.set_xlabel("rise of the validation loss")
+        axes.set_xlabel("rise of the held-out loss")
 
     caption = (
-        "How much the validation loss rises when a column's values are taken from other rows, with "
+        "How much the held-out loss rises when a column's values are taken from other rows, with "
         "95% intervals. This shows what the model relies on, and not what causes the outcome. "
         "Columns that repeat each other share their importance."
     )

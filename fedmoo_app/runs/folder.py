@@ -226,5 +226,7 @@ def weights_sha256(state: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(state):
         digest.update(name.encode())
-        digest.update(state[name].reshape(-1).view(torch.uint8).numpy().data)
+        # Torch cannot view an empty array of NumPy, such as the nodes of trees without a split.
+        if state[name].numel():
+            digest.update(state[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -127,7 +127,9 @@ def _is_there(transport: Transport, name: str) -> bool:
 
 
 def _importance(job: Job, last: RoundResult, notes: list[str]) -> dict[str, Any]:
-    study, tallies = job.server.study, last.tallies.get("validation", {})
+    # A client without validation rows measures it on its test rows.
+    study = job.server.study
+    tallies = last.tallies.get("test", {}) | last.tallies.get("validation", {})
     asked = [tallies[client] for client in study.explainers.tolist() if client in tallies]
     if found := pooled_importance(asked, job.federation.schema, study.has_sample_losses):
         if study.columns > MOST_BLOCKS:
@@ -139,7 +141,7 @@ def _importance(job: Job, last: RoundResult, notes: list[str]) -> dict[str, Any]
     if study.lacked_bytes:
         notes.append(_NO_ROOM.format("the columns' importance"))
         return {}
-    why = "no client that scored the model could measure it on enough validation rows"
+    why = "no client that scored the model could measure it on enough held-out rows"
     if job.server.model.layout.local:
         why = f"the shared model of personalise={job.settings.personalise} has untrained layers"
     elif study.columns > MOST_BLOCKS and not study.has_sample_losses:

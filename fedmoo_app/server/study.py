@@ -15,7 +15,8 @@ from pydantic import TypeAdapter
 
 from fedmoo_app.base.cost import MEGABYTE
 from fedmoo_app.base.seeds import generator
-from fedmoo_app.data.sites.description import Describer, Description, table_columns
+from fedmoo_app.data.sites.description import Describer, Description
+from fedmoo_app.data.tables.features import table_columns
 from fedmoo_app.protocol.exchange import NO_REPLY, Reply, Request, Work, scores_nbytes
 from fedmoo_app.protocol.protection import Terms
 from fedmoo_app.server.downloads import Download

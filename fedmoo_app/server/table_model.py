@@ -109,6 +109,9 @@ class TableModel(ServerModel):
         """Every value is finite and bounded, so this model cannot diverge."""
         return 0.0
 
+    def seconds_a_sample(self) -> float:
+        return 0.0
+
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
         """They act on the nodes' values, or on the standardised coefficients."""
         model, terms = self.of(weights), self.local.scalarization.terms
@@ -195,7 +198,7 @@ class HistoryDownlink(Downlink):
         assert isinstance(enrolment.update_path, SumsPath)
         self._sums, self.is_to_sites = enrolment.update_path, not model.has_data
         # By client: how much of the history it has.
-        self.held = np.zeros(len(enrolment.roster), np.int64)
+        self.held = np.zeros(len(enrolment.roster.addresses), np.int64)
 
     def download(self, weights: Vector, server_round: int) -> Download:
         return HistoryDownload(weights, self, is_last=False)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.data.readers.cells import MISSING
-from fedmoo_app.data.tables.features import column_of, feature_name
+from fedmoo_app.data.tables.features import column_of, named_columns
 from fedmoo_app.records.schema import Schema
 
 Integers = NDArray[np.int64]
@@ -24,15 +23,13 @@ class Features:
         self.mean, self.std = (
             np.array(each, np.float32).astype(np.float64) for each in (schema.mean, schema.std)
         )
-        places = {name: place for place, name in enumerate(self.names)}
         # By feature: the indicator of its gaps, or -1.
-        self.gap_flags: Integers = np.array(
-            [places.get(feature_name(name, MISSING), -1) for name in self.names]
-        )
-        is_named = np.array(["=" in name for name in self.names])
-        # A column's own name may have an equals sign too.
-        fits = (abs(self.mean - 0.5) <= 0.5) & ((self.std <= 0.5001) | (self.std == 1))
-        self.is_indicator: NDArray[np.bool_] = is_named & fits & (self.gap_flags < 0)
+        self.gap_flags: Integers = np.full(self.count, -1)
+        self.is_indicator: NDArray[np.bool_] = np.zeros(self.count, bool)
+        for column in named_columns(schema):
+            self.is_indicator[[n for n in column.positions if n != column.number]] = True
+            if column.number is not None and column.gap is not None:
+                self.gap_flags[column.number] = column.gap
         self.numbers: Integers = np.flatnonzero(~self.is_indicator)
         self.is_regression = not schema.class_names
         classes = len(schema.class_names)

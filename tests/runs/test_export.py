@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 from exported import by_readme
 from markdown_it import MarkdownIt
@@ -18,12 +19,13 @@ from typer.testing import CliRunner
 import fedmoo_app
 from fedmoo_app.cli.main import app
 from fedmoo_app.data.prediction.preprocessing import Preprocessing
-from fedmoo_app.data.tables.features import Encoder
+from fedmoo_app.data.tables.features import Encoder, table_columns
 from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.records.table_keys import TableKeys
 from fedmoo_app.runs.saved.onnx_graph import Graph
 from fedmoo_app.runs.saved.onnx_table import columns_of, table_features
+from fedmoo_app.tabular.features import Features
 
 pytestmark = pytest.mark.slow
 
@@ -190,6 +192,90 @@ def test_a_column_may_have_an_equals_sign_in_its_name():
         *(("age>=65", [None]), ("a=b", [None, "(missing)"])),
         *(("pay", ["<=50k", ">50k"]), ("x", ["1"])),
     ]
+    assert [each.name for each in table_columns(schema)] == [name for name, _ in columns]
+    assert Features(schema).numbers.tolist() == [0, 1]
+    features = Features(table_schema("arm=a", "arm=b", "arm_a", "arm_a=(missing)"))
+    assert features.gap_flags.tolist() == [-1, -1, 3, -1] and features.numbers.tolist() == [2]
+
+
+def patients(target, count=600):
+    """Only `dose` has gaps in training, and they tell of the target."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.uniform(20, 90, count), "dose": rng.normal(0, 1e-3, count)})
+    table["ward"], table["age>=65"] = rng.choice(["a", "b", "c"], count), 1 * (table.age >= 65)
+    table.loc[::7, "dose"] = np.nan
+    risk = table.age / 20 + (1e3 * table.dose.fillna(2e-3)).abs() * 2 + (table.ward == "c")
+    risk += rng.normal(0, 0.3, count)
+    if target:
+        return table.assign(label=pd.qcut(risk, target, [*"xyz"[:target]]))
+    return table.assign(label=500 + 100 * risk, other=-risk)
+
+
+def on_the_thresholds(table, file):
+    """For each split of a number, rows with the float32 values on its two sides."""
+    learner = json.loads(file.read_bytes())["learner"]
+    names, rows = json.loads(learner["attributes"]["features"]), []
+    for tree in learner["gradient_booster"]["model"]["trees"]:
+        splits = (tree[key] for key in ("split_indices", "split_conditions", "left_children"))
+        for feature, value, left in zip(*splits, strict=True):
+            if left >= 0 and names[feature] in ("age", "dose"):
+                sides = np.float32(value), np.nextafter(np.float32(value), np.float32("-inf"))
+                some = table.sample(4, random_state=len(rows))
+                rows += [some.assign(**{names[feature]: float(each)}) for each in sides]
+    assert len(rows) > 20
+    return pd.concat(rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "classes", "keys"),
+    [
+        ("trees", 2, {"threshold": 0.3}),
+        ("trees", 3, {}),
+        ("trees", 2, {"privacy": "sample", "epsilon": 50, "privacy_seed": "1"}),
+        ("auto", 0, {"task": "regression", "label_column": "label,other"}),
+        ("linear", 3, {}),
+        ("linear", 0, {"task": "regression", "drop_columns": "other"}),
+    ],
+    ids=str,
+)
+def test_trees_and_linear_models_give_the_runs_answers(tmp_path, model, classes, keys):
+    (table := patients(classes)).to_csv(tmp_path / "old.csv", index=False)
+    keys = keys | {"model": model, "num_partitions": 2, "num_server_rounds": 14}
+    run, folder = tmp_path / "run", tmp_path / "out"
+    fedmoo_app.run(dataset=tmp_path / "old.csv", output_dir=run, log=lambda line: None, **keys)
+    assert CliRunner().invoke(app, ["export", str(run), str(folder)]).exit_code == 0
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    saved, table = fedmoo_app.load_model(run), table[["age", "dose", "ward", "age>=65"]]
+    odd = {"age": np.nan}, {"dose": np.nan}, {"ward": "never seen"}, {"ward": ""}
+    parts = [table, *(table[:15].assign(**each) for each in odd)]
+    calls = ["predict(new)"]
+    if model != "linear":
+        file = folder / "model.xgboost.json"
+        assert file.read_bytes() == (run / file.name).read_bytes()
+        parts.append(on_the_thresholds(table, file))
+        calls.append("{'answers': predict_with_xgboost(new)}")
+    new = {name: cells.tolist() for name, cells in pd.concat(parts).items()}
+    found, *boosted = by_readme(folder, *calls, blocks=len(calls), new=new)
+    assert_same(found, saved, new)
+    due = saved.probabilities(new) if classes else saved.predict(new)
+    if boosted:
+        np.testing.assert_allclose(boosted[0]["answers"], due[:, 1] if classes == 2 else due, 1e-5)
+    elif not classes:
+        own = json.loads((folder / "schema.json").read_bytes())
+        outputs = saved.preprocess(new).numpy() @ np.transpose(own["weight"]) + own["bias"]
+        np.testing.assert_allclose((own["shift"] + own["scale"] * outputs).ravel(), due, 1e-5)
+
+
+@pytest.mark.parametrize("rounds", [1, 6])
+def test_trees_on_an_array_export_even_without_a_split(tmp_path, rounds):
+    x = normal(200, 3) * (rounds > 1) + np.arange(200)[:, None] % 2
+    y, keys = normal(200, 3)[:, 0] > 4, {"model": "trees", "num_server_rounds": rounds}
+    if rounds == 1:
+        keys |= {"criteria": "l1", "lambda_": 0.99}
+    summary = fedmoo_app.run(x=x, y=y, output_dir=tmp_path / "run", num_partitions=2, **keys)
+    assert bool(summary["fitted"]["trees"]) == (rounds > 1)
+    saved = fedmoo_app.load_model(summary["folder"])
+    assert_same(*by_readme(saved.export(tmp_path / "out"), "predict(x)", x=x), saved, x)
 
 
 def test_images_are_files_or_pixels_in_the_runs_unit(export, tmp_path):

@@ -328,6 +328,68 @@ def test_clients_that_are_dealt_from_one_dataset_are_no_outside_test(fit):
         fit(test_clients="1")
 
 
+# Trees and linear models
+
+LIGHT = {name: {"light": True} for name in "abcd"}
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "keys"),
+    [
+        ("trees", "local", {"threshold": "balanced"}),
+        ("linear", "flower", {}),
+        ("linear", "sites", {"secure-aggregation": True}),
+        ("auto", "sites", {}),
+    ],
+    ids=str,
+)
+def test_a_tables_model_has_the_whole_study(study, wards, tmp_path, model, engine, keys):
+    keys = keys | {"model": model, "num-server-rounds": 8}
+    tested = keys | {"test-clients": "b"}
+    plain, odd = (study(own, engine, tested, LIGHT) for own in (wards, wards | {"b": odd_ward()}))
+    without = study({name: wards[name] for name in "acd"}, engine, keys, LIGHT)
+    for field in ("weights_sha256", "fitted", "threshold", "rounds", "test", "importance", "brier"):
+        assert plain[field] == odd[field] == without[field]
+    assert [*plain["importance"]] == ["dose", "arm", "noise"] and not plain.get("study_notes")
+    assert plain["data_table"]["pooled"]["rows"] == 900 and plain["calibration"]
+    outside, risk = plain["outside_test"], risks(plain, wards["b"], tmp_path)
+    is_ill = (wards["b"].label == "ill").to_numpy()
+    assert outside["test_samples"] == 300 and odd["outside_test"]["test_samples"] == 390
+    assert outside["brier"] == pytest.approx(brier_score_loss(is_ill, risk), abs=1e-6)
+    curve = [[each[k] for each in outside["calibration"]] for k in ("observed", "predicted")]
+    assert np.allclose(curve, calibration_curve(is_ill, risk, n_bins=10), atol=1e-6)
+    if model == "linear" and engine == "sites":
+        page = as_html(compose([read_run(Path(plain["folder"]))]))
+        assert all(each in page for each in ("Outside test", "Brier", "Which columns matter"))
+
+
+@pytest.mark.parametrize("model", ["auto", "trees"])
+def test_light_sites_describe_a_regression_without_rounds(study, wards, model):
+    keys = {"model": model, "task": "regression", "label-column": "dose", "num-server-rounds": 0}
+    summary = study(wards, "sites", keys | {"test-clients": "d"}, LIGHT)
+    assert summary["data_table"]["pooled"]["rows"] == 900 and not summary.get("fitted")
+    assert summary["config"]["model"] != "trees-or-linear"
+
+
+def test_a_linear_regression_has_the_importance_that_its_slope_implies(study):
+    """The dose explains half of the variance, and permuting it adds twice that."""
+    tables, rng = {"a": ward(0, 2000), "b": ward(1, 2000)}, np.random.default_rng(7)
+    for own in tables.values():
+        own["label"] = 3 * own.dose + rng.normal(0, 30, 2000)
+    found = study(tables, "local", {"model": "linear", "task": "regression"})["importance"]
+    assert found["dose"]["loss_increase"] == pytest.approx(1, abs=0.15)
+    assert abs(found["arm"]["loss_increase"]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("engine", "model", "megabytes"), [("local", "trees", 0.03), ("sites", "auto", 0.15)]
+)
+def test_a_budget_of_trees_pays_for_the_outside_test(study, wards, engine, model, megabytes):
+    summary = study(wards, engine, {"model": model, "test-clients": "d", "budget-mb": megabytes})
+    assert summary["cost"]["total_bytes"] <= 1e6 * megabytes
+    assert summary["outside_test"]["test"]["auc"] > 0.8 and summary["importance"]
+
+
 # Bytes
 
 

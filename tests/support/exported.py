@@ -16,7 +16,7 @@ import fedmoo_app
 
 _WITHOUT_FEDMOO = """
 import pickle, sys, warnings
-sys.modules.update(fedmoo_app=None, torch=None, onnx=None)
+sys.modules.update(fedmoo_app=None, torch=None, onnx=None, sklearn=None)
 code, calls, given = pickle.load(sys.stdin.buffer)
 results, sys.stdout = sys.stdout.buffer, sys.stderr
 exec(code, given)
@@ -31,10 +31,10 @@ pickle.dump(answers, results)
 """
 
 
-def by_readme(folder, *calls, **given):
+def by_readme(folder, *calls, blocks=1, **given):
     """What each call returns after the README's code has run, or else its error's message."""
     readme = (folder / "README.md").read_text(encoding="utf-8")
-    code = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    code = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[:blocks])
     done = subprocess.run(
         [sys.executable, "-I", "-c", _WITHOUT_FEDMOO],
         input=pickle.dumps((code, calls, given)),

@@ -4,15 +4,15 @@ A client gives no category or quantile that rests on fewer than `min-category-ro
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.readers.cells import MISSING
 from fedmoo_app.data.sites.quantiles import USUAL_PARTS, Sketch, quantiles, sketch
+from fedmoo_app.data.tables.features import table_columns
 from fedmoo_app.records.results import ColumnSummary, DataSummary
 from fedmoo_app.records.schema import Schema
 
@@ -21,40 +21,6 @@ MOST_DESCRIBED = 500
 _QUARTILES = (0.25, 0.5, 0.75)
 # Deflated, at most: the fields' names, a column, a count and a knot.
 _BASE_BYTES, _COLUMN_BYTES, _COUNT_BYTES, _KNOT_BYTES = 150, 10, 4, 5
-
-
-@dataclass
-class TableColumn:
-    """A column as the table had it, with the positions of the features that encode it."""
-
-    name: str
-    number: int | None = None
-    categories: dict[str, int] = field(default_factory=dict)
-    gap: int | None = None
-
-    @property
-    def positions(self) -> list[int]:
-        every = (self.number, self.gap, *self.categories.values())
-        return [each for each in every if each is not None]
-
-
-def table_columns(schema: Schema) -> list[TableColumn]:
-    """There are none unless the inputs are a table."""
-    if schema.input_kind != "table" or len(schema.input_shape) > 1:
-        return []
-    names = schema.feature_names or [f"feature-{n}" for n in range(schema.input_shape[0])]
-    columns: dict[str, TableColumn] = {}
-    for position, (name, mean) in enumerate(zip(names, schema.mean, strict=True)):
-        prefix, equals, category = name.partition("=")
-        # The heading of a column of numbers may itself have an equals sign.
-        if not (equals and 0 <= mean <= 1):
-            column = columns.setdefault(name.replace("=", "_"), TableColumn(name))
-            column.name, column.number = name, position
-        elif category == MISSING:
-            columns.setdefault(prefix, TableColumn(prefix)).gap = position
-        else:
-            columns.setdefault(prefix, TableColumn(prefix)).categories[category] = position
-    return list(columns.values())
 
 
 @dataclass(frozen=True)

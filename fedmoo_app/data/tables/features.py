@@ -6,6 +6,7 @@ A gap among numbers stays NaN, which scaling later replaces with the schema's me
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,19 @@ from fedmoo_app.base.text import listed
 from fedmoo_app.data.content import Table
 from fedmoo_app.data.inputs import UNIT_RATIO
 from fedmoo_app.data.options import ReadOptions
-from fedmoo_app.data.readers.cells import MISSING, category_of, is_gap, is_missing, ranked
+from fedmoo_app.data.readers.cells import (
+    MISSING,
+    category_of,
+    is_gap,
+    is_missing,
+    normalise_name,
+    ranked,
+)
 from fedmoo_app.data.readers.tables import names_among, reject_cells
 from fedmoo_app.data.tables.identifiers import TELLING_ROWS
 from fedmoo_app.data.tables.spellings import matched
 from fedmoo_app.data.tables.typed_table import TypedTable
+from fedmoo_app.records.schema import Schema
 
 # A column's features by category. That of its number has the category None.
 _Positions = dict[str | None, int]
@@ -33,6 +42,69 @@ def feature_name(column: str, category: str) -> str:
 
 def column_of(feature: str) -> str:
     return feature.partition("=")[0]
+
+
+@dataclass
+class TableColumn:
+    """A column as the table had it, with the positions of the features that encode it."""
+
+    name: str
+    number: int | None = None
+    categories: dict[str, int] = field(default_factory=dict)
+    gap: int | None = None
+
+    @property
+    def positions(self) -> list[int]:
+        every = (self.number, self.gap, *self.categories.values())
+        return [each for each in every if each is not None]
+
+
+def table_columns(schema: Schema) -> list[TableColumn]:
+    """There are none unless the inputs are a table."""
+    if schema.input_kind != "table" or len(schema.input_shape) > 1:
+        return []
+    unnamed = (TableColumn(f"feature-{n}", n) for n in range(schema.input_shape[0]))
+    return named_columns(schema) or list(unnamed)
+
+
+def named_columns(schema: Schema) -> list[TableColumn]:
+    """Those that the schema's `feature_names` encode, in their order."""
+    numbers = _numbers_in(schema)
+    by_prefix = {_prefix(name): name for name in sorted(numbers)}
+    columns: dict[str, TableColumn] = {}
+    for position, feature in enumerate(schema.feature_names):
+        prefix, _, category = feature.partition("=")
+        name = feature if feature in numbers else by_prefix.get(prefix, prefix)
+        column = columns.setdefault(name, TableColumn(name))
+        if feature in numbers:
+            column.number = position
+        elif category == MISSING:
+            column.gap = position
+        else:
+            column.categories[category] = position
+    return list(columns.values())
+
+
+def _numbers_in(schema: Schema) -> set[str]:
+    """A schema does not say whether "age>=65" is a column, or the category 65 of a column."""
+    names, numbers = set(schema.feature_names), set()
+    sizes = Counter(map(column_of, names))
+    for position, name in enumerate(schema.feature_names):
+        prefix, equals, category = name.partition("=")
+        if not equals:
+            numbers.add(name)
+        elif category != MISSING and normalise_name(name) == name:
+            is_cut_short = prefix.endswith(("<", ">", "!", "_")) or any(
+                prefix.count(left) > prefix.count(right) for left, right in ("()", "[]")
+            )
+            # A column "a_b" would have the same indicator of gaps as a column "a=b".
+            has_gaps = feature_name(name, MISSING) in names and sizes[_prefix(name)] == 1
+            mean, std = schema.mean[position], schema.std[position]
+            # A constant has the deviation 1.
+            is_flag = 0 <= mean <= 1 and (std <= 0.5001 or std == 1)
+            if is_cut_short or has_gaps or not is_flag:
+                numbers.add(name)
+    return numbers
 
 
 def wanted_features(tables: Sequence[Table], options: ReadOptions) -> tuple[str, ...]:

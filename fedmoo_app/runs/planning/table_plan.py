@@ -56,6 +56,8 @@ def may_take_tables(settings: Settings) -> bool:
 
 def model_by_default(settings: Settings, federation: Federation) -> Config:
     """The key to set where `model=auto` does not mean the network."""
+    if not settings.num_server_rounds:
+        return {}
     is_table = federation.schema.input_kind == "table"
     takes = is_table and may_take_tables(settings) and has_validation_samples(settings, federation)
     return {"model": EITHER} if takes else {}

@@ -1,4 +1,4 @@
-"""A saved model in forms that onnxruntime, and plain timm, transformers, peft or torch load."""
+"""A saved model in forms that onnxruntime, XGBoost, timm, transformers, peft or torch load."""
 
 import contextlib
 import copy
@@ -26,9 +26,11 @@ from fedmoo_app.data.extras import import_extra
 from fedmoo_app.data.prediction.preprocessing import FAR_DEVIATIONS, PathLike
 from fedmoo_app.data.readers.cells import DASHES_AND_DOTS, GAPS
 from fedmoo_app.data.tables.typed_table import GAP_WORD
-from fedmoo_app.records.run_folder import MODEL
+from fedmoo_app.records.run_folder import MODEL, XGBOOST_MODEL
 from fedmoo_app.report.page import Notice, Page, Table
 from fedmoo_app.report.render.markdown import as_markdown
+from fedmoo_app.tabular.features import Features
+from fedmoo_app.tabular.modules import Linear, Trees, as_xgboost
 from fedmoo_app.tasks.base import Task
 from fedmoo_app.tasks.build import TASKS
 from fedmoo_app.tasks.networks.blueprint import Blueprint
@@ -95,6 +97,11 @@ def export(model: "SavedModel", folder: PathLike) -> Path:
                 if isinstance(module, Pretrained):
                     is_published = model.has_published_base
                     lines, is_folded = _write_pretrained(module, task, draft, is_published)
+                elif isinstance(module, Trees | Linear):
+                    lines, is_folded = [], False
+                    if isinstance(module, Trees):
+                        content = as_xgboost(module, Features(task.schema))
+                        (draft / XGBOOST_MODEL).write_bytes(content)
                 else:
                     lines, is_folded = _write_plain(module, task, draft, model.blueprint), False
                 takes_onnx = isinstance(module, TimmImages) or not isinstance(module, Pretrained)
@@ -294,7 +301,10 @@ def _describe(
     described |= task.decision_fields(with_log_odds=True)
     if task.decision and task.decision.log_odds:
         remarks += [line.format(task.decision.margin) for line in _THRESHOLD]
-    is_pretrained = isinstance(model.module, Pretrained)
+    if isinstance(module := model.module, Linear):
+        described |= {"weight": module.weight.tolist(), "bias": module.bias.tolist()}
+        lines = [_SCALED, *[_GAPS] * bool(task.schema.feature_names)]
+    is_pretrained = isinstance(module, Pretrained)
     code = "\n".join([*lines, *(f"# {line}" for line in remarks)]) if is_pretrained else ""
     if note is None:
         readme = f"A model trained with fedmoo. With this as `folder`:\n\n```python\n{code}\n```\n"
@@ -302,7 +312,8 @@ def _describe(
         fields, for_code = ({}, {}) if note else _about_onnx(model)
         described |= for_code
         fields["note"] = note and as_markdown(Page.of(Notice(note)))
-        readme = _readme().render(fields, library_code=code, torch_notes=lines + remarks)
+        fields |= {"has_trees": isinstance(module, Trees), "is_linear": isinstance(module, Linear)}
+        readme = _readme().render(fields, library_code=code, notes=lines + remarks)
     (folder / "schema.json").write_text(json.dumps(described, indent=1), encoding="utf-8")
     (folder / "README.md").write_text(readme, encoding="utf-8")
 

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 # The first with regular expressions.
 OPSET = 20
 _IR_VERSION = 10
+# The last version with `TreeEnsembleRegressor`, which more runtimes have than its successor.
+_ML, _ML_OPSET = "ai.onnx.ml", 3
 # One protobuf file holds 2 GiB.
 _MOST_BYTES_INSIDE = 2 * 10**9
 
@@ -39,6 +41,10 @@ class Graph:
 
     def op(self, name: str, *operands: Value | ArrayLike, **attributes: Any) -> Value:
         return self._tape.op(name, list(map(self._value, operands)), attributes)
+
+    def ml_op(self, name: str, x: Value, **attributes: Any) -> Value:
+        self._graph.opset_imports[_ML] = _ML_OPSET
+        return self._tape.op(name, [x], attributes, domain=_ML)
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
         return self.op("Cast", x, to=int(_type(dtype)))

@@ -1,7 +1,7 @@
 """`model.onnx`: a graph from raw inputs to features, the model's own, and one to the answers.
 
 `_features` and `_standardised` make the module's inputs, `_network` makes logits or values of them,
-and `_add_answers` applies the task. Another kind of model replaces only `_network`.
+and `_add_answers` applies the task.
 """
 
 import contextlib
@@ -27,7 +27,13 @@ from fedmoo_app.data.prediction.preprocessing import LARGEST_DEVIATIONS, Preproc
 from fedmoo_app.data.tables import features
 from fedmoo_app.records.schema import ID_KINDS, TRIAL_SAMPLES, Input, Schema
 from fedmoo_app.runs.saved.onnx_graph import OPSET, Axes, Graph, Value
-from fedmoo_app.runs.saved.onnx_table import columns_of, fills_gaps, table_features
+from fedmoo_app.runs.saved.onnx_table import (
+    XGBOOST_FEATURES,
+    columns_of,
+    fills_gaps,
+    table_features,
+)
+from fedmoo_app.tabular.modules import Linear, Trees
 from fedmoo_app.tasks.built_in import BuiltIn
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.multilabel import Multilabel
@@ -59,9 +65,11 @@ def write_onnx(model: "SavedModel", file: Path) -> None:
             # A model may not take every size, such as a single sample after its own `squeeze()`.
             if not number:
                 raise
-    inputs = [_standardised(graph, x, model.preprocessing) for x in _features(graph, model)]
+    unscaled, schema = _features(graph, model), model.preprocessing.schema
+    if isinstance(model.module, Trees):
+        graph.output(XGBOOST_FEATURES, unscaled[0], np.float32, ["N", *schema.input_shape])
+    inputs = [_standardised(graph, x, model.preprocessing) for x in unscaled]
     _add_answers(graph, model, _network(graph, model, inputs), due[0])
-    schema = model.preprocessing.schema
     names = {"class_names": schema.class_names, "target_names": schema.target_names}
     graph.save(file, {key: json.dumps(each) for key, each in names.items() if each})
     session = _session(file)
@@ -148,6 +156,11 @@ def _standardised(graph: Graph, x: Value, preprocessing: Preprocessing) -> Value
 
 def _network(graph: Graph, model: "SavedModel", inputs: Sequence[Value]) -> list[Value]:
     """For a built-in task, N x K float32 logits or standardised targets; else its own answers."""
+    if isinstance(module := model.module, Trees):
+        return [_ensemble(graph, module, inputs[0])]
+    if isinstance(module, Linear):
+        weight, bias = (each.detach().numpy() for each in (module.weight, module.bias))
+        return [graph.op("Gemm", inputs[0], weight, bias, transB=1)]
     with _quietly(), torch.no_grad():
         program = _traced(model)
         converted = torch.onnx.export(
@@ -167,6 +180,46 @@ def _network(graph: Graph, model: "SavedModel", inputs: Sequence[Value]) -> list
                 x = _within(graph, x, axis, float(sizes.lower), float(sizes.upper))
         checked.append(x)
     return graph.insert(converted.model, checked)
+
+
+def _ensemble(graph: Graph, module: Trees, x: Value) -> Value:
+    """It compares the same float32 values as the module, so every row reaches the same leaves."""
+    own = {name: each.numpy() for name, each in module.state_dict().items()}
+    is_gap = graph.op("Greater", graph.op("Gather", x, own["gap_flag"], axis=1), own["gap_level"])
+    x = graph.op("Where", is_gap, np.float32("nan"), x)
+    # Each output's bias is a tree of one leaf, so that no output is without trees.
+    outputs = np.arange(len(own["bias"]))
+    left, roots = (np.append(own[name], len(own["left"]) + outputs) for name in ("left", "root"))
+    value, output = np.append(own["value"], own["bias"]), np.append(own["output"], outputs)
+    feature, threshold, gaps_right = (
+        np.pad(own[name], (0, len(outputs))) for name in ("feature", "threshold", "gaps_right")
+    )
+    is_split, tree = left != np.arange(len(left)), np.zeros_like(left)
+    tree[roots] = np.arange(len(roots))
+    for _ in range(own["depth"].max(initial=0)):
+        tree[left[is_split]] = tree[left[is_split] + 1] = tree[is_split]
+    # A tree's nodes are listed together, and numbered from its root.
+    nodes, number = np.argsort(tree, stable=True), np.zeros_like(left)
+    number[nodes] = np.arange(len(nodes)) - tree[nodes].searchsorted(tree[nodes])
+    by_node = {
+        "treeids": tree,
+        "nodeids": number,
+        "modes": np.where(is_split, "BRANCH_LEQ", "LEAF"),
+        "featureids": feature,
+        "values": threshold * is_split,
+        "truenodeids": number[left] * is_split,
+        "falsenodeids": number[left + is_split] * is_split,
+        "missing_value_tracks_true": (1 - gaps_right) * is_split,
+    }
+    by_leaf = {"treeids": tree, "nodeids": number, "ids": output[tree], "weights": value}
+    leaves = nodes[~is_split[nodes]]
+    return graph.ml_op(
+        "TreeEnsembleRegressor",
+        x,
+        n_targets=len(outputs),
+        **{f"nodes_{name}": each[nodes].tolist() for name, each in by_node.items()},
+        **{f"target_{name}": each[leaves].tolist() for name, each in by_leaf.items()},
+    )
 
 
 def _within(graph: Graph, x: Value, axis: int, least: float, most: float) -> Value:

@@ -21,16 +21,16 @@ from fedmoo_app.data.readers.cells import (
     MISSING,
     TEXT,
     is_missing,
-    normalise_name,
 )
-from fedmoo_app.data.tables.features import feature_name
+from fedmoo_app.data.tables.features import named_columns
 from fedmoo_app.data.tables.gap_codes import codes_of
 from fedmoo_app.data.tables.spellings import PLAIN_LETTERS, spelling_key
 from fedmoo_app.data.tables.typed_table import declared_gaps
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.runs.saved.onnx_graph import Graph, Value
 
-_OUTPUTS = ("prediction", "probabilities", "unusual")
+XGBOOST_FEATURES = "xgboost_features"
+_OUTPUTS = ("prediction", "probabilities", "unusual", XGBOOST_FEATURES)
 _SPACES = r"\t-\r\x1c-\x1f\x{85}\pZ"
 _INVISIBLE = "".join(rf"\x{{{code:x}}}" for code, plain in PLAIN_LETTERS.items() if not plain)
 _WIDE = {chr(plain): chr(code) for code, plain in PLAIN_LETTERS.items() if plain}
@@ -65,32 +65,13 @@ class Column:
 
 
 def columns_of(preprocessing: Preprocessing) -> list[Column]:
-    schema = preprocessing.schema
-    numbers = set(_numbers_in(schema))
-    by_prefix = {name.replace("=", "_"): name for name in numbers}
-    found: dict[str, dict[str | None, int]] = {}
-    for position, feature in enumerate(schema.feature_names):
-        prefix, _, category = feature.partition("=")
-        if feature in numbers:
-            found.setdefault(feature, {})[None] = position
-        else:
-            found.setdefault(by_prefix.get(prefix, prefix), {})[category] = position
-    given = preprocessing.keys.missing_values
-    return [Column(name, own, declared_gaps(given, name)) for name, own in found.items()]
-
-
-def _numbers_in(schema: Schema) -> Iterator[str]:
-    """A schema does not say whether "age>=65" is a column, or the category 65 of a column."""
-    features = set(schema.feature_names)
-    for name, mean, std in zip(schema.feature_names, schema.mean, schema.std, strict=False):
-        prefix, equals, category = name.partition("=")
-        is_cut_short = prefix.endswith(("<", ">", "!", "_")) or any(
-            prefix.count(left) > prefix.count(right) for left, right in ("()", "[]")
-        )
-        is_flag = max(abs(mean), std) < 2
-        is_column = is_cut_short or not is_flag or feature_name(name, MISSING) in features
-        if not equals or (is_column and category != MISSING and normalise_name(name) == name):
-            yield name
+    columns, given = [], preprocessing.keys.missing_values
+    for each in named_columns(preprocessing.schema):
+        named = (None, each.number), (MISSING, each.gap), *each.categories.items()
+        by_position = {position: name for name, position in named if position is not None}
+        positions = {by_position[position]: position for position in sorted(by_position)}
+        columns.append(Column(each.name, positions, declared_gaps(given, each.name)))
+    return columns
 
 
 def table_features(graph: Graph, preprocessing: Preprocessing) -> Value:

@@ -1,4 +1,4 @@
-"""Permutation importance (Breiman, 2001) of a table's columns, on the clients' validation rows.
+"""Permutation importance (Breiman, 2001) of a table's columns, on the clients' held-out rows.
 
 A column's importance is the rise in the loss when its value is taken from another row of the same
 client. It needs only the model's losses, and all the features that encode a column move together.
@@ -18,8 +18,8 @@ from fedmoo_app.base.seeds import generator
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.data.clients.partitions import Shard
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.data.sites.description import TableColumn, table_columns
 from fedmoo_app.data.sites.quantiles import LEAST_WINDOW
+from fedmoo_app.data.tables.features import TableColumn, table_columns
 from fedmoo_app.records.results import Importance
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.metrics.tally import Tally
@@ -43,17 +43,24 @@ def importance_bytes(columns: int) -> int:
     return _BASE_BYTES + _COLUMN_BYTES * min(columns, MOST_TOLD)
 
 
+def importance_split(shard: Shard) -> str:
+    """By default `model=linear` holds out no validation rows."""
+    return "validation" if len(shard.validation) else "test"
+
+
 def permutation_importance(data: HostData, shard: Shard, losses: Losses) -> dict[int, list[float]]:
     """By the number of a column: the mean rise of the loss, and its standard error."""
     dataset, least = data.dataset, max(data.least_rows, LEAST_WINDOW)
     columns, width = table_columns(dataset.schema), dataset.schema.input_size
-    if len(shard.validation) < least or not columns:
+    is_test = importance_split(shard) == "test"
+    split, held_out = ("test", shard.test) if is_test else ("train", shard.validation)
+    if len(held_out) < least or not len(shard.train) or not columns:
         return {}
     rng, blocks = generator(0, "importance", len(shard.train)), min(len(columns), MOST_BLOCKS)
     most = min(_MOST_ROWS, _MOST_VALUES // (blocks * width)) // min(len(data.clients), MOST_ASKED)
-    rows = rng.permutation(shard.validation)[: max(least, most)]
+    rows = rng.permutation(held_out)[: max(least, most)]
     repeats = min(max(1, most // len(rows)), _MOST_REPEATS)
-    x, y = dataset.raw("train", np.tile(rows, repeats))
+    x, y = dataset.raw(split, np.tile(rows, repeats))
     own = rng.permutation(np.concatenate([shard.train, shard.validation]))
     pool = dataset.raw("train", own[: max(len(x), _FEWEST_DONORS)])[0]
     donors = pool[np.resize(np.arange(len(pool)), len(x))].astype(np.float32)
@@ -108,7 +115,7 @@ def _vary_constants(
 def pooled_importance(
     tallies: Iterable[Tally], schema: Schema, has_errors: bool
 ) -> dict[str, Importance]:
-    """The most important columns first. Each client counts by its validation rows."""
+    """The most important columns first. Each client counts by its held-out rows."""
     columns, samples = table_columns(schema), 0
     sums, squares = np.zeros((2, len(columns)))
     told: set[int] = set()
