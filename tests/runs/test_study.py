@@ -294,9 +294,13 @@ def test_a_test_site_that_fails_costs_the_run_only_its_scores(study, wards):
     assert "Test client 'd' has no scores" in " ".join(summary["warnings"])
 
 
-def test_a_sweeps_point_has_the_outside_test(study, wards):
-    keys = {"test-clients": "d", "privacy-seed": "1", "exact-scores": True}
-    summary = study(wards, "local", COUNTS | PRIVATE | keys)
+@pytest.mark.parametrize(
+    "keys",
+    [COUNTS | PRIVATE | {"exact-scores": True}, {"model": "trees", "num-server-rounds": 5}],
+    ids=["private", "trees"],
+)
+def test_a_sweeps_point_has_the_outside_test(study, wards, keys):
+    summary = study(wards, "local", keys | {"test-clients": "d"})
     point = train_point(parse_settings(summary["config"] | {"output-dir": ""}))
     assert point.outside_test.test.accuracy == summary["outside_test"]["test"]["accuracy"]
 

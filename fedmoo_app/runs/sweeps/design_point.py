@@ -150,9 +150,8 @@ def train_point(settings: Settings) -> DesignPoint:
         classes=dataset.num_classes,
         **medians,
         curve=tuple(curve.entries),
-        **progress_so_far(server, curve.seconds),
         **protection_fields(job.settings, job.federation, server),
-        **results,
+        **progress_so_far(server, curve.seconds) | results,
     )
 
 
