@@ -79,6 +79,8 @@ def on_sites(sites, config, folder):
 def compare(data, model):
     with tempfile.TemporaryDirectory() as scratch:
         folder, config = Path(scratch), KEYS | {"model": model}
+        # Some hospitals have values that only a few rows share, so exact sums need masks.
+        config["secure-aggregation"] = model == "linear"
         real, missed = on_sites(write_sites(data, folder), config, folder)
         keys = {"dataset": data, "partition": "site:hospital", "output_dir": folder / "simulated"}
         simulated = fedmoo_app.run(config, log=silent, **keys)

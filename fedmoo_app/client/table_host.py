@@ -23,12 +23,21 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.protocol.statistics import ScoreQuery
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.strategies.update_path import SumsPath
+from fedmoo_app.tabular import LINEAR
 from fedmoo_app.tabular.boosting import Cohort, penalty_of
 from fedmoo_app.tabular.features import Doubles, Features, Integers
 from fedmoo_app.tabular.fitting import Allowance, Fit
 from fedmoo_app.tabular.history import Model, Replay, joined
 from fedmoo_app.tabular.linear import Design
-from fedmoo_app.tabular.rows import ClientRows, Noise, Objective, OwnLoss, Rows, is_own_objective
+from fedmoo_app.tabular.rows import (
+    ClientRows,
+    Disclosure,
+    Noise,
+    Objective,
+    OwnLoss,
+    Rows,
+    is_own_objective,
+)
 from fedmoo_app.tasks.metrics.class_tally import class_tally
 from fedmoo_app.tasks.metrics.noised_scores import cell_count, cell_of
 from fedmoo_app.tasks.metrics.ranking import sealed
@@ -210,7 +219,11 @@ class TableHost:
         objective = Objective(own.objective, self._features, own.label_counts, loss)
         splits = own.shard.train, own.shard.validation
         train, validation = (Rows(dataset, "train", rows, design) for rows in splits)
-        return ClientRows(train, validation, design, objective, least_rows)
+        # A site's dataset has only its own rows.
+        others = len(dataset.y_train) - len(train) if self._files else len(validation)
+        is_exact = self._settings.model.model == LINEAR
+        rule = Disclosure(least_rows, others, is_exact, self._settings.terms.secure_aggregation)
+        return ClientRows(train, validation, design, objective, rule)
 
 
 def _by_autograd(spec: str, task_name: str, schema: Schema) -> OwnLoss:

@@ -23,6 +23,7 @@ from fedmoo_app.strategies.personalisation import parse_personalisation
 from fedmoo_app.strategies.scalarization import Scalarization
 from fedmoo_app.strategies.selectors import SELECTORS, selector_class
 from fedmoo_app.strategies.terms import Term, group_columns, parse_constraints, parse_criteria
+from fedmoo_app.tabular import EITHER
 from fedmoo_app.tasks.build import task_class
 from fedmoo_app.tasks.classification import Classification
 from fedmoo_app.tasks.metrics.threshold import ThresholdRule
@@ -43,6 +44,8 @@ _NEEDS_IF_SET = {
     ),
 }
 NETWORK_KEYS = (*_NEEDS_IF_SET[Need.LOCAL_STEPS], *_NEEDS_IF_SET[Need.MODEL_UPDATES])
+# Only the planner of networks can act on these.
+OF_THE_PLANNER = ("plan-goal", "compute-limit", "surrogate", "regressor")
 
 
 def terms_of(settings: Settings) -> list[Term]:
@@ -181,6 +184,15 @@ def refuse_banned(settings: Settings) -> None:
             raise SettingError(
                 key, settings.as_config()[key], problem, settings.declared[key].default
             )
+
+
+def needs_a_network(settings: Settings) -> bool:
+    """Whether `model=trees-or-linear` would refuse one of these settings."""
+    try:
+        refuse_banned(settings.updated({"model": EITHER}))
+    except SettingError:
+        return True
+    return any(key in OF_THE_PLANNER for key in settings.changed())
 
 
 def refuse_unmet(needs: Mapping[str, Need], settings: Settings, federation: Federation) -> None:

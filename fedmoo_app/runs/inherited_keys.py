@@ -9,7 +9,9 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.checkpoint import read_checkpoint
 from fedmoo_app.records.run_folder import OWN_MODELS, Summary, summary_in
 from fedmoo_app.runs.arrays import NAME as ARRAYS
+from fedmoo_app.runs.clashes import needs_a_network
 from fedmoo_app.settings import Settings
+from fedmoo_app.tabular import EITHER
 
 _OF_THE_MODEL = {"task", "model", "input-kind", "positive-class"}
 # A new file has its own sheets and encoding, and may have another header.
@@ -31,6 +33,9 @@ def with_inherited_keys(settings: Settings) -> Settings:
         is_code = keys[name].names_code and ":" in str(value) and not ModelName.parse(str(value))
         if value != keys[name].default and not is_code:
             inherited[name] = value
+    if inherited.get("model") == EITHER and needs_a_network(settings):
+        # The user may never have chosen that model, so the key selects a network as in a first run.
+        del inherited["model"]
     return settings.updated(inherited)
 
 

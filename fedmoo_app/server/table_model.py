@@ -109,6 +109,9 @@ class TableModel(ServerModel):
         """Every value is finite and bounded, so this model cannot diverge."""
         return 0.0
 
+    def seconds_a_sample(self) -> float:
+        return 0.0
+
     def criteria(self, weights: Vector, previous: Vector) -> dict[str, float]:
         """They act on the nodes' values, or on the standardised coefficients."""
         model, terms = self.of(weights), self.local.scalarization.terms

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.keys import Keys
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import SumWeights, Transport
@@ -20,6 +20,7 @@ from fedmoo_app.stages.base import Algorithm, Ban, Need, Run
 from fedmoo_app.strategies.update_path import SumsPath
 from fedmoo_app.tabular import LINEAR, TABLE_MODELS, TREES
 from fedmoo_app.tabular.boosting import Cohort, PrivateBoosting
+from fedmoo_app.tabular.disclosure import EXACT_FIT_REFUSAL
 from fedmoo_app.tabular.fitting import Fit
 from fedmoo_app.tabular.history import Model
 from fedmoo_app.tabular.inference import Inference
@@ -27,12 +28,18 @@ from fedmoo_app.tabular.inference import Inference
 if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.server.round import Round
     from fedmoo_app.server.server import Server
+    from fedmoo_app.strategies.aggregators.base import Contribution
     from fedmoo_app.strategies.selectors.base import Selector
 
 _NO_SPLITS = (
     "No tree has a split, so the model predicts one value for all rows. The columns may say "
     "nothing about the target, the run may be too short, or min-category-rows may hide the rows of "
     "very small sites."
+)
+_FEW_ROWS = (
+    "The linear model was fitted to {:,} of the {:,} training rows. The others are at sites that "
+    "were away, or that withhold them under min-category-rows. With model=linear and "
+    "secure-aggregation=true, sites withhold none."
 )
 
 
@@ -64,6 +71,7 @@ class TableFitting(Algorithm):
         self._take(self._fit.begin(table.replay(table.start), self._cohort(pool, enrolment.n_sc)))
         table.initial_weights = self._weights
         self._fitted: Fitted | None = None
+        self._asks_everyone = enrolment.n_sc == enrolment.n_ac
 
     @classmethod
     def trains(cls, model: str, trainer: str) -> bool:
@@ -112,6 +120,17 @@ class TableFitting(Algorithm):
     def send(self, current: Round) -> None:
         if self._sum_weights.by_client:
             current.request = current.request.including(self._sum_weights)
+
+    def on_updates(self, current: Round, updates: Iterator[Contribution]) -> Iterator[Contribution]:
+        """A site that refuses its sums will do so in every round, and the fit would lack it."""
+        yield from updates
+        for client, reason in current.traffic.failures.items():
+            if reason.startswith(EXACT_FIT_REFUSAL):
+                name = self._selector.enrolment.roster.names[client]
+                raise FedmooError(
+                    f"At client {name!r}, {reason}. Set secure-aggregation=true, so that the "
+                    "server sees only the total, or lower min-category-rows there."
+                )
 
     def apply(self, current: Round, weights: Vector, sums: NDArray[Any]) -> Vector:
         clients, trees = np.array(sorted(current.aggregation.train_losses)), self._fit.trees
@@ -170,4 +189,7 @@ class TableFitting(Algorithm):
             positive = table.task.decision.positive if table.task.decision else 1
             inference = Inference(table.design, linear, model.coefficients, positive)
             fields, table.warnings = fields | inference.fields(), list(inference.warnings())
+            rows = int(self._selector.enrolment.roster.sizes[self._selector.pool].sum())
+            if linear.prior and self._asks_everyone and fields["rows"] < 0.9 * rows:
+                table.warnings.append(_FEW_ROWS.format(fields["rows"], rows))
         self._fitted = Fitted(kind=model.kind, **fields)

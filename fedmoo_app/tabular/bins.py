@@ -21,6 +21,8 @@ _REACH = 2**30
 _MOST_PARTS = 32
 # No cell is divided into parts that would hold fewer rows than this on average.
 _LEAST_ROWS = 3
+# With this share of a column's rows in one cell, outliers may have made its deviation huge.
+_CROWDED = 0.98
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +72,23 @@ class Bins:
             if (flag := features.gap_flags[feature]) >= 0:
                 values = values[x[:, flag] <= features.halfway[flag]]
             below = np.sort(values).searchsorted(cuts, side="right")
-            counts.append(_grouped(np.append(below, len(values)), least_rows))
+            counts.append(grouped(np.append(below, len(values)), least_rows))
         return np.concatenate(counts)
 
     def refinement(self, counts: Doubles, bins: int, is_last: bool) -> Integers:
         """For each cell, 0 to merge it with the next, or else the parts to divide it into."""
         choose = _merged if is_last else _divided
         return np.concatenate([choose(own, bins) for own in self._by_feature(counts)])
+
+    def is_crowded(self, counts: Doubles) -> bool:
+        """Whether one cell has nearly all values of a column that is not just 0 or 1."""
+        mean, std = (
+            each[self.features.numbers] for each in (self.features.mean, self.features.std)
+        )
+        # A constant column has the deviation 1.
+        is_plain = (abs(std**2 - mean * (1 - mean)) < 0.01 * std**2) | (std == 1)
+        is_crowded = [own.max() > _CROWDED * own.sum() for own in self._by_feature(counts)]
+        return bool((is_crowded & ~is_plain).any())
 
     def refined(self, parts: Integers) -> Self:
         found = []
@@ -92,7 +104,7 @@ class Bins:
         return np.split(values, np.cumsum([len(each) + 1 for each in self.edges])[:-1])
 
 
-def _grouped(cumulative: Integers, least_rows: int) -> Integers:
+def grouped(cumulative: Integers, least_rows: int) -> Integers:
     """The rows of a small cell are carried up to the next, and the last few join the last group."""
     counts = np.diff(cumulative, prepend=0)
     if least_rows <= 1:

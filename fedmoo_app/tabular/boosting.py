@@ -28,6 +28,7 @@ _MOST_TRIES, _LARGEST_GAP = 100, 2.0
 # Larger tables are cut into parts, and each round sums over one of them.
 _ROWS_A_ROUND = 200_000
 _ROUNDS_A_WEIGHING = 4
+_FEW_CUTS = 64
 _MOST_PRIVATE_DEPTH, _PRIVATE_RIDGE, _PRIVATE_RATE = 6, 3.0, 0.6
 _NONE = np.zeros(0, np.int64)
 
@@ -97,6 +98,8 @@ class Boosting:
     bins: int
     # The rounds of counts that are still to refine the bins.
     passes: int
+    # The further ones that a column with far outliers may add.
+    spare_passes: int = 0
     # The roots that are due, and the next one's output.
     due: float = 1.0
     next_output: int = 0
@@ -151,7 +154,10 @@ class Boosting:
         self, model: Model, sums: Doubles, losses: Losses | None, cohort: Cohort, penalty: Penalty
     ) -> Model:
         if model.bins and model.count_step:
-            self.passes -= 1
+            if self.passes == 2 and self.spare_passes and model.bins.is_crowded(sums):
+                self.spare_passes -= 1
+            else:
+                self.passes -= 1
             parts = model.bins.refinement(sums, self.bins, is_last=not self.passes)
             model = model.extended(record(Kind.BINS, [self._count_step(cohort)], parts))
             return model if self.passes else self._grown(model, cohort, 1.0)
@@ -233,9 +239,14 @@ class Boosting:
         firsts = np.unique(candidates.totals)
         self._note_roots(model, left_g[firsts], left_h[firsts], ridge)
 
+        least_gain = 0.1 * math.log(1 + model.tries)
+        assert model.bins is not None
+        if model.bins.cut_counts.sum() <= _FEW_CUTS:
+            # Once their main effects are fitted, no root would split to reach the interactions.
+            gains = gains + 2 * least_gain * (is_real & is_sound)
         best = np.lexsort((-gains, candidates.leaves))[firsts]
         # Few leaves fail this. The room in the next round decides which of them grow on.
-        is_split = gains[best] > 0.1 * math.log(1 + model.tries)
+        is_split = gains[best] > least_gain
         best, rate = best[is_split], self._rate(model)
         gaps = rate * (-contrast[best] / curvature[best]).clip(-_LARGEST_GAP, _LARGEST_GAP)
         step, nodes = rate * math.sqrt(dispersion) / 2, model.leaves[is_split]

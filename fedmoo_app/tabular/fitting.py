@@ -31,6 +31,8 @@ NEWTON_ROUNDS, _MOST_HESSIAN_SIDE = 8, 2000
 # Beside trees, a linear model takes at most these rounds.
 _RIVAL_ROUNDS = 25
 _PRIVATE_BINS = 32
+# With these, the cells of the bins are as fine as float32.
+_SPARE_PASSES = 3
 
 
 class Allowance(NamedTuple):
@@ -97,7 +99,8 @@ class Fit:
         bins = bins if passes else 32
         nbytes -= passes * bins * len(features.numbers) * pair_bytes * 0.7
         pairs = max(_LEAST_PAIRS, int((nbytes / (rounds - passes) - _ROUND_BYTES) / pair_bytes))
-        return cls(design, penalty, Boosting(pairs, rounds - passes, bins, passes), linear)
+        spare = min(_SPARE_PASSES, rounds // 8 - passes) * (passes == 3)
+        return cls(design, penalty, Boosting(pairs, rounds - passes, bins, passes, spare), linear)
 
     def begin(self, model: Model, cohort: Cohort) -> Model:
         model = self.linear.begin(model, self.design) if self.linear else model

@@ -179,7 +179,9 @@ class LinearFit:
             following = at + self.direction
         if self.rounds <= 0:
             self.outcome = self.outcome or "stopped"
-        is_last_trial = self.outcome and not self.has_hessian
+        # Beside trees, a small site sends only its Hessian's diagonal, so a step may overshoot.
+        is_untried = self.outcome == "stopped" and self.prior
+        is_last_trial = is_untried or (self.outcome and not self.has_hessian)
         return self._asking(model, self.point if is_last_trial else following)
 
     def covariance(self, design: Design) -> Doubles:

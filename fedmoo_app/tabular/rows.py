@@ -15,6 +15,14 @@ from fedmoo_app.kernels.trees import Bins as BinnedRows
 from fedmoo_app.kernels.trees import add_leaves, split_sums
 from fedmoo_app.tabular.bins import Bins
 from fedmoo_app.tabular.boosting import Losses
+from fedmoo_app.tabular.disclosure import (
+    EXACT_FIT_REFUSAL,
+    LinearRows,
+    linear_rows,
+    merge_small_bins,
+    replace_rare_values,
+    tests_without_small_sides,
+)
 from fedmoo_app.tabular.features import Doubles, Features, Integers
 from fedmoo_app.tabular.forest import UNIT, Forest, change_between
 from fedmoo_app.tabular.history import Derivatives, Model
@@ -115,6 +123,7 @@ class Rows:
         self._dataset, self._split, self.rows, self._design = dataset, split, rows, design
         self._bins: Bins | None = None
         self._binned: BinnedRows = np.zeros((0, 0), np.uint8)
+        self._merged: tuple[Bins, BinnedRows] | None = None
         self._forest, self._margins = _NO_FOREST, np.zeros((0, 0), np.int64)
 
     def __len__(self) -> int:
@@ -127,6 +136,9 @@ class Rows:
     def part(self, number: int, count: int) -> "Rows":
         return Rows(self._dataset, self._split, self.rows[number::count], self._design)
 
+    def raw(self) -> NDArray[Any]:
+        return np.concatenate([raw for raw, _ in self._pieces()])
+
     def standardised(self) -> NDArray[np.float32]:
         return np.concatenate([self._dataset.standardised(raw) for raw, _ in self._pieces()])
 
@@ -135,6 +147,15 @@ class Rows:
             pieces = [bins.of(self._dataset.standardised(raw)) for raw, _ in self._pieces()]
             self._bins, self._binned, self._forest = bins, np.concatenate(pieces), _NO_FOREST
         return self._binned
+
+    def merged(self, bins: Bins, least: int) -> BinnedRows:
+        """The bins as its sums see them: each has `least` rows or more."""
+        if not self._merged or self._merged[0] is not bins:
+            replace_rare_values(raw := self.raw(), bins.features, least)
+            binned = bins.of(self._dataset.standardised(raw))
+            merge_small_bins(binned, bins.features, least)
+            self._merged = bins, binned
+        return self._merged[1]
 
     def margins(self, model: Model) -> Doubles:
         """Outputs x rows, of whichever kind the model has chosen."""
@@ -187,14 +208,26 @@ def hessian_scale(features: Features) -> float:
     return 0.5 if features.is_regression else 3.0
 
 
+class Disclosure(NamedTuple):
+    """How `min-category-rows` holds for a client."""
+
+    least_rows: int = 0
+    # The rows that its disclosed means cover, and that it does not train on.
+    other_rows: int = 0
+    # Whether a linear model must have the true sums, which may then leave only under a mask.
+    is_exact: bool = False
+    is_masked: bool = False
+
+
 class ClientRows:
-    """One client's. It discloses no sum over fewer than `least_rows` of its rows of a leaf."""
+    """One client's, with the sums that it may disclose."""
 
     def __init__(
-        self, train: Rows, validation: Rows, design: Design, objective: Objective, least_rows: int
+        self, train: Rows, validation: Rows, design: Design, objective: Objective, rule: Disclosure
     ) -> None:
         self.train, self.validation, self._design = train, validation, design
-        self._objective, self._least_rows, self._parts = objective, least_rows, [train]
+        self._objective, self._rule, self._parts = objective, rule, [train]
+        self._linear_rows: dict[Derivatives, LinearRows] = {}
         # The mean over the rows of the latest sums.
         self.train_loss = 0.0
 
@@ -209,7 +242,7 @@ class ClientRows:
         integers: Doubles = np.zeros(0)
         reals = [integers]
         if model.bins and model.count_step:
-            counts = model.bins.counts(self.train.standardised(), self._least_rows)
+            counts = model.bins.counts(self.train.standardised(), self._rule.least_rows)
             integers = np.floor(counts / model.steps + rng.random(len(counts)))
         if model.derivatives:
             reals.append(self._linear_sums(model, weight, withholds_loss))
@@ -230,7 +263,8 @@ class ClientRows:
         terms = self._objective(rows.tree_margins(model, model.forest), rows.targets)
         both = np.stack([terms.gradients, scale * self._objective.hessians(terms)])
         both *= noise.shares / np.maximum(1, np.sqrt(np.square(both).sum(axis=(0, 1))) / noise.clip)
-        sums = _sums_by_test(model, rows, *both)[:, :2].T * UNIT
+        # A server can make a row's terms overflow, and no clip bounds a NaN.
+        sums = _sums_by_test(model, rows, 0, *np.nan_to_num(both))[:, :2].T * UNIT
         # A row reaches one leaf of each tree, and adds to at most all of that leaf's sums.
         touches = np.bincount(candidates.trees[:, 2]).max() * candidates.spans[:, 1].max()
         deviation = noise.multiplier * noise.clip * math.sqrt(touches)
@@ -242,14 +276,8 @@ class ClientRows:
             self._parts = [self.train.part(n, model.parts) for n in range(model.parts)]
         rows, held_out = self._parts[model.growths % model.parts], self.validation
         terms = self._objective(rows.tree_margins(model, model.forest), rows.targets)
-        hessians = self._objective.hessians(terms)
-        sums = _sums_by_test(model, rows, terms.gradients, hessians)
-        if (least := self._least_rows) > 1:
-            totals = sums[model.candidates.totals]
-            left, right = sums[:, 2:3], totals[:, 2:3] - sums[:, 2:3]
-            # The few rows of one side count with the other side.
-            sums = np.where(np.minimum(left, right) < least, totals * (left > right), sums)
-            sums *= totals[:, 2:3] >= least
+        hessians, least = self._objective.hessians(terms), self._rule.least_rows
+        sums = _sums_by_test(model, rows, least, terms.gradients, hessians)
         before, now = (
             self._objective(held_out.tree_margins(model, each), held_out.targets).loss
             for each in (model.earlier, model.forest)
@@ -261,12 +289,12 @@ class ClientRows:
         return sums[:, :2].T * UNIT, losses
 
     def _linear_sums(self, model: Model, weight: float, withholds_loss: bool) -> Doubles:
-        design, count = self._design, len(self.train)
+        design, allowed, count = self._design, self._allowed(model.derivatives), 0
         coefficients, skipped = design.by_output(model.coefficients), int(design.is_multinomial)
         head = len(LinearLosses._fields)
         sums, loss = np.zeros(design.sums_size(model.derivatives) - head), 0.0
-        for x, targets in self.train.matrices():
-            terms = self._objective(coefficients @ x.T, targets)
+        for x, targets in _matrices(allowed, design) if allowed else self.train.matrices():
+            terms, count = self._objective(coefficients @ x.T, targets), count + len(x)
             gradients, loss = terms.gradients[skipped:], loss + terms.loss
             parts = [
                 np.square(gradients).sum(axis=1) * (not withholds_loss),
@@ -274,6 +302,8 @@ class ClientRows:
             ]
             if model.derivatives is Derivatives.HESSIAN:
                 parts.append(design.hessian(x, np.ones(len(x)) * terms.weights, terms.chances))
+            if allowed and not allowed.allows_hessian:
+                parts[-1] *= np.equal(*np.triu_indices(design.hessian_side))
             sums += np.concatenate(parts)
         validation = math.fsum(
             self._objective(coefficients @ x.T, targets).loss
@@ -284,15 +314,49 @@ class ClientRows:
         weighted = count * (weight != 1 or not self._objective.is_plain)
         return weight * np.concatenate([[count, weighted], scores, sums])
 
+    def _allowed(self, derivatives: Derivatives) -> LinearRows | None:
+        """None if they are the true rows."""
+        least, others, is_exact, is_masked = self._rule
+        if least <= 1 or (is_exact and is_masked):
+            return None
+        if derivatives not in self._linear_rows:
+            rows, for_hessian = self.train, derivatives is Derivatives.HESSIAN
+            self._linear_rows[derivatives] = linear_rows(
+                rows.raw(), rows.targets, self._design, least, others, for_hessian
+            )
+        allowed = self._linear_rows[derivatives]
+        if allowed.problem and is_exact:
+            raise FedmooError(f"{EXACT_FIT_REFUSAL}: {allowed.problem}")
+        return allowed if allowed.problem else None
 
-def _sums_by_test(model: Model, rows: Rows, gradients: Doubles, hessians: Doubles) -> Integers:
-    """Of the gradients, the Hessians and the rows on the left of each candidate."""
+
+def _matrices(rows: LinearRows, design: Design) -> Iterator[tuple[Doubles, NDArray[Any]]]:
+    size = max(256, _VALUES_AT_ONCE // design.features.count)
+    for start in range(0, len(rows.raw), size):
+        yield design.matrix(rows.raw[start : start + size]), rows.targets[start : start + size]
+
+
+def _sums_by_test(
+    model: Model, rows: Rows, least: int, gradients: Doubles, hessians: Doubles
+) -> Integers:
+    """Of the gradients, the Hessians and the rows on the left of each candidate. Each side has no
+    rows, or `least` or more.
+    """
     assert model.bins is not None
     terms, own = np.ones((*gradients.shape, 4), np.int64), model.candidates
     # Truncation keeps a clipped row within its norm.
     terms[..., 0], terms[..., 1] = gradients / UNIT, hessians / UNIT
-    binned, tests = rows.binned(model.bins), model.forest.tests
-    return split_sums(binned, own.trees, tests, own.spans, own.tests, terms)
+    if least <= 1:
+        binned, tests = rows.binned(model.bins), model.forest.tests
+        return split_sums(binned, own.trees, tests, own.spans, own.tests, terms)
+    binned = rows.merged(model.bins, least)
+    tests = tests_without_small_sides(model, binned, terms, least)
+    sums = split_sums(binned, own.trees, tests, own.spans, own.tests, terms)
+    totals = sums[own.totals]
+    left, right = sums[:, 2:3], totals[:, 2:3] - sums[:, 2:3]
+    # The few rows of one side count with the other side, and will follow it after the split.
+    sums = np.where(np.minimum(left, right) < least, totals * (left > right), sums)
+    return np.asarray(sums * (totals[:, 2:3] >= least))
 
 
 def _rounded(model: Model, sums: Doubles, rng: np.random.Generator) -> Doubles:

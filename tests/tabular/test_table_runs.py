@@ -17,7 +17,7 @@ from job_kinds import run_until_round_two
 
 import fedmoo_app
 from fedmoo_app.base import locations
-from fedmoo_app.base.errors import SettingError
+from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.log import silent
 from fedmoo_app.flower import wire
 from fedmoo_app.flower.messages import Greeting, ReplyMessage
@@ -116,6 +116,27 @@ def test_images_are_refused_and_a_plain_plan_says_which_model_it_is_for(config):
         prepare(parse_settings({"model": "trees"}), silent)
     plan = fedmoo_app.plan(config, model="trees", budget_mb=0.2)
     assert plan["chosen"]["megabytes"] <= 0.2 and plan["chosen"]["settings"]["model"] == "trees"
+
+
+def test_a_plan_for_the_network_says_so_first_and_its_settings_select_it(config):
+    plan = fedmoo_app.plan(config)
+    assert plan["reason"].startswith("This plan is for the network, model=cnn")
+    assert plan["chosen"]["settings"]["model"] == "cnn"
+
+
+def test_a_network_key_with_init_from_of_a_default_run_starts_a_network(config, default):
+    own = config | {"init-from": default["folder"], "num-server-rounds": 2}
+    summary = run(own, learning_rate=0.1)
+    assert summary["config"]["model"] == "cnn" and "cnn starts afresh" in " ".join(summary["notes"])
+    with pytest.raises(SettingError, match="trainable would freeze random ones"):
+        run(own, trainable="head")
+
+
+def test_a_real_site_refuses_exact_sums_with_a_lone_row(make_grid, on_grid, sites):
+    frame = pd.read_csv(path := sites[0]["data-path"])
+    frame.assign(age=frame.age.mask(frame.index < 3)).to_csv(path, index=False)
+    with pytest.raises(FedmooError, match=r'column "age". Set secure-aggregation=true'):
+        on_grid(make_grid(sites), TARGETS["ill"] | {"model": "linear"})
 
 
 def test_linear_defaults_survive_a_stored_config():

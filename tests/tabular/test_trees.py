@@ -21,8 +21,18 @@ from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.tabular import boosting
 from fedmoo_app.tabular.bins import Bins
+from fedmoo_app.tabular.forest import UNIT
 from fedmoo_app.tabular.history import Kind, record
-from fedmoo_app.tabular.rows import ClientRows, Noise, Objective, Rows, hessian_scale
+from fedmoo_app.tabular.rows import (
+    ClientRows,
+    Disclosure,
+    Noise,
+    Objective,
+    Rows,
+    Terms,
+    _sums_by_test,
+    hessian_scale,
+)
 
 PRIVATE = {"privacy": "sample", "epsilon": 4, "privacy-seed": "1"}
 
@@ -52,7 +62,7 @@ def client_rows(done, rows, least_rows=0):
     table, dataset = done.server.model, done.job.federation.data.dataset
     train, validation = (Rows(dataset, "train", own, table.design) for own in (rows, rows[:0]))
     objective = Objective("cross-entropy", table.features, np.ones(2))
-    return ClientRows(train, validation, table.design, objective, least_rows)
+    return ClientRows(train, validation, table.design, objective, Disclosure(least_rows))
 
 
 def test_masks_and_numpy_give_the_very_same_trees(config, monkeypatch):
@@ -74,6 +84,23 @@ def test_they_learn_from_a_column_that_varies_only_between_clients(tmp_path):
     frame = frame.assign(height=frame.clinic * 10.5, cost=frame.clinic % 3 + frame.age / 1000)
     keys = {"subject-column": "none", "accept-differences": "all", "keep-columns": "height"}
     assert grow(written(frame, tmp_path, "cost") | keys).test["r2"] > 0.95
+
+
+def test_a_few_huge_outliers_do_not_hide_a_column(tmp_path):
+    frame = clinics(600)
+    frame = frame.assign(
+        cost=frame.age + frame.index % 5, age=frame.age.mask(frame.index % 100 == 0, 10**9)
+    )
+    keys = {"accept-differences": "all", "partition": "iid", "num-partitions": 2}
+    assert grow(written(frame, tmp_path, "cost") | keys, 48).test["r2"] > 0.9
+
+
+def test_they_learn_an_interaction_of_categories_that_have_no_main_effects(tmp_path):
+    rows = np.arange(800)
+    one, other, clinic = rows % 2, rows // 2 % 2, rows // 4 % 2
+    columns = {"age": one, "dose": other, "clinic": clinic, "cost": one ^ other}
+    config = written(clinics(800).assign(**columns), tmp_path, "cost")
+    assert grow(config | {"drop-columns": "ill,grade,ward"}, 20).test["r2"] > 0.9
 
 
 def test_a_large_table_takes_its_rows_in_parts(config, plain, monkeypatch):
@@ -113,27 +140,36 @@ def test_the_built_in_focal_loss_has_the_gradients_of_autograd(config):
     np.testing.assert_allclose(own.gradients, gradients, 1e-4, 1e-6)
 
 
-def test_no_sum_is_over_fewer_rows_than_the_minimum(plain):
-    """A row whose sides are all too small changes nothing that its site sends."""
+def test_no_sum_nor_its_difference_from_a_parent_or_another_root_has_under_five_rows(plain):
+    """Row n has the gradient 2^n, so a sum says which rows it is over."""
+    dataset, design = plain.job.federation.data.dataset, plain.server.model.design
+    bits = 2.0 ** np.arange(50)[None] * UNIT
+
+    def fewest_rows(least):
+        rows, leaves, of_roots, found = Rows(dataset, "train", np.arange(50), design), {}, {}, []
+        for model in map(plain.server.model.of, plain.models[:20]):
+            if not len(model.leaves):
+                continue
+            own, forest = model.candidates, model.forest
+            sums = _sums_by_test(model, rows, least, bits, bits)[:, 0].tolist()
+            for place, node in enumerate(model.leaves[own.leaves].tolist()):
+                leaves[node] = total = sums[own.totals[place]]
+                found += [sums[place], total ^ sums[place], total ^ leaves[forest.parents[node]]]
+                if not forest.depths[node]:
+                    of_roots.setdefault(own.tests[place, 0], set()).add(sums[place])
+        found += [a ^ b for own in of_roots.values() for a in own for b in own]
+        assert len(set(found)) > 100
+        return min(each.bit_count() for each in found if each)
+
+    assert (fewest_rows(0), fewest_rows(5)) == (1, 5)
     model = plain.server.model.of(plain.models[10])
-    fine = replace(model, scales=model.scales._replace(dispersion=1e-6, clients=10**6))
+    assert not np.concatenate(
+        client_rows(plain, np.arange(4), 5).sums(model, 1.0, np.random.default_rng(0))
+    ).any()
 
-    def sent(count, least_rows):
-        own = client_rows(plain, np.arange(count), least_rows)
-        return own.sums(fine, 1.0, np.random.default_rng(0))[0] * fine.steps
 
-    assert sent(4, 0).any() and not sent(4, 5).any()
-    counted = client_rows(plain, np.arange(60))
-    terms = np.ones((1, 60, 4), np.int64)
-    own, bins = model.candidates, counted.train.binned(model.bins)
-    rows = kernels.split_sums(bins, own.trees, model.forest.tests, own.spans, own.tests, terms)[
-        :, 0
-    ]
-    (exact, _), (told, _) = sent(60, 0).reshape(2, -1), sent(60, 5).reshape(2, -1)
-    is_small = np.minimum(rows, rows[own.totals] - rows) < 5
-    assert (is_small & (rows > 0) & (rows < rows[own.totals])).sum() > 100
-    assert ((told == 0) | (told == told[own.totals]))[is_small].all()
-    np.testing.assert_array_equal(told[~is_small], exact[~is_small])
+def test_the_minimum_costs_little_accuracy(config, plain):
+    assert grow(config | {"min-category-rows": 5}).test["auc"] > plain.test["auc"] - 0.015
 
 
 def test_bins_follow_the_quantiles_of_a_heavy_tail_from_counts_of_five_or_more(plain):
@@ -200,6 +236,19 @@ def test_one_row_moves_private_sums_by_no_more_than_their_noise_allows(private, 
         deviation = (sent(rows, 1.0) - sent(rows)).min()
         moves = [np.linalg.norm(sent(rows) - sent(np.delete(rows, row))) for row in rows]
         assert 0.3 * deviation < max(moves) <= deviation * 1.001
+
+
+def test_a_row_whose_terms_overflow_adds_nothing_to_private_sums(private):
+    model = private.server.model.of(private.models[10])
+
+    def sent(gradient):
+        own = client_rows(private, np.arange(1))
+        own._objective._of_classes = lambda m, y: Terms(0, m * 0 + gradient, m * 0)
+        with np.errstate(all="ignore"):
+            noise = Noise(1, 1, np.zeros, np.ones(1))
+            return own.noised_sums(model, 1.0, np.random.default_rng(0), noise)
+
+    np.testing.assert_array_equal(sent(np.inf), sent(0))
 
 
 def test_a_private_client_sends_no_counts_and_no_sums_that_were_accounted_as_sampled(

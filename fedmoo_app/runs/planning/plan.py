@@ -41,8 +41,9 @@ from fedmoo_app.tabular import TABLE_MODELS
 # would have paid for a larger pair, unless the budget is no limit.
 _MOST_STRETCH = 1.6
 _OF_THE_NETWORK = (
-    "This plan is for the network, model=cnn. A run that leaves the model open fits boosted trees "
-    "and a linear model to this table instead, as the plan for model=trees-or-linear shows."
+    "This plan is for the network, model=cnn, and holds only for a run that sets it. Otherwise a "
+    "run fits boosted trees and a linear model to this table; set model=trees-or-linear for that "
+    "plan."
 )
 
 
@@ -85,7 +86,7 @@ def plan_settings(settings: Settings, arrays: Arrays | None = None) -> Plan | Sa
         if model_by_default(settings, setup.federation):
             # Programs read a plan's predictions, and only a network's plan has them.
             found = _reproducible(found, settings.updated({"model": settings.model}))
-            guesses.append(_OF_THE_NETWORK)
+            found = found.model_copy(update={"reason": f"{_OF_THE_NETWORK} {found.reason}"})
         return found.model_copy(update={"notes": (*found.notes, *guesses)})
 
 

@@ -9,7 +9,12 @@ from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, SafePlan, SafePoint
-from fedmoo_app.runs.clashes import NETWORK_KEYS, has_validation_samples, refuse_banned
+from fedmoo_app.runs.clashes import (
+    NETWORK_KEYS,
+    OF_THE_PLANNER,
+    has_validation_samples,
+    needs_a_network,
+)
 from fedmoo_app.runs.planning.evidence import covering_pool_size
 from fedmoo_app.runs.setup import Setup
 from fedmoo_app.server.table_model import TableModel
@@ -19,8 +24,6 @@ from fedmoo_app.tabular.boosting import FULL_ROUNDS
 from fedmoo_app.tabular.fitting import NEWTON_ROUNDS, newton_bytes, usual_bytes
 from fedmoo_app.tabular.rows import is_own_objective
 
-# Only the planner of networks can act on these.
-_OF_THE_PLANNER = ("plan-goal", "compute-limit", "surrogate", "regressor")
 # With these, `auto` is the network although `model=trees` would take them.
 _FOR_NETWORKS_BY_DEFAULT = {"privacy", "init-from", "budget-spend", "budget-seconds", "selector"}
 _LINEAR_ROUNDS = _PRIVATE_ROUNDS = 100
@@ -43,15 +46,11 @@ def may_take_tables(settings: Settings) -> bool:
         return False
     # A key that is off asks nothing of the model.
     given = {key for key in chosen if key in changed or DEFAULTS[key]}
-    if given & {*NETWORK_KEYS, *_OF_THE_PLANNER, *_FOR_NETWORKS_BY_DEFAULT}:
+    if given & {*NETWORK_KEYS, *OF_THE_PLANNER, *_FOR_NETWORKS_BY_DEFAULT}:
         return False
     if settings.device == "cuda" or any(map(is_own_objective, settings.objectives.split("/"))):
         return False
-    try:
-        refuse_banned(settings.updated({"model": EITHER}))
-    except SettingError:
-        return False
-    return True
+    return not needs_a_network(settings)
 
 
 def model_by_default(settings: Settings, federation: Federation) -> Config:
@@ -66,7 +65,7 @@ def plan_table_run(setup: Setup) -> Counts:
     settings, model = setup.settings, setup.model
     assert isinstance(model, TableModel)
     for key, value in settings.changed().items():
-        if key in _OF_THE_PLANNER:
+        if key in OF_THE_PLANNER:
             problem = f"does not go with model={settings.model}: it is for the plan of a network"
             raise SettingError(key, value, problem, DEFAULTS[key])
     eligible = int(setup.admission.eligible.sum())

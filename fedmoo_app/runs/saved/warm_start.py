@@ -42,6 +42,9 @@ def start_from(settings: Settings, model: ServerModel) -> None:
     if isinstance(model, TableModel):
         return _go_on_from(settings, model)
     with _blamed(settings):
+        description = description_in(model_file(settings.init_from))
+        if description and description.model in TABLE_MODELS:
+            return _start_afresh(settings, description)
         given = {_plain(name): each for name, each in _tensors(settings, model).items()}
         own, head = model.state_dict(model.initial_weights), model.head_names()
         taken = {
@@ -70,6 +73,16 @@ def start_from(settings: Settings, model: ServerModel) -> None:
         tell_and_keep(note, quotes_data=False)
     model.initial_weights = model.take_state_dict(taken, strict=False)
     return None
+
+
+def _start_afresh(settings: Settings, description: ModelDescription) -> None:
+    """`model=auto` may have saved trees for a program that expects a network."""
+    problem = f"holds model={description.model}, which has no weights for a network"
+    remedy = "To go on from a network, set model=cnn in the earlier run"
+    if settings.trainable != "all":
+        raise FedmooError(f"it {problem}, and trainable would freeze random ones. {remedy}")
+    note = f"init-from {problem}, so {settings.model} starts afresh with its columns and classes"
+    tell_and_keep(f"{note}. {remedy}", quotes_data=False)
 
 
 def _go_on_from(settings: Settings, model: TableModel) -> None:
