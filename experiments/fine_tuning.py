@@ -152,7 +152,7 @@ class Study:
         return [self.run(config | ({"seed": seed} if seed else {})) for seed in self.seeds]
 
     def kinds(self):
-        figure, job = Figure((6.4, 4), layout="constrained"), self.for_tuning(BC5CDR)
+        figure, job = Figure((8, 4), layout="constrained"), self.for_tuning(BC5CDR)
         axes = figure.subplots()
         for name, (kind, rank, rates, budgets) in KINDS.items():
             configs = [job | {"trainable": f"lora:{rank}"} | within(each) for each in budgets]
@@ -169,6 +169,12 @@ class Study:
                 print_row(name, f"{run['parameters']:,}", [run], ("loss", "f1"))
             sizes, losses = [run["bytes"] / 1e6 for run in runs], [r["test"]["loss"] for r in runs]
             axes.plot(sizes, losses, marker="o", label=name)
+        cold = job | within(0.3) | {"trainable": "lora:4", "learning-rate": 0.003}
+        for name, keys in (
+            ("a high rate", {"learning-rate": 0.01}),
+            ("a constant rate", {"schedule": "constant", "weight-average": 0.75}),
+        ):
+            print_row(name, "", [self.run(cold | keys)], ("loss", "f1"))
         for rate in (0.005, 0.01):
             warmed = job | within(1) | {"trainable": "lora:4", "warmup-rounds": 3}
             print_row("warmed up", "", [self.run(warmed | {"learning-rate": rate})], ("loss", "f1"))
@@ -177,7 +183,7 @@ class Study:
         axes.axhline(exact["test"]["loss"], color="grey", linestyle=":", label=label)
         axes.set(xscale="log", xlabel="traffic in MB", ylabel="loss on held-out sentences")
         axes.set_xticks([0.1, 0.3, 1], ["0.1", "0.3", "1"])
-        axes.legend(frameon=False, fontsize="small")
+        figure.legend(loc="outside right upper", frameon=False, fontsize="small")
         figure.savefig(HERE.parent / "docs" / "figures" / "adapters.png", dpi=130)
 
     def averaging(self):

@@ -10,6 +10,7 @@ from fedmoo_app.strategies.corrections import CORRECTIONS
 from fedmoo_app.strategies.personalisation import PERSONALISATIONS
 from fedmoo_app.strategies.selectors import SELECTORS
 from fedmoo_app.strategies.terms import CRITERIA
+from fedmoo_app.tabular import TABLE_MODELS
 from fedmoo_app.tasks.build import TASKS
 from fedmoo_app.tasks.networks.models import MODELS
 from fedmoo_app.tasks.networks.trainable import TRAINABLE
@@ -29,7 +30,7 @@ ROWS = re.findall(r"^\| `([a-z-]+)` \| `(.+?)` \| (.+) \|$", REFERENCE, re.MULTI
         ("correction", CORRECTIONS),
         ("criteria", CRITERIA),
         ("personalise", PERSONALISATIONS),
-        ("model", MODELS),
+        ("model", [*MODELS, *TABLE_MODELS]),
         ("objectives", OBJECTIVES),
         ("selector", SELECTORS),
         ("task", TASKS),

@@ -277,7 +277,7 @@ def whole(name, folder):
     config = job(name, folder)
     for key in ("n-ac", "n-sc", "eval-every", "learning-rate", "lambda", "reference-samples"):
         del config[key]
-    return config | {"plan-scope": "all", "num-server-rounds": 4}
+    return {"model": "cnn"} | config | {"plan-scope": "all", "num-server-rounds": 4}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -291,7 +291,8 @@ def test_each_kind_of_job_is_planned_alike_on_nodes_and_across_a_resume(
     is_predicted = name not in ("multilabel", "own task", "tokens", "hf lora")
     assert (unbroken["plan"]["chosen"]["predicted_accuracy"] is not None) == is_predicted
     if not is_predicted:
-        assert unbroken["config"]["learning-rate"] == DEFAULTS["learning-rate"]
+        due = 0.0057 if name == "hf lora" else DEFAULTS["learning-rate"]
+        assert unbroken["config"]["learning-rate"] == due
     config |= {"output-dir": str(tmp_path / "run"), "resume": True}
     run_until_round_two(lambda: on_grid(make_grid(2), config), monkeypatch)
     resumed = run(config)
