@@ -117,7 +117,7 @@ def linear_rows(
     while len(raw):
         columns = replace_rare_values(raw, design.features, least)
         problems += [f'fewer than {least} rows stand out in column "{each}"' for each in columns]
-        terms = 1 + np.count_nonzero(np.ptp(np.nan_to_num(raw[:, design.used]), axis=0))
+        terms = 1 + int(np.count_nonzero(np.ptp(np.nan_to_num(raw[:, design.used]), axis=0)))
         allows_hessian = not for_hessian or len(raw) >= _ROWS_A_TERM * terms
         exposed = _exposed(raw, targets, design, least, others, for_hessian and allows_hessian)
         problem, is_out = next((each for each in exposed if each[1].any()), ("", None))
