@@ -333,7 +333,7 @@ class PrivateBoosting(Boosting):
     noise: float = 0.0
 
     def most_growth(self, model: Model) -> int:
-        return 500 + 16 * model.features.outputs * 2**_MOST_PRIVATE_DEPTH
+        return 500 + 16 * model.features.outputs * int(2**_MOST_PRIVATE_DEPTH)
 
     def next(
         self, model: Model, sums: Doubles, losses: Losses | None, cohort: Cohort, penalty: Penalty
