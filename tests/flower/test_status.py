@@ -46,7 +46,8 @@ def test_a_simulation_while_it_runs_once_it_has_finished_and_had_it_been_killed(
 
     def log(line):
         if line.startswith("round 3/") and not seen:
-            seen.append(when(run, lambda status: status.rounds >= 3))
+            # The rounds' lines may be ahead of the thread that writes the time left.
+            seen.append(when(run, lambda now: now.rounds >= 3 and now.seconds_left is not None))
             shutil.copytree(run, killed, ignore=shutil.ignore_patterns(".*"))
 
     config = small | {"num-server-rounds": 6, "budget-mb": 50, "output-dir": str(run)}

@@ -66,7 +66,7 @@ def test_a_run_gets_a_page_in_which_names_are_plain_text(named):
     assert "&lt;b&gt;R&amp;D" in page and "Run &lt;i&gt;run" in page
     assert not re.search(r"<b>|<i>|<script|https?:", page)
     opening, calibration, importance, _, clients, selection, mix, front = chart_texts(page)
-    assert "observed share" in calibration and "rise of the validation loss" in importance
+    assert "observed share" in calibration and "rise of the held-out loss" in importance
     assert {"traffic (MB)", "test accuracy"} <= opening and "round" not in opening
     assert set(NAMES) <= clients & selection & mix
     assert {"measured", "predicted front"} <= front
