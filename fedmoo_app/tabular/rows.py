@@ -244,6 +244,7 @@ class ClientRows:
         if model.bins and model.count_step:
             counts = model.bins.counts(self.train.standardised(), self._rule.least_rows)
             integers = np.floor(counts / model.steps + rng.random(len(counts)))
+            self.train_loss = self.mean_objective(model)
         if model.derivatives:
             reals.append(self._linear_sums(model, weight, withholds_loss))
         if len(model.leaves):

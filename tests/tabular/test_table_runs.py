@@ -262,3 +262,11 @@ def test_sites_with_terms_grow_private_trees_under_masks(make_grid, on_grid, sit
     (grant,) = json.loads((tmp_path / "0.json").read_text())["runs"].values()
     assert (grant["taken"], grant["steps"], grant["sampling_rate"]) == (3, 1, 1)
     assert summary["privacy"]["noised_scores"] and summary["skipped_rounds"] == 0
+
+
+def test_a_round_that_only_counts_for_the_bins_has_the_untrained_loss(tmp_path):
+    rng = np.random.default_rng(0)
+    keys = {"model": "trees", "num_server_rounds": 2, "num_partitions": 2, "output_dir": tmp_path}
+    fedmoo_app.run(x=rng.normal(size=(200, 2)), y=np.arange(200) % 2, **keys)
+    first = json.loads((tmp_path / "rounds.jsonl").read_text().splitlines()[0])
+    assert first["train_loss"] == pytest.approx(np.log(2), abs=0.01)
