@@ -129,8 +129,7 @@ def faster_rounding() -> Callable[[Tensor], _Product] | None:
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     if any(getattr(torch.cpu, name, bool)() for name in checks):
         return _InBfloat16
-    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return _InIntegers if is_avx2 and _can_generate(_InIntegers) else None
+    return _InIntegers if _can_generate(_InIntegers, _has_only_avx2) else None
 
 
 def speed_up_frozen_linears(model: nn.Module, may_round: bool = False) -> None:
@@ -147,9 +146,13 @@ def speed_up_frozen_linears(model: nn.Module, may_round: bool = False) -> None:
             if is_shareable(cast(Tensor, layer.weight)):
                 vars(layer)["forward"] = _RoundedProduct(layer, rounding)
     linear = [layer for layer in frozen if type(layer) is nn.Linear]
-    if linear and _can_generate(_InFloats) and _is_amd_with_wide_vectors():
+    if linear and _can_generate(_InFloats, _is_amd_with_wide_vectors):
         for layer in linear:
             layer.__class__ = FrozenLinear
+
+
+def _has_only_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _is_amd_with_wide_vectors() -> bool:
@@ -160,11 +163,13 @@ def _is_amd_with_wide_vectors() -> bool:
     return processor.name.startswith("znver") and processor.has_wide_vectors
 
 
-def _can_generate(product: Callable[[Tensor], _Product]) -> bool:
+def _can_generate(product: Callable[[Tensor], _Product], suits_cpu: Callable[[], bool]) -> bool:
     """The kernels have one thread, so torch on several outruns them."""
     if torch.get_num_threads() > 1:
         return False
     try:
+        if not suits_cpu():
+            return False
         product(torch.ones(2, 2))(torch.ones(2, 2), False)
     except Exception as error:
         logging.getLogger("fedmoo").debug("No generated products: %r", error)

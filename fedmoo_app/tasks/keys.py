@@ -41,7 +41,7 @@ class ModelKeys(Keys):
     )
 
 
-def has_adapters(model: str, trainable: str) -> bool:
+def adapts_pretrained(model: str, trainable: str) -> bool:
     """Whether they are those of a pretrained model."""
     return bool(ModelName.parse(model)) and trainable.strip().lower().startswith("lora")
 
@@ -66,7 +66,7 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
     if is_token_task or (ModelName.parse(values["model"]) and not (is_tuned or trains_norms)):
         defaults["trainable"] = "lora:4"
     trainable = values["trainable"] if "trainable" in chosen else defaults.get("trainable", "all")
-    adapts = has_adapters(values["model"], str(trainable))
+    adapts = adapts_pretrained(values["model"], str(trainable))
     if not has_own_loop:
         defaults |= {"precision": "frozen-16-bit"} if adapts else {}
         defaults |= {"optimizer": "adamw"} if is_token_task or (adapts and not is_tuned) else {}

@@ -1,6 +1,6 @@
 """The rule for a run that fine-tunes a large model, of which the measured runs say nothing.
 
-Its constants were chosen on validation samples: see docs/measurements/fine-tuning.md.
+Its bits, rate and schedule follow docs/measurements/fine-tuning.md. The rest is untuned.
 """
 
 import math
@@ -22,7 +22,7 @@ from fedmoo_app.surrogate.question import Question
 from fedmoo_app.surrogate.rules import selecting
 from fedmoo_app.surrogate.search.space import FEWEST_ROUNDS, Runs, RunSpace
 from fedmoo_app.surrogate.search.whole_run import affordable_space
-from fedmoo_app.tasks.keys import FINE_TUNED, has_adapters
+from fedmoo_app.tasks.keys import FINE_TUNED, adapts_pretrained
 
 _BATCH = 8
 # Adam starts afresh in each round, so a shorter visit learns less from its samples.
@@ -155,4 +155,4 @@ def _largest_run(space: RunSpace) -> tuple[Runs, int]:
 
 
 def is_fine_tuning(settings: Settings) -> bool:
-    return settings.task in FINE_TUNED or has_adapters(settings.model, settings.trainable)
+    return settings.task in FINE_TUNED or adapts_pretrained(settings.model, settings.trainable)
