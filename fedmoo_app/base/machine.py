@@ -5,11 +5,13 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 # NVIDIA's, AMD's, and that of Windows' Linux subsystem.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvhost-ctrl")
+_SPARE_CORES: ContextVar[Callable[[], int]] = ContextVar("spare cores", default=lambda: 0)
 
 
 def usable_cores() -> int:
@@ -20,6 +22,23 @@ def usable_cores() -> int:
         return min(cores or 1, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores or 1
+
+
+def spare_cores() -> int:
+    """The further cores that this thread's client may use now. No result may depend on it.
+
+    There are some while fewer clients remain to be served than the host has workers.
+    """
+    return _SPARE_CORES.get()()
+
+
+@contextlib.contextmanager
+def with_spare_cores(count: Callable[[], int]) -> Iterator[None]:
+    token = _SPARE_CORES.set(count)
+    try:
+        yield
+    finally:
+        _SPARE_CORES.reset(token)
 
 
 def has_gpu_driver() -> bool:

@@ -13,6 +13,7 @@ from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import build_backend
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.machine import with_spare_cores
 from fedmoo_app.client.baseline import train_alone
 from fedmoo_app.client.downloads import FrozenFile, ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.model import ClientModel
@@ -109,14 +110,20 @@ class ClientHost:
             yield from (unreadable(client, error) for client in clients)
             return
 
-        def serve(backend: Backend, group: list[int]) -> list[Reply]:
-            own = visit._replace(backend=backend)
-            if request.baseline:
-                return [self._alone(own, weights, client) for client in group]
-            return self._trainer.serve(own, group)
-
         size = self._group_size(len(clients), weights.nbytes)
         groups = [clients[first : first + size] for first in range(0, len(clients), size)]
+        unserved = {group[0] for group in groups}
+
+        def serve(backend: Backend, group: list[int]) -> list[Reply]:
+            own = visit._replace(backend=backend)
+            with with_spare_cores(lambda: max(0, self._workers // len(unserved) - 1)):
+                if request.baseline:
+                    replies = [self._alone(own, weights, client) for client in group]
+                else:
+                    replies = self._trainer.serve(own, group)
+            unserved.remove(group[0])
+            return replies
+
         self._add_backends(min(self._workers, len(groups)))
         if self._workers == 1:
             for group in groups:
