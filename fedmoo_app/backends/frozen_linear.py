@@ -1,16 +1,23 @@
 """Faster products for frozen linear layers: in 16 bits, or generated where torch's are slow."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fedmoo_app.backends.shared_tensors import derived, is_shareable
+from fedmoo_app.backends.shared_tensors import FEWEST_VALUES, derived, is_shareable
+from fedmoo_app.base.machine import spare_cores
 from fedmoo_app.protocol.arrays import Vector
 
-_FEWEST_WEIGHTS, _FEWEST_ROWS = 2**16, 32
+_FEWEST_ROWS = 32
+# A smaller share of a product is not worth handing to another core.
+_ROWS_OF_A_CORE, _PRODUCTS_OF_A_CORE = 24, 2**23
+_HELPERS = ThreadPoolExecutor(thread_name_prefix="fedmoo-product")
 # A sum over more than this, and over this many times the columns, is taken for one over a
 # vocabulary. Such a gradient has so many small values that integers would lose their total.
 _DEEPEST, _WIDEST_EXPANSION = 1024, 6
@@ -37,9 +44,21 @@ def _times(left: Tensor, product: _Product, is_transposed: bool) -> Tensor:
 
 
 def _by_kernel(kernel: Callable[..., None], left: Tensor, columns: int, *right: object) -> Tensor:
-    rows = left.reshape(-1, left.shape[-1]).contiguous()
+    """Spare cores take some of the rows, whose results do not depend on each other."""
+    rows = left.reshape(-1, left.shape[-1]).contiguous().numpy()
     out = left.new_empty(*left.shape[:-1], columns)
-    kernel(rows.numpy(), *right, out.view(len(rows), columns).numpy())
+    results = out.view(len(rows), columns).numpy()
+    most = min(len(rows) // _ROWS_OF_A_CORE, rows.size * columns // _PRODUCTS_OF_A_CORE)
+    shares = max(1, min(most, 1 + spare_cores()))
+    own, *others = (
+        functools.partial(kernel, rows[start:end], *right, results[start:end])
+        for start, end in itertools.pairwise(len(rows) * n // shares for n in range(shares + 1))
+    )
+    futures = [_HELPERS.submit(each) for each in others]
+    own()
+    for share, future in zip(others, futures, strict=True):
+        # On a busy machine, a helper may not have begun.
+        share() if future.cancel() else future.result()
     return out
 
 
@@ -139,7 +158,7 @@ def speed_up_frozen_linears(model: nn.Module, may_round: bool = False) -> None:
         for layer in model.modules()
         if (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D")
         and not cast(Tensor, layer.weight).requires_grad
-        and cast(Tensor, layer.weight).numel() >= _FEWEST_WEIGHTS
+        and cast(Tensor, layer.weight).numel() >= FEWEST_VALUES
     ]
     if frozen and may_round and (rounding := faster_rounding()):
         for layer in frozen:

@@ -13,6 +13,7 @@ import fedmoo_app
 from fedmoo_app import FedmooError
 from fedmoo_app.backends import frozen_linear
 from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.base.machine import with_spare_cores
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
 X = torch.linspace(-1, 1, 512).view(2, 256)
@@ -157,3 +158,19 @@ def test_a_factorys_pretrained_base_is_not_saved_and_a_change_is_noticed(
         fedmoo_app.load_model(folder, model="around_base:Net")
     with pytest.raises(FedmooError, match="other frozen values"):
         fit(**keys, num_server_rounds=3, output_dir=folder, resume=True)
+
+
+@pytest.mark.parametrize(
+    "kind", [frozen_linear._InFloats, pytest.param(frozen_linear._InIntegers, marks=needs_avx2)]
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_spare_cores_share_a_product_and_leave_it_the_same(monkeypatch, kind, is_transposed):
+    torch.manual_seed(0)
+    product, left = kind(torch.randn(512, 512)), torch.randn(7, 29, 512)
+    alone, handed, submit = product(left, is_transposed), [], frozen_linear._HELPERS.submit
+    monkeypatch.setattr(frozen_linear._HELPERS, "submit", lambda f: handed.append(f) or submit(f))
+    for spare in (1, 2, 4):
+        handed.clear()
+        with with_spare_cores(lambda spare=spare: spare):
+            assert torch.equal(product(left, is_transposed), alone)
+        assert len(handed) == spare
