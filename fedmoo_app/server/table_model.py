@@ -93,6 +93,11 @@ class TableModel(ServerModel):
         return int(trees), int(len(nodes) + trees) // 2
 
     @property
+    def least_rows(self) -> int:
+        """The `min-category-rows` of simulated clients. A site's own is not known here."""
+        return self._data.least_rows if self._data else 0
+
+    @property
     def is_quick_to_test(self) -> bool:
         return self.has_data
 

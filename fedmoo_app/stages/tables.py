@@ -36,6 +36,11 @@ _NO_SPLITS = (
     "nothing about the target, the run may be too short, or min-category-rows may hide the rows of "
     "very small sites."
 )
+_RARE_CLASSES = (
+    "The trees learned nothing from the columns of {:,} training rows, whose class has fewer than "
+    "min-category-rows rows at their site. Lower that key, or set model=linear and "
+    "secure-aggregation=true."
+)
 _FEW_ROWS = (
     "The linear model was fitted to {:,} of the {:,} training rows. The others are at sites that "
     "were away, or that withhold them under min-category-rows. With model=linear and "
@@ -176,6 +181,16 @@ class TableFitting(Algorithm):
             clients=count
         )
 
+    def _rare_class_warnings(self) -> list[str]:
+        """A few rows are worth a warning if they may be much of the smallest class."""
+        roster, pool = self._selector.enrolment.roster, self._selector.pool
+        if self._is_private or self._table.features.is_regression:
+            return []
+        counts = roster.label_counts[pool]
+        kept = (counts * (counts >= self._table.least_rows)).sum(axis=0)
+        left_out = int(roster.sizes[pool].sum() - kept.sum())
+        return [_RARE_CLASSES.format(left_out)] * bool(left_out > 0.1 * kept.min())
+
     def _describe(self, model: Model) -> None:
         table, trees, linear = self._table, self._fit.trees, self._fit.linear
         losses = {TREES: trees and trees.best_loss, LINEAR: linear and linear.loss}
@@ -185,6 +200,7 @@ class TableFitting(Algorithm):
         if model.kind == TREES:
             fields["trees"], fields["leaves"] = table.tree_sizes(model)
             table.warnings = [] if fields["trees"] else [_NO_SPLITS]
+            table.warnings += self._rare_class_warnings()
         elif linear and linear.losses:
             positive = table.task.decision.positive if table.task.decision else 1
             inference = Inference(table.design, linear, model.coefficients, positive)

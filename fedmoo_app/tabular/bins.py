@@ -64,15 +64,15 @@ class Bins:
                 bins[x[:, flag] > features.halfway[flag], feature] = 0
         return bins
 
-    def counts(self, x: NDArray[np.float32], least_rows: int) -> Integers:
-        """Of standardised rows, in every cell. Each is 0, or else `least_rows` or more."""
+    def counts(self, x: NDArray[np.float32]) -> Integers:
+        """Of standardised rows, in every cell."""
         features, counts = self.features, [np.zeros(0, np.int64)]
         for feature in features.numbers:
             values, cuts = x[:, feature], self.cuts[feature]
             if (flag := features.gap_flags[feature]) >= 0:
                 values = values[x[:, flag] <= features.halfway[flag]]
             below = np.sort(values).searchsorted(cuts, side="right")
-            counts.append(grouped(np.append(below, len(values)), least_rows))
+            counts.append(np.diff(below, prepend=0, append=len(values)))
         return np.concatenate(counts)
 
     def refinement(self, counts: Doubles, bins: int, is_last: bool) -> Integers:
@@ -102,19 +102,6 @@ class Bins:
 
     def _by_feature(self, values: np.ndarray) -> list[np.ndarray]:
         return np.split(values, np.cumsum([len(each) + 1 for each in self.edges])[:-1])
-
-
-def grouped(cumulative: Integers, least_rows: int) -> Integers:
-    """The rows of a small cell are carried up to the next, and the last few join the last group."""
-    counts = np.diff(cumulative, prepend=0)
-    if least_rows <= 1:
-        return counts
-    counts[:], told, cell = 0, 0, -1
-    while told + least_rows <= cumulative[-1]:
-        cell = int(cumulative.searchsorted(told + least_rows))
-        counts[cell], told = cumulative[cell] - told, cumulative[cell]
-    counts[cell] += (cumulative[-1] - told) * (told > 0)
-    return counts
 
 
 def _share(counts: Doubles, bins: int, most: int) -> float:

@@ -2,8 +2,10 @@
 
 Withholding a small sum is not enough, since the server has it as the difference of two others. So
 a site changes the rows that it sums over, and every sum and every round sees the same change.
+Trees ask for so many sums that some still differ by one row, so theirs also get secret noise.
 """
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,10 +14,9 @@ from numpy.typing import NDArray
 
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.kernels.trees import Bins as BinnedRows
-from fedmoo_app.kernels.trees import split_sums
-from fedmoo_app.tabular.bins import grouped
+from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.tabular.features import Doubles, Features, Integers
-from fedmoo_app.tabular.forest import NO_CUT
+from fedmoo_app.tabular.forest import UNIT, Candidates
 from fedmoo_app.tabular.history import Model
 from fedmoo_app.tabular.linear import Design
 
@@ -26,6 +27,10 @@ _ROWS_A_TERM = 2
 # At a leverage of 1, some combination of the Hessian's rows is that one row of the table.
 _MOST_LEVERAGE = 0.95
 _ROWS_AT_ONCE = 8192
+# The deviation of the noise in a sum for trees, as a share of the most that one row adds to it.
+_NOISE = 0.5
+# The kernel only adds, so a leaf's largest gradient is bounded by this norm, in this fixed point.
+_NORM, _NORM_UNIT = 8, 2.0**-40
 
 
 def replace_rare_values(raw: NDArray[Any], features: Features, least: int) -> list[str]:
@@ -54,41 +59,109 @@ def replace_rare_values(raw: NDArray[Any], features: Features, least: int) -> li
     return changed
 
 
-def merge_small_bins(binned: BinnedRows, features: Features, least: int) -> None:
-    """In place. Neighbouring bins form groups of `least` rows or more, which no cut divides."""
+class CoarseTable(NamedTuple):
+    """A site's counts and sums for trees depend on its training rows only through this."""
+
+    raw: NDArray[Any]
+    targets: NDArray[Any]
+    # By class: the rows that were left out, for each row that is kept.
+    rare_shares: Doubles
+    # The key of the noise. It is a hash of the true rows, so every engine and restart has the same.
+    secret: bytes
+
+
+def coarse_table(
+    raw: NDArray[Any], targets: NDArray[Any], features: Features, least: int
+) -> CoarseTable:
+    """Every class, target and value of a column in it is shared by `least` rows or more."""
+    rare_shares, is_kept = np.zeros(0), np.full(len(raw), len(raw) >= least)
+    if not features.is_regression:
+        is_rare = np.bincount(targets, minlength=len(features.schema.class_names)) < least
+        is_kept = ~is_rare[targets]
+        # The site discloses only the total of its rare classes, so they get equal shares.
+        rare_shares = is_rare * (~is_kept).sum() / max(1, is_rare.sum() * is_kept.sum())
+    raw, targets = raw[is_kept], targets[is_kept]
+    secret = hashlib.sha256(raw.tobytes() + targets.tobytes()).digest()
+    if not len(raw):
+        return CoarseTable(raw, targets, rare_shares, secret)
+    replace_rare_values(raw, features, least)
     for feature in features.numbers:
-        cumulative = np.bincount(binned[:, feature], minlength=2)[1:].cumsum()
-        sizes = grouped(cumulative, least)
-        if len(sizes := sizes[sizes > 0]):
-            ends = sizes.cumsum()
-            middles = 1 + cumulative.searchsorted(ends - sizes // 2)
-            binned[:, feature] = np.append(0, middles[ends.searchsorted(cumulative)])[
-                binned[:, feature]
-            ]
+        flag = features.gap_flags[feature]
+        rows = raw[:, flag] <= 0.5 if flag >= 0 else slice(None)
+        if len(values := np.nan_to_num(raw[rows, feature], nan=features.mean[feature])):
+            # A mean would show how far out an outlier is, and trees need only the order.
+            end = min(least - 1, (len(values) - 1) // 2)
+            values = values.clip(*np.sort(values)[[end, -1 - end]])
+            raw[rows, feature] = _microaggregated(values, least)
+    if features.is_regression:
+        targets = np.apply_along_axis(_microaggregated, 0, targets, least)
+    return CoarseTable(raw, targets, rare_shares, secret)
 
 
-def tests_without_small_sides(
-    model: Model, binned: BinnedRows, terms: Integers, least: int
-) -> Integers:
-    """The forest's tests, but a split with a small side sends all these rows to its larger one.
+def _microaggregated(values: NDArray[Any], least: int) -> NDArray[Any]:
+    """A value that few rows have becomes the mean of its group of `least` neighbours.
 
-    A child then has all of its parent's rows, or differs from it by `least` rows or more.
+    A mean of zeros and one other value would give that away, so a group that has a common value
+    takes that instead.
     """
-    forest, trees, tests = model.forest, model.candidates.trees, model.forest.tests.copy()
-    is_above, nodes = np.zeros(len(forest), bool), model.leaves
-    while len(nodes := forest.parents[nodes[forest.depths[nodes] > 0]]):
-        is_above[nodes] = True
-    for depth in range(trees[:, 1].max()):
-        nodes = np.flatnonzero(is_above & (forest.depths == depth))
-        upper, spans = trees[trees[:, 1] > depth], np.zeros((len(forest), 2), np.int64)
-        upper[:, 1], spans[nodes, 0], spans[nodes, 1] = depth, 2 * np.arange(len(nodes)), 2
-        splits = tests[nodes].repeat(2, axis=0)
-        splits[::2, 2] = NO_CUT
-        total, left = split_sums(binned, upper, tests, spans, splits, terms)[:, 2].reshape(-1, 2).T
-        is_small = np.minimum(left, total - left) < least
-        tests[nodes[is_small], 2] = NO_CUT
-        tests[nodes[is_small], 3] += (2 * left <= total)[is_small]
-    return tests
+    order, starts = values.argsort(stable=True), np.arange(len(values) // least) * least
+    own, sizes = values[order], np.diff(starts, append=len(values))
+    is_common = own.searchsorted(own, "right") - own.searchsorted(own) >= least
+    common = np.maximum.reduceat(np.where(is_common, own, -np.inf), starts)
+    means = np.add.reduceat(own, starts, dtype=np.float64) / sizes
+    shared, result = np.where(common > -np.inf, common, means), np.empty_like(values)
+    result[order] = np.where(is_common, own, shared.repeat(sizes))
+    return result
+
+
+def perturbed_sums(
+    model: Model, binned: BinnedRows, terms: Doubles, least: int, secret: bytes
+) -> Doubles:
+    """The gradients and the Hessians on the left of each candidate, from `terms`, which has those
+    by output and row. A leaf with fewer than `least` rows has zeros.
+    """
+    if len(binned) < least:
+        return np.zeros((2, len(model.candidates.tests)))
+    totals = model.candidates.totals
+    outputs = model.forest.outputs[model.leaves[model.candidates.leaves]]
+    if model.features.is_regression:
+        # Clipping would bias a skewed target, and noise for the site's largest error would drown
+        # every other leaf. So each leaf has its own bound.
+        largest = abs(terms).max(axis=2, initial=UNIT)
+        powers = np.ceil((terms[0] / largest[0][:, None]) ** _NORM / _NORM_UNIT)
+        exact, bounds = model.split_sums(binned, terms, powers), largest[:, outputs]
+        bounds[0] *= np.minimum(1, exact[totals, 3] * _NORM_UNIT) ** (1 / _NORM)
+    else:
+        clips = np.partition(abs(terms), -least)[..., -least, None]
+        exact, bounds = model.split_sums(binned, terms.clip(-clips, clips)), clips[:, outputs, 0]
+    # Asking again gives the same noise, which cannot be averaged. Other sums get other noise.
+    stream = Stream(hashlib.sha256(secret + exact.tobytes()).digest())
+    # By Box and Muller, since a light site has no SciPy.
+    radii, turns = stream.uniform(2 * len(exact)).reshape(2, -1)
+    normal = np.sqrt(-2 * np.log(radii)) * np.sin(2 * np.pi * (turns + np.array([[0], [0.25]])))
+    sums = exact[:, :2].T * UNIT + _NOISE * bounds * normal
+    sources = _sources(model.candidates, exact[:, 2], least)
+    return np.asarray(sums[:, sources] * (sources >= 0) * (exact[totals, 2] >= least))
+
+
+def _sources(candidates: Candidates, left: Integers, least: int) -> Integers:
+    """For each candidate, the one whose sums are sent for it, or -1 for zeros. `left` are its rows.
+
+    The server knows that a leaf's cuts of one column are nested, so they must differ from each
+    other, and from the leaf, by no rows or by `least` or more.
+    """
+    right = left[candidates.totals] - left
+    sources = np.where(left > right, candidates.totals, -1)
+    own = np.flatnonzero(np.minimum(left, right) >= least)
+    columns = candidates.leaves[own] << 32 | candidates.tests[own, 0]
+    order = np.lexsort((left[own], columns))
+    own, ranks = own[order], np.arange(len(own)) - columns[order].searchsorted(columns[order])
+    sources[own] = own
+    for rank in range(1, ranks.max(initial=0) + 1):
+        places = np.flatnonzero(ranks == rank)
+        cuts, lower = own[places], sources[own[places - 1]]
+        sources[cuts] = np.where(left[cuts] - left[lower] < least, lower, cuts)
+    return sources
 
 
 class LinearRows(NamedTuple):

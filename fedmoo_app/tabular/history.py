@@ -16,6 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedmoo_app.codecs.golomb import pack_integers, unpack_integers
+from fedmoo_app.kernels.trees import Bins as BinnedRows
+from fedmoo_app.kernels.trees import split_sums
 from fedmoo_app.tabular.bins import MOST_BINS, Bins
 from fedmoo_app.tabular.features import Doubles, Features, Integers
 from fedmoo_app.tabular.forest import (
@@ -166,6 +168,15 @@ class Model:
         if not len(self.leaves):
             return np.zeros(0)
         return self.scales.steps(self.forest.hessians[self.leaves][self.candidates.leaves])
+
+    def split_sums(self, binned: BinnedRows, terms: Doubles, other: ArrayLike = 0) -> Integers:
+        """On the left of each candidate: the gradients and Hessians of `terms` in `UNIT`, the rows,
+        and the whole numbers `other`. Each of them is by output and row.
+        """
+        whole, own = np.ones((*terms.shape[1:], 4), np.int64), self.candidates
+        # Truncation keeps a clipped row within its norm.
+        whole[..., 0], whole[..., 1], whole[..., 3] = *(terms / UNIT), other
+        return split_sums(binned, own.trees, self.forest.tests, own.spans, own.tests, whole)
 
 
 def _first_bins(model: Model, numbers: Doubles, integers: Integers) -> Model:

@@ -12,16 +12,16 @@ from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.base.text import finite_number
 from fedmoo_app.data.dataset import Dataset
 from fedmoo_app.kernels.trees import Bins as BinnedRows
-from fedmoo_app.kernels.trees import add_leaves, split_sums
+from fedmoo_app.kernels.trees import add_leaves
 from fedmoo_app.tabular.bins import Bins
 from fedmoo_app.tabular.boosting import Losses
 from fedmoo_app.tabular.disclosure import (
     EXACT_FIT_REFUSAL,
+    CoarseTable,
     LinearRows,
+    coarse_table,
     linear_rows,
-    merge_small_bins,
-    replace_rare_values,
-    tests_without_small_sides,
+    perturbed_sums,
 )
 from fedmoo_app.tabular.features import Doubles, Features, Integers
 from fedmoo_app.tabular.forest import UNIT, Forest, change_between
@@ -117,13 +117,23 @@ class Objective:
 
 
 class Rows:
-    """Some rows of a split. It keeps their bins, and their margins under the last forest it saw."""
+    """Some rows of a split. It keeps their bins, and their margins under the last forest it saw.
 
-    def __init__(self, dataset: Dataset, split: str, rows: Integers, design: Design) -> None:
+    With a `table`, they are rows of that instead.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        split: str,
+        rows: Integers,
+        design: Design,
+        table: CoarseTable | None = None,
+    ) -> None:
         self._dataset, self._split, self.rows, self._design = dataset, split, rows, design
+        self.table = table
         self._bins: Bins | None = None
         self._binned: BinnedRows = np.zeros((0, 0), np.uint8)
-        self._merged: tuple[Bins, BinnedRows] | None = None
         self._forest, self._margins = _NO_FOREST, np.zeros((0, 0), np.int64)
 
     def __len__(self) -> int:
@@ -134,7 +144,11 @@ class Rows:
         return np.concatenate([targets for _, targets in self._pieces()])
 
     def part(self, number: int, count: int) -> "Rows":
-        return Rows(self._dataset, self._split, self.rows[number::count], self._design)
+        return Rows(self._dataset, self._split, self.rows[number::count], self._design, self.table)
+
+    def coarsened(self, least: int) -> "Rows":
+        table = coarse_table(self.raw(), self.targets, self._design.features, least)
+        return Rows(self._dataset, self._split, np.arange(len(table.raw)), self._design, table)
 
     def raw(self) -> NDArray[Any]:
         return np.concatenate([raw for raw, _ in self._pieces()])
@@ -147,15 +161,6 @@ class Rows:
             pieces = [bins.of(self._dataset.standardised(raw)) for raw, _ in self._pieces()]
             self._bins, self._binned, self._forest = bins, np.concatenate(pieces), _NO_FOREST
         return self._binned
-
-    def merged(self, bins: Bins, least: int) -> BinnedRows:
-        """The bins as its sums see them: each has `least` rows or more."""
-        if not self._merged or self._merged[0] is not bins:
-            replace_rare_values(raw := self.raw(), bins.features, least)
-            binned = bins.of(self._dataset.standardised(raw))
-            merge_small_bins(binned, bins.features, least)
-            self._merged = bins, binned
-        return self._merged[1]
 
     def margins(self, model: Model) -> Doubles:
         """Outputs x rows, of whichever kind the model has chosen."""
@@ -177,6 +182,13 @@ class Rows:
             self._forest = forest
         return self._margins * UNIT
 
+    def split_sums(self, model: Model, terms: Doubles, least: int = 0) -> Doubles:
+        """Of the gradients and the Hessians in `terms`, on the left of each candidate."""
+        assert model.bins is not None
+        if self.table:
+            return perturbed_sums(model, self.binned(model.bins), terms, least, self.table.secret)
+        return model.split_sums(self.binned(model.bins), terms)[:, :2].T * UNIT
+
     def matrices(self) -> Iterator[tuple[Doubles, NDArray[Any]]]:
         return ((self._design.matrix(raw), targets) for raw, targets in self._pieces())
 
@@ -188,7 +200,12 @@ class Rows:
             yield np.zeros((0, features.count), np.float32), np.zeros(0, kind)
         size = max(256, _VALUES_AT_ONCE // features.count)
         for start in range(0, len(self), size):
-            yield self._dataset.raw(self._split, self.rows[start : start + size])
+            rows, table = self.rows[start : start + size], self.table
+            yield (
+                (table.raw[rows], table.targets[rows])
+                if table
+                else self._dataset.raw(self._split, rows)
+            )
 
 
 class Noise(NamedTuple):
@@ -226,14 +243,23 @@ class ClientRows:
         self, train: Rows, validation: Rows, design: Design, objective: Objective, rule: Disclosure
     ) -> None:
         self.train, self.validation, self._design = train, validation, design
-        self._objective, self._rule, self._parts = objective, rule, [train]
+        self._objective, self._rule, self._parts = objective, rule, list[Rows]()
         self._linear_rows: dict[Derivatives, LinearRows] = {}
         # The mean over the rows of the latest sums.
         self.train_loss = 0.0
 
+    @cached_property
+    def _for_trees(self) -> Rows:
+        least = self._rule.least_rows
+        return self.train.coarsened(least) if least > 1 else self.train
+
     def mean_objective(self, model: Model) -> float:
-        losses = (self._objective(each.margins(model), each.targets).loss for each in self._parts)
-        return math.fsum(losses) / max(1, len(self.train))
+        return self._mean_loss(model, self.train)
+
+    def _mean_loss(self, model: Model, rows: Rows) -> float:
+        parts = self._parts if self._parts and rows is self._for_trees else [rows]
+        losses = (self._objective(each.margins(model), each.targets).loss for each in parts)
+        return math.fsum(losses) / max(1, len(rows))
 
     def sums(
         self, model: Model, weight: float, rng: np.random.Generator, withholds_loss: bool = False
@@ -242,9 +268,9 @@ class ClientRows:
         integers: Doubles = np.zeros(0)
         reals = [integers]
         if model.bins and model.count_step:
-            counts = model.bins.counts(self.train.standardised(), self._rule.least_rows)
+            counts = model.bins.counts(self._for_trees.standardised())
             integers = np.floor(counts / model.steps + rng.random(len(counts)))
-            self.train_loss = self.mean_objective(model)
+            self.train_loss = self._mean_loss(model, self._for_trees)
         if model.derivatives:
             reals.append(self._linear_sums(model, weight, withholds_loss))
         if len(model.leaves):
@@ -265,7 +291,7 @@ class ClientRows:
         both = np.stack([terms.gradients, scale * self._objective.hessians(terms)])
         both *= noise.shares / np.maximum(1, np.sqrt(np.square(both).sum(axis=(0, 1))) / noise.clip)
         # A server can make a row's terms overflow, and no clip bounds a NaN.
-        sums = _sums_by_test(model, rows, 0, *np.nan_to_num(both))[:, :2].T * UNIT
+        sums = rows.split_sums(model, np.nan_to_num(both))
         # A row reaches one leaf of each tree, and adds to at most all of that leaf's sums.
         touches = np.bincount(candidates.trees[:, 2]).max() * candidates.spans[:, 1].max()
         deviation = noise.multiplier * noise.clip * math.sqrt(touches)
@@ -274,11 +300,16 @@ class ClientRows:
 
     def _tree_sums(self, model: Model) -> tuple[Doubles, Losses]:
         if len(self._parts) != model.parts:
-            self._parts = [self.train.part(n, model.parts) for n in range(model.parts)]
+            self._parts = [self._for_trees.part(n, model.parts) for n in range(model.parts)]
         rows, held_out = self._parts[model.growths % model.parts], self.validation
         terms = self._objective(rows.tree_margins(model, model.forest), rows.targets)
         hessians, least = self._objective.hessians(terms), self._rule.least_rows
-        sums = _sums_by_test(model, rows, least, terms.gradients, hessians)
+        both = np.stack([terms.gradients, hessians])
+        if rows.table and rows.table.rare_shares.any() and self._objective.is_plain:
+            # The rows left out are spread over all others, so that their classes stay as likely.
+            shares = rows.table.rare_shares
+            both[0] += shares.sum() * terms.chances - shares[-len(hessians) :, None]
+        sums = rows.split_sums(model, both, least)
         before, now = (
             self._objective(held_out.tree_margins(model, each), held_out.targets).loss
             for each in (model.earlier, model.forest)
@@ -287,7 +318,7 @@ class ClientRows:
         own = len(rows), terms.loss, float(np.square(terms.gradients).sum()), float(hessians.sum())
         own = own if len(rows) >= least else (0, 0.0, 0.0, 0.0)
         losses = Losses(*own, len(held_out), now, before)
-        return sums[:, :2].T * UNIT, losses
+        return sums, losses
 
     def _linear_sums(self, model: Model, weight: float, withholds_loss: bool) -> Doubles:
         design, allowed, count = self._design, self._allowed(model.derivatives), 0
@@ -335,29 +366,6 @@ def _matrices(rows: LinearRows, design: Design) -> Iterator[tuple[Doubles, NDArr
     size = max(256, _VALUES_AT_ONCE // design.features.count)
     for start in range(0, len(rows.raw), size):
         yield design.matrix(rows.raw[start : start + size]), rows.targets[start : start + size]
-
-
-def _sums_by_test(
-    model: Model, rows: Rows, least: int, gradients: Doubles, hessians: Doubles
-) -> Integers:
-    """Of the gradients, the Hessians and the rows on the left of each candidate. Each side has no
-    rows, or `least` or more.
-    """
-    assert model.bins is not None
-    terms, own = np.ones((*gradients.shape, 4), np.int64), model.candidates
-    # Truncation keeps a clipped row within its norm.
-    terms[..., 0], terms[..., 1] = gradients / UNIT, hessians / UNIT
-    if least <= 1:
-        binned, tests = rows.binned(model.bins), model.forest.tests
-        return split_sums(binned, own.trees, tests, own.spans, own.tests, terms)
-    binned = rows.merged(model.bins, least)
-    tests = tests_without_small_sides(model, binned, terms, least)
-    sums = split_sums(binned, own.trees, tests, own.spans, own.tests, terms)
-    totals = sums[own.totals]
-    left, right = sums[:, 2:3], totals[:, 2:3] - sums[:, 2:3]
-    # The few rows of one side count with the other side, and will follow it after the split.
-    sums = np.where(np.minimum(left, right) < least, totals * (left > right), sums)
-    return np.asarray(sums * (totals[:, 2:3] >= least))
 
 
 def _rounded(model: Model, sums: Doubles, rng: np.random.Generator) -> Doubles:

@@ -1,4 +1,4 @@
-"""What boosted trees learn, what their clients disclose, and the noise of the private variant."""
+"""What boosted trees learn, and the noise of the private variant."""
 
 from dataclasses import replace
 
@@ -21,7 +21,6 @@ from fedmoo_app.runs.guarantee import protection_fields
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.tabular import boosting
 from fedmoo_app.tabular.bins import Bins
-from fedmoo_app.tabular.forest import UNIT
 from fedmoo_app.tabular.history import Kind, record
 from fedmoo_app.tabular.rows import (
     ClientRows,
@@ -30,7 +29,6 @@ from fedmoo_app.tabular.rows import (
     Objective,
     Rows,
     Terms,
-    _sums_by_test,
     hessian_scale,
 )
 
@@ -58,14 +56,16 @@ def plain(config):
     return grow(config)
 
 
-def client_rows(done, rows, least_rows=0):
+def client_rows(done, rows):
     table, dataset = done.server.model, done.job.federation.data.dataset
     train, validation = (Rows(dataset, "train", own, table.design) for own in (rows, rows[:0]))
     objective = Objective("cross-entropy", table.features, np.ones(2))
-    return ClientRows(train, validation, table.design, objective, Disclosure(least_rows))
+    return ClientRows(train, validation, table.design, objective, Disclosure())
 
 
-def test_masks_and_numpy_give_the_very_same_trees(config, monkeypatch):
+@pytest.mark.parametrize("least", [0, 5])
+def test_masks_and_numpy_give_the_very_same_trees(config, monkeypatch, least):
+    config = config | {"min-category-rows": least}
     usual, masked = grow(config, 10), grow(config | {"secure-aggregation": True}, 10)
     monkeypatch.setattr(kernels, "_compiled", tuple)
     for other in (masked, grow(config, 10)):
@@ -140,47 +140,18 @@ def test_the_built_in_focal_loss_has_the_gradients_of_autograd(config):
     np.testing.assert_allclose(own.gradients, gradients, 1e-4, 1e-6)
 
 
-def test_no_sum_nor_its_difference_from_a_parent_or_another_root_has_under_five_rows(plain):
-    """Row n has the gradient 2^n, so a sum says which rows it is over."""
-    dataset, design = plain.job.federation.data.dataset, plain.server.model.design
-    bits = 2.0 ** np.arange(50)[None] * UNIT
-
-    def fewest_rows(least):
-        rows, leaves, of_roots, found = Rows(dataset, "train", np.arange(50), design), {}, {}, []
-        for model in map(plain.server.model.of, plain.models[:20]):
-            if not len(model.leaves):
-                continue
-            own, forest = model.candidates, model.forest
-            sums = _sums_by_test(model, rows, least, bits, bits)[:, 0].tolist()
-            for place, node in enumerate(model.leaves[own.leaves].tolist()):
-                leaves[node] = total = sums[own.totals[place]]
-                found += [sums[place], total ^ sums[place], total ^ leaves[forest.parents[node]]]
-                if not forest.depths[node]:
-                    of_roots.setdefault(own.tests[place, 0], set()).add(sums[place])
-        found += [a ^ b for own in of_roots.values() for a in own for b in own]
-        assert len(set(found)) > 100
-        return min(each.bit_count() for each in found if each)
-
-    assert (fewest_rows(0), fewest_rows(5)) == (1, 5)
-    model = plain.server.model.of(plain.models[10])
-    assert not np.concatenate(
-        client_rows(plain, np.arange(4), 5).sums(model, 1.0, np.random.default_rng(0))
-    ).any()
-
-
 def test_the_minimum_costs_little_accuracy(config, plain):
     assert grow(config | {"min-category-rows": 5}).test["auc"] > plain.test["auc"] - 0.015
 
 
-def test_bins_follow_the_quantiles_of_a_heavy_tail_from_counts_of_five_or_more(plain):
+def test_bins_follow_the_quantiles_of_a_heavy_tail(plain):
     features, rng = plain.model.features, np.random.default_rng(0)
     x = np.full((20_000, features.count), -9, np.float32)
     values = rng.lognormal(0, 3, len(x)) * (rng.random(len(x)) < 0.5)
     x[:, 0] = (values - values.mean()) / values.std()
     bins = Bins.first(features, 32)
     for is_last in (False, False, True):
-        counts = [bins.counts(part, 5) for part in np.split(x, 4)]
-        assert not any(((own > 0) & (own < 5)).any() for own in counts)
+        counts = [bins.counts(part) for part in np.split(x, 4)]
         bins = bins.refined(bins.refinement(sum(counts).astype(float), 255, is_last))
     sizes = np.sort(np.bincount(bins.of(x)[:, 0]))
     assert 100 < len(sizes) <= 256 and sizes[-1] < 0.65 * len(x) and sizes[-2] < 0.05 * len(x)
