@@ -31,6 +31,8 @@ NEWTON_ROUNDS, _MOST_HESSIAN_SIDE = 8, 2000
 # Beside trees, a linear model takes at most these rounds.
 _RIVAL_ROUNDS = 25
 _PRIVATE_BINS = 32
+# Without validation samples, the trees need so many rows and rounds to be trusted.
+LEAST_UNVALIDATED_ROWS, _LEAST_UNVALIDATED_ROUNDS = 2000, 30
 # With these, the cells of the bins are as fine as float32.
 _SPARE_PASSES = 3
 
@@ -127,6 +129,9 @@ class Fit:
             model = self.trees.next(model, sums * model.steps, own, cohort, self.penalty)
         if self.linear and of_linear:
             model = self.linear.next(model, self.design, derivatives, self.penalty.l2, is_whole)
+            is_unvalidated = self.linear.outcome and self.linear.loss is None
+            if is_unvalidated and cohort.rows < LEAST_UNVALIDATED_ROWS:
+                self.trees = None
         return self._choosing(model, cohort)
 
     @property
@@ -162,8 +167,9 @@ class Fit:
         if self.trees and self.linear:
             of_trees, of_linear = self.trees.best_loss, self.linear.loss
             if of_trees is None or of_linear is None:
-                # Without validation samples, the trees need many rows and rounds to be trusted.
-                has_trees = of_linear is None and cohort.rows >= 2000 and self.trees.grown >= 30
+                is_large = cohort.rows >= LEAST_UNVALIDATED_ROWS
+                is_grown = self.trees.grown >= _LEAST_UNVALIDATED_ROUNDS
+                has_trees = of_linear is None and is_large and is_grown
             else:
                 has_trees = of_trees < of_linear
         if has_trees == (model.kind == "trees"):

@@ -24,6 +24,7 @@ from fedmoo_app.flower.messages import Greeting, ReplyMessage
 from fedmoo_app.runs.job import prepare
 from fedmoo_app.runs.planning.table_plan import may_take_tables
 from fedmoo_app.settings import parse_settings
+from fedmoo_app.tabular import EITHER
 
 SHORT = {"num-server-rounds": 12}
 
@@ -59,6 +60,17 @@ def test_auto_saves_the_one_that_validates_better(default, tmp_path):
         assert summary["fitted"]["kind"] == kind == min(losses, key=losses.get) and len(losses) == 2
         assert Path(summary["folder"], "model.xgboost.json").exists() == (kind == "trees")
     assert straight["fitted"]["coefficients"][1]["estimate"] == pytest.approx(3, 0.02)
+
+
+def test_a_table_too_small_to_validate_gets_the_linear_model(tmp_path):
+    frame = clinics(30).assign(cost=lambda own: 3 * own.age + own.index % 7).drop(columns="clinic")
+    config = written(frame, tmp_path, "cost") | {"partition": "iid", "num-partitions": 8}
+    config |= {"keep-columns": "age"}
+    summary = run(config)
+    assert summary["fitted"]["kind"] == "linear" and summary["stop_reason"] == "converged"
+    assert summary["test"]["r2"] > 0.95 and summary["rounds"] < 5
+    # These clients would withhold all their sums.
+    assert run(config, min_category_rows=5, num_server_rounds=1)["config"]["model"] != EITHER
 
 
 @pytest.mark.parametrize(

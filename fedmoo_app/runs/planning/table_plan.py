@@ -9,6 +9,7 @@ from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.privacy.graph import LEAST_SUM
 from fedmoo_app.records.base import Config
 from fedmoo_app.records.plan import Counts, SafePlan, SafePoint
+from fedmoo_app.records.site_config import SiteConfig
 from fedmoo_app.runs.clashes import (
     NETWORK_KEYS,
     OF_THE_PLANNER,
@@ -21,7 +22,12 @@ from fedmoo_app.server.table_model import TableModel
 from fedmoo_app.settings import DEFAULTS, Settings
 from fedmoo_app.tabular import EITHER, LINEAR, TABLE_TASKS, TREES
 from fedmoo_app.tabular.boosting import FULL_ROUNDS
-from fedmoo_app.tabular.fitting import NEWTON_ROUNDS, newton_bytes, usual_bytes
+from fedmoo_app.tabular.fitting import (
+    LEAST_UNVALIDATED_ROWS,
+    NEWTON_ROUNDS,
+    newton_bytes,
+    usual_bytes,
+)
 from fedmoo_app.tabular.rows import is_own_objective
 
 # With these, `auto` is the network although `model=trees` would take them.
@@ -58,8 +64,21 @@ def model_by_default(settings: Settings, federation: Federation) -> Config:
     if not settings.num_server_rounds:
         return {}
     is_table = federation.schema.input_kind == "table"
-    takes = is_table and may_take_tables(settings) and has_validation_samples(settings, federation)
+    if not (is_table and may_take_tables(settings)):
+        return {}
+    takes = has_validation_samples(settings, federation) or _is_small_table(settings, federation)
     return {"model": EITHER} if takes else {}
+
+
+def _is_small_table(settings: Settings, federation: Federation) -> bool:
+    """Whether it is too small to validate, and so gets the linear model. A client with fewer rows
+    than `min-category-rows` sends no sums, but would train a network.
+    """
+    sizes, least = federation.roster.sizes, settings.min_category_rows
+    if federation.data is None:
+        least = max(least, SiteConfig.model_fields["min_category_rows"].default)
+    is_small = sizes.sum() < LEAST_UNVALIDATED_ROWS and sizes.min() >= least
+    return bool(is_small and settings.validation_fraction > 0)
 
 
 def plan_table_run(setup: Setup) -> Counts:
