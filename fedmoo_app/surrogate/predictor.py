@@ -93,6 +93,10 @@ class ScorePredictor(Predictor):
     @abstractmethod
     def predict(self, traits: Traits, designs: Designs) -> Forecast: ...
 
+    def predict_for_search(self, traits: Traits, designs: Designs) -> Forecast:
+        """It may leave out `uncertainty`, which only the intervals of a finished plan need."""
+        return self.predict(traits, designs)
+
     @abstractmethod
     def warnings(self, question: Question, chosen: PlanPoint) -> Iterable[str]:
         """Say where the job or the chosen design lies outside the evidence."""

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,32 +12,48 @@ from fedmoo_app.data.readers.cells import is_numeral, normalise_name
 # Fewer rows than this can all differ by chance.
 TELLING_ROWS = 20
 
-_IDENTIFIER = re.compile(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
-_CODE_ID = re.compile(r"(.*_)?(type|category|source|status|disposition)_?id")
-_SHORT_NUMBER = re.compile(r"-?[0-9]{1,4}([.,]0)?")
+
+@dataclass
+class _Pattern:
+    """Compiled at its first use. Together these would add a tenth to every command's start."""
+
+    pattern: str
+    flags: int = 0
+
+    def fullmatch(self, text: str) -> re.Match[str] | None:
+        return self._compiled.fullmatch(text)
+
+    @cached_property
+    def _compiled(self) -> re.Pattern[str]:
+        return re.compile(self.pattern, self.flags)
+
+
+_IDENTIFIER = _Pattern(r"(.*_)?(id|uuid|guid)|id_.*|index|index_level_\d+|unnamed(_1|:_0)")
+_CODE_ID = _Pattern(r"(.*_)?(type|category|source|status|disposition)_?id")
+_SHORT_NUMBER = _Pattern(r"-?[0-9]{1,4}([.,]0)?")
 _MOST_CODES = 64
-_NUMBERING = re.compile(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn)|.*#)\.?")
+_NUMBERING = _Pattern(r"(.*(nr|nummer|number|_id)|(.*_)?(no|num|mrn)|.*#)\.?")
 _CARERS = "doctor|physician|surgeon|nurse|clinician|consultant|gp|kin|spouse|guardian"
 _PEOPLE = (
     "pt|pat|patient|patienten|subject|participant|person|customer|client|user|member|employee|"
     f"student|passenger|provider|mother|father|owner|{_CARERS}"
 )
 _RECORDS = "case|record|sample|visit|encounter|admission|study|order|account|row"
-_ENTITY_ID = re.compile(rf"({_PEOPLE}|{_RECORDS})id|mrn|ssn")
-_WORD_IN_ID = re.compile(r".*(aid|bid|oid|acid|lipid|fluid|grid|mid|liquid|solid|valid|covid)")
-_PERSONS_NAME = re.compile(
+_ENTITY_ID = _Pattern(rf"({_PEOPLE}|{_RECORDS})id|mrn|ssn")
+_WORD_IN_ID = _Pattern(r".*(aid|bid|oid|acid|lipid|fluid|grid|mid|liquid|solid|valid|covid)")
+_PERSONS_NAME = _Pattern(
     rf"(.*_)?({_PEOPLE}|first|last|given|family|full|middle|maiden|sur|fore|nick|vor|nach)"
     r"'?s?_?names?|names?|nom|pr[eé]nom|nombre|apellidos?|nome|cognome|initials|фио|фамилия|имя|姓名"
     rf"|(.*_)?(sur)?names?_(of_)?(.*_)?({_PEOPLE})"
 )
-_PERSONAL = re.compile(
+_PERSONAL = _Pattern(
     rf"{_PEOPLE}|(.*_)?(e_?mail|(tele)?phone|address|street|ssn|mrn|nhs|passport|iban|"
     r"postcode|zip_?code)(_(no|nr|number|code|address|line|\d))*\.?"
     rf"|(.*_)?({_CARERS})|(seen|treated|examined|reviewed|signed|entered|recorded)_by"
 )
 # By their form alone, "Heart Failure" is a name and C50 a serial number; the heading tells.
 # But in doctor_on_ward it is the first word that tells.
-_DESCRIPTIVE = re.compile(
+_DESCRIPTIVE = _Pattern(
     rf"(?!(.*_)?({_PEOPLE})(_?name)?_(of|at|on|in|for)_)"
     r"(.*_)?(diagnos[ie]s|dx|icd|snomed|atc|disease|condition|procedure|histology|morphology|drug|"
     r"medication|treatment|therapy|organism|species|breed|stage|grade|ward|department|specialty|"
@@ -43,26 +61,26 @@ _DESCRIPTIVE = re.compile(
     r"job|title|role|industry|product|brand|type|category|status|reason|cause)"
     r"(_?(name|code|description|group|\d+))*(_(of|at|on|for)_.*)?"
 )
-_OUTCOME = re.compile(r"(.*_)?(labels?|class|target|outcome|result|y)(_?(name|code))?")
-_TITLED = re.compile(r"(Dr|Prof|Mrs?|Ms|Miss|Herr|Frau)\.? [^\W\d_]{2}.*")
-_CONTACT = re.compile(r"[^@\s]+@[^@\s]+\.\w+|\(?\+?(?:[0-9][ ()./-]{0,2}){9,15}")
-_RANGE = re.compile(r"[^\w+]*([1-9][0-9.,]*)(?:[^\w.]+|\W+to\W+)([0-9][0-9.,]*)\W*")
+_OUTCOME = _Pattern(r"(.*_)?(labels?|class|target|outcome|result|y)(_?(name|code))?")
+_TITLED = _Pattern(r"(Dr|Prof|Mrs?|Ms|Miss|Herr|Frau)\.? [^\W\d_]{2}.*")
+_CONTACT = _Pattern(r"[^@\s]+@[^@\s]+\.\w+|\(?\+?(?:[0-9][ ()./-]{0,2}){9,15}")
+_RANGE = _Pattern(r"[^\w+]*([1-9][0-9.,]*)(?:[^\w.]+|\W+to\W+)([0-9][0-9.,]*)\W*")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
+_DATE = _Pattern(
     r"(?:[a-z]+day,? )?(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.]) ?\d\d?\2 ?(?:\d\d){1,2}"
     rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?{_MONTH}[ ,/-]*(?:\d\d){{1,2}}"
     rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}})(?:[t, ]+\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )
-_PERSONS_NUMBER = re.compile(rf"({_PEOPLE})_?(nbr|nr|no|num|number|nummer|#)\.?")
-_DATE_HEADING = re.compile(
+_PERSONS_NUMBER = _Pattern(rf"({_PEOPLE})_?(nbr|nr|no|num|number|nummer|#)\.?")
+_DATE_HEADING = _Pattern(
     r"(?!.*(^|_)(to_date|days|since|until|age|per)(_|$))"
     r"(?!.*(candi|man|vali|soli|liqui|commo|io|[a-z]to)date)"
     r"(.*_)?([a-z]*(date(time)?|timestamp|datum)|date(of[a-z]+|[a-z]+ed)|dt|do[bd]|birthday|fecha)"
     r"\d*(_.*)?"
 )
 # These head amounts too, so only the serial numbers of recent days count under them.
-_TIME_HEADING = re.compile(
+_TIME_HEADING = _Pattern(
     r"(.*_)?(day|time|when|at|on|born|died|admitted|admission|discharged?|visit|seen|enrolled"
     r"|diagnosed|onset|created|updated|start|end)"
 )
@@ -91,32 +109,32 @@ _STUDIED_ID = (
     rf"|(.*_)?(nhs|social_?security|(medical|health|med)_?rec(ord)?)_?{_KEY}"
 )
 _NAME = rf"(.*_)?({_STUDIED}|{_OTHER_PEOPLE})\.?_?name\.?"
-PERSONS_ID = re.compile(f"{_STUDIED_ID}|{_id_of(_OTHER_PEOPLE)}|{_NAME}")
+PERSONS_ID = _Pattern(f"{_STUDIED_ID}|{_id_of(_OTHER_PEOPLE)}|{_NAME}")
 # Such a heading may as well stand above "yes" and "no".
-PERSON = re.compile(f"{_STUDIED}|{_OTHER_PEOPLE}")
-SURELY_PERSON = re.compile(f"{_PLAIN_PEOPLE}|id")
+PERSON = _Pattern(f"{_STUDIED}|{_OTHER_PEOPLE}")
+SURELY_PERSON = _Pattern(f"{_PLAIN_PEOPLE}|id")
 # With few values, such a column is a count or a birth order.
-MAYBE_COUNT = re.compile(rf"(.*_)?(child|member|household|author|employee)_?{_NUMBER}")
+MAYBE_COUNT = _Pattern(rf"(.*_)?(child|member|household|author|employee)_?{_NUMBER}")
 _RECORD_IDS = [
-    re.compile(rf"(.*_)?({nouns})\.?_?{_KEY}|id_({nouns})")
+    _Pattern(rf"(.*_)?({nouns})\.?_?{_KEY}|id_({nouns})")
     for nouns in ("case|chart", "record|account|registration", "study")
 ]
-_RECORD_ID = re.compile("|".join(each.pattern for each in _RECORD_IDS))
+_RECORD_ID = _Pattern("|".join(each.pattern for each in _RECORD_IDS))
 _OCCASION = (
     "hour|day|week|month|quarter|year|date|time|period|wave|round|cycle|step|frame|visit|session|"
     "trial|item|question"
 )
-_OCCASION_ID = re.compile(_id_of(_OCCASION))
-_OTHER_KEY = re.compile(rf".+_{_KEY}|.+(number|nummer|#)|.{(3,)}nr|identifier|hash")
-_QUANTITY = re.compile(
+_OCCASION_ID = _Pattern(_id_of(_OCCASION))
+_OTHER_KEY = _Pattern(rf".+_{_KEY}|.+(number|nummer|#)|.{(3,)}nr|identifier|hash")
+_QUANTITY = _Pattern(
     r"(.*_)?(total|mean|average|avg|max|min|copy|atomic|mass|wave|mach|reynolds|octane)_?(.*_)?"
     + _NUMBER
 )
 # Headings by how surely they name the subject, the surest first.
 _PRECEDENCE = [
-    re.compile(f"{_STUDIED_ID}|{_PLAIN_PEOPLE}"),
-    re.compile(f"{_id_of(_OTHER_PEOPLE)}|{PERSON.pattern}|id|{_RECORD_ID.pattern}"),
-    re.compile(_NAME),
+    _Pattern(f"{_STUDIED_ID}|{_PLAIN_PEOPLE}"),
+    _Pattern(f"{_id_of(_OTHER_PEOPLE)}|{PERSON.pattern}|id|{_RECORD_ID.pattern}"),
+    _Pattern(_NAME),
 ]
 
 

@@ -5,6 +5,8 @@ scores, so changing a constant here invalidates it.
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.records.traits import CURVE_PARTS, Learnability
 from fedmoo_app.surrogate.arrays import Floats
@@ -26,7 +29,11 @@ _SIDES = {1: (256, 8), 2: (32, 4), 3: (12, 2)}
 _CHANNELS = (24, 48)
 # As shares of the features' mean variance times their number.
 _PENALTIES = (1e-3, 1e-2, 0.1, 0.5, 2.0, 10.0)
-_CHUNK = 250
+_CURVATURE_SAMPLES = 500
+# So few samples' activations stay in the cache.
+_CHUNK = 50
+# One for each score. Each works alone, so the scores do not depend on their number.
+_MOST_THREADS = 5
 
 
 def sampled_rows(rows: NDArray[np.int64], most: int = MOST_SAMPLES) -> NDArray[np.int64]:
@@ -62,31 +69,47 @@ def measure_learnability(
     targets, is_linear = _targets(y, metric != "r2"), hidden in ("none", "words")
     if len(samples) < FEWEST_SAMPLES or not targets.std(axis=0).any():
         return None
-    with torch_threads(1), threadpool_limits(1), torch.no_grad():
+    samples, threads = samples.detach(), min(usable_cores(), _MOST_THREADS)
+    with (
+        torch_threads(1),
+        threadpool_limits(1),
+        ThreadPoolExecutor(threads, initializer=_use_one_thread) as pool,
+    ):
         flat = _narrowed(samples.flatten(1))
+        linear = pool.submit(_error, flat, targets, metric, 1)
         if is_convolved := hidden == "convolved" and samples.ndim > 2:
-            features = torch.cat([_convolved(part) for part in torch.split(samples, _CHUNK)])
+            convolve = partial(_convolved, filters=_filters(samples))
+            features = torch.cat(list(pool.map(convolve, torch.split(samples, _CHUNK))))
         elif is_linear:
             features = flat
         else:
             features = torch.cat([flat, (flat @ _random(flat.shape[1], _WIDTH)).relu()], dim=1)
-        features = _narrowed(features)
-        errors = [_error(features, targets, metric, parts) for parts in CURVE_PARTS]
-        linear = errors[-1] if is_linear else _error(flat, targets, metric, 1)
-        curvature = _curvature(samples if is_convolved else flat)
+        error = partial(_error, _narrowed(features), targets, metric)
+        # The slowest starts first.
+        errors = [
+            linear if is_linear and parts == 1 else pool.submit(error, parts)
+            for parts in reversed(CURVE_PARTS)
+        ]
+        curvature = pool.submit(_curvature, samples if is_convolved else flat)
     return Learnability(
         samples=len(samples),
-        errors=tuple(errors),
-        linear_error=linear,
-        curvature=curvature,
+        errors=tuple(each.result() for each in reversed(errors)),
+        linear_error=linear.result(),
+        curvature=curvature.result(),
         is_ranked=metric == "auc",
     )
+
+
+def _use_one_thread() -> None:
+    """OpenMP keeps its count for each calling thread."""
+    torch.set_num_threads(1)
 
 
 def _curvature(samples: Tensor) -> float:
     """The largest second moment of what a first layer's unit sees: a patch, or the whole sample."""
     # More channels would cost their square, and say little more.
-    seen = samples[: 2 * _CHUNK, : None if samples.ndim == 2 else _WIDTH // 5 ** (samples.ndim - 2)]
+    seen = samples[:_CURVATURE_SAMPLES]
+    seen = seen if seen.ndim == 2 else seen[:, : _WIDTH // 5 ** (seen.ndim - 2)]
     for axis in range(2, samples.ndim):
         seen = seen.unfold(axis, min(5, seen.shape[axis]), 3)
     seen = seen.movedim(1, samples.ndim - 1).flatten(samples.ndim - 1).flatten(0, -2).double()
@@ -118,13 +141,17 @@ def _pooled(x: Tensor, sides: list[int]) -> Tensor:
     return pooled
 
 
-def _convolved(x: Tensor) -> Tensor:
+def _filters(samples: Tensor) -> tuple[Tensor, Tensor]:
+    axes, (first, second) = samples.ndim - 2, _CHANNELS
+    return _random(first, samples.shape[1], *[5] * axes), _random(second, first, *[3] * axes)
+
+
+def _convolved(x: Tensor, filters: tuple[Tensor, Tensor]) -> Tensor:
     axes = x.ndim - 2
     convolve, pool = (getattr(functional, f"{name}{axes}d") for name in ("conv", "max_pool"))
-    for channels, taps in zip(_CHANNELS, (5, 3), strict=True):
-        x = convolve(x, _random(channels, x.shape[1], *[taps] * axes), padding="same").relu()
-        if taps == 5:
-            x = pool(x, [2 if side > 8 else 1 for side in x.shape[2:]])
+    x = convolve(x, filters[0], padding="same")
+    x = pool(x, [2 if side > 8 else 1 for side in x.shape[2:]]).relu_()
+    x = convolve(x, filters[1], padding="same").relu_()
     return _pooled(x, [min(side, _SIDES[axes][1]) for side in x.shape[2:]]).flatten(1).sqrt()
 
 
@@ -159,11 +186,11 @@ def _left_out(x: Floats, y: Floats) -> Floats:
         spectrum, directions = np.linalg.eigh(x @ x.T)
     else:
         spectrum, axes = np.linalg.eigh(x.T @ x)
-        directions = x @ axes / np.sqrt(spectrum.clip(min=1e-9))
-    spectrum, along, squares = spectrum.clip(min=0), directions.T @ y, np.square(directions)
-    residuals = []
-    for penalty in _PENALTIES:
-        kept = spectrum / (spectrum + penalty * spectrum.sum() / len(x) + 1e-9)
-        leverage = 1 / len(x) + squares @ kept
-        residuals.append((y - directions @ (kept[:, None] * along)) / (1 - leverage)[:, None])
-    return np.array(residuals)
+        directions = x @ (axes / np.sqrt(spectrum.clip(min=1e-9)))
+    spectrum, along = spectrum.clip(min=0)[:, None], directions.T @ y
+    # All penalties share each pass over the directions, which are too large for the cache.
+    kept = spectrum / (spectrum + np.array(_PENALTIES) * spectrum.sum() / len(x) + 1e-9)
+    fitted = directions @ (kept[:, :, None] * along[:, None]).reshape(len(kept), -1)
+    leverage = 1 / len(x) + np.square(directions, out=directions) @ kept
+    residuals = y[:, None] - fitted.reshape(*leverage.shape, -1)
+    return np.asarray((residuals / (1 - leverage)[:, :, None]).swapaxes(0, 1))

@@ -41,23 +41,27 @@ def all_columns(traits: Traits, designs: Designs) -> Floats:
     return np.column_stack([own, np.broadcast_to(job, (len(own), len(job)))])
 
 
+def _outputs(layers: list[Floats], x: Floats) -> Floats:
+    """A plan spends most of its time here, so it works in place, on arrays that fit the cache."""
+    for layer in layers[:-1]:
+        x = x @ layer[:-1]
+        x += layer[-1]
+        divisor = np.negative(x)
+        np.exp(np.minimum(divisor, 30, out=divisor), out=divisor)
+        x /= np.add(divisor, 1, out=divisor)
+    return np.asarray(x @ layers[-1][:-1] + layers[-1][-1])
+
+
 class Network:
     def __init__(self, file: NetworkFile) -> None:
         self.file = file
         self._mean, self._spread, self._least, self._most = np.array(file.columns).T
-        self._layers = [np.array(layers) for layers in zip(*file.members, strict=True)]
+        self._members = [list(map(np.array, layers)) for layers in file.members]
 
     def members(self, columns: Floats, floor: Floats | float) -> tuple[Floats, Floats]:
         """Each member's scores, which lie above `floor`, and its losses relative to no training."""
-        x = (columns.clip(self._least, self._most) - self._mean) / self._spread
-        for layer in self._layers[:-1]:
-            # This works in place, because a plan spends most of its time here.
-            x = x @ layer[:, :-1]
-            x += layer[:, -1:]
-            divisor = np.negative(x)
-            np.exp(np.minimum(divisor, 30, out=divisor), out=divisor)
-            x /= np.add(divisor, 1, out=divisor)
-        x = x @ self._layers[-1][:, :-1] + self._layers[-1][:, -1:]
+        inputs = (columns.clip(self._least, self._most) - self._mean) / self._spread
+        x = np.array([_outputs(layers, inputs) for layers in self._members])
         probe = columns[:, 0]
         scores = 1 - (1 - floor) / (1 + np.exp(-probe - x[..., 0]))
         return scores, np.exp(x[..., 1] - np.logaddexp(0, -probe))
@@ -73,15 +77,18 @@ class Network:
         scale, spread = error_scale(unstretched(angles.mean(axis=0))), angles.std(axis=0)
         return np.column_stack([np.log(scale), np.log(spread.clip(_LEAST_SPREAD)), nonlinearity])
 
-    def predict(self, traits: Traits, designs: Designs) -> Forecast:
+    def predict(self, traits: Traits, designs: Designs, with_uncertainty: bool = True) -> Forecast:
         columns = all_columns(traits, designs)
         scores, losses = self.members(columns, chance(traits))
         loss = untrained_loss(traits) * np.exp(np.log(losses).mean(axis=0))
         angles = stretched(scores)
         # The members' spread, after each one's mean over the designs is removed.
         disagreement = (angles - angles.mean(axis=1, keepdims=True)).std(axis=0)
+        forecast = Forecast(loss, unstretched(angles.mean(axis=0)), disagreement=disagreement)
+        if not with_uncertainty:
+            return forecast
         uncertainty = np.exp(self.error_columns(columns, angles) @ self.file.error_weights)
-        return Forecast(loss, unstretched(angles.mean(axis=0)), uncertainty, disagreement)
+        return forecast._replace(uncertainty=uncertainty)
 
 
 @cache

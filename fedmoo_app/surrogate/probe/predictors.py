@@ -69,6 +69,9 @@ class NetworkPredictor(ScorePredictor):
     def predict(self, traits: Traits, designs: Designs) -> Forecast:
         return self._network.predict(traits, designs)
 
+    def predict_for_search(self, traits: Traits, designs: Designs) -> Forecast:
+        return self._network.predict(traits, designs, with_uncertainty=False)
+
     def warnings(self, question: Question, chosen: PlanPoint) -> tuple[str, ...]:
         return self._outside.warnings
 
@@ -102,6 +105,8 @@ class SmoothedNetwork(NetworkPredictor):
     def predict(self, traits: Traits, designs: Designs) -> Forecast:
         terms = _terms(designs)
         return Forecast.from_badness({t: terms @ each for t, each in self._coefficients.items()})
+
+    predict_for_search = predict
 
     def _unsmoothed(self, traits: Traits, designs: Designs) -> dict[Target, Floats]:
         forecast = super().predict(traits, designs)

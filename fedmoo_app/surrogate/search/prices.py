@@ -50,12 +50,15 @@ class Prices:
 
     def stage_seconds(self, count: Floats, nbytes: Floats, samples: Floats) -> Floats:
         """The time until the slowest of `count` clients has moved its bytes and trained."""
-        each = nbytes[:, None, None] * self._byte_seconds[self._cohorts]
-        each = each + samples[:, None, None] * self._sample_seconds[self._cohorts]
-        slowest = np.maximum.accumulate(each, axis=2).mean(axis=1)
-        among = slowest[np.arange(len(count)), count.clip(1, slowest.shape[1]).astype(int) - 1]
-        many = self.slowest(nbytes, samples)
-        return np.asarray(np.where(count > slowest.shape[1], many, among) * (count > 0))
+        slowest = np.zeros((len(self._cohorts), len(count)))
+        for place, clients in enumerate(self._cohorts.T[: int(count.max(initial=1))]):
+            # Most cohorts are small, so few of them have a client in a late place.
+            rows = np.flatnonzero(count.clip(min=1) >= place + 1)
+            each = self._byte_seconds[clients, None] * nbytes[rows]
+            each += self._sample_seconds[clients, None] * samples[rows]
+            slowest[:, rows] = np.maximum(slowest[:, rows], each)
+        among, many = slowest.mean(axis=0), self.slowest(nbytes, samples)
+        return np.asarray(np.where(count > _LARGEST_COHORT, many, among) * (count > 0))
 
     def slowest(self, nbytes: Floats, samples: Floats) -> Floats:
         return np.asarray(nbytes * self._slowest[0] + samples * self._slowest[1])

@@ -1,8 +1,9 @@
 """The whole runs that a question allows, decoded from genes in [0, 1]."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,10 +80,15 @@ class Runs:
     upload_share: Floats
     nbytes: Floats
     spend: Floats
-    seconds: Floats
+    compute_seconds: Callable[[], Floats]
     samples: Floats
     # How far each run exceeds its limits, as a sum of logarithms. It is 0 within them.
     excess: Floats
+
+    @cached_property
+    def seconds(self) -> Floats:
+        """It is slow to compute, and a search needs it only under a limit on time."""
+        return self.compute_seconds()
 
 
 class _Schedule(NamedTuple):
@@ -92,6 +98,20 @@ class _Schedule(NamedTuple):
     races: Flags
     # What a paced run holds back, so that its last round can always be sent.
     reserve: Floats
+
+
+class _Funds(NamedTuple):
+    """What runs have to spend, before their evaluations are chosen."""
+
+    traffic: Traffic
+    total: Floats
+    reserve: Floats
+    each_round: Floats
+    # What the shortest run would leave.
+    slack: Floats
+
+    def for_rounds(self, run: Participation) -> Floats:
+        return np.asarray(self.total - self.reserve - bytes_by_part(self.traffic, run).once)
 
 
 class RunSpace:
@@ -166,9 +186,10 @@ class RunSpace:
         traffic = self._filled(drawn, run, most_bytes - schedule.reserve)
         nbytes = np.ceil(schedule.reserve + total_bytes(traffic, run) - 1e-3)
         parts = bytes_by_part(traffic, run)
-        seconds = self._seconds(run, traffic, steps * batch)
+        seconds = partial(self._seconds, run, traffic, steps * batch)
         samples = uploads * steps * batch
-        loads = [nbytes / most_bytes.clip(min=1), seconds / question.budget_seconds]
+        loads = [nbytes / most_bytes.clip(min=1)]
+        loads += [seconds() / question.budget_seconds] if question.budget_seconds < math.inf else []
         # The limit on computation does not apply to local work that the user fixed.
         loads += [] if self.is_work_fixed else [samples / question.most_samples]
         values = self._given | self._optimising(drawn, rounds)
@@ -275,50 +296,77 @@ class RunSpace:
     ) -> _Schedule:
         """Evaluations get their shares of the bytes only if the shortest run leaves room."""
         question, ones = self.question, np.ones(len(n_ac))
-        traffic = self._traffic(drawn["bits"], drawn["upload_share"])
         run = Participation(n_ac=n_ac, n_sc=n_sc, rounds=1, broadcasts=self._broadcasts)
-        each_round = total_bytes(replace(traffic, enrolment=0, opening=0), run)
-        reserve = (run.downloads + run.uploads) * least_cap(self._size) * question.is_paced
-
-        def bytes_for_rounds(run: Participation) -> Floats:
-            return np.asarray(most_bytes - reserve - bytes_by_part(traffic, run).once)
-
-        slack = bytes_for_rounds(run) - self._fixed(_ROUNDS, FEWEST_ROUNDS) * each_round
-        share = _NATURAL_FINAL if question.traits.is_natural else _FINAL
-        scorers = np.floor(np.minimum(share * most_bytes, slack / 4) / traffic.final)
-        length = self._fixed(_ROUNDS, bytes_for_rounds(run) / each_round / 2)
-        validators, keeps_best, races = self._validation(n_ac, most_bytes, slack, length)
-        scorers = np.maximum(scorers, validators).clip(max=question.most_scorers)
-        scorers = scorers.clip(min=self._least_scorers)
-        scorers = self._fixed("eval-clients", scorers)
-        run = replace(run, scorers=n_ac if isinstance(scorers, str) else np.minimum(scorers, n_ac))
+        funds = self._funds(self._traffic(drawn["bits"], drawn["upload_share"]), run, most_bytes)
+        length = self._fixed(_ROUNDS, funds.for_rounds(run) / funds.each_round / 2)
+        validators, keeps_best, races = self._validation(n_ac, most_bytes, funds.slack, length)
         checks = _CHECKS[not question.is_familiar or question.least_evaluations > 0]
         checks = 0 if self._has("eval-every") else checks
-        run = replace(run, validations=validations_in(checks, keeps_best, question.is_warm, races))
-        # Under keep-best, evaluations are validations, and no scorer is sent a round's own model.
-        idle = run.idle_scorers * question.clients_score * ~keeps_best
-        available = bytes_for_rounds(run)
-        each_evaluation = idle * (traffic.download + traffic.exchange)
-        each_evaluation += run.scorers * traffic.scores * ~keeps_best
-        paid = np.minimum(_EARLIER * most_bytes, slack / 4) / np.maximum(each_evaluation, 1e-9)
-        evaluations = np.floor(paid).clip(question.least_evaluations, _MOST_EVALUATIONS)
-        rounds = (available - evaluations * each_evaluation) / each_round
-        if every := self._fixed("eval-every", 0):
-            each_evaluation += keeps_best * run.scorers * traffic.final
-            rounds = available / (each_round + each_evaluation / every)
-        rounds = np.minimum(rounds, self._rounds_in_time(n_sc, traffic, steps * batch))
-        least_steps = steps if self.is_work_fixed else np.minimum(steps, question.least_steps)
-        rounds = np.minimum(rounds, question.most_samples / (n_sc * least_steps * batch))
+        run = replace(
+            run,
+            scorers=self._scorers(funds, n_ac, validators),
+            validations=validations_in(checks, keeps_best, question.is_warm, races),
+        )
+        rounds, evaluations = self._paid_rounds(funds, run, keeps_best)
+        rounds = np.minimum(rounds, self._most_rounds(n_sc, funds.traffic, steps, batch))
         rounds = ones * self._fixed(_ROUNDS, np.floor(rounds).clip(FEWEST_ROUNDS, MOST_ROUNDS))
         evaluations = np.where(keeps_best, checks, evaluations)
         every = np.where(evaluations > 0, np.ceil(rounds / (evaluations + 1)), 0)
         every = ones * self._fixed("eval-every", every)
         evaluations = evaluations_in(rounds, every)
-        validations = validations_in(evaluations, keeps_best, question.is_warm, races)
-        evaluations = evaluations * question.clients_score * ~keeps_best
-        evaluations = evaluations * ((idle > 0) | (traffic.scores > 0))
-        run = replace(run, rounds=rounds, evaluations=evaluations, validations=validations)
-        return _Schedule(run, every, keeps_best, races, reserve)
+        send_bytes = self._evaluation_bytes(funds.traffic, run, keeps_best) > 0
+        run = replace(
+            run,
+            rounds=rounds,
+            evaluations=evaluations * question.clients_score * send_bytes,
+            validations=validations_in(evaluations, keeps_best, question.is_warm, races),
+        )
+        return _Schedule(run, every, keeps_best, races, funds.reserve)
+
+    def _funds(self, traffic: Traffic, run: Participation, total: Floats) -> _Funds:
+        """`run` has one round."""
+        each_round = total_bytes(replace(traffic, enrolment=0, opening=0), run)
+        reserve = (run.downloads + run.uploads) * least_cap(self._size) * self.question.is_paced
+        left = total - reserve - bytes_by_part(traffic, run).once
+        slack = left - self._fixed(_ROUNDS, FEWEST_ROUNDS) * each_round
+        return _Funds(traffic, total, reserve, each_round, slack)
+
+    def _scorers(self, funds: _Funds, n_ac: Floats, validators: Floats) -> Floats:
+        """The clients that evaluate: as many as the final evaluation's share of bytes pays for."""
+        share = _NATURAL_FINAL if self.question.traits.is_natural else _FINAL
+        paid = np.floor(np.minimum(share * funds.total, funds.slack / 4) / funds.traffic.final)
+        paid = np.maximum(paid, validators).clip(max=self.question.most_scorers)
+        scorers = self._fixed("eval-clients", paid.clip(min=self._least_scorers))
+        return n_ac if isinstance(scorers, str) else np.asarray(np.minimum(scorers, n_ac))
+
+    def _evaluation_bytes(self, traffic: Traffic, run: Participation, keeps_best: Flags) -> Floats:
+        """Under keep-best, evaluations are validations, and no scorer is sent a round's model."""
+        idle = run.idle_scorers * self.question.clients_score
+        each = idle * (traffic.download + traffic.exchange) + run.scorers * traffic.scores
+        return np.asarray(each * ~keeps_best)
+
+    def _paid_rounds(
+        self, funds: _Funds, run: Participation, keeps_best: Flags
+    ) -> tuple[Floats, Floats]:
+        """Return the rounds that the bytes pay for, and the evaluations before the final one."""
+        each = self._evaluation_bytes(funds.traffic, run, keeps_best)
+        paid = np.minimum(_EARLIER * funds.total, funds.slack / 4) / np.maximum(each, 1e-9)
+        evaluations = np.floor(paid).clip(self.question.least_evaluations, _MOST_EVALUATIONS)
+        if every := self._fixed("eval-every", 0):
+            each += keeps_best * run.scorers * funds.traffic.final
+            return funds.for_rounds(run) / (funds.each_round + each / every), evaluations
+        return (funds.for_rounds(run) - evaluations * each) / funds.each_round, evaluations
+
+    def _most_rounds(self, n_sc: Floats, traffic: Traffic, steps: Floats, batch: Floats) -> Floats:
+        """Those that the limits on computation and on time allow."""
+        question = self.question
+        least_steps = steps if self.is_work_fixed else np.minimum(steps, question.least_steps)
+        rounds: Floats = question.most_samples / (n_sc * least_steps * batch)
+        if question.budget_seconds == math.inf:
+            return rounds
+        in_time = question.budget_seconds / self._round_seconds(n_sc, traffic, steps * batch)
+        # The evaluations take about as long as two rounds.
+        return np.minimum(rounds, in_time - 2 - _RESERVED_ROUNDS)
 
     def _validation(
         self, n_ac: Floats, most_bytes: Floats, slack: Floats, rounds: Floats
@@ -417,12 +465,6 @@ class RunSpace:
         seconds = self._prices.stage_seconds(n_sc, nbytes, samples)
         listening = self._prices.slowest(traffic.download, 0 * samples) * self._broadcasts
         return np.asarray(np.maximum(seconds, listening) + traffic.exchange_seconds)
-
-    def _rounds_in_time(self, n_sc: Floats, traffic: Traffic, samples: Floats) -> Floats:
-        if (seconds := self.question.budget_seconds) == math.inf:
-            return np.full(len(n_sc), math.inf)
-        # The evaluations take about as long as two rounds.
-        return seconds / self._round_seconds(n_sc, traffic, samples) - 2 - _RESERVED_ROUNDS
 
 
 def _two_digits(value: float) -> float:

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fedmoo_app.base.cost import MEGABYTE, rounded_up
 from fedmoo_app.base.errors import SettingError
@@ -54,7 +55,9 @@ class RunSearch:
     def __init__(self, question: Question, predictor: ScorePredictor) -> None:
         space = affordable_space(question)
         levels = _levels(space)
-        genes = best_genes(space, predictor, levels)
+        # The networks' matrices are too small for threads.
+        with threadpool_limits(1, user_api="blas"):
+            genes = best_genes(space, predictor, levels)
         runs = space.runs(genes, levels)
         forecast = predictor.predict(question.traits, runs.designs)
         merit = -_errors(space, predictor, genes, runs)
@@ -120,7 +123,7 @@ def best_genes(space: RunSpace, predictor: ScorePredictor, levels: Floats) -> Fl
 
 def _errors(space: RunSpace, predictor: ScorePredictor, genes: Floats, runs: Runs) -> Floats:
     question, traits, designs = space.question, space.question.traits, runs.designs
-    forecast = predictor.predict(traits, designs)
+    forecast = predictor.predict_for_search(traits, designs)
     passes = designs.steps * designs.batch / traits.samples_per_client
     risk = _DISAGREEMENT_PENALTY * forecast.disagreement
     risk += _REPETITION_PENALTY * np.log1p(passes / _HARMLESS_PASSES)
