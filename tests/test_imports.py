@@ -60,3 +60,10 @@ def test_no_part_is_given_the_whole_settings(package):
         names = {a.name for n in imports if n.module == "fedmoo_app.settings" for a in n.names}
         # The report reads the keys' declarations.
         assert names <= {"all_keys"}, file
+
+
+def test_flower_can_be_started_before_torch_is_imported():
+    modules = ("launch.api", "launch.engine", "launch.progress_bar", "runs.arrays", "runs.paths")
+    code = "import sys; sys.modules['torch'] = None"
+    code += "".join(f"; import fedmoo_app.{each}" for each in modules)
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fedmoo_app.base.machine import importing_torch
 from fedmoo_app.base.text import plain_lines
 from fedmoo_app.cli.arguments import AsJson, Pairs, parse_pairs
 
@@ -26,7 +27,8 @@ def plan(
     settings = parse_settings({**parse_pairs(pairs), **({"pilot": True} if pilot else {})})
     # Downloads and the user's own code may print; stdout is for the plan alone.
     with contextlib.redirect_stdout(sys.stderr):
-        from fedmoo_app.runs.planning.plan import plan_settings
+        with importing_torch():
+            from fedmoo_app.runs.planning.plan import plan_settings
 
         result = plan_settings(settings)
     print(json.dumps(result.plain(), indent=1) if as_json else plain_lines(plan_table(result)))

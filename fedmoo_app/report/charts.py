@@ -37,6 +37,7 @@ WIDE, NARROW = 9.6, 3.8
 _STACKED_HEIGHT = 2.3
 _CHARACTERS_PER_INCH = 13.6
 _MOST_MARKED = 30
+_SVG_DPI = 72
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     # Paragraph stays text, so that the browser finds glyphs for any script.
@@ -70,10 +71,23 @@ def rendered(chart: Chart, *kinds: str, width: float = WIDE) -> list[bytes]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=(width, chart.height), layout="constrained")
         chart.draw(figure)
+        if kinds == ("svg",):
+            _lay_out_as_svg(figure)
         files = [io.BytesIO() for _ in kinds]
         for file, kind in zip(files, kinds, strict=True):
             figure.savefig(file, format=kind, dpi=160, metadata=_UNDATED.get(kind))
     return [file.getvalue() for file in files]
+
+
+def _lay_out_as_svg(figure: Figure) -> None:
+    """Left to itself, `savefig` would go through the whole drawing once more to lay it out."""
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+
+    FigureCanvasSVG(figure)
+    figure.set_dpi(_SVG_DPI)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
 
 
 def label(name: str, longest: int = 24) -> str:

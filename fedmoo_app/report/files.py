@@ -12,7 +12,6 @@ from fedmoo_app.base.outputs import check_replaceable, replacing_own
 from fedmoo_app.base.text import plain
 from fedmoo_app.report.charts import rendered
 from fedmoo_app.report.page import Cell, Chart, Page, Score, Spread, Table
-from fedmoo_app.report.render.html import as_html
 from fedmoo_app.report.render.latex import as_latex
 from fedmoo_app.report.render.markdown import as_markdown
 
@@ -25,14 +24,16 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def save_html(page: Page, path: Path) -> None:
-    _save_report(as_html(page.abridged()), path)
+    from fedmoo_app.report.render.html import as_html
+
+    save_report(as_html(page.abridged()), path)
 
 
 def save_markdown(page: Page, path: Path) -> None:
-    _save_report(f"{_MARKDOWN_START}\n{as_markdown(page.abridged())}\n", path)
+    save_report(f"{_MARKDOWN_START}\n{as_markdown(page.abridged())}\n", path)
 
 
-def _save_report(text: str, path: Path) -> None:
+def save_report(text: str, path: Path) -> None:
     """Replaces an earlier report, and nothing else."""
     if path.exists() and not _is_report(path):
         raise FedmooError(f"{path} exists and is not a fedmoo report; choose another --output.")

@@ -23,6 +23,8 @@ from fedmoo_app.records.run_folder import (
     RoundLine,
     Summary,
 )
+from fedmoo_app.report.drawing_process import run_report
+from fedmoo_app.report.files import save_report
 from fedmoo_app.report.render.terminal import as_lines
 from fedmoo_app.report.stored import Run
 from fedmoo_app.report.summary import summary_page
@@ -55,6 +57,8 @@ _STILL_FINISHED = (
 )
 # As many test scores as a run of 100 rounds has by default.
 _CURVE_POINTS = 10
+# Two rounds are near if they differ by at most this share.
+_NEAR = 0.1
 
 
 @dataclass(frozen=True)
@@ -195,13 +199,12 @@ class _Recorder(Observer):
     def _score_for_the_curve(self, result: RoundResult) -> None:
         """A plan makes evaluations rare to save bytes, but a simulation's test set costs none.
 
-        The scores decide nothing. They are closer together at first, where the curve is steep.
+        The scores decide nothing.
         """
         job, model = self._job, self._server.model
         if result.test or "eval-every" not in job.counts.settings:
             return
-        rounds, numbers = job.settings.num_server_rounds, range(1, _CURVE_POINTS)
-        due = {math.ceil(rounds * number**2 / _CURVE_POINTS**2) for number in numbers}
+        due = _curve_rounds(job.settings.num_server_rounds, job.settings.eval_every)
         if result.server_round in due and model.is_quick_to_test and not model.layout.local:
             scored = replace(result, test=model.test_scores(self._server.model_to_save))
             # The line has only the scores that a private run may store.
@@ -278,6 +281,16 @@ class _Recorder(Observer):
         return summary
 
 
+def _curve_rounds(rounds: int, eval_every: int) -> set[int]:
+    """They are closer together at first, where the curve is steep.
+
+    A round is left out if the run evaluates so near it that its score would add little.
+    """
+    due = {math.ceil(rounds * number**2 / _CURVE_POINTS**2) for number in range(1, _CURVE_POINTS)}
+    evaluated = range(eval_every, rounds, eval_every) if eval_every else ()
+    return {each for each in due if all(abs(each - other) > _NEAR * each for other in evaluated)}
+
+
 def _client_list(job: Job) -> ClientList:
     federation, pool = job.federation, set(job.server.selector.pool.tolist())
     classes = federation.schema.class_names
@@ -303,12 +316,7 @@ def _write_report(folder: RunFolder) -> str:
     """The line to log. The run is safe on disk by now, and no failure here may fail it."""
     path = folder.path / REPORT
     try:
-        # Imported only here, since sweeps and plans have no use for matplotlib.
-        from fedmoo_app.report.compose import compose
-        from fedmoo_app.report.files import save_html
-        from fedmoo_app.report.stored import read_run
-
-        save_html(compose([read_run(folder.path)]), path)
+        save_report(run_report(folder.path), path)
     except Exception as error:
         return f"Warning: the run is saved, but its report is not ({error!r})."
     return f"  report   {path}"

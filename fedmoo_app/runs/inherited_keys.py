@@ -9,7 +9,6 @@ from fedmoo_app.records.base import Config
 from fedmoo_app.records.checkpoint import read_checkpoint
 from fedmoo_app.records.run_folder import OWN_MODELS, Summary, summary_in
 from fedmoo_app.runs.arrays import NAME as ARRAYS
-from fedmoo_app.runs.clashes import needs_a_network
 from fedmoo_app.settings import Settings
 from fedmoo_app.tabular import EITHER
 
@@ -33,9 +32,13 @@ def with_inherited_keys(settings: Settings) -> Settings:
         is_code = keys[name].names_code and ":" in str(value) and not ModelName.parse(str(value))
         if value != keys[name].default and not is_code:
             inherited[name] = value
-    if inherited.get("model") == EITHER and needs_a_network(settings):
+    if inherited.get("model") == EITHER:
+        # It imports torch, which must wait until Flower has been started.
+        from fedmoo_app.runs.clashes import needs_a_network
+
         # The user may never have chosen that model, so the key selects a network as in a first run.
-        del inherited["model"]
+        if needs_a_network(settings):
+            del inherited["model"]
     return settings.updated(inherited)
 
 

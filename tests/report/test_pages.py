@@ -248,3 +248,28 @@ def test_a_planned_runs_report_has_the_prediction_beside_the_measurement(tmp_pat
     table = page[page.index("Predicted and measured") :].partition("</table>")[0]
     for score in (summary["plan"]["chosen"]["predicted_accuracy"], summary["test"]["accuracy"]):
         assert f"{score:.3f}" in table
+
+
+DRAWN_ELSEWHERE = """
+import multiprocessing, sys
+from pathlib import Path
+from fedmoo_app.report import drawing_process as module
+
+module.usable_cores = lambda: 3
+with module.drawing_process():
+    (process,) = multiprocessing.active_children()
+    if sys.argv[2] == "killed":
+        process.kill()
+        module._html = lambda folder, mapper: "drawn here"
+    sys.stdout.buffer.write(module.run_report(Path(sys.argv[1])).encode())
+assert "matplotlib" not in sys.modules and not multiprocessing.active_children()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the process forked")
+def test_a_process_of_its_own_draws_the_same_report_and_its_loss_is_made_up_for(named):
+    def drawn(fate):
+        return subprocess.check_output([sys.executable, "-c", DRAWN_ELSEWHERE, named, fate])
+
+    assert drawn("spared") == (named / "report.html").read_bytes()
+    assert drawn("killed") == b"drawn here"

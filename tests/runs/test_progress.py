@@ -12,6 +12,7 @@ from fedmoo_app.protocol.exchange import LATE
 from fedmoo_app.records.plan import Counts, SafePlan
 from fedmoo_app.records.run_folder import RoundLine
 from fedmoo_app.runs import job
+from fedmoo_app.runs.execute import _curve_rounds
 from fedmoo_app.runs.planning.text import plan_lines
 from fedmoo_app.runs.progress import ProgressReporter
 from fedmoo_app.server.keys import Limits
@@ -123,3 +124,8 @@ def test_a_planned_simulation_gets_a_curve_that_changes_nothing_else(fit, monkey
 
     assert (scored(fixed), scored(planned)) == ([25], [1, 3, 4, 7, 9, 13, 16, 21, 25])
     assert all(planned[key] == fixed[key] for key in ("weights_sha256", "cost", "test"))
+
+
+def test_the_curve_leaves_out_rounds_that_lie_near_an_evaluation():
+    assert sorted(_curve_rounds(85, 0)) == [1, 4, 8, 14, 22, 31, 42, 55, 69]
+    assert sorted(_curve_rounds(85, 22)) == [1, 4, 8, 14, 31, 55]

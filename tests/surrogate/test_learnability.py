@@ -85,3 +85,12 @@ def test_sites_scores_pool_by_their_samples_and_impossible_ones_are_left_out():
     one = Learnability(samples=300, errors=(0.2, 0.2, 0.2), linear_error=0.2, curvature=9)
     assert pooled_learnability([*bad, scores(300, 0.2)], False) == one
     assert 0.2 < pooled_learnability([scores(300, 0.2), scores(30, 0.8)], False).errors[0] < 0.25
+
+
+def test_the_probes_scores_do_not_depend_on_the_cores(monkeypatch):
+    rng, found = np.random.default_rng(0), []
+    x, y = shrunk(rng.normal(size=(230, 12, 12, 1))), rng.normal(size=230)
+    for cores in (1, 4):
+        monkeypatch.setattr(f"{measure_learnability.__module__}.usable_cores", lambda n=cores: n)
+        found.append(measure_learnability(x, y, "r2", "convolved"))
+    assert found[0] == found[1]

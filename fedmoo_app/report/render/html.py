@@ -3,6 +3,7 @@
 import base64
 import functools
 import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -19,8 +20,23 @@ TEMPLATES = Path(__file__).parent / "templates"
 _JOINT = re.compile(r"(?<=[^\W\d_]{2}[._,])(?=[^\W\d_]{2})")
 
 
-def as_html(page: Page) -> str:
-    return _template().render(page=page)
+_Picture = tuple[Chart, float]
+
+
+def as_html(
+    page: Page,
+    mapper: Callable[[Callable[[_Picture], bytes], Sequence[_Picture]], Iterable[bytes]] = map,
+) -> str:
+    """`mapper` may draw the charts in parallel."""
+    charts = [part for each in page.sections for part in each.parts if isinstance(part, Chart)]
+    pictures = [(chart, width) for chart in charts for width in (NARROW, WIDE)]
+    drawn = dict(zip(pictures, mapper(_drawn, pictures), strict=True))
+
+    def svg(chart: Chart, narrow: bool = False) -> str:
+        picture = drawn[chart, NARROW if narrow else WIDE]
+        return f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
+
+    return _template().render(page=page, svg=svg)
 
 
 @functools.cache
@@ -34,7 +50,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"cell_text": cell_text, "breakable": _breakable, "svg": _svg}
+    environment.filters |= {"cell_text": cell_text, "breakable": _breakable}
     for kind in (*get_args(Part), Score):
         environment.tests[kind.__name__] = lambda value, kind=kind: isinstance(value, kind)
     return environment.get_template("page.html.md")
@@ -49,6 +65,6 @@ def _breakable(text: str) -> Markup:
     return Markup("<wbr>").join(_JOINT.split(plain(text)))
 
 
-def _svg(chart: Chart, narrow: bool = False) -> str:
-    (picture,) = rendered(chart, "svg", width=NARROW if narrow else WIDE)
-    return f"data:image/svg+xml;base64,{base64.b64encode(picture).decode()}"
+def _drawn(picture: _Picture) -> bytes:
+    chart, width = picture
+    return rendered(chart, "svg", width=width)[0]
