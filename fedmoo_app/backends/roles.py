@@ -39,7 +39,7 @@ def check_state(module: nn.Module) -> None:
                 f"{name} is a sparse tensor, which cannot be averaged or saved; use to_dense(), "
                 f"or if it is a constant buffer, {UNSHARED}"
             )
-        if not value.isfinite().all():
+        if not _is_finite(value.detach()):
             raise FedmooError(f"{name} is not finite; if it is a constant buffer, {UNSHARED}")
     trainable = trainable_of(module)
     if not trainable:
@@ -47,6 +47,12 @@ def check_state(module: nn.Module) -> None:
     for name, parameter in trainable.items():
         if not parameter.is_floating_point():
             raise FedmooError(f"parameter {name} is {parameter.dtype}, not real numbers")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A finite sum proves it, and takes a fraction of the time on a large model."""
+    is_proved = tensor.dtype in (torch.float32, torch.bfloat16) and tensor.sum().isfinite()
+    return bool(is_proved or tensor.isfinite().all())
 
 
 def trainable_of(module: nn.Module) -> dict[str, Tensor]:
@@ -120,7 +126,8 @@ def _frozen_names(
     return {
         name
         for name in idle & before.keys()
-        if _stamp(after[name]) == stamps[name][0] and torch.equal(after[name], before[name])
+        if _stamp(after[name]) == stamps[name][0]
+        and (after[name] is before[name] or torch.equal(after[name], before[name]))
     }
 
 
