@@ -1,6 +1,7 @@
 """What is measured: the workloads, and who runs each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]
@@ -19,6 +20,12 @@ TITLES = {
     "w4": "W4: BatchNorm, dropout and unequal clients",
     "w5": "W5: LoRA on a small transformer",
 }
+# W6 is timed as a whole command, with several seeds. Each run must reach the accuracy, and the
+# means of two checkouts may differ by the tolerance.
+W6, W6_TITLE = "w6", "W6: a planned run within a budget, from its start to its exit"
+W6_LEAST_ACCURACY, W6_TOLERANCE = 0.985, 0.002
+# Ends the name of a case that another checkout of fedmoo runs.
+OTHER = "@other"
 # By the end of a case's name: pfl's processes, one a core or one in all, and `torch.compile`.
 PFL_SETUPS = {
     "pfl": "pfl",
@@ -42,7 +49,7 @@ _COMMON: Config = {
 class Case:
     """`runner` is ray or local for fedmoo, else flower or a set-up of pfl.
 
-    The first rounds are `warm_up`.
+    The first rounds are `warm_up`. A `cold` case has neither its data nor its kernels cached.
     """
 
     name: str
@@ -52,6 +59,12 @@ class Case:
     warm_up: int = 1
     one_core: bool = False
     by_default: bool = True
+    cold: bool = False
+    checkout: Path = Path(__file__).resolve().parent.parent
+
+    @property
+    def is_fedmoo(self) -> bool:
+        return self.runner in ("ray", "local")
 
     @property
     def group(self) -> str:
@@ -84,6 +97,17 @@ def _contest(group: str, config: Config, warm_up: int) -> list[Case]:
     return [Case(f"{group}/{key}", label, key, config, warm_up) for key, label in labels.items()]
 
 
+def with_other_checkout(cases: list[Case], checkout: Path) -> list[Case]:
+    """Each of fedmoo's cases in a workload is followed by the same case for the other checkout."""
+    both = []
+    for case in cases:
+        both.append(case)
+        if case.is_fedmoo and case.group in (*TITLES, W6):
+            label = f"{case.label}, other checkout"
+            both.append(replace(case, name=case.name + OTHER, label=label, checkout=checkout))
+    return both
+
+
 def all_cases(quick: bool) -> list[Case]:
     """`quick` shrinks everything, to show that the runners work; its figures mean nothing."""
 
@@ -103,6 +127,9 @@ def all_cases(quick: bool) -> list[Case]:
     w5 = _config(SST2, "hf:sentence-transformers/all-MiniLM-L6-v2", size(20, 4), 4, 64, size(8, 3))
     w5 |= {"text-column": "text", "trainable": "lora:4", "batch-size": 16, "optimizer": "adam"}
     w5 |= {"learning-rate": 0.003}
+    # The README's command. Release ac60215 plans a whole run only when it is told to.
+    w6: Config = {"dataset": MNIST, "budget-mb": 2.0, "plan-scope": "all"}
+    w6 |= {"budget-mb": 0.2, "compute-limit": 0.05} if quick else {}
     plain = w1 | {"model": "benchmarks.models:lenet_without_kernels"}
     coded = w1 | {"codec": "lattice", "downlink-codec": "lattice"}
     warm_up = size(2, 1)
@@ -140,6 +167,8 @@ def all_cases(quick: bool) -> list[Case]:
         *_contest("w3", w3, warm_up),
         *_contest("w4", w4, warm_up),
         *(case for case in _contest("w5", w5, warm_up) if case.runner != "flower"),
+        Case("w6/local", "fedmoo", "local", w6),
+        Case("w6/first", "fedmoo, with empty caches", "local", w6, cold=True),
         scale("local", 1000, 500),
         scale("local", 100_000, 500),
         *(peak(cohort) for cohort in (10, 80)),

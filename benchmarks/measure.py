@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,19 @@ import psutil
 
 from benchmarks.cases import PFL_SETUPS, Case, Config
 from fedmoo_app.base.errors import FedmooError
+from fedmoo_app.base.locations import user_cache
 from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.launch.isolation import offline_environment
 
 Result = dict[str, Any]
 
-_ROOT = Path(__file__).resolve().parent.parent
 _FEDMOO = [sys.executable, "-m", "fedmoo_app"]
 _POLL_SECONDS, _MOST_SECONDS = 0.02, 600
 # Each contender chooses its own threads, runs on this machine, and keeps its bytecode.
 _NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAY_ADDRESS")
 _MEGABYTE = 10**6
+# How the lines begin that every release prints just before its first round and after its last.
+_MARKS = {"Run folder:": "rounds_begin_at", "Finished after": "rounds_end_at"}
 
 
 def measure(case: Case, config: Config, folder: Path) -> Result:
@@ -36,7 +39,7 @@ def measure(case: Case, config: Config, folder: Path) -> Result:
         subprocess.Popen(
             _command(case, config, folder),
             cwd=folder,
-            env=_environment(folder),
+            env=_environment(case, folder),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -59,6 +62,37 @@ def measure(case: Case, config: Config, folder: Path) -> Result:
     return result | {"seconds": seconds, "cores": 1 if case.one_core else usable_cores()}
 
 
+def measure_command(case: Case, config: Config, folder: Path) -> Result:
+    """One run of fedmoo, from its start to its exit. It leaves its files in `folder`/run."""
+    command, environment = _command(case, config, folder), _environment(case, folder)
+    result, lines, start = Result(), [], time.perf_counter()
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    ) as process:
+        (timer := threading.Timer(_MOST_SECONDS, process.kill)).start()
+        try:
+            for line in process.stdout or ():
+                lines.append(line)
+                elapsed = time.perf_counter() - start
+                result |= {key: elapsed for mark, key in _MARKS.items() if line.startswith(mark)}
+            process.wait()
+        finally:
+            timer.cancel()
+            process.terminate()
+    result["total_seconds"] = time.perf_counter() - start
+    has_report = (folder / "run" / "report.html").exists()
+    if process.returncode or not has_report or result.keys() < {"total_seconds", *_MARKS.values()}:
+        raise FedmooError(f"{case.name} failed. Its last output:\n{''.join(lines)[-3000:]}")
+    summary = json.loads((folder / "run" / "summary.json").read_text())
+    return result | {"bytes": summary["cost"]["total_bytes"], "rounds": summary["rounds"]}
+
+
 def help_seconds(times: int) -> list[float]:
     seconds = []
     for _ in range(times):
@@ -78,11 +112,14 @@ def _command(case: Case, config: Config, folder: Path) -> list[str]:
     return [*_FEDMOO, "run", "--engine", engine, *pairs, f"output-dir={folder / 'run'}"]
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(case: Case, folder: Path) -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
-    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(case.checkout), os.environ.get("PYTHONPATH")]))
     own = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "PFL_PYTORCH_DEVICE": "cpu"}
-
+    if case.cold:
+        # Matplotlib's list of fonts is no cache of fedmoo's.
+        own["MPLCONFIGDIR"] = os.environ.get("MPLCONFIGDIR") or str(user_cache() / "matplotlib")
+        own["XDG_CACHE_HOME"] = str(folder / "cache")
     return inherited | offline_environment(folder / "home") | own
 
 
@@ -114,7 +151,7 @@ def _watch(case: Case, process: "subprocess.Popen[bytes]", rounds_file: Path) ->
         if len(marks) < 2 and done >= (case.warm_up, case.rounds - 1)[len(marks)]:
             tree = [root, *root.children(recursive=True)]
             marks.append((time.perf_counter(), _cpu_seconds(tree)))
-            if len(marks) == 2 and case.group == "w1" and case.runner in ("ray", "local"):
+            if len(marks) == 2 and case.group == "w1" and case.is_fedmoo:
                 result |= _proportional_memory(tree)
     if len(marks) == 2:
         (began, cpu_before), (ended, cpu_after) = marks

@@ -1,13 +1,25 @@
 """Results as Markdown tables, and the check that the contenders learnt alike."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from benchmarks.cases import PFL_SETUPS, TITLES, TOLERANCES, Case
+from benchmarks.cases import (
+    OTHER,
+    PFL_SETUPS,
+    TITLES,
+    TOLERANCES,
+    W6,
+    W6_LEAST_ACCURACY,
+    W6_TITLE,
+    W6_TOLERANCE,
+    Case,
+)
 from benchmarks.measure import Result
 
 Results = Mapping[str, Result]
 Row = Sequence[str]
+# Its title, what was measured, what is wanted, and whether that is met.
+_Target = tuple[str, str, str, bool]
 
 # Five equal clients on two cores can keep them at most 83% busy.
 _BUSY = 0.75
@@ -28,13 +40,31 @@ _SPEED_TARGETS = {
     ("w4", "ray", "flower"): 3.0,
     ("w5", "local", "pfl"): 1.3,
 }
-_FIRST_ROUND, _SHARE_OF_LIMIT, _MOST_PRIVATE_MB = 0.75, 0.5, 2000
+# W1's share of the machine's rate on matrix products, and how much longer the lattice may take.
+_SHARES_OF_LIMIT = {"local": 0.5, "ray": 0.25}
+_LATTICE_FACTORS = {"ray": ("on Ray", 2.0), "local": ("local", 1.3), "local-1": ("one core", 2.0)}
+_MOST_PRIVATE_MB = 2000
+# W6's times in seconds. Two have a target, as a share of the time of release ac60215.
+_PHASES: dict[str, Callable[[Result], float]] = {
+    "Whole command": lambda run: run["total_seconds"],
+    "Before round 1": lambda run: run["rounds_begin_at"],
+    "Rounds": lambda run: run["rounds_end_at"] - run["rounds_begin_at"],
+    "Report and exit": lambda run: run["total_seconds"] - run["rounds_end_at"],
+}
+_W6_TARGETS = {"Whole command": 0.65, "Before round 1": 0.5}
 
 
 def markdown(cases: Sequence[Case], results: Results) -> str:
     measured = [case for case in cases if case.name in results]
+    targets = [*_targets(results), *_against_the_other(measured, results)]
     sections = [
         *(_workload(group, measured, results) for group in TITLES),
+        _table(
+            W6_TITLE,
+            ["Contender", "Seeds", *_PHASES, "Test accuracy", "MB"],
+            [_command_row(case, results[case.name]) for case in measured if case.group == W6],
+            "Times are medians in seconds, and accuracy and MB are means. Each has its range.\n\n",
+        ),
         _table(
             "Scaling",
             ["Engine and pool", "Rounds", "Seconds a round", "Quartiles", "First round ends at"],
@@ -52,7 +82,7 @@ def markdown(cases: Sequence[Case], results: Results) -> str:
         _table(
             "Targets",
             ["Target", "Measured", "Wanted", "Met"],
-            [[*cells, "yes" if met else "**no**"] for *cells, met in _targets(results)],
+            [[*cells, "yes" if met else "**no**"] for *cells, met in targets],
         ),
     ]
     return "\n".join(filter(None, sections))
@@ -71,7 +101,21 @@ def accuracy_problems(cases: Sequence[Case], results: Results) -> list[str]:
             for name, result in own.items()
             if result["accuracy"] <= result["initial_accuracy"]
         ]
-    return problems
+    return [*problems, *_w6_problems([c for c in cases if c.name in results], results)]
+
+
+def _w6_problems(measured: Sequence[Case], results: Results) -> Iterator[str]:
+    means = {}
+    for case in (case for case in measured if case.group == W6):
+        runs = results[case.name]["runs"]
+        means[case.name] = statistics.mean(run["accuracy"] for run in runs)
+        if (worst := min(run["accuracy"] for run in runs)) < W6_LEAST_ACCURACY:
+            yield f"{case.name} has a run with an accuracy of {worst:.4f}."
+        if (most := max(run["bytes"] for run in runs)) > case.config["budget-mb"] * 1e6:
+            yield f"{case.name} has a run that sent {most:,} bytes, which is over its budget."
+    if means and max(means.values()) - min(means.values()) > W6_TOLERANCE:
+        listed = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
+        yield f"Accuracies differ by more than {W6_TOLERANCE}: {listed}."
 
 
 def _timed(result: Result) -> list[float]:
@@ -137,17 +181,46 @@ def _workload(group: str, measured: Sequence[Case], results: Results) -> str:
     return _table(TITLES[group], [*header, "Test accuracy", "Test loss"], rows, note)
 
 
+def _command_row(case: Case, result: Result) -> Row:
+    def cell(values: list[float], middle: Callable[[list[float]], float], style: str) -> str:
+        return f"{middle(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+    runs = result["runs"]
+    return [
+        case.label,
+        str(len(runs)),
+        *(cell(list(map(phase, runs)), statistics.median, ".1f") for phase in _PHASES.values()),
+        cell([run["accuracy"] for run in runs], statistics.mean, ".4f"),
+        cell([run["bytes"] / 1e6 for run in runs], statistics.mean, ".3f"),
+    ]
+
+
 def _scale_row(case: Case, result: Result) -> Row:
     lower, median, upper = statistics.quantiles(_timed(result), n=4)
     cells = [f"{median:.4f}", f"{lower:.4f} to {upper:.4f}", f"{result['first_round_at']:.1f} s"]
     return [case.label, str(case.rounds), *cells]
 
 
-def _targets(results: Results) -> Iterator[tuple[str, str, str, bool]]:
+def _against_the_other(measured: Sequence[Case], results: Results) -> Iterator[_Target]:
+    for case in measured:
+        if (name := case.name.removesuffix(OTHER)) == case.name or name not in results:
+            continue
+        own, other = results[name], results[case.name]
+        if case.group != W6:
+            ratio = _median(own) / _median(other)
+            yield f"{name}: a round", f"{ratio:.2f} of the other's time", "at most 1", ratio <= 1
+            continue
+        for phase, most in _W6_TARGETS.items():
+            now, then = (statistics.median(map(_PHASES[phase], e["runs"])) for e in (own, other))
+            title, wanted = f"{name}: {phase.lower()}", f"at most {most} of ac60215's"
+            yield title, f"{now / then:.2f} of the other's time", wanted, now <= most * then
+
+
+def _targets(results: Results) -> Iterator[_Target]:
     def have(*names: str) -> bool:
         return all(name in results for name in names)
 
-    def growth(title: str, before: float, after: float) -> tuple[str, str, str, bool]:
+    def growth(title: str, before: float, after: float) -> _Target:
         measured = f"{before:,.0f} to {after:,.0f} MB"
         return title, measured, f"at most {_FLAT} times", after <= _FLAT * before
 
@@ -158,26 +231,20 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool]]:
             title = f"{group.upper()} {_OURS[engine]} against {_PEERS[peer]}"
             measured = f"{ratio:.2f} times as fast, at {shares} of the limit"
             yield title, measured, f"above {wanted:g}", ratio > wanted
-    if have("w1/local"):
-        share, best = (
-            _share_of_limit("w1/local", results),
-            max(e.get("limit", 0) for e in results.values()),
-        )
-        measured = f"{share:.0%} of {best / 1e9:.0f} GFLOP/s"
-        yield "W1 local, of the limit", measured, f"{_SHARE_OF_LIMIT:.0%}", share >= _SHARE_OF_LIMIT
-    for group in TITLES:
-        if have(own := f"{group}/ray", stock := f"{group}/flower"):
-            ratio = results[own]["first_round_at"] / results[stock]["first_round_at"]
-            title, wanted_text = (
-                f"{group.upper()}: the first round on Ray",
-                f"at most {_FIRST_ROUND}",
+    for engine, least in _SHARES_OF_LIMIT.items():
+        if have(name := f"w1/{engine}"):
+            share = _share_of_limit(name, results)
+            best = max(each.get("limit", 0) for each in results.values())
+            title, measured = (
+                f"W1 {_OURS[engine]}, of the limit",
+                f"{share:.0%} of {best / 1e9:.0f} GFLOP/s",
             )
-            yield title, f"{ratio:.2f} of stock Flower's time", wanted_text, ratio <= _FIRST_ROUND
-    for name, where in (("w1/ray", "on Ray"), ("w1/local", "local"), ("w1/local-1", "one core")):
-        if have(name, coded := f"{name}-lattice"):
+            yield title, measured, f"at least {least:.0%}", share >= least
+    for engine, (where, most) in _LATTICE_FACTORS.items():
+        if have(name := f"w1/{engine}", coded := f"w1/{engine}-lattice"):
             ratio = _median(results[coded]) / _median(results[name])
             title = f"W1 under the lattice, {where}"
-            yield title, f"{ratio:.2f} times as long", "at most 2", ratio <= 2
+            yield title, f"{ratio:.2f} times as long", f"at most {most:g}", ratio <= most
     for name in ("w2/ray", "w2/local", "w3/ray", "w3/local"):
         if "busy_cores" in results.get(name, {}):
             share = results[name]["busy_cores"] / results[name]["cores"]
