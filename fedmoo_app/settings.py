@@ -232,7 +232,14 @@ class Settings(
         if settings.plan_goal == CHOSEN_GOAL_OF_AC60215:
             settings = settings.replaced(plan_goal=keys["plan-goal"].default)
         settings = settings._without_listed_defaults() if AUTO_KEYS in config else settings
-        return settings._with_task_defaults()
+        return settings._with_task_defaults()._with_implied_keys()
+
+    def _with_implied_keys(self) -> Self:
+        """Those of the checkpoint that it resumes. They turn a key on or off, and no more."""
+        implied = {self.declared[name].field: v for name, v in self.origin.implied_keys.items()}
+        return self.replaced(
+            **{key: v for key, v in implied.items() if bool(v) != bool(getattr(self, key))}
+        )
 
     def _with_task_defaults(self) -> Self:
         """They do not count as set."""

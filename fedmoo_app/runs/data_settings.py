@@ -13,7 +13,6 @@ from fedmoo_app.data.readers.cells import normalise_name
 from fedmoo_app.data.tables.features import column_of
 from fedmoo_app.records.schema import MARKED_KINDS, NoisedSchema, Schema
 from fedmoo_app.runs.clashes import needs_of, refuse_banned, terms_of
-from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.runs.saved.warm_start import inherited_schema
 from fedmoo_app.settings import Settings
 from fedmoo_app.stages.base import Need
@@ -23,7 +22,7 @@ from fedmoo_app.tasks.build import task_class
 
 def data_settings(settings: Settings, noised: NoisedSchema | None = None) -> DataSettings:
     """`noised` is a private run's schema, once it has one."""
-    refuse_banned(settings := as_it_began(settings))
+    refuse_banned(settings)
     conventions, noised = settings.conventions, noised or settings.origin.noised
     holds_out = any(Need.HELD_OUT in need for need in needs_of(settings).values())
     if task_class(settings.task).target_kind in MARKED_KINDS:

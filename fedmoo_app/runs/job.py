@@ -21,7 +21,6 @@ from fedmoo_app.runs.planning.plan import choose_counts
 from fedmoo_app.runs.planning.question import Engine
 from fedmoo_app.runs.planning.table_plan import model_by_default
 from fedmoo_app.runs.resume import (
-    as_it_began,
     as_it_trained,
     as_resumed,
     check_same_clients,
@@ -123,7 +122,7 @@ def _loaded(
     counts: Counts | None = None,
     keeps_network: bool = False,
 ) -> tuple[Setup, Checkpoint | None, list[str]]:
-    saved, settings = checked_folder(settings), as_it_began(settings)
+    saved = checked_folder(settings)
     settings = as_it_trained(settings, saved) if saved else settings
     with kept_notes(is_private=bool(settings.privacy)) as notes:
         federation = sites or simulated(settings, counts.noised if counts else None)

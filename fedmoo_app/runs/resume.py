@@ -69,7 +69,7 @@ def as_resumed(settings: Settings, saved: Checkpoint) -> Settings:
     if is_of_counts and settings.scope == "all" and "plan-scope" not in settings.chosen_keys:
         # Earlier releases planned only the counts by default.
         planned["plan-scope"] = "counts"
-    return as_it_trained(as_it_began(settings), saved).updated(planned)
+    return as_it_trained(settings, saved).updated(planned)
 
 
 def as_it_trained(settings: Settings, saved: Checkpoint) -> Settings:
@@ -107,14 +107,6 @@ def _growth(now: dict[str, Any], then: dict[str, Any], counts: Counts) -> float:
         and 0 < then[key] * _CLOSE < share * (amount or 0)
     ]
     return float(max(1, min(growths, default=1)))
-
-
-def as_it_began(settings: Settings) -> Settings:
-    """With the keys that the run's checkpoint implies. They turn a key on or off, and no more."""
-    implied = {settings.declared[name].field: v for name, v in settings.origin.implied_keys.items()}
-    return settings.replaced(
-        **{key: v for key, v in implied.items() if bool(v) != bool(getattr(settings, key))}
-    )
 
 
 def _check_settings(settings: Settings, saved: Checkpoint) -> None:
