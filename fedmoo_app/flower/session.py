@@ -39,7 +39,6 @@ from fedmoo_app.runs.light_sites import setting_that_needs_torch
 from fedmoo_app.runs.paths import refuse_sites, resolved_by_daemon
 from fedmoo_app.runs.planning.table_plan import may_take_tables
 from fedmoo_app.runs.planning.traits import scores_wanted
-from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.server.ledger import too_small
 from fedmoo_app.server.meter import TRAFFIC
 from fedmoo_app.settings import Settings
@@ -82,7 +81,6 @@ def connect(
     elif saved := checked_folder(settings):
         run, counts = saved.privacy_run, saved.counts
         cards = read_cards(Path(settings.output_dir))
-        settings = as_it_began(settings)
         present_then = [*saved.clients, *named_sites(settings.test_clients, list(cards))]
         known = {name: cards[name] for name in present_then if name in cards}
         late = saved.late_sites

@@ -30,7 +30,6 @@ from fedmoo_app.runs.federations import Sites, for_sites, of_sites
 from fedmoo_app.runs.job import checked_folder, prepare
 from fedmoo_app.runs.paths import with_absolute_paths
 from fedmoo_app.runs.planning.traits import scores_wanted
-from fedmoo_app.runs.resume import as_it_began
 from fedmoo_app.settings import Settings
 from fedmoo_app.surrogate.site_scores import site_scores
 
@@ -68,7 +67,7 @@ def _prepared(
     settings: Settings, configs: Sequence[SiteConfig], log: Log, noised: NoisedSchema | None = None
 ) -> Counts:
     """The sites' data are on this machine, so the job is prepared before Flower starts."""
-    saved, settings = checked_folder(settings), as_it_began(settings)
+    saved = checked_folder(settings)
     data, host = for_sites(settings, noised), settings.pick(HostSettings)
     run, wanted = saved.privacy_run if saved else "", scores_wanted(settings)
     sites, cards, validates = [], [], False
