@@ -1,6 +1,7 @@
 """Ordinary networks on the CPU, through the generated kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -76,6 +77,22 @@ class Compiled(Backend):
         )
         return loss.detach()
 
+    def clipped_sum(
+        self, x: NamedTensors, y: Tensor, objective: Objective, clip: float, out: Tensor
+    ) -> Tensor | None:
+        if not len(y):
+            out.zero_()
+            return torch.empty(0, dtype=torch.float64)
+        is_own = self._has_loss(objective) and y.ndim == 1
+        given = y.numpy() if is_own else partial(_each_logit_gradient, objective, y)
+        try:
+            norms = self._kernels.clipped_sum(
+                self._weights, x.dense.numpy(), given, clip, out.numpy()
+            )
+        except _UnbatchedError:
+            return None
+        return torch.from_numpy(norms)
+
     def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
         if not self._descend(start, team[0], self._weights, as_change=False):
             return super().train(start, team)
@@ -102,6 +119,21 @@ class Compiled(Backend):
 
     def _has_loss(self, objective: Objective) -> bool:
         return self._is_cross_entropy and objective == self.task.loss
+
+
+class _UnbatchedError(Exception):
+    """The objective branches on its values, draws, or fails as it would for a single sample."""
+
+
+def _each_logit_gradient(objective: Objective, y: Tensor, logits: Vector) -> Vector:
+    """Under `vmap` the objective sees a batch of one sample, and cannot reach the others."""
+    outputs = torch.from_numpy(logits).requires_grad_()
+    try:
+        losses = torch.vmap(objective)(outputs[:, None], y[:, None])
+        (gradient,) = torch.autograd.grad(losses.sum(), outputs)
+    except Exception as error:
+        raise _UnbatchedError from error
+    return gradient.contiguous().numpy()
 
 
 def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Architecture | str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
 # On every processor, so that all add in the same order. LLVM splits a vector where it must.
 LANES = 16
@@ -18,6 +20,11 @@ FLOAT, INT32, INT64, POINTER = ir.FloatType(), ir.IntType(32), ir.IntType(64), i
 def whole_vectors(count: int) -> int:
     """Round a number of floats up to a multiple of the vector width."""
     return -(-count // LANES) * LANES
+
+
+def half_vectors(count: int) -> int:
+    """Round a number of floats up to a multiple of half the vector width."""
+    return whole_vectors(2 * count) // 2
 
 
 def vector_spans(count: int) -> list[tuple[int, int]]:
@@ -44,6 +51,9 @@ class Condition(Value):
 
     def __and__(self, other: Condition) -> Condition:
         return Condition(self.builder, self.builder.and_(self.raw, other.raw))
+
+    def __invert__(self) -> Condition:
+        return Condition(self.builder, self.builder.not_(self.raw))
 
     def choose(self, if_true: V, if_false: V) -> V:
         chosen = self.builder.select(self.raw, if_true.raw, if_false.raw)
@@ -75,6 +85,9 @@ class Int(Value):
     def __ge__(self, other: Index) -> Condition:
         return Condition(self.builder, self.builder.icmp_signed(">=", self.raw, _raw_index(other)))
 
+    def equals(self, other: Index) -> Condition:
+        return Condition(self.builder, self.builder.icmp_signed("==", self.raw, _raw_index(other)))
+
     def at_least(self, other: Index) -> Int:
         return (self < other).choose(Int(self.builder, _raw_index(other)), self)
 
@@ -93,7 +106,7 @@ def _raw_index(index: Index) -> ir.Value:
 
 
 class Float(Value):
-    """A float32, or a vector of them. Comparisons with NaN are false."""
+    """A float32, unless it was widened, or a vector of them. Comparisons with NaN are false."""
 
     def __add__(self, other: Float) -> Float:
         return Float(self.builder, self.builder.fadd(self.raw, other.raw))
@@ -143,9 +156,22 @@ class Float(Value):
     def as_int(self) -> Int:
         return Int(self.builder, self.builder.fptosi(self.raw, INT64))
 
-    def broadcast(self) -> Float:
-        vector = self.builder.insert_element(ir.VectorType(FLOAT, LANES)(None), self.raw, INT32(0))
-        return Float(self.builder, vector).shuffle([0] * LANES)
+    def widened(self) -> Float:
+        """In float64."""
+        return Float(self.builder, self.builder.fpext(self.raw, self._like(ir.DoubleType())))
+
+    def rounded(self) -> Float:
+        """Back in float32."""
+        return Float(self.builder, self.builder.fptrunc(self.raw, self._like(FLOAT)))
+
+    def as_int32(self) -> Float:
+        """The bits of whole numbers, to be stored for `load_int32`."""
+        whole = self.builder.fptosi(self.raw, self._like(INT32))
+        return Float(self.builder, self.builder.bitcast(whole, self.raw.type))
+
+    def broadcast(self, width: int = LANES) -> Float:
+        vector = self.builder.insert_element(ir.VectorType(FLOAT, width)(None), self.raw, INT32(0))
+        return Float(self.builder, vector).shuffle([0] * width)
 
     def shuffle(self, lanes: Sequence[int], other: Float | None = None) -> Float:
         """Pick lanes of this vector followed by `other`, which defaults to zeros."""
@@ -156,9 +182,14 @@ class Float(Value):
     def lane(self, index: int) -> Float:
         return Float(self.builder, self.builder.extract_element(self.raw, INT32(index)))
 
+    def _like(self, element: ir.Type) -> ir.Type:
+        kind = self.raw.type
+        return ir.VectorType(element, kind.count) if isinstance(kind, ir.VectorType) else element
+
     def _intrinsic(self, name: str, *operands: Float) -> Float:
         kind = self.raw.type
-        suffix = "f32" if kind == FLOAT else f"v{kind.count}f32"
+        is_vector = isinstance(kind, ir.VectorType)
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
         result = call_intrinsic(self.builder, f"{name}.{suffix}", kind, [o.raw for o in operands])
         return Float(self.builder, result)
 
@@ -195,8 +226,12 @@ class Pointer(Value):
 
     def load(self, offset: Index, width: int = LANES) -> Float:
         """Read exactly `width` floats into a vector whose other lanes are zero."""
-        vector = Float(self.builder, (self + offset)._read(ir.VectorType(FLOAT, width)))
+        vector = self.load_narrow(offset, width)
         return vector if width == LANES else vector.shuffle([min(i, width) for i in range(LANES)])
+
+    def load_narrow(self, offset: Index, width: int) -> Float:
+        """Read a vector of only `width` lanes, which may take fewer registers."""
+        return Float(self.builder, (self + offset)._read(ir.VectorType(FLOAT, width)))
 
     def load_pair(self, offset: Index) -> Float:
         """Two floats, repeated through a vector."""
@@ -213,6 +248,24 @@ class Pointer(Value):
 
     def store_int(self, index: Index, value: Int) -> None:
         self.builder.store(value.raw, (self + index * 2).raw, align=4)
+
+    def load_int32(self, offset: Index) -> Int:
+        return Int(self.builder, self.builder.sext((self + offset)._read(INT32), INT64))
+
+    def store_int32(self, offset: Index, value: Int) -> None:
+        self.builder.store(self.builder.trunc(value.raw, INT32), (self + offset).raw, align=4)
+
+    def load_double(self, index: Index) -> Float:
+        """Read an element of a float64 array."""
+        return Float(self.builder, (self + index * 2)._read(ir.DoubleType()))
+
+    def load_pointer(self, index: Index) -> Pointer:
+        """Read an address from an int64 array."""
+        return Pointer(self.builder, (self + index * 2)._read(POINTER))
+
+    def prefetch(self, offset: Index, for_writing: bool) -> None:
+        operands = [(self + offset).raw, INT32(int(for_writing)), INT32(3), INT32(1)]
+        call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), operands)
 
     def _read(self, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.raw, typ=kind, align=4)
@@ -281,8 +334,8 @@ class Function:
     def scalar(self, number: float) -> Float:
         return Float(self.builder, FLOAT(float(number)))
 
-    def zeros(self) -> Float:
-        return Float(self.builder, ir.VectorType(FLOAT, LANES)(None))
+    def zeros(self, width: int = LANES) -> Float:
+        return Float(self.builder, ir.VectorType(FLOAT, width)(None))
 
     def call(self, callee: Function, count: Index, *pointers: Pointer) -> Float:
         arguments = [_raw_index(count), *(pointer.raw for pointer in pointers)]
@@ -297,17 +350,30 @@ class Function:
             yield
 
     @contextmanager
-    def loop(self, stop: Index, step: Index = 1) -> Iterator[Int]:
-        """Emit `for index in range(0, stop, step)`."""
-        index = Variable(self.integer(0))
+    def loop(self, stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Int]:
+        """Emit `for index in range(start, stop, step)`."""
+        first = Int(self.builder, _raw_index(start))
+        index = Variable(first)
         body, after = self._raw.append_basic_block(), self._raw.append_basic_block()
-        self.builder.cbranch((self.integer(0) < stop).raw, body, after)
+        self.builder.cbranch((first < stop).raw, body, after)
         self.builder.position_at_end(body)
         current = index.get()
         yield current
         following = current + step
         index.set(following)
         self.builder.cbranch((following < stop).raw, body, after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Condition]) -> Iterator[None]:
+        """Emit `while condition()`."""
+        test, body, after = (self._raw.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().raw, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
         self.builder.position_at_end(after)
 
     def tiles(self, total: Index, size: int) -> Iterator[tuple[Int, int]]:
@@ -350,6 +416,13 @@ class Function:
 def balanced(total: int, most: int) -> int:
     """The size of the fewest tiles of at most `most` that cover `total`, as equal as can be."""
     return -(-total // -(-total // max(1, most)))
+
+
+def aligned_zeros(size: int) -> NDArray[np.float32]:
+    """Zeros that begin at a cache line, which holds one vector."""
+    array = np.zeros(size + LANES, np.float32)
+    start = -array.ctypes.data // array.itemsize % LANES
+    return array[start : start + size]
 
 
 class ScratchLayout:

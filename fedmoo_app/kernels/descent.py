@@ -75,7 +75,7 @@ class _Piece:
 
 
 def shortens(f: Function, state: Pointer) -> Condition:
-    """Then a step needs the whole gradient, and cannot be taken layer by layer."""
+    """Then a step needs the whole gradient, and cannot be taken piece by piece."""
     return state[_Slot.LONGEST] > f.scalar(0)
 
 
@@ -89,9 +89,11 @@ def moments(state: Pointer) -> Pointer:
     return state + LANES
 
 
-def emit_step(module: Module, parameters: int) -> Function:
+def step(module: Module, parameters: int) -> Function:
     """step(count, state, theta, target, anchor, gradient, moments), on `count` values of each."""
-    f = Function(module, "step", pointers=6)
+    if "step" in module.shared:
+        return module.shared["step"]
+    f = module.shared["step"] = Function(module, "step", pointers=6)
     state, theta, target, anchor, gradient, means = f.pointers
     squares, zero, whole = means + parameters, f.scalar(0), f.count // LANES * LANES
 

@@ -15,8 +15,8 @@ from fedmoo_app.kernels.builder import (
 LABEL_OUT_OF_RANGE = -1.0
 
 
-def return_on_bad_label(f: Function, labels: Pointer, classes: int) -> None:
-    with f.loop(f.count) as sample:
+def return_on_bad_label(f: Function, count: Int, labels: Pointer, classes: int) -> None:
+    with f.loop(count) as sample:
         label = labels.load_int(sample)
         with f.when((label < 0) | (label >= classes)):
             f.finish(f.scalar(LABEL_OUT_OF_RANGE))

@@ -17,13 +17,13 @@ class ReluLayer(Layer):
         self.output = source.successor(memory, in_place=True, is_disposable=False)
 
     def forward(self, p: Pass) -> None:
-        with p.loop(self.output.size(p), LANES) as place:
+        for place in self.output.own_places(p):
             value = self._source.values(p).load(place)
             self.output.values(p).store(place, self._gated(value, value))
 
     def backward(self, p: Pass) -> None:
         values, gradients = self.output.values(p), self.output.gradients(p)
-        with p.loop(self.output.size(p), LANES) as place:
+        for place in self.output.own_places(p):
             gradients.store(place, self._gated(values.load(place), gradients.load(place)))
 
     def _gated(self, gate: Float, value: Float) -> Float:
@@ -40,8 +40,8 @@ class DropoutLayer(Layer):
     def __init__(self, dropout: Dropout, memory: Memory, _: Shape, source: Maps) -> None:
         self._dropout, self._source = dropout, source
         self.output = source.successor(memory, in_place=True, is_disposable=True)
-        # Any number that no other layer has.
-        self._salt = memory.scratch.reserve(0)
+        memory.dropouts += 1
+        self._salt = memory.dropouts
 
     def forward(self, p: Pass) -> None:
         self._scale(p, self.output.values(p), self._source.values(p))
@@ -54,9 +54,9 @@ class DropoutLayer(Layer):
             p.scalar(self._dropout.probability), p.scalar(0)
         )
         kept, chances = (p.scalar(1) / (p.scalar(1) - chance)).broadcast(), chance.broadcast()
-        key, plane = p.scratch.load_int(Control.KEY), p.count * self.output.stride
-        with p.loop(self.output.size(p), plane) as pixel, p.loop(plane, LANES) as within:
-            place = pixel + within
+        key = p.scratch.load_int(Control.KEY)
+        with self.output.own_pixels(p) as pixel, self.output.own_part(p) as within:
+            place = pixel * (p.count * self.output.stride) + within
             draws = _uniform(p, within if self._dropout.whole_channels else place, key, self._salt)
             factors = (chances > draws).choose(p.zeros(), kept)
             target.store(place, source.load(place) * factors)
@@ -87,13 +87,13 @@ class AddLayer(Layer):
         self.output = self._first.successor(memory, in_place=True, is_disposable=True)
 
     def forward(self, p: Pass) -> None:
-        with p.loop(self.output.size(p), LANES) as place:
+        for place in self.output.own_places(p):
             total = self._first.values(p).load(place) + self._second.values(p).load(place)
             self.output.values(p).store(place, total)
 
     def backward(self, p: Pass) -> None:
         if self._second.needs_gradient:
-            with p.loop(self.output.size(p), LANES) as place:
+            for place in self.output.own_places(p):
                 self._second.gradients(p).store(place, self.output.gradients(p).load(place))
 
 
@@ -110,5 +110,5 @@ class BranchLayer(Layer):
 
     def backward(self, p: Pass) -> None:
         gradients = self._source.gradients(p)
-        with p.loop(self.output.size(p), LANES) as place:
+        for place in self.output.own_places(p):
             gradients.store(place, gradients.load(place) + self.output.gradients(p).load(place))

@@ -1,7 +1,8 @@
 """Check numpy arrays and hand them to the machine code."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,18 @@ from numpy.typing import NDArray
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.kernels.architecture import Architecture, BatchNorm, Mode
+from fedmoo_app.kernels.builder import aligned_zeros
+from fedmoo_app.kernels.clipping import CLIP, FIRST_NORM
 from fedmoo_app.kernels.descent import ask_for_change, first_state
-from fedmoo_app.kernels.layer import Control
+from fedmoo_app.kernels.layer import Control, Goal
 from fedmoo_app.kernels.library import Kernels
 from fedmoo_app.kernels.loss import LABEL_OUT_OF_RANGE
+from fedmoo_app.kernels.team import Team
 from fedmoo_app.protocol.descent import Descent, Stretch
 
 Floats = NDArray[np.float32]
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
-_CACHE_LINE = 64
 # Samples pass this many at a time, which bounds the memory, unless BatchNorm needs them all.
 _CHUNK = 32
 
@@ -29,18 +32,23 @@ class CompiledNetwork:
     `weights` holds `model.parameters()` flattened and joined in order, and then any buffers; `out`
     is as long as the parameters. `x` is N x H x W x C or N x F. All arrays are C-contiguous, and
     float32 except the labels. Training writes running statistics into `weights`.
+
+    Each call also uses `spare_cores()`, which changes no bit of its results.
     """
 
     def __init__(self, architecture: Architecture) -> None:
-        self.architecture, self._kernels = architecture, Kernels(architecture)
+        self.architecture, kernels = architecture, Kernels(architecture)
         self._weights_shape = (architecture.parameters + architecture.buffers,)
         self._classes, self._joins_samples = architecture.classes, architecture.has(BatchNorm)
-        memory = self._kernels.memory
-        self._regions = [aligned_zeros(size) for size in (memory.scratch.size, memory.temporary, 0)]
-        self._control = self._regions[0][: 2 * len(Control)].view(np.int64)
-        self._spare = aligned_zeros(architecture.parameters)
+        self._memory, self._multiplications = kernels.memory, architecture.multiplications
+        self._scratch, self._temporary, self._rows, self._spare = map(
+            aligned_zeros,
+            (self._memory.scratch.size, self._memory.temporary, 0, architecture.parameters),
+        )
+        self._control = self._scratch[: 2 * len(Control)].view(np.int64)
+        self._control[Control.TEMPORARY] = self._temporary.ctypes.data
         self._spare_address = self._spare.ctypes.data
-        self._capacity, self._addresses = 0, [0]
+        self._team = Team(kernels.run, kernels.assist, self._scratch.ctypes.data)
 
     @property
     def key(self) -> int:
@@ -53,19 +61,18 @@ class CompiledNetwork:
 
     def logits(self, weights: Floats, x: Floats, mode: Mode = Mode.EVALUATE) -> Floats:
         """The N x classes outputs."""
-        arguments = self._arguments(weights, x, mode)
+        inputs = self._inputs(weights, x, mode)
         logits = np.empty((len(x), self._classes), np.float32)
-        self._kernels.logits(len(x), *arguments, logits.ctypes.data)
+        self._run(mode, Goal.LOGITS, [len(x)], (*inputs, logits.ctypes.data, 0))
         return logits
 
     def cross_entropy_gradient(
         self, weights: Floats, x: Floats, y: NDArray[np.int64], out: Floats, mode: Mode = Mode.TRAIN
     ) -> float:
         """Return the mean cross-entropy for int64 labels `y`; overwrite `out` with its gradient."""
-        arguments = self._arguments(weights, x, mode)
-        labels = _address("y", y, (len(x),), _INT64)
+        given = *self._inputs(weights, x, mode), _address("y", y, (len(x),), _INT64)
         target = self._output(out, weights, x, y)
-        loss = self._kernels.cross_entropy(len(x), *arguments, target, labels)
+        loss = self._run(mode, Goal.CROSS_ENTROPY, [len(x)], (*given, target))
         if loss == LABEL_OUT_OF_RANGE:
             raise self._bad_labels(y)
         return loss
@@ -79,10 +86,45 @@ class CompiledNetwork:
         mode: Mode = Mode.TRAIN,
     ) -> None:
         """Overwrite `out` with the gradient of any loss, given its gradient in the logits."""
-        arguments = self._arguments(weights, x, mode)
+        inputs = self._inputs(weights, x, mode)
         given = _address("logit_gradient", logit_gradient, (len(x), self._classes))
         target = self._output(out, weights, x, logit_gradient)
-        self._kernels.gradient(len(x), *arguments, target, given)
+        self._run(mode, Goal.GRADIENT, [len(x)], (*inputs, given, target))
+
+    def clipped_sum(
+        self,
+        weights: Floats,
+        x: Floats,
+        y: NDArray[np.int64] | Callable[[Floats], Floats],
+        clip: float,
+        out: Floats,
+    ) -> NDArray[np.float64]:
+        """Overwrite `out` with the sum of the samples' clipped gradients, and return their norms.
+
+        Each sample is a batch of its own, and its gradient counts as zero if it is not finite. `y`
+        has the labels for cross-entropy, or maps the logits to each loss's gradient in its row.
+        The running statistics stay as they are.
+        """
+        inputs, is_apart = self._inputs(weights, x, Mode.REHEARSE), self._memory.keeps_apart
+        run = functools.partial(self._run, Mode.REHEARSE, sizes=[len(x)], singly=not is_apart)
+        if callable(y):
+            key, logits = self.key, np.empty((len(x), self._classes), np.float32)
+            run(Goal.LOGITS, arrays=(*inputs, logits.ctypes.data, 0))
+            # The second forward pass must drop the same values.
+            self.key, goal = key, Goal.GRADIENT
+            given = _address("the logits' gradient", held := y(logits), logits.shape)
+        else:
+            goal, given = Goal.CROSS_ENTROPY, _address("y", held := y, (len(x),), _INT64)
+        target, sums = self._output(out, weights, x, held), 0
+        if not is_apart:
+            out.fill(0)
+            target, sums = self._spare_address, target
+        norms = np.empty(FIRST_NORM + len(x))
+        norms[CLIP] = clip
+        loss = run(goal, arrays=(*inputs, given, target), clipping=(norms.ctypes.data, sums))
+        if loss == LABEL_OUT_OF_RANGE:
+            raise self._bad_labels(held)
+        return norms[FIRST_NORM:]
 
     def descend(
         self,
@@ -99,20 +141,21 @@ class CompiledNetwork:
         size, total, steps = self.architecture.parameters, 0.0, 0
         state, anchor = first_state(descent, size), _address("start", start, self._weights_shape)
         result = _address("target", target, self._weights_shape)
-        target[size:] = start[size:]
+        if not target.flags.writeable:
+            raise FedmooError("weights must be writable")
+        target[size:], stepping = start[size:], (anchor, state.ctypes.data)
         for stretch, following in itertools.pairwise(itertools.chain(stretches, [None])):
             assert stretch is not None
             x, y, sizes = stretch
-            *memory, _, samples = self._arguments(target, x, Mode.TRAIN, max(sizes))
+            samples = self._samples(x)
             if min(sizes) < 1 or sum(sizes) > len(x):
                 raise FedmooError(f"{len(x)} samples do not make batches of {list(sizes)}")
             if as_change and following is None:
                 ask_for_change(state)
-            labels, counts = _address("y", y, (len(x),), _INT64), np.array(sizes, np.int64)
-            given = result if steps else anchor, samples, self._spare_address, labels
-            rest = counts.ctypes.data, anchor, state.ctypes.data, result
-            loss = self._kernels.descend(len(sizes), *memory, *given, *rest)
-            if not loss >= 0 and not 0 <= y.min() <= y.max() < self._classes:
+            labels = _address("y", y, (len(x),), _INT64)
+            arrays = result if steps else anchor, result, samples, labels, self._spare_address
+            loss = self._run(Mode.TRAIN, Goal.CROSS_ENTROPY, sizes, arrays, stepping)
+            if loss == LABEL_OUT_OF_RANGE:
                 raise self._bad_labels(y)
             total, steps = total + loss, steps + len(sizes)
         if as_change and self.architecture.buffers:
@@ -123,23 +166,43 @@ class CompiledNetwork:
         """A copy must not keep the address of this object's scratch."""
         return CompiledNetwork, (self.architecture,)
 
-    def _arguments(self, weights: Floats, x: Floats, mode: Mode, batch: int = 0) -> tuple[int, ...]:
+    def _run(
+        self,
+        mode: Mode,
+        goal: Goal,
+        sizes: Sequence[int],
+        arrays: tuple[int, ...],
+        stepping: tuple[int, int] = (0, 0),
+        clipping: tuple[int, int] = (0, 0),
+        singly: bool = False,
+    ) -> float:
+        """The three tuples hold addresses, in the order of `Control`."""
+        counts, chunk = np.array(sizes, np.int64), max(sizes)
+        if singly:
+            chunk = 1
+        elif not (mode and self._joins_samples):
+            chunk = min(chunk, _CHUNK)
+        if (size := chunk * self._memory.rows.size) > len(self._rows):
+            rows = aligned_zeros(size)
+            self._rows, self._control[Control.ROWS] = rows, rows.ctypes.data
+        addresses = *arrays, counts.ctypes.data, *stepping, *clipping
+        self._control[: Control.ROWS] = mode, chunk, goal, *addresses
+        kind = goal, bool(stepping[0]), bool(clipping[0]), chunk.bit_length()
+        work, own_size = chunk * self._multiplications, self._memory.own_size(chunk)
+        return self._team.call(len(sizes), kind, sum(sizes), work, own_size)
+
+    def _inputs(self, weights: Floats, x: Floats, mode: Mode) -> tuple[int, int, int]:
+        """The weights are also the target of the running statistics."""
+        samples, address = self._samples(x), _address("weights", weights, self._weights_shape)
+        if mode is Mode.TRAIN and self._joins_samples and not weights.flags.writeable:
+            raise FedmooError("weights must be writable")
+        return address, address, samples
+
+    def _samples(self, x: Floats) -> int:
         count = len(x) if isinstance(x, np.ndarray) and x.ndim else 1
         if count == 0:
             raise FedmooError("x holds no samples")
-        given = (
-            _address("weights", weights, self._weights_shape),
-            _address("x", x, (count, *self.architecture.sample_shape)),
-        )
-        if mode is Mode.TRAIN and (batch or self._joins_samples) and not weights.flags.writeable:
-            raise FedmooError("weights must be writable")
-        chunk = batch or count
-        chunk = chunk if mode and self._joins_samples else min(chunk, _CHUNK)
-        if chunk > self._capacity:
-            self._regions[2] = aligned_zeros(chunk * self._kernels.memory.rows.size)
-            self._capacity, self._addresses = chunk, [each.ctypes.data for each in self._regions]
-        self._control[Control.MODE], self._control[Control.CHUNK] = mode, chunk
-        return *self._addresses, *given
+        return _address("x", x, (count, *self.architecture.sample_shape))
 
     def _output(self, out: Floats, *inputs: NDArray[Any]) -> int:
         address = _address("out", out, (self.architecture.parameters,))
@@ -147,17 +210,11 @@ class CompiledNetwork:
             raise FedmooError("out must be writable and must not overlap the other arrays")
         return address
 
-    def _bad_labels(self, y: NDArray[np.int64]) -> FedmooError:
+    def _bad_labels(self, y: NDArray[Any]) -> FedmooError:
         return FedmooError(
             f"labels run from {y.min()} to {y.max()}, "
             f"but the model has classes 0 to {self._classes - 1}"
         )
-
-
-def aligned_zeros(size: int) -> Floats:
-    """Zeros that begin at a cache line."""
-    array = np.zeros(size + _CACHE_LINE, np.float32)
-    return array[-array.ctypes.data % _CACHE_LINE // array.itemsize :]
 
 
 def _address(
