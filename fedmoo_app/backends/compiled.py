@@ -22,7 +22,7 @@ from fedmoo_app.tasks.networks.calling import NamedTensors
 if TYPE_CHECKING:
     from fedmoo_app.kernels.runtime import CompiledNetwork
 
-# Above this, torch on several threads outruns the kernels on their one.
+# Above this, torch on its `threads` outruns the kernels, which count on only one.
 _MOST_MULTIPLICATIONS_ALONE = 30_000_000
 
 
@@ -149,5 +149,5 @@ def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Arch
     if architecture.parameters + architecture.buffers != len(model.vector):
         return "the model has buffers that do not train"
     if torch.get_num_threads() > 1 and architecture.multiplications > _MOST_MULTIPLICATIONS_ALONE:
-        return "they use one thread a client"
+        return "torch is faster on several threads"
     return architecture

@@ -7,6 +7,7 @@ from fedmoo_app.kernels.architecture import PooledConv, Shape
 from fedmoo_app.kernels.builder import (
     LANES,
     Float,
+    Index,
     Int,
     Pointer,
     Variable,
@@ -34,7 +35,8 @@ _NO_WINNER = -1
 _PAIRS = (0, 2, 8, 10, 4, 6, 12, 14)
 # Up to this size, multiplying a patch by zero costs less than listing the patches that matter.
 _SMALL_PATCH = 96
-_TAPS_AT_ONCE = 4
+# Up to this many taps, a loop over them would cost much of a single window's time.
+_FEW_TAPS = 16
 
 
 class PooledConvLayer(Layer):
@@ -215,21 +217,20 @@ class PooledConvLayer(Layer):
         """The four sums of each of some neighbouring windows, for one vector of filters."""
         sums = [[Variable(p.zeros()) for _ in range(4)] for _ in range(windows)]
         filters, stride = p.scratch + self._filters_last + unit, self._stride
-        with p.loop(self._kernel) as row:
+        is_unrolled = windows == 1 and self._kernel * self._row_taps <= _FEW_TAPS
+        for row in _each(p, self._kernel, is_unrolled):
             image_row = p.own + self._image + (pixel + row * self._width) * self._channels
             filter_row = filters + row * (self._row_taps * stride)
-            for first, taps in p.tiles(self._row_taps, _TAPS_AT_ONCE if windows == 1 else 1):
-                inputs, weights = image_row + first * self._together, filter_row + first * stride
-                for tap in range(taps):
-                    self._add_tap(sums, inputs + tap * self._together, weights.load(tap * stride))
+            for tap in _each(p, self._row_taps, is_unrolled):
+                inputs, weights = image_row + tap * self._together, filter_row.load(tap * stride)
+                for window, corners in enumerate(sums):
+                    for total, offset in zip(corners, self._corners(), strict=True):
+                        at = (2 * window + offset) * self._channels
+                        is_pair = self._together == 2
+                        total.add_product(
+                            inputs.load_pair(at) if is_pair else inputs[at].broadcast(), weights
+                        )
         return [[self._by_filter(total.get()) for total in corners] for corners in sums]
-
-    def _add_tap(self, sums: list[list[Variable[Float]]], inputs: Pointer, weights: Float) -> None:
-        for window, corners in enumerate(sums):
-            for total, offset in zip(corners, self._corners(), strict=True):
-                at = (2 * window + offset) * self._channels
-                value = inputs.load_pair(at) if self._together == 2 else inputs[at].broadcast()
-                total.add_product(value, weights)
 
     def _by_filter(self, sums: Float) -> Float:
         if self._together == 1:
@@ -334,6 +335,14 @@ class PooledConvLayer(Layer):
                 for tap, weight in enumerate(weights):
                     at = (tap // kernel * self._width + tap % kernel) * size
                     patch[at] = patch.load_narrow(at, width).plus_product(factor, weight)
+
+
+def _each(p: Pass, count: int, is_unrolled: bool) -> Iterator[Index]:
+    if is_unrolled:
+        yield from range(count)
+    else:
+        with p.loop(count) as index:
+            yield index
 
 
 def _padded(vector: Float, length: int, width: int, new_width: int) -> Float:

@@ -38,8 +38,8 @@ from fedmoo_app.kernels.jit import denormals_flushed
 _MOST_THREADS = 16
 # A thread's least share of a forward pass's multiplications: some tens of microseconds.
 _LEAST_WORK = 1_000_000
-# A waiting thread spins this often, then yields its core this often, and then sleeps or leaves.
-_SPINS, _YIELDS, _SLEEP_MICROSECONDS = 200, 1500, 50
+# A waiting thread spins, then offers its core to others, and then sleeps or leaves. In nanoseconds.
+_SPINNING, _YIELDING, _SLEEP = 20_000, 1_000_000, 50_000
 # A helper then returns to Python, so that no caller can keep the interpreter from exiting.
 _MOST_CALLS = 100
 # Processors fetch cache lines in pairs.
@@ -61,9 +61,7 @@ class _Slot(enum.IntEnum):
     OWN = 35
     OWN_SIZE = 36
     CLOCK = 48
-    # Seconds and nanoseconds.
-    STARTED = 49
-    ENDED = 51
+    NANOSECONDS = 49
     # By thread: whether it has been sent for, and has not left.
     PRESENT = 64
     # By thread, `_APART` from each other: how many of its parts nobody has claimed.
@@ -127,8 +125,7 @@ class Team:
         if threads > 1:
             self._send_for(threads)
         result = self._run(count, self._address)
-        whole, nanoseconds = (slots[_Slot.ENDED + n] - slots[_Slot.STARTED + n] for n in range(2))
-        account.record(whole + nanoseconds / 1e9, samples, threads > 1)
+        account.record(slots[_Slot.NANOSECONDS] / 1e9, samples, threads > 1)
         return result
 
     def _make_room(self, threads: int, size: int) -> None:
@@ -168,10 +165,12 @@ class Board:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Around all of a call's work."""
-        self._mark(_Slot.STARTED)
+        started, one = self._now(), self._f.integer(1)
+        self._change("add", _Slot.CALLS, one)
         with denormals_flushed(self._f):
             yield
-        self._mark(_Slot.ENDED)
+        self._change("add", _Slot.CALLS, one)
+        self._board.store_int(_Slot.NANOSECONDS, self._now() - started)
 
     def own(self, rank: Index, first: Int, stop: Int) -> Pointer:
         """A thread's region, which begins with the range of its items."""
@@ -201,26 +200,26 @@ class Board:
                 "xchg", _unclaimed(rank), self._first_part(rank + 1) - self._first_part(rank)
             )
         self._take_parts(work, f.integer(0))
-        waits = Variable(f.integer(0))
+        since = self._now()
         with f.repeat(lambda: self._get(_Slot.DONE) < parts):
-            self._wait(waits)
+            self._wait(self._now() - since)
 
     def assist(self, work: Function, rank: Int) -> None:
         f, last_call = self._f, self._get(_Slot.CALLS) + 2 * _MOST_CALLS
-        waits = Variable(f.integer(0))
+        since = Variable(self._now())
 
         def is_wanted() -> Condition:
             calls = self._get(_Slot.CALLS)
-            expects_work = ~calls.equals(calls // 2 * 2) | (waits.get() < _SPINS + _YIELDS)
+            expects_work = ~calls.equals(calls // 2 * 2) | (self._now() - since.get() < _YIELDING)
             return (rank < self._get(_Slot.THREADS)) & (calls < last_call) & expects_work
 
         with denormals_flushed(f), f.repeat(is_wanted):
             has_parts = self._get(_unclaimed(rank)) >= 1
             with f.when(has_parts):
                 self._take_parts(work, rank)
-                waits.set(f.integer(0))
+                since.set(self._now())
             with f.when(~has_parts):
-                self._wait(waits)
+                self._wait(self._now() - since.get())
         self._change("xchg", rank + _Slot.PRESENT, f.integer(0))
 
     def _first_part(self, rank: Int) -> Int:
@@ -242,20 +241,24 @@ class Board:
                     f.call(work, board.load_int(_Slot.PHASE), self.scratch, own)
                     self._change("add", _Slot.DONE, f.integer(1))
 
-    def _wait(self, waits: Variable[Int]) -> None:
-        f, count = self._f, waits.get()
-        waits.set(count + 1)
+    def _wait(self, waited: Int) -> None:
+        f = self._f
         if f.module.raw.triple.startswith("x86_64"):
             call_intrinsic(f.builder, "x86.sse2.pause", ir.VoidType(), [])
-        with f.when((count >= _SPINS) & (count < _SPINS + _YIELDS)):
+        with f.when((waited >= _SPINNING) & (waited < _YIELDING)):
             self._system("sched_yield")
-        with f.when(count >= _SPINS + _YIELDS):
-            self._system("usleep", INT32(_SLEEP_MICROSECONDS))
+        with f.when(waited >= _YIELDING):
+            self._system("usleep", INT32(_SLEEP // 1000))
 
-    def _mark(self, slot: _Slot) -> None:
-        clock = self._f.builder.trunc(self._get(_Slot.CLOCK).raw, INT32)
-        self._system("clock_gettime", clock, (self._board + 2 * slot).raw)
-        self._change("add", _Slot.CALLS, self._f.integer(1))
+    def _now(self) -> Int:
+        builder = self._f.builder
+        with builder.goto_entry_block():
+            place = builder.alloca(ir.ArrayType(INT64, 2))
+        builder.store(place.allocated_type(None), place)
+        self._system("clock_gettime", builder.trunc(self._get(_Slot.CLOCK).raw, INT32), place)
+        moment = builder.load(place)
+        seconds, rest = (Int(builder, builder.extract_value(moment, n)) for n in range(2))
+        return seconds * 10**9 + rest
 
     def _system(self, name: str, *arguments: ir.Value) -> None:
         """Windows has none of these. No call is timed there, and so none gets helpers."""

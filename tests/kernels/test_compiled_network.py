@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from harness import OneClient, as_batch
 from torch import nn
 
 from fedmoo_app.base.errors import FedmooError
@@ -170,3 +171,37 @@ def test_bad_arrays_are_refused(change, message):
     case = Case()
     with pytest.raises(FedmooError, match=message):
         case.run(**change(case))
+
+
+def focal(logits, labels):
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def relative(logits, labels):
+    """On a whole batch, each sample's gradient would depend on the others."""
+    return nn.functional.cross_entropy(logits, labels) ** 2 + logits.mean(dim=0).square().sum()
+
+
+@pytest.mark.parametrize("objective", [None, focal, relative])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_the_backend_clips_the_gradients_of_batches_of_one(settings_of, objective, is_mixed):
+    backend = OneClient(settings_of(model="mlp"), (6,), 3).backend
+    x, y = torch.linspace(-2, 2, 30).view(5, 6), torch.arange(5) % 3
+    y = 0.1 + 0.7 * nn.functional.one_hot(y) if is_mixed else y
+    objective = objective or backend.task.loss
+    rows = torch.empty(5, len(backend.model.parameters))
+    for row, *sample in zip(rows, x[:, None], y[:, None], strict=True):
+        backend.gradient(*as_batch(*sample), objective, row)
+    lengths, out = rows.norm(dim=1), torch.empty_like(rows[0])
+    clip = lengths.median().item()
+    norms = backend.clipped_sum(*as_batch(x, y), objective, clip, out)
+    torch.testing.assert_close(norms.float(), lengths)
+    torch.testing.assert_close(out, (clip / lengths).clamp(max=1) @ rows)
+
+    def branching(logits, labels):
+        return objective(logits, labels) * (2 if logits.sum() > 0 else 1)
+
+    assert backend.clipped_sum(*as_batch(x, y), branching, clip, out) is None
+    assert not len(backend.clipped_sum(*as_batch(x[:0], y[:0]), objective, clip, out))
+    assert not out.any()

@@ -1,6 +1,7 @@
-"""BatchNorm, dropout, strides and residual connections, against torch in float64."""
+"""Every kind of layer, against torch in float64, on several threads, and under clipping."""
 
 import copy
+import itertools
 import os
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedmoo_app.kernels import library
+from fedmoo_app.base.machine import with_spare_cores
+from fedmoo_app.kernels import library, team
 from fedmoo_app.kernels.architecture import Mode
-from fedmoo_app.kernels.jit import this_processor
+from fedmoo_app.kernels.builder import Module
+from fedmoo_app.kernels.jit import Processor, this_processor
 from fedmoo_app.kernels.matching import match_architecture
 from fedmoo_app.kernels.runtime import CompiledNetwork
 from fedmoo_app.kernels.wide_product import multiply
@@ -37,7 +40,28 @@ def table():
     return nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 17), nn.BatchNorm1d(17), nn.Linear(17, 4))
 
 
-SHAPES = {residual: (3, 15, 11), blocks: (3, 15, 11), table: (6,)}
+class Fused(nn.Module):
+    """It has only layers whose samples' gradients stay apart within one pass."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        first = [nn.Conv2d(3, 6, 3, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+        second = [nn.Conv2d(6, 19, 2, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout2d(dropout)]
+        rest = [nn.MaxPool2d(2, 1), nn.AvgPool2d((2, 1), 1), nn.Flatten(), nn.Linear(76, 61)]
+        self.features = nn.Sequential(*first, *second, *rest)
+        self.inner = nn.Sequential(nn.LeakyReLU(0.1), nn.Linear(61, 61, bias=False))
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(61, 4), nn.LogSoftmax(1))
+
+    def forward(self, x):
+        x = self.features(x)
+        return self.head(x + self.inner(x))
+
+
+def fused_dropping():
+    return Fused(0.3)
+
+
+SHAPES = {residual: (3, 15, 11), blocks: (3, 15, 11), table: (6,), Fused: (3, 15, 11)}
 
 
 def flat(model):
@@ -48,7 +72,7 @@ def flat(model):
 class Case:
     def __init__(self, factory, count=7):
         torch.manual_seed(0)
-        self.model, shape = factory(), SHAPES.get(factory, (3, 6, 6))
+        self.model, shape = factory(), (SHAPES | {dropping: (3, 6, 6)}).get(factory, (3, 15, 11))
         with torch.no_grad():
             for tensor in (*self.model.parameters(), *self.model.buffers()):
                 tensor += 0.1 * torch.rand(tensor.shape) if tensor.is_floating_point() else 3
@@ -61,6 +85,10 @@ class Case:
         out = np.full(self.net.architecture.parameters, np.nan, np.float32)
         weights = self.weights if weights is None else weights
         return self.net.cross_entropy_gradient(weights, self.x, self.y, out, mode), out
+
+    def clipped(self, clip, rows=slice(None), y=None):
+        out, self.net.key = np.full(self.net.architecture.parameters, np.nan, np.float32), 5
+        return self.net.clipped_sum(self.weights, self.x[rows], y or self.y[rows], clip, out), out
 
 
 @pytest.mark.parametrize("count", [5, 37])
@@ -95,11 +123,15 @@ def test_nothing_stays_of_an_earlier_batch(factory):
     np.testing.assert_array_equal(case.gradient(Mode.REHEARSE)[1], expected)
 
 
-@pytest.mark.skipif(not this_processor().has_wide_vectors, reason="needs AVX-512")
-def test_a_processor_without_avx512_computes_the_same_bits(monkeypatch):
-    expected = Case(blocks, 13).gradient()
-    narrow = this_processor()._replace(name="haswell", features="")
-    monkeypatch.setattr(library, "this_processor", lambda: narrow)
+def test_the_number_of_registers_changes_no_bit(monkeypatch):
+    """With AVX-512 it compiles for a processor without, and otherwise takes AVX-512's tiles."""
+    expected, other = Case(blocks, 13).gradient(), this_processor()
+    if other.has_wide_vectors:
+        other = other._replace(name="haswell", features="")
+    else:
+        other = other._replace(features=f"{other.features},-avx512f")
+        monkeypatch.setattr(Processor, "new_module", lambda own: Module(own.triple, 24))
+    monkeypatch.setattr(library, "this_processor", lambda: other)
     loss, gradient = Case(blocks, 13).gradient()
     assert (loss, gradient.tobytes()) == (expected[0], expected[1].tobytes())
 
@@ -181,6 +213,93 @@ def test_a_descent_is_torchs(descent):
     np.testing.assert_allclose(trained, flat(twin), atol=2e-5)
     case.net.descend(case.weights, stretches, descent, change, as_change=True)
     np.testing.assert_array_equal(change, trained - case.weights)
+
+
+@pytest.mark.parametrize("factory", [*SHAPES, dropping, fused_dropping])
+def test_spare_cores_change_no_bit(factory, monkeypatch):
+    monkeypatch.setattr(team._Account, "pays", True)
+    monkeypatch.setattr(team, "_LEAST_WORK", 1)
+    case = Case(factory, 45)
+    stretches = [Stretch(case.x, case.y, [37, 1, 7]), Stretch(case.x, case.y, [2, 32])]
+
+    def results(spare):
+        counts, found = itertools.cycle(spare), []
+        with with_spare_cores(lambda: next(counts)):
+            for descent in (Descent("adam", 0.003, l2=0.01), Descent("sgd", 0.05, longest=0.3)):
+                case.net.key, change = 5, np.empty_like(case.weights)
+                found += [case.net.descend(case.weights, stretches, descent, change, True), change]
+            found += [case.net.logits(case.weights, case.x), *case.gradient(Mode.REHEARSE)]
+            return [np.asarray(each).tobytes() for each in (*found, *case.clipped(0.5))]
+
+    assert results([0]) == results([1]) == results([2, 0, 40, 1, 6])
+
+
+@pytest.mark.parametrize("count", [1, 35])
+@pytest.mark.parametrize("factory", SHAPES)
+def test_a_clipped_sum_is_that_of_each_samples_gradient(factory, count):
+    case = Case(factory, count)
+    before, twin = case.weights.copy(), case.model.double().train(factory is not table)
+
+    def gradient(x, y):
+        loss = functional.cross_entropy(twin(x[None].double()), y[None])
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(loss, [*twin.parameters()])]
+        )
+
+    def logit_gradients(logits):
+        return (torch.tensor(logits).softmax(1) - functional.one_hot(case.labels, 4)).numpy()
+
+    gradients = torch.stack(list(map(gradient, case.inputs, case.labels)))
+    lengths = gradients.norm(dim=1)
+    clip = 0.999 * lengths.median().item()
+    expected = ((clip / lengths).clamp(max=1) @ gradients).numpy()
+    for norms, total in (case.clipped(clip), case.clipped(clip, y=logit_gradients)):
+        np.testing.assert_allclose(norms, lengths, rtol=1e-4)
+        np.testing.assert_allclose(total, expected, atol=1e-4 * abs(expected).max())
+    np.testing.assert_array_equal(case.weights, before)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e22])
+@pytest.mark.parametrize("factory", [table, Fused])
+def test_no_sample_adds_more_than_the_clip(factory, scale):
+    """The squares of such inputs vanish or overflow in float32."""
+    case = Case(factory, 20)
+    case.x *= np.float32(scale)
+    case.y[:] = case.net.logits(case.weights, case.x).argmin(axis=1)
+    for row in range(len(case.x)):
+        (norm,), _ = case.clipped(1.0, [row])
+        for clip in (norm * 1e-4, norm * 0.7, norm, np.nextafter(norm, np.inf)):
+            length = np.linalg.norm(case.clipped(clip, [row])[1].astype(float))
+            assert 0.99999 * clip <= length <= clip
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("factory", [blocks, table, Fused])
+def test_a_sample_without_a_finite_gradient_adds_nothing(factory, value):
+    case = Case(factory)
+    case.x[2] = value
+    (norms, total), others = case.clipped(0.5), [0, 1, 3, 4, 5, 6]
+    assert not np.isfinite(norms[2])
+    np.testing.assert_array_equal(norms[others], case.clipped(0.5, others)[0])
+    np.testing.assert_array_equal(total, case.clipped(0.5, others)[1])
+    case.weights[0] = -value
+    norms, total = case.clipped(0.5)
+    assert np.isnan(norms).all() and not total.any()
+
+
+@pytest.mark.parametrize("factory", [dropping, fused_dropping])
+def test_each_clipped_sample_has_its_own_dropout_in_both_passes(factory):
+    case = Case(factory, 40)
+    case.x[:], case.y[:] = case.x[0], 0
+    norms, total = case.clipped(0.5)
+    assert len(set(norms)) == 40
+
+    def logit_gradients(logits):
+        return torch.tensor(logits).softmax(1).numpy() - np.float32([1, 0, 0, 0])
+
+    np.testing.assert_allclose(case.clipped(0.5, y=logit_gradients)[1], total, atol=1e-5)
+    case.x[7] *= 100
+    assert np.flatnonzero(case.clipped(0.5)[0] != norms).tolist() == [7]
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.backends.rows import Epochs, Indices, Rows
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.machine import has_gpu_driver
+from fedmoo_app.base.machine import has_gpu_driver, usable_cores, with_spare_cores
 from fedmoo_app.base.seeds import integer_seed
 from fedmoo_app.client.downloads import ModelFiles, downloaded, failed_reply, unreadable
 from fedmoo_app.client.site.terms import demands_privacy
@@ -123,8 +123,9 @@ class LightHost:
             weights = downloaded(request.weights, self._path, self._held)
         except (MissingReferenceError, ValueError) as error:
             return unreadable(self._client, error)
+        spare = usable_cores() - 1
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), with_spare_cores(lambda: spare):
                 self._score(weights, work, reply)
                 if Work.TRAIN in work:
                     self._learn(request, weights, reply)
