@@ -112,7 +112,8 @@ class CompiledNetwork:
             run(Goal.LOGITS, arrays=(*inputs, logits.ctypes.data, 0))
             # The second forward pass must drop the same values.
             self.key, goal = key, Goal.GRADIENT
-            given = _address("the logits' gradient", held := y(logits), logits.shape)
+            held: NDArray[Any] = y(logits)
+            given = _address("the logits' gradient", held, logits.shape)
         else:
             goal, given = Goal.CROSS_ENTROPY, _address("y", held := y, (len(x),), _INT64)
         target, sums = self._output(out, weights, x, held), 0

@@ -42,6 +42,10 @@ _LEAST_WORK = 1_000_000
 _SPINNING, _YIELDING, _SLEEP = 20_000, 1_000_000, 50_000
 # A helper then returns to Python, so that no caller can keep the interpreter from exiting.
 _MOST_CALLS = 100
+# As shares of the time alone: what a call with helpers must beat, and what trying them may cost.
+_WORTHWHILE, _TOLERATED_LOSS = 0.95, 0.02
+# In seconds. The first credit is for starting threads and touching their memory.
+_FIRST_CREDIT, _MOST_CREDIT, _MOST_DEBT = 0.005, 0.02, 0.1
 # Processors fetch cache lines in pairs.
 _APART = 16
 
@@ -73,23 +77,32 @@ class _Account:
     """Whether helpers pay for one kind of call. They do not on a busy machine.
 
     Seconds that they have saved are credit. After a loss, the caller works alone until the loss
-    is small beside that work.
+    is small beside that work. It also does so ever more rarely to measure again, since a first
+    call is slow.
     """
 
     seconds_alone: float = 0.0
-    credit: float = 0.0
+    credit: float = _FIRST_CREDIT
+    helped_calls: int = 0
+    measures_after: int = 4
 
     @property
     def pays(self) -> bool:
-        return self.seconds_alone > 0 and self.credit >= 0
+        is_measured = self.seconds_alone > 0 and self.helped_calls < self.measures_after
+        return is_measured and self.credit >= 0
 
     def record(self, seconds: float, samples: int, had_help: bool) -> None:
         if had_help:
-            saved = 0.95 * self.seconds_alone * samples - seconds
-            self.credit = min(max(self.credit + saved, -0.1), 0.02)
-        else:
-            self.seconds_alone = seconds / samples
-            self.credit += 0.02 * seconds * (self.credit < 0)
+            saved = _WORTHWHILE * self.seconds_alone * samples - seconds
+            self.credit = min(max(self.credit + saved, -_MOST_DEBT), _MOST_CREDIT)
+            self.helped_calls += 1
+            return
+        self.seconds_alone = seconds / samples
+        if self.credit < 0:
+            self.credit += _TOLERATED_LOSS * seconds
+        if self.helped_calls >= self.measures_after:
+            self.measures_after *= 8
+        self.helped_calls = 0
 
 
 @functools.cache
@@ -196,9 +209,8 @@ class Board:
         board.store_int(_Slot.PARTS, parts)
         self._change("xchg", _Slot.DONE, f.integer(0))
         with f.loop(self._get(_Slot.THREADS)) as rank:
-            self._change(
-                "xchg", _unclaimed(rank), self._first_part(rank + 1) - self._first_part(rank)
-            )
+            dealt = self._first_part(rank + 1) - self._first_part(rank)
+            self._change("xchg", _unclaimed(rank), dealt)
         self._take_parts(work, f.integer(0))
         since = self._now()
         with f.repeat(lambda: self._get(_Slot.DONE) < parts):
@@ -251,10 +263,10 @@ class Board:
             self._system("usleep", INT32(_SLEEP // 1000))
 
     def _now(self) -> Int:
-        builder = self._f.builder
+        builder, timespec = self._f.builder, ir.ArrayType(INT64, 2)
         with builder.goto_entry_block():
-            place = builder.alloca(ir.ArrayType(INT64, 2))
-        builder.store(place.allocated_type(None), place)
+            place = builder.alloca(timespec)
+        builder.store(timespec(None), place)
         self._system("clock_gettime", builder.trunc(self._get(_Slot.CLOCK).raw, INT32), place)
         moment = builder.load(place)
         seconds, rest = (Int(builder, builder.extract_value(moment, n)) for n in range(2))

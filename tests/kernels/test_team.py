@@ -76,7 +76,7 @@ def test_small_steps_get_no_helpers(always, monkeypatch):
 
 
 def test_after_a_loss_the_caller_works_alone_for_fifty_times_as_long():
-    account = team._Account()
+    account = team._Account(credit=0.0)
     assert not account.pays
     account.record(0.01, 100, had_help=False)
     for seconds in (0.006, 0.012):
@@ -89,6 +89,15 @@ def test_after_a_loss_the_caller_works_alone_for_fifty_times_as_long():
         calls += 1
     # It had saved 0.001 s, and then lost 0.0059 s.
     assert calls == 25
+
+
+def test_the_time_alone_is_measured_again_ever_more_rarely():
+    account, alone = team._Account(), []
+    for call in range(400):
+        if not (had_help := account.pays):
+            alone.append(call)
+        account.record(0.005 if had_help else 0.01, 100, had_help)
+    assert alone == [0, 5, 38, 295]
 
 
 def _fork_and_exit():
