@@ -263,10 +263,6 @@ class Pointer(Value):
         """Read an address from an int64 array."""
         return Pointer(self.builder, (self + index * 2)._read(POINTER))
 
-    def prefetch(self, offset: Index, for_writing: bool) -> None:
-        operands = [(self + offset).raw, INT32(int(for_writing)), INT32(3), INT32(1)]
-        call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), operands)
-
     def _read(self, kind: ir.Type) -> ir.Value:
         return self.builder.load(self.raw, typ=kind, align=4)
 

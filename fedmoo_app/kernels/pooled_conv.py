@@ -128,11 +128,6 @@ class PooledConvLayer(Layer):
             if source.needs_gradient:
                 p.clear(p.own + self._image_gradient, self._pixels * self._pixel_size)
             with p.loop(self._filters) as unit:
-                with p.when(p.has(Control.KEEPS_APART)):
-                    # Another core may have read it last, and takes long to give it up.
-                    ahead = self._gradient(p, sample) + (unit + 1) * self._filter_size
-                    with p.loop(self._filter_size, LANES) as line:
-                        ahead.prefetch(line + self._stride, for_writing=True)
                 active = self._list_active(p, unit) if self._is_listed else None
                 self._filter_gradient(p, sample, unit, active)
                 if source.needs_gradient:
