@@ -1,6 +1,6 @@
 """Ordinary networks on the CPU, through the generated kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -102,6 +102,24 @@ class Compiled(Backend):
         change = empty_vector(len(start.weights))
         is_done = self._descend(start, team[0], change, as_change=True)
         return [change] if is_done else super().changes(start, team)
+
+    def train_on_device(self, start: Start, team: Sequence[Assignment]) -> list[Tensor]:
+        """Under DP-SGD, torch's optimiser would take a large part of each step's time."""
+        own, out = team[0], self._gradient
+        if not (own.gradients and (descent := start.local.descent(start.rate, own.steps))):
+            return super().train_on_device(start, team)
+        self.model.load(start.weights)
+        differentiate = own.gradients(lambda x, y, to: self.gradient(x, y, own.objective, to))
+        losses: list[float] = []
+
+        def gradients() -> Iterator[Vector]:
+            for x, y in own.batches():
+                losses.append(float(differentiate(x, y, out)))
+                yield out.numpy()
+
+        self._kernels.follow(start.weights, gradients(), descent, self._weights)
+        own.metrics["train_loss"] = sum(losses) / len(losses)
+        return [self._trained_vector()]
 
     def _descend(self, start: Start, own: Assignment, target: Vector, as_change: bool) -> bool:
         """False if the client's training is more than the kernels can do by themselves."""

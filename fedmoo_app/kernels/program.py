@@ -1,8 +1,10 @@
-"""Join the layers of an architecture into the two native entry points.
+"""Join the layers of an architecture into the native entry points.
 
     run(count, board)     does what `Control` asks on `count` batches, and returns the sum of their
                           mean cross-entropies
     assist(rank, board)   takes parts of that work on another thread
+    take_step(count, state, weights, anchor, gradient)
+                          takes one step of a descent in place, with a gradient made elsewhere
 
 A batch goes through the layers in one or more passes, and a pass is a series of phases. Only the
 division of a phase's items depends on the threads, and never the order of a sum.
@@ -21,6 +23,7 @@ from fedmoo_app.kernels.batch_norm import BatchNormLayer
 from fedmoo_app.kernels.builder import Condition, Float, Function, Int, Module, Pointer, Variable
 from fedmoo_app.kernels.conv import ConvLayer, FirstConvLayer
 from fedmoo_app.kernels.dense import DenseLayer, FlattenLayer, LogSoftmaxLayer
+from fedmoo_app.kernels.jit import denormals_flushed
 from fedmoo_app.kernels.layer import Control, Goal, Job, Layer, Maps, Memory, Pass, Span
 from fedmoo_app.kernels.pointwise import AddLayer, BranchLayer, DropoutLayer, ReluLayer
 from fedmoo_app.kernels.pooled_conv import PooledConvLayer
@@ -28,7 +31,7 @@ from fedmoo_app.kernels.pooling import AveragePoolLayer, MaxPoolLayer
 from fedmoo_app.kernels.team import Board
 
 # The pointers that each takes.
-ENTRY_POINTS = {"run": 1, "assist": 1}
+ENTRY_POINTS = {"run": 1, "assist": 1, "take_step": 4}
 
 _LAYERS: dict[type, Callable[..., Layer]] = {
     kinds.Conv: ConvLayer,
@@ -98,6 +101,7 @@ class Program:
             self._add(job, is_backward=True)
         self._work = self._emit_work()
         self._emit_run()
+        self._emit_take_step()
         f = Function(module, "assist", ENTRY_POINTS["assist"])
         Board(f).assist(self._work, f.count)
         f.finish()
@@ -210,6 +214,15 @@ class Program:
         with f.when(descends & ~steps_in_pieces.get()):
             self._alone(f, self._whole_step)
         return total.get() * scale
+
+    def _emit_take_step(self) -> None:
+        f = Function(self._module, "take_step", ENTRY_POINTS["take_step"])
+        state, weights, anchor, gradient = f.pointers
+        step = descent.step(self._module, self.memory.parameters)
+        with denormals_flushed(f):
+            descent.begin_step(f, state, is_last=f.integer(0) >= 1)
+            f.call(step, f.count, state, weights, weights, anchor, gradient, descent.moments(state))
+        f.finish()
 
     def _emit_run(self) -> None:
         f = Function(self._module, "run", ENTRY_POINTS["run"])

@@ -48,6 +48,7 @@ class CompiledNetwork:
         self._control = self._scratch[: 2 * len(Control)].view(np.int64)
         self._control[Control.TEMPORARY] = self._temporary.ctypes.data
         self._spare_address = self._spare.ctypes.data
+        self._take_step = kernels.take_step
         self._team = Team(kernels.run, kernels.assist, self._scratch.ctypes.data)
 
     @property
@@ -162,6 +163,19 @@ class CompiledNetwork:
         if as_change and self.architecture.buffers:
             target[size:] -= start[size:]
         return total / steps
+
+    def follow(
+        self, start: Floats, gradients: Iterable[Floats], descent: Descent, weights: Floats
+    ) -> None:
+        """Take a step in `weights` with each gradient, which is spoilt, before asking for the next.
+
+        A proximal term pulls towards `start`.
+        """
+        size = self.architecture.parameters
+        state, anchor = first_state(descent, size), _address("start", start, self._weights_shape)
+        addresses = state.ctypes.data, _address("weights", weights, self._weights_shape), anchor
+        for gradient in gradients:
+            self._take_step(size, *addresses, self._output(gradient, start, weights))
 
     def __reduce__(self) -> tuple[Callable[[Architecture], "CompiledNetwork"], tuple[Architecture]]:
         """A copy must not keep the address of this object's scratch."""

@@ -8,6 +8,8 @@ import torch
 from harness import OneClient, as_batch
 from torch import nn
 
+from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.kernels import compile_network
 from fedmoo_app.tasks.networks.models import cnn, lenet, mlp
@@ -205,3 +207,12 @@ def test_the_backend_clips_the_gradients_of_batches_of_one(settings_of, objectiv
     assert backend.clipped_sum(*as_batch(x, y), branching, clip, out) is None
     assert not len(backend.clipped_sum(*as_batch(x[:0], y[:0]), objective, clip, out))
     assert not out.any()
+
+
+def test_dp_sgd_takes_the_steps_of_torchs_optimiser(train, monkeypatch):
+    config = {"privacy": "sample", "epsilon": 8.0, "privacy_seed": 1, "clip": 1.0}
+    config |= {"optimizer": "adam", "criteria": "proximal:0.1", "lambda_": 0.5}
+    config |= {"model": "mlp", "learning_rate": 0.003, "num_server_rounds": 2}
+    own = train(**config).weights
+    monkeypatch.setattr(Compiled, "train_on_device", Backend.train_on_device)
+    torch.testing.assert_close(own, train(**config).weights)

@@ -214,6 +214,16 @@ def test_a_descent_is_torchs(descent):
     case.net.descend(case.weights, stretches, descent, change, as_change=True)
     np.testing.assert_array_equal(change, trained - case.weights)
 
+    def gradients():
+        out = np.empty(case.net.architecture.parameters, np.float32)
+        for rows in (slice(7), slice(7, 14), slice(14, 20)):
+            case.net.cross_entropy_gradient(followed, case.x[rows], case.y[rows], out)
+            yield out
+
+    followed = case.weights.copy()
+    case.net.follow(case.weights, gradients(), descent, followed)
+    np.testing.assert_array_equal(followed, trained)
+
 
 @pytest.mark.parametrize("factory", [*SHAPES, dropping, fused_dropping])
 def test_spare_cores_change_no_bit(factory, monkeypatch):
