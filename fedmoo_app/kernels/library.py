@@ -27,8 +27,8 @@ class Kernels:
     def __init__(self, architecture: Architecture) -> None:
         program = Program(architecture)
         self.memory, code = program.memory, machine_code(architecture, program.emit)
-        self.logits, self.gradient, self.cross_entropy, self.descend = (
-            code.function(name, pointers) for name, pointers in ENTRY_POINTS.items()
+        self.run, self.assist, self.take_step = (
+            code.function(*entry) for entry in ENTRY_POINTS.items()
         )
 
 

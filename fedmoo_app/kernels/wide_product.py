@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmoo_app.kernels.builder import LANES, Function, Module, whole_vectors
+from fedmoo_app.kernels.builder import LANES, Function, Module, aligned_zeros, whole_vectors
 from fedmoo_app.kernels.jit import denormals_flushed
 from fedmoo_app.kernels.library import machine_code
 from fedmoo_app.kernels.product import WIDEST_PANEL, Product, panel_width
-from fedmoo_app.kernels.runtime import aligned_zeros
 from fedmoo_app.protocol.arrays import Vector
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from safetensors.torch import save
 
 from fedmoo_app.backends.devices import torch_threads
+from fedmoo_app.base.machine import usable_cores
 from fedmoo_app.client.downloads import FrozenFile, ModelFiles
 from fedmoo_app.client.host import ClientHost
 from fedmoo_app.client.site.data import model_at, options_at
@@ -39,7 +40,12 @@ def answer_as_site(
         torch_threads(settings.threads),
         contextlib.closing(
             ClientHost(
-                own, data, stages, frozen_file=FrozenFile(*names), model_files=ModelFiles(*names)
+                own,
+                data,
+                stages,
+                max(1, usable_cores() // settings.threads),
+                frozen_file=FrozenFile(*names),
+                model_files=ModelFiles(*names),
             )
         ) as host,
     ):
