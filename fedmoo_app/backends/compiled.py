@@ -1,6 +1,7 @@
 """Ordinary networks on the CPU, through the generated kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -21,7 +22,7 @@ from fedmoo_app.tasks.networks.calling import NamedTensors
 if TYPE_CHECKING:
     from fedmoo_app.kernels.runtime import CompiledNetwork
 
-# Above this, torch on several threads outruns the kernels on their one.
+# Above this, torch on its `threads` outruns the kernels, which count on only one.
 _MOST_MULTIPLICATIONS_ALONE = 30_000_000
 
 
@@ -76,6 +77,22 @@ class Compiled(Backend):
         )
         return loss.detach()
 
+    def clipped_sum(
+        self, x: NamedTensors, y: Tensor, objective: Objective, clip: float, out: Tensor
+    ) -> Tensor | None:
+        if not len(y):
+            out.zero_()
+            return torch.empty(0, dtype=torch.float64)
+        is_own = self._has_loss(objective) and y.ndim == 1
+        given = y.numpy() if is_own else partial(_each_logit_gradient, objective, y)
+        try:
+            norms = self._kernels.clipped_sum(
+                self._weights, x.dense.numpy(), given, clip, out.numpy()
+            )
+        except _UnbatchedError:
+            return None
+        return torch.from_numpy(norms)
+
     def train(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
         if not self._descend(start, team[0], self._weights, as_change=False):
             return super().train(start, team)
@@ -85,6 +102,24 @@ class Compiled(Backend):
         change = empty_vector(len(start.weights))
         is_done = self._descend(start, team[0], change, as_change=True)
         return [change] if is_done else super().changes(start, team)
+
+    def train_on_device(self, start: Start, team: Sequence[Assignment]) -> list[Tensor]:
+        """Under DP-SGD, torch's optimiser would take a large part of each step's time."""
+        own, out = team[0], self._gradient
+        if not (own.gradients and (descent := start.local.descent(start.rate, own.steps))):
+            return super().train_on_device(start, team)
+        self.model.load(start.weights)
+        differentiate = own.gradients(lambda x, y, to: self.gradient(x, y, own.objective, to))
+        losses: list[float] = []
+
+        def gradients() -> Iterator[Vector]:
+            for x, y in own.batches():
+                losses.append(float(differentiate(x, y, out)))
+                yield out.numpy()
+
+        self._kernels.follow(start.weights, gradients(), descent, self._weights)
+        own.metrics["train_loss"] = sum(losses) / len(losses)
+        return [self._trained_vector()]
 
     def _descend(self, start: Start, own: Assignment, target: Vector, as_change: bool) -> bool:
         """False if the client's training is more than the kernels can do by themselves."""
@@ -104,6 +139,21 @@ class Compiled(Backend):
         return self._is_cross_entropy and objective == self.task.loss
 
 
+class _UnbatchedError(Exception):
+    """The objective branches on its values, draws, or fails as it would for a single sample."""
+
+
+def _each_logit_gradient(objective: Objective, y: Tensor, logits: Vector) -> Vector:
+    """Under `vmap` the objective sees a batch of one sample, and cannot reach the others."""
+    outputs = torch.from_numpy(logits).requires_grad_()
+    try:
+        losses = torch.vmap(objective)(outputs[:, None], y[:, None])
+        (gradient,) = torch.autograd.grad(losses.sum(), outputs)
+    except Exception as error:
+        raise _UnbatchedError from error
+    return gradient.contiguous().numpy()
+
+
 def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Architecture | str:
     if type(task).read not in (Task.read, BuiltIn.read):
         return "the task reads the model's outputs itself"
@@ -117,5 +167,5 @@ def _matched(model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Arch
     if architecture.parameters + architecture.buffers != len(model.vector):
         return "the model has buffers that do not train"
     if torch.get_num_threads() > 1 and architecture.multiplications > _MOST_MULTIPLICATIONS_ALONE:
-        return "they use one thread a client"
+        return "torch is faster on several threads"
     return architecture
