@@ -1,6 +1,7 @@
 """Standardised batches of one split, on the device that trains."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,25 +11,47 @@ from torch import Tensor
 from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.rows import Indices, Rows
 from fedmoo_app.data.dataset import Dataset
+from fedmoo_app.kernels.routines import standardiser
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
 
 class Samples(Rows):
-    """A GPU gets only those that it is about to use, as stored, and standardises them itself."""
+    """A GPU gets only those that it is about to use, as stored, and standardises them itself.
 
-    def __init__(self, dataset: Dataset, split: str, device: torch.device) -> None:
+    For a model that `is_compiled`, compiled code gathers and standardises them in one pass.
+    """
+
+    def __init__(
+        self, dataset: Dataset, split: str, device: torch.device, is_compiled: bool = False
+    ) -> None:
         super().__init__(dataset, split)
         self._device = device
         self._scaling: list[Tensor] = []
         if device.type != "cpu":
             self.standardise_on_device()
+        (x, self._targets), scaling = dataset.split(split), dataset.standardised
+        self._standardised = None
+        if (
+            is_compiled
+            and isinstance(x, np.ndarray)
+            and not (scaling.takes_ids or scaling.fills_gaps)
+        ):
+            self._standardised = standardiser(x, dataset.mean, dataset.std)
 
     def standardise_on_device(self) -> None:
         self._scaling = [sent_to(self._device, a) for a in (self._dataset.mean, self._dataset.std)]
         self._fetch_size *= 1 if self._dataset.is_lazy else 8
 
+    def arrays(self, indices: Indices, seed: int = 0) -> tuple[NDArray[Any], NDArray[Any]]:
+        if self._standardised:
+            return self._standardised(indices), self._targets[indices]
+        return super().arrays(indices, seed)
+
     def fetch(self, indices: Indices, seed: int = 0) -> Batch:
+        if self._standardised:
+            x, y = map(torch.from_numpy, self.arrays(indices))
+            return NamedTensors.of_dense(x), y
         if not self._scaling or self._dataset.schema.inputs:
             read, targets = self._dataset.read(self._split, indices, seed)
             inputs, y = NamedTensors.of(read, self._dataset.standardised), torch.from_numpy(targets)

@@ -21,7 +21,9 @@ from fedmoo_app.client.stage import ClientStage, Visit, own_answer
 from fedmoo_app.client.table_host import TableHost
 from fedmoo_app.client.trainer import Trainer
 from fedmoo_app.codecs.downlink import DeltaDecoder, MissingReferenceError
+from fedmoo_app.codecs.lattice import IN_NUMPY, Routines
 from fedmoo_app.data.clients.federation import HostData
+from fedmoo_app.kernels.routines import CompiledRoutines
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import LACKS_START, Reply, Request, digest_of
 from fedmoo_app.protocol.settings import HostSettings
@@ -44,7 +46,11 @@ def build_host(
     """For simulated clients."""
     if settings.model.model in TABLE_MODELS:
         return TableHost(settings, data, stages, workers)
-    return ClientHost(settings, data, stages, workers, beside_server=beside_server)
+    # A site's process codes one update, which would not pay for loading them.
+    routines = CompiledRoutines()
+    return ClientHost(
+        settings, data, stages, workers, beside_server=beside_server, routines=routines
+    )
 
 
 class ClientHost:
@@ -63,17 +69,18 @@ class ClientHost:
         frozen_file: FrozenFile | None = None,
         model_files: ModelFiles | None = None,
         beside_server: bool = False,
+        routines: Routines = IN_NUMPY,
     ) -> None:
         self._settings, self._dataset, self._frozen_file = settings, data.dataset, frozen_file
         self.device = choose_device(settings.model.device)
         self.backend = first = self._new_backend()
         layout = first.model.layout
         self._frozen_digest = first.model.frozen_digest
-        self._path = UpdatePath(settings.codecs, layout, beside_server)
+        self._path = UpdatePath(settings.codecs, layout, beside_server, routines)
         self._held: DeltaDecoder | None = None
         if self._path.sends_differences:
             built = first.model.travelling(first.model.weights())[: layout.parameters]
-            self._held = DeltaDecoder(built.copy(), model_files)
+            self._held = DeltaDecoder(built.copy(), model_files, beside_server)
         self._stages, self._model = stages, ClientModel(settings, data, first)
         self._trainer = Trainer(self._model, stages, self._path, settings.model.seed)
         self.local = self._model.local
@@ -110,8 +117,7 @@ class ClientHost:
             yield from (unreadable(client, error) for client in clients)
             return
 
-        size = self._group_size(len(clients), weights.nbytes)
-        groups = [clients[first : first + size] for first in range(0, len(clients), size)]
+        groups = self._groups(clients, weights.nbytes)
         unserved = {group[0] for group in groups}
 
         def serve(backend: Backend, group: list[int]) -> list[Reply]:
@@ -129,7 +135,10 @@ class ClientHost:
             for group in groups:
                 yield from self._serve(serve, group)
             return
-        ahead = max(self._workers + 1, _BYTES_IN_FLIGHT // (size * weights.nbytes))
+        ahead = max(
+            self._workers + 1,
+            _BYTES_IN_FLIGHT // (max(map(len, groups), default=1) * weights.nbytes),
+        )
         running: deque[Future[list[Reply]]] = deque()
         try:
             for group in groups:
@@ -157,11 +166,19 @@ class ClientHost:
         self._is_closed = True
         self._pool.shutdown(cancel_futures=True)
 
-    def _group_size(self, clients: int, model_bytes: int) -> int:
-        """Handing a small client to a thread costs as much as a step of its training."""
+    def _groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
+        """Handing a small client to a thread costs as much as a step of its training.
+
+        The last groups are smaller, so that the workers finish together.
+        """
         together = min(self.backend.most_together, 16 * _BYTES_IN_FLIGHT // model_bytes)
-        shared_out = min(clients // (_GROUPS_A_WORKER * self._workers), _GROUP_BYTES // model_bytes)
-        return max(1, together, shared_out)
+        most = min(len(clients) // (_GROUPS_A_WORKER * self._workers), _GROUP_BYTES // model_bytes)
+        groups, first = [], 0
+        while (left := len(clients) - first) > 0:
+            size = max(1, together, min(most, left // (2 * self._workers)))
+            groups.append(clients[first : first + size])
+            first += size
+        return groups
 
     def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:
         torch.set_num_threads(self._settings.threads)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from fedmoo_app.backends.base import Assignment, Backend, Start
+from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.seeds import integer_seed
@@ -31,8 +32,9 @@ class ClientModel:
         refuse_running_statistics(settings.terms.privacy, settings.model.model, first.model.layout)
         self.clients = data.clients
         self.local, self._seed = LocalTraining(settings.local), settings.model.seed
-        self.samples = train = Samples(data.dataset, "train", first.model.device)
-        test = Samples(data.dataset, "test", first.model.device)
+        device, is_compiled = first.model.device, isinstance(first, Compiled)
+        self.samples = train = Samples(data.dataset, "train", device, is_compiled)
+        test = Samples(data.dataset, "test", device, is_compiled)
         self.assigner = Assigner(data, train, self.local, self._seed)
         self.scorer = Scorer(data, train, test, self.local.group_criteria)
         self._reference = train.fetch(data.held_out) if len(data.held_out) else None

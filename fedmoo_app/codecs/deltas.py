@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmoo_app.codecs.base import Payload, Vector
-from fedmoo_app.codecs.entropy import Integers, chunk_slices, decode_integers, encode_integers
-from fedmoo_app.codecs.lattice import MAX_COORDINATE, max_magnitude, usable_step
+from fedmoo_app.codecs.entropy import Integers, chunk_slices, decode_integers
+from fedmoo_app.codecs.lattice import IN_NUMPY, MAX_COORDINATE, Routines, max_magnitude, usable_step
 
 # The hashes of the origin, the reference and the point; the step; and whether the origin follows.
 _HEADER = struct.Struct("<8s8s8sf?")
@@ -67,14 +67,19 @@ class LatticePoint:
         known = reference.in_steps_of(self.step, part)
         return np.asarray(np.subtract(self.coordinates[part], known, dtype=np.int32))
 
-    def packed(self, reference: "LatticePoint | None", with_origin: bool = False) -> Payload:
+    def packed(
+        self,
+        reference: "LatticePoint | None",
+        with_origin: bool = False,
+        routines: Routines = IN_NUMPY,
+    ) -> Payload:
         """Encode the delta from `reference`, or from the origin if that is None."""
         origin = self.origin
         digests = origin.digest, (reference or origin).digest, self.digest
         header = np.frombuffer(_HEADER.pack(*digests, self.step, with_origin), np.uint8)
         given = [origin.parameters.view(np.uint8)] * with_origin
         parts = chunk_slices(len(self.coordinates))
-        code = encode_integers(self.minus(reference, part) for part in parts)
+        code = routines.encode_integers(self.minus(reference, part) for part in parts)
         return np.concatenate([header, *given, code])
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from fedmoo_app.codecs.base import Payload, Vector
 from fedmoo_app.codecs.deltas import Delta, LatticePoint, Origin
-from fedmoo_app.codecs.lattice import coarsening
+from fedmoo_app.codecs.lattice import IN_NUMPY, Routines, coarsening
 from fedmoo_app.codecs.step_size import StepSize
 
 # Receivers are numbered from 0.
@@ -98,11 +98,20 @@ class References:
             del points[oldest]
 
 
+class PointPayload(np.ndarray):
+    """Read-only bytes that carry the point which they code. A copy or a slice does not carry it."""
+
+    point: LatticePoint | None = None
+
+
 class EncodedModel:
     """One quantised model. Payloads are coded on demand, once for each distinct reference."""
 
-    def __init__(self, point: LatticePoint, buffers: Vector, references: References) -> None:
+    def __init__(
+        self, point: LatticePoint, buffers: Vector, references: References, routines: Routines
+    ) -> None:
         self.point, self._buffers, self._references = point, buffers, references
+        self._routines = routines
         self._lengths: dict[int, int] = {}
 
     @cached_property
@@ -119,6 +128,12 @@ class EncodedModel:
     def whole(self, with_origin: bool) -> Payload:
         """Return the delta from the origin, which answers a `MissingReferenceError`."""
         return self._with_origin if with_origin else self._from_origin
+
+    def whole_with_point(self) -> Payload:
+        """Likewise without the origin. A decoder in the same process need not decode it."""
+        payload = self._from_origin.view(PointPayload)
+        payload.point, payload.flags.writeable = self.point, False
+        return payload
 
     def acknowledge(self, receivers: Receivers) -> None:
         """Make this model the reference of the receivers that are known to have decoded it."""
@@ -168,7 +183,7 @@ class EncodedModel:
         return min(self._packed(self._references.point(version)), self._from_origin, key=len)
 
     def _packed(self, reference: LatticePoint | None, with_origin: bool = False) -> Payload:
-        delta = self.point.packed(reference, with_origin)
+        delta = self.point.packed(reference, with_origin, self._routines)
         return np.concatenate([delta, self._buffers.view(np.uint8)])
 
 
@@ -179,16 +194,22 @@ class DeltaEncoder:
     """
 
     def __init__(
-        self, initial: Vector, receivers: int, step: StepSize, have_initial: bool = True
+        self,
+        initial: Vector,
+        receivers: int,
+        step: StepSize,
+        have_initial: bool = True,
+        routines: Routines = IN_NUMPY,
     ) -> None:
         self.step, self._origin, self._size = step, Origin(initial), len(initial)
         self.references = References(self._origin, receivers, have_initial)
+        self._routines = routines
 
     def encode(self, weights: Vector, step: float | None = None) -> EncodedModel:
         """Round `weights` to the lattice, by default with the current step."""
         step = self.step.value if step is None else step
         point = LatticePoint.nearest(self._origin, weights[: self._size], step)
-        return EncodedModel(point, weights[self._size :].copy(), self.references)
+        return EncodedModel(point, weights[self._size :].copy(), self.references, self._routines)
 
     def coarsened(
         self,
@@ -287,11 +308,14 @@ class MemoryCache:
 class DeltaDecoder:
     """A receiver's side. `initial` is its own idea of the initial parameters, which may be wrong.
 
-    Without a `cache` it can decode only deltas from the origin.
+    Without a `cache` it can decode only deltas from the origin. If the sender is in the
+    `same_process`, the decoder takes a payload's word for the point that it carries.
     """
 
-    def __init__(self, initial: Vector, cache: ModelCache | None) -> None:
-        self._origin, self._cache = Origin(initial), cache
+    def __init__(
+        self, initial: Vector, cache: ModelCache | None, same_process: bool = False
+    ) -> None:
+        self._origin, self._cache, self._same_process = Origin(initial), cache, same_process
 
     def decode(self, payload: Payload, buffers: int = 0) -> Vector:
         """Raises MissingReferenceError, or ValueError if the parameters' bytes are corrupt."""
@@ -302,7 +326,8 @@ class DeltaDecoder:
             reference = self._cache.point(origin, delta.reference_digest) if self._cache else None
             if reference is None:
                 raise MissingReferenceError("base")
-        point = delta.added_to(origin, reference)
+        point = payload.point if self._same_process and isinstance(payload, PointPayload) else None
+        point = point or delta.added_to(origin, reference)
         if self._cache:
             self._cache.keep_point(point)
         return np.concatenate([point.parameters(), floats.view(np.float32)])

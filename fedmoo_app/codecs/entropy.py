@@ -3,6 +3,8 @@
 Magnitudes are binarised against the thresholds 1, 2, 3, 4, 6, 8, 12 and so on. Each threshold gives
 a bit mask over the values that reached the previous one. For speed, the coder takes eight bits of a
 mask as one symbol. Each block of 128 bits has its own density, which adapts to layers and rows.
+
+`kernels/routines_program.py` writes the same format in compiled code.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,20 +26,20 @@ CHUNK = 1 << 17
 # Every magnitude must be below this.
 LIMIT = 1 << 22
 
-_THRESHOLDS = (1, *(size << shift for shift in range(21) for size in (2, 3)), LIMIT)
-_BLOCK_BYTES = 16
+THRESHOLDS = (1, *(size << shift for shift in range(21) for size in (2, 3)), LIMIT)
+BLOCK_BYTES = 16
 # NumPy moves single items of this type much faster than rows of bytes.
-_BLOCK = np.dtype((np.void, _BLOCK_BYTES))
+_BLOCK = np.dtype((np.void, BLOCK_BYTES))
 # The density classes in 256ths. They are spaced as sin^2, which equalises the sampling noise.
 _DENSITIES = (0, 4, 17, 37, 64, 95, 128, 161, 192, 219, 239, 252, 256)
-_CLASSES = len(_DENSITIES)
-_EMPTY, _FULL = 0, _CLASSES - 1
+CLASSES = len(_DENSITIES)
+EMPTY, FULL = 0, CLASSES - 1
 # A block's density class, indexed by its number of ones.
-_CLASS_OF = np.searchsorted(
+CLASS_OF = np.searchsorted(
     [1, 5, 13, 25, 40, 56, 73, 89, 104, 116, 124, 128], np.arange(129), side="right"
 ).astype(np.uint8)
 # With fewer blocks than this, a histogram of their classes costs more than it saves.
-_HISTOGRAM_FROM = 24
+HISTOGRAM_FROM = 24
 
 
 def encode_integers(chunks: Iterable[Integers]) -> Payload:
@@ -73,7 +75,7 @@ def _write_chunk(coder: Any, values: Integers) -> None:
     values = values.compress(mask)
     coder.encode(np.packbits(values < 0).astype(np.int32), _uniform(256))
     sizes = np.abs(values)
-    for low, high in pairwise(_THRESHOLDS):
+    for low, high in pairwise(THRESHOLDS):
         if not len(sizes):
             break
         mask = sizes >= high
@@ -88,7 +90,7 @@ def _read_chunk(coder: Any, size: int) -> Integers:
     nonzero = np.flatnonzero(_read_mask(coder, size))
     signs = coder.decode(_uniform(256), -(-len(nonzero) // 8)).astype(np.uint8)
     sizes, remaining = np.ones(len(nonzero), np.int32), np.arange(len(nonzero))
-    for low, high in pairwise(_THRESHOLDS):
+    for low, high in pairwise(THRESHOLDS):
         if not len(remaining):
             break
         mask = _read_mask(coder, len(remaining))
@@ -107,28 +109,28 @@ def _read_chunk(coder: Any, size: int) -> Integers:
 
 def _write_mask(coder: Any, mask: Mask) -> None:
     """Write the whole blocks class by class, and then the remainder with a class of its own."""
-    packed, whole = np.packbits(mask), len(mask) // (8 * _BLOCK_BYTES)
-    blocks, rest = packed[: whole * _BLOCK_BYTES], packed[whole * _BLOCK_BYTES :]
+    packed, whole = np.packbits(mask), len(mask) // (8 * BLOCK_BYTES)
+    blocks, rest = packed[: whole * BLOCK_BYTES], packed[whole * BLOCK_BYTES :]
     if whole:
         ones = np.bitwise_count(blocks.view(np.uint64))
-        classes = _CLASS_OF.take(ones[::2] + ones[1::2])
-        counts = np.bincount(classes, minlength=_CLASSES)
+        classes = CLASS_OF.take(ones[::2] + ones[1::2])
+        counts = np.bincount(classes, minlength=CLASSES)
         coder.encode(classes.astype(np.int32), _write_histogram(coder, counts, whole))
         order = np.argsort(classes, kind="stable")
         symbols = blocks.view(_BLOCK).take(order).view(np.uint8).astype(np.int32)
         for number, place in _by_class(counts):
-            if _EMPTY < number < _FULL:
+            if EMPTY < number < FULL:
                 coder.encode(symbols[place], _byte_model(number))
     if len(rest):
-        number = int(_CLASS_OF[int(np.bitwise_count(rest).sum()) * _BLOCK_BYTES // len(rest)])
-        coder.encode(number, _uniform(_CLASSES))
-        if _EMPTY < number < _FULL:
+        number = int(CLASS_OF[int(np.bitwise_count(rest).sum()) * BLOCK_BYTES // len(rest)])
+        coder.encode(number, _uniform(CLASSES))
+        if EMPTY < number < FULL:
             coder.encode(rest.astype(np.int32), _byte_model(number))
 
 
 def _read_mask(coder: Any, size: int) -> Mask:
-    packed, whole = np.empty(-(-size // 8), np.uint8), size // (8 * _BLOCK_BYTES)
-    blocks, rest = packed[: whole * _BLOCK_BYTES], packed[whole * _BLOCK_BYTES :]
+    packed, whole = np.empty(-(-size // 8), np.uint8), size // (8 * BLOCK_BYTES)
+    blocks, rest = packed[: whole * BLOCK_BYTES], packed[whole * BLOCK_BYTES :]
     if whole:
         classes = coder.decode(_read_histogram(coder, whole), whole).astype(np.uint8)
         symbols = np.empty_like(blocks)
@@ -137,14 +139,14 @@ def _read_mask(coder: Any, size: int) -> Mask:
         order = np.argsort(classes, kind="stable")
         blocks.view(_BLOCK).put(order, symbols.view(_BLOCK))
     if len(rest):
-        rest[:] = _read_bytes(coder, coder.decode(_uniform(_CLASSES)), len(rest))
+        rest[:] = _read_bytes(coder, coder.decode(_uniform(CLASSES)), len(rest))
     return np.unpackbits(packed, count=size).view(bool)
 
 
 def _read_bytes(coder: Any, number: int, count: int) -> Any:
-    if _EMPTY < number < _FULL:
+    if EMPTY < number < FULL:
         return coder.decode(_byte_model(number), count)
-    return 255 * (number == _FULL)
+    return 255 * (number == FULL)
 
 
 def _by_class(counts: NDArray[np.intp]) -> Iterator[tuple[int, slice]]:
@@ -152,22 +154,22 @@ def _by_class(counts: NDArray[np.intp]) -> Iterator[tuple[int, slice]]:
     start = 0
     for number, count in enumerate(counts.tolist()):
         if count:
-            yield number, slice(start, start := start + count * _BLOCK_BYTES)
+            yield number, slice(start, start := start + count * BLOCK_BYTES)
 
 
 def _write_histogram(coder: Any, counts: NDArray[np.intp], blocks: int) -> Any:
     """Write only the bit length of each count, and return the entropy model of the classes."""
-    if blocks < _HISTOGRAM_FROM:
-        return _uniform(_CLASSES)
+    if blocks < HISTOGRAM_FROM:
+        return _uniform(CLASSES)
     digits = np.frexp(counts)[1]
     coder.encode(digits, _uniform(blocks.bit_length() + 1))
     return _class_model(tuple(digits.tolist()))
 
 
 def _read_histogram(coder: Any, blocks: int) -> Any:
-    if blocks < _HISTOGRAM_FROM:
-        return _uniform(_CLASSES)
-    return _class_model(tuple(coder.decode(_uniform(blocks.bit_length() + 1), _CLASSES).tolist()))
+    if blocks < HISTOGRAM_FROM:
+        return _uniform(CLASSES)
+    return _class_model(tuple(coder.decode(_uniform(blocks.bit_length() + 1), CLASSES).tolist()))
 
 
 @lru_cache(1024)
@@ -177,12 +179,16 @@ def _class_model(digits: tuple[int, ...]) -> Any:
     return stream.model.Categorical(np.array([1 << n >> 1 for n in digits], float), perfect=False)
 
 
-@cache
-def _byte_model(number: int) -> Any:
-    """The probabilities come from integers, so that every machine builds the same table."""
+def byte_chances(number: int) -> NDArray[np.float64]:
+    """Of a density class. They come from integers, so that every machine builds the same table."""
     one, zero = _DENSITIES[number], 256 - _DENSITIES[number]
     chances = [one ** byte.bit_count() * zero ** (8 - byte.bit_count()) for byte in range(256)]
-    return stream.model.Categorical(np.array(chances, float), perfect=False)
+    return np.array(chances, float)
+
+
+@cache
+def _byte_model(number: int) -> Any:
+    return stream.model.Categorical(byte_chances(number), perfect=False)
 
 
 @cache

@@ -59,6 +59,22 @@ class _OnHost(Roundable):
         return round_stochastically(self._vector, step, rng)
 
 
+class Routines:
+    """The passes over a whole model, in NumPy. A faster subclass must give the same bits."""
+
+    def roundable(self, vector: Vector) -> Roundable:
+        return _OnHost(vector)
+
+    def encode_integers(self, chunks: Chunks) -> Payload:
+        return encode_integers(chunks)
+
+    def scale(self, numbers: Integers, step: float, out: Vector) -> None:
+        np.multiply(numbers, step, out=out, dtype=np.float32, casting="unsafe")
+
+
+IN_NUMPY = Routines()
+
+
 class Lattice(Codec):
     """The error is unbiased, with a variance of at most step^2 / 4.
 
@@ -69,11 +85,16 @@ class Lattice(Codec):
     coarsens = True
     sends_differences = True
 
-    def __init__(self, step: float = 0.0, coarseness: float = 0.0) -> None:
-        self.step, self._coarseness = step, coarseness
+    def __init__(
+        self, step: float = 0.0, coarseness: float = 0.0, routines: Routines = IN_NUMPY
+    ) -> None:
+        self.step, self._coarseness, self._routines = step, coarseness, routines
+
+    def using(self, routines: Routines) -> "Lattice":
+        return Lattice(self.step, self._coarseness, routines)
 
     def steered(self, coarseness: float) -> "Lattice":
-        return Lattice(self.step, coarseness)
+        return Lattice(self.step, coarseness, self._routines)
 
     def nbytes(self, size: int) -> int:
         return 4 * size + _TABLE_BYTES
@@ -85,7 +106,7 @@ class Lattice(Codec):
         return self.encode_within(vector, rng, self.nbytes(len(vector)))
 
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
-        return self.encode_roundable(_OnHost(vector), rng, most)
+        return self.encode_roundable(self._routines.roundable(vector), rng, most)
 
     def encode_roundable(self, vector: Roundable, rng: np.random.Generator, most: int) -> Payload:
         return self._fitted(vector, rng, most, iter)[0]
@@ -93,8 +114,8 @@ class Lattice(Codec):
     def encode_with_result(
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector]:
-        payload, step, chunks = self._fitted(_OnHost(vector), rng, most, list)
-        return payload, _scaled(
+        payload, step, chunks = self._fitted(self._routines.roundable(vector), rng, most, list)
+        return payload, self._scaled(
             zip(chunk_slices(len(vector)), chunks, strict=True), step, len(vector)
         )
 
@@ -104,7 +125,7 @@ class Lattice(Codec):
         checksum, step = _HEADER.unpack_from(payload.data)
         if checksum != zlib.crc32(payload[4:].data):
             raise ValueError("its checksum is wrong")
-        return _scaled(decode_integers(payload[_HEADER.size :], size), step, size)
+        return self._scaled(decode_integers(payload[_HEADER.size :], size), step, size)
 
     def _fitted(
         self,
@@ -121,16 +142,24 @@ class Lattice(Codec):
         step = usable_step(wanted, largest)
         # With a step beyond this, almost every value is rounded to zero.
         coarsest = min(largest * vector.size, 1e30)
-        chunks = held(vector.rounded(step, rng))
-        while len(payload := _packed(step, encode_integers(chunks))) > most:
+        chunks, encode = held(vector.rounded(step, rng)), self._routines.encode_integers
+        while len(payload := _packed(step, encode(chunks))) > most:
             if step > coarsest:
                 zeros = held(
                     np.zeros(at.stop - at.start, np.int32) for at in chunk_slices(vector.size)
                 )
-                return _packed(step, encode_integers(zeros)), step, zeros
+                return _packed(step, encode(zeros)), step, zeros
             step = usable_step(step * coarsening(len(payload), most, vector.size), largest)
             chunks = held(vector.rounded(step, rng))
         return payload, step, chunks
+
+    def _scaled(self, chunks: Iterable[tuple[slice, Integers]], step: float, size: int) -> Vector:
+        if not math.isfinite(step):
+            return np.full(size, np.nan, np.float32)
+        vector = np.empty(size, np.float32)
+        for place, numbers in chunks:
+            self._routines.scale(numbers, step, vector[place])
+        return vector
 
 
 def usual_nbytes(size: int, bits: float) -> int:
@@ -190,22 +219,17 @@ def round_stochastically(
 ) -> Iterator[Integers]:
     for place in chunk_slices(len(vector)):
         levels = vector[place] / np.float32(step)
-        noise = rng.bit_generator.random_raw(-(-len(levels) // 4)).view(np.uint16)[: len(levels)]
         floors = np.floor(levels)
         levels -= floors
         levels *= 2**16
         levels -= 0.5
-        floors += levels > noise
+        floors += levels > rounding_noise(len(levels), rng)
         yield floors.astype(np.int32)
 
 
-def _scaled(chunks: Iterable[tuple[slice, Integers]], step: float, size: int) -> Vector:
-    if not math.isfinite(step):
-        return np.full(size, np.nan, np.float32)
-    vector = np.empty(size, np.float32)
-    for place, numbers in chunks:
-        np.multiply(numbers, step, out=vector[place], dtype=np.float32, casting="unsafe")
-    return vector
+def rounding_noise(count: int, rng: np.random.Generator) -> NDArray[np.uint16]:
+    noise: NDArray[np.uint16] = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)
+    return noise[:count]
 
 
 def _packed(step: float, code: Payload) -> Payload:

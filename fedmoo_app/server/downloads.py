@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedmoo_app.codecs.downlink import DeltaEncoder, EncodedModel
 from fedmoo_app.codecs.lattice import usual_nbytes
 from fedmoo_app.codecs.step_size import StepSize
+from fedmoo_app.kernels.routines import CompiledRoutines
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.records.checkpoint import State
 from fedmoo_app.server.ledger import Ledger, Room
@@ -124,8 +125,9 @@ class DeltaDownload(Download):
 
     @cached_property
     def payload(self) -> NDArray[Any]:
-        hosts_lack_start = self._model.has_data and not self._model.builds_start
-        return self.kept if hosts_lack_start else self.encoded.whole(with_origin=False)
+        if not self._model.has_data:
+            return self.encoded.whole(with_origin=False)
+        return self.encoded.whole_with_point() if self._model.builds_start else self.kept
 
     @property
     def kept(self) -> Vector:
@@ -205,7 +207,8 @@ class DeltaDownlink(Downlink):
 
     def _new_encoder(self) -> DeltaEncoder:
         initial = self._model.initial_weights[: self._size]
-        return DeltaEncoder(initial, self._clients, self._step, self._model.builds_start)
+        have_initial = self._model.builds_start
+        return DeltaEncoder(initial, self._clients, self._step, have_initial, CompiledRoutines())
 
     def _within(
         self, encoded: EncodedModel, weights: Vector, scorers: Clients, room: Room

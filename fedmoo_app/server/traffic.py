@@ -53,14 +53,21 @@ class RoundTraffic:
     failures: dict[int, str] = field(default_factory=dict)
     # In modelled time.
     closes_after: float = math.inf
-    # The bytes of each, by client.
-    downloads: dict[int, int] = field(default_factory=dict)
+    # The bytes of each, by client. Those of the `_unmeasured` still lack the model's.
+    _downloads: dict[int, int] = field(default_factory=dict)
+    _unmeasured: list[int] = field(default_factory=list)
     _uploads: dict[int, int] = field(default_factory=dict)
     _trainers: set[int] = field(default_factory=set)
     _keepers: set[int] = field(default_factory=set)
     _revisits: int = 0
     # Down and up.
     _extra_bytes: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def downloads(self) -> dict[int, int]:
+        """The bytes of each, by client."""
+        self._measure_downloads()
+        return self._downloads
 
     @property
     def late(self) -> list[int]:
@@ -76,7 +83,7 @@ class RoundTraffic:
 
     def unserved(self, clients: Clients) -> Clients:
         """Those of them that no request of this round has gone to."""
-        return clients[~np.isin(clients, list(self.downloads))]
+        return clients[~np.isin(clients, list(self._downloads))]
 
     def request(
         self, work: dict[int, Work], baseline: BaselinePlan | None = None, is_query: bool = False
@@ -85,10 +92,12 @@ class RoundTraffic:
         trainers = [client for client in work if Work.TRAIN in work[client]]
         held, own = self.template.client_state, self.download.own_payloads(list(work))
         own |= dict.fromkeys(self._keepers.intersection(work), np.empty(0, np.uint8))
-        self._meter(np.array(list(work.keys() - self.downloads.keys()), np.int64))
+        unserved = work.keys() - self._downloads.keys()
+        self._downloads |= dict.fromkeys(unserved, 0)
+        self._unmeasured += unserved
         if nbytes := self.template.message_bytes:
             for client in set(trainers) - self._trainers:
-                self.downloads[client] += nbytes
+                self._downloads[client] += nbytes
         self._trainers.update(trainers)
         self._check_limits()
         finishers = [client for client in work if Work.PERSONALISE in work[client]]
@@ -107,6 +116,8 @@ class RoundTraffic:
         """The sound replies, in client order; the rest go to `failures`."""
         answered = []
         for reply in in_client_order(request, self.retransmission.completed(request, replies)):
+            # This codes the deltas of simulated clients, so it is best done while they train.
+            self._measure_downloads()
             work = request.work[reply.client]
             if reply.update is not None and Work.TRAIN in work:
                 # A client cannot spend the budget by sending more than it was asked for.
@@ -174,7 +185,7 @@ class RoundTraffic:
     def _may_ask(self, client: int) -> bool:
         """Exchanges beyond those that the round was forecast to need are paid from spare bytes."""
         nbytes, meter = self.overhead.overheads.exchange, self.retransmission.meter
-        if not (nbytes and client in self.downloads):
+        if not (nbytes and client in self._downloads):
             return True
         self._revisits += 1
         if self._revisits <= self.limits.revisits or meter.set_aside(nbytes):
@@ -198,12 +209,15 @@ class RoundTraffic:
             nbytes = max(1, self.downloads[client] + self._uploads[client])
             measured.note(client, nbytes, times[ROUND_TRIP_SECONDS], times.get(WORK_SECONDS))
 
-    def _meter(self, clients: Clients) -> None:
-        lengths = self.download.nbytes(clients)
-        self.downloads |= zip(clients.tolist(), lengths.tolist(), strict=True)
+    def _measure_downloads(self) -> None:
+        """It must precede `note_received`, which changes the clients' deltas."""
+        if clients := self._unmeasured:
+            self._unmeasured, lengths = [], self.download.nbytes(np.array(clients, np.int64))
+            for client, nbytes in zip(clients, lengths.tolist(), strict=True):
+                self._downloads[client] += nbytes
 
     def _check_limits(self) -> None:
-        needed, allowed = Demand(len(self.downloads), len(self._trainers)), self.limits.demand
+        needed, allowed = Demand(len(self._downloads), len(self._trainers)), self.limits.demand
         if allowed and (needed.downloads > allowed.downloads or needed.uploads > allowed.uploads):
             raise FedmooError(
                 f"The selector needs {needed} in round {self.template.server_round}, but budget-mb "

@@ -11,7 +11,14 @@ from fedmoo_app.base.registry import names_user_code
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.codecs import CODECS, Codec, build_codec, build_downlink_codec
 from fedmoo_app.codecs.golomb import pack_integers, unpack_integers
-from fedmoo_app.codecs.lattice import Lattice, Roundable, least_cap, usual_nbytes
+from fedmoo_app.codecs.lattice import (
+    IN_NUMPY,
+    Lattice,
+    Roundable,
+    Routines,
+    least_cap,
+    usual_nbytes,
+)
 from fedmoo_app.codecs.uplink import SenderState, Update, UpdateCodec
 from fedmoo_app.protocol.arrays import Payload, Vector
 from fedmoo_app.protocol.exchange import NOT_FINITE
@@ -29,9 +36,15 @@ class UpdatePath:
     upload_dtype: type[np.floating[Any]] = np.float32
 
     def __init__(
-        self, settings: CodecSettings, layout: Layout, beside_server: bool = False
+        self,
+        settings: CodecSettings,
+        layout: Layout,
+        beside_server: bool = False,
+        routines: Routines = IN_NUMPY,
     ) -> None:
         self.codec = build_codec(settings.codec)
+        if type(self.codec) is Lattice:
+            self.codec = self.codec.using(routines)
         _try_user_codec("codec", settings.codec, self.codec)
         self.downlink_codec = build_downlink_codec(settings.downlink_codec)
         _try_user_codec("downlink-codec", settings.downlink_codec, self.downlink_codec)
