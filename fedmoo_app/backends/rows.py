@@ -19,6 +19,7 @@ Indices = NDArray[np.int64]
 # Large enough to hide the cost of a call, small enough to stay in the processor's cache.
 _VALUES_PER_FETCH = 2**18
 _USUAL_CHUNK, _MOST_VALUES_PER_CHUNK = 64, 2**24
+_FEW_SAMPLES = 2**12
 
 
 class Epochs:
@@ -30,8 +31,16 @@ class Epochs:
         """`key` is the run's seed, the round and the client."""
         self._rows, self._key, self.sizes = rows, key, batch_sizes(len(rows), settings.batch_size)
         self.steps = steps or settings.local_steps or settings.local_epochs * len(self.sizes)
+        self._drawn: list[Indices] = []
+
+    def draw_if_few(self) -> None:
+        """Clients that draw their orders one after another find the code in the cache."""
+        if self.steps * self.sizes[0] <= _FEW_SAMPLES:
+            self._drawn = list(self.orders())
 
     def orders(self) -> Iterator[Indices]:
+        if self._drawn:
+            return iter(self._drawn)
         shuffler = generator(self._key[0], "batches", *self._key[1:])
         return (shuffler.permutation(self._rows) for _ in range(0, self.steps, len(self.sizes)))
 

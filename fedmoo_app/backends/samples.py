@@ -11,7 +11,7 @@ from torch import Tensor
 from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.rows import Indices, Rows
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.kernels.routines import standardiser
+from fedmoo_app.kernels.routines import Standardiser
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
@@ -31,13 +31,10 @@ class Samples(Rows):
         if device.type != "cpu":
             self.standardise_on_device()
         (x, self._targets), scaling = dataset.split(split), dataset.standardised
-        self._standardised = None
-        if (
-            is_compiled
-            and isinstance(x, np.ndarray)
-            and not (scaling.takes_ids or scaling.fills_gaps)
-        ):
-            self._standardised = standardiser(x, dataset.mean, dataset.std)
+        is_plain = is_compiled and not (scaling.takes_ids or scaling.fills_gaps)
+        self._standardised: Standardiser | None = None
+        if is_plain and isinstance(x, np.ndarray) and Standardiser.takes(x):
+            self._standardised = Standardiser(x, dataset.mean, dataset.std)
 
     def standardise_on_device(self) -> None:
         self._scaling = [sent_to(self._device, a) for a in (self._dataset.mean, self._dataset.std)]

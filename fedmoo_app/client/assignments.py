@@ -41,6 +41,7 @@ class Assigner:
         client, settings = reply.client, self._local.settings
         rows, objective = self._data.clients[client].shard.train, self.objective(task, client)
         epochs = Epochs(rows, settings, (self._seed, number, client), own_steps)
+        epochs.draw_if_few()
         sizes, tilted = epochs.sizes, Tilted(objective, task) if penalties.tilts else None
 
         def batches() -> Iterator[Batch]:

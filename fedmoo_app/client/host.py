@@ -1,8 +1,10 @@
 """The clients' side of a round. Every engine calls a host's `answer` and nothing else."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from queue import SimpleQueue
 from typing import Any
 
@@ -30,7 +32,7 @@ from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.strategies.update_path import UpdatePath
 from fedmoo_app.tabular import TABLE_MODELS
 
-_BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUPS_A_WORKER = 128 * 2**20, 2**20, 6
+_BYTES_IN_FLIGHT, _GROUP_BYTES, _GROUP_CLIENTS = 128 * 2**20, 4 * 2**20, 32
 
 # Does a request's work for a group of clients.
 Serve = Callable[[Backend, list[int]], list[Reply]]
@@ -169,15 +171,18 @@ class ClientHost:
     def _groups(self, clients: list[int], model_bytes: int) -> list[list[int]]:
         """Handing a small client to a thread costs as much as a step of its training.
 
-        The last groups are smaller, so that the workers finish together.
+        A group has at most half of a worker's share of the samples that are left, so that the
+        workers finish together (guided self-scheduling; Polychronopoulos and Kuck, 1987).
         """
         together = min(self.backend.most_together, 16 * _BYTES_IN_FLIGHT // model_bytes)
-        most = min(len(clients) // (_GROUPS_A_WORKER * self._workers), _GROUP_BYTES // model_bytes)
+        most, hosted = min(_GROUP_CLIENTS, _GROUP_BYTES // model_bytes), self._model.clients
+        sizes = (hosted[client].size if client in hosted else 0 for client in clients)
+        ends = list(accumulate((1 + size for size in sizes), initial=0))
         groups, first = [], 0
-        while (left := len(clients) - first) > 0:
-            size = max(1, together, min(most, left // (2 * self._workers)))
-            groups.append(clients[first : first + size])
-            first += size
+        while first < len(clients):
+            share = ends[first] + (ends[-1] - ends[first]) // (2 * self._workers)
+            fitting = min(bisect_right(ends, share) - 1 - first, most)
+            groups.append(clients[first : (first := first + max(1, together, fitting))])
         return groups
 
     def _serve(self, serve: Serve, group: list[int]) -> list[Reply]:

@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,21 @@ class Roundable(ABC):
     def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
         """Yield the vector in units of `step`, with unbiased stochastic rounding, in chunks."""
 
+    def coded(self, step: float, rng: np.random.Generator, result: Vector | None) -> Payload:
+        """The code of the rounded vector. `result` gets what that decodes to."""
 
-class _OnHost(Roundable):
+        def chunks() -> Iterator[Integers]:
+            for place, numbers in zip(
+                chunk_slices(self.size), self.rounded(step, rng), strict=True
+            ):
+                if result is not None:
+                    _scale(numbers, step, result[place])
+                yield numbers
+
+        return encode_integers(chunks())
+
+
+class HostVector(Roundable):
     def __init__(self, vector: Vector) -> None:
         self._vector, self.size, self.largest = vector, len(vector), max_magnitude(vector)
 
@@ -63,13 +76,10 @@ class Routines:
     """The passes over a whole model, in NumPy. A faster subclass must give the same bits."""
 
     def roundable(self, vector: Vector) -> Roundable:
-        return _OnHost(vector)
+        return HostVector(vector)
 
     def encode_integers(self, chunks: Chunks) -> Payload:
         return encode_integers(chunks)
-
-    def scale(self, numbers: Integers, step: float, out: Vector) -> None:
-        np.multiply(numbers, step, out=out, dtype=np.float32, casting="unsafe")
 
 
 IN_NUMPY = Routines()
@@ -109,15 +119,13 @@ class Lattice(Codec):
         return self.encode_roundable(self._routines.roundable(vector), rng, most)
 
     def encode_roundable(self, vector: Roundable, rng: np.random.Generator, most: int) -> Payload:
-        return self._fitted(vector, rng, most, iter)[0]
+        return self._fitted(vector, rng, most, None)
 
     def encode_with_result(
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector]:
-        payload, step, chunks = self._fitted(self._routines.roundable(vector), rng, most, list)
-        return payload, self._scaled(
-            zip(chunk_slices(len(vector)), chunks, strict=True), step, len(vector)
-        )
+        result = np.empty(len(vector), np.float32)
+        return self._fitted(self._routines.roundable(vector), rng, most, result), result
 
     def decode(self, payload: Payload, size: int) -> Vector:
         if len(payload) < _HEADER.size:
@@ -125,41 +133,32 @@ class Lattice(Codec):
         checksum, step = _HEADER.unpack_from(payload.data)
         if checksum != zlib.crc32(payload[4:].data):
             raise ValueError("its checksum is wrong")
-        return self._scaled(decode_integers(payload[_HEADER.size :], size), step, size)
+        if not math.isfinite(step):
+            return np.full(size, np.nan, np.float32)
+        vector = np.empty(size, np.float32)
+        for place, numbers in decode_integers(payload[_HEADER.size :], size):
+            _scale(numbers, step, vector[place])
+        return vector
 
     def _fitted(
-        self,
-        vector: Roundable,
-        rng: np.random.Generator,
-        most: int,
-        held: Callable[[Chunks], Chunks],
-    ) -> tuple[Payload, float, Chunks]:
-        """Return a payload of at most `most` bytes, its step, and the chunks if `held` is list."""
+        self, vector: Roundable, rng: np.random.Generator, most: int, result: Vector | None
+    ) -> Payload:
+        """Return a payload of at most `most` bytes. `result` gets what it decodes to."""
         if not math.isfinite(largest := vector.largest):
-            return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
+            if result is not None:
+                result.fill(np.nan)
+            return _packed(math.nan, np.empty(0, np.uint8))
         coarseness = self._coarseness or _STEP_PER_RMS * fineness(vector.size)
         wanted = self.step or coarseness * vector.root_mean_square()
         step = usable_step(wanted, largest)
         # With a step beyond this, almost every value is rounded to zero.
         coarsest = min(largest * vector.size, 1e30)
-        chunks, encode = held(vector.rounded(step, rng)), self._routines.encode_integers
-        while len(payload := _packed(step, encode(chunks))) > most:
+        while len(payload := _packed(step, vector.coded(step, rng, result))) > most:
             if step > coarsest:
-                zeros = held(
-                    np.zeros(at.stop - at.start, np.int32) for at in chunk_slices(vector.size)
-                )
-                return _packed(step, encode(zeros)), step, zeros
+                zeros = HostVector(np.zeros(vector.size, np.float32))
+                return _packed(step, zeros.coded(step, rng, result))
             step = usable_step(step * coarsening(len(payload), most, vector.size), largest)
-            chunks = held(vector.rounded(step, rng))
-        return payload, step, chunks
-
-    def _scaled(self, chunks: Iterable[tuple[slice, Integers]], step: float, size: int) -> Vector:
-        if not math.isfinite(step):
-            return np.full(size, np.nan, np.float32)
-        vector = np.empty(size, np.float32)
-        for place, numbers in chunks:
-            self._routines.scale(numbers, step, vector[place])
-        return vector
+        return payload
 
 
 def usual_nbytes(size: int, bits: float) -> int:
@@ -230,6 +229,10 @@ def round_stochastically(
 def rounding_noise(count: int, rng: np.random.Generator) -> NDArray[np.uint16]:
     noise: NDArray[np.uint16] = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)
     return noise[:count]
+
+
+def _scale(numbers: Integers, step: float, out: Vector) -> None:
+    np.multiply(numbers, step, out=out, dtype=np.float32, casting="unsafe")
 
 
 def _packed(step: float, code: Payload) -> Payload:

@@ -143,7 +143,7 @@ class UpdateCodec:
         if codec.verbatim:
             # Both parts are already in place, and joining them would copy a large model again.
             return vector.view(np.uint8)
-        parameters, buffers = np.split(vector, [self._parameters])
+        parameters, buffers = vector[: self._parameters], vector[self._parameters :]
         most -= buffers.nbytes
         if self._same_process:
             coded, result = codec.encode_with_result(parameters, rng, most)

@@ -4,11 +4,13 @@ They give the same bits. Each is one call that releases the interpreter lock, wh
 entropy coder need up to a hundred calls that hold it.
 """
 
+import ctypes
 import functools
 import itertools
 import math
+import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -17,8 +19,8 @@ from numpy.typing import NDArray
 
 from fedmoo_app.codecs import entropy
 from fedmoo_app.codecs.base import Payload, Vector
-from fedmoo_app.codecs.entropy import CHUNK, CLASSES, Integers, chunk_slices
-from fedmoo_app.codecs.lattice import Chunks, Roundable, Routines, rounding_noise
+from fedmoo_app.codecs.entropy import CHUNK, CLASSES
+from fedmoo_app.codecs.lattice import Chunks, HostVector, Roundable, Routines, rounding_noise
 
 # Where each part of a block of memory lies, in bytes.
 Regions = dict[str, slice]
@@ -27,19 +29,21 @@ Functions = dict[str, Callable[..., float]]
 # The range coder's probabilities are multiples of 2^-PRECISION.
 PRECISION = 24
 _POINTERS = {
-    "standardise_uint8": 5,
-    "standardise_float32": 5,
+    "standardise_uint8": 6,
+    "standardise_float32": 6,
     "measure": 2,
-    "round": 4,
-    "scale": 3,
     "write_chunk": 4,
+    "round_chunk": 6,
 }
+_STATE, _WHOLE_RANGE = struct.Struct("4Qf"), 2**64 - 1
 
 
 class Coder(IntEnum):
-    """The range coder's interval, the words that it has written, and the symbols that await it."""
+    """The fields of `_STATE`: the range coder's interval, the numbers of the words that it has
+    written and of the symbols that await it, and the lattice's step.
+    """
 
-    LOWER, RANGE, WORDS, LISTED = range(4)
+    LOWER, RANGE, WORDS, LISTED, STEP = range(5)
 
 
 def _regions(**sizes: int) -> Regions:
@@ -66,105 +70,108 @@ class CompiledRoutines(Routines):
     """Where no code can be compiled, they are NumPy's."""
 
     def roundable(self, vector: Vector) -> Roundable:
-        if (code := _compiled()) and _is_plain(vector, np.float32) and len(vector):
-            return _Measured(vector, code)
-        return super().roundable(vector)
+        is_plain = _is_plain(vector, np.float32) and len(vector)
+        return _CompiledVector(vector) if is_plain and _compiled() else super().roundable(vector)
 
     def encode_integers(self, chunks: Chunks) -> Payload:
-        if not (code := _compiled()):
+        if not _compiled():
             return super().encode_integers(chunks)
-        own = _encoder
-        own.start()
+        encoder = _threads.encoder
+        encoder.start(0)
         for chunk in chunks:
-            own.write(code["write_chunk"], np.ascontiguousarray(chunk, np.int32))
-        return own.sealed()
-
-    def scale(self, numbers: Integers, step: float, out: Vector) -> None:
-        is_plain = _is_plain(numbers, np.int32) and _is_plain(out, np.float32)
-        if (code := _compiled()) and is_plain and numbers.shape == out.shape:
-            _call(code["scale"], len(out), numbers, np.array([step], np.float32), out)
-        else:
-            super().scale(numbers, step, out)
+            numbers = np.ascontiguousarray(chunk, np.int32)
+            encoder.write("write_chunk", numbers.size, numbers.ctypes.data)
+        return encoder.sealed()
 
 
-def standardiser(
-    samples: NDArray[Any], mean: Vector, std: Vector
-) -> Callable[[NDArray[np.int64]], Vector] | None:
-    """A function that gives (samples[rows] - mean) / std, with both repeated along a sample."""
-    width = math.prod(samples.shape[1:])
-    is_plain = _is_plain(samples, np.uint8) or _is_plain(samples, np.float32)
-    if not (is_plain and width % len(mean) == 0 and (code := _compiled())):
-        return None
-    kernel = code[f"standardise_{samples.dtype.name}"]
-    tiled = [np.tile(each.astype(np.float32), width // len(mean)) for each in (mean, std)]
+class Standardiser:
+    """Gives (samples[rows] - mean) / std, with both repeated along a sample."""
 
-    def standardised(rows: NDArray[np.int64]) -> Vector:
-        out = np.empty((len(rows), *samples.shape[1:]), np.float32)
-        shape = np.array([width, len(samples)])
-        if _call(kernel, len(rows), samples, np.concatenate([shape, rows]), *tiled, out):
-            raise IndexError(f"a row is not among the {len(samples)} samples")
+    def __init__(self, samples: NDArray[Any], mean: Vector, std: Vector) -> None:
+        self._shape, width = samples.shape[1:], math.prod(samples.shape[1:])
+        tiled = (np.resize(each, width).astype(np.float32) for each in (mean, std))
+        self._arrays = samples, np.array([width, len(samples)], np.int64), *tiled
+        self._addresses = [each.ctypes.data for each in self._arrays]
+        self._kernel = _compiled()[f"standardise_{samples.dtype.name}"]
+
+    @staticmethod
+    def takes(samples: NDArray[Any]) -> bool:
+        is_plain = _is_plain(samples, np.uint8) or _is_plain(samples, np.float32)
+        return is_plain and bool(_compiled())
+
+    def __call__(self, rows: NDArray[np.int64]) -> Vector:
+        out = np.empty((len(rows), *self._shape), np.float32)
+        listed = rows.astype(np.int64, copy=False).tobytes()
+        if self._kernel(len(rows), *self._addresses, listed, out.ctypes.data):
+            raise IndexError(f"a row is not among the {len(self._arrays[0])} samples")
         return out
 
-    return standardised
 
-
-class _Measured(Roundable):
-    def __init__(self, vector: Vector, code: Functions) -> None:
-        self._vector, self._code, self.size = vector, code, len(vector)
-        self._squares = np.empty(-(-self.size // CHUNK))
-        self.largest = _call(code["measure"], self.size, vector, self._squares)
+class _CompiledVector(HostVector):
+    def __init__(self, vector: Vector) -> None:
+        self._vector, self.size, self._address = vector, len(vector), vector.ctypes.data
+        self._squares = ctypes.c_double()
+        self.largest = _compiled()["measure"](self.size, self._address, ctypes.byref(self._squares))
 
     def root_mean_square(self) -> float:
-        # As NumPy's floats, which Python adds plainly.
-        return math.sqrt(sum(self._squares) / self.size)
+        return math.sqrt(self._squares.value / self.size)
 
-    def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
-        divisor = np.array([step], np.float32)
-        for place in chunk_slices(self.size):
-            values = self._vector[place]
-            noise, out = rounding_noise(len(values), rng), np.empty(len(values), np.int32)
-            _call(self._code["round"], len(values), values, divisor, noise, out)
-            yield out
+    def coded(self, step: float, rng: np.random.Generator, result: Vector | None) -> Payload:
+        assert result is None or (_is_plain(result, np.float32) and len(result) == self.size)
+        encoder, out = _threads.encoder, 0 if result is None else result.ctypes.data
+        encoder.start(step)
+        for first in range(0, self.size, CHUNK):
+            noise = rounding_noise(min(CHUNK, self.size - first), rng)
+            addresses = self._address + 4 * first, noise.ctypes.data, out and out + 4 * first
+            encoder.write("round_chunk", len(noise), *addresses)
+        return encoder.sealed()
 
 
-class _Encoder(threading.local):
-    """Each thread's range coder. It keeps its memory, since fresh pages are slow."""
+class _Encoder:
+    """A range coder for one thread. It keeps its memory, since fresh pages are slow."""
 
     def __init__(self) -> None:
-        self._memory, self._words = np.empty(0, np.uint8), np.empty(0, np.uint32)
+        self._memory = np.empty(WORKSPACE["symbols"].stop, np.uint8)
+        self._words, self._state = np.empty(0, "<u4"), self._memory.data
+        self._addresses = [self._memory.ctypes.data, _tables().ctypes.data, 0]
 
-    def start(self) -> None:
-        if not len(self._memory):
-            self._memory = np.empty(WORKSPACE["symbols"].stop, np.uint8)
-            self._coder = self._memory[WORKSPACE["coder"]].view(np.uint64)[: len(Coder)]
-        self._coder[:] = 0
-        self._coder[Coder.RANGE] = 2**64 - 1
+    def start(self, step: float) -> None:
+        _STATE.pack_into(self._state, 0, 0, _WHOLE_RANGE, 0, 0, step)
 
-    def write(self, kernel: Callable[..., float], chunk: Integers) -> None:
-        assert chunk.ndim == 1 and len(chunk) <= CHUNK
-        # A symbol makes at most one word, and a value makes a bit in each mask and one offset.
-        most = (len(entropy.THRESHOLDS) + 1) * (len(chunk) // 7 + 32) + len(chunk)
-        if (written := int(self._coder[Coder.WORDS])) + most > len(self._words):
-            earlier, self._words = self._words, np.empty(2 * written + most, np.uint32)
-            self._words[:written] = earlier[:written]
-        is_past = _call(kernel, len(chunk), self._memory, _tables(), self._words, chunk)
+    def write(self, kernel: str, count: int, *addresses: int) -> None:
+        assert count <= CHUNK
+        # A symbol makes at most one word. A value makes a bit in each mask, and one offset.
+        most = (len(entropy.THRESHOLDS) + 1) * (count // 7 + 32) + count
+        if (written := _STATE.unpack_from(self._state)[Coder.WORDS]) + most > len(self._words):
+            earlier, self._words = self._words, np.empty(2 * written + most, "<u4")
+            self._words[:written], self._addresses[2] = earlier[:written], self._words.ctypes.data
+        is_past = _compiled()[kernel](count, *self._addresses, *addresses)
         assert not is_past, "a number is past the limit"
 
     def sealed(self) -> Payload:
         """End with the one or two words that keep any continuation within the interval."""
-        lower, extent, count, _ = self._coder.tolist()
-        if extent == 2**64 - 1:
+        lower, extent, count, _, _ = _STATE.unpack_from(self._state)
+        if extent == _WHOLE_RANGE:
             return np.empty(0, np.uint8)
         words, last = self._words, (lower + 2**32 - 1) >> 32
+        # A carry runs through the words that it overflows.
         for place in reversed(range(count)) if last >> 32 else ():
             words[place : place + 1] += 1
             if words[place]:
                 break
         words[count], words[count + 1] = last % 2**32, 0
-        return words[: count + 1 + ((lower + extent) >> 32 == last)].astype("<u4").view(np.uint8)
+        return words[: count + 1 + ((lower + extent) >> 32 == last)].copy().view(np.uint8)
 
 
-_encoder = _Encoder()
+class _Threads(threading.local):
+    @property
+    def encoder(self) -> _Encoder:
+        if "own" not in vars(self):
+            self.own = _Encoder()
+        return self.own
+
+
+_threads = _Threads()
 
 
 @functools.cache
@@ -186,10 +193,6 @@ def _tables() -> Payload:
 
 def _is_plain(array: NDArray[Any], dtype: type[np.generic]) -> bool:
     return array.dtype == dtype and array.flags.c_contiguous
-
-
-def _call(kernel: Callable[..., float], count: int, *arrays: NDArray[Any]) -> float:
-    return kernel(count, *[each.ctypes.data for each in arrays])
 
 
 @functools.cache

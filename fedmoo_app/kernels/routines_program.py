@@ -16,6 +16,7 @@ from fedmoo_app.kernels.builder import (
     INT32,
     INT64,
     LANES,
+    POINTER,
     Condition,
     Function,
     Index,
@@ -37,9 +38,7 @@ def emit(module: Module) -> None:
     _emit_standardise(module, "standardise_uint8", _BYTE)
     _emit_standardise(module, "standardise_float32", FLOAT)
     _emit_measure(module)
-    _emit_round(module)
-    _emit_scale(module)
-    _emit_write_chunk(module)
+    _emit_round_chunk(module, _emit_write_chunk(module))
 
 
 class _Array:
@@ -103,14 +102,14 @@ def _vectors(f: Function, count: Int, lanes: int = LANES) -> Iterator[tuple[Int,
 
 
 def _emit_standardise(module: Module, name: str, kind: ir.Type) -> None:
-    """A sample's width and the number of samples precede the rows. Return 1 if a row is beyond."""
-    f = Function(module, name, 5)
-    samples, rows = _Array(f.pointers[0], kind), _Array(f.pointers[1], INT64)
-    mean, std, out = (_Array(each, FLOAT) for each in f.pointers[2:])
-    emit, width = f.builder, rows[0]
+    """`shape` has a sample's width and the number of samples. Return 1 if a row is beyond them."""
+    f = Function(module, name, 6)
+    kinds = kind, INT64, FLOAT, FLOAT, INT64, FLOAT
+    samples, shape, mean, std, rows, out = map(_Array, f.pointers, kinds)
+    emit, width = f.builder, shape[0]
     with f.loop(f.count) as number:
-        row, following = rows[number + 2], rows[(number + 3).at_most(f.count + 1)] * width
-        with f.when((row < 0) | (row >= rows[1])):
+        row, following = rows[number], rows[(number + 1).at_most(f.count - 1)] * width
+        with f.when((row < 0) | (row >= shape[1])):
             f.finish(f.scalar(1))
         for start, lanes in _vectors(f, width):
             ahead = [samples.at(following + start).raw, INT32(0), INT32(3), INT32(1)]
@@ -124,12 +123,14 @@ def _emit_standardise(module: Module, name: str, kind: ir.Type) -> None:
 
 
 def _emit_measure(module: Module) -> None:
-    """Return the greatest magnitude, or NaN, and write each chunk's sum of squares."""
+    """Return the greatest magnitude, or NaN, and add the chunks' sums of squares to a float64."""
     squares = _sum_of_squares(module)
     f = Function(module, "measure", 2)
     values, sums, emit = _Array(f.pointers[0], INT32), _Array(f.pointers[1], _DOUBLE), f.builder
     with f.loop(f.count, CHUNK) as first:
-        f.call(squares, (f.count - first).at_most(CHUNK), values.at(first), sums.at(first // CHUNK))
+        before = sums.load(0, 1)
+        f.call(squares, (f.count - first).at_most(CHUNK), values.at(first), sums.at(0))
+        sums.store(0, emit.fadd(before, sums.load(0, 1)))
     # Without their signs, floats are ordered as their bits are, and NaN is the greatest.
     whole = ir.VectorType(INT32, LANES)
     largest = Variable(Int(emit, whole(None)))
@@ -174,29 +175,24 @@ def _sum_of_squares(module: Module) -> Function:
     return f
 
 
-def _emit_round(module: Module) -> None:
-    f = Function(module, "round", 4)
-    values, step, noise, out = map(_Array, f.pointers, (FLOAT, FLOAT, _INT16, INT32))
-    emit = f.builder
-    divisor = emit.extract_element(step.load(0, 1), INT32(0))
+def _emit_round_chunk(module: Module, write_chunk: Function) -> None:
+    """Round values with this noise, and write them. `out`, unless it is null, gets the result."""
+    f = Function(module, "round_chunk", 6)
+    own, emit = _Writer(f), f.builder
+    values, noise, out = map(_Array, f.pointers[3:], (FLOAT, _INT16, FLOAT))
+    step = own.coder.at(Coder.STEP)[0].raw
+    has_out = Condition(emit, emit.icmp_unsigned("!=", out.at(0).raw, POINTER(None)))
     for start, lanes in _vectors(f, f.count):
         floats, integers = ir.VectorType(FLOAT, lanes), ir.VectorType(INT32, lanes)
-        levels = emit.fdiv(values.load(start, lanes), _spread(f, divisor, lanes))
+        levels = emit.fdiv(values.load(start, lanes), steps := _spread(f, step, lanes))
         floors = call_intrinsic(emit, f"floor.v{lanes}f32", floats, [levels])
         chances = emit.fsub(emit.fmul(emit.fsub(levels, floors), floats(2.0**16)), floats(0.5))
         is_up = emit.fcmp_ordered(">", chances, emit.uitofp(noise.load(start, lanes), floats))
-        out.store(start, emit.add(emit.fptosi(floors, integers), emit.zext(is_up, integers)))
-    f.finish()
-
-
-def _emit_scale(module: Module) -> None:
-    f = Function(module, "scale", 3)
-    numbers, step, out = map(_Array, f.pointers, (INT32, FLOAT, FLOAT))
-    factor = f.builder.extract_element(step.load(0, 1), INT32(0))
-    for start, lanes in _vectors(f, f.count):
-        floats = f.builder.sitofp(numbers.load(start, lanes), ir.VectorType(FLOAT, lanes))
-        out.store(start, f.builder.fmul(floats, _spread(f, factor, lanes)))
-    f.finish()
+        numbers = emit.add(emit.fptosi(floors, integers), emit.zext(is_up, integers))
+        own.values.store(start, numbers)
+        with f.when(has_out):
+            out.store(start, emit.fmul(emit.sitofp(numbers, floats), steps))
+    f.finish(f.call(write_chunk, f.count, *own.pointers, own.values.at(0)))
 
 
 class _Writer:
@@ -298,7 +294,7 @@ def _interval(start: Int, width: Int) -> Int:
     return start + _op("shl", width, 32)
 
 
-def _emit_write_chunk(module: Module) -> None:
+def _emit_write_chunk(module: Module) -> Function:
     """Return 1 if a number is past the limit."""
     write_mask, range_coder = _write_mask(module), _range_coder(module)
     f = Function(module, "write_chunk", 4)
@@ -323,6 +319,7 @@ def _emit_write_chunk(module: Module) -> None:
         own.call(range_coder)
     own.call(range_coder)
     f.finish((count.get() >= 1).as_int().as_float())
+    return f
 
 
 def _write_mask(module: Module) -> Function:

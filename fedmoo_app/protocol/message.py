@@ -77,3 +77,18 @@ Messages = Annotated[
         )
     ),
 ]
+
+
+def inflate(packed: bytes, most: int, what: str, **options: Any) -> tuple[bytes, bytes]:
+    """Return at most `most` bytes of text, and whatever follows the deflated stream.
+
+    The options are those of `zlib.decompressobj`. Raises ValueError, which names `what`.
+    """
+    inflater = zlib.decompressobj(**options)
+    try:
+        text = inflater.decompress(packed, most)
+    except zlib.error as error:
+        raise ValueError(f"{what} cannot be inflated: {error}") from None
+    if not inflater.eof:
+        raise ValueError(f"{what} is cut short, or inflates too far")
+    return text, inflater.unused_data

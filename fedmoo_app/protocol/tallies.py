@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, WrapSerializer
 
+from fedmoo_app.protocol.message import inflate
 from fedmoo_app.tasks.metrics.tally import Tally
 
 # An entry has its count in its low bits, and is sorted by its high ones.
@@ -32,13 +33,7 @@ def packed(ranks: bytes) -> bytes:
 
 
 def unpacked(text: bytes) -> bytes:
-    inflater = zlib.decompressobj()
-    try:
-        planes = inflater.decompress(text, _longest(text))
-    except zlib.error as error:
-        raise ValueError(f"its ranks are damaged: {error}") from None
-    if not inflater.eof:
-        raise ValueError("its ranks are cut short, or inflate too far")
+    planes, _ = inflate(text, _longest(text), "its list of ranks")
     whole = np.frombuffer(planes, np.uint8, len(planes) // _WIDTH * _WIDTH)
     gaps = np.frombuffer(whole.reshape(_WIDTH, -1).T.tobytes(), "<u8")
     entries = np.cumsum(gaps & ~_LOW, dtype=np.uint64) | gaps & _LOW

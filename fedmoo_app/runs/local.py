@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fedmoo_app.base.machine import usable_cores
+from fedmoo_app.base.machine import usable_cores, with_spare_cores
 from fedmoo_app.client.host import build_host
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.protocol.exchange import Reply, Request
@@ -15,7 +15,7 @@ from fedmoo_app.stages import client_stages
 class LocalTransport:
     def __init__(self, settings: HostSettings, federation: Federation, cores: int = 0) -> None:
         assert federation.data is not None, "the local engine simulates its clients"
-        workers = max(1, (cores or usable_cores()) // settings.threads)
+        self.workers = workers = max(1, (cores or usable_cores()) // settings.threads)
         self.host = build_host(
             settings, federation.data, client_stages(settings), workers, beside_server=True
         )
@@ -33,7 +33,11 @@ class LocalTransport:
         self.host.close()
 
 
+@contextlib.contextmanager
 def local_transport(
     settings: Settings, federation: Federation, cores: int = 0
-) -> "contextlib.closing[LocalTransport]":
-    return contextlib.closing(LocalTransport(settings.pick(HostSettings), federation, cores))
+) -> Iterator[LocalTransport]:
+    """The server scores while no client trains, so it may use their cores."""
+    transport = LocalTransport(settings.pick(HostSettings), federation, cores)
+    with contextlib.closing(transport), with_spare_cores(lambda: transport.workers - 1):
+        yield transport

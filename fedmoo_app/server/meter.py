@@ -44,6 +44,7 @@ class Meter:
         self._allowance: float | None = None
         self._file: Path | None = None
         self.promised = 0
+        self._written: tuple[Path, int] | None = None
 
     @property
     def pending(self) -> int:
@@ -98,6 +99,7 @@ class Meter:
     def promise(self, total_bytes: int) -> None:
         """Record the bytes that will have been sent by the end of the exchanges that now begin."""
         self.promised = total_bytes
-        if self._file:
-            journal = _Journal(format=1, total_bytes=total_bytes + self.pending)
+        if self._file and (entry := (self._file, total_bytes + self.pending)) != self._written:
+            journal = _Journal(format=1, total_bytes=entry[1])
             write_atomically(self._file, f"{journal.model_dump_json()}\n".encode())
+            self._written = entry

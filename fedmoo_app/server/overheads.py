@@ -119,6 +119,14 @@ class Overheads:
             final = Work.COARSE_RANKS if is_paid else Work.NO_RANKS
         return Work.COARSE_RANKS if is_needed else Work.NO_RANKS, final
 
+    @property
+    def scoring(self) -> tuple[Work, Work]:
+        """What scorers are asked before the end, and at the end, unless a stage changes that."""
+        work, (earlier, final) = Work.OBJECTIVE | Work.VALIDATE, self.ranking
+        if not (self.model.has_data or self.model.layout.local):
+            work |= Work.TEST
+        return work | earlier, work | Work.TEST | final
+
     def frugal(self) -> "Overheads":
         """With the `ranking` of the smallest budget, if there is a budget."""
         return replace(self, limit=min(self.limit, 1))

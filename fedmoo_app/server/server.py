@@ -521,11 +521,7 @@ class Server:
     # Scores
 
     def _duties_with(self, selector: Selector) -> Duties:
-        score, (earlier, final) = Work.OBJECTIVE | Work.VALIDATE, self.overheads.ranking
-        if not (self.model.has_data or self.model.layout.local):
-            score |= Work.TEST
-        train = Work.TRAIN | selector.signals
-        duties = Duties(train, score | earlier, score | Work.TEST | final)
+        duties = Duties(Work.TRAIN | selector.signals, *self.overheads.scoring)
         for stage in self.stages:
             duties = stage.duties(duties)
         return duties

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -29,8 +29,19 @@ if TYPE_CHECKING:  # Light sites import the stages, and have no torch.
     from fedmoo_app.server.round import Round
 
 
+class _Trained(NamedTuple):
+    visit: Visit
+    assignment: Assignment
+    # Bytes, if it was encoded where it was trained.
+    update: Vector | Payload
+
+
 class GradientClient(ClientAlgorithm):
-    """A backend may train a team of clients at once, so it takes them all together."""
+    """A backend may train a team of clients at once, so it takes them all together.
+
+    All are assigned, then all train, and then all upload. Training evicts Python's code from the
+    processor's cache, so that each part would otherwise run several times as long for each client.
+    """
 
     def on_clients(self, visit: Visit, replies: Sequence[Reply]) -> Iterator[tuple[int, Exception]]:
         by_client, assignments = {reply.client: reply for reply in replies}, []
@@ -42,19 +53,23 @@ class GradientClient(ClientAlgorithm):
                     reply.update = visit.uploader.upload_zeros(reply)
             except Exception as error:
                 yield client, error
-        teams = visit.backend.teams(assignments)
+        teams, trained = visit.backend.teams(assignments), list[_Trained]()
         while teams:
             team = teams.pop()
             try:
-                _train(visit, team, by_client)
+                trained += _train(visit, team)
             except Exception as error:
                 if len(team) == 1:
                     yield team[0].client, error
                     continue
-                left = [each for each in team if by_client[each.client].update is None]
-                smaller = visit.backend.teams(left)
+                smaller = visit.backend.teams(team)
                 is_same = any(len(each) == len(team) for each in smaller)
-                teams += [[each] for each in left] if is_same else smaller
+                teams += [[each] for each in team] if is_same else smaller
+        for each in trained:
+            try:
+                _upload(each, by_client[each.assignment.client])
+            except Exception as error:
+                yield each.assignment.client, error
 
 
 def _assignment(visit: Visit, reply: Reply) -> Assignment:
@@ -68,20 +83,26 @@ def _assignment(visit: Visit, reply: Reply) -> Assignment:
     return assignment
 
 
-def _train(visit: Visit, team: Sequence[Assignment], replies: dict[int, Reply]) -> None:
-    backend, uploader = visit.backend, visit.uploader
-    # Clients with local tensors train one at a time.
-    visit = visit._replace(start=visit.model.with_local(backend, visit.start, team[0].state))
-    if backend.rounds_updates and not backend.model.layout.local and uploader.takes_roundable:
-        uploads = list(_rounded_uploads(visit, team))
-    else:
-        pairs = zip(team, _updates(visit, team), strict=True)
+def _train(visit: Visit, team: Sequence[Assignment]) -> list[_Trained]:
+    backend, is_local = visit.backend, visit.backend.model.layout.local
+    if is_local:
+        # Clients with local tensors train one at a time.
+        visit = visit._replace(start=visit.model.with_local(backend, visit.start, team[0].state))
+    rounds = backend.rounds_updates and not is_local and visit.uploader.takes_roundable
+    updates: Iterable[Vector | Payload]
+    updates = _rounded_uploads(visit, team) if rounds else _updates(visit, team)
+    return [_Trained(visit, *each) for each in zip(team, updates, strict=True)]
+
+
+def _upload(trained: _Trained, reply: Reply) -> None:
+    visit, assignment, update = trained
+    if update.dtype != np.uint8:
         with np.errstate(all="ignore"):
-            uploads = [uploader.upload(replies[own.client], update) for own, update in pairs]
-    for assignment, upload in zip(team, uploads, strict=True):
-        for stage in visit.stages:
-            stage.after_upload(visit, assignment, upload)
-        replies[assignment.client].update = upload
+            update = visit.uploader.upload(reply, update)
+    upload = cast(Payload, update)
+    for stage in visit.stages:
+        stage.after_upload(visit, assignment, upload)
+    reply.update = upload
 
 
 def _updates(visit: Visit, team: Sequence[Assignment]) -> list[Vector]:

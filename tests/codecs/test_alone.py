@@ -111,6 +111,18 @@ def test_a_receiver_whose_acknowledgements_are_lost_keeps_its_reference():
         assert np.array_equal(decoder.decode(payload, BUFFERS), model.weights)
 
 
+def test_a_receiver_in_the_same_process_need_not_decode(monkeypatch):
+    models = random_walk(3)
+    start = models[0, :SIZE]
+    model = DeltaEncoder(start, 1, StepSize(STEP)).encode(models[3])
+    payload, near = model.whole_with_point(), DeltaDecoder(start, None, same_process=True)
+    assert np.array_equal(near.decode(payload.copy(), BUFFERS), model.weights)
+    monkeypatch.setattr(downlink.Delta, "added_to", None)
+    assert np.array_equal(near.decode(payload, BUFFERS), model.weights)
+    with pytest.raises(MissingReferenceError, match="start"):
+        DeltaDecoder(start + 1, None, same_process=True).decode(payload, BUFFERS)
+
+
 @pytest.mark.parametrize("missing", ["base", "start"])
 def test_a_restarted_receiver_says_what_it_lacks_and_recovers(missing):
     models = random_walk(9)

@@ -4,6 +4,7 @@ import torch
 from harness import build_model, host_of, simulated
 
 from fedmoo_app.backends.samples import Samples
+from fedmoo_app.base.machine import with_spare_cores
 from fedmoo_app.protocol.exchange import Request, Work
 from fedmoo_app.runs.setup import set_up
 
@@ -140,3 +141,13 @@ def test_cuda_agrees_with_the_cpu(settings_of, model):
 @needs_gpu
 def test_a_cuda_run_learns(train_four):
     assert train_four(device="cuda", num_server_rounds=30)[1][-1]["test"]["accuracy"] > 0.9
+
+
+def test_the_server_scores_alike_on_any_number_of_cores(settings_of, monkeypatch):
+    monkeypatch.setattr("fedmoo_app.backends.rows._VALUES_PER_FETCH", 1)
+    model = set_up(settings_of(model="cnn")).model
+    for weights in (model.initial_weights, -model.initial_weights):
+        alone = model.test_tally(weights)
+        with with_spare_cores(lambda: 2):
+            assert model.test_tally(weights) == alone
+    assert len(model._twins) == 3
