@@ -3,18 +3,14 @@
 import contextlib
 import copy
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedmoo_app.backends.autograd import Autograd
-from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.build import blueprint_of, build_backend
 from fedmoo_app.backends.cached_head import CachedHead
 from fedmoo_app.backends.compiled import Compiled
@@ -24,7 +20,6 @@ from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.backends.trial import try_out
 from fedmoo_app.base.errors import FedmooError
-from fedmoo_app.base.machine import spare_cores
 from fedmoo_app.base.registry import is_none
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.base.text import listed
@@ -36,7 +31,7 @@ from fedmoo_app.protocol.settings import ModelSettings
 from fedmoo_app.strategies.client_steps import Batch, Point, Training
 from fedmoo_app.strategies.fairness import measure_groups
 from fedmoo_app.strategies.local_training import LocalTraining
-from fedmoo_app.tasks.metrics.tally import Tally, total
+from fedmoo_app.tasks.metrics.tally import Tally
 from fedmoo_app.tasks.networks.trainable import parse_trainable
 from fedmoo_app.tasks.pretrained.base import Pretrained, digest_of, is_within, library_parts
 from fedmoo_app.tasks.trial import trial_batch
@@ -70,8 +65,6 @@ class ServerModel:
         self.frozen_digest = self._built_digest = self.layout.frozen_digest(self.frozen)
         is_compiled = isinstance(self._backend, Compiled)
         self._test = Samples(own, "test", device, is_compiled) if own else None
-        # Further backends on the same weights, for scoring on spare cores.
-        self._twins: list[Backend] = []
         self._reference: Batch | None = None
         # What each client of the pool is sent of the held-out samples.
         self.reference_bytes = 0
@@ -150,14 +143,7 @@ class ServerModel:
     def test_tally(self, weights: Vector, rows: Indices | None = None) -> Tally:
         assert self._test is not None and self._data is not None
         self._model.load(weights)
-        rows = self._data.dataset.usable("test", rows)
-        pieces = list(self._test.pieces(rows))
-        if (workers := min(1 + spare_cores(), len(pieces))) < 2 or not isinstance(
-            self._backend, Compiled
-        ):
-            return self._backend.tally(self._test.chunks(rows))
-        self._twins += (self._backend.twin() for _ in range(len(self._twins), workers))
-        return _tally_on_threads(self._twins[:workers], self._test, pieces)
+        return self._backend.tally(self._test.chunks(self._data.dataset.usable("test", rows)))
 
     def trial_loss(self, weights: Vector) -> float:
         """On made-up samples."""
@@ -319,20 +305,3 @@ class ServerModel:
                 f"{listed(others)}. Give every site the server's copy, by `model-path` in its "
                 "node config."
             )
-
-
-def _tally_on_threads(backends: list[Backend], samples: Samples, pieces: list[Indices]) -> Tally:
-    """The pieces' tallies are added in their order, as on one thread."""
-    idle: SimpleQueue[Backend] = SimpleQueue()
-    for backend in backends:
-        idle.put(backend)
-
-    def scored(piece: Indices) -> tuple[Any, Tensor]:
-        (x, y), backend = samples.fetch(piece), idle.get()
-        try:
-            return backend.outputs(x), y
-        finally:
-            idle.put(backend)
-
-    with ThreadPoolExecutor(len(backends), "fedmoo-scoring") as pool, torch.no_grad():
-        return total(backends[0].task.tally(*each) for each in pool.map(scored, pieces))

@@ -4,8 +4,9 @@ import torch
 from harness import build_model, host_of, simulated
 
 from fedmoo_app.backends.samples import Samples
-from fedmoo_app.base.machine import with_spare_cores
+from fedmoo_app.base.machine import spare_cores
 from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.setup import set_up
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -121,6 +122,12 @@ def test_weights_depend_on_the_seed_and_not_on_the_workers(train_four, model):
     assert not np.array_equal(train_four(model=model, seed=1)[0].weights, alone)
 
 
+def test_a_local_server_may_use_its_clients_cores(settings_of):
+    with local_transport(settings_of(), simulated(settings_of()), cores=3):
+        assert spare_cores() == 2
+    assert spare_cores() == 0
+
+
 def test_a_device_standardises_as_the_host_does(settings_of):
     samples = Samples(simulated(settings_of()).data.dataset, "train", torch.device("cpu"))
     streamed = samples.fetch(np.array([5, 1, 9]))
@@ -141,13 +148,3 @@ def test_cuda_agrees_with_the_cpu(settings_of, model):
 @needs_gpu
 def test_a_cuda_run_learns(train_four):
     assert train_four(device="cuda", num_server_rounds=30)[1][-1]["test"]["accuracy"] > 0.9
-
-
-def test_the_server_scores_alike_on_any_number_of_cores(settings_of, monkeypatch):
-    monkeypatch.setattr("fedmoo_app.backends.rows._VALUES_PER_FETCH", 1)
-    model = set_up(settings_of(model="cnn")).model
-    for weights in (model.initial_weights, -model.initial_weights):
-        alone = model.test_tally(weights)
-        with with_spare_cores(lambda: 2):
-            assert model.test_tally(weights) == alone
-    assert len(model._twins) == 3
