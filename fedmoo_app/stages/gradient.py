@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
@@ -88,10 +88,12 @@ def _train(visit: Visit, team: Sequence[Assignment]) -> list[_Trained]:
     if is_local:
         # Clients with local tensors train one at a time.
         visit = visit._replace(start=visit.model.with_local(backend, visit.start, team[0].state))
-    rounds = backend.rounds_updates and not is_local and visit.uploader.takes_roundable
-    updates: Iterable[Vector | Payload]
-    updates = _rounded_uploads(visit, team) if rounds else _updates(visit, team)
-    return [_Trained(visit, *each) for each in zip(team, updates, strict=True)]
+    updates: Sequence[Vector | Payload]
+    if backend.rounds_updates and not is_local and visit.uploader.takes_roundable:
+        updates = list(_rounded_uploads(visit, team))
+    else:
+        updates = _updates(visit, team)
+    return [_Trained(visit, own, update) for own, update in zip(team, updates, strict=True)]
 
 
 def _upload(trained: _Trained, reply: Reply) -> None:
