@@ -16,7 +16,10 @@ ONE_AT_A_TIME = threading.RLock()
 def generator(
     seed: int, purpose: str, server_round: int = 0, client: int = 0
 ) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), server_round, client])
+    key = [seed, zlib.crc32(purpose.encode()), server_round, client]
+    # NumPy would make this same array of the list, but slowly.
+    is_small = min(key) >= 0 and max(key) < 2**32
+    return np.random.Generator(np.random.PCG64(np.array(key, np.uint32) if is_small else key))
 
 
 def integer_seed(seed: int, purpose: str, server_round: int = 0, client: int = 0) -> int:

@@ -1,7 +1,6 @@
 """A node that is one real site. It imports torch only for a run that needs it."""
 
 import time
-import zlib
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -151,7 +150,7 @@ def briefing_for(asked: RequestMessage, context: Context) -> Briefing:
         try:
             text = wire.inflated(asked.amendment, _kept_text(context, _SETTINGS).encode())
             context.state[key] = ConfigRecord({"json": text.decode()})
-        except (zlib.error, ValueError):
+        except ValueError:
             raise FedmooError(LOST_SETTINGS) from None
     with wire.malformed():
         return Briefing.model_validate_json(_kept_text(context, key))

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import ArrayReader, ArrayWriter
-from fedmoo_app.protocol.message import WIRE_CONFIG
+from fedmoo_app.protocol.message import WIRE_CONFIG, inflate
 
 FORMAT = 4
 
@@ -75,7 +75,7 @@ def unpack(kind: type[Kind], content: RecordDict) -> Kind:
 def malformed() -> Iterator[None]:
     try:
         yield
-    except (KeyError, ValueError, zlib.error) as error:
+    except (KeyError, ValueError) as error:
         raise MalformedError(f"malformed message ({_cause(error)[:200]})") from error
 
 
@@ -105,11 +105,7 @@ def deflated(text: bytes, known: bytes = b"") -> bytes:
 def inflated(packed: object, known: bytes = b"") -> bytes:
     if not isinstance(packed, bytes):
         raise ValueError("its JSON is not deflated")
-    inflater = zlib.decompressobj(zdict=known)
-    text = inflater.decompress(packed, _longest_text(packed))
-    if not inflater.eof:
-        raise ValueError("its JSON is cut short, or inflates too far")
-    return text
+    return inflate(packed, _longest_text(packed), "its JSON", zdict=known)[0]
 
 
 def _longest_text(packed: bytes) -> int:

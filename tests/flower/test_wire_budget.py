@@ -225,6 +225,17 @@ def test_exchanges_are_priced_by_the_most_expensive_connection(tmp_path, monkeyp
         assert meter.link.connection == connection
 
 
+def test_the_count_of_bytes_is_written_only_when_it_changes(tmp_path):
+    (meter := Meter()).keep_in(tmp_path)
+    meter.promise(100)
+    meter.add("repeats", "", 20)
+    assert Meter().keep_in(tmp_path) == 120
+    (tmp_path / "traffic.json").unlink()
+    meter.taken()
+    meter.promise(120)
+    assert not (tmp_path / "traffic.json").exists()
+
+
 def test_only_sites_that_wait_or_work_for_long_poll_in_vain():
     assert LONG_POLL.idle_bytes([4] * 100, sites=4, cohort=3) == 0
     # In each round, one site polls three times, and three send a heartbeat.

@@ -18,6 +18,8 @@ from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import get_object_id, get_object_tree
 
+from fedmoo_app.protocol.message import inflate
+
 # A proxy such as nginx gives up on a response after 60 s.
 LONGEST_WAIT_SECONDS = 45
 # A message with an array has at least five objects.
@@ -110,12 +112,10 @@ def _joined(parts: list[bytes], objects: dict[str, bytes]) -> bytes:
 
 
 def _split(body: bytes) -> tuple[list[bytes], dict[str, bytes]]:
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-    framed = io.BytesIO(inflater.decompress(body, 2 * MOST_BYTES))
-    if not inflater.eof:
-        raise ValueError("the body is cut short, or inflates too far")
+    text, content = inflate(body, 2 * MOST_BYTES, "the body", wbits=-zlib.MAX_WBITS)
+    framed = io.BytesIO(text)
     count, parts = int.from_bytes(framed.read(1)), list[bytes]()
     while (length := framed.read(3)) and len(parts) <= count + MOST_OBJECTS:
         parts.append(framed.read(int.from_bytes(length)))
-    contents = filter(None, [inflater.unused_data, *parts[count:]])
+    contents = filter(None, [content, *parts[count:]])
     return parts[:count], {get_object_id(each): each for each in contents}

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import sys
 import time
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -113,7 +112,7 @@ class LongPolling:
         try:
             poll = Poll.decoded(bytes(body))
             fleet = _Fleet(self._flower, Node(node_id=poll.node), request.headers)
-        except (ValueError, zlib.error, DecodeError):
+        except (ValueError, DecodeError):
             return Response(status_code=httpx.codes.BAD_REQUEST)
         # The node's own time limit runs from now, however busy the SuperLink is.
         deadline = time.monotonic() + poll.wait

@@ -60,10 +60,8 @@ _USUAL_GROUPS = 4
 def traffic_of(setup: Setup, n_sc: int) -> Traffic:
     """The sizes that the ledger charges. A lattice's are its usual ones, which a run may miss."""
     path, overheads, is_masked = setup.path, setup.overheads, setup.settings.secure_aggregation
-    exchange, (earlier, last) = overheads.exchange, overheads.ranking
-    tested = Work(0) if setup.model.has_data else Work.TEST
-    scores = overheads.scores(Work.VALIDATE | tested | earlier, groups=_USUAL_GROUPS)
-    final = Work.VALIDATE | Work.TEST | last
+    exchange, (earlier, final) = overheads.exchange, overheads.scoring
+    scores = overheads.scores(earlier, groups=_USUAL_GROUPS)
     final |= Work.PERSONALISE if setup.model.local.personalisation else Work(0)
     if setup.settings.privacy and not setup.schedule.clients_score:
         scores, final = 0, Work(0)
