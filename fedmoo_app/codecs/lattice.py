@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,21 @@ class Roundable(ABC):
     def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
         """Yield the vector in units of `step`, with unbiased stochastic rounding, in chunks."""
 
+    def coded(self, step: float, rng: np.random.Generator, result: Vector | None) -> Payload:
+        """The code of the rounded vector. `result` gets what that decodes to."""
 
-class _OnHost(Roundable):
+        def chunks() -> Iterator[Integers]:
+            for place, numbers in zip(
+                chunk_slices(self.size), self.rounded(step, rng), strict=True
+            ):
+                if result is not None:
+                    _scale(numbers, step, result[place])
+                yield numbers
+
+        return encode_integers(chunks())
+
+
+class HostVector(Roundable):
     def __init__(self, vector: Vector) -> None:
         self._vector, self.size, self.largest = vector, len(vector), max_magnitude(vector)
 
@@ -57,6 +70,19 @@ class _OnHost(Roundable):
 
     def rounded(self, step: float, rng: np.random.Generator) -> Iterator[Integers]:
         return round_stochastically(self._vector, step, rng)
+
+
+class Routines:
+    """The passes over a whole model, in NumPy. A faster subclass must give the same bits."""
+
+    def roundable(self, vector: Vector) -> Roundable:
+        return HostVector(vector)
+
+    def encode_integers(self, chunks: Chunks) -> Payload:
+        return encode_integers(chunks)
+
+
+IN_NUMPY = Routines()
 
 
 class Lattice(Codec):
@@ -69,11 +95,16 @@ class Lattice(Codec):
     coarsens = True
     sends_differences = True
 
-    def __init__(self, step: float = 0.0, coarseness: float = 0.0) -> None:
-        self.step, self._coarseness = step, coarseness
+    def __init__(
+        self, step: float = 0.0, coarseness: float = 0.0, routines: Routines = IN_NUMPY
+    ) -> None:
+        self.step, self._coarseness, self._routines = step, coarseness, routines
+
+    def using(self, routines: Routines) -> "Lattice":
+        return Lattice(self.step, self._coarseness, routines)
 
     def steered(self, coarseness: float) -> "Lattice":
-        return Lattice(self.step, coarseness)
+        return Lattice(self.step, coarseness, self._routines)
 
     def nbytes(self, size: int) -> int:
         return 4 * size + _TABLE_BYTES
@@ -85,18 +116,16 @@ class Lattice(Codec):
         return self.encode_within(vector, rng, self.nbytes(len(vector)))
 
     def encode_within(self, vector: Vector, rng: np.random.Generator, most: int) -> Payload:
-        return self.encode_roundable(_OnHost(vector), rng, most)
+        return self.encode_roundable(self._routines.roundable(vector), rng, most)
 
     def encode_roundable(self, vector: Roundable, rng: np.random.Generator, most: int) -> Payload:
-        return self._fitted(vector, rng, most, iter)[0]
+        return self._fitted(vector, rng, most, None)
 
     def encode_with_result(
         self, vector: Vector, rng: np.random.Generator, most: int
     ) -> tuple[Payload, Vector]:
-        payload, step, chunks = self._fitted(_OnHost(vector), rng, most, list)
-        return payload, _scaled(
-            zip(chunk_slices(len(vector)), chunks, strict=True), step, len(vector)
-        )
+        result = np.empty(len(vector), np.float32)
+        return self._fitted(self._routines.roundable(vector), rng, most, result), result
 
     def decode(self, payload: Payload, size: int) -> Vector:
         if len(payload) < _HEADER.size:
@@ -104,33 +133,32 @@ class Lattice(Codec):
         checksum, step = _HEADER.unpack_from(payload.data)
         if checksum != zlib.crc32(payload[4:].data):
             raise ValueError("its checksum is wrong")
-        return _scaled(decode_integers(payload[_HEADER.size :], size), step, size)
+        if not math.isfinite(step):
+            return np.full(size, np.nan, np.float32)
+        vector = np.empty(size, np.float32)
+        for place, numbers in decode_integers(payload[_HEADER.size :], size):
+            _scale(numbers, step, vector[place])
+        return vector
 
     def _fitted(
-        self,
-        vector: Roundable,
-        rng: np.random.Generator,
-        most: int,
-        held: Callable[[Chunks], Chunks],
-    ) -> tuple[Payload, float, Chunks]:
-        """Return a payload of at most `most` bytes, its step, and the chunks if `held` is list."""
+        self, vector: Roundable, rng: np.random.Generator, most: int, result: Vector | None
+    ) -> Payload:
+        """Return a payload of at most `most` bytes. `result` gets what it decodes to."""
         if not math.isfinite(largest := vector.largest):
-            return _packed(math.nan, np.empty(0, np.uint8)), math.nan, ()
+            if result is not None:
+                result.fill(np.nan)
+            return _packed(math.nan, np.empty(0, np.uint8))
         coarseness = self._coarseness or _STEP_PER_RMS * fineness(vector.size)
         wanted = self.step or coarseness * vector.root_mean_square()
         step = usable_step(wanted, largest)
         # With a step beyond this, almost every value is rounded to zero.
         coarsest = min(largest * vector.size, 1e30)
-        chunks = held(vector.rounded(step, rng))
-        while len(payload := _packed(step, encode_integers(chunks))) > most:
+        while len(payload := _packed(step, vector.coded(step, rng, result))) > most:
             if step > coarsest:
-                zeros = held(
-                    np.zeros(at.stop - at.start, np.int32) for at in chunk_slices(vector.size)
-                )
-                return _packed(step, encode_integers(zeros)), step, zeros
+                zeros = HostVector(np.zeros(vector.size, np.float32))
+                return _packed(step, zeros.coded(step, rng, result))
             step = usable_step(step * coarsening(len(payload), most, vector.size), largest)
-            chunks = held(vector.rounded(step, rng))
-        return payload, step, chunks
+        return payload
 
 
 def usual_nbytes(size: int, bits: float) -> int:
@@ -190,22 +218,21 @@ def round_stochastically(
 ) -> Iterator[Integers]:
     for place in chunk_slices(len(vector)):
         levels = vector[place] / np.float32(step)
-        noise = rng.bit_generator.random_raw(-(-len(levels) // 4)).view(np.uint16)[: len(levels)]
         floors = np.floor(levels)
         levels -= floors
         levels *= 2**16
         levels -= 0.5
-        floors += levels > noise
+        floors += levels > rounding_noise(len(levels), rng)
         yield floors.astype(np.int32)
 
 
-def _scaled(chunks: Iterable[tuple[slice, Integers]], step: float, size: int) -> Vector:
-    if not math.isfinite(step):
-        return np.full(size, np.nan, np.float32)
-    vector = np.empty(size, np.float32)
-    for place, numbers in chunks:
-        np.multiply(numbers, step, out=vector[place], dtype=np.float32, casting="unsafe")
-    return vector
+def rounding_noise(count: int, rng: np.random.Generator) -> NDArray[np.uint16]:
+    noise: NDArray[np.uint16] = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)
+    return noise[:count]
+
+
+def _scale(numbers: Integers, step: float, out: Vector) -> None:
+    np.multiply(numbers, step, out=out, dtype=np.float32, casting="unsafe")
 
 
 def _packed(step: float, code: Payload) -> Payload:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.build import blueprint_of, build_backend
 from fedmoo_app.backends.cached_head import CachedHead
+from fedmoo_app.backends.compiled import Compiled
 from fedmoo_app.backends.devices import choose_device
 from fedmoo_app.backends.flat import frozen_values
 from fedmoo_app.backends.rows import Indices
@@ -62,7 +63,8 @@ class ServerModel:
         self.initial_weights = self._built_weights
         self.frozen = self._model.frozen()
         self.frozen_digest = self._built_digest = self.layout.frozen_digest(self.frozen)
-        self._test = Samples(self._data.dataset, "test", device) if self._data else None
+        is_compiled = isinstance(self._backend, Compiled)
+        self._test = Samples(own, "test", device, is_compiled) if own else None
         self._reference: Batch | None = None
         # What each client of the pool is sent of the held-out samples.
         self.reference_bytes = 0

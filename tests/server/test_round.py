@@ -4,7 +4,9 @@ import torch
 from harness import build_model, host_of, simulated
 
 from fedmoo_app.backends.samples import Samples
+from fedmoo_app.base.machine import spare_cores
 from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.runs.local import local_transport
 from fedmoo_app.runs.setup import set_up
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -118,6 +120,12 @@ def test_weights_depend_on_the_seed_and_not_on_the_workers(train_four, model):
     torch.manual_seed(123)
     np.testing.assert_array_equal(train_four(cores=3, model=model)[0].weights, alone)
     assert not np.array_equal(train_four(model=model, seed=1)[0].weights, alone)
+
+
+def test_a_local_server_may_use_its_clients_cores(settings_of):
+    with local_transport(settings_of(), simulated(settings_of()), cores=3):
+        assert spare_cores() == 2
+    assert spare_cores() == 0
 
 
 def test_a_device_standardises_as_the_host_does(settings_of):
