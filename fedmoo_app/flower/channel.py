@@ -23,12 +23,15 @@ from fedmoo_app.flower.internals import (
     is_simulation,
     run_overrides,
 )
+from fedmoo_app.flower.internals.ray_engine import ActorPool, RayEngine
 from fedmoo_app.flower.links import Links
 from fedmoo_app.flower.repeats import PROBE, REPEAT
 from fedmoo_app.server.meter import Meter
 
 # The Ray engine's grid is a dictionary in this process; a SuperLink's is a web service.
 _RAY_PAUSE, _LEAST_PAUSE, _PAUSE_A_MESSAGE, _LONGEST_PAUSE = 0.003, 0.1, 0.04, 2.0
+# Where a reply wakes the server, it looks only this often for a request to stop.
+_RAY_WAIT = 0.05
 # A pull that takes longer goes on beside the run.
 _PULL_SECONDS = 0.5
 _MOST_TRIES = 10
@@ -69,6 +72,7 @@ class Channel:
     def __init__(self, grid: Grid, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._grid, self._should_stop = grid, should_stop
         self.on_ray = is_simulation(grid)
+        self._engine = RayEngine.behind(grid) if self.on_ray else None
         self._pulls: dict[str, Future[dict[str, Message]]] = {}
         self.overrides = run_overrides(grid)
         self.meter = Meter()
@@ -87,9 +91,18 @@ class Channel:
         self.connections |= links
         return {node: links[node].connected for node in sorted(links)}
 
+    def actor_pool(self, timeout: float) -> ActorPool | None:
+        """Wait for Ray to start. Returns None if its actors cannot be seen from here."""
+        deadline = time.monotonic() + timeout
+        while self._engine and self._engine.is_starting() and time.monotonic() < deadline:
+            self.pause()
+        return self._engine.pool() if self._engine else None
+
     def send(self, messages: Collection[Message]) -> None:
         """Flower writes each message's id into it; `collect` finds the replies by those."""
-        if messages:
+        if self._engine:
+            self._engine.push(messages)
+        elif messages:
             _retried(lambda: self._grid.push_messages(list(messages)))
         for each in () if self.on_ray else messages:
             link = self.connections.get(each.metadata.dst_node_id)
@@ -103,15 +116,21 @@ class Channel:
 
         A lost message gets an error for a reply if it is not needed, or cannot be sent again.
         """
+        if self._engine and not self._engine.has_replies():
+            return {}
         if self.on_ray:
             ids = [message.metadata.message_id for message in sent]
             return by_request(self._grid.pull_messages(ids)) if ids else {}
         replies = {each.metadata.message_id: self._reply_to(each, is_needed) for each in sent}
         return {name: reply for name, reply in replies.items() if reply}
 
-    def pause(self, awaited: int = 0) -> None:
+    def pause(self, awaited: int = 0, is_brief: bool = False) -> None:
+        """A pause `is_brief` for a caller that also looks for replies in shared memory."""
         if self._should_stop():
             raise KeyboardInterrupt
+        if self._engine:
+            self._engine.wait(_RAY_PAUSE if is_brief else _RAY_WAIT)
+            return
         seconds = min(max(_LEAST_PAUSE, _PAUSE_A_MESSAGE * awaited), _LONGEST_PAUSE)
         time.sleep(_RAY_PAUSE if self.on_ray else seconds)
 

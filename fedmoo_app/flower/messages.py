@@ -23,6 +23,8 @@ class NodeSettings(WireModel):
     run: str = ""
     # The setting, if any, for which a site cannot do with the kernels alone. A site adds its own.
     needs_torch: str = "this run"
+    # On Ray: the cores that a host may use, which include those of the run's idle actors.
+    cores: int = 0
 
 
 class Greeting(WireModel):

@@ -23,7 +23,7 @@ from fedmoo_app.flower.exposure import exposure_warnings
 from fedmoo_app.flower.fingerprint import code_fingerprint
 from fedmoo_app.flower.handshake import WaitSettings, gather, inquire
 from fedmoo_app.flower.messages import Greeting, Introduction, NodeSettings
-from fedmoo_app.flower.simulation_transport import SimulationTransport, shared_files
+from fedmoo_app.flower.simulation_transport import SimulationTransport, share_out, shared_files
 from fedmoo_app.flower.site_transport import SiteTransport
 from fedmoo_app.flower.transport import MessageTransport
 from fedmoo_app.protocol.settings import HostSettings
@@ -72,13 +72,15 @@ def connect(
     )
     settings = resolved_by_daemon(settings, log)
     job, files, known, late, run = None, None, {}, [], ""
-    counts = planned
+    counts, hosts, cores = planned, 0, 0
     noised, meter, sent = planned.noised if planned else None, channel.meter, 0
     if channel.on_ray:
         # There can be no sites, so the job is made while Ray starts.
         refuse_sites(settings)
         job = make_job(settings, None)
         files = shared_files(job.server.weights.nbytes, job.counts.n_sc, len(channel.online()))
+        pool = channel.actor_pool(settings.wait_timeout)
+        hosts, cores = share_out(pool, len(channel.online()), job.counts.n_sc)
     elif saved := checked_folder(settings):
         run, counts = saved.privacy_run, saved.counts
         cards = read_cards(Path(settings.output_dir))
@@ -97,7 +99,7 @@ def connect(
         data_settings(job.settings, job.federation.noised) if job else for_sites(settings, noised)
     )
     expected = job.settings if job else _with_likely_model(settings, counts)
-    for_nodes = _for_nodes(expected, data, noised.run if noised else run)
+    for_nodes = _for_nodes(expected, data, noised.run if noised else run, cores)
     waiting = settings.pick(WaitSettings)
     wanted = () if planned or known or not settings.num_server_rounds else scores_wanted(settings)
     require = partial(_require, channel, settings, sent)
@@ -143,13 +145,14 @@ def connect(
     log(f"Engine: Flower, {counted(len(nodes), 'node')} hosting simulated clients.")
     transport = SimulationTransport(
         channel,
-        _for_nodes(job.settings, data_settings(job.settings, job.federation.noised)),
+        _for_nodes(job.settings, data_settings(job.settings, job.federation.noised), cores=cores),
         settings.round_timeout,
         job.federation,
         log,
         nodes,
         model_bytes,
         files,
+        hosts,
     )
     return job, transport
 
@@ -244,7 +247,9 @@ def with_arrivals(job: Job, transport: SiteTransport, log: Log) -> Job:
     return job
 
 
-def _for_nodes(settings: Settings, data: DataSettings, run: str = "") -> NodeSettings:
+def _for_nodes(
+    settings: Settings, data: DataSettings, run: str = "", cores: int = 0
+) -> NodeSettings:
     host = settings.pick(HostSettings)
     needs_torch = setting_that_needs_torch(settings, needs_of(settings))
-    return NodeSettings(data=data, host=host, run=run, needs_torch=needs_torch)
+    return NodeSettings(data=data, host=host, run=run, needs_torch=needs_torch, cores=cores)

@@ -29,7 +29,8 @@ def host_for(settings: NodeSettings) -> ClientHost | TableHost:
         with torch_threads(settings.host.threads):
             data = simulate(settings.data).data
             assert data is not None
-            workers = max(1, granted_cores() // settings.host.threads)
+            cores = max(granted_cores(), min(settings.cores, usable_cores()))
+            workers = max(1, cores // settings.host.threads)
             _hosts[settings] = build_host(
                 settings.host, data, client_stages(settings.host), workers
             )

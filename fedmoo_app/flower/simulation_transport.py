@@ -11,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.internals.ray_engine import ActorPool
 from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.flower.shared_memory import (
     IS_POSSIBLE,
@@ -42,10 +43,12 @@ class SimulationTransport(MessageTransport):
         nodes: Sequence[int],
         model_bytes: int,
         files: SharedFiles | None,
+        hosts: int = 0,
     ) -> None:
+        """An exchange goes to at most `hosts` of the nodes, or to all if that is 0."""
         super().__init__(channel, for_nodes, round_timeout, federation, log)
         self._nodes, self._model_bytes = list(nodes), model_bytes
-        self._at_once = len(nodes)
+        self._at_once = hosts or len(nodes)
         self._files = files
 
     def exchange(self, request: Request) -> Iterator[Reply]:
@@ -159,7 +162,7 @@ class SimulationTransport(MessageTransport):
         """What comes of each dispatch before the deadline; through shared memory, in parts."""
         self._channel.send([dispatch.message for dispatch in dispatches])
         while dispatches and time.monotonic() < deadline:
-            self._channel.pause()
+            self._channel.pause(is_brief=any(d.shared and len(d.clients) > 1 for d in dispatches))
             arrived = self._channel.collect(dispatch.message for dispatch in dispatches)
             for dispatch in dispatches:
                 if written := self._written(dispatch):
@@ -168,6 +171,17 @@ class SimulationTransport(MessageTransport):
             dispatches = [dispatch for dispatch in dispatches if dispatch.id not in arrived]
             for dispatch in answered:
                 yield dispatch, self._read(dispatch, arrived.pop(dispatch.id))
+
+
+def share_out(pool: ActorPool | None, nodes: int, cohort: int) -> tuple[int, int]:
+    """Return how many hosts work at once, and the cores of each. 0 leaves either to Flower.
+
+    Further messages would only wait for an actor. The actors that are left over lend their cores.
+    """
+    if not (pool and nodes):
+        return 0, 0
+    hosts = min(nodes, pool.actors, cohort) if pool.cores else min(nodes, pool.actors)
+    return hosts, pool.cores // hosts
 
 
 def shared_files(model_bytes: int, cohort: int, nodes: int) -> SharedFiles | None:
