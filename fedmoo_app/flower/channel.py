@@ -92,9 +92,11 @@ class Channel:
         return {node: links[node].connected for node in sorted(links)}
 
     def actor_pool(self, timeout: float) -> ActorPool | None:
-        """Wait for Ray to start. Returns None if its actors cannot be seen from here."""
+        """Wait for Ray to start, and return None if its actors cannot be seen from here."""
         deadline = time.monotonic() + timeout
-        while self._engine and self._engine.is_starting() and time.monotonic() < deadline:
+        while self._engine and self._engine.is_starting():
+            if time.monotonic() >= deadline:
+                raise FedmooError(f"Gave up waiting for Ray after {timeout:g} s (wait-timeout).")
             self.pause()
         return self._engine.pool() if self._engine else None
 

@@ -25,7 +25,7 @@ from fedmoo_app.protocol.exchange import Reply, Request, Work
 # Flower and Ray hold a message several times over; shared memory holds it once.
 WAVE_BYTES, _SHARED_WAVES = 256 * 10**6, 3
 # A smaller exchange gains nothing by shared memory.
-SHARED_FROM_BYTES = 2**20
+SHARED_FROM_BYTES = 2**16
 _RETRIES = 3
 # Flower keeps a dead Ray actor in its pool, a stack from which any node borrows. It fails at once,
 # so trying is cheap, and only a message that runs beside another is sure to get past it.

@@ -16,6 +16,7 @@ from fedmoo_app import server_app
 from fedmoo_app.base.errors import FedmooError, SettingError
 from fedmoo_app.codecs import CODECS
 from fedmoo_app.flower import node, simulation_transport, wire
+from fedmoo_app.flower.internals.ray_engine import ActorPool
 from fedmoo_app.flower.messages import ReplyMessage
 from fedmoo_app.flower.strategy import FedMooStrategy
 from fedmoo_app.runs.folder import weights_sha256
@@ -71,6 +72,24 @@ def test_waves_are_consecutive_and_within_the_limit():
 def test_clients_are_dealt_by_load():
     assert simulation_transport.deal({0: 1, 1: 10, 2: 4, 3: 5}, [7, 8]) == {7: [1], 8: [0, 2, 3]}
     assert simulation_transport.deal({3: 1}, [7, 8]) == {7: [3]}
+
+
+@pytest.mark.parametrize(
+    ("pool", "nodes", "cohort", "hosts_and_cores"),
+    [
+        (ActorPool(8, 16), 8, 50, (8, 2)),
+        (ActorPool(8, 16), 8, 1, (1, 16)),
+        (ActorPool(8, 16), 8, 3, (3, 5)),
+        # Flower's default of 2 nodes, on 16 cores and on 2.
+        (ActorPool(8, 16), 2, 50, (2, 8)),
+        (ActorPool(1, 2), 2, 50, (1, 2)),
+        # With GPUs or several machines, evaluation still needs every actor.
+        (ActorPool(8, 0), 8, 1, (8, 0)),
+        (None, 8, 1, (0, 0)),
+    ],
+)
+def test_the_busy_hosts_share_all_cores(pool, nodes, cohort, hosts_and_cores):
+    assert simulation_transport.share_out(pool, nodes, cohort) == hosts_and_cores
 
 
 def test_a_dead_nodes_clients_are_retried_elsewhere_and_it_is_said(

@@ -106,7 +106,9 @@ def test_fedmoo_run_survives_a_dead_worker_and_saves_when_terminated(small, tmp_
         assert not any("INFO" in line or "Successfully" in line for line in lines)
         addresses = set(addresses_of(descendants))
         assert addresses and all(address.is_loopback for address in addresses)
-        next(each for each in descendants if _is_actor(each)).kill()
+        actor = next(each for each in descendants if _is_actor(each))
+        assert actor.nice() == psutil.Process().nice()
+        actor.kill()
         assert any("clients again on another" in line for line in process.stdout)
         rounds = tmp_path / "run" / "rounds.jsonl"
         enough = rounds.read_bytes().count(b"\n") + 3

@@ -7,6 +7,7 @@ It was checked against the source of Flower `VERSION`. With any other version:
 | pinning a site | it is refused, since that version may have other ways to run the server's code |
 | fedmoo's SuperNode and SuperLink | Flower's own run in their place, with a warning |
 | the limit on Ray's workers | the patch is left out, with a warning |
+| prompt delivery on Ray, and lent cores | Flower polls, and each actor keeps to its own CPUs |
 | fields, codes, names and log lines | they are used as they are, and the ServerApp warns |
 
 To support a new version, check this package against its source and then change `VERSION`. Every

@@ -7,6 +7,7 @@ The engine keeps its parts in local variables, and starts beside the ServerApp, 
 module could come too late. They are therefore read from the frames of its threads.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -19,10 +20,14 @@ from flwr.serverapp import Grid
 
 from fedmoo_app.flower.internals import is_supported
 
+# The engine has a thread for each busy actor, from a pool of Python's default size.
+_MOST_THREADS = min(32, (os.cpu_count() or 1) + 4)
+
 
 class ActorPool(NamedTuple):
     """Any actor serves any node, and holds its CPUs even while it is idle."""
 
+    # How many can work at once.
     actors: int
     # The CPUs of all actors together, if they share one machine and have no GPU, or else 0.
     cores: int
@@ -47,10 +52,11 @@ class RayEngine:
     @classmethod
     def behind(cls, grid: Grid) -> "RayEngine | None":
         """Return None for another version of Flower, or a grid that is not Flower's own."""
-        simulation = sys.modules.get("flwr.simulation.run_simulation")
-        if not (simulation and is_supported()):
+        if not ("flwr.simulation.run_simulation" in sys.modules and is_supported()):
             return None
-        found = _variables_of(simulation._main_loop, grid=grid)
+        from flwr.simulation.run_simulation import _main_loop
+
+        found = _variables_of(_main_loop, grid=grid)
         return cls(grid, found["f_stop"]) if found else None
 
     def is_starting(self) -> bool:
@@ -69,8 +75,8 @@ class RayEngine:
 
         actors, needs = self._backend.num_workers, self._backend.client_resources
         machines = sum(bool(node["Resources"].get("CPU")) for node in ray.nodes())
-        is_shared = machines == 1 and not needs.get("num_gpus")
-        return ActorPool(actors, int(actors * needs["num_cpus"]) * is_shared)
+        can_lend = machines == 1 and not needs.get("num_gpus")
+        return ActorPool(min(actors, _MOST_THREADS), int(actors * needs["num_cpus"]) * can_lend)
 
     def push(self, messages: Collection[Message]) -> None:
         # Under the lock, the engine's own poll cannot take a message too.
