@@ -3,10 +3,14 @@
 Flower loads it before it starts Ray, so all that is slow to import waits for the first message.
 """
 
+import os
 from collections.abc import Callable
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+
+# Ray gives its workers a niceness of 15, at which any other program takes their cores.
+os.environ.setdefault("RAY_worker_niceness", "0")
 
 
 def _at_most_once(

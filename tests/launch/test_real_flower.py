@@ -30,6 +30,7 @@ def smallness(model):
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path_factory):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.delenv("RAY_worker_niceness", raising=False)
     # Otherwise the server and every worker compile the app again.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for name, value in offline_environment(tmp_path_factory.mktemp("private")).items():
