@@ -74,7 +74,8 @@ class RayEngine:
         import ray
 
         actors, needs = self._backend.num_workers, self._backend.client_resources
-        machines = sum(bool(node["Resources"].get("CPU")) for node in ray.nodes())
+        listed = ray.nodes()  # type: ignore[no-untyped-call]
+        machines = sum(bool(node["Resources"].get("CPU")) for node in listed)
         can_lend = machines == 1 and not needs.get("num_gpus")
         return ActorPool(min(actors, _MOST_THREADS), int(actors * needs["num_cpus"]) * can_lend)
 
