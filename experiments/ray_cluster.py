@@ -25,7 +25,7 @@ from fedmoo_app.launch.superlink import supervised
 
 HOST = "10.77.0.1"
 ADDRESS = f"{HOST}:6379"
-JOB = {"model": "mlp", "n-ac": 20, "n-sc": 20, "num-server-rounds": 200, "device": "cpu"}
+JOB = {"model": "mlp", "n-ac": 20, "n-sc": 20, "num-server-rounds": 800, "device": "cpu"}
 SWEEP = """
 format = 1
 [settings]

@@ -38,7 +38,7 @@ from fedmoo_app.surrogate.search.prices import Prices
 
 Engine = Literal["local", "flower", "sites"]
 # What a round takes beside its training.
-_ROUND_SECONDS: dict[Engine, float] = {"local": 0.003, "flower": 0.1, "sites": EXCHANGE_SECONDS}
+_ROUND_SECONDS: dict[Engine, float] = {"local": 0.003, "flower": 0.01, "sites": EXCHANGE_SECONDS}
 # A plan of both counts saves a weight average over about this share of the rounds.
 _AVERAGED_SHARE = 0.05
 # It stands for the partition where nothing is simulated.
