@@ -11,6 +11,7 @@ from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.log import Log
 from fedmoo_app.data.clients.federation import Federation
 from fedmoo_app.flower.channel import Channel
+from fedmoo_app.flower.internals.ray_engine import ActorPool
 from fedmoo_app.flower.messages import NodeSettings, ReplyMessage, RequestMessage
 from fedmoo_app.flower.shared_memory import (
     IS_POSSIBLE,
@@ -24,7 +25,7 @@ from fedmoo_app.protocol.exchange import Reply, Request, Work
 # Flower and Ray hold a message several times over; shared memory holds it once.
 WAVE_BYTES, _SHARED_WAVES = 256 * 10**6, 3
 # A smaller exchange gains nothing by shared memory.
-SHARED_FROM_BYTES = 2**20
+SHARED_FROM_BYTES = 2**16
 _RETRIES = 3
 # Flower keeps a dead Ray actor in its pool, a stack from which any node borrows. It fails at once,
 # so trying is cheap, and only a message that runs beside another is sure to get past it.
@@ -42,10 +43,12 @@ class SimulationTransport(MessageTransport):
         nodes: Sequence[int],
         model_bytes: int,
         files: SharedFiles | None,
+        hosts: int = 0,
     ) -> None:
+        """An exchange goes to at most `hosts` of the nodes, or to all if that is 0."""
         super().__init__(channel, for_nodes, round_timeout, federation, log)
         self._nodes, self._model_bytes = list(nodes), model_bytes
-        self._at_once = len(nodes)
+        self._at_once = hosts or len(nodes)
         self._files = files
 
     def exchange(self, request: Request) -> Iterator[Reply]:
@@ -159,7 +162,7 @@ class SimulationTransport(MessageTransport):
         """What comes of each dispatch before the deadline; through shared memory, in parts."""
         self._channel.send([dispatch.message for dispatch in dispatches])
         while dispatches and time.monotonic() < deadline:
-            self._channel.pause()
+            self._channel.pause(is_brief=any(d.shared and len(d.clients) > 1 for d in dispatches))
             arrived = self._channel.collect(dispatch.message for dispatch in dispatches)
             for dispatch in dispatches:
                 if written := self._written(dispatch):
@@ -168,6 +171,17 @@ class SimulationTransport(MessageTransport):
             dispatches = [dispatch for dispatch in dispatches if dispatch.id not in arrived]
             for dispatch in answered:
                 yield dispatch, self._read(dispatch, arrived.pop(dispatch.id))
+
+
+def share_out(pool: ActorPool | None, nodes: int, cohort: int) -> tuple[int, int]:
+    """Return how many hosts work at once, and the cores of each. 0 leaves either to Flower.
+
+    Further messages would only wait for an actor. The actors that are left over lend their cores.
+    """
+    if not (pool and nodes):
+        return 0, 0
+    hosts = min(nodes, pool.actors, cohort) if pool.cores else min(nodes, pool.actors)
+    return hosts, pool.cores // hosts
 
 
 def shared_files(model_bytes: int, cohort: int, nodes: int) -> SharedFiles | None:

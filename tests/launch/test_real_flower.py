@@ -30,6 +30,7 @@ def smallness(model):
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path_factory):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.delenv("RAY_worker_niceness", raising=False)
     # Otherwise the server and every worker compile the app again.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for name, value in offline_environment(tmp_path_factory.mktemp("private")).items():
@@ -106,7 +107,9 @@ def test_fedmoo_run_survives_a_dead_worker_and_saves_when_terminated(small, tmp_
         assert not any("INFO" in line or "Successfully" in line for line in lines)
         addresses = set(addresses_of(descendants))
         assert addresses and all(address.is_loopback for address in addresses)
-        next(each for each in descendants if _is_actor(each)).kill()
+        actor = next(each for each in descendants if _is_actor(each))
+        assert actor.nice() == psutil.Process().nice()
+        actor.kill()
         assert any("clients again on another" in line for line in process.stdout)
         rounds = tmp_path / "run" / "rounds.jsonl"
         enough = rounds.read_bytes().count(b"\n") + 3
