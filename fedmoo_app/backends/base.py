@@ -98,6 +98,16 @@ class Backend(ABC):
     ) -> Tensor | float:
         """Write the objective's gradient into `out` and return its value."""
 
+    def clipped_sum(
+        self, x: NamedTensors, y: Tensor, objective: Objective, clip: float, out: Tensor
+    ) -> Tensor | None:
+        """Write into `out` the sum of the samples' gradients, each shortened to `clip`, and return
+        their norms before that. None if it cannot keep the samples apart.
+
+        A gradient that is not finite counts as zeros, and its norm is not finite either.
+        """
+        return None
+
     def teams(self, assignments: Sequence[Assignment]) -> list[list[Assignment]]:
         """Those that `train` can take in one call."""
         return [[each] for each in assignments]

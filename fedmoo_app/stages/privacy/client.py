@@ -70,7 +70,9 @@ class PrivateClient(ClientStage):
 
         stream = secret_stream(terms.privacy_seed, "sgd", request.server_round, client)
         seed, data, augment = stream.seed(), model.clients[client], model.local.augmentation
-        sgd = PrivateSgd(noising, stream, model.samples, data, augment, backend.model)
+        sgd = PrivateSgd(
+            noising, stream, model.samples, data, augment, backend, assignment.objective
+        )
 
         def batches() -> Iterator[Batch]:
             yield from sgd.batches()

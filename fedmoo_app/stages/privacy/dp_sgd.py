@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmoo_app.backends.flat import FlatModel
+from fedmoo_app.backends.base import Backend
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.norms import length_of
 from fedmoo_app.data.clients.federation import ClientData
@@ -15,6 +15,7 @@ from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import Differentiate
+from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
 Augment = Callable[[Batch, np.random.Generator], Batch]
@@ -35,9 +36,11 @@ class PrivateSgd:
         samples: Samples,
         client: ClientData,
         augment: Augment,
-        model: FlatModel,
+        backend: Backend,
+        objective: Objective,
     ) -> None:
-        self._units, self._model = samples.by_subject(client.shard.train), model
+        self._backend, self._objective = backend, objective
+        self._units, self._model = samples.by_subject(client.shard.train), backend.model
         self._noising, self._stream, self._samples = noising, stream, samples
         self._augment, self._rng = augment, np.random.default_rng(stream.seed())
         self._size, self._expected = client.size, noising.sampling_rate * client.size
@@ -60,7 +63,16 @@ class PrivateSgd:
             clip = self._noising.clip
             total = deviations(self._noising).total * self._stream.normal(len(out))
             undo = self._model.undoing()
-            for sample in self._each_sample():
+            samples = list(self._each_sample())
+            if samples and samples[0][0].is_dense and not self._samples.has_subjects:
+                x = NamedTensors.of_dense(torch.cat([x.dense for x, _ in samples]))
+                y = torch.cat([y for _, y in samples])
+                norms = self._backend.clipped_sum(x, y, self._objective, clip, out)
+                if norms is not None:
+                    self._excess_within += int((norms <= clip).sum()) - len(y) / 2
+                    total += out.cpu().numpy()
+                    samples = []
+            for sample in samples:
                 differentiate(*sample, out)
                 undo()
                 gradient = out.cpu().numpy()
