@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmoo_app.backends.base import Assignment, Backend, Start
+from fedmoo_app.backends.base import SEVERAL_INPUTS, Assignment, Backend, Start
+from fedmoo_app.backends.batch_clipping import Alike, BatchClipping, padded_alike
 from fedmoo_app.backends.devices import fetched, sent_to
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.frozen_linear import speed_up_frozen_linears
 from fedmoo_app.backends.small_maps import speed_up_small_maps
+from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.networks.calling import NamedTensors, with_batch_axis
@@ -67,12 +70,43 @@ class Autograd(Backend):
         self.differentiate(loss, out)
         return loss.detach()
 
+    def clipped_sum(
+        self, x: NamedTensors, y: Tensor, objective: Objective, clip: float, out: Tensor
+    ) -> Tensor | None:
+        if isinstance(self._clipping, str):
+            return None
+        return self._clipping.clipped_sum(x.dense, y, objective, clip, out)
+
     def changes(self, start: Start, team: Sequence[Assignment]) -> list[Vector]:
         if self.model.vector.is_cpu:
             return super().changes(start, team)
         # A GPU subtracts sooner than the host, which then writes each change only once.
         before = sent_to(self.model.device, start.weights)
         return [fetched(each - before) for each in self.train_on_device(start, team)]
+
+    def _why_no_clipped_sum(self) -> str:
+        return self._clipping if isinstance(self._clipping, str) else ""
+
+    @cached_property
+    def _clipping(self) -> BatchClipping | str:
+        if self.task.schema.inputs:
+            return SEVERAL_INPUTS
+        if not self.model.is_float32:
+            return "the model is not float32"
+        try:
+            return BatchClipping(self, self._called_layers(), self._alike)
+        except FedmooError as error:
+            return str(error)
+        except Exception as error:
+            return f"torch cannot give each sample a batch of its own ({first_line(error)})"
+
+    def _called_layers(self) -> list[nn.Module]:
+        return list(self.model.module.modules())
+
+    def _alike(self, x: Tensor) -> Iterator[Alike]:
+        if isinstance(self.model.module, Pretrained) and not x.is_floating_point():
+            return padded_alike(self.model.module, x)
+        return iter([Alike.of(x, lambda own: self._forward(NamedTensors.of_dense(own)))])
 
     def _forward(self, x: NamedTensors) -> Any:
         is_alone = x.samples == 1
@@ -120,3 +154,7 @@ class Autograd(Backend):
             return False
         finally:
             model.load(initial)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0][:200] or type(error).__name__

@@ -20,6 +20,9 @@ from fedmoo_app.strategies.local_training import Differentiate, LocalTraining
 from fedmoo_app.tasks.base import Objective, Task
 from fedmoo_app.tasks.metrics.tally import Tally, total
 from fedmoo_app.tasks.networks.calling import NamedTensors
+from fedmoo_app.tasks.trial import trial_batch
+
+SEVERAL_INPUTS = "the data have several inputs or a collate function"
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Backend(ABC):
     def __init__(self, model: FlatModel, task: Task) -> None:
         self.model, self.task = model, task
         self._gradient = torch.empty_like(model.parameters)
-        # Why each faster one was not used.
+        # For the log: why each faster one was not used, and how DP-SGD is computed.
         self.passed_over: list[str] = []
 
     @classmethod
@@ -107,6 +110,19 @@ class Backend(ABC):
         A gradient that is not finite counts as zeros, and its norm is not finite either.
         """
         return None
+
+    def prepare_clipping(self) -> None:
+        """Try `clipped_sum` while the weights are the initial ones, and tell the log of it."""
+        reason = self._why_no_clipped_sum()
+        way = f"one sample at a time, as {reason}" if reason else "many samples at once"
+        self.passed_over.append(f"DP-SGD takes {way}")
+
+    def _why_no_clipped_sum(self) -> str:
+        if self.task.schema.inputs:
+            return SEVERAL_INPUTS
+        x, y = trial_batch(self.task, self.model.device)
+        norms = self.clipped_sum(x, y, self.task.loss, 1.0, self._gradient)
+        return "this backend cannot keep the samples apart" if norms is None else ""
 
     def teams(self, assignments: Sequence[Assignment]) -> list[list[Assignment]]:
         """Those that `train` can take in one call."""

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedmoo_app.backends.autograd import Autograd
-from fedmoo_app.backends.base import Assignment, Start
+from fedmoo_app.backends.autograd import Autograd, first_line
+from fedmoo_app.backends.base import SEVERAL_INPUTS, Assignment, Start
+from fedmoo_app.backends.batch_clipping import are_close
 from fedmoo_app.backends.devices import sent_to
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.backends.team_layers import TeamLayers
@@ -27,9 +28,6 @@ from fedmoo_app.tasks.networks.calling import NamedTensors, channels_first, with
 from fedmoo_app.tasks.trial import trial_batch
 
 Tensors = dict[str, Tensor]
-
-# Of a tensor's gradient, and of the whole one. Rounding may flip a ReLU.
-_OWN_TOLERANCE, _WHOLE_TOLERANCE = 0.05, 1e-4
 
 
 class _Stack(NamedTuple):
@@ -58,7 +56,7 @@ class Batched(Autograd):
     def tried(cls, model: FlatModel, task: Task, input_shape: tuple[int, ...]) -> Self | str:
         """On any device."""
         if task.schema.inputs:
-            return "the data have several inputs or a collate function"
+            return SEVERAL_INPUTS
         if not model.is_float32:
             return "the model is not float32"
         if model.layout.local:
@@ -69,7 +67,7 @@ class Batched(Autograd):
             if not backend._agrees_with_autograd():
                 return "torch gives the model other gradients in a batch of clients"
         except Exception as error:
-            return f"torch cannot batch the model or its loss ({_first_line(error)})"
+            return f"torch cannot batch the model or its loss ({first_line(error)})"
         with contextlib.suppress(Exception):
             # With as many samples of one class as of the other, their errors could cancel.
             one, other = (backend._trial([0, 1, 1, padding]) for padding in (0, 1))
@@ -100,7 +98,7 @@ class Batched(Autograd):
             self.most_together = len(team) // 2 if is_out_of_memory(error) else 1
             tell_once(
                 f"Note: {len(team)} clients failed to train together, so from now on at most "
-                f"{self.most_together} do ({_first_line(error)})."
+                f"{self.most_together} do ({first_line(error)})."
             )
             raise
 
@@ -247,23 +245,10 @@ class Batched(Autograd):
             model.is_mixed = is_mixed
             model.modes.set_training(True)
         # A model that draws even there cannot be judged.
-        return self._is_close(together[1], alone[0]) or not self._is_close(alone[1], alone[0])
-
-    def _is_close(self, found: Tensor, due: Tensor) -> bool:
-        """Tensor by tensor, so that a large gradient does not hide a wrong one."""
-        sizes = [each.numel() for each in self.model.trainable.values()]
-        errors, lengths = (
-            torch.stack([part.norm() for part in whole.split_with_sizes(sizes)])
-            for whole in (found - due, due)
-        )
-        return bool((errors <= _OWN_TOLERANCE * lengths + _WHOLE_TOLERANCE * due.norm()).all())
+        return are_close(model, together[1], alone[0]) or not are_close(model, alone[1], alone[0])
 
     @contextlib.contextmanager
     def _trying(self) -> Iterator[None]:
         device = self.model.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
             yield
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(". ")[0][:200] or type(error).__name__

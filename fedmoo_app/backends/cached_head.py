@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fedmoo_app.backends.autograd import Autograd
+from fedmoo_app.backends.batch_clipping import Alike
 from fedmoo_app.backends.feature_store import FeatureStore
 from fedmoo_app.backends.flat import FlatModel
 from fedmoo_app.tasks.base import Task
@@ -56,6 +57,12 @@ class CachedHead(Autograd):
 
     def _forward(self, x: NamedTensors) -> Any:
         return self._head(self.head_inputs(x))
+
+    def _called_layers(self) -> list[nn.Module]:
+        return [each for layer in self._layers for each in layer.modules()]
+
+    def _alike(self, x: Tensor) -> Iterator[Alike]:
+        yield Alike.of(self.head_inputs(NamedTensors.of_dense(x)), self._head)
 
     def head_inputs(self, batch: NamedTensors) -> Tensor:
         x, store = batch.dense, self._store()

@@ -33,7 +33,7 @@ class TeamLayers(TorchFunctionMode):
         if func is functional.batch_norm:
             func = self._batch_norm
         elif func is functional.embedding:
-            func = _embedding
+            func = embedding_by_table
         return func(*args, **kwargs or {})
 
     def _batch_norm(
@@ -70,9 +70,11 @@ class TeamLayers(TorchFunctionMode):
         return result.reshape(given.shape).to(given.dtype)
 
 
-def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any) -> Tensor:
-    """`vmap` joins the clients' tables into one. In that, `padding_idx` is only the first client's
-    row, and an id out of range is another client's.
+def embedding_by_table(
+    ids: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any
+) -> Tensor:
+    """`vmap` joins its tables into one. In that, `padding_idx` is only the first table's row, and
+    an id out of range is another table's.
     """
     rows = len(weight)
     ids = torch.where((ids >= 0) & (ids < rows), ids, _NO_ROW)

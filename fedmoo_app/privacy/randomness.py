@@ -1,12 +1,29 @@
 """Draws that protect privacy. They never derive from `seed`, which every site knows."""
 
 import hashlib
+import math
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import DTypeLike, NDArray
+
+# The standard normal's, at the uniform draws that random words stand for.
+Quantiles = Callable[[NDArray[np.uint64]], NDArray[np.float64]]
+_ZEROS = memoryview(bytes(2**16))
+
+
+def _uniform(words: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return np.asarray(((words >> 12) + 0.5) / 2.0**52)
+
+
+def _scipy_quantiles(words: NDArray[np.uint64]) -> NDArray[np.float64]:
+    # Imported only here, since a site starts a process for each message.
+    from scipy.special import ndtri
+
+    return np.asarray(ndtri(_uniform(words)))
 
 
 class Stream:
@@ -14,20 +31,26 @@ class Stream:
 
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+        # A caller may put a faster form of the same function here.
+        self.quantiles: Quantiles = _scipy_quantiles
 
     def integers(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
-        kind = np.dtype(dtype).newbyteorder("<")
-        return np.frombuffer(self._cipher.update(bytes(size * kind.itemsize)), kind)
+        values = np.empty(size, np.dtype(dtype).newbyteorder("<"))
+        raw = values.view(np.uint8).data
+        for start in range(0, len(raw), len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: len(raw) - start], raw[start:])
+        return values
 
     def uniform(self, size: int) -> NDArray[np.float64]:
         """Strictly between 0 and 1."""
-        return np.asarray(((self.integers(size, np.uint64) >> 12) + 0.5) / 2.0**52)
+        return _uniform(self.integers(size, np.uint64))
+
+    def coins(self, size: int, chance: float) -> NDArray[np.bool_]:
+        """The same as `uniform(size) < chance`."""
+        return np.asarray(self.integers(size, np.uint64) >> 12 < math.ceil(chance * 2**52 - 0.5))
 
     def normal(self, size: int) -> NDArray[np.float64]:
-        # Imported only here, since a site starts a process for each message.
-        from scipy.special import ndtri
-
-        return np.asarray(ndtri(self.uniform(size)))
+        return self.quantiles(self.integers(size, np.uint64))
 
     def seed(self) -> int:
         """For a generator of another library."""

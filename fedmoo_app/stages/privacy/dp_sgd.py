@@ -1,32 +1,36 @@
 """DP-SGD (Abadi et al., 2016), for one client's round."""
 
-from collections.abc import Callable, Iterator
+import functools
+import logging
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedmoo_app.backends.base import Backend
+from fedmoo_app.backends.devices import sent_to
+from fedmoo_app.backends.rows import Indices
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.norms import length_of
+from fedmoo_app.base.notes import tell_once
 from fedmoo_app.data.clients.federation import ClientData
 from fedmoo_app.privacy.clipping import deviations, shortened
-from fedmoo_app.privacy.randomness import Stream
+from fedmoo_app.privacy.randomness import Quantiles, Stream
 from fedmoo_app.protocol.protection import Noising
+from fedmoo_app.strategies.augmentation import Augmentation
 from fedmoo_app.strategies.client_steps import Batch
 from fedmoo_app.strategies.local_training import Differentiate
 from fedmoo_app.tasks.base import Objective
 from fedmoo_app.tasks.networks.calling import NamedTensors
 
-Augment = Callable[[Batch, np.random.Generator], Batch]
 # The most that a step takes the mean gradient of.
 _ROWS_OF_A_SUBJECT = 32
 
 
 class PrivateSgd:
-    """Each sample or subject is a batch of its own, so that nothing can mix two of them.
-
-    What its forward pass writes into the model, as `Embedding(max_norm=...)` does, is undone.
+    """The backend clips many samples at once if it can keep them apart. Otherwise each sample or
+    subject is a batch of its own, and what its forward pass writes into the model is undone.
     """
 
     def __init__(
@@ -35,50 +39,59 @@ class PrivateSgd:
         stream: Stream,
         samples: Samples,
         client: ClientData,
-        augment: Augment,
+        augment: Augmentation,
         backend: Backend,
         objective: Objective,
     ) -> None:
-        self._backend, self._objective = backend, objective
-        self._units, self._model = samples.by_subject(client.shard.train), backend.model
         self._noising, self._stream, self._samples = noising, stream, samples
+        self._backend, self._objective, self._rows = backend, objective, client.shard.train
+        self._subjects = samples.by_subject(self._rows) if samples.has_subjects else []
         self._augment, self._rng = augment, np.random.default_rng(stream.seed())
         self._size, self._expected = client.size, noising.sampling_rate * client.size
-        self._drawn, self._excess_within = list[np.ndarray](), 0.0
+        self._drawn: Indices = np.empty(0, np.int64)
+        self._excess_within: Tensor | float = 0.0
+        stream.quantiles = _compiled_quantiles() or stream.quantiles
 
     def batches(self) -> Iterator[Batch]:
         """One for each step. They are empty, as `gradients` fetches the step's samples itself."""
+        empty = NamedTensors({}, 0), torch.empty(0)
         for _ in range(self._noising.steps):
             # As many coins whichever rows are unused, so that `privacy-seed` gives the same noise.
-            coins = self._stream.uniform(self._size)[: len(self._units)]
-            self._drawn = [
-                self._units[n] for n in np.flatnonzero(coins < self._noising.sampling_rate)
-            ]
-            yield NamedTensors({}, 0), torch.empty(0)
+            coins = self._stream.coins(self._size, self._noising.sampling_rate)
+            self._drawn = coins[: len(self._subjects or self._rows)].nonzero()[0]
+            yield empty
 
     def gradients(self, differentiate: Differentiate) -> Differentiate:
         """Its loss is 0, so that no client step can use the real one."""
+        clip, deviation = self._noising.clip, deviations(self._noising).total
+        backend, objective = self._backend, self._objective
 
         def noised(_x: NamedTensors, _y: Tensor, out: Tensor) -> float:
-            clip = self._noising.clip
-            total = deviations(self._noising).total * self._stream.normal(len(out))
-            undo = self._model.undoing()
-            samples = list(self._each_sample())
-            if samples and samples[0][0].is_dense and not self._samples.has_subjects:
-                x = NamedTensors.of_dense(torch.cat([x.dense for x, _ in samples]))
-                y = torch.cat([y for _, y in samples])
-                norms = self._backend.clipped_sum(x, y, self._objective, clip, out)
-                if norms is not None:
-                    self._excess_within += int((norms <= clip).sum()) - len(y) / 2
-                    total += out.cpu().numpy()
-                    samples = []
-            for sample in samples:
-                differentiate(*sample, out)
-                undo()
-                gradient = out.cpu().numpy()
-                self._excess_within += (length_of(gradient) <= clip) - 0.5
-                total += shortened(gradient, clip)
-            out.copy_(torch.from_numpy(total / self._expected))
+            total, undo = self._stream.normal(len(out)), None
+            total *= deviation
+            # A GPU keeps its sums, so that the host can draw the next noise meanwhile.
+            on_device: Tensor | float = 0.0
+            for batch, is_one_unit in self._drawn_batches():
+                norms = None if is_one_unit else backend.clipped_sum(*batch, objective, clip, out)
+                if norms is None:
+                    undo = undo or backend.model.undoing()
+                    for unit in [batch] if is_one_unit else _singly(batch):
+                        differentiate(*unit, out)
+                        undo()
+                        gradient = out.cpu().numpy()
+                        self._excess_within += (length_of(gradient) <= clip) - 0.5
+                        total += shortened(gradient, clip)
+                    continue
+                if self._noising.is_adaptive:
+                    self._excess_within += (norms <= clip).sum().double() - len(norms) / 2
+                if out.is_cpu:
+                    total += out.numpy()
+                else:
+                    on_device += out.double()
+            if out.is_cpu:
+                np.multiply(total, 1 / self._expected, out=out.numpy(), casting="same_kind")
+            else:
+                out.copy_((sent_to(out.device, total) + on_device) / self._expected)
             return 0.0
 
         return noised
@@ -87,14 +100,53 @@ class PrivateSgd:
         """Of the round's gradients, with every step's noise."""
         steps = self._noising.steps
         noise = deviations(self._noising).count_ * float(self._stream.normal(steps).sum())
-        return min(max(0.5 + (self._excess_within + noise) / (steps * self._expected), 0), 1)
+        excess = float(self._excess_within) + noise
+        return min(max(0.5 + excess / (steps * self._expected), 0), 1)
 
-    def _each_sample(self) -> Iterator[Batch]:
-        seed = self._stream.seed() % 2**32
-        if self._samples.has_subjects:
-            for rows in self._drawn:
+    def _drawn_batches(self) -> Iterator[tuple[Batch, bool]]:
+        """Each with whether it is clipped as a whole. None of them is larger than a scored one."""
+        seed, samples = self._stream.seed() % 2**32, self._samples
+        subjects = [self._subjects[n] for n in self._drawn] if self._subjects else []
+        for rows in subjects:
+            if len(rows) > 1:
+                tell_once("Note: DP-SGD gives each subject with several rows a pass of its own.")
                 some = np.random.default_rng([seed, rows[0]]).permutation(rows)[:_ROWS_OF_A_SUBJECT]
-                yield self._augment(self._samples.fetch(some, seed), self._rng)
+                yield self._augment(samples.fetch(some, seed), self._rng), True
+        lone = np.array([rows[0] for rows in subjects if len(rows) == 1], np.int64)
+        singles = lone if self._subjects else self._rows[self._drawn]
+        if self._backend.task.schema.inputs:
+            yield from ((sample, True) for sample in samples.singly(singles, seed))
             return
-        for sample in self._samples.singly(np.array(self._drawn, np.int64).ravel(), seed):
-            yield self._augment(sample, self._rng)
+        for batch in samples.chunks(singles, seed):
+            if self._augment.may_mix_samples:
+                yield from _joined([self._augment(each, self._rng) for each in _singly(batch)])
+            else:
+                yield self._augment(batch, self._rng), False
+
+
+def _singly(batch: Batch) -> Iterator[Batch]:
+    x, y = batch
+    return zip(map(NamedTensors.of_dense, x.dense[:, None]), y[:, None], strict=True)
+
+
+def _joined(samples: list[Batch]) -> Iterator[tuple[Batch, bool]]:
+    """A user's augmentation may give some samples targets of another shape or type."""
+    alike: dict[object, list[Batch]] = {}
+    for x, y in samples:
+        alike.setdefault((y.shape, y.dtype), []).append((x, y))
+    for own in alike.values():
+        inputs = NamedTensors.of_dense(torch.cat([x.dense for x, _ in own]))
+        yield (inputs, torch.cat([y for _, y in own])), False
+
+
+@functools.cache
+def _compiled_quantiles() -> Quantiles | None:
+    """SciPy's would take about as long as a small model's gradient."""
+    try:
+        from fedmoo_app.kernels.normal_quantiles import normal_quantiles
+
+        normal_quantiles(np.zeros(1, np.uint64))
+    except Exception as error:
+        logging.getLogger("fedmoo").debug("No generated quantiles: %r", error)
+        return None
+    return normal_quantiles
