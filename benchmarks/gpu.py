@@ -112,7 +112,9 @@ def _rounds(config: Config, kind: str, seconds: float) -> tuple[list[np.ndarray]
         job = prepare(parse_settings(config | {"num-server-rounds": _MOST_ROUNDS}), silent)
         server, times, models = job.server, [], [job.server.weights]
         with local_transport(job.settings, job.federation) as transport:
-            together = transport.host.backend.most_together
+            together, way = transport.host.backend.most_together, transport.host.description
+            if "privacy" in config and "DP-SGD takes many samples at once" not in way:
+                raise FedmooError(way)
             while sum(times[_WARM_UP:]) <= seconds and (current := server.open_round(transport)):
                 result = server.close_round(current, current.exchanged())
                 if result.failures:
@@ -174,7 +176,12 @@ def _workloads(quick: bool) -> Iterator[tuple[str, Files, Config, list[tuple[str
     lora |= {"trainable": "lora:4", "optimizer": "adamw", "learning-rate": 0.003}
     lora |= {"batch-size": 16, "local-steps": 2}
     yield "language model, LoRA", _language_model, lora, [_ALONE, _ALONE_MIXED]
-    yield "language model, LoRA with DP-SGD", _language_model, lora | _PRIVATE, [_ALONE]
+    yield (
+        "language model, LoRA with DP-SGD",
+        _language_model,
+        lora | _PRIVATE,
+        [_ALONE, _ALONE_MIXED],
+    )
     whole = lora | {"trainable": "all", "learning-rate": 0.00005}
     yield "language model, all weights", _language_model, whole, [_ALONE, _ALONE_MIXED]
 

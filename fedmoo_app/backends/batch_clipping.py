@@ -96,6 +96,8 @@ class BatchClipping:
         self._backend, self._layers, self._alike = backend, layers, alike
         self._model = model = backend.model
         self._trainable = list(model.trainable.values())
+        if any(each._backward_hooks for each in [*self._trainable, *layers]):
+            raise FedmooError("the model has a hook on a gradient")
         weights = sum(each.nbytes for each in model.module.parameters())
         self._most_bytes = max(_PASS_BYTES[model.vector.is_cpu], 2 * weights)
         self._bytes_a_value = self._bytes_a_sample = 0.0
@@ -148,7 +150,9 @@ class BatchClipping:
                 pairs.append((gradients[number], own.view(self._trainable[number].shape)))
             else:
                 own.zero_()
-        norms = write_clipped_sum(pairs, batch.clip, have_branched)
+        # Nothing here draws, so threads need not take turns with torch's generator.
+        with torch._C.DisableTorchFunction():
+            norms = write_clipped_sum(pairs, batch.clip, have_branched)
         if have_branched is None or not have_branched.any():
             return norms, []
         return norms, [group.rows[place] for place in have_branched.nonzero()[:, 0].tolist()]

@@ -99,10 +99,12 @@ class SamplePass(TorchFunctionMode):
         uses: list[list[SampleGradients]] = [
             [] if each is None else [Whole(each.to_dense())] for each in found[count : 2 * count]
         ]
-        for use, gradient in zip(self._uses, found[2 * count :], strict=True):
-            if gradient is not None:
-                uses[use.tensor].append(use.gradients(gradient.float()))
-        return {n: total_of(own, self._trainable[n].shape) for n, own in enumerate(uses) if own}
+        # Nothing here draws, so threads need not take turns with torch's generator.
+        with torch._C.DisableTorchFunction():
+            for use, gradient in zip(self._uses, found[2 * count :], strict=True):
+                if gradient is not None:
+                    uses[use.tensor].append(use.gradients(gradient.float()))
+            return {n: total_of(x, self._trainable[n].shape) for n, x in enumerate(uses) if x}
 
     @contextlib.contextmanager
     def _prepared_layers(self, own: list[Tensor]) -> Iterator[None]:
@@ -115,7 +117,8 @@ class SamplePass(TorchFunctionMode):
         try:
             for layer in self._layers:
                 parameters: dict[str, Any] = layer._parameters
-                parameters |= {k: by_id[id(x)] for k, x in parameters.items() if id(x) in by_id}
+                for name, old in parameters.items():
+                    parameters[name] = by_id.get(id(old), old)
                 if type(layer) is SmallMapConv2d:
                     vars(layer)["forward"] = functools.partial(nn.Conv2d.forward, layer)
                 elif has_own_product(layer):
@@ -138,7 +141,9 @@ class SamplePass(TorchFunctionMode):
             with temporarily_pop_interpreter_stack():
                 result = rule(self, func, *args, **kwargs)
             if result is not None:
-                return tree_map_only(Tensor, self._seen_by_model, result)
+                if isinstance(result, tuple):
+                    return tuple(map(self._seen_by_model, result))
+                return self._seen_by_model(result) if isinstance(result, Tensor) else result
         if func is functional.embedding and _functorch.is_batchedtensor(args[1]):
             func = embedding_by_table
         return func(*args, **kwargs)
@@ -174,7 +179,7 @@ class SamplePass(TorchFunctionMode):
     def _by_rows(self, linear: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         if not self._is_in_charge():
             return linear(input)
-        with temporarily_pop_interpreter_stack():
+        with temporarily_pop_interpreter_stack(), torch._C.DisableTorchFunction():
             return self._seen_by_model(linear(self._stacked(input)))
 
     # Each rule returns the stacked results, or None to leave the operation to `vmap`.
@@ -216,7 +221,11 @@ class SamplePass(TorchFunctionMode):
         stacked, count, shape = self._stacked(input), self._count, weight.shape
         if stacked.ndim != len(shape) + 1:
             return None
-        x, kernel = stacked.flatten(0, 1), shape[2:]
+        # Flattening would lose the strides that mark images of one channel as channels last.
+        x, kernel = (
+            stacked.squeeze(1) if stacked.shape[1] == 1 else stacked.flatten(0, 1),
+            shape[2:],
+        )
         steps = [_by_axis(each, len(kernel)) for each in (stride, padding, dilation)]
         sides = [
             (side + 2 * pad - spacing * (taps - 1) - 1) // step + 1

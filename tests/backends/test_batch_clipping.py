@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fedmoo_app.backends import batch_clipping, frozen_linear, sample_pass
+from fedmoo_app.backends import batch_clipping, build, frozen_linear, sample_pass
 from fedmoo_app.backends.autograd import Autograd
 from fedmoo_app.backends.batch_clipping import BatchClipping
 from fedmoo_app.backends.build import build_backend
@@ -29,6 +29,7 @@ SIDE = 6
 X = torch.randn(7, SIDE, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(7) % 3
 PRIVATE = {"privacy": "sample", "epsilon": 8, "privacy_seed": "a", "num_server_rounds": 1}
+PRIVATE |= {"model": "mlp"}
 
 
 class Net(nn.Module):
@@ -67,6 +68,16 @@ def counting(net, x):
 def aliased():
     layer = linear()
     return Net(lambda net, x: net.a(x) @ net.hidden[0], a=layer, hidden=[layer.weight])
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
+def hooked():
+    net = stack(linear())
+    net.head.bias.register_hook(lambda gradient: 0.99 * gradient)
+    return net
 
 
 def time_first(net, x):
@@ -134,7 +145,9 @@ ALONE = {
         lambda net, x: net.a(x) if x.isfinite().all() else x, a=linear()
     ),
     "max_norm": lambda: Net(lambda net, x: net.a(ids(x)), a=nn.Embedding(5, 4, max_norm=1)),
+    "a hook": hooked,
     "outside its layers": aliased,
+    "a custom function": lambda: Net(lambda net, x: Doubled.apply(net.a(x)), a=linear()),
     "recomputation": lambda: Net(
         lambda net, x: checkpoint(net.a, x, use_reentrant=False),
         a=nn.Sequential(linear(), linear()),
@@ -142,10 +155,10 @@ ALONE = {
 }
 
 
-def backend_of(build, precision="float32"):
+def backend_of(factory, precision="float32"):
     task = classification(3, X.shape[1:])
     torch.manual_seed(0)
-    model = FlatModel(build, trial_inputs(task.schema), precision)
+    model = FlatModel(factory, trial_inputs(task.schema), precision)
     return Autograd(model, task, task.schema.input_shape)
 
 
@@ -194,6 +207,7 @@ def test_each_sample_has_the_gradient_that_it_has_alone(name, passes):
     assert np.array_equal(backend.model.weights(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALONE)
 def test_other_models_are_left_to_the_loop_and_the_log_says_why(name):
     backend = backend_of(ALONE[name])
@@ -327,12 +341,31 @@ def test_each_kind_of_job_shares_passes(kind, tmp_path, passes):
     assert sum(passes) == 12 and len(passes) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "changes", [{"augment": "flip", "clip": "adaptive"}, {"augment": "own_code:mixed"}], ids=str
+    "changes", [{"augment": "flip", "clip": "adaptive"}, {"augment": "own_code:mixup"}], ids=str
 )
-def test_a_run_ends_as_it_does_with_the_loop(fit, train, monkeypatch, changes):
-    config = PRIVATE | {"model": "mlp", "trainable": "lora:2"} | changes
-    shared = train(**config).weights
-    assert "DP-SGD takes many samples at once." in fit(**config)["log"]
+def test_a_run_ends_as_it_does_with_the_loop(train, monkeypatch, passes, changes):
+    monkeypatch.setattr(build, "BACKENDS", [Autograd])
+    shared = train(**PRIVATE, **changes)
+    assert max(passes) > 2
     monkeypatch.setattr(Autograd, "_clipping", "of this test")
-    assert np.allclose(train(**config).weights, shared, 1e-4, 1e-5)
+    alone = train(**PRIVATE, **changes)
+    assert np.allclose(alone.weights, shared.weights, 1e-4, 1e-5)
+    within = [[each.metrics for each in run.exchanges[0][1]] for run in (alone, shared)]
+    assert within[0] == within[1]
+
+
+@pytest.mark.slow
+def test_a_users_augmentation_sees_one_sample_at_a_time(train):
+    """Mixing a sample with itself changes nothing."""
+    mixed = train(**PRIVATE, augment="own_code:mixup").weights
+    assert np.allclose(mixed, train(**PRIVATE).weights, 1e-4, 1e-5)
+
+
+@pytest.mark.slow
+def test_dropout_is_the_same_on_any_number_of_threads(train, fit, monkeypatch):
+    monkeypatch.setattr(build, "BACKENDS", [Autograd])
+    config = PRIVATE | {"model": "user_code:dropping"}
+    assert np.array_equal(train(**config).weights, train(workers=3, **config).weights)
+    assert "on the CPU; DP-SGD takes many samples at once." in fit(**config)["log"]

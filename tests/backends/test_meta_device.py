@@ -12,6 +12,7 @@ from fedmoo_app.backends.batched import Batched
 from fedmoo_app.base.errors import SettingError
 from fedmoo_app.client import host
 from fedmoo_app.protocol.exchange import Request, Work
+from fedmoo_app.protocol.protection import Noising
 from fedmoo_app.runs.setup import set_up
 
 pytestmark = pytest.mark.slow
@@ -34,9 +35,13 @@ def on_meta(settings_of, monkeypatch):
         digest, data = setup.model.frozen_digest, setup.federation.data
         with MetaGpu() as gpu:
             with contextlib.closing(host_of(settings, data)) as own:
-                assert type(own.backend) is Batched and not own.backend.passed_over
+                said = ["DP-SGD takes many samples at once"] * ("privacy" in changes)
+                assert type(own.backend) is Batched and own.backend.passed_over == said
                 digest, before = digest and own.backend.model.frozen_digest, gpu.waits
                 asked = Request(1, setup.model.initial_weights, {0: work, 1: work}, {}, digest)
+                if "privacy" in changes:
+                    steps = changes["local_steps"]
+                    asked = asked.including(Noising("", 1.0, True, 1.0, 0.1, steps, 1))
                 replies = list(own.answer(asked))
             assert [(each.failure, each.update is None) for each in replies] == [("", False)] * 2
             assert own.backend.most_together > 1
@@ -53,6 +58,7 @@ def on_meta(settings_of, monkeypatch):
         {"trainable": "lora:2", "model": "mlp", "codec": "lattice", "momentum": 0.9},
         {"objectives": "class-weighted/focal:2", "criteria": "reference:1", "model": "mlp"},
         {"correction": "scaffold", "work": Work.TRAIN | Work.GRADIENT_NORM, "model": "mlp"},
+        {"privacy": "sample", "epsilon": 8, "model": "user_code:dropping", "augment": "flip"},
     ],
     ids=str,
 )

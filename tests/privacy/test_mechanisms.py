@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import ndtri
 from scipy.stats import beta
 
+from fedmoo_app.kernels.normal_quantiles import normal_quantiles
 from fedmoo_app.privacy.randomness import Stream
 from fedmoo_app.protocol.exchange import Work
 from fedmoo_app.stages.privacy.stage import Privacy
@@ -44,6 +46,28 @@ def noiseless(monkeypatch):
 def saved(path, x, y):
     np.savez(path, x_train=np.float32(x), y_train=y, x_test=np.float32(x[:2]), y_test=[0, 1])
     return str(path)
+
+
+def test_the_compiled_quantiles_are_scipys_in_the_middle_and_in_both_tails():
+    words = Stream(bytes(32)).integers(64_000, np.uint64)
+    words = np.concatenate([words, words >> np.arange(64_000, dtype=np.uint64) % 64])
+    words = np.concatenate([words, ~words])
+    due = ndtri(((words >> 12) + 0.5) / 2.0**52)
+    assert np.abs(normal_quantiles(words) - due).max() < 1e-13 and due.max() > 8.2
+
+
+def test_a_stream_is_chacha20_however_it_is_read():
+    whole, stream = Stream(bytes(32)).integers(200_003, np.uint8), Stream(bytes(32))
+    parts = [stream.integers(size, np.uint8) for size in (3, 0, 70_000, 130_000)]
+    # The first test vector of RFC 8439's appendix A.1.
+    assert whole[:8].tobytes().hex() == "76b8e0ada0f13d90"
+    assert np.array_equal(np.concatenate(parts), whole) and abs(whole[-9000:].mean() - 127.5) < 3
+
+
+def test_a_coin_falls_as_a_uniform_draw_does():
+    draws = Stream(bytes(32)).uniform(100)
+    for chance in (1.0, 0.01, draws[7], np.nextafter(draws[7], 1)):
+        assert np.array_equal(Stream(bytes(32)).coins(100, float(chance)), draws < chance)
 
 
 def test_every_round_has_the_same_noise_however_many_were_drawn(train):
