@@ -96,7 +96,9 @@ class BatchClipping:
         self._backend, self._layers, self._alike = backend, layers, alike
         self._model = model = backend.model
         self._trainable = list(model.trainable.values())
-        if any(each._backward_hooks for each in [*self._trainable, *layers]):
+        if any(x._backward_hooks for x in self._trainable) or any(
+            x._backward_hooks for x in layers
+        ):
             raise FedmooError("the model has a hook on a gradient")
         weights = sum(each.nbytes for each in model.module.parameters())
         self._most_bytes = max(_PASS_BYTES[model.vector.is_cpu], 2 * weights)
@@ -174,7 +176,7 @@ class BatchClipping:
         """Within that layer, a GPU's fused kernels do not see that a backward pass follows."""
         if self._model.vector.is_cpu or nn.MultiheadAttention not in map(type, self._layers):
             return contextlib.nullcontext()
-        return sdpa_kernel(SDPBackend.MATH)  # type: ignore[no-any-return]
+        return sdpa_kernel(SDPBackend.MATH)
 
     def _try_out(self) -> None:
         """On made-up samples, and on weights that are not zero, as a new adapter's are."""

@@ -26,7 +26,8 @@ class Whole(NamedTuple):
         """Row by row, since long sums in float32 are inexact."""
         if self.values.ndim < 3:
             return self.values.reshape(len(self.values), -1).double().square().sum(dim=1)
-        return torch.linalg.vector_norm(self.values.flatten(2), dim=2).double().square().sum(dim=1)
+        rows: Tensor = torch.linalg.vector_norm(self.values.flatten(2), dim=2)
+        return rows.double().square().sum(dim=1)
 
     def write_sum(self, factors: Tensor, out: Tensor) -> None:
         torch.mv(self.values.reshape(len(factors), -1).T, factors, out=out.view(-1))
@@ -44,7 +45,7 @@ class Products(NamedTuple):
     def squared_norms(self) -> Tensor:
         """An upper bound. Terms may cancel, so it includes the most that rounding can hide."""
         lengths = [torch.linalg.vector_norm(x, dim=2, dtype=torch.float64) for x in self]
-        terms = lengths[0] * lengths[1]
+        terms: Tensor = lengths[0] * lengths[1]
         if terms.shape[1] == 1:
             return terms[:, 0].square()
         first, second = (
@@ -52,7 +53,7 @@ class Products(NamedTuple):
             for x, length in zip(self, lengths, strict=True)
         )
         cosines = (first @ first.mT).double() * (second @ second.mT)
-        squares = (terms[:, None] @ cosines @ terms[..., None]).view(-1)
+        squares: Tensor = (terms[:, None] @ cosines @ terms[..., None]).view(-1)
         error = _ROUNDING * (first.shape[2] + second.shape[2] + 8) * terms.sum(dim=1).square()
         return squares + error
 

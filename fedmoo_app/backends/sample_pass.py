@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.nn import functional
+from torch.nn import functional, grad
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -43,9 +43,9 @@ BRANCHES = "the model branches on a sample's values"
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _WEIGHT_GRADIENTS: dict[object, Callable[..., Tensor]] = {
-    functional.conv1d: nn.grad.conv1d_weight,
-    functional.conv2d: nn.grad.conv2d_weight,
-    functional.conv3d: nn.grad.conv3d_weight,
+    functional.conv1d: grad.conv1d_weight,
+    functional.conv2d: grad.conv2d_weight,
+    functional.conv3d: grad.conv3d_weight,
 }
 
 
@@ -154,7 +154,7 @@ class SamplePass(TorchFunctionMode):
 
     def _stacked(self, x: Tensor) -> Tensor:
         """Every sample's `x`, along a new first axis."""
-        return _functorch._remove_batch_dim(x, self._level, self._count, 0)  # type: ignore[attr-defined,no-any-return]
+        return _functorch._remove_batch_dim(x, self._level, self._count, 0)
 
     def _seen_by_model(self, stacked: Tensor) -> Tensor:
         return _functorch._add_batch_dim(stacked, 0, self._level)
@@ -239,7 +239,7 @@ class SamplePass(TorchFunctionMode):
             # Like torch's own convolution, answer in the layout of the input.
             if x.is_contiguous() or x.stride(1) != 1:
                 output = output.contiguous()
-            return output.unflatten(0, (count, -1))
+            return torch.unflatten(output, 0, (count, -1))
         output, kept = (
             convolve(x, self._shared(weight), self._shared(bias), *steps, groups),
             x.detach(),
@@ -248,7 +248,7 @@ class SamplePass(TorchFunctionMode):
         def of_weight(gradient: Tensor) -> Whole:
             """As one convolution in which each sample is a group of channels."""
             given, back = (
-                each.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+                torch.unflatten(each, 0, (count, -1)).transpose(0, 1).flatten(1, 2).contiguous()
                 for each in (kept.float(), gradient)
             )
             size = count * shape[0], *shape[1:]
@@ -259,7 +259,7 @@ class SamplePass(TorchFunctionMode):
         self._note(
             bias, output, lambda g: Whole(g.flatten(2).sum(2).view(count, -1, shape[0]).sum(1))
         )
-        return output.unflatten(0, (count, -1))
+        return torch.unflatten(output, 0, (count, -1))
 
     def _embedding(
         self, _: object, input: Tensor, weight: Tensor, padding_idx: int | None = None, **rest: Any
@@ -302,7 +302,7 @@ class SamplePass(TorchFunctionMode):
             stacked = [x.expand(-1, batch, -1, -1, -1).flatten(0, 1) for x in stacked]
         output = attend(*stacked, *[None] * (attn_mask is None), *args, **kwargs)
         if axes == 4:
-            return output.unflatten(0, (self._count, batch))
+            return torch.unflatten(output, 0, (self._count, batch))
         return output[:, 0] if all(each.ndim < 3 for each in given) else output
 
     def _one_by_one(self, function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
