@@ -33,7 +33,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import task
-from benchmarks.cases import TOLERANCES, Config, all_cases
+from benchmarks.cases import Config, all_cases
 from fedmoo_app.backends.devices import torch_threads
 from fedmoo_app.backends.samples import Samples
 from fedmoo_app.base.errors import FedmooError
@@ -51,6 +51,8 @@ RESULTS = Path(__file__).parents[1] / "experiments" / "results"
 _PRIVATE = {"privacy": "sample", "epsilon": 8.0, "clip": 1.0}
 _OPACUS_MODES = ("hooks", "ew", "ghost")
 _STEPS_OF_A_TRIAL = 20
+# Of the test accuracies, as each contender draws its own samples and noise.
+_TOLERANCE = 0.04
 
 
 class Timing(NamedTuple):
@@ -168,7 +170,7 @@ def compare_speed(mnist: str | None, sst2: str | None, rounds: int) -> int:
         if name == "cnn":
             rows["Opacus"] = peer = _opacus(config, private.noising)
             ratios += f", and is {peer.seconds / private.seconds:.1f} times as fast as Opacus"
-            if abs(peer.accuracy - private.accuracy) > TOLERANCES["w2"]:
+            if abs(peer.accuracy - private.accuracy) > _TOLERANCE:
                 problems.append("The accuracies of fedmoo's DP-SGD and of Opacus differ.")
         for label, own in rows.items():
             score = "" if own.accuracy is None else f", accuracy {own.accuracy:.3f}"

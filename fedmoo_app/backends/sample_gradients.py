@@ -53,9 +53,9 @@ class Products(NamedTuple):
             for x, length in zip(self, lengths, strict=True)
         )
         cosines = (first @ first.mT).double() * (second @ second.mT)
-        squares: Tensor = (terms[:, None] @ cosines @ terms[..., None]).view(-1)
+        squares = (terms[:, None] @ cosines @ terms[..., None]).view(-1)
         error = _ROUNDING * (first.shape[2] + second.shape[2] + 8) * terms.sum(dim=1).square()
-        return squares + error
+        return torch.add(squares, error)
 
     def write_sum(self, factors: Tensor, out: Tensor) -> None:
         scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 # The standard normal's, at the uniform draws that random words stand for.
 Quantiles = Callable[[NDArray[np.uint64]], NDArray[np.float64]]
-_ZEROS = memoryview(bytes(2**16))
+_ZEROS = memoryview(bytes(2**18))
 
 
 def _uniform(words: NDArray[np.uint64]) -> NDArray[np.float64]:
@@ -47,7 +47,7 @@ class Stream:
 
     def coins(self, size: int, chance: float) -> NDArray[np.bool_]:
         """The same as `uniform(size) < chance`."""
-        return np.asarray(self.integers(size, np.uint64) >> 12 < math.ceil(chance * 2**52 - 0.5))
+        return np.asarray(self.integers(size, np.uint64) < math.ceil(chance * 2**52 - 0.5) << 12)
 
     def normal(self, size: int) -> NDArray[np.float64]:
         return self.quantiles(self.integers(size, np.uint64))
