@@ -308,7 +308,7 @@ def tensorboard():
 @job
 def benchmark():
     """Its cases need datasets, so this only imports them."""
-    command(sys.executable, "-c", "import benchmarks.privacy, benchmarks.run_pfl")
+    command(sys.executable, "-c", "import opacus, benchmarks.privacy, benchmarks.run_pfl")
 
 
 @job

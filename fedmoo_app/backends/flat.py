@@ -155,12 +155,15 @@ class FlatModel:
             self.vector.copy_(sent_to(self.device, weights))
         self.spread()
 
-    def undoing(self) -> Callable[[], None]:
-        """A function that undoes whatever forward passes write into the model from now on."""
+    def undoing(self, layers: Collection[nn.Module] = ()) -> Callable[[], None]:
+        """A function that undoes whatever forward passes write into the model from now on.
+
+        They may be known to call only some `layers`.
+        """
         kept = {id(binding.tensor) for binding in (*self._bindings, *self._frozen_bindings)}
         caches = [
             (layer, name, buffer, buffer.clone())
-            for layer in self.module.modules()
+            for layer in layers or self.module.modules()
             for name, buffer in layer.named_buffers(recurse=False)
             if id(buffer) not in kept
         ]

@@ -185,7 +185,11 @@ class ClientHost:
         return own, self._trainer.scored(visit._replace(start=model.start(backend, own, 1)), client)
 
     def _new_backend(self) -> Backend:
-        return build_backend(self._settings.model, self._dataset.schema, self.device, self._dataset)
+        settings, dataset = self._settings, self._dataset
+        backend = build_backend(settings.model, dataset.schema, self.device, dataset)
+        if settings.terms.privacy == "sample":
+            backend.prepare_clipping()
+        return backend
 
     def _add_backends(self, count: int) -> None:
         while len(self._backends) < count:

@@ -87,6 +87,7 @@ class Augmentation:
     def __init__(self, spec: str, crops_real_targets: bool = False) -> None:
         self._spec, self._crops_real_targets = spec, crops_real_targets
         self._changes = [_change(each.strip()) for each in spec.split(",") if each.strip()]
+        self.may_mix_samples = any(isinstance(each, UserChange) for each in self._changes)
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         if not self._changes:

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,19 @@ _MOST_SCORED_AT_ONCE = 32
 
 def is_within(name: str, layers: Iterable[str]) -> bool:
     return any(not layer or f"{name}.".startswith(f"{layer}.") for layer in layers)
+
+
+class PaddedSample(NamedTuple):
+    """Inputs for `padded_outputs`, and the step from its result to the sample's outputs."""
+
+    inputs: dict[str, Tensor]
+    finish: Callable[[Tensor], Tensor] = torch.clone
+
+
+def padded_length(length: int, most: int) -> int:
+    """The next of 16, 32, 48, 64, 96 and so on. Few lengths make for large passes."""
+    step = max(16, 2 ** (length.bit_length() - 2))
+    return max(length, min(most, (length // step + 1) * step))
 
 
 class Pretrained(nn.Module, ABC):
@@ -70,6 +83,14 @@ class Pretrained(nn.Module, ABC):
     def cheaper_apart(self, x: Tensor) -> list[Tensor]:
         """Groups of the batch's rows that take less arithmetic than the whole, if there are any."""
         return []
+
+    def padded_alone(self, x: Tensor) -> PaddedSample | None:
+        """For DP-SGD: one sample, in a shape that depends on no other. None if it has none."""
+        return None
+
+    def padded_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        """It runs under `vmap`, so it cannot read values."""
+        raise NotImplementedError
 
     def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
         """Ways to cut a sample's hidden states down to the one token that its head may read."""

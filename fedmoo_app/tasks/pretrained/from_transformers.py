@@ -18,7 +18,7 @@ from fedmoo_app.data.text import NO_TOKEN, takes_images, takes_text, token_ids, 
 from fedmoo_app.records.conventions import Conventions
 from fedmoo_app.records.schema import ID_KINDS, Schema
 from fedmoo_app.tasks.networks.calling import trying
-from fedmoo_app.tasks.pretrained.base import Pretrained, is_within
+from fedmoo_app.tasks.pretrained.base import PaddedSample, Pretrained, is_within, padded_length
 from fedmoo_app.tasks.pretrained.images import ImageSteps, made_up_images
 from fedmoo_app.tasks.pretrained.pooling import pooled, pooling_of, save_pooling
 
@@ -122,6 +122,12 @@ class Texts(Transformer):
         width = getattr(self.text_config, "hidden_size", 1)
         return list(order.split_with_sizes(cheapest_cuts(lengths.tolist(), width)))
 
+    def padded_alone(self, x: Tensor) -> PaddedSample | None:
+        return PaddedSample(without_full_mask(self._arguments(x, pads=bool(self.side))))
+
+    def padded_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self._answers(self.net, with_mask(inputs))
+
     def token_picks(self) -> list[Callable[[Tensor, Tensor], Tensor]]:
         def last(hidden: Tensor, ids: Tensor) -> Tensor:
             is_real = (ids[0] >= 0) & (ids[0] != self.text_config.pad_token_id)
@@ -199,13 +205,14 @@ class Texts(Transformer):
         is_real = (ids >= 0) & (ids != self.padding)
         return (is_real * torch.arange(1, ids.shape[1] + 1, device=ids.device)).amax(dim=1)
 
-    def _arguments(self, ids: Tensor) -> dict[str, Tensor]:
+    def _arguments(self, ids: Tensor, pads: bool = False) -> dict[str, Tensor]:
         """Cut to the batch's longest text, since time grows with the length."""
         mask = (ids >= 0) & (ids != self.padding)
         mask[:, 0] |= ~mask.any(dim=1)
         places, config = torch.arange(ids.shape[1], device=ids.device), self.text_config
         ends = (places * mask).argmax(dim=1, keepdim=True)
         length = max(int(ends.max()) + 1, self.shortest)
+        length = padded_length(length, ids.shape[1]) if pads else length
         ids = ids.where(ids >= 0, config.pad_token_id)
         if getattr(config, "is_encoder_decoder", False):
             # Their heads read the end mark, and insist on one a text.
@@ -313,6 +320,16 @@ class Sentences(Texts):
             return nn.functional.linear(vectors, **load_file(folder / _HEAD))
         logits: Tensor = self.classifier(vectors)
         return logits
+
+
+def without_full_mask(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Transformers branches on whether a mask is all ones, which it cannot do under `vmap`."""
+    return {name: x for name, x in inputs.items() if name != "attention_mask" or not x.all()}
+
+
+def with_mask(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    ids = inputs["input_ids"]
+    return {"attention_mask": torch.ones(ids.shape, dtype=ids.dtype, device=ids.device)} | inputs
 
 
 def cheapest_cuts(lengths: list[int], width: float) -> list[int]:

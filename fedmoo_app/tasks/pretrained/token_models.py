@@ -20,12 +20,15 @@ from fedmoo_app.data.model_names import ModelName, quiet_transformers
 from fedmoo_app.records.conventions import USUAL_CONVENTIONS
 from fedmoo_app.records.schema import Schema
 from fedmoo_app.tasks.networks.calling import trying
+from fedmoo_app.tasks.pretrained.base import PaddedSample, padded_length
 from fedmoo_app.tasks.pretrained.from_transformers import (
     ROUNDING,
     Transformer,
     cheapest_cuts,
     loaded,
     with_head,
+    with_mask,
+    without_full_mask,
 )
 from fedmoo_app.tasks.trial import trial_inputs
 
@@ -108,6 +111,13 @@ class _TokenModel(Transformer):
         ids = pad_sequence(list(rows), True, -1, side)
         return {"input_ids": ids.where(ids >= 0, pad), "attention_mask": (ids >= 0).long()}
 
+    def _lengthened(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One row's inputs, each with zeros up to its `padded_length`."""
+        return {
+            name: nn.functional.pad(x, (0, padded_length(x.shape[1], self.limit) - x.shape[1]))
+            for name, x in inputs.items()
+        }
+
 
 def _rows(x: Tensor) -> list[Tensor]:
     """Each sample as T x 2, without its padding."""
@@ -160,6 +170,35 @@ class LanguageModel(_TokenModel):
                 text = self.processor.decode(ids[: length or None], skip_special_tokens=True)
                 found[row] = text.removeprefix(self.opening), length > 0
         return [found[row] for row in range(len(prompts))]
+
+    def padded_alone(self, x: Tensor) -> PaddedSample | None:
+        inputs, targets = self._inputs_and_targets(_rows(x))
+        if not self.net.config.is_encoder_decoder:
+            del inputs["attention_mask"]
+        inputs, (places,) = (
+            without_full_mask(self._lengthened(inputs)),
+            torch.where(targets[0] >= 0),
+        )
+        length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        # The output layer gets a quarter of the places if those hold all that are scored.
+        width = length // 4 if 0 < len(places) <= length // 4 else length
+        inputs["places"] = nn.functional.pad(places, (0, width - len(places)))
+
+        def finish(logits: Tensor) -> Tensor:
+            due = targets[0, places].to(logits.device, non_blocking=True)
+            loss = nn.functional.cross_entropy(logits[0, : len(due)].float(), due, reduction="sum")
+            return torch.stack([loss, torch.full_like(loss, len(due)), torch.zeros_like(loss)])[
+                None
+            ]
+
+        return PaddedSample(inputs, finish)
+
+    def padded_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        inputs = with_mask(inputs)
+        places, layer = inputs.pop("places"), self.net.get_output_embeddings()
+        with layer.register_forward_pre_hook(lambda _, given: given[0][:, places]):
+            logits: Tensor = self.net(**inputs, use_cache=False).logits
+        return logits
 
     def _room(self, prompt: Tensor, most: int) -> int:
         return min(most, self.limit - len(prompt))
@@ -289,6 +328,18 @@ class Tagger(_TokenModel):
             padded = self.net(**self._padded([ids, ids[:-3]])).logits[1, :-3]
             alone = self.net(**self._padded([ids[:-3]])).logits[0]
         self.may_pad = bool((padded - alone).abs().max() <= ROUNDING * alone.abs().max())
+
+    def padded_alone(self, x: Tensor) -> PaddedSample | None:
+        (row,) = _rows(x)
+        if len(row) > self.limit:
+            return None
+        inputs, (places,) = self._padded([row[:, 0]]), torch.where(row[:, 1] > 0)
+        inputs = self._lengthened(inputs) if self.may_pad else inputs
+        return PaddedSample(without_full_mask(inputs), lambda logits: logits[:, places])
+
+    def padded_outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self.net(**with_mask(inputs)).logits
+        return logits
 
     def _outputs_of(self, net: Any, x: Tensor) -> Tensor:
         def run(rows: list[Tensor]) -> list[Tensor]:
