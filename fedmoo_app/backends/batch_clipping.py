@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedmoo_app.backends.base import Backend
@@ -32,6 +33,8 @@ _PASS_BYTES = {True: 2**28, False: 2**31}
 _OWN_TOLERANCE, _WHOLE_TOLERANCE = 0.05, 1e-4
 # Texts of these lengths are padded to share a pass.
 _TRIAL_TOKENS = 14, 9
+# The passes in which a branch that a model takes at random is looked for.
+_TRIAL_DRAWS = 32
 
 
 class Alike(NamedTuple):
@@ -195,7 +198,9 @@ class BatchClipping:
                 with torch.enable_grad():
                     model.parameters.add_(torch.randn_like(model.parameters), alpha=0.01)
                     undo, model.is_mixed = model.undoing(), False
-                    self._compare_with_single_passes(batch, undo)
+                    self._compare_with_single_passes(batch, undo, training=False)
+                    if not isinstance(model.module, Pretrained):
+                        self._try_training(batch, undo)
                     model.is_mixed = is_mixed
                     self._measure_memory(batch)
             finally:
@@ -203,8 +208,30 @@ class BatchClipping:
                 model.modes.set_training(True)
                 restore()
 
-    def _compare_with_single_passes(self, batch: _Batch, undo: Callable[[], None]) -> None:
-        """In evaluation mode and in float32, where only a fault of torch's makes a difference."""
+    def _try_training(self, batch: _Batch, undo: Callable[[], None]) -> None:
+        """A user's model may do anything in training mode alone.
+
+        A sample that has taken a random branch would draw again in its own pass, and so take
+        that branch too rarely.
+        """
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                if isinstance(layer, _DropoutNd):
+                    stack.callback(setattr, layer, "p", layer.p)
+                    layer.p = 0
+            self._compare_with_single_passes(batch, undo, training=True)
+        for _ in range(_TRIAL_DRAWS):
+            have_branched = self._gradients(batch, next(self._alike(batch.x)))[1]
+            undo()
+            if have_branched is None:
+                return
+            if have_branched.any():
+                raise FedmooError(BRANCHES)
+
+    def _compare_with_single_passes(
+        self, batch: _Batch, undo: Callable[[], None], training: bool
+    ) -> None:
+        """In float32, where only a fault makes a difference."""
         part = torch.empty_like(self._model.parameters)
 
         def summed(steps: Iterator[Tensor]) -> tuple[Tensor, Tensor]:
@@ -225,17 +252,17 @@ class BatchClipping:
 
         def together() -> Iterator[Tensor]:
             for group in groups:
-                self._model.modes.set_training(False)
+                self._model.modes.set_training(training)
                 norms, alone = self._together(batch, group, part)
                 if alone:
                     raise FedmooError(BRANCHES)
                 yield norms
 
         def alone() -> Iterator[Tensor]:
-            return (self._alone(batch, row, part, training=False) for row in rows)
+            return (self._alone(batch, row, part, training) for row in rows)
 
         found, due = summed(together()), summed(alone())
-        # A model that draws even there cannot be judged.
+        # A model that draws even so cannot be judged.
         if not agree(found, due) and agree(summed(alone()), due):
             raise FedmooError("torch gives the model other gradients in a shared pass")
 

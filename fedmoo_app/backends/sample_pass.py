@@ -39,7 +39,7 @@ warnings.filterwarnings("ignore", "There is a performance drop because we have n
 
 # A loop that waits for a condition would never end.
 _MOST_CONDITIONS = 500
-BRANCHES = "the model branches on a sample's values"
+BRANCHES = "the model branches on a sample's values or on a random draw"
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _WEIGHT_GRADIENTS: dict[object, Callable[..., Tensor]] = {
@@ -81,7 +81,12 @@ class SamplePass(TorchFunctionMode):
             with self._prepared_layers(own), self:
                 return call(inputs)
 
-        return torch.vmap(of_one, randomness="different")(self._own, inputs)
+        versions = [each._version for each in self._own]
+        outputs = torch.vmap(of_one, randomness="different")(self._own, inputs)
+        # The samples' views share their memory, so what one wrote has reached the others.
+        if versions != [each._version for each in self._own]:
+            raise FedmooError("the model writes into its parameters")
+        return outputs
 
     def have_branched(self) -> Tensor | None:
         """A condition on a sample's values is taken to be false, whatever the samples are. Those

@@ -80,6 +80,21 @@ def hooked():
     return net
 
 
+def restarting(net, x):
+    """It draws, so that no comparison of gradients can judge it."""
+    if net.training:
+        with torch.no_grad():
+            net.a.weight[ids(x)[0, :1]] = x[0, 0, :1] + torch.rand(())
+    return net.a(x)
+
+
+def reversing(net, x):
+    hidden = net.a(x)
+    if net.training and hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return hidden
+
+
 def time_first(net, x):
     return net.a(x.flatten(1, 2).transpose(0, 1)).transpose(0, 1)
 
@@ -145,6 +160,11 @@ ALONE = {
         lambda net, x: net.a(x) if x.isfinite().all() else x, a=linear()
     ),
     "max_norm": lambda: Net(lambda net, x: net.a(ids(x)), a=nn.Embedding(5, 4, max_norm=1)),
+    "a random draw": lambda: Net(
+        lambda net, x: net.a(x) * (0 if net.training and torch.rand(()) < 0.1 else 1), a=linear()
+    ),
+    "writes into its parameters": lambda: Net(restarting, a=linear()),
+    "other gradients": lambda: Net(reversing, a=nn.Sequential(linear(), nn.Dropout())),
     "a hook": hooked,
     "outside its layers": aliased,
     "a custom function": lambda: Net(lambda net, x: Doubled.apply(net.a(x)), a=linear()),
