@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmoo_app.base import locations
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.seeds import generator
 from fedmoo_app.client.downloads import ModelFiles, failed_reply, unreadable
@@ -16,7 +17,7 @@ from fedmoo_app.client.tallies import as_sent
 from fedmoo_app.client.uploads import Uploader
 from fedmoo_app.data.clients.federation import HostData
 from fedmoo_app.data.dataset import Dataset
-from fedmoo_app.privacy.randomness import secret_stream
+from fedmoo_app.privacy.randomness import lasting_secret, secret_stream
 from fedmoo_app.protocol.arrays import Vector
 from fedmoo_app.protocol.exchange import NOISED, Reply, Request, SumWeights, Work
 from fedmoo_app.protocol.protection import UNNOISED_REFUSAL, Noising
@@ -231,7 +232,10 @@ class TableHost:
         # A site's dataset has only its own rows.
         others = len(dataset.y_train) - len(train) if self._files else len(validation)
         is_exact = self._settings.model.model == LINEAR
-        rule = Disclosure(least_rows, others, is_exact, self._settings.terms.secure_aggregation)
+        is_masked = self._settings.terms.secure_aggregation
+        has_secret = self._files and least_rows > 1 and not is_exact
+        secret = lasting_secret(locations.home() / "noise-key") if has_secret else b""
+        rule = Disclosure(least_rows, others, is_exact, is_masked, secret)
         return ClientRows(train, validation, design, objective, rule)
 
 

@@ -1,9 +1,12 @@
 """Draws that protect privacy. They never derive from `seed`, which every site knows."""
 
+import contextlib
 import hashlib
 import math
+import os
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,3 +67,16 @@ def secret_stream(privacy_seed: str, purpose: str, server_round: int, client: in
     return Stream(
         hashlib.sha256(ascii((privacy_seed, purpose, server_round, client)).encode()).digest()
     )
+
+
+def lasting_secret(path: Path) -> bytes:
+    """It is drawn at its first use. Where it cannot be kept, each call draws another."""
+    drawn = secrets.token_bytes(32)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(drawn)
+    with contextlib.suppress(OSError):
+        if len(kept := path.read_bytes()) == len(drawn):
+            return kept
+    return drawn

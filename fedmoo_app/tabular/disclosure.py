@@ -66,7 +66,7 @@ class CoarseTable(NamedTuple):
     targets: NDArray[Any]
     # By class: the rows that were left out, for each row that is kept.
     rare_shares: Doubles
-    # The key of the noise. It is a hash of the true rows, so every engine and restart has the same.
+    # A hash of the true rows, so that every engine and restart has the same.
     secret: bytes
 
 
@@ -112,6 +112,17 @@ def _microaggregated(values: NDArray[Any], least: int) -> NDArray[Any]:
     shared, result = np.where(common > -np.inf, common, means), np.empty_like(values)
     result[order] = np.where(is_common, own, shared.repeat(sizes))
     return result
+
+
+def noise_secret(table: CoarseTable, model: Model, site_secret: bytes) -> bytes:
+    """A simulated client has only its rows. A real site adds a secret, since a server could test a
+    guess at the rows by the noise that they give. It also adds the request, since equal noise for
+    two requests would show that no row lies where they differ.
+    """
+    if not site_secret:
+        return table.secret
+    request = hashlib.sha256(model.history).digest() + model.candidates.tests.tobytes()
+    return site_secret + table.secret + request
 
 
 def perturbed_sums(

@@ -21,6 +21,7 @@ from fedmoo_app.tabular.disclosure import (
     LinearRows,
     coarse_table,
     linear_rows,
+    noise_secret,
     perturbed_sums,
 )
 from fedmoo_app.tabular.features import Doubles, Features, Integers
@@ -182,11 +183,14 @@ class Rows:
             self._forest = forest
         return self._margins * UNIT
 
-    def split_sums(self, model: Model, terms: Doubles, least: int = 0) -> Doubles:
+    def split_sums(
+        self, model: Model, terms: Doubles, least: int = 0, site_secret: bytes = b""
+    ) -> Doubles:
         """Of the gradients and the Hessians in `terms`, on the left of each candidate."""
         assert model.bins is not None
         if self.table:
-            return perturbed_sums(model, self.binned(model.bins), terms, least, self.table.secret)
+            secret = noise_secret(self.table, model, site_secret)
+            return perturbed_sums(model, self.binned(model.bins), terms, least, secret)
         return model.split_sums(self.binned(model.bins), terms)[:, :2].T * UNIT
 
     def matrices(self) -> Iterator[tuple[Doubles, NDArray[Any]]]:
@@ -234,6 +238,8 @@ class Disclosure(NamedTuple):
     # Whether a linear model must have the true sums, which may then leave only under a mask.
     is_exact: bool = False
     is_masked: bool = False
+    # A real site's own, for the noise in its sums for trees.
+    secret: bytes = b""
 
 
 class ClientRows:
@@ -309,7 +315,7 @@ class ClientRows:
             # The rows left out are spread over all others, so that their classes stay as likely.
             shares = rows.table.rare_shares
             both[0] += shares.sum() * terms.chances - shares[-len(hessians) :, None]
-        sums = rows.split_sums(model, both, least)
+        sums = rows.split_sums(model, both, least, self._rule.secret)
         before, now = (
             self._objective(held_out.tree_margins(model, each), held_out.targets).loss
             for each in (model.earlier, model.forest)
@@ -348,7 +354,7 @@ class ClientRows:
 
     def _allowed(self, derivatives: Derivatives) -> LinearRows | None:
         """None if they are the true rows."""
-        least, others, is_exact, is_masked = self._rule
+        least, others, is_exact, is_masked, _ = self._rule
         if least <= 1 or (is_exact and is_masked):
             return None
         if derivatives not in self._linear_rows:

@@ -8,8 +8,11 @@ import pandas as pd
 import pytest
 from clinics import TARGETS, clinics, written
 
+from fedmoo_app.client.downloads import ModelFiles
+from fedmoo_app.client.table_host import TableHost
 from fedmoo_app.codecs.golomb import unpack_integers
 from fedmoo_app.protocol.exchange import Work
+from fedmoo_app.protocol.settings import HostSettings
 from fedmoo_app.settings import parse_settings
 from fedmoo_app.tabular import disclosure
 from fedmoo_app.tabular.boosting import Losses
@@ -175,5 +178,33 @@ def test_the_noise_is_secret_and_asking_again_repeats_it(tmp_path):
     first, again, other = (
         disclosure.perturbed_sums(model, rows.binned(model.bins), terms, 5, each.secret)
         for each in tables
+    )
+    assert (first == again).all() and (first != other)[first != 0].all()
+
+
+def test_whoever_knows_a_sites_rows_still_cannot_compute_its_noise(tmp_path, monkeypatch):
+    done = grow(common_values(), tmp_path, **{"num-server-rounds": 4})
+    request, (simulated, *_) = done.exchanges[3]
+    settings, data = done.job.settings.pick(HostSettings), done.job.federation.data
+    request = replace(request, work={0: Work.TRAIN})
+
+    def sent(home):
+        monkeypatch.setenv("FEDMOO_HOME", str(tmp_path / home))
+        (reply,) = TableHost(settings, data, [], files=ModelFiles("a", "trees")).answer(request)
+        return reply.update.tobytes()
+
+    assert sent("one") == sent("one")
+    assert (tmp_path / "one" / "noise-key").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "file").touch()
+    found = [simulated.update.tobytes(), *map(sent, ["one", "two", "file", "file"])]
+    assert len(set(found)) == len(found)
+
+
+def test_a_sites_noise_does_not_show_that_two_requests_have_the_same_sums(tmp_path):
+    *_, (model, rows, _, _) = sent_sums(grow(common_values(), tmp_path, **{"num-server-rounds": 4}))
+    coarse, terms = rows.coarsened(5), np.ones((2, 1, len(rows)))
+    first, again, other = (
+        coarse.split_sums(replace(model, history=history), terms, 5, b"secret")
+        for history in (b"one", b"one", b"two")
     )
     assert (first == again).all() and (first != other)[first != 0].all()
