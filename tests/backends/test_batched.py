@@ -40,7 +40,8 @@ def cohort(settings_of):
         model = FlatModel(lambda: kind(3, 2), X)
         local = LocalTraining(settings_of(**changes).pick(LocalSettings))
         weights, steps = model.weights().copy(), local.steps_for(work)
-        task = classification(2, (3,))
+        model.modes.set_training(False)
+        task = classification(2, (3,)).suited_to(model.call(X), len(Y))
         team = [
             Assignment(client, size, lambda: iter([(X, Y)]), task.loss, steps, {}, {})
             for client, size in enumerate(sizes)
@@ -78,6 +79,18 @@ def test_unequal_clients_train_together_unless_padding_would_show(cohort, kind, 
         torch.manual_seed(seed)
         backend, _, assignments = cohort([4, 5, 4, 6, 5], kind=kind)
         assert teams(backend, assignments) == expected, seed
+
+
+@pytest.mark.parametrize("squashes_in_training", [False, True])
+def test_a_model_may_return_probabilities_in_one_mode_alone(cohort, squashes_in_training):
+    class Squashing(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits.softmax(dim=1) if self.training == squashes_in_training else logits
+
+    backend, start, team = cohort(kind=Squashing)
+    expected = backend.train(start, team[:1])[0].copy()
+    np.testing.assert_allclose(backend.train(start, team), [expected] * 2, atol=1e-6)
 
 
 def test_a_model_that_torch_cannot_batch_is_named(cohort):
