@@ -51,7 +51,8 @@ def private_folders(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FEDMOO_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("FEDMOO_HOME", str(home := tmp_path_factory.mktemp("home")))
+        (home / "noise-key").write_bytes(bytes(32))
         patch.setenv("XDG_CACHE_HOME", str(shared / "user-cache"))
         yield
 

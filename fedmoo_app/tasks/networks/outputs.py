@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from fedmoo_app.base.errors import FedmooError
 from fedmoo_app.base.text import listed
@@ -42,6 +43,9 @@ def main_output(returned: Any, fits: Callable[[Tensor], bool] = lambda _: True) 
 
 def last_step(outputs: Tensor) -> Any:
     """The node of the graph that computed the values, however they were moved since."""
+    # `vmap` wraps a tensor, and the wrapper has no graph.
+    while _functorch.is_batchedtensor(outputs):
+        outputs = _functorch.get_unwrapped(outputs)
     return _before_moves(outputs.grad_fn)
 
 
