@@ -24,6 +24,7 @@ from fedmoo_app.report.page import (
     Section,
     Table,
 )
+from fedmoo_app.report.seeds import mean
 from fedmoo_app.report.stored import Point
 from fedmoo_app.report.words import amount, traffic_text
 
@@ -124,24 +125,19 @@ def _outcome(plan: Plan, runs: Sequence[Point]) -> Iterator[Table]:
     if not runs:
         return
     rows: list[list[Cell]] = [
-        [f"test {name}", predicted, *ends, _mean([run["test"][name] for run in runs])]
+        [f"test {name}", predicted, *ends, mean([run["test"][name] for run in runs])]
         for name, predicted, ends in (
             (metric, chosen.predicted_accuracy, chosen.accuracy_interval),
             ("loss", chosen.predicted_loss, chosen.loss_interval),
         )
     ]
-    megabytes = _mean([run["cost"]["total_bytes"] / MEGABYTE for run in runs])
+    megabytes = mean([run["cost"]["total_bytes"] / MEGABYTE for run in runs])
     rows.append(["MB", chosen.megabytes, None, None, megabytes])
     rounds = chosen.rounds or plan.inputs.rounds, statistics.fmean(run["rounds"] for run in runs)
     planned, run = (Score(count, f"{count:,.0f}") for count in rounds)
     rows.append(["rounds", planned, None, None, run])
     columns = {"": "", **dict.fromkeys(("predicted", "from", "to", "measured"), ",.3f")}
     yield Table("plan-outcome", "Predicted and measured", columns, rows)
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
 
 
 def _named(plan: Plan) -> dict[str, PlanPoint]:
@@ -190,8 +186,8 @@ def _table(
     points: Sequence[tuple[str, PlanPoint]],
     measured: Sequence[Point],
 ) -> Table:
-    def mean(point: PlanPoint, score: str) -> float | None:
-        return _mean([run["test"][score] for run in measured if _is_run_of(point, run)])
+    def actual(point: PlanPoint, score: str) -> float | None:
+        return mean([run["test"][score] for run in measured if _is_run_of(point, run)])
 
     metric, is_whole = plan.metric, plan.scope == "all"
     columns = {"point": "", "n_ac": ",", "n_sc": ","}
@@ -203,8 +199,8 @@ def _table(
     rows: list[list[Cell]] = [
         [
             *(kind, point.n_ac, point.n_sc, *[point.rounds] * is_whole),
-            *(point.cost_percent, point.megabytes, point.predicted_loss, mean(point, "loss")),
-            *(point.predicted_accuracy, *point.accuracy_interval, mean(point, metric)),
+            *(point.cost_percent, point.megabytes, point.predicted_loss, actual(point, "loss")),
+            *(point.predicted_accuracy, *point.accuracy_interval, actual(point, metric)),
             point.accuracy_kept,
         ]
         for kind, point in points
