@@ -107,8 +107,9 @@ def load_dataset(
             raise FedmooError(
                 "image-column is set, but its tables name no images within the folder"
             )
+        whose = "the test clients of " * options.reads_test_clients
         for note in dataset.notes:
-            tell_once(f"Note on {dataset.name}: {note}.")
+            tell_once(f"Note on {whose}{dataset.name}: {note}.")
         if dataset.class_names and not allow_one_class:
             check_two_classes(dataset.y_train, dataset.class_names)
         if (site_column or site_folders) and not dataset.site_names:

@@ -233,6 +233,16 @@ def test_a_column_of_sites_and_arrays_have_test_clients_too(fit, wards, tmp_path
     assert odd == trained({name: wards[name] for name in "acd"})
 
 
+def test_the_notes_on_the_test_clients_data_say_whose_they_are(study, wards, caplog):
+    keys = COUNTS | {"test-clients": "d"}
+    study(wards, "local", keys)
+    notes = [each for each in caplog.messages if "gaps were filled" in each]
+    whose = [
+        (each.startswith("Note on the test clients of"), each.split(": ")[-1]) for each in notes
+    ]
+    assert whose == [(False, "33 in noise."), (True, "13 in noise.")]
+
+
 @pytest.mark.parametrize("engine", ["local", "sites"])
 def test_outside_scores_are_those_of_the_saved_model_on_all_rows(study, wards, tmp_path, engine):
     wards["e"] = ward(4, 2500)
