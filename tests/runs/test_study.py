@@ -233,6 +233,13 @@ def test_a_column_of_sites_and_arrays_have_test_clients_too(fit, wards, tmp_path
     assert odd == trained({name: wards[name] for name in "acd"})
 
 
+def test_a_plan_of_trees_says_that_its_cost_is_for_all_rounds(wards, tmp_path):
+    wards["a"].to_csv(tmp_path / "a.csv", index=False)
+    config = {"dataset": tmp_path / "a.csv", "num-partitions": 2}
+    trees, linear = (fedmoo_app.plan(config, model=each)["notes"] for each in ("trees", "linear"))
+    assert "stops early sends less" in trees[0] and not linear
+
+
 def test_the_notes_on_the_test_clients_data_say_whose_they_are(study, wards, caplog):
     keys = COUNTS | {"test-clients": "d"}
     study(wards, "local", keys)

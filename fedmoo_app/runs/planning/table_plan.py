@@ -114,6 +114,7 @@ def plan_table_run(setup: Setup) -> Counts:
         f"The budget pays for only {n_ac:,} of the {eligible:,} clients, so the model learns "
         "nothing from the others."
     )
+    note = "That cost is for all the rounds. A fit that stops early sends less."
     point = SafePoint(
         n_ac=n_ac,
         n_sc=n_sc,
@@ -130,7 +131,7 @@ def plan_table_run(setup: Setup) -> Counts:
         chosen=point,
         reason=reason,
         warnings=(warning,) * (n_ac < eligible and not settings.fixed_counts[0]),
-        notes=(),
+        notes=(note,) * (settings.model != LINEAR and not settings.privacy),
         dataset=setup.federation.name,
     )
     return Counts(n_ac=n_ac, n_sc=n_sc, plan=plan, settings=own | {"model": settings.model})
