@@ -213,7 +213,7 @@ def _traffic(summary: Summary, noun: str) -> Iterator[str]:
         yield f"The run sent {total}: {down} to the {noun}s and {up} to the server."
     if cost.parts:
         parts = ((_PARTS.get(part, part), n / MEGABYTE) for part, n in cost.parts.items() if n)
-        yield f"Of that, {', '.join(f'{name} took {traffic_text(mb)}' for name, mb in parts)}."
+        yield f"Of that, {joined([f'{name} took {traffic_text(mb)}' for name, mb in parts])}."
     if cost.idle_bytes:
         idle = traffic_text(cost.idle_bytes / MEGABYTE)
         yield f"Polling by waiting {noun}s added about {idle}, which no budget counts."
