@@ -280,31 +280,6 @@ class ModelCache(Protocol):
     def keep_point(self, point: LatticePoint) -> None: ...
 
 
-class MemoryCache:
-    """A `ModelCache` for a receiver whose process lasts. It evicts the least recently used."""
-
-    def __init__(self) -> None:
-        self._origin: Origin | None = None
-        self._points: dict[bytes, LatticePoint] = {}
-
-    def origin(self, digest: bytes) -> Origin | None:
-        return self._origin if self._origin and self._origin.digest == digest else None
-
-    def point(self, origin: Origin, digest: bytes) -> LatticePoint | None:
-        if point := self._points.get(digest):
-            self.keep_point(point)
-        return point
-
-    def keep_origin(self, origin: Origin) -> None:
-        self._origin = origin
-
-    def keep_point(self, point: LatticePoint) -> None:
-        self._points.pop(point.digest, None)
-        self._points[point.digest] = point
-        if len(self._points) > CACHED_POINTS:
-            del self._points[next(iter(self._points))]
-
-
 class DeltaDecoder:
     """A receiver's side. `initial` is its own idea of the initial parameters, which may be wrong.
 

@@ -137,7 +137,7 @@ class SimulationTransport(MessageTransport):
             yield self._retry(request.only(clients), node, reason, deadline)
 
     def _retry(self, request: Request, node: int, reason: str, deadline: float) -> dict[int, Reply]:
-        clients = sorted(request.work)
+        clients, all_are_dead = sorted(request.work), _DEAD_ACTOR in reason
         if OUT_OF_REACH not in reason:
             self._log(
                 f"Warning: node {node} failed in round {request.server_round}; "
@@ -145,15 +145,22 @@ class SimulationTransport(MessageTransport):
             )
         for attempt in range(_RETRIES_PAST_DEAD_ACTOR if _DEAD_ACTOR in reason else _RETRIES):
             if time.monotonic() >= deadline:
-                break
+                return failed(clients, reason)
             nodes = sorted(self._reachable(), key=lambda each: each == node)
             chosen = nodes[: _COPIES if attempt else 1]
             copies = [self._dispatch(request, clients, each) for each in chosen]
             replies: dict[int, Reply] = {}
             for _, result in self._deliver(copies, deadline):
                 replies = replies if isinstance(result, str) else result | replies
+                all_are_dead &= isinstance(result, str) and _DEAD_ACTOR in result
             if sorted(replies) == clients:
                 return replies
+        if all_are_dead:
+            # Flower starts no new actor, so every later round would be skipped.
+            raise FedmooError(
+                f"No Ray worker is left to train the clients in round {request.server_round}. "
+                "A worker dies if it runs out of memory or if native code crashes."
+            )
         return failed(clients, reason)
 
     def _deliver(

@@ -26,7 +26,9 @@ _ONE = 1023 << 52
 def normal_quantiles(words: NDArray[np.uint64]) -> NDArray[np.float64]:
     """At (k + 1/2) / 2^52, where k is a word's leading 52 bits."""
     words, out = np.ascontiguousarray(words, np.uint64), np.empty(len(words))
-    _function()(len(words), out.ctypes.data, words.ctypes.data, _coefficients().ctypes.data)
+    # Held for the call, as another thread's first call may replace it in the cache.
+    table = _coefficients()
+    _function()(len(words), out.ctypes.data, words.ctypes.data, table.ctypes.data)
     return out
 
 

@@ -133,7 +133,9 @@ class _Encoder:
     def __init__(self) -> None:
         self._memory = np.empty(WORKSPACE["symbols"].stop, np.uint8)
         self._words, self._state = np.empty(0, "<u4"), self._memory.data
-        self._addresses = [self._memory.ctypes.data, _tables().ctypes.data, 0]
+        # Threads that start together each make tables, and the cache keeps only one of them.
+        self._tables = _tables()
+        self._addresses = [self._memory.ctypes.data, self._tables.ctypes.data, 0]
 
     def start(self, step: float) -> None:
         _STATE.pack_into(self._state, 0, 0, _WHOLE_RANGE, 0, 0, step)

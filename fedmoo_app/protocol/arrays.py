@@ -58,6 +58,5 @@ def _travelling(dtypes: Any) -> GetPydanticSchema:
 
 
 SentVector = Annotated[Vector, _travelling(Literal["float32"])]
-SentDoubles = Annotated[NDArray[np.float64], _travelling(Literal["float64"])]
 SentPayload = Annotated[Payload, _travelling(Literal["uint8"])]
 SentEither = Annotated[NDArray[Any], _travelling(Literal["float32", "uint8"])]

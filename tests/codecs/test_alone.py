@@ -8,10 +8,10 @@ import pytest
 
 from fedmoo_app.codecs import CODECS, build_codec, downlink
 from fedmoo_app.codecs.downlink import (
+    CACHED_POINTS,
     ORIGIN,
     DeltaDecoder,
     DeltaEncoder,
-    MemoryCache,
     MissingReferenceError,
 )
 from fedmoo_app.codecs.step_size import RateControlledStep, StepSize
@@ -36,6 +36,30 @@ model = codecs.downlink.DeltaEncoder(0 * vector, 1, codecs.step_size.StepSize(0.
 codecs.downlink.DeltaDecoder(0 * vector, None).decode(model.payloads([0])[0])
 print(*set(sys.modules) - before)
 """
+
+
+class MemoryCache:
+    """A `ModelCache` that evicts the least recently used point."""
+
+    def __init__(self):
+        self._origin, self._points = None, {}
+
+    def origin(self, digest):
+        return self._origin if self._origin and self._origin.digest == digest else None
+
+    def point(self, origin, digest):
+        if point := self._points.get(digest):
+            self.keep_point(point)
+        return point
+
+    def keep_origin(self, origin):
+        self._origin = origin
+
+    def keep_point(self, point):
+        self._points.pop(point.digest, None)
+        self._points[point.digest] = point
+        if len(self._points) > CACHED_POINTS:
+            del self._points[next(iter(self._points))]
 
 
 def normal(seed, scale=1.0):

@@ -112,6 +112,16 @@ def test_a_dead_ray_actor_is_outlasted_and_then_avoided(make_grid, on_grid, smal
     assert later[later.index(2) :] == [2, 3, 4]
 
 
+def test_a_run_without_a_living_actor_fails_and_resumes(make_grid, on_grid, small, local, tmp_path):
+    grid, config = make_grid(2), small | {"output-dir": str(tmp_path / "run"), "resume": True}
+    grid.interfere = lambda _, order, serve: (
+        "ActorDiedError" if order.request.server_round >= 2 else serve()
+    )
+    with pytest.raises(FedmooError, match=r"No Ray worker is left .* round 2"):
+        on_grid(grid, config)
+    assert on_grid(make_grid(2), config).summary["weights_sha256"] == local["weights_sha256"]
+
+
 @pytest.mark.parametrize(
     ("key", "name"),
     [

@@ -1,5 +1,6 @@
 """The compiled routines give the bits of NumPy and `constriction`."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from fedmoo_app.codecs import entropy
 from fedmoo_app.codecs.entropy import CHUNK, LIMIT, chunk_slices, encode_integers
 from fedmoo_app.codecs.lattice import HostVector, Lattice, least_cap
-from fedmoo_app.kernels import routines
+from fedmoo_app.kernels import normal_quantiles, routines
 from fedmoo_app.kernels.routines import CompiledRoutines, Standardiser
 
 COMPILED = CompiledRoutines()
@@ -90,6 +91,30 @@ def test_threads_do_not_share_a_coder():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(encoded, range(8))) == [encoded(n, Lattice()) for n in range(8)]
+
+
+def test_a_table_that_another_thread_replaced_in_the_cache_stays_alive(monkeypatch):
+    tables, kernel = [], normal_quantiles._function()
+
+    def uncached(make):
+        def made():
+            tables.append(weakref.ref(table := make().copy()))
+            return table
+
+        return made
+
+    def checked(*arguments):
+        assert tables[-1]() is not None
+        return kernel(*arguments)
+
+    monkeypatch.setattr(routines, "_tables", uncached(routines._tables))
+    monkeypatch.setattr(routines, "_threads", routines._Threads())
+    assert routines._threads.encoder and tables[-1]() is not None
+    assert_same_code(np.arange(-500, 500, dtype=np.int32) // 100)
+    monkeypatch.setattr(normal_quantiles, "_coefficients", uncached(normal_quantiles._coefficients))
+    monkeypatch.setattr(normal_quantiles, "_function", lambda: checked)
+    quartile = normal_quantiles.normal_quantiles(np.array([2**62], np.uint64))
+    assert quartile == pytest.approx([-0.6744897502])
 
 
 def test_numpy_stands_in_where_nothing_compiles(monkeypatch):

@@ -19,7 +19,7 @@ from fedmoo_app.runs.setup import set_up
 from fedmoo_app.runs.sweeps.design_point import point_id
 from fedmoo_app.settings import DEFAULTS, parse_settings
 from fedmoo_app.surrogate.paper.complexity import ceiling
-from fedmoo_app.surrogate.paper.fitting import load_surrogate
+from fedmoo_app.surrogate.paper.fitting import fitted, read_surrogate_file
 from fedmoo_app.surrogate.paper.points import read_points
 
 pytestmark = pytest.mark.slow
@@ -313,7 +313,7 @@ def test_a_surrogate_of_ones_own(small, tmp_path):
 
 
 def test_the_shipped_surrogate_belongs_to_the_shipped_points(caplog):
-    load_surrogate()
+    fitted(read_surrogate_file(), None)
     assert not caplog.records
 
 

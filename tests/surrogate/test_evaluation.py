@@ -9,7 +9,7 @@ from fedmoo_app.records.surrogate_file import TARGETS
 from fedmoo_app.surrogate.paper import evaluation, fitting
 from fedmoo_app.surrogate.paper.evaluation import Evaluator, regret
 from fedmoo_app.surrogate.paper.features import examples_of, inputs_of
-from fedmoo_app.surrogate.paper.fitting import fit, fitted, load_surrogate
+from fedmoo_app.surrogate.paper.fitting import fit, fitted, read_surrogate_file
 from fedmoo_app.surrogate.paper.regressors import fit_model
 from fedmoo_app.surrogate.predictor import from_badness
 
@@ -82,6 +82,10 @@ def test_too_few_points(points):
     for few in ([], points[:3]):
         with pytest.raises(FedmooError, match="at least 6"):
             fit(few)
+
+
+def load_surrogate(path=None, regressor=None):
+    return fitted(read_surrogate_file(path), regressor)
 
 
 def test_a_file_round_trips(surrogate_file, stepwise, tmp_path, ask, planned):

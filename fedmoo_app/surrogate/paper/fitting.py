@@ -84,11 +84,6 @@ def read_surrogate_file(path: Path | None = None) -> SurrogateFile:
     return SurrogateFile.read(path or DEFAULT_SURROGATE)
 
 
-def load_surrogate(path: Path | None = None, regressor: str | None = None) -> Surrogate:
-    """Open a surrogate file, by default the shipped one."""
-    return fitted(read_surrogate_file(path), regressor)
-
-
 def _digest(points: Iterable[Measurement]) -> str:
     scores = sorted((point.id, point.loss, point.accuracy) for point in points)
     return hashlib.sha256(json.dumps(scores).encode()).hexdigest()[:16]
