@@ -66,6 +66,16 @@ OPTIONS = {
     "keep-best": [True],
     "pilot": [True],
     "patience": [1],
+    "weight-decay": [0.01],
+    "warmup-rounds": [2],
+    "learning-rate-decay": [0.9],
+    "batch-size": [1, 7, 200],
+    "local-epochs": [2],
+    "lambda": [0.0, 0.6],
+    "budget-spend": [5.0],
+    "ledger": ["wire"],
+    "validation-fraction": [0.0, 0.3],
+    "pace-mb": [0.3],
 }
 TIMING = [
     {},
