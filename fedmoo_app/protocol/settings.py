@@ -18,7 +18,8 @@ class CriteriaKeys(Keys):
     lambda_: float = key(
         0.1,
         "This is the weight of the criteria against the clients' objectives. With `auto` it is "
-        "0.1, but 0 for `model=linear` unless you set `criteria`.",
+        "0.1. Unless you set `criteria`, it is 0 for `model=linear`, and for a pretrained model "
+        "that trains with Adam or AdamW.",
         derived=True,
         ge=0,
         lt=1,

@@ -73,6 +73,11 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
     optimizer = values["optimizer"] if "optimizer" in chosen else defaults.get("optimizer", "sgd")
     if is_token_task or (adapts and optimizer != "sgd"):
         defaults["learning-rate"] = 0.00005 if str(trainable).strip().lower() == "all" else 0.002
+    is_pretrained = ModelName.parse(values["model"])
+    if is_pretrained and optimizer != "sgd" and not chosen & {"criteria", "scalarization"}:
+        # Where the data give no gradient, Adam scales that of the default `l2` up to full steps.
+        # They erase the embeddings of the words that a client lacks, for example.
+        defaults["lambda"] = 0.0
     if is_token_task:
         defaults |= {"batch-size": 16, "num-server-rounds": 20}
         defaults |= {} if has_own_loop or "local-epochs" in chosen else {"local-steps": 8}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from job_kinds import run_until_round_two, token_job
+from safetensors.numpy import load_file
 from tiny_models import image_model, pictures, reviews, text_model
 
 import fedmoo_app
@@ -62,6 +63,22 @@ def test_a_pretrained_model_trains_adapters_unless_a_key_is_meant_for_all_weight
         assert tuple(parse_settings(config).as_config()[key] for key in HOW) == due
 
 
+def test_adam_leaves_the_embeddings_that_no_sample_uses(job, tmp_path):
+    job |= {"trainable": "all", "optimizer": "adam", "learning-rate": 0.01}
+    job |= {"n-ac": 2, "n-sc": 1, "num-server-rounds": 1, "local-steps": 10}
+
+    def last_position(state):
+        return next(each[-1] for name, each in state.items() if "position_emb" in name)
+
+    def trained(name, **keys):
+        fedmoo_app.run(job, output_dir=tmp_path / name, **keys)
+        return last_position(load_file(tmp_path / name / "model.safetensors"))
+
+    base = last_position(load_file(job["model"].removeprefix("hf:") + "/model.safetensors"))
+    assert np.array_equal(trained("default"), base)
+    assert not np.allclose(trained("chosen", criteria="l2:0.001"), base, atol=1e-3)
+
+
 def test_the_config_of_an_earlier_release_still_trains_all_weights():
     config = {key: DEFAULTS[key] for key in _ALWAYS_STORED} | {"model": "hf:any/model"}
     assert tuple(parse_settings(config).as_config()[key] for key in HOW) == PLAIN
@@ -94,6 +111,7 @@ def test_a_larger_budget_buys_a_higher_rank_at_a_lower_rate(job, monkeypatch):
     assert (small["trainable"], large["trainable"]) == ("lora:1", "lora:8")
     assert small["learning-rate"] == pytest.approx(8**0.5 * large["learning-rate"], rel=0.05)
     assert small["optimizer"] == "adamw" and small["schedule"] == "cosine"
+    assert small["clip-gradient"] == 1
     assert 2 <= small["warmup-rounds"] < small["num-server-rounds"]
     monkeypatch.setattr(adapter, "FEWEST_VISITS", 10_000)
     assert planned(job, budget_mb=0.1)["trainable"] == "head"
