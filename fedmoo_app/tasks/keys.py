@@ -63,7 +63,8 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
     is_tuned = is_tuned or has_own_loop or chosen & {"optimizer", "learning-rate"}
     trains_norms = values["personalise"].strip().lower() == "batchnorm"
     defaults: dict[str, Value] = {}
-    if is_token_task or (ModelName.parse(values["model"]) and not (is_tuned or trains_norms)):
+    is_pretrained = ModelName.parse(values["model"])
+    if is_token_task or (is_pretrained and not (is_tuned or trains_norms)):
         defaults["trainable"] = "lora:4"
     trainable = values["trainable"] if "trainable" in chosen else defaults.get("trainable", "all")
     adapts = adapts_pretrained(values["model"], str(trainable))
@@ -73,7 +74,6 @@ def task_defaults(values: Mapping[str, Any], chosen: Set[str]) -> dict[str, Valu
     optimizer = values["optimizer"] if "optimizer" in chosen else defaults.get("optimizer", "sgd")
     if is_token_task or (adapts and optimizer != "sgd"):
         defaults["learning-rate"] = 0.00005 if str(trainable).strip().lower() == "all" else 0.002
-    is_pretrained = ModelName.parse(values["model"])
     if is_pretrained and optimizer != "sgd" and not chosen & {"criteria", "scalarization"}:
         # Where the data give no gradient, Adam scales that of the default `l2` up to full steps.
         # They erase the embeddings of the words that a client lacks, for example.

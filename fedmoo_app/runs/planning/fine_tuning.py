@@ -29,7 +29,7 @@ _BATCH = 8
 _FEWEST_STEPS = 8
 # Small clients train in cohorts, so that a round has about this many distinct samples.
 _ROUND_SAMPLES = 64
-_UPLOAD_SHARE, _MOST_BITS, _LONGEST_GRADIENT = 0.4, 10.0, 1.0
+_UPLOAD_SHARE, _MOST_BITS, _CLIP = 0.4, 10.0, 1.0
 # For rank 1, in layers with at most this many inputs. Adam moves each weight by about the rate, so
 # more inputs, or a higher rank, need a lower one.
 _RATE, _WIDTH = 0.008, 512
@@ -93,7 +93,7 @@ class FineTuningRule(Rule):
         if settings.optimizer != "sgd":
             presets["optimizer"] = settings.optimizer
             presets["learning-rate"] = earlier_rate(settings) or self._rate()
-            presets["clip-gradient"] = _LONGEST_GRADIENT
+            presets["clip-gradient"] = _CLIP
         presets = {key: value for key, value in presets.items() if key not in settings.chosen_keys}
         config = {**question.config, **presets}
         # What the user has fixed may need more.
